@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps
+COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
+
+.PHONY: install run test lint format generated lock bench-install
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml requirements/runtime.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "graphferry needs Python 3.11 or later: try make PYTHON=python3.11")'
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	@# torch brings its own dependencies: NVIDIA's libraries with PyPI's build, and none with a CPU build.
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements/runtime.txt --editable .
+	@touch $@
+
+.venv/.dev .venv/.bench: .venv/.%: .venv/.installed requirements/%.txt
+	$(PIP) --requirement requirements/$*.txt
+	@touch $@
+
+examples/mlp.pt: examples/mlp.py | install
+	$(BIN)/python $<
+
+run: install examples/mlp.pt
+	$(BIN)/graphferry serve $(ARGS)
+
+test: .venv/.dev examples/mlp.pt
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+generated: install
+	$(BIN)/python -m app.api > openapi/openapi.json
+	$(BIN)/python -m engine.lower.support > docs/operators.md
+
+bench-install: .venv/.dev .venv/.bench
+
+lock: .venv/.dev
+	$(COMPILE) pyproject.toml --output-file requirements/runtime.txt
+	$(COMPILE) --group dev --constraints requirements/runtime.txt --output-file requirements/dev.txt
+	$(COMPILE) --group bench --constraints requirements/runtime.txt --constraints requirements/dev.txt --output-file requirements/bench.txt

@@ -1,0 +1,69 @@
+"""TorchScript to ONNX: export, lower, verify."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import sympy
+
+from engine.convert.result import Converted
+from engine.describe import describe
+from engine.errors import Code, GraphferryError
+from engine.export.axes import FreeAxis, candidates
+from engine.export.inputs import Interface, discover
+from engine.export.script import Script
+from engine.lower.assemble import Trace
+from engine.lower.finish import serialise
+from engine.lower.free_axes import axis_names, fixed_axis_warnings, not_dynamic, trace_freely
+from engine.options import DEFAULT_OPSET, OPSETS, Options
+from engine.verify.verifier import OtherSizeFailedError, Verifier
+
+
+def convert_torchscript(path: Path, options: Options, examples: Sequence[bytes]) -> Converted:
+    opset = DEFAULT_OPSET if options.opset is None else options.opset
+    if opset not in OPSETS:
+        raise GraphferryError(Code.BAD_REQUEST, f"'opset' must be from {OPSETS[0]} to {OPSETS[-1]}, not {opset}.")
+    interface = discover(Script(path), options.signature, examples)
+    wanted = candidates(interface)
+
+    # Some operators convert only at known sizes. Axes that nobody asked for are given up first, the batch axis last.
+    asked = [axis for axis in wanted if axis.asked]
+    ladder = [wanted, [axis for axis in wanted if axis.asked or axis.places[0][1] == 0], asked, []]
+    failure: GraphferryError | None = None
+    for rung, axes in enumerate(ladder):
+        if axes in ladder[:rung]:
+            continue
+        try:
+            trace = trace_freely(interface, axes, opset)
+            if failure is None or len(axes) >= len(asked):
+                return _finish(interface, trace, wanted)
+        except GraphferryError as error:
+            if error.code != Code.UNSUPPORTED_OP and not isinstance(error, OtherSizeFailedError):
+                raise
+            failure = error
+        else:
+            raise not_dynamic(interface, asked[0], f"with it free, {failure.detail[0].lower()}{failure.detail[1:-1]}")
+    assert failure is not None
+    raise failure
+
+
+def _finish(interface: Interface, trace: Trace, wanted: Sequence[FreeAxis]) -> Converted:
+    lowered = trace.build(axis_names(trace))
+    model = serialise(lowered.model)
+    verifier = Verifier(trace, lowered, model)
+    report, warnings = verifier.verify()
+    if empty := verifier.wrong_when_empty():
+        trace = Trace(interface, trace.axes, trace.opset)
+        # The symbols are declared positive, so sympy would drop the condition as always true.
+        conditions = [sympy.Ge(trace.size_of(axis), 1, evaluate=False) for axis in empty]
+        lowered = trace.build(axis_names(trace), conditions)
+        model = serialise(lowered.model)
+    warnings = [*interface.warnings, *fixed_axis_warnings(trace, wanted), *lowered.warnings, *warnings]
+    description = {
+        **describe(lowered.model),
+        "constraints": lowered.constraints,
+        "verification": report,
+        "warnings": warnings,
+    }
+    return Converted(model, description)

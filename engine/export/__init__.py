@@ -1,0 +1,1 @@
+"""Opens a TorchScript file and replays it, one operator at a time."""

@@ -1,0 +1,216 @@
+"""An interpreter for TorchScript graphs. Subclasses decide what an operator call does."""
+
+from __future__ import annotations
+
+import re
+from collections import namedtuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.export import operators
+from engine.export.builtins import BUILTINS, PROPERTIES, SYMBOLIC
+from engine.export.script import Block, Node, Script, class_name
+from engine.torch_private import Op, in_dispatcher, tree_leaves
+
+Scope = dict[int, Any]
+_TWIN = re.compile(r"[._]?hacked_twin$")
+_PYTHON_TYPES: dict[str, Any] = {
+    "Tensor": Tensor, "int": (int, torch.SymInt), "float": (float, torch.SymFloat), "bool": (bool, torch.SymBool),
+    "str": str, "NoneType": type(None),
+}  # fmt: skip
+
+
+class UnsupportedError(Exception):
+    """An operator, or one use of it, has no conversion. The message, if any, says which use."""
+
+
+@dataclass(eq=False)
+class Instance:
+    """A module or other object. Writes to its attributes stay here, and never reach the loaded file."""
+
+    class_name: str
+    path: str
+    native: Any = None
+    attributes: dict[str, Any] = field(default_factory=dict)
+
+    def path_of(self, name: str) -> str:
+        return f"{self.path}.{name}" if self.path else name
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where in the model an operator is called."""
+
+    op: str
+    module: str
+    node: Node
+    caller: Node | None
+
+    @property
+    def source(self) -> str:
+        """The line in the author's own code: a scripted `F.relu` is reported where it is called."""
+        own = self.node.source
+        return self.caller.source if self.caller and own.startswith("torch/") else own
+
+    def __str__(self) -> str:
+        module = f"module {self.module!r}" if self.module else "the top module"
+        return f"{self.op} in {module}" + (f" ({self.source})" if self.source else "")
+
+
+class Replay:
+    """Runs the model on real tensors."""
+
+    def __init__(self, script: Script) -> None:
+        self.script = script
+        self._module = ""
+        self._caller: Node | None = None
+        self._constants: dict[Node, Any] = {}
+        self.containers: dict[str, tuple[Any, Any]] = {}
+        """The model's own lists and dicts, by path, each with a copy of what it held at first."""
+
+    def run(self, arguments: Sequence[Any]) -> Any:
+        return self._call_method(self._adopt(self.script.module, ""), "forward", arguments)
+
+    def origin(self, node: Node) -> Origin:
+        return Origin(node.kind, self._module, node, self._caller)
+
+    def apply(self, node: Node, op: Op, args: list[Any]) -> Any:
+        """Calls a tensor operator."""
+        return operators.invoke(op, args)
+
+    def own(self, tensor: Tensor, name: str) -> Tensor:
+        """Takes in a weight, buffer or constant of the model."""
+        return tensor.detach()
+
+    def set_attribute(self, instance: Instance, name: str, value: Any) -> None:
+        instance.attributes[name] = value
+
+    def get_attribute(self, instance: Instance, name: str) -> Any:
+        if name not in instance.attributes:
+            path = instance.path_of(name)
+            value = instance.attributes[name] = self._adopt(instance.native.getattr(name), path)
+            if isinstance(value, list | dict):
+                self.containers[path] = value, value.copy()
+        return instance.attributes[name]
+
+    def run_block(self, block: Block, arguments: Sequence[Any], scope: Scope) -> list[Any]:
+        scope.update(zip(block.inputs, arguments, strict=True))
+        for node in block.nodes:
+            results = self.evaluate(node, [scope[value] for value in node.inputs], scope)
+            scope.update(zip(node.outputs, results, strict=True))
+        return [scope[value] for value in block.outputs]
+
+    def evaluate(self, node: Node, args: list[Any], scope: Scope) -> Sequence[Any]:
+        match node.kind:
+            case "prim::If":
+                return self.branch(node, args[0], scope)
+            case "prim::Loop":
+                return self.loop(node, args[0], args[1], args[2:], scope)
+            case "prim::TupleUnpack" | "prim::ListUnpack":
+                return list(args[0])
+        result = self._single(node, args)
+        return [result] if len(node.outputs) == 1 else result if node.outputs else []
+
+    def branch(self, node: Node, condition: Any, scope: Scope) -> Sequence[Any]:
+        return self.run_block(node.blocks[0 if condition else 1], [], scope)
+
+    def loop(self, node: Node, limit: Any, going: Any, carried: list[Any], scope: Scope) -> Sequence[Any]:
+        index = 0
+        while going and index < limit:
+            going, *carried = self.run_block(node.blocks[0], [index, *carried], scope)
+            index += 1
+        return carried
+
+    def _single(self, node: Node, args: list[Any]) -> Any:
+        match node.kind:
+            case "prim::Constant":
+                if node not in self._constants:
+                    self._constants[node] = self._adopt(node.detail, f"{self._module}.constant".lstrip("."))
+                return self._constants[node]
+            case "prim::GetAttr":
+                return self.get_attribute(args[0], node.detail)
+            case "prim::SetAttr":
+                return self.set_attribute(args[0], node.detail, args[1])
+            case "prim::CreateObject":
+                return Instance(node.detail, self._module)
+            case "prim::CallMethod":
+                return self._call_method(args[0], node.detail, args[1:])
+            case "prim::CallFunction":
+                return self._call(args[0], args[1:], self._module, self._caller or node)
+            case "prim::TupleConstruct":
+                return namedtuple("Fields", node.detail, rename=True)(*args) if node.detail else tuple(args)
+            case "prim::isinstance":
+                return any(_is_instance(args[0], name) for name in node.detail)
+            case "prim::Enter" | "prim::Exit":
+                entering = node.kind == "prim::Enter"
+                return self._call_method(
+                    args[0], "__enter__" if entering else "__exit__", [] if entering else [None] * 3
+                )
+        return self._operator(node, args)
+
+    def _operator(self, node: Node, args: list[Any]) -> Any:
+        op = node.op
+        if node.kind in PROPERTIES:
+            return PROPERTIES[node.kind](*args)
+        if op is not None and _TWIN.search(op.name()):  # the same operator, for index lists that hold no None
+            op = operators.find(_TWIN.sub("", op.name()))
+        if op is not None and in_dispatcher(op):
+            return self.apply(node, op, operators.bind(op, args, {}))
+        if node.kind in BUILTINS:
+            return BUILTINS[node.kind](*args)
+        if op is None or any(isinstance(leaf, (Tensor, Instance, *SYMBOLIC)) for leaf in tree_leaves(args)):
+            raise UnsupportedError
+        return operators.invoke(op, args)
+
+    def _call_method(self, instance: Instance, name: str, args: Sequence[Any]) -> Any:
+        return self._call(f"{instance.class_name}.{name}", [instance, *args], instance.path, None)
+
+    def _call(self, function: str, args: Sequence[Any], module: str, caller: Node | None) -> Any:
+        block = self.script.function(function)
+        if block is None:
+            raise UnsupportedError(f"{function.removeprefix('__torch__.')} is implemented in C++")
+        outer = self._module, self._caller
+        self._module, self._caller = module, caller
+        try:
+            return self.run_block(block, args, {})[0]
+        finally:
+            self._module, self._caller = outer
+
+    def _adopt(self, value: Any, path: str) -> Any:
+        if isinstance(value, Tensor):
+            return self.own(value, path)
+        if name := class_name(value):
+            return Instance(name, path, value)
+        if isinstance(value, dict):
+            return {key: self._adopt(item, f"{path}.{key}") for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            items = [self._adopt(item, f"{path}.{i}") for i, item in enumerate(value)]
+            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        return value
+
+
+def _is_instance(value: Any, name: str) -> bool:
+    if name.endswith("[]"):
+        return isinstance(value, list) and all(_is_instance(item, name[:-2]) for item in value)
+    if name in _PYTHON_TYPES:
+        return isinstance(value, _PYTHON_TYPES[name]) and (name != "int" or not isinstance(value, bool))
+    raise UnsupportedError(f"a test for the type {name or 'tuple'}")
+
+
+def flatten_results(result: Any) -> list[tuple[str, Any]]:
+    """A model's results, depth first, with the names that the API gives them. None is left out."""
+
+    def walk(value: Any, path: str) -> list[tuple[str, Any]]:
+        if isinstance(value, dict) or hasattr(value, "_asdict"):
+            fields = value if isinstance(value, dict) else value._asdict()
+            return [leaf for key, item in fields.items() for leaf in walk(item, f"{path}.{key}" if path else str(key))]
+        if isinstance(value, list | tuple):
+            return [leaf for i, item in enumerate(value) for leaf in walk(item, path and f"{path}.{i}")]
+        return [] if value is None else [(path, value)]
+
+    lone = not isinstance(result, list | tuple | dict)
+    return [(name or ("output" if lone else f"output_{i}"), leaf) for i, (name, leaf) in enumerate(walk(result, ""))]

@@ -1,0 +1,1 @@
+"""Turns the operators that a replay calls into an ONNX graph that ONNX Runtime loads."""

@@ -1,0 +1,250 @@
+"""What rules are written with, besides PyTorch's own operators."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from engine.export.builtins import SYMBOLIC
+from engine.export.replay import UnsupportedError
+from engine.lower.bindings import binding_of
+from engine.lower.sizes import INT64, Size, known, settle
+from engine.lower.table import complex_rule, inverse, rule
+from engine.lower.tracer import current
+from engine.tensors.torch_arrays import onnx_dtype
+from engine.torch_private import Promotion, assume, elementwise_dtypes, hint, tree_map, untraced
+
+__all__ = ["Promotion", "Size", "UnsupportedError", "complex_rule", "inverse", "known", "rule"]
+
+aten = torch.ops.aten
+Value = ir.Value
+Scalar = Any
+"""A Python number, or a symbolic one."""
+Function = TypeVar("Function", bound=Callable[..., Any])
+HALVES = (torch.float16, torch.bfloat16)
+INF, NAN = math.inf, math.nan
+
+
+class _Nodes:
+    """`op.Add(x, 1)` adds an ONNX node. Its inputs are tensors, values, numbers or lists of sizes."""
+
+    def __getattr__(self, op_type: str) -> Callable[..., Value]:
+        return lambda *inputs, **attributes: self.many(op_type, 1, *inputs, **attributes)[0]
+
+    def many(self, op_type: str, outputs: int, *inputs: Any, **attributes: Any) -> Sequence[Value]:
+        tracer = current()
+        plain = {name: _attribute(value) for name, value in attributes.items()}
+        return tracer.builder.node(op_type, [tracer.operand(item) for item in inputs], plain, outputs)
+
+
+def _attribute(value: Any) -> Any:
+    if isinstance(value, torch.dtype):
+        return int(onnx_dtype(value))
+    if isinstance(value, list | tuple):
+        return [_attribute(item) for item in value]
+    return int(value) if isinstance(value, bool) else static(value)
+
+
+op = _Nodes()
+
+
+def opset() -> int:
+    return current().builder.opset
+
+
+def wrap(value: Value, shape: Sequence[Size]) -> Tensor:
+    """An ONNX value as a tensor that PyTorch operators take."""
+    return current().wrap(value, list(shape))
+
+
+def like(value: Value, tensor: Tensor) -> Tensor:
+    return wrap(value, tensor.shape)
+
+
+def new_size() -> torch.SymInt:
+    """A size that depends on tensor data. It is read from the first value that is wrapped with it."""
+    shape_env = current().shape_env
+    with shape_env.ignore_fresh_unbacked_symbols():
+        size = shape_env.create_unbacked_symint()
+    assume(size >= 0)
+    return size
+
+
+def constant_of(tensor: Tensor) -> Tensor | None:
+    """The data, where it does not depend on the model's inputs. Use it under `untraced()`."""
+    return binding_of(tensor).content.constant
+
+
+def is_static(*numbers: Any) -> bool:
+    return not any(isinstance(settle(number), SYMBOLIC) for number in numbers)
+
+
+def static(number: Any) -> Any:
+    """A plain number. This fixes the axes that it depends on."""
+    if not isinstance(number, SYMBOLIC):
+        return number
+    if hint(number) is None:
+        raise UnsupportedError("an argument that must be constant depends on tensor data")
+    return int(number) if isinstance(number, torch.SymInt) else float(number)
+
+
+def require(condition: Any, reason: str) -> None:
+    current().checks.require(condition, reason)
+
+
+def check(holds: Tensor, message: str) -> None:
+    """Fails the run, as PyTorch would, unless every element of `holds` is true."""
+    holds = holds.all()
+    if not is_filled(holds, True):
+        current().checks.assert_value(current().value(holds), current().locate(message))
+
+
+def checked_index(index: Tensor, size: Size, *, negative: bool = False) -> Tensor:
+    """`index` as int64, after PyTorch's bounds check. ONNX takes any negative index, and CUDA kernels check none."""
+    index = index.long()
+    inside = ((index >= (-size if negative else 0)) & (index < size)).all()
+    if is_filled(inside, True):
+        return index
+    tracer = current()
+    message = "an index is out of range" + (f" for size {size}" if is_static(size) else "")
+    return index + wrap(tracer.checks.zero_if(tracer.value(inside), tracer.locate(message)), [])
+
+
+def is_filled(tensor: Tensor, number: float) -> bool:
+    """Whether the tensor is a constant that holds only `number`."""
+    constant = constant_of(tensor)
+    with untraced():
+        return constant is not None and bool((constant == number).all())
+
+
+def made_by(tensor: Tensor) -> ir.Node | None:
+    value = binding_of(tensor).content.value
+    return value and value.producer()
+
+
+def warn(code: str, detail: str) -> None:
+    current().warnings.setdefault(code, detail)
+
+
+def same_size(a: Size, b: Size) -> Size:
+    """Two sizes that PyTorch needs to be equal, as one."""
+    require(a == b, "two sizes that must be equal differ")
+    return min(settle(a), settle(b), key=lambda size: (not is_static(size), hint(size) is None))  # type: ignore[no-any-return]
+
+
+def broadcast(*shapes: Sequence[Size]) -> list[Size]:
+    result: list[Size] = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            have = result[axis]
+            if known(size == 1):
+                continue
+            if known(have == 1):
+                result[axis] = size
+            elif 1 in (hint(size), hint(have)) and hint(size) != hint(have):
+                one, result[axis] = (size, have) if hint(size) == 1 else (have, size)
+                assume(one == 1)
+            else:
+                result[axis] = same_size(have, size)
+    return result
+
+
+def as_tensor(operand: Tensor | Scalar, dtype: torch.dtype) -> Tensor:
+    if not isinstance(operand, Tensor):
+        if isinstance(operand, SYMBOLIC):
+            return aten.scalar_tensor(operand, dtype=dtype)  # type: ignore[no-any-return]
+        exact = {float: torch.float64, complex: torch.complex128}.get(type(operand))
+        operand = torch.tensor(operand, dtype=exact)  # then cast, so that 300 wraps for uint8 as in PyTorch
+    return operand.to(dtype)  # type: ignore[no-any-return]
+
+
+def promote(*operands: Tensor | Scalar, kind: Promotion = Promotion.DEFAULT) -> torch.dtype:
+    """The dtype of PyTorch's result."""
+    return elementwise_dtypes(*(operand for operand in operands if operand is not None), type_promotion_kind=kind)[1]
+
+
+def pointwise(
+    *names: str, operands: int = 1, to_float: bool = False, exact: bool = False
+) -> Callable[[Function], Function]:
+    """A rule for an element-wise operator. Its first `operands` arguments arrive as tensors of one dtype.
+
+    Half-precision operands arrive as float32, as PyTorch computes them, unless the rule is `exact` in any precision.
+    The result is rounded once, and a bool result stays bool.
+    """
+    kind = Promotion.INT_TO_FLOAT if to_float else Promotion.DEFAULT
+
+    def decorate(function: Function) -> Function:
+        @rule(*names)
+        def promoted(*args: Any) -> Any:
+            given = args[:operands]
+            dtype = promote(*given, kind=kind)
+            compute = torch.float32 if dtype in HALVES and not exact else dtype
+            tensors = [None if operand is None else as_tensor(operand, compute) for operand in given]
+            shape = broadcast(*(tensor.shape for tensor in tensors if tensor is not None))
+            result = function(*tensors, *args[operands:])
+            if result is NotImplemented:
+                return result
+            result = wrap(result, shape) if isinstance(result, Value) else result.expand(shape)
+            return result if result.dtype == torch.bool else result.to(dtype)
+
+        return function
+
+    return decorate
+
+
+def widened(function: Function) -> Function:
+    """Runs a rule on float32 in place of half-precision tensors, and rounds its results once."""
+
+    @functools.wraps(function)
+    def run(*args: Any) -> Any:
+        half = next((arg.dtype for arg in args if isinstance(arg, Tensor) and arg.dtype in HALVES), None)
+        if half is None:
+            return function(*args)
+        result = function(*tree_map(lambda a: a.float() if isinstance(a, Tensor) and a.dtype == half else a, args))
+        return tree_map(lambda r: r.to(half) if isinstance(r, Tensor) and r.dtype == torch.float32 else r, result)
+
+    return run  # type: ignore[return-value]
+
+
+def per_axis(values: Sequence[Size] | Size, count: int) -> list[Size]:
+    """A kernel size, stride or padding, which may be given once for all axes."""
+    values = list(values) if isinstance(values, Sequence) else [values]
+    return values * count if len(values) == 1 else values
+
+
+def along(vector: Tensor, dim: int, rank: int) -> Tensor:
+    """A vector, shaped to broadcast along axis `dim` of a tensor of that rank."""
+    return vector.reshape(vector.shape[0], *[1] * (rank - dim % rank - 1))
+
+
+def lowest(dtype: torch.dtype) -> float:
+    return -INF if dtype.is_floating_point else False if dtype == torch.bool else torch.iinfo(dtype).min
+
+
+def loop(
+    count: Size, body: Callable[..., Sequence[Tensor]], *state: Tensor, until: Callable[..., Tensor] | None = None
+) -> list[Tensor]:
+    """An ONNX `Loop` of `state = body(index, *state)`, in which shapes stay the same.
+
+    `until(*state)` ends it early. Any further results of `body` are stacked over the rounds, and follow the state.
+    """
+    tracer = current()
+    build = tracer.builder
+    initial = [tracer.value(tensor) for tensor in state]
+    with build.scope():
+        index, going = build.placeholder(INT64, []), build.placeholder(ir.DataType.BOOL, [])
+        carried = [build.placeholder(onnx_dtype(tensor.dtype), [None] * tensor.ndim) for tensor in state]
+        results = body(wrap(index, []), *map(like, carried, state))
+        outputs = [tracer.value(~until(*results[: len(state)])) if until else going, *map(tracer.value, results)]
+        graph = build.subgraph([index, going, *carried], outputs)
+    finals = build.node("Loop", [tracer.operand(count), True, *initial], {"body": graph}, len(results))
+    for final, tensor in zip(finals, results, strict=True):
+        final.dtype = onnx_dtype(tensor.dtype)
+    shapes = [list(tensor.shape) for tensor in state] + [[count, *tensor.shape] for tensor in results[len(state) :]]
+    return list(map(wrap, finals, shapes))

@@ -1,0 +1,121 @@
+"""Random numbers, drawn afresh on each call."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from engine.lower.kit import (
+    Size,
+    as_tensor,
+    aten,
+    like,
+    op,
+    promote,
+    rule,
+    warn,
+)
+from engine.lower.tracer import current
+
+
+def _uniform_like(x: Tensor, low: float = 0.0, high: float = 1.0) -> Tensor:
+    dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
+    return like(op.RandomUniformLike(x.to(dtype), low=float(low), high=float(high)), x)
+
+
+def _normal_like(x: Tensor) -> Tensor:
+    return like(op.RandomNormalLike(x.to(torch.float64 if x.dtype == torch.float64 else torch.float32)), x)
+
+
+@rule("rrelu")
+def rrelu(x: Tensor, lower: float, upper: float, training: bool, _generator: Any) -> Tensor:
+    if not training:
+        return F.leaky_relu(x, (lower + upper) / 2)
+    warn("training_mode", "RReLU is in training mode, so its slopes are random. Call model.eval() before saving.")
+    return like(op.PRelu(x, _uniform_like(x, lower, upper).to(x.dtype)), x)
+
+
+@rule("rrelu_with_noise", "rrelu_with_noise_")
+def rrelu_with_noise(x: Tensor, _noise: Tensor, *rest: Any) -> Tensor:
+    result = rrelu(x, *rest)
+    return x.copy_(result) if current().calls[-1] is aten.rrelu_with_noise_.default else result
+
+
+@rule("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", fold=False)
+def dropout(_x: Tensor, probability: float, training: bool) -> Any:
+    if training and probability > 0:
+        warn("training_mode", "Dropout is in training mode, so results are random. Call model.eval() before saving.")
+    return NotImplemented
+
+
+@rule("native_dropout")
+def native_dropout(x: Tensor, probability: float, training: bool | None) -> tuple[Tensor, Tensor]:
+    if training is False:
+        return x, torch.ones_like(x, dtype=torch.bool)
+    keep = _uniform_like(x) >= probability
+    return x * keep * (0 if probability == 1 else 1 / (1 - probability)), keep
+
+
+@rule("bernoulli.p", "bernoulli.Tensor")
+def bernoulli(x: Tensor, probability: Tensor | float, _generator: Any) -> Tensor:
+    return (_uniform_like(x) < probability).to(x.dtype)
+
+
+@rule("bernoulli")
+def bernoulli_of_self(x: Tensor, _generator: Any) -> Tensor:
+    return bernoulli(x, x, None)
+
+
+@rule("uniform")
+def uniform(x: Tensor, low: float, high: float, _generator: Any) -> Tensor:
+    return _uniform_like(x, low, high).to(x.dtype)
+
+
+@rule("normal_functional")
+def normal(x: Tensor, mean: float, deviation: float, _generator: Any) -> Tensor:
+    return (_normal_like(x) * deviation + mean).to(x.dtype)
+
+
+@rule("normal.Tensor_Tensor", "normal.Tensor_float", "normal.float_Tensor")
+def normal_of(mean: Tensor | float, deviation: Tensor | float, _generator: Any) -> Tensor:
+    template = torch.zeros_like(aten.add(as_tensor(mean, promote(mean, deviation)), deviation))
+    return torch.randn_like(template) * deviation + mean
+
+
+@rule("rand_like")
+def rand_like(x: Tensor, dtype: torch.dtype | None, *_: Any) -> Tensor:
+    return _uniform_like(x).to(dtype or x.dtype)
+
+
+@rule("randn_like")
+def randn_like(x: Tensor, dtype: torch.dtype | None, *_: Any) -> Tensor:
+    return _normal_like(x).to(dtype or x.dtype)
+
+
+@rule("rand")
+def rand(shape: list[Size], dtype: torch.dtype | None, *_: Any) -> Tensor:
+    return rand_like(torch.zeros(shape, dtype=dtype), None)
+
+
+@rule("randn")
+def randn(shape: list[Size], dtype: torch.dtype | None, *_: Any) -> Tensor:
+    return randn_like(torch.zeros(shape, dtype=dtype), None)
+
+
+@rule("randint.low")
+def randint_between(low: Size, high: Size, shape: list[Size], dtype: torch.dtype | None, *_: Any) -> Tensor:
+    drawn = (rand(shape, torch.float64) * (high - low)).long().clamp(max=high - low - 1)
+    return (drawn + low).to(dtype or torch.int64)
+
+
+@rule("randint")
+def randint(high: Size, shape: list[Size], dtype: torch.dtype | None, *_: Any) -> Tensor:
+    return randint_between(0, high, shape, dtype)
+
+
+@rule("randperm")
+def randperm(count: Size, dtype: torch.dtype | None, *_: Any) -> Tensor:
+    return rand([count], torch.float64).argsort().to(dtype or torch.int64)

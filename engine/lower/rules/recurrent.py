@@ -1,0 +1,180 @@
+"""RNN, GRU and LSTM layers, and packed sequences."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from engine.lower.kit import (
+    Scalar,
+    Size,
+    check,
+    known,
+    like,
+    loop,
+    new_size,
+    op,
+    require,
+    rule,
+    same_size,
+    static,
+    wrap,
+)
+from engine.lower.rules.views import take
+
+_GATE_ORDERS = {"LSTM": [0, 3, 1, 2], "GRU": [1, 0, 2], "RNN": [0]}
+"""Where each of ONNX's gates is among PyTorch's."""
+
+
+@dataclass(frozen=True)
+class Cell:
+    op_type: str
+    activation: str | None = None
+
+    def step(self, from_input: Tensor, from_state: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
+        if self.op_type == "LSTM":
+            keep_in, forget, candidate, let_out = (from_input + from_state).chunk(4, -1)
+            memory = forget.sigmoid() * state[1] + keep_in.sigmoid() * candidate.tanh()
+            return [let_out.sigmoid() * memory.tanh(), memory]
+        if self.op_type == "GRU":
+            (r_in, z_in, n_in), (r, z, n) = from_input.chunk(3, -1), from_state.chunk(3, -1)
+            candidate = (n_in + (r_in + r).sigmoid() * n).tanh()
+            return [candidate + (z_in + z).sigmoid() * (state[0] - candidate)]
+        return [(torch.relu if self.activation == "Relu" else torch.tanh)(from_input + from_state)]
+
+
+def _native_layer(
+    cell: Cell, x: Tensor, lengths: Tensor | None, state: list[Tensor], directions: list[list[Tensor]], biased: bool
+) -> tuple[Tensor, list[Tensor]]:
+    order = _GATE_ORDERS[cell.op_type]
+
+    def stacked(position: int) -> Tensor:
+        gates = [weights[position].chunk(len(order)) for weights in directions]
+        return torch.stack([torch.cat([parts[gate] for gate in order]) for parts in gates])
+
+    size, count = static(state[0].shape[2]), len(directions)
+    steps, *last = op.many(
+        cell.op_type, 1 + len(state), x, stacked(0), stacked(1), torch.cat([stacked(2), stacked(3)], 1) if biased else None,
+        None if lengths is None else lengths.int(), *state, hidden_size=size,
+        direction="bidirectional" if count == 2 else "forward", activations=cell.activation and [cell.activation] * count,
+        linear_before_reset=1 if cell.op_type == "GRU" else None,
+    )  # fmt: skip
+    return wrap(steps, [x.shape[0], count, x.shape[1], size]).transpose(1, 2).flatten(2), list(map(like, last, state))
+
+
+def _looped_direction(
+    cell: Cell,
+    x: Tensor,
+    lengths: Tensor | None,
+    state: list[Tensor],
+    weights: list[Tensor],
+    biased: bool,
+    backward: bool,
+) -> list[Tensor]:
+    """What ONNX's nodes lack: projections, and float64. Gives the output of every step, then the last state."""
+    from_input = F.linear(x, weights[0], weights[2] if biased else None)
+
+    def step(index: Tensor, *state: Tensor) -> list[Tensor]:
+        time = x.shape[0] - 1 - index if backward else index
+        new = cell.step(
+            take(from_input, 0, time), F.linear(state[0], weights[1], weights[3] if biased else None), state
+        )
+        if len(weights) % 2:
+            new[0] = F.linear(new[0], weights[-1])
+        if lengths is not None:
+            new = [torch.where((time < lengths)[:, None], a, b) for a, b in zip(new, state, strict=True)]
+        return [*new, new[0]]
+
+    *last, steps = loop(x.shape[0], step, *state)
+    return [steps.flip(0) if backward else steps, *last]
+
+
+def _layers(
+    cell: Cell, x: Tensor, lengths: Tensor | None, initial: Tensor | list[Tensor], weights: list[Tensor], biased: bool,
+    layers: int, dropout: float, training: bool, bidirectional: bool,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    initial = initial if isinstance(initial, list) else [initial]
+    count = 2 if bidirectional else 1
+    each = len(weights) // (layers * count)
+    same_size(x.shape[2], weights[0].shape[1])
+    for tensor in initial:
+        same_size(tensor.shape[0], layers * count)
+        same_size(tensor.shape[1], x.shape[1])
+    same_size(initial[0].shape[2], weights[1].shape[1])
+    finals = []
+    for layer in range(layers):
+        x = F.dropout(x, dropout, training) if layer else x
+        state = [tensor[layer * count : (layer + 1) * count] for tensor in initial]
+        directions = [weights[(layer * count + d) * each :][:each] for d in range(count)]
+        if x.dtype == torch.float64 or each % 2:
+            runs = [
+                _looped_direction(cell, x, lengths, [s[d] for s in state], directions[d], biased, d == 1)
+                for d in range(count)
+            ]
+            steps, *ends = zip(*runs, strict=True)
+            x, last = torch.cat(steps, 2), [torch.stack(end) for end in ends]
+        else:
+            x, last = _native_layer(cell, x, lengths, state, directions, biased)
+        finals.append(last)
+    return x, *map(torch.cat, zip(*finals, strict=True))
+
+
+def _padded(cell: Cell, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    *how, batch_first = rest
+    steps, *state = _layers(cell, x.transpose(0, 1) if batch_first else x, None, *how)
+    return steps.transpose(0, 1) if batch_first else steps, *state
+
+
+def _packed(
+    cell: Cell, data: Tensor, batch_sizes: Tensor, initial: Tensor | list[Tensor], *how: Any
+) -> tuple[Tensor, ...]:
+    batch = (initial[0] if isinstance(initial, list) else initial).shape[1]
+    x, present = _unpack(data, batch_sizes, batch, 0)
+    steps, *state = _layers(cell, x, present.sum(0), initial, *how)
+    return wrap(op.Compress(steps.flatten(0, 1), present.flatten(), axis=0), [data.shape[0], steps.shape[2]]), *state
+
+
+for _name, _cell in {
+    "lstm": Cell("LSTM"),
+    "gru": Cell("GRU"),
+    "rnn_tanh": Cell("RNN", "Tanh"),
+    "rnn_relu": Cell("RNN", "Relu"),
+}.items():
+    rule(f"{_name}.input")(partial(_padded, _cell))
+    rule(f"{_name}.data")(partial(_packed, _cell))
+
+
+def _unpack(data: Tensor, batch_sizes: Tensor, batch: Size, filler: Scalar) -> tuple[Tensor, Tensor]:
+    """The padded sequences, time first, and which of their steps are real."""
+    present = torch.arange(batch) < batch_sizes[:, None]
+    rows = torch.cat([data.new_full([1, *data.shape[1:]], filler), data])
+    return take(rows, 0, torch.where(present, present.flatten().cumsum(0).reshape(present.shape), 0)), present
+
+
+@rule("_pack_padded_sequence")
+def pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    x = x.transpose(0, 1) if batch_first else x
+    same_size(x.shape[1], lengths.shape[0])
+    check((lengths > 0) & (lengths <= x.shape[0]), "each length must be at least 1 and at most the padded length")
+    check(lengths[1:] <= lengths[:-1], "lengths must be sorted in decreasing order")
+    present = torch.arange(x.shape[0])[:, None] < lengths
+    data = wrap(op.Compress(x.flatten(0, 1), present.flatten(), axis=0), [new_size(), *x.shape[2:]])
+    return data, wrap(op.Compress(present.sum(1), present[:, 0], axis=0), [new_size()])
+
+
+@rule("_pad_packed_sequence")
+def pad_packed(
+    data: Tensor, batch_sizes: Tensor, batch_first: bool, filler: Scalar, total: Size
+) -> tuple[Tensor, Tensor]:
+    batch = wrap(op.Range(0, batch_sizes[0], 1), [new_size()]).shape[0]
+    if not known(total <= 0):
+        require(total >= batch_sizes.shape[0], "total_length is shorter than the longest sequence")
+        batch_sizes = wrap(op.Pad(batch_sizes, [0, total - batch_sizes.shape[0]]), [total])
+    x, present = _unpack(data, batch_sizes, batch, filler)
+    return x.transpose(0, 1) if batch_first else x, present.sum(0)

@@ -1,0 +1,85 @@
+"""Roots, exponentials, logarithms and trigonometry."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from engine.lower import series
+from engine.lower.kit import (
+    Value,
+    as_tensor,
+    like,
+    op,
+    pointwise,
+)
+from engine.lower.tracer import current
+
+
+def _direct(op_type: str, x: Tensor) -> Value:
+    return op.many(op_type, 1, x)[0]
+
+
+for _op_type in (
+    "Sqrt", "Exp", "Reciprocal", "Erf", "Sin", "Cos", "Tan", "Asin", "Acos", "Atan",
+    "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh",
+):  # fmt: skip
+    pointwise(_op_type.lower(), to_float=True, exact=True)(partial(_direct, _op_type))
+
+
+def from_series(function: Callable[..., Value], x: Tensor) -> Tensor:
+    return like(function(current().builder, current().value(x)), x)
+
+
+@pointwise("log", to_float=True, exact=True)
+def log(x: Tensor) -> Value:
+    return op.Log(x)
+
+
+@pointwise("rsqrt", to_float=True)
+def rsqrt(x: Tensor) -> Tensor:
+    return x.sqrt().reciprocal()
+
+
+@pointwise("log2", to_float=True)
+def log2(x: Tensor) -> Tensor:
+    return _logarithm(x, 2)
+
+
+@pointwise("log10", to_float=True)
+def log10(x: Tensor) -> Tensor:
+    return _logarithm(x, 10)
+
+
+def _logarithm(x: Tensor, base: int) -> Tensor:
+    """Exact at powers of the base, since models take the floor of it."""
+    result = x.double().log() / math.log(base)
+    if x.dtype != torch.float64:
+        return result
+    return torch.where(float(base) ** result.round() == x, result.round(), result)
+
+
+@pointwise("exp2", to_float=True)
+def exp2(x: Tensor) -> Value:
+    return op.Pow(as_tensor(2, x.dtype), x)
+
+
+@pointwise("log1p", to_float=True)
+def log1p(x: Tensor) -> Tensor:
+    return from_series(series.log1p, x)
+
+
+@pointwise("expm1", to_float=True)
+def expm1(x: Tensor) -> Tensor:
+    return from_series(series.expm1, x)
+
+
+@pointwise("atan2", operands=2, to_float=True)
+def atan2(y: Tensor, x: Tensor) -> Tensor:
+    slope = torch.where(y == 0, 0, torch.where(y.isinf() & x.isinf(), 1, (y / x).abs()))
+    angle = torch.where(x.signbit(), math.pi - slope.atan(), slope.atan())
+    return torch.where(x.isnan(), x, angle.copysign(y))

@@ -1,0 +1,57 @@
+"""The rule table: which function converts each PyTorch operator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from engine.export import operators
+from engine.torch_private import Op
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Rule:
+    function: Callable[..., Any]
+    fold: bool
+
+
+RULES: dict[Op, Rule] = {}
+COMPLEX_RULES: dict[Op, Rule] = {}
+INVERSES: dict[Op, Callable[..., Any]] = {}
+
+
+def _register(
+    table: dict[Op, Any], names: tuple[str, ...], entry: Callable[[Any], Any]
+) -> Callable[[Function], Function]:
+    def decorate(function: Function) -> Function:
+        for name in names:
+            op = operators.find(name)
+            if op is None or op in table:
+                raise LookupError(f"{name} is no operator, or already has a rule")
+            table[op] = entry(function)
+        return function
+
+    return decorate
+
+
+def rule(*names: str, fold: bool = True) -> Callable[[Function], Function]:
+    """Registers a rule for exact overloads, such as `add.Tensor`.
+
+    The function takes the schema's arguments by position. It returns tensors, made with other PyTorch operators,
+    or ONNX values, which get the shape and dtype of PyTorch's result. `NotImplemented` hands over to PyTorch's
+    decomposition. With `fold=False`, the rule also runs when every argument is a constant.
+    """
+    return _register(RULES, names, lambda function: Rule(function, fold))
+
+
+def complex_rule(*names: str) -> Callable[[Function], Function]:
+    """Like `rule`, for calls with a complex argument."""
+    return _register(COMPLEX_RULES, names, lambda function: Rule(function, True))
+
+
+def inverse(*names: str) -> Callable[[Function], Function]:
+    """Registers `function(parent, new, *arguments)`: the parent after `new` is written to this view of it."""
+    return _register(INVERSES, names, lambda function: function)

@@ -1,0 +1,1 @@
+"""What runs a stored model. Nothing here imports torch."""

@@ -1,0 +1,132 @@
+"""ONNX Runtime sessions on the CPU or on one GPU."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout
+from functools import cache
+from io import StringIO
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from engine.errors import Code, GraphferryError, summarise
+from engine.runtimes.failures import explain
+from engine.tensors.dtypes import DTYPES
+from engine.tensors.ports import Datum
+
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_FATAL_ONLY = 4
+_NOT_IN_NUMPY = {
+    "bfloat16": 16, "float8e4m3fn": 17, "float8e4m3fnuz": 18, "float8e5m2": 19, "float8e5m2fnuz": 20, "float8e8m0": 24,
+}  # fmt: skip
+"""Dtypes that ONNX Runtime takes and gives only as raw memory, with ONNX's number for each."""
+# One Neg node on a float32 scalar, at opset 13. Workers do not import onnx, so it is spelled out.
+_SMALLEST_MODEL = bytes.fromhex(
+    "08083a2a0a0b0a017812017922034e65671201675a0b0a017812060a0408011200620b0a017912060a040801120042040a00100d"
+)
+
+ort.set_default_logger_severity(_FATAL_ONLY)  # errors reach the caller as exceptions
+
+
+class Session:
+    """`device` is `cpu` or `cuda:N`. With `threads=0`, ONNX Runtime takes every core."""
+
+    def __init__(self, model: bytes, device: str = "cpu", threads: int = 0, *, optimise: bool = True) -> None:
+        options = ort.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        options.intra_op_num_threads = threads
+        # Idle threads would otherwise spin, on cores that other workers need.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        if not optimise:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        try:
+            self._session = ort.InferenceSession(model, options, _providers(device), enable_fallback=False)
+        except Exception as error:  # ONNX Runtime's exceptions share no base class
+            raise GraphferryError(
+                Code.INVALID_MODEL, f"ONNX Runtime cannot load the graph on {device}: {summarise(error)}."
+            ) from None
+        self._session._model_bytes = None  # it keeps them only to rebuild the session with other providers
+        self.device = device if _CUDA in self._session.get_providers() else "cpu"
+        """Where it really runs: ONNX Runtime moves to the CPU without an error."""
+        self._outputs = [output.name for output in self._session.get_outputs()]
+        ports = [*self._session.get_inputs(), *self._session.get_outputs()]
+        self._raw = any(port.type[7:-1] in _NOT_IN_NUMPY for port in ports)
+        self._plain = all(port.type.startswith("tensor(") for port in ports)
+
+    def run(self, inputs: Mapping[str, Datum], outputs: Sequence[str] | None = None) -> dict[str, Datum]:
+        names = outputs or self._outputs
+        try:
+            if self._raw:
+                values = self._session.run_with_ort_values(names, {k: _to_raw(v) for k, v in inputs.items()})
+                results = list(map(_from_raw, values))
+            elif self._plain:
+                results = self._session.run(names, inputs)
+            else:
+                results = list(map(_to_datum, self._session.run(names, {k: _to_feed(v) for k, v in inputs.items()})))
+        except Exception as error:
+            raise explain(error) from None
+        return dict(zip(names, results, strict=True))
+
+
+def _providers(device: str) -> list[Any]:
+    if device == "cpu":
+        return [_CPU]
+    _load_cuda_libraries()
+    # TF32 changes answers, and the exhaustive convolution search stalls each new shape.
+    options = {"device_id": device.partition(":")[2], "use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
+    return [(_CUDA, options), _CPU]
+
+
+@cache
+def _load_cuda_libraries() -> str:
+    """Loads CUDA and cuDNN from the wheels that come with PyTorch, and gives ONNX Runtime's complaints."""
+    with redirect_stdout(StringIO()) as complaints:
+        ort.preload_dlls()
+    return " ".join(complaints.getvalue().split())[:400]
+
+
+def prove(device: str) -> None:
+    """Runs a small model on `device`, or raises the reason why that cannot be done."""
+    try:
+        if device != "cpu" and _CUDA not in ort.get_available_providers():
+            reason = "this build of ONNX Runtime has no CUDA provider; install onnxruntime-gpu"
+        elif (session := Session(_SMALLEST_MODEL, device, 1)).device != device:
+            reason = f"ONNX Runtime cannot start its CUDA provider, which needs CUDA 13 and cuDNN 9. {_load_cuda_libraries()}"
+        else:
+            session.run({"x": np.ones((), np.float32)})
+            return
+    except GraphferryError as error:
+        reason = error.detail
+    raise GraphferryError(Code.DEVICE_UNAVAILABLE, f"{device} cannot be used: {reason.rstrip('. ')}.")
+
+
+def _to_feed(value: Any) -> Any:
+    return {key: item.item() for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def _to_datum(value: Any) -> Datum:
+    if isinstance(value, list):
+        return [_to_datum(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _to_datum(item) for key, item in value.items()}
+    if value is None or isinstance(value, np.ndarray):
+        return value
+    return np.array(value, dtype={float: np.float32, str: object}.get(type(value)))
+
+
+def _to_raw(array: Any) -> Any:
+    for name, code in _NOT_IN_NUMPY.items():
+        if array.dtype == DTYPES[name]:
+            return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(f"u{array.itemsize}"), code)
+    return ort.OrtValue.ortvalue_from_numpy(array)
+
+
+def _from_raw(value: Any) -> Any:
+    name = value.data_type()[7:-1]
+    if name not in _NOT_IN_NUMPY:
+        return value.numpy().copy()
+    size = value.tensor_size_in_bytes()
+    return np.frombuffer(ctypes.string_at(value.data_ptr(), size) if size else b"", DTYPES[name]).reshape(value.shape())

@@ -1,0 +1,1 @@
+"""Tensors outside any framework: dtypes, signatures, and the JSON, NumPy and frame encodings."""

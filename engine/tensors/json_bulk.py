@@ -1,0 +1,84 @@
+"""Parses a large inference body straight into arrays, without a Python object for each number."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import simdjson
+
+from engine.tensors.dtypes import Array, is_float
+from engine.tensors.json_in import MAX_RANK
+from engine.tensors.ports import Port
+
+
+def parse_bulk(body: bytes, ports_of: Callable[[str], Sequence[Port]]) -> dict[str, Any] | None:
+    """The body with each tensor's data as an array, or None where anything is unusual.
+
+    After None, the ordinary parser reads the body and words any error.
+    """
+    try:
+        return _Reader().request(body, ports_of)
+    except (ValueError, TypeError, KeyError, RuntimeError, AttributeError):
+        return None
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.lists = 0
+
+    def request(self, body: bytes, ports_of: Callable[[str], Sequence[Port]]) -> dict[str, Any] | None:
+        document: Any = simdjson.Parser().parse(body)
+        if not isinstance(document["model"], str):
+            return None
+        ports = {port.name: port for port in ports_of(document["model"])}
+        request = {key: self.plain(value) for key, value in _fields(document) if key != "inputs"}
+        inputs = document["inputs"]
+        if isinstance(inputs, simdjson.Object) and set(inputs) <= ports.keys():
+            request["inputs"] = {name: self.tensor(value, ports[name]) for name, value in _fields(inputs)}
+        else:
+            (port,) = ports.values()
+            request["inputs"] = self.tensor(inputs, port)
+        # as_buffer flattens a list that hides among a row's numbers. Such a list leaves a bracket unaccounted for.
+        return request if self.lists == np.count_nonzero(np.frombuffer(body, np.uint8) == ord("[")) else None
+
+    def tensor(self, value: Any, port: Port) -> Any:
+        if port.kind != "tensor":
+            raise TypeError
+        if isinstance(value, simdjson.Object):
+            return {key: self.tensor(item, port) if key == "data" else self.plain(item) for key, item in _fields(value)}
+        return self.numbers(value, port.dtype) if isinstance(value, simdjson.Array) else value
+
+    def numbers(self, array: Any, dtype: str) -> Array:
+        shape: list[int] = []
+        level = [array]
+        while True:
+            (size,) = set(map(len, level))
+            if size == 0 or len(shape) == MAX_RANK or set(map(type, level)) != {simdjson.Array}:
+                raise ValueError
+            shape.append(size)
+            self.lists += len(level)
+            if not isinstance(level[0][0], simdjson.Array):
+                break
+            level = [row for rows in level for row in rows]
+        code, wide = ("d", np.float64) if is_float(dtype) else ("i", np.int64)
+        flat = np.frombuffer(array.as_buffer(of_type=code), wide)
+        if flat.size != math.prod(shape):
+            raise ValueError
+        return flat.reshape(shape)
+
+    def plain(self, value: Any) -> Any:
+        if isinstance(value, simdjson.Array):
+            self.lists += 1
+            return value.as_list()
+        return value.as_dict() if isinstance(value, simdjson.Object) else value
+
+
+def _fields(document: Any) -> list[tuple[str, Any]]:
+    """Like `items()`, which would turn every array into Python lists."""
+    keys = list(document)
+    if len(set(keys)) != len(keys):
+        raise ValueError
+    return [(key, document[key]) for key in keys]

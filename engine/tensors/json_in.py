@@ -1,0 +1,216 @@
+"""Reads tensors from JSON, refusing any value that would change on the way in."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import orjson
+
+from engine.errors import Code, GraphferryError, excerpt
+from engine.tensors.dtypes import DTYPES, Array, is_float, is_integer, name_of, parse_dtype
+from engine.tensors.ports import Datum, Port, check_names, invalid_input, show_shape
+
+MAX_RANK = 32
+_NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_NUMBERS = {int, float}
+_TENSOR_KEYS = {"dtype", "shape", "data"}
+_EXACT_IN_FLOAT = 2**53
+
+
+def parse_json(text: bytes | str, what: str) -> Any:
+    try:
+        return orjson.loads(text)
+    except orjson.JSONDecodeError:
+        pass
+    # The standard parser is slower, but reads bare NaN, a byte-order mark and UTF-16.
+    try:
+        return json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text, parse_float=_finite)
+    except RecursionError:
+        reason = "it is nested too deeply"
+    except ValueError as error:
+        reason = str(error) if text.strip() else "it is empty"
+    raise GraphferryError(Code.BAD_REQUEST, f"{what} must be JSON, but cannot be parsed: {reason}.")
+
+
+def _finite(token: str) -> float:
+    number = float(token)
+    if math.isinf(number):
+        raise ValueError(f"the number {token[:40]} is too large for any float")
+    return number
+
+
+def by_name(ports: Sequence[Port], inputs: Any) -> dict[str, Any]:
+    """The `inputs` of a request as an object by name; a model's only input may come bare."""
+    needed = [port for port in ports if not port.optional] or ports
+    if isinstance(inputs, dict):
+        is_tensor = "data" in inputs and inputs.keys() <= _TENSOR_KEYS - {port.name for port in ports}
+        if not (is_tensor and len(needed) == 1):
+            check_names(ports, inputs)
+            return inputs
+    if len(needed) != 1:
+        names = ", ".join(repr(port.name) for port in ports) or "none"
+        raise invalid_input(
+            f"'inputs' must be an object with the model's input names ({names}), not {excerpt(inputs)}."
+        )
+    return {needed[0].name: inputs}
+
+
+def read_inputs(ports: Sequence[Port], inputs: Any) -> dict[str, Datum]:
+    given = by_name(ports, inputs)
+    return {
+        port.name: _read_datum(port, given[port.name])
+        for port in ports
+        if port.name in given and not (port.optional and given[port.name] is None)
+    }
+
+
+def _read_datum(port: Port, value: Any) -> Datum:
+    if port.kind == "tensor":
+        array = read_tensor(port.name, value, port.dtype)
+        if array.size == 0 and not isinstance(value, dict) and port.shape and array.ndim < len(port.shape):
+            # Nested lists cannot spell the axes that follow an empty one.
+            rest = [axis if isinstance(axis, int) else 0 for axis in port.shape[array.ndim :]]
+            return array.reshape(*array.shape, *rest)
+        return array
+    if port.kind == "sequence" and isinstance(value, list):
+        return [read_tensor(f"{port.name}[{i}]", item, port.dtype) for i, item in enumerate(value)]
+    if port.kind == "map" and isinstance(value, dict):
+        try:
+            keys = list(value) if port.key == "string" else [int(key) for key in value]
+        except ValueError:
+            raise invalid_input(f"Input {port.name!r} is a map whose keys must be integers.") from None
+        return {key: read_tensor(port.name, item, port.dtype) for key, item in zip(keys, value.values(), strict=True)}
+    raise invalid_input(f"Input {port.name!r} expects a {port.kind} of {port.dtype} but got {excerpt(value)}.")
+
+
+def read_tensor(name: str, value: Any, dtype: str | None) -> Array:
+    """A nested list, a scalar or a `{"dtype", "shape", "data"}` object. Without a dtype, the values choose one."""
+    declared = None
+    if isinstance(value, dict):
+        dtype, declared, value = _unwrap(name, value, dtype)
+    if isinstance(value, np.ndarray):  # json_bulk has already read the numbers
+        shape, array = list(value.shape), convert(name, value, dtype or name_of(value.dtype))
+    else:
+        shape, flat = _flatten(name, value)
+        array = _to_array(name, flat, dtype)
+    if declared is not None and declared != shape:
+        if math.prod(declared) != array.size or (len(shape) > 1 and array.size):
+            raise invalid_input(
+                f"Input {name!r} declares shape {show_shape(declared)}, which holds {math.prod(declared)} values, "
+                f"but its data has shape {show_shape(shape)}."
+            )
+        shape = declared
+    try:
+        return array.reshape(shape)
+    except ValueError:
+        raise invalid_input(f"Input {name!r} declares shape {show_shape(shape)}, which is too large.") from None
+
+
+def _unwrap(name: str, tensor: dict[str, Any], dtype: str | None) -> tuple[str | None, list[int] | None, Any]:
+    if "data" not in tensor or not tensor.keys() <= _TENSOR_KEYS:
+        raise invalid_input(
+            f"Input {name!r} must be a nested list, or an object with 'data' and optionally 'dtype' and 'shape', "
+            f"but has the keys {', '.join(map(excerpt, list(tensor)[:8])) or '(none)'}."
+        )
+    if tensor.get("dtype") is not None:
+        declared = parse_dtype(tensor["dtype"])
+        if declared is None or dtype not in (None, declared):
+            expected = f"dtype {dtype}" if dtype else "a dtype such as float32 or int64"
+            raise invalid_input(f"Input {name!r} expects {expected} but got {excerpt(tensor['dtype'])}.")
+        dtype = declared
+    shape = tensor.get("shape")
+    if shape is not None and not (
+        isinstance(shape, list) and len(shape) <= MAX_RANK and all(type(n) is int and n >= 0 for n in shape)
+    ):
+        raise invalid_input(f"The shape of input {name!r} must be a list of sizes such as [1, 4], not {shape!s:.60}.")
+    return dtype, shape, tensor["data"]
+
+
+def _flatten(name: str, value: Any) -> tuple[list[int], list[Any]]:
+    shape: list[int] = []
+    level = [value]
+    while level and type(level[0]) is list:
+        size = len(level[0])
+        if len(level) > 1 and (set(map(type, level)) != {list} or set(map(len, level)) != {size}):
+            index, odd = next((i, row) for i, row in enumerate(level) if type(row) is not list or len(row) != size)
+            got = f"has {len(odd)}" if type(odd) is list else f"is {excerpt(odd)}"
+            where = "".join(f"[{i}]" for i in np.unravel_index(index, shape))
+            raise invalid_input(
+                f"Input {name!r} is ragged: expected {size} items in every row, but {name}{where} {got}."
+            )
+        shape.append(size)
+        if len(shape) > MAX_RANK:
+            raise invalid_input(f"Input {name!r} is nested more than {MAX_RANK} deep.")
+        level = level[0] if len(level) == 1 else list(chain.from_iterable(level))
+    return shape, level
+
+
+def _to_array(name: str, flat: list[Any], dtype: str | None) -> Array:
+    types = set(map(type, flat))
+    if list in types:
+        raise invalid_input(f"Input {name!r} is ragged: expected a value, but got a list among the values.")
+    dtype = dtype or ("bool" if types == {bool} else "int64" if types == {int} else "float32")
+    if str in types and is_float(dtype):
+        flat = [_NON_FINITE.get(item, item) if type(item) is str else item for item in flat]
+        types = set(map(type, flat))
+    allowed = {str} if dtype == "string" else {bool, int, float} if dtype == "bool" else _NUMBERS
+    if not types <= allowed:
+        raise _changed(name, dtype, next(item for item in flat if type(item) not in allowed))
+    if dtype == "string":
+        return np.array(flat, dtype=object)
+    if is_integer(dtype):
+        return _to_integers(name, flat, dtype, float in types)
+    try:
+        return convert(name, np.array(flat, dtype=np.float64), dtype)
+    except OverflowError:
+        raise _changed(name, dtype, max((item for item in flat if type(item) is int), key=abs)) from None
+
+
+def _to_integers(name: str, flat: list[Any], dtype: str, has_floats: bool) -> Array:
+    if has_floats:
+        for item in flat:
+            if type(item) is float and not (item.is_integer() and abs(item) < _EXACT_IN_FLOAT):
+                raise _changed(name, dtype, item)
+    limits = ml_dtypes.iinfo(DTYPES[dtype])
+    for extreme in (min(flat), max(flat)) if flat else ():
+        if not limits.min <= extreme <= limits.max:
+            raise _changed(name, dtype, extreme)
+    return np.array(flat, dtype=DTYPES[dtype])
+
+
+def convert(name: str, array: Array, dtype: str) -> Array:
+    """`array` as `dtype`, where that only rounds floats and changes nothing else."""
+    target = DTYPES[dtype]
+    if array.dtype == target:
+        return array
+    source = name_of(array.dtype)
+    if source == dtype == "string":
+        return array.astype(str).astype(object)
+    if "string" in (source, dtype) or source not in DTYPES or array.dtype.kind == "c":
+        raise invalid_input(f"Input {name!r} expects dtype {dtype} but got {source}.")
+    with np.errstate(all="ignore"):
+        result = array.astype(target)
+        if is_float(dtype):
+            finite = np.isfinite(result)
+            if finite.all():
+                return result
+            changed = ~finite & np.isfinite(array)
+        else:
+            changed = (result.astype(array.dtype) != array) | ((result < 0) != (array < 0))
+    if changed.any():
+        raise _changed(name, dtype, array[changed].flat[0].item())
+    return result
+
+
+def _changed(name: str, dtype: str, value: object) -> GraphferryError:
+    expected = dtype
+    if is_integer(dtype):
+        limits = ml_dtypes.iinfo(DTYPES[dtype])
+        expected += f" (whole numbers from {limits.min} to {limits.max})"
+    return invalid_input(f"Input {name!r} expects {expected} but got {excerpt(value)}.")

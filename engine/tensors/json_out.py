@@ -1,0 +1,46 @@
+"""Writes tensors as strict JSON."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import orjson
+
+from engine.tensors.dtypes import Array, is_float, name_of
+from engine.tensors.ports import Datum
+
+
+def write_datum(value: Datum) -> Any:
+    """A structure for `orjson.dumps`, with each tensor's data already written."""
+    if isinstance(value, np.ndarray):
+        return {"dtype": name_of(value.dtype), "shape": value.shape, "data": orjson.Fragment(write_data(value))}
+    if isinstance(value, list):
+        return [write_datum(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): _write_entry(item) for key, item in value.items()}
+    return None
+
+
+def _write_entry(value: Datum) -> Any:
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        return orjson.Fragment(write_data(value))
+    return write_datum(value)
+
+
+def write_data(array: Array) -> bytes:
+    """Nested lists, with non-finite values as the strings "NaN", "Infinity" and "-Infinity"."""
+    if array.dtype.kind in "OU" or array.size == 0:
+        return orjson.dumps(array.tolist())
+    if array.ndim == 0:
+        return write_data(array.reshape(1))[1:-1]
+    floating = is_float(name_of(array.dtype))
+    if array.dtype.kind not in "biuf" or (floating and array.itemsize < 4):
+        array = array.astype(np.float32 if floating else np.int8)
+    text = orjson.dumps(np.ascontiguousarray(array), option=orjson.OPT_SERIALIZE_NUMPY)
+    if not floating or b"n" not in text:
+        return text
+    # orjson writes every non-finite value as null, in order.
+    odd = array[~np.isfinite(array)]
+    words = np.where(np.isnan(odd), b'"NaN"', np.where(odd > 0, b'"Infinity"', b'"-Infinity"'))
+    return text.replace(b"null", b"%b") % tuple(words.tolist())

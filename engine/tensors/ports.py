@@ -1,0 +1,97 @@
+"""A model's inputs and outputs, and the check of given tensors against them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from engine.errors import Code, GraphferryError, excerpt
+from engine.tensors.dtypes import Array
+
+Axis: TypeAlias = int | str | None
+Datum: TypeAlias = "Array | list[Datum] | dict[Any, Datum] | None"
+"""What one input or output holds: a tensor, a sequence, a map, or an absent optional."""
+
+
+@dataclass(frozen=True, slots=True)
+class Port:
+    """One input or output. A shape of None has an unknown rank; `key` is the dtype of a map's keys."""
+
+    name: str
+    dtype: str
+    shape: tuple[Axis, ...] | None
+    kind: str = "tensor"
+    optional: bool = False
+    key: str | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        fields: dict[str, Any] = {"name": self.name, "dtype": self.dtype}
+        fields["shape"] = None if self.shape is None else list(self.shape)
+        if self.kind != "tensor":
+            fields["kind"] = self.kind
+        if self.optional:
+            fields["optional"] = True
+        if self.key:
+            fields["key"] = self.key
+        return fields
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Port:
+        shape = fields["shape"]
+        return cls(**{**fields, "shape": None if shape is None else tuple(shape)})
+
+    def __str__(self) -> str:
+        return f"{self.name!r} ({self.dtype} {'of any shape' if self.shape is None else show_shape(self.shape)})"
+
+
+def show_shape(shape: Sequence[Axis]) -> str:
+    return "[" + ", ".join("?" if axis is None else str(axis) for axis in shape) + "]"
+
+
+def invalid_input(detail: str) -> GraphferryError:
+    return GraphferryError(Code.INVALID_INPUT, detail)
+
+
+def check_names(ports: Sequence[Port], given: Collection[str]) -> None:
+    known = {port.name for port in ports}
+    faults = [f"there is no input named {excerpt(name)}" for name in given if name not in known][:8]
+    faults += [f"input {port.name!r} is missing" for port in ports if not port.optional and port.name not in given]
+    if faults:
+        text = "; ".join(faults)
+        expected = ", ".join(map(str, ports)) or "no inputs"
+        raise invalid_input(f"{text[0].upper()}{text[1:]}. The model takes {expected}.")
+
+
+def check_shapes(ports: Sequence[Port], values: Mapping[str, Any]) -> None:
+    """Holds each tensor to its port's rank and fixed axes, and axes that share a name to one size."""
+    seen: dict[str, tuple[int, str]] = {}
+    for port in ports:
+        value = values.get(port.name)
+        if value is None or port.shape is None or port.kind != "tensor":
+            continue
+        if len(value.shape) != len(port.shape):
+            raise _wrong_rank(port.name, port.shape, value.shape)
+        for position, (axis, size) in enumerate(zip(port.shape, value.shape, strict=True)):
+            if isinstance(axis, str):
+                first_size, first_name = seen.setdefault(axis, (size, port.name))
+                if first_size != size:
+                    raise _wrong_shape(
+                        port.name, port.shape, value.shape,
+                        f"axis {position} has size {size}, but {axis!r} is {first_size} in input {first_name!r}",
+                    )  # fmt: skip
+            elif axis is not None and axis != size:
+                raise _wrong_shape(port.name, port.shape, value.shape, f"axis {position} must be {axis}, not {size}")
+
+
+def _wrong_rank(name: str, expected: Sequence[Axis], got: Sequence[int]) -> GraphferryError:
+    reason = f"rank {len(expected)} is needed, not {len(got)}"
+    if len(got) == len(expected) - 1 and all(
+        not isinstance(axis, int) or axis == size for axis, size in zip(expected[1:], got, strict=True)
+    ):
+        reason += f". The batch axis seems to be missing: send shape {show_shape([1, *got])}"
+    return _wrong_shape(name, expected, got, reason)
+
+
+def _wrong_shape(name: str, expected: Sequence[Axis], got: Sequence[int], reason: str) -> GraphferryError:
+    return invalid_input(f"Input {name!r} expects shape {show_shape(expected)} but got {show_shape(got)}: {reason}.")

@@ -1,0 +1,42 @@
+"""Between PyTorch, NumPy and ONNX: tensors and dtypes."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from engine.tensors.dtypes import DTYPES, Array
+
+TORCH_DTYPES: dict[str, torch.dtype] = {
+    name: getattr(torch, name) for name in DTYPES if name == "bfloat16" or DTYPES[name].type.__module__ == "numpy"
+    if name != "string"
+}  # fmt: skip
+_TO_ONNX = {dtype: ir.DataType.from_numpy(DTYPES[name]) for name, dtype in TORCH_DTYPES.items()}
+_FROM_ONNX = {onnx: dtype for dtype, onnx in _TO_ONNX.items()}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def onnx_dtype(dtype: torch.dtype) -> ir.DataType:
+    return _TO_ONNX[dtype]
+
+
+def torch_dtype(dtype: ir.DataType) -> torch.dtype:
+    return _FROM_ONNX[dtype]
+
+
+def to_array(tensor: torch.Tensor) -> Array:
+    tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(DTYPES["bfloat16"])
+    return tensor.numpy()
+
+
+def to_tensor(array: Array) -> torch.Tensor:
+    copy = np.array(array, order="C")
+    if array.dtype == DTYPES["bfloat16"]:
+        return torch.from_numpy(copy.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(copy)

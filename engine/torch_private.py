@@ -1,0 +1,86 @@
+"""Every private PyTorch name that the engine uses, so that an upgrade has one file to check.
+
+Private members of the objects named here are used too: an operator's `_schema`, and the methods of
+TorchScript's graphs and modules (in `engine.export.script` alone).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import sympy
+import torch
+import torch.fx.experimental._config as _shape_config
+from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import Source as _Source
+from torch._ops import OpOverload as _OpOverload
+from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND as Promotion
+from torch._prims_common import elementwise_dtypes
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map
+
+__all__ = [
+    "FakeTensor", "FakeTensorMode", "GuardOnDataDependentSymNode", "Op", "Promotion", "ShapeEnv", "TorchDispatchMode",
+    "all_operators", "assume", "decomposition_table", "elementwise_dtypes", "enable_python_dispatcher", "expression", "hint",
+    "in_dispatcher", "is_composite", "load_script", "new_size", "same_storage", "size_oblivious", "tree_leaves",
+    "tree_map", "untraced",
+]  # fmt: skip
+
+Op = _OpOverload[..., Any]
+untraced: Callable[[], AbstractContextManager[Any]] = _disable_current_modes
+assume: Callable[[Any], None] = torch._check
+
+
+def load_script(path: str) -> tuple[Any, Any]:
+    """What `torch.jit.load` does, but keeping the compilation unit, which holds the functions that a graph calls."""
+    unit = torch._C.CompilationUnit()
+    return torch._C.import_ir_module(unit, path, torch.device("cpu"), {}, True), unit  # type: ignore[call-arg]
+
+
+def in_dispatcher(op: Op) -> bool:
+    """False for the operators that only TorchScript's interpreter knows, such as `aten::add.int`."""
+    return bool(torch._C._dispatch_has_kernel(op.name()))
+
+
+def is_composite(op: Op) -> bool:
+    return in_dispatcher(op) and op._can_decompose()
+
+
+def same_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return bool(torch._C._is_alias_of(a, b))  # type: ignore[attr-defined]
+
+
+def size_oblivious() -> AbstractContextManager[Any]:
+    """Stops shape functions from taking a special path because the example's size happens to allow it."""
+    return _shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined,no-any-return]
+
+
+def new_size(shapes: ShapeEnv, label: str, example: int) -> torch.SymInt:
+    from torch._dynamo.source import ConstantSource  # noqa: PLC0415 - slow, and only tracing needs it
+
+    source: _Source = ConstantSource(label)
+    symbol = shapes.create_symbol(example, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
+    size = shapes.create_symintnode(symbol, hint=example, source=source)
+    assert isinstance(size, torch.SymInt)
+    return size
+
+
+def expression(number: Any) -> sympy.Expr:
+    symbolic = isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool)
+    return number.node.expr if symbolic else sympy.sympify(number)
+
+
+def hint(number: Any) -> Any:
+    """The value in the example, or None for a number that depends on tensor data."""
+    return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) else number
+
+
+def all_operators() -> list[Op]:
+    from engine.export.operators import find
+
+    return [op for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::") and (op := find(name))]

@@ -1,0 +1,1 @@
+"""Compares a conversion with PyTorch, beyond the example, and finds the operator at fault."""

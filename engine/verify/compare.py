@@ -1,0 +1,62 @@
+"""When two results count as the same."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.tensors.ports import show_shape
+from engine.tensors.torch_arrays import dtype_name
+
+_RELATIVE = {torch.float64: 1e-7, torch.float32: 3e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+_SMALLEST_SCALE = 0.01
+
+
+@dataclass(frozen=True)
+class Difference:
+    expected: object
+    got: object
+    index: list[int] | None = None
+
+    def __str__(self) -> str:
+        where = f"at {self.index} " if self.index else ""
+        return f"{where}PyTorch gives {self.expected} and the conversion gives {self.got}"
+
+
+def differing(got: Tensor, expected: Tensor, *, narrowed: bool = False, slack: Tensor | float = 0.0) -> Tensor:
+    """Which elements are further apart than rounding allows, judged against their own size and the tensor's.
+
+    `narrowed` holds float64 to float32's tolerance. `slack` is further error to allow.
+    """
+    if not expected.is_floating_point():
+        return got != expected
+    relative = _RELATIVE[torch.float32 if narrowed and expected.dtype == torch.float64 else expected.dtype]
+    absolute = relative if expected.itemsize == 2 else relative / 10
+    got, expected = got.double(), expected.double()
+    sizes = expected[expected.isfinite()].abs()
+    scale = max(float(sizes.median()), min(1.0, float(sizes.max())), _SMALLEST_SCALE) if sizes.numel() else 1.0
+    close = (got - expected).abs() <= relative * expected.abs().nan_to_num(0, 0, 0) + absolute * scale + slack
+    return ~(close | (got == expected) | (got.isnan() & expected.isnan()))
+
+
+def difference(
+    got: Tensor, expected: Tensor, *, narrowed: bool = False, slack: Tensor | float = 0.0
+) -> Difference | None:
+    if (got.dtype, got.shape) != (expected.dtype, expected.shape):
+        return Difference(*(f"{dtype_name(tensor.dtype)} {show_shape(tensor.shape)}" for tensor in (expected, got)))
+    wrong = differing(got, expected, narrowed=narrowed, slack=slack).flatten()
+    if not wrong.any():
+        return None
+    first = int(wrong.to(torch.uint8).argmax())
+    index = [int(i) for i in np.unravel_index(first, expected.shape)]
+    return Difference(expected.flatten()[first].item(), got.flatten()[first].item(), index)
+
+
+def largest_error(got: Tensor, expected: Tensor) -> float:
+    """Over the elements that are finite in both."""
+    if got.shape != expected.shape or not got.numel():
+        return 0.0
+    return float((got.double() - expected.double()).abs().nan_to_num(0, 0, 0).max())

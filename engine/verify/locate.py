@@ -1,0 +1,159 @@
+"""Finds the first operator that diverges, by replaying the model in PyTorch one step behind the conversion.
+
+Each operator gets the conversion's own intermediate values as input. A difference in its result is then its own,
+and not rounding that has grown on the way.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.export import operators
+from engine.export.inputs import PYTORCH_ERRORS
+from engine.export.replay import Origin, Replay
+from engine.export.script import Node, Script
+from engine.torch_private import Op, tree_leaves, tree_map
+from engine.verify.compare import Difference, difference, largest_error
+from engine.verify.open_results import JUDGES, dropped_nan, stem
+
+_TRIALS = 4
+_ULPS = 2
+_MARGIN = 8
+"""How many times PyTorch's own observed spread an error may be."""
+
+
+class DivergedError(Exception):
+    def __init__(self, origin: Origin, found: Difference) -> None:
+        super().__init__(origin, found)
+        self.origin, self.difference = origin, found
+
+
+def _tensors(structure: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(structure) if isinstance(leaf, Tensor)]
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _cloned(structure: Any) -> Any:
+    return tree_map(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, structure)
+
+
+def jitter(tensor: Any, generator: torch.Generator, *, spread: bool) -> Any:
+    """The tensor as other rounding might have left it. With `spread`, as after a sum of terms of its usual size."""
+    if not isinstance(tensor, Tensor) or not (tensor.is_floating_point() or tensor.is_complex()) or not tensor.numel():
+        return tensor
+    size = tensor.abs().double().nan_to_num(0, 0, 0)
+    size = size + size.median() if spread else size
+    noise = (
+        torch.randn(tensor.shape, generator=generator, dtype=torch.float64)
+        * size
+        * (_ULPS * torch.finfo(tensor.dtype).eps)
+    )
+    return (tensor + noise).to(tensor.dtype)
+
+
+def within_rounding(
+    ours: Sequence[Tensor], theirs: Sequence[Tensor], rerun: Callable[[], Sequence[Tensor]], narrowed: bool
+) -> bool:
+    """Whether PyTorch's own results move as far as ours are off, when `rerun` rounds differently."""
+    trials = []
+    for _ in range(_TRIALS):
+        with contextlib.suppress(*PYTORCH_ERRORS):
+            trials.append(rerun())
+    for index, (got, expected) in enumerate(zip(ours, theirs, strict=True)):
+        if difference(got, expected, narrowed=narrowed) is None:
+            continue
+        others = [trial[index] for trial in trials]
+        if not expected.is_floating_point() or any(other.shape != expected.shape for other in others):
+            if all(difference(other, expected) is None for other in others):
+                return False
+            continue
+        slack = _MARGIN * max((largest_error(other, expected) for other in others), default=0.0)
+        # Where rounding decides between a number, an infinity and NaN, any of them will do.
+        unstable = [(other.isnan() != expected.isnan()) | (other.isinf() != expected.isinf()) for other in others]
+        if got.shape == expected.shape and unstable:
+            got = torch.where(torch.stack(unstable).any(0), expected, got)  # noqa: PLW2901
+        if difference(got, expected, narrowed=narrowed, slack=slack):
+            return False
+    return True
+
+
+class Jittered(Replay):
+    """PyTorch, with each operator's result rounded a little differently."""
+
+    def __init__(self, script: Script, generator: torch.Generator) -> None:
+        super().__init__(script)
+        self._generator = generator
+
+    def apply(self, node: Node, op: Op, args: list[Any]) -> Any:
+        result = super().apply(node, op, args)
+        if not operators.is_view(op):
+            for tensor in _tensors(result):
+                if all(tensor.stride()) and (_writes(op) or not any(tensor is arg for arg in args)):
+                    tensor.copy_(jitter(tensor, self._generator, spread=torch.Tag.pointwise not in op.tags))
+        return result
+
+
+def _writes(op: Op) -> bool:
+    return any(parameter.written for parameter in operators.parameters(op))
+
+
+class Follower(Replay):
+    """Raises `DivergedError` at the first operator whose result the conversion gets wrong."""
+
+    def __init__(self, script: Script, taps: Mapping[tuple[int, int], Tensor], narrowed: bool) -> None:
+        super().__init__(script)
+        self.open_result = False
+        """Whether an operator gave another valid answer, after which the two runs cannot be compared."""
+        self.nan_dropped: Origin | None = None
+        self.least_accurate: tuple[float, Origin | None] = (0.0, None)
+        self._taps, self._narrowed = taps, narrowed
+        self._step = -1
+        self._generator = torch.Generator().manual_seed(0)
+
+    def apply(self, node: Node, op: Op, args: list[Any]) -> Any:
+        self._step += 1
+        before = _cloned(args) if _writes(op) else args
+        result = super().apply(node, op, args)
+        results = _tensors(result)
+        theirs = [_real(tensor) for tensor in results]
+        ours = [self._taps.get((self._step, index), tensor) for index, tensor in enumerate(theirs)]
+        found = next(
+            filter(None, (difference(a, b, narrowed=self._narrowed) for a, b in zip(ours, theirs, strict=True))), None
+        )
+        if found and not self._excused(node, op, before, ours, theirs):
+            raise DivergedError(self.origin(node), found)
+        for target, got, expected in zip(results, ours, theirs, strict=True):
+            if not torch.equal(got, expected) and all(target.stride()):
+                error = largest_error(got, expected) / max(largest_error(expected, torch.zeros_like(expected)), 1e-30)
+                if error > self.least_accurate[0]:
+                    self.least_accurate = error, self.origin(node)
+                if target.shape == got.shape[: target.ndim]:
+                    target.copy_(torch.view_as_complex(got) if target.is_complex() else got)
+        return result
+
+    def _excused(self, node: Node, op: Op, args: list[Any], ours: list[Tensor], theirs: list[Tensor]) -> bool:
+        named = {parameter.name: arg for parameter, arg in zip(operators.parameters(op), args, strict=True)}
+        same_kind = all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in zip(ours, theirs, strict=True))
+        is_random = operators.is_random(op) and named.get("train", named.get("training", named.get("dropout_p", True)))
+        if (is_random and same_kind) or (stem(node.kind) in JUDGES and JUDGES[stem(node.kind)](named, ours, theirs)):
+            self.open_result = True
+            return True
+        if dropped_nan(node.kind, _tensors(args), ours, theirs):
+            self.nan_dropped = self.nan_dropped or self.origin(node)
+            return True
+        if torch.Tag.pointwise in op.tags or not all(tensor.is_floating_point() for tensor in theirs):
+            return False  # these are exact functions of their input: jitter would excuse a wrong tie or rounding rule
+
+        def rerun() -> list[Tensor]:
+            shaken = tree_map(lambda arg: jitter(arg, self._generator, spread=False), _cloned(args))
+            return [_real(tensor) for tensor in _tensors(operators.invoke(op, shaken))]
+
+        return within_rounding(ours, theirs, rerun, self._narrowed)
