@@ -1,0 +1,1 @@
+"""HTTP and the command line. Never imports torch."""

@@ -1,0 +1,65 @@
+"""The ASGI application. `python -m app.api` prints its OpenAPI document."""
+
+from __future__ import annotations
+
+import json
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi_offline import FastAPIOffline
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import ASGIApp
+
+from app.inference import JsonInference
+from app.problems import problem
+from app.routes import router
+from app.schemas import PROBLEM
+from app.settings import Settings
+from engine.catalogue import Catalogue
+from engine.errors import GraphferryError
+
+
+async def _answer(_: Request, error: Exception) -> Response:
+    return problem(error)
+
+
+def _api() -> FastAPI:
+    api = FastAPIOffline(
+        title="graphferry",
+        version=version("graphferry"),
+        summary="Converts TorchScript and ONNX models, and runs them.",
+        redoc_url=None,
+        swagger_ui_parameters={"validatorUrl": None, "tryItOutEnabled": True},  # the default validator is another host
+        generate_unique_id_function=lambda route: route.name,
+        exception_handlers=dict.fromkeys(
+            (GraphferryError, HTTPException, ClientDisconnect, OSError, Exception), _answer
+        ),
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
+    api.include_router(router)
+    _finish_document(api.openapi())
+    return api
+
+
+def _finish_document(document: dict[str, Any]) -> None:
+    """FastAPI adds its own validation error to each route with a parameter, though none of ours can give it."""
+    components = document["components"]["schemas"]
+    components["Problem"] = PROBLEM
+    for name in ("HTTPValidationError", "ValidationError"):
+        components.pop(name, None)
+    for operation in (operation for path in document["paths"].values() for operation in path.values()):
+        if "application/json" in operation["responses"].get("422", {}).get("content", {}):
+            del operation["responses"]["422"]
+
+
+def create_app(catalogue: Catalogue, settings: Settings) -> ASGIApp:
+    api = _api()
+    api.state.catalogue, api.state.settings = catalogue, settings
+    return JsonInference(api, catalogue, settings.max_body_mb)
+
+
+if __name__ == "__main__":
+    print(json.dumps(_api().openapi(), indent=2))  # noqa: T201

@@ -1,0 +1,49 @@
+"""From an uploaded form to a stored model, and from a stored model to its JSON."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+from app.forms import Form
+from app.problems import bad_request
+from engine.catalogue import Catalogue
+from engine.errors import excerpt
+from engine.options import Options, parse_signature
+from engine.store.folder import ModelFolder
+from engine.store.names import check_name
+from engine.store.store import Store, StoredModel
+from engine.tensors.json_in import parse_json
+
+CONVERT_FIELDS = ("model", "example", "signature", "name", "opset", "runtime")
+
+
+async def convert_form(catalogue: Catalogue, form: Form, staged: ModelFolder) -> StoredModel:
+    if form.model_sha256 is None:
+        got = f"the text {excerpt(text)}" if (text := form.text("model")) else "none"
+        raise bad_request(f"Expected a file in the field 'model', but got {got}. With curl, use -F model=@model.pt.")
+    name = form.text("name")
+    options = _options(form)
+    if name:
+        check_name(name)
+    if not form.example_sha256s and (inputs := form.fields.get("inputs")):
+        staged.example(0).write_bytes(inputs)
+        form.example_sha256s.append(hashlib.sha256(inputs).hexdigest())
+    return await catalogue.add(staged.write_request(form.model_sha256, form.example_sha256s, options), staged, name)
+
+
+def _options(form: Form) -> Options:
+    runtime, opset = form.text("runtime"), form.text("opset")
+    if runtime and runtime.lower() not in ("onnxruntime", "auto"):
+        raise bad_request(
+            f"'runtime' must be onnxruntime or auto, not {excerpt(runtime)}: this version has no other runtime."
+        )
+    if opset and not (opset.isascii() and opset.isdecimal() and len(opset) < 4 and int(opset)):
+        raise bad_request(f"'opset' must be a whole number such as 21, not {excerpt(opset)}.")
+    signature = parse_json(form.fields["signature"], "'signature'") if form.text("signature") else []
+    return Options(parse_signature(signature), int(opset) if opset else None)
+
+
+def model_json(store: Store, model: StoredModel, *, graph: bool = True) -> dict[str, Any]:
+    description = {key: value for key, value in model.description().items() if graph or key != "graph"}
+    return {"id": model.id, "names": store.names(model.id), **description}

@@ -1,0 +1,71 @@
+"""Errors as `application/problem+json` (RFC 9457)."""
+
+from __future__ import annotations
+
+import errno
+import logging
+import sqlite3
+from http import HTTPStatus
+
+import orjson
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+
+from engine.errors import Code, GraphferryError, disk_full
+
+MEDIA_TYPE = "application/problem+json"
+_STATUSES = {
+    Code.BAD_REQUEST: 400,
+    Code.MODEL_NOT_FOUND: 404,
+    Code.TOO_LARGE: 413,
+    Code.INTERNAL_ERROR: 500,
+    Code.OVERLOADED: 503,
+    Code.WORKER_CRASHED: 503,
+    Code.DEVICE_UNAVAILABLE: 503,
+    Code.STORE_FULL: 507,
+}
+
+
+def status_of(code: Code) -> int:
+    return _STATUSES.get(code, 422)
+
+
+def bad_request(detail: str) -> GraphferryError:
+    return GraphferryError(Code.BAD_REQUEST, detail)
+
+
+def too_large(what: str, limit_mb: int, flag: str) -> GraphferryError:
+    return GraphferryError(Code.TOO_LARGE, f"{what} is larger than {limit_mb} MiB. Send less, or raise {flag}.")
+
+
+def problem(error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        detail = f"{error.detail}. /docs lists the routes and their methods."
+        return _response(
+            error.status_code, {"code": Code.BAD_REQUEST.value, "detail": detail}, dict(error.headers or {})
+        )
+    ours = _as_ours(error)
+    status = status_of(ours.code)
+    return _response(status, ours.to_json(), {"Retry-After": "1"} if status == HTTPStatus.SERVICE_UNAVAILABLE else {})
+
+
+def _as_ours(error: Exception) -> GraphferryError:
+    if isinstance(error, GraphferryError):
+        return error
+    if isinstance(error, ClientDisconnect):
+        return bad_request("The request ended before its body did.")
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return disk_full()
+    if isinstance(error, sqlite3.Error) and error.sqlite_errorcode == sqlite3.SQLITE_FULL:
+        return disk_full()
+    logging.getLogger("graphferry").error("A request failed", exc_info=error)
+    return GraphferryError(Code.INTERNAL_ERROR, "The server failed; its log has the cause. Please report it.")
+
+
+def _response(status: int, fields: dict[str, str], headers: dict[str, str]) -> Response:
+    # A lone surrogate that a user sent is the one thing that JSON cannot carry back.
+    fields["detail"] = fields["detail"].encode(errors="replace").decode()
+    return Response(
+        orjson.dumps({"status": status, "title": HTTPStatus(status).phrase, **fields}), status, headers, MEDIA_TYPE
+    )

@@ -1,0 +1,200 @@
+"""The API's shapes, for the OpenAPI document. Requests are parsed by the codecs, not by these classes."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from app.problems import MEDIA_TYPE, status_of
+from engine.errors import Code
+from engine.options import DEFAULT_OPSET, OPSETS
+from engine.store.names import NAME_PATTERN
+
+
+class Port(BaseModel):
+    name: str
+    dtype: str = Field(examples=["float32"])
+    shape: list[int | str | None] | None = Field(
+        description="A number is a fixed axis and a string a free one. Null is unknown.", examples=[["batch", 4]]
+    )
+    kind: Literal["tensor", "sequence", "map"] = "tensor"
+    optional: bool = False
+    key: str | None = Field(None, description="The dtype of a map's keys.")
+
+
+class NodeSource(BaseModel):
+    op: str = Field(examples=["aten::prelu"])
+    module: str = Field(description="The module's path; empty for the top module.", examples=["act"])
+
+
+class Node(BaseModel):
+    name: str
+    op_type: str
+    domain: str
+    inputs: list[str]
+    outputs: list[str]
+    attributes: dict[str, Any] = Field(description="`If` and `Loop` bodies nest here as graphs.")
+    source: NodeSource | None = Field(description="Null in an ONNX upload.")
+
+
+class Graph(BaseModel):
+    opset: int | None
+    nodes: list[Node]
+    initializers: list[Port] = Field(description="Names, dtypes and shapes only: never the weights.")
+    values: list[Port]
+
+
+class Source(BaseModel):
+    format: Literal["torchscript", "onnx"]
+    sha256: str
+    bytes: int
+
+
+class Verification(BaseModel):
+    status: Literal["passed", "partial", "skipped"]
+    runs: int
+    max_abs_error: float | None = Field(None, description="Over the examples and the other sizes that were tried.")
+    detail: str | None = Field(None, description="Why it is not `passed`.")
+
+
+class ModelWarning(BaseModel):
+    code: str = Field(examples=["axis_fixed"])
+    detail: str
+
+
+class ModelSummary(BaseModel):
+    id: str = Field(examples=["9f2c41d07be35a68"])
+    names: list[str] = Field(examples=[["mlp:1"]])
+    runtime: Literal["onnxruntime"]
+    source: Source
+    inputs: list[Port]
+    outputs: list[Port]
+    constraints: list[str] = Field(description="Further conditions on the free axes.", examples=[["sequence <= 512"]])
+    verification: Verification
+    warnings: list[ModelWarning]
+    revision: str = Field(description="Of the converter that made it.")
+
+
+class Model(ModelSummary):
+    graph: Graph
+
+
+class ModelList(BaseModel):
+    models: list[ModelSummary]
+
+
+class Tensor(BaseModel):
+    dtype: str = Field(examples=["float32"])
+    shape: list[int] = Field(examples=[[1, 3]])
+    data: Any = Field(
+        description='Nested lists. Non-finite values are "NaN", "Infinity" and "-Infinity".',
+        examples=[[[0.2, 0.5, 0.3]]],
+    )
+
+
+class Inference(BaseModel):
+    model: str = Field(description="The model's id.")
+    runtime: Literal["onnxruntime"]
+    device: str = Field(description="Where it really ran.", examples=["cpu", "cuda:0"])
+    outputs: dict[str, Tensor | list[Any] | dict[str, Any] | None]
+
+
+class Operator(BaseModel):
+    op: str = Field(examples=["aten::prelu"])
+    by: Literal["rule", "decomposition"]
+
+
+class OperatorList(BaseModel):
+    ops: list[Operator]
+
+
+class Health(BaseModel):
+    status: Literal["ok"]
+
+
+_FILE = {"type": "string", "format": "binary"}
+_CONVERT_FIELDS = {
+    "model": {**_FILE, "description": "A TorchScript or ONNX file. Try examples/mlp.pt, which `make run` writes."},
+    "example": {"type": "array", "items": _FILE, "description": "Real arguments: .npz, .npy, or JSON like /infer's `inputs`."},
+    "signature": {
+        "type": "string",
+        "default": "",
+        "description": 'The inputs by position, as JSON: `[{"name": "x", "dtype": "float32", "shape": ["batch", 4]}]`.',
+    },
+    "name": {"type": "string", "pattern": f"^{NAME_PATTERN.pattern}$", "example": "mlp", "description": "A name to call the model by."},
+    "opset": {
+        "type": "integer",
+        "default": "",
+        "description": f"The ONNX opset to emit: {OPSETS[0]} to {OPSETS[-1]}. Without it, {DEFAULT_OPSET}, or an ONNX upload's own.",
+    },
+    "runtime": {"type": "string", "enum": ["onnxruntime", "auto"]},
+}  # fmt: skip
+_INPUTS = "An object of tensors by name or, for a model with one input, the tensor itself."
+
+
+def _form(fields: dict[str, Any], required: list[str]) -> dict[str, Any]:
+    return {"multipart/form-data": {"schema": {"type": "object", "properties": fields, "required": required}}}
+
+
+CONVERT_BODY = {"requestBody": {"required": True, "content": _form(_CONVERT_FIELDS, ["model"])}}
+_INFER_JSON = {
+    "schema": {
+        "type": "object",
+        "required": ["model", "inputs"],
+        "additionalProperties": False,
+        "properties": {
+            "model": {"type": "string", "description": "An id, a name (its newest version), or `name:version`."},
+            "inputs": {"description": f"{_INPUTS} A tensor is a nested list, or an object with `dtype`, `shape` and `data`."},
+            "outputs": {"type": "array", "items": {"type": "string"}, "description": "The outputs wanted; all by default."},
+        },
+    },
+    "examples": {
+        "lists": {"summary": "Nested lists (convert examples/mlp.pt first)", "value": {"model": "mlp", "inputs": {"x": [[1, 2, 3, 4]]}}},
+        "flat": {
+            "summary": "Flat data with a shape",
+            "value": {"model": "mlp:1", "inputs": {"x": {"dtype": "float32", "shape": [2, 4], "data": [1, 2, 3, 4, 5, 6, 7, 8]}}},
+        },
+    },
+}  # fmt: skip
+_INFER_FIELDS = {
+    **_CONVERT_FIELDS,
+    "inputs": {
+        "type": "string",
+        "example": "[[1, 2, 3, 4]]",
+        "description": f"{_INPUTS} JSON text, or an .npz or .npy file.",
+    },
+    "outputs": {"type": "string", "default": "", "description": "The outputs wanted, as a JSON list."},
+}
+INFER_BODY = {
+    "requestBody": {
+        "required": True,
+        "content": {"application/json": _INFER_JSON, **_form(_INFER_FIELDS, ["model", "inputs"])},
+    }
+}
+
+PROBLEM = {
+    "type": "object",
+    "required": ["status", "title", "code", "detail"],
+    "properties": {
+        "status": {"type": "integer"},
+        "title": {"type": "string"},
+        "code": {"type": "string", "enum": [code.value for code in Code]},
+        "detail": {"type": "string", "description": "The cause and the remedy."},
+        "unsupported": {"type": "array", "items": {"type": "object"}, "description": "With `unsupported_op`: every such operator."},
+        "mismatch": {"type": "object", "description": "With `verification_failed`: the operator, the probe and both values."},
+        "arguments": {"type": "array", "items": {"type": "object"}, "description": "With `inputs_required`."},
+        "signature": {"type": "array", "items": {"type": "object"}, "description": "With `inputs_required`: one to fill in."},
+    },
+}  # fmt: skip
+
+
+def problems(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    content = {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
+    return {
+        status: {
+            "description": ", ".join(f"`{code}`" for code in Code if status_of(code) == status),
+            "content": content,
+        }
+        for status in statuses
+    }

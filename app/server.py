@@ -1,0 +1,77 @@
+"""Starts and stops the whole service."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import signal
+import socket
+from contextlib import AsyncExitStack
+
+import uvicorn
+import uvloop
+
+from app.api import create_app
+from app.settings import Settings
+from engine.catalogue import Catalogue
+from engine.convert.runner import Converters
+from engine.errors import GraphferryError
+from engine.pool.client import Pool
+from engine.processes import LOG_FORMAT
+from engine.store.store import Store, StoreError
+
+log = logging.getLogger("graphferry")
+_DRAIN_SECONDS = 30
+
+
+def serve(settings: Settings) -> str | None:
+    """Runs until SIGTERM or Ctrl-C. Gives the reason if it cannot start."""
+    logging.basicConfig(level=logging.WARNING, format=LOG_FORMAT)
+    log.setLevel(logging.INFO)
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        listener = socket.create_server((settings.host, settings.port), family=family, backlog=2048)
+    except OSError as error:
+        return f"graphferry: cannot listen on {settings.host}:{settings.port}: {error.strerror}. Choose another --host or --port."
+    try:
+        with listener:
+            uvloop.run(_serve(settings, listener))
+    except (GraphferryError, StoreError) as error:
+        return f"graphferry: {error}"
+    return None
+
+
+async def _serve(settings: Settings, listener: socket.socket) -> None:
+    async with AsyncExitStack() as stack:
+        store = Store(settings.data_dir)
+        stack.callback(store.close)
+        converters = Converters(settings.conversions, settings.convert_timeout, settings.converter_idle)
+        catalogue = Catalogue(store, converters, Pool(settings.pool))
+        config = uvicorn.Config(
+            create_app(catalogue, settings), http="httptools", ws="none", lifespan="off", log_config=None, access_log=False,
+            server_header=False, proxy_headers=False, timeout_graceful_shutdown=_DRAIN_SECONDS,
+        )  # fmt: skip
+        server = uvicorn.Server(config)
+        # uvicorn raises the signal again after draining. With the default handler, that would skip our clean-up.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+
+        stack.callback(converters.stop)
+        preparing = asyncio.create_task(_prepare(catalogue))
+        stack.callback(preparing.cancel)
+        await catalogue.pool.start()
+        stack.push_async_callback(catalogue.pool.stop)
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        log.info("Listening on http://%s:%d, with Swagger UI at /docs", host, listener.getsockname()[1])
+        await server.serve([listener])
+
+
+async def _prepare(catalogue: Catalogue) -> None:
+    while not catalogue.converters.operators:
+        try:
+            await catalogue.converters.warm()
+        except GraphferryError as error:
+            log.warning("%s", error.detail)
+            await asyncio.sleep(1)
+    log.info("Ready to convert")
+    await catalogue.rebuild_stale()

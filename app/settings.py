@@ -1,0 +1,72 @@
+"""The server's settings. Each is a flag and a `GRAPHFERRY_*` variable."""
+
+from __future__ import annotations
+
+import os
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from engine.pool.config import PoolConfig
+from engine.pool.devices import DEVICE_PATTERN
+
+
+def _whole(low: int, high: int = 2**31) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.strip().isdecimal() or not low <= int(text) <= high:
+            raise ArgumentTypeError(
+                f"expected a whole number from {low}{f' to {high}' if high < 2**31 else ' up'}, got {text!r}"
+            )
+        return int(text)
+
+    return parse
+
+
+def _device(text: str) -> str:
+    device = text.replace(" ", "").lower()
+    if not DEVICE_PATTERN.fullmatch(device):
+        raise ArgumentTypeError(f"expected auto, cpu, cuda or a list such as cuda:0,1, got {text!r}")
+    return device
+
+
+def _setting(default: Any, parse: Callable[[str], Any], meaning: str) -> Any:
+    return field(default=default, metadata={"parse": parse, "meaning": meaning})
+
+
+_DATA_DIR = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "graphferry"
+
+
+@dataclass(frozen=True)
+class Settings:
+    host: str = _setting("127.0.0.1", str, "address to listen on")
+    port: int = _setting(8000, _whole(0, 65535), "port to listen on; 0 picks a free one")
+    data_dir: Path = _setting(_DATA_DIR, Path, "where models are stored")
+    device: str = _setting(PoolConfig.device, _device, "auto, cpu, cuda, or a list such as cuda:0,1")
+    workers: int | None = _setting(None, _whole(1), "worker processes; by default one for each GPU, or for each core")
+    max_upload_mb: int = _setting(4096, _whole(1), "largest multipart request")
+    max_body_mb: int = _setting(128, _whole(1), "largest JSON request, or set of inputs")
+    max_queue: int = _setting(PoolConfig.max_queue, _whole(1), "most requests that wait for a worker")
+    max_queue_mb: int = _setting(PoolConfig.max_queue_mb, _whole(1), "most tensor data that waits for a worker")
+    cache_mb: int = _setting(PoolConfig.cache_mb, _whole(1), "total size of the models that one worker keeps loaded")
+    run_timeout: int = _setting(PoolConfig.run_timeout, _whole(1), "seconds that one inference may take")
+    conversions: int = _setting(2, _whole(1), "conversions that run at once; others wait")
+    convert_timeout: int = _setting(900, _whole(1), "seconds that one conversion may take")
+    converter_idle: int = _setting(600, _whole(1), "idle seconds after which the converter frees its memory")
+
+    @property
+    def pool(self) -> PoolConfig:
+        return PoolConfig(**{entry.name: getattr(self, entry.name) for entry in fields(PoolConfig)})
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    for entry in fields(Settings):
+        variable = f"GRAPHFERRY_{entry.name.upper()}"
+        default = "" if entry.default is None else f"default: {entry.default}; ".replace("%", "%%")
+        parser.add_argument(
+            f"--{entry.name.replace('_', '-')}",
+            type=entry.metadata["parse"],
+            default=os.environ.get(variable) or entry.default,
+            help=f"{entry.metadata['meaning']} ({default}{variable})",
+        )

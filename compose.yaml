@@ -1,0 +1,29 @@
+# On the CPU:  docker compose up graphferry
+# On GPUs:     docker compose up graphferry-gpu
+services:
+  graphferry: &service
+    build: .
+    image: graphferry
+    init: true
+    restart: unless-stopped
+    stop_grace_period: 40s
+    ports:
+      - "127.0.0.1:8000:8000" # there is no authentication, so it is published on loopback only
+    volumes:
+      - models:/data
+
+  graphferry-gpu:
+    <<: *service
+    profiles: [gpu]
+    environment:
+      GRAPHFERRY_DEVICE: cuda
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: all
+              capabilities: [gpu]
+
+volumes:
+  models:

@@ -1,0 +1,78 @@
+"""Adds, rebuilds and deletes models, keeping the store, the converters and the pool in step."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import shutil
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from weakref import WeakValueDictionary
+
+from engine.convert.revision import revision
+from engine.convert.runner import Converters
+from engine.errors import GraphferryError
+from engine.pool.client import Pool
+from engine.store.folder import ModelFolder, flush_tree
+from engine.store.store import Store, StoredModel
+
+log = logging.getLogger("graphferry")
+
+
+class Catalogue:
+    def __init__(self, store: Store, converters: Converters, pool: Pool) -> None:
+        self.store, self.converters, self.pool = store, converters, pool
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._failed_rebuilds: set[str] = set()
+
+    @asynccontextmanager
+    async def staging(self) -> AsyncIterator[ModelFolder]:
+        staged = self.store.stage()
+        try:
+            yield staged
+        finally:
+            _discard(staged)
+
+    async def add(self, model_id: str, staged: ModelFolder, name: str | None) -> StoredModel:
+        """Converts a staged upload, unless the store has it already. The same upload twice at once converts once."""
+        async with self._locks.setdefault(model_id, asyncio.Lock()):
+            await self._rebuild_if_stale(model_id)
+            if not self.store.has(model_id):
+                await self.converters.run(staged, staged.build(1))
+                await asyncio.to_thread(flush_tree, staged.path)
+                self.store.add(model_id, staged)
+            if name:
+                self.store.add_name(name, model_id)
+            return self.store.find(model_id)
+
+    def delete(self, reference: str) -> None:
+        for model, remains in self.store.delete(reference):
+            self.pool.forget(model.onnx)
+            _discard(remains)
+
+    async def rebuild_stale(self) -> None:
+        """Brings every model that another revision converted up to date, one at a time."""
+        for model_id in self.store.ids():
+            async with self._locks.setdefault(model_id, asyncio.Lock()):
+                await self._rebuild_if_stale(model_id)
+            await asyncio.sleep(0)
+
+    async def _rebuild_if_stale(self, model_id: str) -> None:
+        if model_id in self._failed_rebuilds or not self.store.has(model_id):
+            return
+        try:
+            if (old := self.store.find(model_id)).revision == revision():
+                return
+            async with self.staging() as staged:
+                await self.converters.run(self.store.folder(model_id), staged.build(1))
+                await asyncio.to_thread(flush_tree, staged.path)
+                if self.store.has(model_id):
+                    self.store.add_build(model_id, staged.build(1))
+                    self.pool.forget(old.onnx)
+        except (GraphferryError, OSError) as error:
+            self._failed_rebuilds.add(model_id)
+            log.warning("Model %s could not be rebuilt, so its earlier build keeps serving: %r", model_id, str(error))
+
+
+def _discard(folder: ModelFolder) -> None:
+    asyncio.get_running_loop().run_in_executor(None, shutil.rmtree, folder.path, True)

@@ -1,0 +1,68 @@
+"""Which workers to start, on this machine's GPUs or cores."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from engine.errors import Code, GraphferryError
+
+DEVICE_PATTERN = re.compile(r"auto|cpu|cuda(:\d+(,\d+)*)?")
+_MOST_CPU_WORKERS = 16
+"""Each worker holds its own copy of a model, so further cores become threads."""
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one worker is."""
+
+    device: str
+    threads: int
+    runtime: str = "onnxruntime"
+
+
+def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The cores this process may run on, less where a container's CPU quota is smaller."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((cgroup / name).read_text() for name in files).split())
+            if quota > 0:
+                return min(cores, math.ceil(quota / period))
+    return cores
+
+
+def count_gpus() -> int:
+    """As the driver reports it, which honours CUDA_VISIBLE_DEVICES. Raises where there is none."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise _no_gpu("NVIDIA's driver (libcuda.so.1) is not installed. In Docker, pass --gpus all") from None
+    count = ctypes.c_int()
+    if (status := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))) or not count.value:
+        raise _no_gpu(
+            f"NVIDIA's driver finds no device (CUDA status {status}). Check nvidia-smi and CUDA_VISIBLE_DEVICES"
+        )
+    return count.value
+
+
+def _no_gpu(reason: str) -> GraphferryError:
+    return GraphferryError(Code.DEVICE_UNAVAILABLE, f"There is no usable GPU: {reason}.")
+
+
+def cpu_shares(workers: int | None, cores: int) -> list[Share]:
+    count = workers or cores // math.ceil(cores / _MOST_CPU_WORKERS)
+    return [Share("cpu", max(1, cores // count))] * count
+
+
+def gpu_shares(device: str, workers: int | None, cores: int, gpus: int) -> list[Share]:
+    chosen = list(dict.fromkeys(map(int, re.findall(r"\d+", device)))) or list(range(gpus))
+    if max(chosen) >= gpus:
+        raise _no_gpu(f"cuda:{max(chosen)} was asked for, but the driver finds {gpus}, counted from 0")
+    count = workers or len(chosen)
+    return [Share(f"cuda:{chosen[i % len(chosen)]}", max(1, cores // count)) for i in range(count)]

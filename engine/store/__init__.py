@@ -1,0 +1,1 @@
+"""Models on disk. docs/architecture.md describes the format."""

@@ -1,0 +1,62 @@
+"""The files of one model. An upload is staged in the same layout, and then renamed into the store."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from engine.options import Options
+
+ONNX_FILE, DESCRIPTION_FILE = "model.onnx", "model.json"
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    path: Path
+
+    @property
+    def source(self) -> Path:
+        return self.path / "source"
+
+    @property
+    def request(self) -> Path:
+        return self.path / "request.json"
+
+    def example(self, number: int) -> Path:
+        return self.path / f"example-{number}"
+
+    def build(self, number: int) -> Path:
+        return self.path / f"build-{number}"
+
+    def builds(self) -> list[int]:
+        """Oldest first. The last one serves."""
+        return sorted(int(path.name.removeprefix("build-")) for path in self.path.glob("build-*"))
+
+    def write_request(self, source_sha256: str, example_sha256s: list[str], options: Options) -> str:
+        """Records what was asked for, and gives the model's id, which depends on that alone."""
+        request = {"sha256": source_sha256, "examples": example_sha256s, "options": options.to_json()}
+        text = orjson.dumps(request, option=orjson.OPT_SORT_KEYS)
+        self.request.write_bytes(text)
+        return hashlib.sha256(text).hexdigest()[:16]
+
+    def read_request(self) -> dict[str, Any]:
+        return dict(orjson.loads(self.request.read_bytes()))
+
+
+def flush(path: Path) -> None:
+    """Forces a file, or a folder's own entries, to disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def flush_tree(folder: Path) -> None:
+    for path in (*folder.rglob("*"), folder):
+        flush(path)
