@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from app.problems import bad_request, problem, too_large
 from engine.catalogue import Catalogue
-from engine.errors import Code, GraphferryError, excerpt
+from engine.errors import excerpt
 from engine.store.store import StoredModel
 from engine.tensors.json_bulk import parse_bulk
 from engine.tensors.json_in import parse_json, read_inputs
@@ -25,14 +25,8 @@ _EXAMPLE = '{"model": "net", "inputs": {"x": [[1, 2, 3, 4]]}}'
 async def infer(catalogue: Catalogue, model: StoredModel, inputs: Any, outputs: Any) -> bytes:
     values = read_inputs(model.inputs, inputs)
     check_shapes(model.inputs, values)
-    try:
-        results, device = await catalogue.pool.run(
-            model.onnx, values, None if outputs is None else _wanted(model, outputs)
-        )
-    except GraphferryError as error:
-        if error.code == Code.MODEL_FAILED and model.constraints:  # another node may fail before the graph's own check
-            error.detail += f" The model's sizes must satisfy: {'; '.join(model.constraints)}."
-        raise
+    wanted = None if outputs is None else _wanted(model, outputs)
+    results, device = await catalogue.pool.run(model.onnx, values, wanted)
     written = {name: write_datum(value) for name, value in results.items()}
     return orjson.dumps({"model": model.id, "runtime": "onnxruntime", "device": device, "outputs": written})
 

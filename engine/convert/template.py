@@ -47,6 +47,7 @@ def _converter(folder: str, build: str, inherited: list[socket.socket]) -> None:
     begin_child()
     for connection in inherited:
         connection.close()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # a model may print, and LAPACK does for each probe that it dislikes
     os.nice(_NICENESS)
     torch.set_num_threads(usable_cores())
     run_job(ModelFolder(Path(folder)), Path(build))

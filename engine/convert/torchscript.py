@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-import sympy
-
 from engine.convert.result import Converted
 from engine.describe import describe
 from engine.errors import Code, GraphferryError
@@ -55,9 +53,7 @@ def _finish(interface: Interface, trace: Trace, wanted: Sequence[FreeAxis]) -> C
     report, warnings = verifier.verify()
     if empty := verifier.wrong_when_empty():
         trace = Trace(interface, trace.axes, trace.opset)
-        # The symbols are declared positive, so sympy would drop the condition as always true.
-        conditions = [sympy.Ge(trace.size_of(axis), 1, evaluate=False) for axis in empty]
-        lowered = trace.build(axis_names(trace), conditions)
+        lowered = trace.build(axis_names(trace), empty)
         model = serialise(lowered.model)
     warnings = [*interface.warnings, *fixed_axis_warnings(trace, wanted), *lowered.warnings, *warnings]
     description = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -137,57 +138,91 @@ class Trace:
         """Whether the graph computes anything from this axis's size."""
         return self.symbols[axis] in self._tracer.sizes.used
 
-    def build(self, names: dict[str, str], extra_conditions: Iterable[Any] = ()) -> Lowered:
-        """`names` gives the name of each free symbol."""
+    def build(self, names: dict[str, str], not_empty: Iterable[FreeAxis] = ()) -> Lowered:
+        """`names` gives the name of each free symbol. The graph refuses size 0 for the axes in `not_empty`."""
         tracer, graph = self._tracer, self._graph
-        tracer.builder.metadata = {SOURCE_OP: "size check", SOURCE_MODULE: ""}
-        constraints = []
-        for condition, reason in (
-            self.conditions | dict.fromkeys(extra_conditions, "an empty input is not converted")
-        ).items():
-            constraints.append(show(condition, names))
-            message = f"its sizes must satisfy {constraints[-1]}" + (f" ({reason})" if reason else "")
-            tracer.checks.assert_value(tracer.sizes.compute(condition), message, Code.INVALID_INPUT)
-
-        taken = {value.name for value in graph.inputs}
-        wanted = [(name, value) for (name, _), value in zip(self._results, self._outputs, strict=True)]
-        for name, value in [*wanted, *((f"tap_{step}_{index}", value) for (step, index), value in self._taps.items())]:
-            source = value.producer()
-            tracer.builder.metadata = (
-                dict(source.metadata_props) if source else {SOURCE_OP: "prim::Return", SOURCE_MODULE: ""}
-            )
-            output = tracer.checks.guard(value)
-            if output.producer() is None or output in graph.outputs:
-                output = tracer.builder.fresh_copy(output)
-            tracer.shapes[output] = tracer.shapes[value]
-            while name in taken:
-                name += "_out"  # noqa: PLW2901
-            taken.add(name)
-            output.name = name
-            graph.outputs.append(output)
-
-        for value, shape in tracer.shapes.items():
-            if not value.is_initializer():
-                value.shape = ir.Shape(
-                    [n if isinstance(n, int) else show(expression(n), names) for n in map(settle, shape)]
-                )
-        for axis in self.axes:
-            if not self.size_of(axis).is_Atom:
-                for position, index in axis.places:
-                    shape = graph.inputs[position].shape
-                    assert shape is not None
-                    shape[index] = names[str(self.symbols[axis])]
-        outputs = [str(output.name) for output in graph.outputs]
+        # The symbols are declared positive, so sympy would drop this condition as always true.
+        minimums = {
+            sympy.Ge(self.size_of(axis), 1, evaluate=False): "an empty input is not converted" for axis in not_empty
+        }
+        conditions = {
+            condition: (show(condition, names), reason) for condition, reason in (self.conditions | minimums).items()
+        }
+        size_checks = self._check_sizes_first(conditions)
+        outputs = self._name_outputs(size_checks)
         random = {
             name
             for name, value in zip(outputs, self._outputs, strict=False)
             if any((node := source.producer()) and node.op_type in RANDOM_OPS for source in _upstream([value]))
         }
+        self._write_shapes(names)
         graph.extend(tracer.builder.nodes)
+        if size_checks:
+            graph.sort()
         model = ir.Model(graph, ir_version=10 if self.opset < 23 else 11, producer_name="graphferry")
         passes.RemoveUnusedNodesPass()(model)
         warnings = [{"code": code, "detail": detail} for code, detail in tracer.warnings.items()] + finish(model)
-        return Lowered(model, constraints, warnings, random, dict(zip(self._taps, outputs[len(wanted) :], strict=True)))
+        taps = dict(zip(self._taps, outputs[len(self._outputs) :], strict=True))
+        return Lowered(model, [text for text, _ in conditions.values()], warnings, random, taps)
+
+    def _check_sizes_first(self, conditions: dict[Any, tuple[str, str]]) -> list[ir.Value]:
+        """No kernel sees an input before its sizes have passed: some would give a cryptic error, or crash."""
+        tracer = self._tracer
+        tracer.builder.metadata = {SOURCE_OP: "size check", SOURCE_MODULE: ""}
+        zeros = [
+            tracer.checks.zero_if(
+                tracer.sizes.compute(condition),
+                f"its sizes must satisfy {text}" + (reason and f" ({reason})"),
+                Code.INVALID_INPUT,
+            )
+            for condition, (text, reason) in conditions.items()
+        ]
+        for value in self._graph.inputs if zeros else ():
+            uses = [use for use in value.uses() if use.node.op_type != "Shape"]
+            checked = tracer.checks.after(zeros, value)
+            tracer.shapes[checked] = tracer.shapes[value]
+            for node, position in uses:
+                node.replace_input_with(position, checked)
+        return zeros
+
+    def _name_outputs(self, size_checks: list[ir.Value]) -> list[str]:
+        tracer, graph = self._tracer, self._graph
+        wanted = [(name, value) for (name, _), value in zip(self._results, self._outputs, strict=True)]
+        taps = [(f"tap_{step}_{index}", value) for (step, index), value in self._taps.items()]
+        taken = {value.name for value in graph.inputs}
+        for position, (name, value) in enumerate([*wanted, *taps]):
+            source = value.producer()
+            tracer.builder.metadata = (
+                dict(source.metadata_props) if source else {SOURCE_OP: "prim::Return", SOURCE_MODULE: ""}
+            )
+            output = value
+            if position < len(wanted):
+                reached = _upstream([value]) if size_checks else set()
+                output = tracer.checks.after(
+                    [*tracer.checks.passed, *(z for z in size_checks if z not in reached)], value
+                )
+            if output.producer() is None or output in graph.outputs:
+                output = tracer.builder.fresh_copy(output)
+            tracer.shapes[output] = tracer.shapes[value]
+            output.name = next(candidate for n in itertools.count() if (candidate := name + "_out" * n) not in taken)
+            taken.add(output.name)
+            graph.outputs.append(output)
+        return [str(output.name) for output in graph.outputs]
+
+    def _write_shapes(self, names: dict[str, str]) -> None:
+        for value, shape in self._tracer.shapes.items():
+            if not value.is_initializer():
+                value.shape = ir.Shape(
+                    [n if isinstance(n, int) else show(expression(n), names) for n in map(settle, shape)]
+                )
+        for axis in self.axes:
+            if not self.size_of(
+                axis
+            ).is_Atom:  # it follows from other axes, but an input's axis needs a name of its own
+                for position, index in axis.places:
+                    input_shape = self._graph.inputs[position].shape
+                    assert input_shape is not None
+                    input_shape[index] = names[str(self.symbols[axis])]
 
 
 def _upstream(values: Iterable[ir.Value]) -> set[ir.Value]:
@@ -200,10 +235,6 @@ def _upstream(values: Iterable[ir.Value]) -> set[ir.Value]:
             found.add(value)
             if node := value.producer():
                 waiting += [source for source in node.inputs if source is not None]
-                bodies = [
-                    attribute.as_graph()
-                    for attribute in node.attributes.values()
-                    if attribute.type == ir.AttributeType.GRAPH
-                ]
+                bodies = [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
                 waiting += [output for body in bodies for output in body.outputs]
     return found

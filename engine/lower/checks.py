@@ -7,7 +7,7 @@ reports. Its node name carries the message, so the downloaded file refuses the s
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -39,8 +39,8 @@ class Checks:
         node.name = check_name(build.new_name("check"), code, message)
         return build.Gather(zero, 0)  # not Squeeze, which ONNX Runtime would merge the check away with
 
-    def assert_value(self, holds: ir.Value, message: str, code: Code = Code.MODEL_FAILED) -> None:
-        self.passed.append(self.zero_if(holds, message, code))
+    def assert_value(self, holds: ir.Value, message: str) -> None:
+        self.passed.append(self.zero_if(holds, message))
 
     def assert_number(self, condition: Any, message: str) -> None:
         """The model's own assertion, on sizes or on a number read from a tensor."""
@@ -70,12 +70,10 @@ class Checks:
         settled = {self._shape_env.replace(term): reason for term, reason in (found | self._required).items()}
         return {term: reason for term, reason in settled.items() if term.free_symbols}
 
-    def guard(self, output: ir.Value) -> ir.Value:
-        """`output`, computed only after every check has passed."""
-        if not self.passed:
-            return output
+    def after(self, zeros: Sequence[ir.Value], value: ir.Value) -> ir.Value:
+        """`value`, but computed only once the checks that give these zeros have passed."""
         build = self._builder
-        return build.Expand(output, build.Add(build.Shape(output), reduce(build.Add, self.passed)))
+        return build.Expand(value, build.Add(build.Shape(value), reduce(build.Add, zeros))) if zeros else value
 
 
 def _terms(condition: Any) -> Iterator[Any]:

@@ -34,7 +34,6 @@ class StoredModel:
     revision: str
     inputs: list[Port]
     outputs: list[Port]
-    constraints: list[str]
 
     def description(self) -> dict[str, Any]:
         return dict(orjson.loads(self.onnx.with_name(DESCRIPTION_FILE).read_bytes()))
@@ -126,9 +125,7 @@ class Store:
         build = folder.build(folder.builds()[-1])
         description = orjson.loads((build / DESCRIPTION_FILE).read_bytes())
         inputs, outputs = ([Port.from_json(entry) for entry in description[side]] for side in ("inputs", "outputs"))
-        return StoredModel(
-            model_id, build / ONNX_FILE, description["revision"], inputs, outputs, description["constraints"]
-        )
+        return StoredModel(model_id, build / ONNX_FILE, description["revision"], inputs, outputs)
 
     def stage(self) -> ModelFolder:
         """An empty folder. What is left in it is removed at the next start."""

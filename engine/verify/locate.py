@@ -19,7 +19,7 @@ from engine.export.replay import Origin, Replay
 from engine.export.script import Node, Script
 from engine.torch_private import Op, tree_leaves, tree_map
 from engine.verify.compare import Difference, difference, largest_error
-from engine.verify.open_results import JUDGES, dropped_nan, stem
+from engine.verify.open_results import JUDGES, only_non_finite, stem
 
 _TRIALS = 4
 _ULPS = 2
@@ -123,6 +123,8 @@ class Follower(Replay):
         before = _cloned(args) if _writes(op) else args
         result = super().apply(node, op, args)
         results = _tensors(result)
+        if "empty" in node.kind:  # the conversion's stand-in for uninitialised memory
+            result.zero_()
         theirs = [_real(tensor) for tensor in results]
         ours = [self._taps.get((self._step, index), tensor) for index, tensor in enumerate(theirs)]
         found = next(
@@ -146,10 +148,11 @@ class Follower(Replay):
         if (is_random and same_kind) or (stem(node.kind) in JUDGES and JUDGES[stem(node.kind)](named, ours, theirs)):
             self.open_result = True
             return True
-        if dropped_nan(node.kind, _tensors(args), ours, theirs):
+        if only_non_finite(node.kind, _tensors(args), ours, theirs):
             self.nan_dropped = self.nan_dropped or self.origin(node)
             return True
-        if torch.Tag.pointwise in op.tags or not all(tensor.is_floating_point() for tensor in theirs):
+        exact = [(a, b) for a, b in zip(ours, theirs, strict=True) if not b.is_floating_point()]
+        if torch.Tag.pointwise in op.tags or any(difference(a, b) for a, b in exact):
             return False  # these are exact functions of their input: jitter would excuse a wrong tie or rounding rule
 
         def rerun() -> list[Tensor]:

@@ -1,9 +1,10 @@
-"""The differences from PyTorch that are no mismatch: results that it leaves open, and a NaN that a kernel drops."""
+"""The differences from PyTorch that are no mismatch: results that it leaves open, and the spread of a NaN."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,23 +17,40 @@ Judge = Callable[[dict[str, Any], Sequence[Tensor], Sequence[Tensor]], bool]
 
 _DROPS_NAN = re.compile(
     r"(adaptive_)?max_pool\dd|relu6?|hardtanh|leaky_relu|prelu|rrelu|[sc]?elu|gelu|sigmoid|tanh|silu|mish|glu"
-    r"|hardsigmoid|hardswish|softplus|log_sigmoid|_?(log_)?softmax|lstm|gru|rnn_(tanh|relu)|(lstm|gru|rnn_tanh)_cell"
+    r"|hardsigmoid|hardswish|softplus|log_sigmoid|_?(log_)?softmax|(lstm|gru|rnn_tanh|rnn_relu)(_cell)?"
 )
+_SUMS = re.compile(
+    r"_?conv.*|.*upsample.*|.*interpolate|.*attention.*|_transformer.*|.*(layer|group|instance|batch|rms)_norm.*|(var|std)(_mean)?"
+    r"|.*fft.*|i?stft|[cp]dist|cov|corrcoef|.*_loss|.*_backward_data|affine_grid.*|bilinear|cumprod|einsum|matmul|b?mm|mv|linear"
+)
+"""Sums whose order, and whose terms with weight zero, differ among PyTorch's own kernels."""
+_UNDEFINED = re.compile(
+    r"grid_sampler.*|linalg_(?!vector_norm|cross|vecdot|diagonal).*|_?lu.*|cholesky.*|triangular_solve|p?inverse|(s?log)?det"
+    r"|svd|qr|geqrf|or[gm]qr|matrix_(exp|power)|mode|histogram|special_.*polynomial.*"
+)
+"""PyTorch promises nothing here for values that are not finite."""
 
 
 def stem(kind: str) -> str:
     return kind.partition("::")[2].rstrip("_")
 
 
-def dropped_nan(kind: str, inputs: Sequence[Tensor], ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
-    """Whether a pooling or activation kernel was given a NaN, and differs only where PyTorch passes one on."""
-    return (
-        _DROPS_NAN.fullmatch(stem(kind)) is not None
-        and any(tensor.isnan().any() for tensor in inputs)
-        and all(
-            a.shape == b.shape and not (differing(a, b) & ~b.isnan()).any() for a, b in zip(ours, theirs, strict=True)
-        )
-    )
+def only_non_finite(kind: str, inputs: Sequence[Tensor], ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
+    """Whether the difference is only in how a NaN or an infinity spreads: from the inputs, or from an overflow."""
+    if any(a.shape != b.shape for a, b in zip(ours, theirs, strict=True)):
+        return False
+    name, finite = stem(kind), all(tensor.isfinite().all() for tensor in inputs)
+
+    def explained(a: Tensor, b: Tensor) -> Tensor:
+        if finite:
+            return ~a.isfinite() & ~b.isfinite() & bool(_SUMS.fullmatch(name) or _UNDEFINED.fullmatch(name))
+        if _DROPS_NAN.fullmatch(name):
+            return b.isnan()
+        if _SUMS.fullmatch(name) or any(tensor.is_complex() for tensor in inputs):
+            return ~a.isfinite()  # never a plain number where PyTorch has none
+        return torch.full_like(a, _UNDEFINED.fullmatch(name) is not None, dtype=torch.bool)
+
+    return not any((differing(a, b) & ~explained(a, b)).any() for a, b in zip(ours, theirs, strict=True))
 
 
 def _points_at(x: Tensor, dim: int, indices: Tensor, values: Tensor) -> bool:
@@ -57,8 +75,48 @@ def _any_order_of_ties(args: dict[str, Any], ours: Sequence[Tensor], theirs: Seq
     return difference(*values) is None and _points_at(x, dim, ours[1], ours[0])
 
 
-def _not_finite(args: dict[str, Any]) -> bool:
-    return any(isinstance(arg, Tensor) and not arg.isfinite().all() for arg in args.values())
+def _rebuilds(matrix: Tensor, product: Tensor, *orthonormal: Tensor) -> bool:
+    """Whether `product` is `matrix`, and each of the rest has orthonormal columns."""
+    tolerance = 1000 * torch.finfo(matrix.dtype).eps
+    gaps = [q.mT @ q - torch.eye(q.shape[-1], dtype=q.dtype) for q in orthonormal]
+    return all(
+        (gap.abs() <= tolerance).all() for gap in (*gaps, (product - matrix) / matrix.abs().max().clamp(min=1e-30))
+    )
+
+
+def _matrix(args: dict[str, Any]) -> Tensor:
+    return next(iter(args.values()))  # type: ignore[no-any-return]
+
+
+def _any_svd(transposed: bool, args: dict[str, Any], ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
+    u, values, v = ours[0], ours[1], ours[2].mT if transposed else ours[2]
+    count = values.shape[-1]
+    product = u[..., :count] * values.unsqueeze(-2) @ v[..., :count].mT
+    return difference(values, theirs[1]) is None and _rebuilds(_matrix(args), product, u, v)
+
+
+def _any_eigenvectors(_: dict[str, Any], ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
+    mine, pytorchs = (vectors * values.unsqueeze(-2) @ vectors.mT for values, vectors in (ours, theirs))
+    return difference(ours[0], theirs[0]) is None and _rebuilds(pytorchs, mine, ours[1])
+
+
+def _any_qr(args: dict[str, Any], ours: Sequence[Tensor], _: Sequence[Tensor]) -> bool:
+    q, r = ours
+    if not r.equal(r.triu()):
+        return False
+    return _rebuilds(_matrix(args), q @ r, q) if q.numel() else _rebuilds(_matrix(args).mT @ _matrix(args), r.mT @ r)
+
+
+def _any_pivots(args: dict[str, Any], ours: Sequence[Tensor], _: Sequence[Tensor]) -> bool:
+    """Between candidates of equal size, rounding picks the pivot."""
+    order, lower, upper = ours if ours[1].is_floating_point() else torch.lu_unpack(ours[0], ours[1])
+    return bool((lower.abs() <= 1.001).all()) and _rebuilds(_matrix(args), order @ lower @ upper)
+
+
+def _failed_factorisation(_: dict[str, Any], ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
+    """Where `info` reports a failure, the rest of that matrix's result is whatever LAPACK left behind."""
+    failed = (theirs[-1] != 0) | (ours[-1] != 0)
+    return bool(failed.any()) and difference(ours[0][~failed], theirs[0][~failed]) is None
 
 
 def _unsorted(args: dict[str, Any], *_: Any) -> bool:
@@ -87,4 +145,10 @@ JUDGES: dict[str, Judge] = {
     **dict.fromkeys(("searchsorted", "bucketize"), _unsorted),
     **dict.fromkeys(("embedding_bag", "_embedding_bag"), _offsets_out_of_order),
     **dict.fromkeys(("to", "_to_copy", "type_as", "copy"), _cast_out_of_range),
+    **dict.fromkeys(("linalg_svd", "_linalg_svd"), partial(_any_svd, True)),
+    "svd": partial(_any_svd, False),
+    "linalg_eigh": _any_eigenvectors,
+    **dict.fromkeys(("linalg_qr", "qr"), _any_qr),
+    **dict.fromkeys(("linalg_lu", "linalg_lu_factor", "linalg_lu_factor_ex", "_lu_with_info"), _any_pivots),
+    **dict.fromkeys(("linalg_cholesky_ex", "linalg_inv_ex", "linalg_solve_ex"), _failed_factorisation),
 }

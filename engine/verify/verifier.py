@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import faulthandler
+import os
+import resource
+import signal
 import time
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -64,23 +68,24 @@ class Verifier:
         warnings = []
         if self._nan_dropped:
             detail = (
-                f"ONNX Runtime's kernel for {self._nan_dropped} drops a NaN that PyTorch passes on. Other inputs agree."
+                f"Where NaN or an infinity reaches {self._nan_dropped}, ONNX Runtime and PyTorch spread it differently. "
+                "Finite inputs agree."
             )
             warnings.append({"code": "nan_differs", "detail": detail})
         return report | ({"detail": " ".join(gaps)} if gaps else {}), warnings
 
     def wrong_when_empty(self) -> list[FreeAxis]:
-        """The axes for which size 0 gives another answer than PyTorch's. The graph must refuse that size."""
-        wrong = []
-        for axis, probe in empty_probes(self._trace):
-            if accepted := self._first_accepted(probe):
-                try:
-                    ours = self._run(self._session, accepted[0])
-                except GraphferryError:
-                    continue
-                if any(map(difference, ours.values(), accepted[1])):
-                    wrong.append(axis)
-        return wrong
+        """The axes for which size 0 gives another answer than PyTorch's, or a crash. The graph must refuse that size."""
+        tries = ((axis, self._first_accepted(probe)) for axis, probe in empty_probes(self._trace))
+        return [
+            axis for axis, accepted in tries if accepted and not _survives(partial(self._agrees_or_refuses, *accepted))
+        ]
+
+    def _agrees_or_refuses(self, tensors: list[Tensor], theirs: list[Tensor]) -> bool:
+        try:
+            return not any(map(difference, self._run(self._session, tensors).values(), theirs))
+        except GraphferryError:
+            return True
 
     def _first_accepted(self, probe: Probe) -> tuple[list[Tensor], list[Tensor]] | None:
         for tensors in probe.tries:
@@ -164,6 +169,22 @@ class Verifier:
 
 
 _REMEDY = "This is a fault in the conversion: please report it."
+
+
+def _survives(test: Callable[[], bool]) -> bool:
+    """Runs `test` in a forked process, since some of ONNX Runtime's kernels abort on an empty tensor."""
+    child = os.fork()
+    if child == 0:
+        try:
+            signal.alarm(int(BUDGET_SECONDS) + 1)
+            faulthandler.disable()
+            os.close(2)
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            torch.set_num_threads(1)  # the parent's threads do not exist here
+            os._exit(0 if test() else 1)
+        finally:
+            os._exit(1)
+    return os.waitpid(child, 0)[1] == 0
 
 
 def _as_tensors(result: Any) -> list[Tensor]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from engine.lower.kit import (
+    Scalar,
     Size,
     UnsupportedError,
     checked_index,
@@ -149,3 +150,16 @@ def embedding_bag(
     spread = bag[:, None].expand(rows.shape)
     result = empty.scatter_reduce(0, spread, rows, ("sum", "mean", "amax")[mode], include_self=False)
     return take_range(result, 0, 0, count), *[offsets.new_zeros(0)] * 3
+
+
+@rule("embedding_renorm")
+def embedding_renorm(weight: Tensor, ids: Tensor, limit: float, order: float) -> Tensor:
+    used = torch.zeros(weight.shape[0], 1, dtype=torch.bool).index_fill(0, ids.reshape(-1).long(), True)
+    norms = torch.linalg.vector_norm(weight, order, 1, keepdim=True)
+    return torch.where(used & (norms > limit), weight * (limit / (norms + 1e-7)), weight)
+
+
+@rule("_unsafe_masked_index")
+def masked_index(x: Tensor, mask: Tensor, indices: list[Tensor | None], filler: Scalar) -> Tensor:
+    clamped = [None if i is None else i.clamp(-size, size - 1) for i, size in zip(indices, x.shape, strict=False)]
+    return index(x, clamped).masked_fill(~mask, filler)

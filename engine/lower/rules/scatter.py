@@ -12,6 +12,7 @@ from torch import Tensor
 from engine.lower.kit import (
     NAN,
     Scalar,
+    Size,
     along,
     as_tensor,
     checked_index,
@@ -142,3 +143,11 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     order = mask.reshape(-1).cumsum(0).reshape(x.shape)
     padded = F.pad(source.reshape(-1), (1, 0))
     return torch.where(mask, take(padded, 0, checked_index(order, padded.shape[0])), x)
+
+
+@rule("as_strided_scatter")
+def as_strided_scatter(
+    x: Tensor, source: Tensor, shape: list[Size], strides: list[Size], offset: Size | None
+) -> Tensor:
+    positions = torch.arange(math.prod(x.shape)).as_strided(shape, strides, offset or 0)
+    return put_flat(x, positions, source, False)

@@ -16,6 +16,7 @@ from engine.lower.kit import (
     like,
     op,
     pointwise,
+    rule,
 )
 from engine.lower.tracer import current
 
@@ -83,3 +84,24 @@ def atan2(y: Tensor, x: Tensor) -> Tensor:
     slope = torch.where(y == 0, 0, torch.where(y.isinf() & x.isinf(), 1, (y / x).abs()))
     angle = torch.where(x.signbit(), math.pi - slope.atan(), slope.atan())
     return torch.where(x.isnan(), x, angle.copysign(y))
+
+
+@rule("frexp.Tensor")
+def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
+    wide = x.double()
+    regular = wide.isfinite() & (wide != 0)
+    exponent = torch.where(regular, wide.abs().log2().floor(), 0)
+    exponent = exponent + (regular & (wide.abs() >= 2**exponent)).double()  # log2 may round up to the next power
+    half = (exponent / 2).floor()  # in two steps, since 2 ** 1024 overflows
+    return (wide / 2**half / 2 ** (exponent - half)).to(x.dtype), exponent.int()
+
+
+@pointwise("nextafter", operands=2, exact=True)
+def nextafter(x: Tensor, target: Tensor) -> Tensor:
+    limits, wide = torch.finfo(x.dtype), x.double()
+    mantissa, exponent = frexp(wide)
+    inward = (target < x) != (x < 0)
+    gap = 2 ** (exponent - 1 - (inward & (mantissa.abs() == 0.5)).int()).double() * limits.eps
+    gap = torch.where(x == 0, 0, gap).clamp(min=limits.smallest_normal * limits.eps)
+    moved = torch.where(x.isinf(), wide.sign() * limits.max, torch.where(target > x, wide + gap, wide - gap))
+    return torch.where((x == target) | target.isnan(), target.double(), moved)

@@ -1,0 +1,99 @@
+"""Attention, and the fused layers that a stock transformer becomes when it is traced in eval mode."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from engine.lower.kit import (
+    HALVES,
+    INF,
+    Scalar,
+    as_tensor,
+    is_filled,
+    known,
+    rule,
+)
+
+
+@rule("scaled_dot_product_attention")
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: Scalar | None,
+    grouped: bool,
+) -> Tensor:  # fmt: skip
+    if grouped and not known(query.shape[-3] == key.shape[-3]):
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    factor = as_tensor(query.shape[-1], torch.float64).rsqrt() if scale is None else scale
+    # Halves are scaled first: their products overflow sooner than PyTorch's float32 accumulator.
+    scores = (query * factor) @ key.mT if query.dtype in HALVES else (query @ key.mT) * factor
+    if causal:
+        scores = scores + _bias(torch.arange(query.shape[-2])[:, None] >= torch.arange(key.shape[-2]), query.dtype)
+    if mask is None:
+        return F.dropout(scores.softmax(-1), dropout) @ value
+    scores = scores + (_bias(mask, query.dtype) if mask.dtype == torch.bool else mask.to(query.dtype))
+    result = F.dropout(scores.softmax(-1), dropout) @ value
+    # A row that is wholly masked gives zeros, not NaN.
+    open_rows = (mask if mask.dtype == torch.bool else mask != -INF).any(-1, keepdim=True)
+    return result if is_filled(open_rows, True) else torch.where(open_rows, result, 0)
+
+
+def _bias(allowed: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.where(allowed, as_tensor(0, dtype), as_tensor(-INF, dtype))
+
+
+@rule("_safe_softmax")
+def safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
+    return torch.where((x == -INF).all(dim, keepdim=True), 0, x.softmax(dim, dtype))
+
+
+_KEY_PADDING = 1
+
+
+@rule("_native_multi_head_attention")
+def multi_head_attention(
+    query: Tensor, key: Tensor, value: Tensor, width: int, heads: int, weight: Tensor, bias: Tensor, out_weight: Tensor,
+    out_bias: Tensor, mask: Tensor | None, with_weights: bool, average: bool, mask_type: int | None,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    q, k, v = (
+        F.linear(x, w, b).unflatten(-1, (heads, width // heads)).transpose(1, 2)
+        for x, w, b in zip((query, key, value), weight.chunk(3), bias.chunk(3), strict=True)
+    )
+    scores = (q / math.sqrt(width // heads)) @ k.mT
+    if mask is not None:  # this kernel reads any mask as bool, and gives NaN for a row that is wholly masked
+        scores = scores + _bias(
+            ~(mask[:, None, None] if mask_type == _KEY_PADDING and mask.ndim == 2 else mask).bool(), q.dtype
+        )
+    weights = scores.softmax(-1)
+    result = F.linear((weights @ v).transpose(1, 2).flatten(2), out_weight, out_bias)
+    return result, (weights.mean(1) if average else weights) if with_weights else None
+
+
+@rule("_transformer_encoder_layer_fwd")
+def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
+    projections, (use_gelu, norm_first, eps), norms, dense, (mask, mask_type) = (
+        rest[:4],
+        rest[4:7],
+        rest[7:11],
+        rest[11:15],
+        rest[15:],
+    )
+
+    def attend(x: Tensor) -> Tensor:
+        weight, bias, out_weight, out_bias = projections
+        return multi_head_attention(
+            x, x, x, width, heads, weight, bias, out_weight, out_bias, mask, False, False, mask_type
+        )[0]
+
+    def feed_forward(x: Tensor) -> Tensor:
+        hidden = F.linear(x, *dense[:2])
+        return F.linear(F.gelu(hidden) if use_gelu else hidden.relu(), *dense[2:])
+
+    for block, (scale, shift) in ((attend, norms[:2]), (feed_forward, norms[2:])):
+        normalise = partial(F.layer_norm, normalized_shape=[width], weight=scale, bias=shift, eps=eps)
+        x = x + block(normalise(x)) if norm_first else normalise(x + block(x))
+    return x

@@ -1,0 +1,164 @@
+"""Interpolation and grid sampling. ONNX's Resize is used only where it rounds as PyTorch does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.lower.kit import (
+    Size,
+    UnsupportedError,
+    along,
+    as_tensor,
+    is_static,
+    known,
+    op,
+    opset,
+    per_axis,
+    rule,
+    same_size,
+    static,
+    widened,
+    wrap,
+)
+from engine.lower.rules.views import take
+
+
+def _step(size: Size, count: Size, scale: float | None, corners: bool, dtype: torch.dtype) -> Tensor:
+    """How far the input advances for each output."""
+    if corners:
+        return torch.where(
+            as_tensor(count > 1, torch.bool), as_tensor(size - 1, dtype) / as_tensor(count - 1, dtype), 0
+        )
+    return as_tensor(1 / scale, dtype) if scale else as_tensor(size, dtype) / as_tensor(count, dtype)
+
+
+def _whole_factors(x: Tensor, sizes: list[Size], scales: list[float | None]) -> list[float] | None:
+    factors = [count // size for size, count in zip(x.shape[2:], sizes, strict=True)]
+    whole = all(
+        is_static(factor) and known(factor * size == count) and scale in (None, factor)
+        for factor, size, count, scale in zip(factors, x.shape[2:], sizes, scales, strict=True)
+    )
+    return [1.0, 1.0, *map(float, factors)] if whole else None
+
+
+def _nearest(offset: float, x: Tensor, sizes: list[Size], _corners: bool, scales: list[float | None]) -> Tensor:
+    if x.dtype in (torch.float32, torch.float16) and (factors := _whole_factors(x, sizes, scales)):
+        result = op.Resize(x, None, factors, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+        return wrap(result, [*x.shape[:2], *sizes])
+    for dim, (count, scale) in enumerate(zip(sizes, scales, strict=True), 2):
+        source = (torch.arange(count).float() + offset) * _step(x.shape[dim], count, scale, False, torch.float32)
+        x = take(x, dim, source.long().clamp(max=x.shape[dim] - 1))
+    return x
+
+
+def _triangle(distance: Tensor) -> Tensor:
+    return (1 - distance.abs()).clamp(min=0)
+
+
+def _cubic(slope: float, distance: Tensor) -> Tensor:
+    d = distance.abs()
+    far = torch.where(d < 2, (((d - 5) * d + 8) * d - 4) * slope, 0)
+    return torch.where(d < 1, ((slope + 2) * d - (slope + 3)) * d * d + 1, far)
+
+
+def _blend(x: Tensor, dim: int, positions: Tensor, weights: Tensor) -> Tensor:
+    """For each output, a row of positions and a row of their weights."""
+    if not x.is_floating_point():
+        raise UnsupportedError("on integers, which PyTorch blends in fixed point; convert the image to float first")
+    taps = take(x, dim, positions.clamp(0, x.shape[dim] - 1))
+    return (taps * weights.reshape(*weights.shape, *[1] * (x.ndim - dim - 1))).sum(dim + 1)
+
+
+@widened
+def _smooth(taps: int, x: Tensor, sizes: list[Size], corners: bool, scales: list[float | None]) -> Tensor:
+    """Linear interpolation with 2 taps, and cubic with 4."""
+    factors = _whole_factors(x, sizes, scales)
+    if taps == 2 and x.ndim == 4 and x.dtype == torch.float32 and (factors or corners or not any(scales)):
+        shape = [*x.shape[:2], *sizes]
+        how = "align_corners" if corners else "half_pixel"
+        return wrap(
+            op.Resize(x, None, factors, None if factors else shape, mode="linear", coordinate_transformation_mode=how),
+            shape,
+        )
+    for dim, (count, scale) in enumerate(zip(sizes, scales, strict=True), 2):
+        dtype = x.dtype if x.is_floating_point() else torch.float32
+        step, outputs = _step(x.shape[dim], count, scale, corners, dtype), torch.arange(count).to(dtype)
+        source = outputs * step if corners else (outputs + 0.5) * step - 0.5
+        if taps == 2:  # an axis that keeps its size is copied, whatever the scale
+            source = torch.where(as_tensor(count == x.shape[dim], torch.bool), outputs, source.clamp(min=0))
+        positions = source.floor()[:, None] + torch.arange(1 - taps // 2, 1 + taps // 2)
+        distance = positions - source[:, None]
+        x = _blend(x, dim, positions.long(), _triangle(distance) if taps == 2 else _cubic(-0.75, distance))
+    return x
+
+
+@widened
+def _antialiased(taps: int, x: Tensor, sizes: list[Size], corners: bool, scales: list[float | None]) -> Tensor:
+    for dim, (count, scale) in enumerate(zip(sizes, scales, strict=True), 2):
+        size, dtype = x.shape[dim], x.dtype if x.is_floating_point() else torch.float32
+        step = _step(size, count, scale, corners, dtype)
+        stretch = step.clamp(min=1)
+        centres = ((torch.arange(count).to(dtype) + 0.5) * step)[:, None]
+        width = torch.sym_min(size, taps * (size // torch.sym_max(count - 1, 1) + 1) + 1)
+        positions = (centres - stretch * (taps // 2) + 0.5).long().clamp(min=0) + torch.arange(width)
+        distance = (positions - centres + 0.5) / stretch
+        weights = torch.where(positions < size, _triangle(distance) if taps == 2 else _cubic(-0.5, distance), 0)
+        blended = _blend(x, dim, positions, weights / weights.sum(1, keepdim=True))
+        x = x if known(count == size) else blended
+    return x
+
+
+def _by_size(method: Callable[..., Tensor], x: Tensor, sizes: list[Size], *rest: Any) -> Tensor:
+    rank = x.ndim - 2
+    return method(x, per_axis(sizes, rank), len(rest) > rank and rest[0], list(rest[-rank:]))
+
+
+def _by_size_or_scale(method: Callable[..., Tensor], x: Tensor, sizes: list[Size] | None, *rest: Any) -> Tensor:
+    scales = [static(scale) for scale in rest[-1] or [None] * (x.ndim - 2)]
+    if sizes is None:
+        pairs = zip(x.shape[2:], scales, strict=True)
+        sizes = [size * int(scale) if scale == int(scale) else torch.sym_int(size * scale) for size, scale in pairs]
+    return method(x, sizes, len(rest) > 1 and rest[0], scales)
+
+
+for _name, _method in {
+    **{f"upsample_nearest{rank}d": partial(_nearest, 0.0) for rank in (1, 2, 3)},
+    **{f"_upsample_nearest_exact{rank}d": partial(_nearest, 0.5) for rank in (1, 2, 3)},
+    **dict.fromkeys(("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"), partial(_smooth, 2)),
+    "upsample_bicubic2d": partial(_smooth, 4),
+    "_upsample_bilinear2d_aa": partial(_antialiased, 2),
+    "_upsample_bicubic2d_aa": partial(_antialiased, 4),
+}.items():
+    rule(_name)(partial(_by_size, _method))
+    rule(f"{_name}.vec")(partial(_by_size_or_scale, _method))
+
+
+@rule("grid_sampler", "grid_sampler_2d", "grid_sampler_3d")
+def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> Tensor:
+    if opset() < 20 and x.ndim != 4:
+        raise UnsupportedError("in three dimensions, below opset 20")
+    modes = ("linear", "nearest", "cubic") if opset() >= 20 else ("bilinear", "nearest", "bicubic")
+    if modes[mode].endswith("cubic"):
+        return NotImplemented  # type: ignore[no-any-return]  # ONNX pads the coordinate, and PyTorch each of the taps
+    result = op.GridSample(
+        x, grid, mode=modes[mode], padding_mode=("zeros", "border", "reflection")[padding], align_corners=corners
+    )
+    same_size(grid.shape[-1], x.ndim - 2)
+    return wrap(result, [same_size(x.shape[0], grid.shape[0]), x.shape[1], *grid.shape[1:-1]])
+
+
+@rule("affine_grid_generator")
+@widened
+def affine_grid(theta: Tensor, shape: list[Size], corners: bool) -> Tensor:
+    sizes = shape[2:]
+    axes = []
+    for dim, size in enumerate(sizes):
+        line = (2 * torch.arange(size) - (size - 1)).to(theta.dtype) / (torch.sym_max(size - 1, 1) if corners else size)
+        axes.append(along(line, dim, len(sizes)).expand(sizes))
+    points = torch.stack([*reversed(axes), theta.new_ones(sizes)], -1)
+    return (points.flatten(0, -2) @ theta.mT).reshape(same_size(theta.shape[0], shape[0]), *sizes, len(sizes))
