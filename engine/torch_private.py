@@ -6,8 +6,8 @@ TorchScript's graphs and modules (in `engine.export.script` alone).
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import sympy
@@ -28,7 +28,7 @@ __all__ = [
     "FakeTensor", "FakeTensorMode", "GuardOnDataDependentSymNode", "Op", "Promotion", "ShapeEnv", "TorchDispatchMode",
     "all_operators", "assume", "decomposition_table", "elementwise_dtypes", "enable_python_dispatcher", "expression", "hint",
     "in_dispatcher", "is_composite", "load_script", "new_size", "same_storage", "size_oblivious", "tree_leaves",
-    "tree_map", "untraced",
+    "tree_map", "unfused", "untraced",
 ]  # fmt: skip
 
 Op = _OpOverload[..., Any]
@@ -84,3 +84,13 @@ def all_operators() -> list[Op]:
     from engine.export.operators import find
 
     return [op for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::") and (op := find(name))]
+
+
+@contextmanager
+def unfused() -> Iterator[None]:
+    """Keeps TorchScript's executor at its first stage. Later ones compile kernels, again for each new shape."""
+    before = torch._C._jit_set_num_profiled_runs(2**30)
+    try:
+        yield
+    finally:
+        torch._C._jit_set_num_profiled_runs(before)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from engine.convert.result import Converted
@@ -11,7 +12,7 @@ from engine.errors import Code, GraphferryError
 from engine.export.axes import FreeAxis, candidates
 from engine.export.inputs import Interface, discover
 from engine.export.script import Script
-from engine.lower.assemble import Trace
+from engine.lower.assemble import Target, Trace
 from engine.lower.finish import serialise
 from engine.lower.free_axes import axis_names, fixed_axis_warnings, not_dynamic, trace_freely
 from engine.options import DEFAULT_OPSET, OPSETS, Options
@@ -33,7 +34,7 @@ def convert_torchscript(path: Path, options: Options, examples: Sequence[bytes])
         if axes in ladder[:rung]:
             continue
         try:
-            trace = trace_freely(interface, axes, opset)
+            trace = trace_freely(interface, axes, Target(opset))
             if failure is None or len(axes) >= len(asked):
                 return _finish(interface, trace, wanted)
         except GraphferryError as error:
@@ -41,6 +42,8 @@ def convert_torchscript(path: Path, options: Options, examples: Sequence[bytes])
                 raise
             failure = error
         else:
+            if isinstance(failure, OtherSizeFailedError):
+                raise failure
             raise not_dynamic(interface, asked[0], f"with it free, {failure.detail[0].lower()}{failure.detail[1:-1]}")
     assert failure is not None
     raise failure
@@ -49,17 +52,21 @@ def convert_torchscript(path: Path, options: Options, examples: Sequence[bytes])
 def _finish(interface: Interface, trace: Trace, wanted: Sequence[FreeAxis]) -> Converted:
     lowered = trace.build(axis_names(trace))
     model = serialise(lowered.model)
-    verifier = Verifier(trace, lowered, model)
-    report, warnings = verifier.verify()
-    if empty := verifier.wrong_when_empty():
-        trace = Trace(interface, trace.axes, trace.opset)
-        lowered = trace.build(axis_names(trace), empty)
+    try:
+        verdict = Verifier(trace, lowered, model).verify()
+    except GraphferryError:
+        if trace.target.careful or not any(node.op_type == "Sigmoid" for node in lowered.model.graph.all_nodes()):
+            raise
+        return _finish(interface, Trace(interface, trace.axes, replace(trace.target, careful=True)), wanted)
+    if verdict.least_sizes:
+        trace = Trace(interface, trace.axes, trace.target)
+        lowered = trace.build(axis_names(trace), verdict.least_sizes)
         model = serialise(lowered.model)
-    warnings = [*interface.warnings, *fixed_axis_warnings(trace, wanted), *lowered.warnings, *warnings]
+    warnings = [*interface.warnings, *fixed_axis_warnings(trace, wanted), *lowered.warnings, *verdict.warnings]
     description = {
         **describe(lowered.model),
         "constraints": lowered.constraints,
-        "verification": report,
+        "verification": verdict.report,
         "warnings": warnings,
     }
     return Converted(model, description)

@@ -159,6 +159,8 @@ class Replay:
         if op is not None and _TWIN.search(op.name()):  # the same operator, for index lists that hold no None
             op = operators.find(_TWIN.sub("", op.name()))
         if op is not None and in_dispatcher(op):
+            if node.detail is not None:
+                args = [args[0], node.detail, *args[2:]]
             return self.apply(node, op, operators.bind(op, args, {}))
         if node.kind in BUILTINS:
             return BUILTINS[node.kind](*args)

@@ -13,10 +13,11 @@ import torch
 
 from engine.errors import Code, GraphferryError, summarise
 from engine.export import operators
-from engine.torch_private import Op, load_script
+from engine.torch_private import Op, load_script, unfused
 
 _FRAME = re.compile(r'^(?:\s*File "(.+)", line (\d+)|(.+)\((\d+)\): \S+)$', re.MULTILINE)
 _SERIALISED = re.compile(r'File "code/(.+)", line (\d+)')
+_WITH_NUMBERS = ("aten::add", "aten::sub", "aten::mul", "aten::div")
 _INSIDE_TORCH = re.compile(r"(^|/)torch/")
 
 
@@ -28,7 +29,7 @@ class Node:
     blocks: list[Block]
     op: Op | None
     detail: Any
-    """A constant's value, an attribute's or method's name, a named tuple's fields, or the types to test for."""
+    """A constant, an attribute's or method's name, a named tuple's fields, types to test for, or a second operand."""
     native: Any
 
     @cached_property
@@ -108,9 +109,9 @@ class Script:
         return arguments
 
     def run(self, arguments: Sequence[Any]) -> Any:
-        """PyTorch's own answer. The interpreter does not optimise, so every call computes alike."""
+        """PyTorch's own answer, as the first call after `torch.jit.load` gives it."""
         copies = [value.clone() if isinstance(value, torch.Tensor) else value for value in arguments]
-        with torch.no_grad(), torch.jit.optimized_execution(False):
+        with torch.no_grad(), unfused():
             return self._forward(*copies)
 
     def function(self, qualified_name: str) -> Block | None:
@@ -147,6 +148,18 @@ def _copy_block(block: Any) -> Block:
     return Block([value.unique() for value in block.inputs()], nodes, [value.unique() for value in block.outputs()])
 
 
+def _has_traced_number(node: Any) -> bool:
+    """Tracing stores the 2 of `x * 2` as a tensor. PyTorch's executor makes it a number again, which decides dtypes."""
+    if node.kind() not in _WITH_NUMBERS or ".Tensor(" not in node.schema():
+        return False
+    other = node.inputsAt(1)
+    return (
+        other.node().kind() == "prim::Constant"
+        and isinstance(value := other.toIValue(), torch.Tensor)
+        and not value.ndim
+    )
+
+
 def _copy_node(node: Any) -> Node:
     schema = node.schema()
     return Node(
@@ -161,6 +174,8 @@ def _copy_node(node: Any) -> Node:
 
 
 def _detail(node: Any) -> Any:
+    if _has_traced_number(node):
+        return node.inputsAt(1).toIValue().item()
     match node.kind():
         case "prim::Constant" if node.output().type().kind() == "FunctionType":
             return node.output().type().annotation_str

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -31,6 +31,13 @@ from engine.tensors.torch_arrays import onnx_dtype
 from engine.torch_private import expression, new_size
 
 
+@dataclass(frozen=True)
+class Target:
+    opset: int
+    careful: bool = False
+    """Whether to avoid ONNX Runtime's fast Sigmoid, which is exact to 1e-7 but not relative to a tiny result."""
+
+
 @dataclass
 class Lowered:
     model: ir.Model
@@ -49,14 +56,14 @@ class Trace:
         self,
         interface: Interface,
         axes: Sequence[FreeAxis],
-        opset: int,
+        target: Target,
         *,
         taps: bool = False,
         state: frozenset[str] = frozenset(),
     ) -> None:
-        self.interface, self.axes, self.opset = interface, list(axes), opset
-        self._graph = ir.Graph([], [], nodes=[], opset_imports={"": opset}, name="main")
-        self._tracer = tracer = Tracer(Builder(self._graph, opset))
+        self.interface, self.axes, self.target = interface, list(axes), target
+        self._graph = ir.Graph([], [], nodes=[], opset_imports={"": target.opset}, name="main")
+        self._tracer = tracer = Tracer(Builder(self._graph, target.opset), target.careful)
         self._sizes = {axis: new_size(tracer.shape_env, f"axis{i}", axis.size) for i, axis in enumerate(axes)}
         self.symbols = {axis: expression(size) for axis, size in self._sizes.items()}
         self._replay = Translation(interface.script, tracer, state)
@@ -87,7 +94,7 @@ class Trace:
                 if binding_of(tensor).content.constant is None
             }
         if changed := self._replay.changed_state():
-            Trace(interface, axes, opset, state=changed)
+            Trace(interface, axes, target, state=changed)
 
     def _output(self, name: str, result: Any) -> ir.Value:
         if isinstance(result, (bool, int, float, *SYMBOLIC)):
@@ -138,12 +145,13 @@ class Trace:
         """Whether the graph computes anything from this axis's size."""
         return self.symbols[axis] in self._tracer.sizes.used
 
-    def build(self, names: dict[str, str], not_empty: Iterable[FreeAxis] = ()) -> Lowered:
-        """`names` gives the name of each free symbol. The graph refuses size 0 for the axes in `not_empty`."""
+    def build(self, names: dict[str, str], least_sizes: Mapping[FreeAxis, int] | None = None) -> Lowered:
+        """`names` gives the name of each free symbol."""
         tracer, graph = self._tracer, self._graph
-        # The symbols are declared positive, so sympy would drop this condition as always true.
+        # The symbols are declared positive, so sympy would drop ">= 1" as always true.
         minimums = {
-            sympy.Ge(self.size_of(axis), 1, evaluate=False): "an empty input is not converted" for axis in not_empty
+            sympy.Ge(self.size_of(axis), least, evaluate=False): "below that, ONNX Runtime and PyTorch disagree"
+            for axis, least in (least_sizes or {}).items()
         }
         conditions = {
             condition: (show(condition, names), reason) for condition, reason in (self.conditions | minimums).items()
@@ -159,7 +167,7 @@ class Trace:
         graph.extend(tracer.builder.nodes)
         if size_checks:
             graph.sort()
-        model = ir.Model(graph, ir_version=10 if self.opset < 23 else 11, producer_name="graphferry")
+        model = ir.Model(graph, ir_version=10 if self.target.opset < 23 else 11, producer_name="graphferry")
         passes.RemoveUnusedNodesPass()(model)
         warnings = [{"code": code, "detail": detail} for code, detail in tracer.warnings.items()] + finish(model)
         taps = dict(zip(self._taps, outputs[len(self._outputs) :], strict=True))

@@ -88,7 +88,7 @@ def _only_avoids_zero_or_one(term: Any) -> bool:
     if isinstance(term, sympy.Or):
         return any(map(_only_avoids_zero_or_one, term.args))
     if isinstance(term, sympy.Ne):
-        return term.rhs in (0, 1) and not any("Mod" in type(part).__name__ for part in sympy.preorder_traversal(term))
+        return bool({term.lhs, term.rhs} & {0, 1}) and not any("Mod" in type(part).__name__ for part in sympy.preorder_traversal(term))
     return isinstance(term, sympy.Rel) and term.rhs.is_Number and (term.rel_op, term.rhs) in ((">", 1), (">=", 2))
 
 

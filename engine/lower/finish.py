@@ -32,4 +32,5 @@ def serialise(model: ir.Model) -> bytes:
             f"The model's weights take {size / 2**30:.1f} GiB, and one ONNX file holds less than 2 GiB. "
             "Save it in half precision, or split it.",
         )
-    return bytes(ir.to_proto(model).SerializeToString())
+    content: bytes = ir.to_proto(model).SerializeToString()
+    return content

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import sympy
@@ -11,24 +12,49 @@ import sympy
 from engine.errors import Code, GraphferryError
 from engine.export.axes import FreeAxis, Place, resize, sizes_of
 from engine.export.inputs import Interface
-from engine.lower.assemble import Trace
+from engine.lower.assemble import Target, Trace
 
 _USUAL_NAMES = {(4, 2): "height", (4, 3): "width"}
 
 
-def trace_freely(interface: Interface, axes: Sequence[FreeAxis], opset: int) -> Trace:
+def trace_freely(interface: Interface, axes: Sequence[FreeAxis], target: Target) -> Trace:
     """A trace in which every remaining axis can really vary, and that every example fits."""
     while True:
-        trace = Trace(interface, axes, opset)
+        trace = Trace(interface, axes, target)
         fixed = [axis for axis in axes if trace.size_of(axis).is_Integer]
         fixed_late = [axis for axis in axes if axis not in fixed and not _can_vary(trace, axis)] or _misfits(trace)
         for axis in (*fixed, *fixed_late):
             if axis.asked:
                 raise not_dynamic(interface, axis, _why_fixed(trace, axis))
+        if not fixed_late and (merged := _merge_twins(trace)):
+            axes = merged
+            continue
         grown = any(axis.size != _example_size(interface, axis) for axis in fixed)
         if not fixed_late and not grown and not any(map(trace.reads, fixed)):
             return trace
         axes = [axis for axis in axes if axis not in (*fixed, *fixed_late)]
+
+
+def _merge_twins(trace: Trace) -> list[FreeAxis] | None:
+    """The axes with those joined that an equation compares, where that settles the equation.
+
+    `mask.view(batch, -1)` allows any mask with as many elements as the ids, but what it means is the same shape.
+    """
+    free = [axis for axis in free_axes(trace) if not axis.asked]
+    for condition in (condition for condition in trace.conditions if isinstance(condition, sympy.Eq)):
+        leaders: dict[tuple[int, int], FreeAxis] = {}
+        twins = {
+            axis: leaders.setdefault((axis.size, axis.places[0][1]), axis)
+            for axis in free
+            if trace.size_of(axis).free_symbols & condition.free_symbols
+        }
+        if condition.xreplace({trace.size_of(axis): trace.size_of(leader) for axis, leader in twins.items()}) is sympy.true:
+            return [
+                replace(axis, places=tuple(place for other in free if twins.get(other) == axis for place in other.places) or axis.places)
+                for axis in trace.axes
+                if twins.get(axis, axis) == axis
+            ]
+    return None
 
 
 def free_axes(trace: Trace) -> list[FreeAxis]:

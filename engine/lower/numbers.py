@@ -57,12 +57,14 @@ def compute_number(op: Op, args: list[Any]) -> tuple[Any, torch.dtype] | None:
         return _converted(numbers[0], args[1])
     if name in _ROUNDINGS:
         return (torch.sym_float(_ROUNDINGS[name](numbers[0])), args[0].dtype) if _is_float(numbers[0]) else None
-    # Python computes in float64. One division of sizes rounds to the same integer in float32; a chain may not.
+    # Python computes in float64. One step on sizes, halves or quarters rounds to the same integer in float32;
+    # a chain of steps, or a factor such as 0.7, may not.
     if any(tensor.dtype not in _EXACT or _number(tensor) is None for tensor in tensors):
         return None
     result = _ARITHMETIC[name](*numbers)
     floats = torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
-    if result is None or (_is_float(result) and floats == torch.float32 and name != "aten::div"):
+    few_bits = all(float(number * 64).is_integer() for number in numbers if isinstance(number, float))
+    if result is None or (_is_float(result) and floats == torch.float32 and not few_bits):
         return None
     return result, floats if _is_float(result) else torch.int64
 

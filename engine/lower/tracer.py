@@ -35,6 +35,7 @@ from engine.torch_private import (
     TorchDispatchMode,
     decomposition_table,
     enable_python_dispatcher,
+    expression,
     hint,
     is_composite,
     size_oblivious,
@@ -63,9 +64,9 @@ def current() -> Tracer:
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: Builder, careful: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.builder = builder
+        self.builder, self.careful = builder, careful
         self.sizes = Sizes(builder)
         self.shape_env = ShapeEnv(specialize_zero_one=False, duck_shape=False)
         self.checks = Checks(self.builder, self.sizes, self.shape_env)
@@ -74,6 +75,7 @@ class Tracer(TorchDispatchMode):
         """The operators being converted, outermost first."""
         self.origin: Origin | None = None
         self.warnings: dict[str, str] = {}
+        self._metas: dict[tuple[Any, ...], Tensor] = {}
         self._fake_mode = FakeTensorMode(shape_env=self.shape_env, allow_fallback_kernels=False)
 
     @contextmanager
@@ -98,9 +100,12 @@ class Tracer(TorchDispatchMode):
     # Making tensors
 
     def make(self, shape: Sequence[Size], dtype: torch.dtype, content: Content) -> Tensor:
-        shape = [settle(size) for size in shape]
+        key = (dtype, *(expression(size) if isinstance(size, torch.SymInt) else size for size in shape))
         with untraced():
-            tensor = FakeTensor(self._fake_mode, torch.empty(shape, dtype=dtype, device="meta"), operators.CPU)
+            if key not in self._metas:  # symbolic strides are slow to work out
+                with self.shape_env.suppress_guards():  # the rule knows that its sizes are not negative
+                    self._metas[key] = torch.empty([settle(size) for size in shape], dtype=dtype, device="meta")
+            tensor = FakeTensor(self._fake_mode, self._metas[key], operators.CPU)
         return attach(tensor, Binding(tensor, content))
 
     def wrap(self, value: ir.Value, shape: Sequence[Size]) -> Tensor:

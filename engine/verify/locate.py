@@ -155,6 +155,9 @@ class Follower(Replay):
         if torch.Tag.pointwise in op.tags or any(difference(a, b) for a, b in exact):
             return False  # these are exact functions of their input: jitter would excuse a wrong tie or rounding rule
 
+        if any(tensor.itemsize == 2 for tensor in theirs):
+            return False  # the jitter would be as large as a real fault
+
         def rerun() -> list[Tensor]:
             shaken = tree_map(lambda arg: jitter(arg, self._generator, spread=False), _cloned(args))
             return [_real(tensor) for tensor in _tensors(operators.invoke(op, shaken))]

@@ -21,12 +21,12 @@ _DROPS_NAN = re.compile(
 )
 _SUMS = re.compile(
     r"_?conv.*|.*upsample.*|.*interpolate|.*attention.*|_transformer.*|.*(layer|group|instance|batch|rms)_norm.*|(var|std)(_mean)?"
-    r"|.*fft.*|i?stft|[cp]dist|cov|corrcoef|.*_loss|.*_backward_data|affine_grid.*|bilinear|cumprod|einsum|matmul|b?mm|mv|linear"
+    r"|.*fft.*|i?stft|[cp]dist|cov|corrcoef|.*_loss|.*_backward_data|affine_grid.*|bilinear|cumprod|einsum|matmul|b?mm|mv|linear|_?embedding_bag"
 )
 """Sums whose order, and whose terms with weight zero, differ among PyTorch's own kernels."""
 _UNDEFINED = re.compile(
     r"grid_sampler.*|linalg_(?!vector_norm|cross|vecdot|diagonal).*|_?lu.*|cholesky.*|triangular_solve|p?inverse|(s?log)?det"
-    r"|svd|qr|geqrf|or[gm]qr|matrix_(exp|power)|mode|histogram|special_.*polynomial.*"
+    r"|svd|qr|geqrf|or[gm]qr|matrix_(exp|power)|mode|histogram|special_.*polynomial.*|special_zeta|_unique2?"
 )
 """PyTorch promises nothing here for values that are not finite."""
 
@@ -37,7 +37,7 @@ def stem(kind: str) -> str:
 
 def only_non_finite(kind: str, inputs: Sequence[Tensor], ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
     """Whether the difference is only in how a NaN or an infinity spreads: from the inputs, or from an overflow."""
-    if any(a.shape != b.shape for a, b in zip(ours, theirs, strict=True)):
+    if any((a.shape, a.dtype) != (b.shape, b.dtype) for a, b in zip(ours, theirs, strict=True)):
         return False
     name, finite = stem(kind), all(tensor.isfinite().all() for tensor in inputs)
 

@@ -135,9 +135,8 @@ def probes(trace: Trace) -> Iterator[Probe]:
             yield Probe(name, _changed(interface.examples[0], change, floats, seed))
     for axis in _distinct_axes(trace):
         yield Probe("another size", _sized(trace, variations(trace, axis, slight=True)), other_sizes=True)
-        yield Probe("size 1", _sized(trace, _at_size(trace, axis, 1)), other_sizes=True)
 
 
-def empty_probes(trace: Trace) -> Iterator[tuple[FreeAxis, Probe]]:
+def small_probes(trace: Trace, size: int) -> Iterator[tuple[FreeAxis, Probe]]:
     for axis in _distinct_axes(trace):
-        yield axis, Probe("size 0", _sized(trace, _at_size(trace, axis, 0)), other_sizes=True)
+        yield axis, Probe(f"size {size}", _sized(trace, _at_size(trace, axis, size)), other_sizes=True)

@@ -8,6 +8,7 @@ import resource
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -29,14 +30,22 @@ from engine.tensors.ports import show_shape
 from engine.tensors.torch_arrays import to_array, to_tensor
 from engine.verify.compare import Difference, difference, largest_error
 from engine.verify.locate import DivergedError, Follower, Jittered, within_rounding
-from engine.verify.probes import Probe, empty_probes, probes
+from engine.verify.probes import Probe, probes, small_probes
 
 BUDGET_SECONDS = 30.0
 """No further probe starts after this long. The examples always run."""
 
 
 class OtherSizeFailedError(GraphferryError):
-    """The graph does not run at a size that PyTorch takes."""
+    """The graph is right for the examples, but not at another size that PyTorch takes."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    report: dict[str, Any]
+    warnings: list[dict[str, str]]
+    least_sizes: dict[FreeAxis, int]
+    """The graph must refuse anything smaller."""
 
 
 class Verifier:
@@ -53,14 +62,20 @@ class Verifier:
                 Code.VERIFICATION_FAILED, f"The converted model is unusable. {error.detail} {_REMEDY}"
             ) from None
 
-    def verify(self) -> tuple[dict[str, Any], list[dict[str, str]]]:
-        """The report and its warnings. A mismatch raises."""
+    def verify(self) -> Verdict:
+        """A mismatch raises."""
         gaps = []
         for probe in probes(self._trace):
             if not probe.is_example and time.monotonic() > self._deadline:
                 gaps.append(f"The {BUDGET_SECONDS:.0f} s for verification ran out before every probe was tried.")
                 break
-            self._try(probe)
+            try:
+                self._try(probe)
+            except GraphferryError as error:
+                if probe.other_sizes:
+                    raise OtherSizeFailedError(error.code, error.detail, **error.extra) from None
+                raise
+        least_sizes = self._least_sizes()
         if self._lowered.random_outputs:
             names = ", ".join(map(repr, sorted(self._lowered.random_outputs)))
             gaps.append(f"Random results ({names}) were checked step by step, taking the random draws as given.")
@@ -72,14 +87,26 @@ class Verifier:
                 "Finite inputs agree."
             )
             warnings.append({"code": "nan_differs", "detail": detail})
-        return report | ({"detail": " ".join(gaps)} if gaps else {}), warnings
+        return Verdict(report | ({"detail": " ".join(gaps)} if gaps else {}), warnings, least_sizes)
 
-    def wrong_when_empty(self) -> list[FreeAxis]:
-        """The axes for which size 0 gives another answer than PyTorch's, or a crash. The graph must refuse that size."""
-        tries = ((axis, self._first_accepted(probe)) for axis, probe in empty_probes(self._trace))
-        return [
-            axis for axis, accepted in tries if accepted and not _survives(partial(self._agrees_or_refuses, *accepted))
-        ]
+    def _least_sizes(self) -> dict[FreeAxis, int]:
+        """The axes for which size 1 or 0 gives a wrong answer or a crash, with the least size that the graph may take.
+
+        Kernels on both sides have special cases and faults there. Refusing that size keeps the axis free above it.
+        """
+        least = {}
+        for axis, probe in small_probes(self._trace, 1):
+            try:
+                if time.monotonic() < self._deadline:
+                    self._try(probe)
+            except GraphferryError:
+                if any(example[i].shape[j] == 1 for example in self._interface.examples for i, j in axis.places):
+                    raise
+                least[axis] = 2
+        for axis, probe in small_probes(self._trace, 0):
+            if (accepted := self._first_accepted(probe)) and not _survives(partial(self._agrees_or_refuses, *accepted)):
+                least.setdefault(axis, 1)
+        return least
 
     def _agrees_or_refuses(self, tensors: list[Tensor], theirs: list[Tensor]) -> bool:
         try:
@@ -110,9 +137,8 @@ class Verifier:
         except GraphferryError as error:
             if isinstance(error, CheckFailedError) and not probe.is_example:
                 return  # a refusal with its cause is no wrong answer
-            kind = OtherSizeFailedError if probe.other_sizes else GraphferryError
             detail = f"PyTorch runs the model on {shown}, but the converted model does not. {error.detail}"
-            raise kind(Code.VERIFICATION_FAILED, detail, probe=probe.name) from None
+            raise GraphferryError(Code.VERIFICATION_FAILED, detail, probe=probe.name) from None
         self._runs += 1
         if len(ours) != len(theirs):
             raise _mismatch(probe, shown, None, "the number of results", Difference(len(theirs), len(ours)))
@@ -125,7 +151,7 @@ class Verifier:
 
     @cached_property
     def _tapped(self) -> tuple[Session, Mapping[tuple[int, int], str]]:
-        trace = Trace(self._interface, self._trace.axes, self._trace.opset, taps=True)
+        trace = Trace(self._interface, self._trace.axes, self._trace.target, taps=True)
         lowered = trace.build(axis_names(trace))
         return Session(serialise(lowered.model), optimise=False), lowered.taps
 

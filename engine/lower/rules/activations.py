@@ -21,6 +21,7 @@ from engine.lower.kit import (
     rule,
     wrap,
 )
+from engine.lower.tracer import current
 
 
 def _native(x: Tensor) -> bool:
@@ -33,9 +34,9 @@ def relu(x: Tensor) -> Value:
     return op.Relu(x)
 
 
-@pointwise("sigmoid", to_float=True, exact=True)
+@pointwise("sigmoid", to_float=True)
 def sigmoid(x: Tensor) -> Value | Tensor:
-    return op.Sigmoid(x) if _native(x) else (1 + (-x).exp()).reciprocal()
+    return op.Sigmoid(x) if _native(x) and not current().careful else (1 + (-x).exp()).reciprocal()
 
 
 @pointwise("silu")

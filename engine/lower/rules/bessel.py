@@ -12,6 +12,7 @@ from torch import Tensor
 from engine.lower.kit import (
     INF,
     pointwise,
+    warn,
 )
 from engine.lower.rules.gamma import polynomial
 
@@ -57,13 +58,20 @@ def _waves(order: int, x: Tensor) -> tuple[Tensor, Tensor]:
     return height * (p * phase.cos() - q * phase.sin()), height * (p * phase.sin() + q * phase.cos())
 
 
+def _note_precision(x: Tensor) -> None:
+    if x.dtype == torch.float64:  # PyTorch's own approximations are off by up to 1e-6
+        warn("precision_reduced", "The Bessel functions J and Y agree with PyTorch's to about six digits.")
+
+
 def _first(order: int, x: Tensor) -> Tensor:
+    _note_precision(x)
     size = x.double().abs()
     result = torch.where(size < 12, _power_series(order, size, -1, 32), _waves(order, size)[0])
     return torch.where(x < 0, -result, result) if order else result
 
 
 def _second(order: int, x: Tensor) -> Tensor:
+    _note_precision(x)
     x = x.double()
     near = 2 * (x / 2).log() * _power_series(order, x, -1, 32) - _power_series(order, x, -1, 32, second_kind=True)
     near = (near - 2 / x if order else near) / math.pi

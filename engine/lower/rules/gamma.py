@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from functools import partial, reduce
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,6 +27,8 @@ _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617
 """The even-numbered Bernoulli numbers, from the second."""
 _SHIFT = 10
 """The asymptotic series are exact to float64 from here on, and recurrences bring smaller arguments up to it."""
+_PI_IN_PIECES = (float(np.float32(math.pi)), math.pi - float(np.float32(math.pi)), math.sin(math.pi))
+"""Their sum is pi to 32 digits, and a small whole multiple of each is exact."""
 _MOST_TERMS = 1_000_000
 
 
@@ -83,7 +86,7 @@ def zeta(s: Tensor, q: Tensor) -> Tensor:
         tail = tail + factor * (bernoulli / math.factorial(2 * k))
         factor = factor * (s + 2 * k - 1) * (s + 2 * k) / (z * z)
     result = torch.where(undefined, NAN, total + z**-s * tail)
-    result = torch.where((s == INF) & ~undefined, q**-s, torch.where((q == INF) & (s > 1), 0, result))
+    result = torch.where((s == INF) & ~undefined, q**-s, result)
     return torch.where((s == 1) | (pole & ~(s < 1)), INF, result)
 
 
@@ -97,7 +100,8 @@ def polygamma(order: int, x: Tensor) -> Tensor:
         return (torch.special.zeta(order + 1, wide) * float((-1) ** (order + 1) * math.factorial(order))).to(x.dtype)  # type: ignore[no-any-return]
     # PyTorch reflects with a rounded pi * x, which is why its poles are finite.
     reflected = torch.special.zeta(2, torch.where(x < 0.5, 1 - wide, wide))
-    sine = ((x.float() if x.dtype in HALVES else x) * math.pi).double().sin()
+    angle, turns = ((x.float() if x.dtype in HALVES else x) * math.pi).double(), wide.round()
+    sine = reduce(lambda rest, piece: rest - turns * piece, _PI_IN_PIECES, angle).sin()
     return torch.where(x < 0.5, (math.pi / sine) ** 2 - reflected, torch.where(x == INF, 0, reflected)).to(x.dtype)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from engine.lower.kit import (
+    HALVES,
     Size,
     UnsupportedError,
     along,
@@ -26,6 +27,8 @@ from engine.lower.kit import (
     wrap,
 )
 from engine.lower.rules.views import take
+
+_REFLECTION = 2
 
 
 def _step(size: Size, count: Size, scale: float | None, corners: bool, dtype: torch.dtype) -> Tensor:
@@ -140,11 +143,15 @@ for _name, _method in {
 
 @rule("grid_sampler", "grid_sampler_2d", "grid_sampler_3d")
 def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> Tensor:
+    if x.dtype in HALVES:
+        raise UnsupportedError("in half precision, where PyTorch rounds the coordinates; call it on float32 tensors")
     if opset() < 20 and x.ndim != 4:
         raise UnsupportedError("in three dimensions, below opset 20")
     modes = ("linear", "nearest", "cubic") if opset() >= 20 else ("bilinear", "nearest", "bicubic")
     if modes[mode].endswith("cubic"):
         return NotImplemented  # type: ignore[no-any-return]  # ONNX pads the coordinate, and PyTorch each of the taps
+    if padding == _REFLECTION and corners:  # on an axis of size 1, ONNX Runtime would divide by zero
+        grid = grid * torch.stack([as_tensor(size > 1, grid.dtype) for size in reversed(x.shape[2:])])
     result = op.GridSample(
         x, grid, mode=modes[mode], padding_mode=("zeros", "border", "reflection")[padding], align_corners=corners
     )

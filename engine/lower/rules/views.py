@@ -28,6 +28,7 @@ from engine.lower.kit import (
     static,
     wrap,
 )
+from engine.lower.sizes import settle
 from engine.lower.tracer import current
 from engine.lower.writes import become
 from engine.torch_private import expression, hint
@@ -158,7 +159,7 @@ def bounds(size: Size, start: Size | None, end: Size | None) -> tuple[Size, Size
             return index
         return index if known(index <= size) else torch.sym_min(size, index)
 
-    first, last = 0 if start is None else clamp(start), size if end is None else clamp(end)
+    first, last = 0 if start is None else settle(clamp(start)), size if end is None else settle(clamp(end))
     return first, last if known(last >= first) or expression(last) == expression(size) else torch.sym_max(first, last)
 
 
