@@ -81,9 +81,16 @@ def hint(number: Any) -> Any:
 
 
 def all_operators() -> list[Op]:
-    from engine.export.operators import find
-
-    return [op for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::") and (op := find(name))]
+    packets = {
+        name[6:].partition(".")[0] for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")
+    }
+    found = (
+        getattr(packet, overload)
+        for name in packets
+        if (packet := getattr(torch.ops.aten, name))
+        for overload in packet.overloads()
+    )
+    return [op for op in found if in_dispatcher(op)]
 
 
 @contextmanager

@@ -54,7 +54,8 @@ class Origin:
     def source(self) -> str:
         """The line in the author's own code: a scripted `F.relu` is reported where it is called."""
         own = self.node.source
-        return self.caller.source if self.caller and own.startswith("torch/") else own
+        outer = self.caller.source if self.caller and own.startswith("torch/") else ""
+        return outer if outer and not outer.startswith("code/") else own
 
     def __str__(self) -> str:
         module = f"module {self.module!r}" if self.module else "the top module"

@@ -16,7 +16,7 @@ from engine.export import operators
 from engine.torch_private import Op, load_script, unfused
 
 _FRAME = re.compile(r'^(?:\s*File "(.+)", line (\d+)|(.+)\((\d+)\): \S+)$', re.MULTILINE)
-_SERIALISED = re.compile(r'File "code/(.+)", line (\d+)')
+_SERIALISED = re.compile(r'File "(code/.+)", line (\d+)')
 _WITH_NUMBERS = ("aten::add", "aten::sub", "aten::mul", "aten::div")
 _INSIDE_TORCH = re.compile(r"(^|/)torch/")
 
@@ -37,9 +37,9 @@ class Node:
         """`file:line` in the code that the model was made from, preferring the author's own to PyTorch's."""
         text = self.native.sourceRange()
         frames = [((m[1] or m[3]).replace("\\", "/"), m[2] or m[4]) for m in _FRAME.finditer(text)]
-        frames = [frame for frame in frames if frame[1] != "0"] or _SERIALISED.findall(text)
-        if not frames:
-            return ""
+        frames = [frame for frame in frames if frame[1] != "0"]
+        if not frames:  # only the code inside the archive is left
+            return next((":".join(frame) for frame in _SERIALISED.findall(text)), "")
         file, line = next((frame for frame in frames if not _INSIDE_TORCH.search(frame[0])), frames[0])
         return f"{file.rpartition('-packages/')[2] if '-packages/' in file else file.rpartition('/')[2]}:{line}"
 

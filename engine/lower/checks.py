@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import reduce
 from typing import Any
 
@@ -70,6 +71,16 @@ class Checks:
         settled = {self._shape_env.replace(term): reason for term, reason in (found | self._required).items()}
         return {term: reason for term, reason in settled.items() if term.free_symbols}
 
+    @contextmanager
+    def body(self) -> Iterator[None]:
+        """The scope of an `If` or `Loop` body, which has its own checks and must tie them to a result of its own."""
+        outer, self.passed = self.passed, []
+        try:
+            with self._builder.scope():
+                yield
+        finally:
+            self.passed = outer
+
     def after(self, zeros: Sequence[ir.Value], value: ir.Value) -> ir.Value:
         """`value`, but computed only once the checks that give these zeros have passed."""
         build = self._builder
@@ -88,7 +99,9 @@ def _only_avoids_zero_or_one(term: Any) -> bool:
     if isinstance(term, sympy.Or):
         return any(map(_only_avoids_zero_or_one, term.args))
     if isinstance(term, sympy.Ne):
-        return bool({term.lhs, term.rhs} & {0, 1}) and not any("Mod" in type(part).__name__ for part in sympy.preorder_traversal(term))
+        return bool({term.lhs, term.rhs} & {0, 1}) and not any(
+            "Mod" in type(part).__name__ for part in sympy.preorder_traversal(term)
+        )
     return isinstance(term, sympy.Rel) and term.rhs.is_Number and (term.rel_op, term.rhs) in ((">", 1), (">=", 2))
 
 

@@ -48,9 +48,16 @@ def _merge_twins(trace: Trace) -> list[FreeAxis] | None:
             for axis in free
             if trace.size_of(axis).free_symbols & condition.free_symbols
         }
-        if condition.xreplace({trace.size_of(axis): trace.size_of(leader) for axis, leader in twins.items()}) is sympy.true:
+        if (
+            condition.xreplace({trace.size_of(axis): trace.size_of(leader) for axis, leader in twins.items()})
+            is sympy.true
+        ):
             return [
-                replace(axis, places=tuple(place for other in free if twins.get(other) == axis for place in other.places) or axis.places)
+                replace(
+                    axis,
+                    places=tuple(place for other in free if twins.get(other) == axis for place in other.places)
+                    or axis.places,
+                )
                 for axis in trace.axes
                 if twins.get(axis, axis) == axis
             ]

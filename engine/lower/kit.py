@@ -181,6 +181,7 @@ def pointwise(
 
     def decorate(function: Function) -> Function:
         @rule(*names)
+        @functools.wraps(function)
         def promoted(*args: Any) -> Any:
             given = args[:operands]
             dtype = promote(*given, kind=kind)
@@ -237,11 +238,12 @@ def loop(
     tracer = current()
     build = tracer.builder
     initial = [tracer.value(tensor) for tensor in state]
-    with build.scope():
+    with tracer.checks.body():
         index, going = build.placeholder(INT64, []), build.placeholder(ir.DataType.BOOL, [])
         carried = [build.placeholder(onnx_dtype(tensor.dtype), [None] * tensor.ndim) for tensor in state]
         results = body(wrap(index, []), *map(like, carried, state))
         outputs = [tracer.value(~until(*results[: len(state)])) if until else going, *map(tracer.value, results)]
+        outputs[0] = tracer.checks.after(tracer.checks.passed, outputs[0])
         graph = build.subgraph([index, going, *carried], outputs)
     finals = build.node("Loop", [tracer.operand(count), True, *initial], {"body": graph}, len(results))
     for final, tensor in zip(finals, results, strict=True):

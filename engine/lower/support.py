@@ -1,11 +1,22 @@
-"""Which operators have a way to ONNX."""
+"""Which operators have a way to ONNX. `python -m engine.lower.support` prints docs/operators.md."""
 
 from __future__ import annotations
+
+import re
+import textwrap
+from collections import defaultdict
 
 import engine.lower.rules  # noqa: F401
 from engine.export import operators
 from engine.lower.table import COMPLEX_RULES, RULES
 from engine.torch_private import Op, all_operators, decomposition_table, in_dispatcher, is_composite
+
+_DEAD_ENDS = re.compile(
+    r"aten::(_[a-z].*|.*(backward|sparse|mkldnn|cudnn|miopen|fbgemm|quantiz|nested|padded|slow_conv|thnn|ldl_).*"
+    r"|linalg_eigvals|ctc_loss|histogramdd|fractional_max_pool\dd|coalesce|to_dense|pin_memory|retains?_grad|sspaddmm|smm"
+    r"|cauchy.*|exponential.*|geometric.*|log_normal.*|multinomial|poisson|set_.*|resize_as.*|sym_.*|is_.*|stride|size|data)"
+)
+"""Decompositions that are internal, or that lead to a kernel with no rule."""
 
 
 def is_covered(op: Op) -> bool:
@@ -18,6 +29,30 @@ def is_covered(op: Op) -> bool:
 
 def listing() -> list[dict[str, str]]:
     """Every supported operator by name, with how it converts: by a `rule`, or by PyTorch's `decomposition`."""
-    found = {operators.base_name(op): "decomposition" for op in all_operators() if is_covered(op)}
+    names = (operators.base_name(op) for op in all_operators() if is_covered(op))
+    found = {name: "decomposition" for name in names if not _DEAD_ENDS.fullmatch(name)}
     found |= {operators.base_name(op): "rule" for op in (*RULES, *COMPLEX_RULES)}
+    found |= {name: found.get(name.removesuffix("_"), how) for name, how in found.items()}  # in place, as not in place
     return [{"op": name, "by": how} for name, how in sorted(found.items()) if name.startswith("aten::")]
+
+
+def page() -> str:
+    families = {operators.base_name(op): rule.family for op, rule in (*COMPLEX_RULES.items(), *RULES.items())}
+    sections: dict[str, list[str]] = defaultdict(list)
+    for name in (entry["op"] for entry in listing()):
+        family = families.get(name) or families.get(name.removesuffix("_"))
+        title = family.replace("_", " ").capitalize() if family else "Through PyTorch's decompositions"
+        sections[title].append(f"`{name.removeprefix('aten::')}`")
+    parts = [
+        "# Operators",
+        "Generated from the rule tables by `make generated`; `GET /ops` gives the same list. Each name is in `aten::`.",
+        "An operator under a family has a rule of ours. The last section holds those that PyTorch rewrites into others:\n"
+        "they convert when their parts do. [converting.md](converting.md#operators) lists the exceptions.",
+    ]
+    for title in sorted(sections, key=lambda title: (title.startswith("Through"), title)):
+        parts += [f"## {title}", textwrap.fill(", ".join(sections[title]), 120)]
+    return "\n\n".join(parts)
+
+
+if __name__ == "__main__":
+    print(page())  # noqa: T201

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -16,6 +17,12 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class Rule:
     function: Callable[..., Any]
     fold: bool
+
+    @property
+    def family(self) -> str:
+        """The name of the file that it is written in."""
+        function = inspect.unwrap(self.function)
+        return str(getattr(function, "func", function).__module__).rpartition(".")[2]
 
 
 RULES: dict[Op, Rule] = {}

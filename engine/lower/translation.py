@@ -149,7 +149,7 @@ class Translation(Replay):
         """What a block that only raises would say."""
         noted = len(self.unsupported)
         try:
-            with self.tracer.builder.scope():
+            with self.tracer.checks.body():
                 Replay.run_block(self, node.blocks[side], [], scope)
         except ModelRaisedError as error:
             return str(error).strip().rstrip(":") or "an assertion failed"

@@ -26,7 +26,7 @@ _SUMS = re.compile(
 """Sums whose order, and whose terms with weight zero, differ among PyTorch's own kernels."""
 _UNDEFINED = re.compile(
     r"grid_sampler.*|linalg_(?!vector_norm|cross|vecdot|diagonal).*|_?lu.*|cholesky.*|triangular_solve|p?inverse|(s?log)?det"
-    r"|svd|qr|geqrf|or[gm]qr|matrix_(exp|power)|mode|histogram|special_.*polynomial.*|special_zeta|_unique2?"
+    r"|svd|qr|geqrf|or[gm]qr|matrix_(exp|power)|mode|histogram|special_.*polynomial.*|special_zeta|_unique2?|copysign|signbit"
 )
 """PyTorch promises nothing here for values that are not finite."""
 
@@ -42,11 +42,13 @@ def only_non_finite(kind: str, inputs: Sequence[Tensor], ours: Sequence[Tensor],
     name, finite = stem(kind), all(tensor.isfinite().all() for tensor in inputs)
 
     def explained(a: Tensor, b: Tensor) -> Tensor:
+        if any(tensor.is_complex() for tensor in inputs):  # one part that is not finite makes the whole number so
+            return ~a.isfinite() & ~b.isfinite() if finite else ~a.isfinite() | ~b.isfinite()
         if finite:
             return ~a.isfinite() & ~b.isfinite() & bool(_SUMS.fullmatch(name) or _UNDEFINED.fullmatch(name))
         if _DROPS_NAN.fullmatch(name):
             return b.isnan()
-        if _SUMS.fullmatch(name) or any(tensor.is_complex() for tensor in inputs):
+        if _SUMS.fullmatch(name):
             return ~a.isfinite()  # never a plain number where PyTorch has none
         return torch.full_like(a, _UNDEFINED.fullmatch(name) is not None, dtype=torch.bool)
 

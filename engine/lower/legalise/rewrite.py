@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -39,11 +40,11 @@ def legalise(model: ir.Model) -> tuple[bool, list[str]]:
     changed, narrowed = False, set()
     for node in ir.traversal.RecursiveGraphIterator(model.graph):  # it also visits the nodes that are inserted
         dtypes = _bound_dtypes(node, build.opset)
-        if dtypes is None or has_kernel(node.op_type, build.opset, dtypes):
+        if dtypes is None or (has_kernel(node.op_type, build.opset, dtypes) and not _looks_like_no_op(node)):
             continue
         build.metadata = dict(node.metadata_props)
         with build.scope() as nodes:
-            results = _recast(build, node, dtypes, lossy=False) or _expand(build, node)
+            results = _disguise(build, node) or _recast(build, node, dtypes, lossy=False) or _expand(build, node)
             if not results and (results := _recast(build, node, dtypes, lossy=True)):
                 narrowed.add(node.op_type)
         if results:
@@ -51,6 +52,31 @@ def legalise(model: ir.Model) -> tuple[bool, list[str]]:
             ir.convenience.replace_nodes_and_values(node.graph, node, [node], nodes, node.outputs, results)
             changed = True
     return changed, sorted(narrowed)
+
+
+def _looks_like_no_op(node: ir.Node) -> bool:
+    """ONNX Runtime removes `x + 0` and `x * 1`, but tests the constant as a float32. It would remove `x + 1e-300`."""
+    neutral = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}.get(node.op_type)
+    for value in node.inputs if neutral is not None else ():
+        if (
+            value is not None
+            and value.dtype == _T.DOUBLE
+            and value.const_value is not None
+            and value.const_value.size == 1
+        ):
+            number = value.const_value.numpy().item()
+            if number != neutral and abs(number) < 2 and np.float32(number) == neutral:
+                return True
+    return False
+
+
+def _disguise(build: Builder, node: ir.Node) -> Sequence[ir.Value]:
+    if not _looks_like_no_op(node):
+        return []
+    a, b = node.inputs
+    if node.op_type in ("Add", "Sub"):
+        return [build.Sum(a, b if node.op_type == "Add" else build.Neg(b))]
+    return [build.single(node.op_type, build.Neg(a), build.Neg(b))]
 
 
 def _bound_dtypes(node: ir.Node, opset: int) -> dict[str, ir.DataType] | None:

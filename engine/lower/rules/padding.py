@@ -48,8 +48,6 @@ def constant_pad(x: Tensor, pads: list[Size], value: Scalar) -> Tensor:
 
 @rule("reflection_pad1d", "reflection_pad2d", "reflection_pad3d")
 def reflection_pad(x: Tensor, pads: list[Size]) -> Tensor:
-    for position, pad in enumerate(pads):
-        require(pad < x.shape[-1 - position // 2], current().locate("a reflection must be shorter than its axis"))
     return _pad("reflect", x, pads)
 
 

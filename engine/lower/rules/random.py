@@ -23,11 +23,12 @@ from engine.lower.tracer import current
 
 def _uniform_like(x: Tensor, low: float = 0.0, high: float = 1.0) -> Tensor:
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
-    return like(op.RandomUniformLike(x.to(dtype), low=float(low), high=float(high)), x)
+    return like(op.RandomUniformLike(x.to(dtype), low=float(low), high=float(high), dtype=dtype), x)
 
 
 def _normal_like(x: Tensor) -> Tensor:
-    return like(op.RandomNormalLike(x.to(torch.float64 if x.dtype == torch.float64 else torch.float32)), x)
+    dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
+    return like(op.RandomNormalLike(x.to(dtype), dtype=dtype), x)
 
 
 @rule("rrelu")

@@ -1,0 +1,175 @@
+"""Real servers that are started, stopped and hurt."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import numpy as np
+import psutil
+import pytest
+
+from benchmarks.service import COMMAND, free_port, serving, succeeded
+from tests.models import countdown_file, from_source, mlp_file, one_node
+from tests.parity import refusal
+
+ROWS = [np.ones((2, 4), np.float32)]
+FOREVER = [np.array(2**62)]
+
+
+def children(service, module):
+    found = []
+    for child in psutil.Process(service.process.pid).children(recursive=True):
+        with suppress(psutil.Error):
+            found += [child] if module in child.cmdline() else []
+    return found
+
+
+def eventually(condition):
+    """Waits for something to become true. The limit only keeps a failure from hanging."""
+    for _ in range(2400):
+        if found := condition():
+            return found
+        time.sleep(0.05)
+    raise AssertionError("it never happened")
+
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def wait_until_busy(worker):
+    start = worker.cpu_times().user
+    eventually(lambda: worker.cpu_times().user > start + 0.2)
+
+
+@pytest.fixture(scope="module")
+def small():
+    with serving("--device", "cpu", "--workers", "1", "--max-queue", "2") as running:
+        yield running
+
+
+@pytest.mark.parametrize("module", ["engine.pool.worker", "engine.pool.service", "engine.convert.template"])
+def test_a_killed_process_is_replaced(small, module):
+    (victim,) = eventually(lambda: children(small, module))
+    model = succeeded(small.convert(mlp_file()))
+    before = small.outputs(model, ROWS)[0]
+    victim.kill()
+    eventually(lambda: is_gone(victim))
+    succeeded(small.convert(one_node("Neg", "float32", [module])))
+    eventually(lambda: small.client.get("/readyz").is_success)
+    np.testing.assert_array_equal(small.outputs(model, ROWS)[0], before)
+    assert len(children(small, module)) == 1
+
+
+def test_a_full_queue_sheds_load_and_a_crash_fails_only_what_was_running(small):
+    model = succeeded(small.convert(countdown_file()))
+    (worker,) = children(small, "engine.pool.worker")
+    with ThreadPoolExecutor(4) as threads:
+        endless = threads.submit(small.infer, model, FOREVER)
+        wait_until_busy(worker)
+        waiting = [threads.submit(small.infer, model, [np.array(5)]) for _ in range(3)]
+        (shed,) = eventually(lambda: [future for future in waiting if future.done()])
+        assert "--max-queue" in refusal(shed.result(), 503, "overloaded")
+        assert shed.result().headers["Retry-After"]
+        assert small.client.get("/healthz").is_success
+        worker.send_signal(signal.SIGSEGV)
+        assert "SIGSEGV" in refusal(endless.result(), 422, "model_failed")
+        assert [succeeded(future.result())["outputs"]["y"]["data"] for future in waiting if future is not shed] == [
+            10,
+            10,
+        ]
+
+
+def test_an_endless_conversion_does_not_block_inference(small):
+    model = succeeded(small.convert(mlp_file()))
+    with ThreadPoolExecutor() as threads:
+        endless = threads.submit(
+            small.convert, from_source("while bool(x.sum() > 0):\n    x = x + 0\nreturn x"), b"[1.0]"
+        )
+        (template,) = eventually(
+            lambda: [process for process in children(small, "engine.convert.template") if process.children()]
+        )
+        assert small.infer(model, ROWS).status_code == 200
+        assert not endless.done()
+        template.children()[0].kill()
+        refusal(endless.result(), 503, "worker_crashed")
+
+
+def test_time_limits_stop_endless_models_and_an_idle_converter_leaves():
+    with serving("--workers", "1", "--run-timeout", "1", "--convert-timeout", "3", "--converter-idle", "2") as service:
+        model = succeeded(service.convert(countdown_file()))
+        reply = service.convert(from_source("while bool(x.sum() > 0):\n    x = x + 0\nreturn x"), b"[1.0]")
+        assert "--convert-timeout" in refusal(reply, 422, "limit_exceeded")
+        assert "--run-timeout" in refusal(service.infer(model, FOREVER), 422, "limit_exceeded")
+        assert service.outputs(model, [np.array(5)])[0] == 10
+        eventually(lambda: not children(service, "engine.convert.template"))
+        assert service.client.get("/readyz").is_success
+
+
+def test_sigterm_drains_and_the_store_survives_restarts_and_upgrades(tmp_path):
+    (tmp_path / "app.py").write_text("raise SystemExit('a file of the user shadowed a package')")
+    (tmp_path / "engine.py").write_text("raise SystemExit('a file of the user shadowed a package')")
+    data = tmp_path / "data"
+    with serving("--workers", "1", data_dir=data, cwd=tmp_path) as service, ThreadPoolExecutor() as threads:
+        rebuilt, broken = (succeeded(service.convert(mlp_file(seed), name="kept")) for seed in (1, 2))
+        answer = service.outputs(broken, ROWS)[0]
+        counter = succeeded(service.convert(countdown_file()))
+        family = psutil.Process(service.process.pid).children(recursive=True)
+        running = threads.submit(service.outputs, counter, [np.array(1_500_000)])
+        wait_until_busy(*children(service, "engine.pool.worker"))
+        service.process.terminate()
+        assert running.result()[0] == sum(range(1_500_000))
+        assert service.process.wait() == 0
+        assert all(map(is_gone, family))
+
+    assert (data / "models" / rebuilt["id"] / "source").read_bytes() == mlp_file(1)
+    for model in (rebuilt, broken):
+        description = data / "models" / model["id"] / "build-1" / "model.json"
+        description.write_text(json.dumps(json.loads(description.read_text()) | {"revision": "older"}))
+    (data / "models" / broken["id"] / "source").write_bytes(b"no longer converts")
+    (data / "staging" / "leftover").mkdir()
+
+    with serving("--workers", "1", data_dir=data) as service:
+        assert not (data / "staging" / "leftover").exists()
+        eventually(lambda: succeeded(service.client.get("/models/kept:1")) == rebuilt)
+        assert succeeded(service.convert(mlp_file(2)))["revision"] == "older"
+        np.testing.assert_array_equal(service.outputs(broken, ROWS)[0], answer)
+        family = psutil.Process(service.process.pid).children(recursive=True)
+        service.process.kill()
+        eventually(lambda: all(map(is_gone, family)))
+
+
+def test_the_front_process_loads_no_framework(service, mlp):
+    mapped = " ".join(region.path for region in psutil.Process(service.process.pid).memory_maps())
+    assert "libtorch" not in mapped
+    assert "onnxruntime" not in mapped
+    for worker in children(service, "engine.pool.worker"):
+        assert not any("libtorch" in region.path for region in worker.memory_maps())
+        assert worker.environ()["ORT_DISABLE_TELEMETRY"] == "1"
+
+
+def failed_start(*flags, **variables):
+    environment = os.environ | {"GRAPHFERRY_PORT": str(free_port())} | variables
+    finished = subprocess.run([COMMAND, "serve", *flags], env=environment, capture_output=True, text=True, check=False)
+    assert finished.returncode != 0
+    assert "Traceback" not in finished.stderr
+    return finished.stderr
+
+
+def test_asking_for_a_gpu_that_is_not_there_stops_with_the_reason(tmp_path):
+    assert "no usable GPU" in failed_start(
+        "--device", "cuda", GRAPHFERRY_DATA_DIR=str(tmp_path), CUDA_VISIBLE_DEVICES=""
+    )
+
+
+def test_other_reasons_not_to_start(service, tmp_path):
+    assert "got 'tpu'" in failed_start(GRAPHFERRY_DEVICE="tpu")
+    assert "cannot listen" in failed_start("--port", service.url.rpartition(":")[2])
+    (tmp_path / "format").write_text("99\n")
+    assert "format 99" in failed_start("--data-dir", str(tmp_path))

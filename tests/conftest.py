@@ -1,0 +1,22 @@
+import pytest
+import torch
+
+from benchmarks.service import serving, succeeded
+from tests.models import mlp_file
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def service():
+    with serving("--device", "cpu", "--workers", "2", "--max-body-mb", "4", "--max-upload-mb", "16") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def mlp(service):
+    """Four features in, three out, stored as `mlp`."""
+    return succeeded(service.convert(mlp_file(), name="mlp"))
