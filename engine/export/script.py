@@ -186,7 +186,7 @@ def _detail(node: Any) -> Any:
         case "prim::CreateObject":
             return node.output().type().qualified_name()
         case "prim::TupleConstruct":
-            named = re.match(r".*NamedTuple\((.*)\)$", str(node.output().type()), re.DOTALL)
+            named = re.match(r".*NamedTuple\((.*)\)$", node.output().type().str(), re.DOTALL)
             return re.findall(r"(\w+) : ", _outermost(named[1])) if named else None
         case "prim::isinstance":
             tested = re.search(r"types=\[(.*)\]\]\(", str(node))

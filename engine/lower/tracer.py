@@ -159,9 +159,11 @@ class Tracer(TorchDispatchMode):
     # Converting a call
 
     def apply(self, op: Op, args: list[Any]) -> Any:
+        reshaped = args[:1] if torch.Tag.inplace_view in op.tags else []  # it must stay the very same object
         args = [
             [self._admit(item) for item in arg] if isinstance(arg, list | tuple) else self._admit(arg) for arg in args
         ]
+        args[: len(reshaped)] = reshaped
         if self.calls.count(op) > 8:
             raise UnsupportedError
         self.calls.append(op)

@@ -11,7 +11,7 @@ from torch import Tensor
 from engine.export import operators
 from engine.lower.bindings import Binding, Content, View, attach, binding_of
 from engine.lower.table import INVERSES
-from engine.torch_private import Op
+from engine.torch_private import Op, untraced
 
 if TYPE_CHECKING:
     from engine.lower.tracer import Tracer
@@ -60,21 +60,22 @@ def apply_in_place(tracer: Tracer, op: Op, args: list[Any]) -> Any:
     if torch.Tag.inplace_view in op.tags:
         binding = binding_of(args[0])  # it keeps its old shape, for the views that were taken of it
         binding.tensor = attach(tracer.make(args[0].shape, args[0].dtype, Content()), binding)
-        return become(tracer, args[0], tracer.apply(functional, [binding.tensor, *operands[1:]]))
+        return become(args[0], tracer.apply(functional, [binding.tensor, *operands[1:]]))
 
     result = tracer.apply(functional, operands)
     results = list(result) if isinstance(result, tuple) else [result]
     is_out = len(operands) < len(args)
     for target, new in zip(targets, results[-len(targets) :], strict=True):
         if is_out and (target.ndim != new.ndim or 0 in [size for size in target.shape if isinstance(size, int)]):
-            become(tracer, target, new.to(target.dtype))
+            become(target, new.to(target.dtype))
         else:
             write(tracer, binding_of(target), new.to(target.dtype).reshape(target.shape))
     returned = results[: -len(targets)] or targets
     return returned[0] if len(returned) == 1 else tuple(returned)
 
 
-def become(tracer: Tracer, tensor: Tensor, other: Tensor) -> Tensor:
+def become(tensor: Tensor, other: Tensor) -> Tensor:
     """Gives `tensor` the shape and data of `other`, as `unsqueeze_` and `resize_` do."""
-    tracer.predict(torch.ops.aten.resize_.default, [tensor, list(other.shape), None])
+    with untraced():
+        tensor.data = other
     return attach(tensor, binding_of(other))

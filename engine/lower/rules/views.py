@@ -306,4 +306,4 @@ def resize_(x: Tensor, shape: list[Size], _format: Any) -> Tensor:
     count, flat = math.prod(shape), x.reshape(-1)
     if not known(count == flat.shape[0]):
         flat = take_range(torch.cat([flat, flat.new_zeros(count)]), 0, 0, count)
-    return become(current(), x, flat.reshape(shape).clone())
+    return become(x, flat.reshape(shape).clone())

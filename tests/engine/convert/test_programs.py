@@ -103,7 +103,7 @@ def test_a_traced_number_promotes_as_a_number():
     [
         (lambda: from_source("return x * n", "x, n: List[int]"), "n: List[int]"),
         (lambda: from_source("return 'text'"), "is a str"),
-        (lambda: from_source("return torch.fft_fft(x)"), "view_as_real"),
+        (lambda: from_source("return torch.fft.fft(x)"), "view_as_real"),
     ],
 )
 def test_what_cannot_be_an_input_or_a_result_is_named(file, words):

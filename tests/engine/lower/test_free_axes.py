@@ -57,7 +57,7 @@ def test_a_scripted_lstm_is_free_in_batch_and_time_and_survives_an_empty_batch()
 def test_a_position_table_limits_the_length():
     table = torch.randn(1, 8, 2)
     local = Local(traced(lambda x: x + table[:, : x.size(1)], torch.randn(1, 4, 2))).matches(torch.randn(3, 8, 2))
-    assert local.model["constraints"] == ["x_1 <= 8".replace("x", local.model["inputs"][0]["name"])]
+    assert local.model["constraints"] == [f"{shapes(local)[0][1]} <= 8"]
     with pytest.raises(GraphferryError, match="<= 8") as raised:
         local(torch.randn(1, 9, 2))
     assert raised.value.code == Code.INVALID_INPUT
