@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
 from contextlib import AsyncExitStack
+from typing import Any, cast
 
 import uvicorn
 import uvloop
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from app.api import create_app
 from app.settings import Settings
@@ -17,11 +20,19 @@ from engine.catalogue import Catalogue
 from engine.convert.runner import Converters
 from engine.errors import GraphferryError
 from engine.pool.client import Pool
+from engine.pool.gathering import GatheringTransport
 from engine.processes import LOG_FORMAT
 from engine.store.store import Store, StoreError
 
 log = logging.getLogger("graphferry")
 _DRAIN_SECONDS = 30
+
+
+class _Http(HttpToolsProtocol):
+    """uvicorn writes a reply's head and body separately. Gathered, they take one packet."""
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(cast("asyncio.Transport", GatheringTransport(transport)))
 
 
 def serve(settings: Settings) -> str | None:
@@ -48,7 +59,7 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
         converters = Converters(settings.conversions, settings.convert_timeout, settings.converter_idle)
         catalogue = Catalogue(store, converters, Pool(settings.pool))
         config = uvicorn.Config(
-            create_app(catalogue, settings), http="httptools", ws="none", lifespan="off", log_config=None, access_log=False,
+            create_app(catalogue, settings), http=_Http, ws="none", lifespan="off", log_config=None, access_log=False,
             server_header=False, proxy_headers=False, timeout_graceful_shutdown=_DRAIN_SECONDS,
         )  # fmt: skip
         server = uvicorn.Server(config)
@@ -63,6 +74,7 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
         stack.push_async_callback(catalogue.pool.stop)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         log.info("Listening on http://%s:%d, with Swagger UI at /docs", host, listener.getsockname()[1])
+        gc.freeze()  # what the imports made would otherwise be scanned again and again
         await server.serve([listener])
 
 

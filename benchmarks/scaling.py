@@ -75,7 +75,7 @@ FUNCTIONS: dict[str, Callable[[Tensor], Any]] = {
     "adaptive_avg_pool": lambda x: F.adaptive_avg_pool2d(_image(x), (7, 9)),
     "adaptive_max_pool": lambda x: F.adaptive_max_pool2d(_image(x), (7, 9)),
     "max_unpool": lambda x: torch.ops.aten.max_unpool2d(
-        *F.max_pool2d(_image(x), 2, return_indices=True), _image(x).shape[2:]
+        *F.max_pool2d(x.reshape(-1, 1, 10, 10), 2, return_indices=True), [10, 10]
     ),
     "fold and unfold": lambda x: F.fold(F.unfold(_image(x), 2), _image(x).shape[2:], 2),
     "antialiased resize": lambda x: F.interpolate(_image(x), (9, 9), mode="bicubic", antialias=True),

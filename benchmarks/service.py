@@ -66,7 +66,10 @@ class Service:
     url: str
 
     def convert(self, model: bytes, *examples: bytes, **fields: Any) -> httpx.Response:
-        files = [("model", ("model", model)), *(("example", ("example", example)) for example in examples)]
+        files = [
+            (name, (name, io.BytesIO(content)))
+            for name, content in (("model", model), *(("example", e) for e in examples))
+        ]
         data = {name: value if isinstance(value, str) else json.dumps(value) for name, value in fields.items()}
         return self.client.post("/convert", files=files, data=data)
 

@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
@@ -41,6 +42,9 @@ def begin_child() -> None:
     logging.getLogger("graphferry").setLevel(logging.INFO)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        # A child that wakes then lets the sender finish its turn, so that messages travel in groups.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def inherited_socket(position: int) -> socket.socket:

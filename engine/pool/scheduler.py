@@ -13,7 +13,7 @@ from engine.pool import wire
 from engine.pool.wire import Message
 
 _QUICK_SECONDS = 0.001
-_QUICK_DEPTH = 8
+_QUICK_DEPTH = 16
 """A quick request may wait at a worker, behind other quick ones: the trip there costs more than the run."""
 
 
@@ -88,12 +88,15 @@ class Scheduler:
         self._dispatch()
 
     def left(self, worker: Worker, error: GraphferryError) -> None:
-        """Only the request that it was running can fail. If that was not to blame, it gets one more try."""
+        """Only the request that it was running can fail. If that was not to blame, it gets one more try.
+
+        Of several quick ones, nobody knows which was running, so each runs again on its own.
+        """
         jobs = self._loads.pop(worker, _Load()).jobs
-        if jobs and (error.code != Code.WORKER_CRASHED or jobs[0].retried):
+        if len(jobs) == 1 and (error.code != Code.WORKER_CRASHED or jobs[0].retried):
             jobs.popleft().fail(error)
-        elif jobs:
-            jobs[0].retried = True
+        for job in jobs:
+            job.quick, job.retried = False, len(jobs) == 1
         self._queue.extendleft(reversed(jobs))
         self._bytes += sum(len(job.request.payload) for job in jobs)
         self._dispatch()

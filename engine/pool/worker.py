@@ -8,12 +8,12 @@ import time
 
 from engine.errors import Code, GraphferryError
 from engine.pool import wire
-from engine.pool.wire import HEAD, Message
+from engine.pool.wire import Message, Splitter
 from engine.processes import begin_child, inherited_socket
 from engine.runtimes.onnx_runtime import Session, prove
 from engine.tensors.frames import pack, unpack
 
-_ONE_WRITE = 1 << 16
+_ONE_READ = 1 << 16
 
 
 class Worker:
@@ -29,16 +29,17 @@ class Worker:
             self._send(wire.failed(0, error))
             return
         self._send(Message(wire.STATUS))
-        with self._messages.makefile("rb", _ONE_WRITE) as stream:
-            while len(head := stream.read(HEAD.size)) == HEAD.size:
-                kind, ticket, label_length, payload_length = HEAD.unpack(head)
-                model, payload = stream.read(label_length), stream.read(payload_length)
+        splitter = Splitter()
+        while data := self._messages.recv(_ONE_READ):
+            answers = []  # several arrive together only if all are quick, so none waits long for the others
+            for kind, ticket, model, payload in splitter.feed(data):
                 if kind == wire.RUN:
-                    self._send(self._run(ticket, model, payload))
+                    answers.append(self._run(ticket, model, payload))
                 elif kind == wire.LOAD:
                     self._load(model)
                 else:
                     self._sessions.pop(model, None)
+            self._send(*answers)
 
     def _load(self, model: bytes) -> None:
         _, (descriptor,), _, _ = socket.recv_fds(self._descriptors, 1, 1)
@@ -63,10 +64,9 @@ class Worker:
             )
         return Message(wire.RESULT, ticket, b"%f" % (time.perf_counter() - started), result)
 
-    def _send(self, message: Message) -> None:
-        parts = message.parts()
-        for part in parts if len(message.payload) > _ONE_WRITE else [b"".join(parts)]:
-            self._messages.sendall(part)
+    def _send(self, *messages: Message) -> None:
+        if messages:
+            self._messages.sendall(b"".join([part for message in messages for part in message.parts()]))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import struct
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -153,6 +154,11 @@ def _flatten(name: str, value: Any) -> tuple[list[int], list[Any]]:
 
 def _to_array(name: str, flat: list[Any], dtype: str | None) -> Array:
     types = set(map(type, flat))
+    if dtype == "float32" and types <= _NUMBERS:
+        try:  # one call that also notices an overflow: a few times quicker than NumPy for a short list
+            return np.frombuffer(struct.pack(f"<{len(flat)}f", *flat), np.float32)
+        except (OverflowError, struct.error):
+            pass
     if list in types:
         raise invalid_input(f"Input {name!r} is ragged: expected a value, but got a list among the values.")
     dtype = dtype or ("bool" if types == {bool} else "int64" if types == {int} else "float32")

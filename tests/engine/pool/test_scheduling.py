@@ -101,3 +101,14 @@ def test_messages_arrive_whole_however_the_stream_is_cut(piece):
     for start in range(0, len(stream), piece):
         channel.data_received(stream[start : start + piece])
     assert received == sent
+
+
+def test_a_crash_among_quick_requests_blames_none_until_each_has_run_alone(pool):
+    scheduler, (cold, warm), submit, replies = pool
+    submit(1, 2)
+    scheduler.finished(warm, took(0.0001))
+    scheduler.finished(cold, took(0.0001))
+    submit(3, 4, 5)
+    scheduler.finished(warm, took(0.0001))
+    scheduler.left(cold, GraphferryError(Code.MODEL_FAILED, "crashed"))
+    assert (warm.tickets, list(replies)) == ([1, 4, 3], [1, 2, 4])
