@@ -1,7 +1,8 @@
-"""`POST /infer`. JSON requests take a thin ASGI path around FastAPI, whose routing costs more than a small model."""
+"""`POST /infer`. JSON requests take a thin ASGI path around FastAPI, whose routing is slow."""
 
 from __future__ import annotations
 
+from asyncio import Future
 from typing import Any
 
 import orjson
@@ -11,6 +12,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from app.problems import bad_request, problem, too_large
 from engine.catalogue import Catalogue
 from engine.errors import excerpt
+from engine.pool.client import read_answer
+from engine.pool.wire import Message
 from engine.store.store import StoredModel
 from engine.tensors.json_bulk import parse_bulk
 from engine.tensors.json_in import parse_json, read_inputs
@@ -22,13 +25,16 @@ _KEYS = frozenset(("model", "inputs", "outputs"))
 _EXAMPLE = '{"model": "net", "inputs": {"x": [[1, 2, 3, 4]]}}'
 
 
-async def infer(catalogue: Catalogue, model: StoredModel, inputs: Any, outputs: Any) -> bytes:
+def start(catalogue: Catalogue, model: StoredModel, inputs: Any, outputs: Any) -> Future[Message]:
     values = read_inputs(model.inputs, inputs)
     check_shapes(model.inputs, values)
-    wanted = None if outputs is None else _wanted(model, outputs)
-    results, device = await catalogue.pool.run(model.onnx, values, wanted)
+    return catalogue.pool.submit(model.onnx, values, None if outputs is None else _wanted(model, outputs))
+
+
+def encode_reply(model_id: str, answer: Message) -> bytes:
+    results, device = read_answer(answer)
     written = {name: write_datum(value) for name, value in results.items()}
-    return orjson.dumps({"model": model.id, "runtime": "onnxruntime", "device": device, "outputs": written})
+    return orjson.dumps({"model": model_id, "runtime": "onnxruntime", "device": device, "outputs": written})
 
 
 def _wanted(model: StoredModel, outputs: Any) -> list[str]:
@@ -43,7 +49,8 @@ def _wanted(model: StoredModel, outputs: Any) -> list[str]:
     return [name for name in names if name in outputs]
 
 
-async def infer_json(catalogue: Catalogue, body: bytes) -> bytes:
+def start_json(catalogue: Catalogue, body: bytes) -> tuple[str, Future[Message]]:
+    """The model's id, and the answer to come."""
     find = catalogue.store.find
     request = parse_bulk(body, lambda reference: find(reference).inputs) if len(body) > _BULK_BYTES else None
     request = request or parse_json(body, "The request body")
@@ -54,7 +61,8 @@ async def infer_json(catalogue: Catalogue, body: bytes) -> bytes:
         raise bad_request(
             f"Expected 'model' as text, 'inputs' and optionally 'outputs', as in {_EXAMPLE}, but got {{{got}}}."
         )
-    return await infer(catalogue, find(request["model"]), request["inputs"], request.get("outputs"))
+    model = find(request["model"])
+    return model.id, start(catalogue, model, request["inputs"], request.get("outputs"))
 
 
 class JsonInference:
@@ -70,7 +78,9 @@ class JsonInference:
         if headers.get(b"content-type", b"")[:10].lower() == b"multipart/":
             return await self._app(scope, receive, send)
         try:
-            reply = await infer_json(self._catalogue, await self._body(receive, int(headers.get(b"content-length", 0))))
+            body = await self._body(receive, int(headers.get(b"content-length", 0)))
+            model_id, answer = start_json(self._catalogue, body)
+            reply = encode_reply(model_id, await answer)
         except Exception as error:
             return await problem(error)(scope, receive, send)
         fields = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(reply))]

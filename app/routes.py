@@ -11,7 +11,7 @@ from starlette.responses import FileResponse, RedirectResponse, Response
 from app import schemas
 from app.conversion import CONVERT_FIELDS, convert_form, model_json
 from app.forms import read_form
-from app.inference import infer
+from app.inference import encode_reply, start
 from app.problems import bad_request
 from app.schemas import problems
 from engine.catalogue import Catalogue
@@ -61,11 +61,8 @@ async def infer_form(request: Request) -> Response:
         model = catalogue.store.find(reference) if reference else await convert_form(catalogue, form, staged)
     inputs = read_arguments(form.fields["inputs"], [port.name for port in model.inputs], "'inputs'")
     outputs = form.text("outputs")
-    return _json(
-        await infer(
-            catalogue, model, inputs, parse_json(outputs, "'outputs'") if outputs and outputs[0] == "[" else outputs
-        )
-    )
+    wanted = parse_json(outputs, "'outputs'") if outputs and outputs[0] == "[" else outputs
+    return _json(encode_reply(model.id, await start(catalogue, model, inputs, wanted)))
 
 
 @router.get("/models", tags=["models"], response_model=schemas.ModelList)

@@ -116,20 +116,32 @@ class Health(BaseModel):
 _FILE = {"type": "string", "format": "binary"}
 _CONVERT_FIELDS = {
     "model": {**_FILE, "description": "A TorchScript or ONNX file. Try examples/mlp.pt, which `make run` writes."},
-    "example": {"type": "array", "items": _FILE, "description": "Real arguments: .npz, .npy, or JSON like /infer's `inputs`."},
+    "example": {
+        "type": "array",
+        "items": _FILE,
+        "description": "Real arguments: .npz, .npy, or JSON like /infer's `inputs`.",
+    },
     "signature": {
         "type": "string",
         "default": "",
         "description": 'The inputs by position, as JSON: `[{"name": "x", "dtype": "float32", "shape": ["batch", 4]}]`.',
     },
-    "name": {"type": "string", "pattern": f"^{NAME_PATTERN.pattern}$", "example": "mlp", "description": "A name to call the model by."},
+    "name": {
+        "type": "string",
+        "pattern": f"^{NAME_PATTERN.pattern}$",
+        "example": "mlp",
+        "description": "A name to call the model by.",
+    },
     "opset": {
         "type": "integer",
         "default": "",
-        "description": f"The ONNX opset to emit: {OPSETS[0]} to {OPSETS[-1]}. Without it, {DEFAULT_OPSET}, or an ONNX upload's own.",
+        "description": (
+            f"The ONNX opset to emit: {OPSETS[0]} to {OPSETS[-1]}. Without it, "
+            f"{DEFAULT_OPSET}, or an ONNX upload's own."
+        ),
     },
     "runtime": {"type": "string", "enum": ["onnxruntime", "auto"]},
-}  # fmt: skip
+}
 _INPUTS = "An object of tensors by name or, for a model with one input, the tensor itself."
 
 
@@ -145,18 +157,30 @@ _INFER_JSON = {
         "additionalProperties": False,
         "properties": {
             "model": {"type": "string", "description": "An id, a name (its newest version), or `name:version`."},
-            "inputs": {"description": f"{_INPUTS} A tensor is a nested list, or an object with `dtype`, `shape` and `data`."},
-            "outputs": {"type": "array", "items": {"type": "string"}, "description": "The outputs wanted; all by default."},
+            "inputs": {
+                "description": f"{_INPUTS} A tensor is a nested list, or an object with `dtype`, `shape` and `data`."
+            },
+            "outputs": {
+                "type": "array",
+                "items": {"type": "string"},
+                "description": "The outputs wanted; all by default.",
+            },
         },
     },
     "examples": {
-        "lists": {"summary": "Nested lists (convert examples/mlp.pt first)", "value": {"model": "mlp", "inputs": {"x": [[1, 2, 3, 4]]}}},
+        "lists": {
+            "summary": "Nested lists (convert examples/mlp.pt first)",
+            "value": {"model": "mlp", "inputs": {"x": [[1, 2, 3, 4]]}},
+        },
         "flat": {
             "summary": "Flat data with a shape",
-            "value": {"model": "mlp:1", "inputs": {"x": {"dtype": "float32", "shape": [2, 4], "data": [1, 2, 3, 4, 5, 6, 7, 8]}}},
+            "value": {
+                "model": "mlp:1",
+                "inputs": {"x": {"dtype": "float32", "shape": [2, 4], "data": [1, 2, 3, 4, 5, 6, 7, 8]}},
+            },
         },
     },
-}  # fmt: skip
+}
 _INFER_FIELDS = {
     **_CONVERT_FIELDS,
     "inputs": {
@@ -181,12 +205,23 @@ PROBLEM = {
         "title": {"type": "string"},
         "code": {"type": "string", "enum": [code.value for code in Code]},
         "detail": {"type": "string", "description": "The cause and the remedy."},
-        "unsupported": {"type": "array", "items": {"type": "object"}, "description": "With `unsupported_op`: every such operator."},
-        "mismatch": {"type": "object", "description": "With `verification_failed`: the operator, the probe and both values."},
+        "unsupported": {
+            "type": "array",
+            "items": {"type": "object"},
+            "description": "With `unsupported_op`: every such operator.",
+        },
+        "mismatch": {
+            "type": "object",
+            "description": "With `verification_failed`: the operator, the probe and both values.",
+        },
         "arguments": {"type": "array", "items": {"type": "object"}, "description": "With `inputs_required`."},
-        "signature": {"type": "array", "items": {"type": "object"}, "description": "With `inputs_required`: one to fill in."},
+        "signature": {
+            "type": "array",
+            "items": {"type": "object"},
+            "description": "With `inputs_required`: one to fill in.",
+        },
     },
-}  # fmt: skip
+}
 
 
 def problems(*statuses: int) -> dict[int | str, dict[str, Any]]:

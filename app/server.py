@@ -8,31 +8,24 @@ import logging
 import signal
 import socket
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Any, cast
 
 import uvicorn
 import uvloop
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from app.api import create_app
+from app.connection import Connection
 from app.settings import Settings
 from engine.catalogue import Catalogue
 from engine.convert.runner import Converters
 from engine.errors import GraphferryError
 from engine.pool.client import Pool
-from engine.pool.gathering import GatheringTransport
 from engine.processes import LOG_FORMAT
 from engine.store.store import Store, StoreError
 
 log = logging.getLogger("graphferry")
 _DRAIN_SECONDS = 30
-
-
-class _Http(HttpToolsProtocol):
-    """uvicorn writes a reply's head and body separately. Gathered, they take one packet."""
-
-    def connection_made(self, transport: Any) -> None:
-        super().connection_made(cast("asyncio.Transport", GatheringTransport(transport)))
 
 
 def serve(settings: Settings) -> str | None:
@@ -43,7 +36,10 @@ def serve(settings: Settings) -> str | None:
     try:
         listener = socket.create_server((settings.host, settings.port), family=family, backlog=2048)
     except OSError as error:
-        return f"graphferry: cannot listen on {settings.host}:{settings.port}: {error.strerror}. Choose another --host or --port."
+        return (
+            f"graphferry: cannot listen on {settings.host}:{settings.port}: {error.strerror}. "
+            "Choose another --host or --port."
+        )
     try:
         with listener:
             uvloop.run(_serve(settings, listener))
@@ -59,9 +55,16 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
         converters = Converters(settings.conversions, settings.convert_timeout, settings.converter_idle)
         catalogue = Catalogue(store, converters, Pool(settings.pool))
         config = uvicorn.Config(
-            create_app(catalogue, settings), http=_Http, ws="none", lifespan="off", log_config=None, access_log=False,
-            server_header=False, proxy_headers=False, timeout_graceful_shutdown=_DRAIN_SECONDS,
-        )  # fmt: skip
+            create_app(catalogue, settings),
+            http=cast("Any", partial(Connection, catalogue)),
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            timeout_graceful_shutdown=_DRAIN_SECONDS,
+        )
         server = uvicorn.Server(config)
         # uvicorn raises the signal again after draining. With the default handler, that would skip our clean-up.
         for number in (signal.SIGINT, signal.SIGTERM):

@@ -42,7 +42,7 @@ _DATA_DIR = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "graphfe
 class Settings:
     host: str = _setting("127.0.0.1", str, "address to listen on")
     port: int = _setting(8000, _whole(0, 65535), "port to listen on; 0 picks a free one")
-    data_dir: Path = _setting(_DATA_DIR, Path, "where models are stored")
+    data_dir: Path = _setting(_DATA_DIR, Path, "where models are stored")  # noqa: RUF009
     device: str = _setting(PoolConfig.device, _device, "auto, cpu, cuda, or a list such as cuda:0,1")
     workers: int | None = _setting(None, _whole(1), "worker processes; by default one for each GPU, or for each core")
     max_upload_mb: int = _setting(4096, _whole(1), "largest multipart request")

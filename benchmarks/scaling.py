@@ -118,7 +118,8 @@ def measure(name: str, function: Callable[[Tensor], Any]) -> bool:
     )
     right = agree([np.asarray(session.run({"x": large.numpy()})["output"])], [function(large).numpy()])
     print(
-        f"| {name} | {after:.1f} | {_milliseconds(lambda: function(large)):.1f} | {after / before:.0f} | {'' if right else 'WRONG'}",
+        f"| {name} | {after:.1f} | {_milliseconds(lambda: function(large)):.1f} | "
+        f"{after / before:.0f} | {'' if right else 'WRONG'}",
         flush=True,
     )
     return right and after / before < MOST_GROWTH

@@ -45,9 +45,8 @@ def main() -> None:
         succeeded(service.convert(file.getvalue(), name="mlp"))
         model, script = Path(scratch, "model.onnx"), Path(scratch, "request.lua")
         model.write_bytes(service.client.get("/models/mlp/onnx").content)
-        script.write_text(
-            f'wrk.method = "POST"\nwrk.headers["Content-Type"] = "application/json"\nwrk.body = [=[{json.dumps(body)}]=]'
-        )
+        header = 'wrk.headers["Content-Type"] = "application/json"'
+        script.write_text(f'wrk.method = "POST"\n{header}\nwrk.body = [=[{json.dumps(body)}]=]')
         port = free_port()
         plain = subprocess.Popen(
             [
@@ -76,7 +75,8 @@ def main() -> None:
         front_mb = psutil.Process(service.process.pid).memory_info().rss / 1e6
     ours, theirs = (statistics.median(column) for column in zip(*rounds, strict=True))
     print(
-        f"graphferry {ours:.0f}/s, plain FastAPI {theirs:.0f}/s: {ours / theirs:.2f} times. Front process: {front_mb:.0f} MB."
+        f"graphferry {ours:.0f}/s, plain FastAPI {theirs:.0f}/s: {ours / theirs:.2f} times. Front process: "
+        f"{front_mb:.0f} MB."
     )
     sys.exit(0 if ours > theirs and front_mb < FRONT_LIMIT_MB else "A target was missed.")
 

@@ -25,10 +25,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map
 
 __all__ = [
-    "FakeTensor", "FakeTensorMode", "GuardOnDataDependentSymNode", "Op", "Promotion", "ShapeEnv", "TorchDispatchMode",
-    "all_operators", "assume", "decomposition_table", "elementwise_dtypes", "enable_python_dispatcher", "expression", "hint",
-    "in_dispatcher", "is_composite", "load_script", "new_size", "same_storage", "size_oblivious", "tree_leaves",
-    "tree_map", "unfused", "untraced",
+    "FakeTensor", "FakeTensorMode", "GuardOnDataDependentSymNode", "Promotion", "ShapeEnv", "TorchDispatchMode",
+    "decomposition_table", "elementwise_dtypes", "enable_python_dispatcher", "tree_leaves", "tree_map",
 ]  # fmt: skip
 
 Op = _OpOverload[..., Any]
@@ -60,14 +58,12 @@ def size_oblivious() -> AbstractContextManager[Any]:
     return _shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined,no-any-return]
 
 
-def new_size(shapes: ShapeEnv, label: str, example: int) -> torch.SymInt:
+def new_size(shapes: ShapeEnv, label: str, example: int) -> Any:
     from torch._dynamo.source import ConstantSource  # noqa: PLC0415 - slow, and only tracing needs it
 
     source: _Source = ConstantSource(label)
     symbol = shapes.create_symbol(example, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
-    size = shapes.create_symintnode(symbol, hint=example, source=source)
-    assert isinstance(size, torch.SymInt)
-    return size
+    return shapes.create_symintnode(symbol, hint=example, source=source)
 
 
 def expression(number: Any) -> sympy.Expr:
@@ -96,7 +92,7 @@ def all_operators() -> list[Op]:
 @contextmanager
 def unfused() -> Iterator[None]:
     """Keeps TorchScript's executor at its first stage. Later ones compile kernels, again for each new shape."""
-    before = torch._C._jit_set_num_profiled_runs(2**30)
+    before = torch._C._jit_set_num_profiled_runs(2**30)  # type: ignore[arg-type]
     try:
         yield
     finally:

@@ -121,7 +121,8 @@ def _refuse_outside_parts(proto: onnx.ModelProto) -> None:
     if foreign:
         raise GraphferryError(
             Code.UNSUPPORTED_OP,
-            f"The model uses operators that ONNX Runtime does not have: {', '.join(foreign)}. Export it with standard operators.",
+            f"The model uses operators that ONNX Runtime does not have: {', '.join(foreign)}. "
+            "Export it with standard operators.",
             unsupported=list(foreign.values()),
         )
 
@@ -145,7 +146,8 @@ def _apply_signature(inputs: Sequence[ir.Value], signature: Sequence[Declared]) 
                 code = Code.INVALID_INPUT if isinstance(want, int) else Code.SHAPE_NOT_DYNAMIC
                 raise GraphferryError(
                     code,
-                    f"The file fixes axis {index} of input {own} at {have}, but 'signature' gives {want or 'a free axis'}. "
+                    f"The file fixes axis {index} of input {own} at {have}, but 'signature' "
+                    f"gives {want or 'a free axis'}. "
                     "Export the model again with that axis free.",
                 )
             axes[index] = have if want is None else want
@@ -164,7 +166,8 @@ def _check_slopes(model: ir.Model) -> None:
         if len(slope) > len(x) or any(isinstance(a, int) and isinstance(b, int) and b not in (1, a) for a, b in pairs):
             hint = f" For one slope per channel, give it shape {show_shape([slope[0], *[1] * (len(x) - 2)])}."
             raise _invalid(
-                f"The PRelu node {node.name or node.outputs[0].name!r} has a slope of shape {show_shape(slope)}, which cannot "
+                f"The PRelu node {node.name or node.outputs[0].name!r} has a slope of shape "
+                f"{show_shape(slope)}, which cannot "
                 f"broadcast to its input of shape {show_shape(x)}: ONNX lines shapes up from the last axis."
                 + (hint if len(slope) == 1 and len(x) > 2 and slope[0] == x[1] else " Reshape the slope to fit.")
             )

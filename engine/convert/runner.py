@@ -77,7 +77,10 @@ class Converters:
         if exit_code == 0 and (build / ERROR_FILE).exists():
             raise GraphferryError.from_json(orjson.loads((build / ERROR_FILE).read_bytes()))
         if crashed(exit_code):
-            detail = f"The model crashed PyTorch or ONNX Runtime ({ending(exit_code)}). The file may be damaged: save it again."
+            detail = (
+                f"The model crashed PyTorch or ONNX Runtime ({ending(exit_code)}). The file may be damaged: "
+                "save it again."
+            )
             raise GraphferryError(Code.INVALID_MODEL, detail)
         if exit_code != 0:
             how = f" ({ending(exit_code)})" if exit_code else ""
@@ -95,7 +98,10 @@ class Converters:
                     socket.send_fds(control, [b"."], [theirs.fileno()])
                 line = await asyncio.wait_for(_read_line(ours), self._timeout)
         except TimeoutError:
-            detail = f"The conversion took more than {self._timeout:.0f} s. Use a smaller example, or raise --convert-timeout."
+            detail = (
+                f"The conversion took more than {self._timeout:.0f} s. Use a smaller "
+                "example, or raise --convert-timeout."
+            )
             raise GraphferryError(Code.LIMIT_EXCEEDED, detail) from None
         except ConnectionError:
             return None

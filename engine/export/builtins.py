@@ -123,6 +123,10 @@ def _same(value: Any, *_: Any) -> Any:
     return value
 
 
+def _never(*_: Any) -> bool:
+    return False
+
+
 def _ignore(*_: Any) -> None:
     return None
 
@@ -215,10 +219,10 @@ BUILTINS: dict[str, Callable[..., Any]] = {
     "prim::RaiseException": _raise,
     "prim::Print": _ignore,
     "aten::warn": _ignore,
-    "aten::is_grad_enabled": lambda: False,
+    "aten::is_grad_enabled": _never,
     "aten::set_grad_enabled": _ignore,
-    "aten::is_autocast_enabled": lambda *_: False,
-    "aten::is_autocast_cpu_enabled": lambda: False,
+    "aten::is_autocast_enabled": _never,
+    "aten::is_autocast_cpu_enabled": _never,
     "aten::is_scripting": lambda: True,
 }
 
@@ -236,10 +240,7 @@ PROPERTIES: dict[str, Callable[..., Any]] = {
     "prim::device": lambda _: CPU,
     "prim::layout": lambda _: 0,
     "prim::is_cpu": lambda _: True,
-    **dict.fromkeys(
-        (f"prim::{name}" for name in ("is_cuda", "is_nested", "is_sparse", "is_quantized", "is_mkldnn", "is_meta")),
-        lambda _: False,
-    ),
-    "prim::requires_grad": lambda _: False,
+    **{f"prim::is_{kind}": _never for kind in ("cuda", "nested", "sparse", "quantized", "mkldnn", "meta")},
+    "prim::requires_grad": _never,
 }
 """Questions about a tensor. These win over a PyTorch operator of the same name."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +22,8 @@ from engine.tensors.torch_arrays import TORCH_DTYPES, dtype_name, to_array, to_t
 PYTORCH_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, torch.jit.Error)
 _MAX_MADE_UP_ELEMENTS = 1 << 28
 _GUESSED_SIZES = (2, 8, 32, 64, 224)
+_GUESSED_BOUNDS = ((0, 50), (0, 2), (1, 2), (0, 1))
+"""Integers may be ids, masks or lengths, and floats may be probabilities, so narrower ranges are tried in turn."""
 
 
 @dataclass(frozen=True)
@@ -120,7 +123,7 @@ def _kinds(tensors: dict[str, Tensor]) -> str:
 
 
 def _runnable(interface: Interface, example: list[Tensor], open_dtypes: list[bool], number: int) -> list[Tensor]:
-    """The example, as float32 where nothing fixes a dtype and PyTorch refuses NumPy's float64 or JSON's whole numbers."""
+    """The example, as float32 where no dtype is fixed and PyTorch refuses NumPy's float64 or JSON's integers."""
     if interface.examples:
         first = zip(interface.inputs, example, interface.examples[0], strict=True)
         example = [to_tensor(convert(entry.name, to_array(new), dtype_name(old.dtype))) for entry, new, old in first]
@@ -135,7 +138,8 @@ def _runnable(interface: Interface, example: list[Tensor], open_dtypes: list[boo
             return other
     shown = _kinds({entry.name: tensor for entry, tensor in zip(interface.inputs, example, strict=True)})
     raise invalid_input(
-        f"PyTorch itself cannot run the model on example {number} ({shown}): {reason}. Send an example that the model takes."
+        f"PyTorch itself cannot run the model on example {number} ({shown}): {reason}. "
+        "Send an example that the model takes."
     )
 
 
@@ -197,25 +201,29 @@ def _make_up(interface: Interface, ports: Sequence[Port]) -> list[Tensor]:
         if shapes in tried:
             continue
         tried.append(shapes)
-        if (
-            sum(torch.Size(shape).numel() for shape in shapes) > _MAX_MADE_UP_ELEMENTS
-            or max([0, *sum(shapes, [])]) > 2**31
-        ):
+        if sum(math.prod(max(size, 1) for size in shape) for shape in shapes) > _MAX_MADE_UP_ELEMENTS:
             reason = reason or f"they hold more than {_MAX_MADE_UP_ELEMENTS} elements"
             break
-        # Integers are ids, masks or lengths, so narrower ranges are tried in turn.
-        for low, high in ((0, 50), (0, 2), (1, 2), (0, 1)):
+        for bounds in _GUESSED_BOUNDS:
             tensors = [
-                torch.randn(shape, generator=generator).to(dtype) if dtype.is_floating_point and high > 2
-                else torch.rand(shape, generator=generator).to(dtype) if dtype.is_floating_point
-                else torch.randint(low, min(high, 2) if dtype == torch.bool or "mask" in port.name else high, shape, generator=generator).to(dtype)
+                _values(port.name, shape, dtype, bounds, generator)
                 for shape, dtype, (port, _) in zip(shapes, dtypes, chosen, strict=True)
-            ]  # fmt: skip
+            ]
             if (failure := interface.failure(tensors)) is None:
                 return tensors
             reason = reason or failure
     shown = ", ".join(f"{dtype_name(dtype)} {show_shape(shape)}" for dtype, shape in zip(dtypes, tried[0], strict=True))
     raise _inputs_required(interface, f"PyTorch cannot run the model on made-up inputs ({shown}): {reason}")
+
+
+def _values(
+    name: str, shape: list[int], dtype: torch.dtype, bounds: tuple[int, int], generator: torch.Generator
+) -> Tensor:
+    low, high = bounds
+    if dtype.is_floating_point:
+        return (torch.randn if high > 2 else torch.rand)(shape, generator=generator).to(dtype)
+    is_mask = dtype == torch.bool or "mask" in name
+    return torch.randint(low, min(high, 2) if is_mask else high, shape, generator=generator).to(dtype)
 
 
 def _shape(

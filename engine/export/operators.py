@@ -68,7 +68,7 @@ def parameters(op: Op) -> tuple[Parameter, ...]:
             keyword_only=argument.kwarg_only,
             written=bool(argument.alias_info and argument.alias_info.is_write),
             is_out=argument.is_out,
-            length=argument.N,
+            length=argument.N,  # type: ignore[attr-defined]
         )
         for argument in op._schema.arguments
     )

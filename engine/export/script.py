@@ -124,7 +124,7 @@ class Script:
 def class_name(native: Any) -> str | None:
     """The qualified class name of a module or other TorchScript object; None for any other value."""
     if isinstance(native, torch.ScriptObject):
-        return str(native._type().qualified_name())  # type: ignore[attr-defined]
+        return str(native._type().qualified_name())
     return None
 
 

@@ -20,7 +20,10 @@ def finish(model: ir.Model) -> list[dict[str, str]]:
     passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
     if not narrowed:
         return []
-    detail = f"ONNX Runtime has no kernel for {', '.join(narrowed)} at this model's precision, so it computes with fewer digits."
+    detail = (
+        f"ONNX Runtime has no kernel for {', '.join(narrowed)} at this model's precision, "
+        "so it computes with fewer digits."
+    )
     return [{"code": "precision_reduced", "detail": detail}]
 
 

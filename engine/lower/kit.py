@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import onnx_ir as ir
 import torch
@@ -67,13 +67,13 @@ def like(value: Value, tensor: Tensor) -> Tensor:
     return wrap(value, tensor.shape)
 
 
-def new_size() -> torch.SymInt:
+def new_size() -> Size:
     """A size that depends on tensor data. It is read from the first value that is wrapped with it."""
     shape_env = current().shape_env
     with shape_env.ignore_fresh_unbacked_symbols():
         size = shape_env.create_unbacked_symint()
     assume(size >= 0)
-    return size
+    return cast("Size", size)
 
 
 def constant_of(tensor: Tensor) -> Tensor | None:
@@ -91,7 +91,7 @@ def static(number: Any) -> Any:
         return number
     if hint(number) is None:
         raise UnsupportedError("an argument that must be constant depends on tensor data")
-    return int(number) if isinstance(number, torch.SymInt) else float(number)
+    return float(number) if isinstance(number, torch.SymFloat) else int(number)
 
 
 def require(condition: Any, reason: str) -> None:
@@ -125,7 +125,7 @@ def is_filled(tensor: Tensor, number: float) -> bool:
 
 def made_by(tensor: Tensor) -> ir.Node | None:
     value = binding_of(tensor).content.value
-    return value and value.producer()
+    return None if value is None else value.producer()
 
 
 def warn(code: str, detail: str) -> None:
@@ -161,7 +161,7 @@ def as_tensor(operand: Tensor | Scalar, dtype: torch.dtype) -> Tensor:
             return aten.scalar_tensor(operand, dtype=dtype)  # type: ignore[no-any-return]
         exact = {float: torch.float64, complex: torch.complex128}.get(type(operand))
         operand = torch.tensor(operand, dtype=exact)  # then cast, so that 300 wraps for uint8 as in PyTorch
-    return operand.to(dtype)  # type: ignore[no-any-return]
+    return operand.to(dtype)
 
 
 def promote(*operands: Tensor | Scalar, kind: Promotion = Promotion.DEFAULT) -> torch.dtype:

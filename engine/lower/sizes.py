@@ -16,7 +16,8 @@ from engine.lower.builder import Builder
 from engine.torch_private import expression
 
 INT64, DOUBLE = ir.DataType.INT64, ir.DataType.DOUBLE
-Size = int | torch.SymInt
+Size = int
+"""Or a `torch.SymInt`, which PyTorch's own annotations treat as an int too."""
 
 _FOLDED = {"Add": "Add", "Mul": "Mul", "Max": "Max", "Min": "Min", "And": "And", "Or": "Or"}
 _COMPARISONS = {

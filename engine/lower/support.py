@@ -46,7 +46,8 @@ def page() -> str:
     parts = [
         "# Operators",
         "Generated from the rule tables by `make generated`; `GET /ops` gives the same list. Each name is in `aten::`.",
-        "An operator under a family has a rule of ours. The last section holds those that PyTorch rewrites into others:\n"
+        "An operator under a family has a rule of ours. The last section holds those "
+        "that PyTorch rewrites into others:\n"
         "they convert when their parts do. [converting.md](converting.md#operators) lists the exceptions.",
     ]
     for title in sorted(sections, key=lambda title: (title.startswith("Through"), title)):

@@ -98,8 +98,11 @@ class Translation(Replay):
             self.unsupported.append((origin, _reason(error)))
             return self._skip(node, scope)
         finally:
-            for symbol in self.tracer.shape_env.replacements.keys() - self.fixed_at.keys():
-                self.fixed_at[symbol] = origin
+            self._note_fixed(origin)
+
+    def _note_fixed(self, origin: Origin) -> None:
+        for symbol in self.tracer.shape_env.replacements.keys() - self.fixed_at.keys():
+            self.fixed_at[symbol] = origin
 
     def _skip(self, node: Node, scope: Scope) -> Sequence[Any]:
         for block in node.blocks:
@@ -160,7 +163,9 @@ class Translation(Replay):
     def loop(self, node: Node, limit: Any, going: Any, carried: list[Any], scope: Scope) -> Sequence[Any]:
         if hint(limit) is None:
             raise UnsupportedError("a loop whose length depends on tensor data")
-        for index in range(int(limit)):  # `int` fixes a free axis, which is then reported
+        count = int(limit)  # this fixes a free axis, which is then reported
+        self._note_fixed(self.origin(node))
+        for index in range(count):
             if going is UNKNOWN or hint(going) is None:
                 raise UnsupportedError("a loop whose end depends on tensor data")
             if not going:

@@ -50,26 +50,23 @@ class Pool:
             self._keeper.cancel()
         await self._end_process()
 
-    async def run(
+    def submit(
         self, model: Path, inputs: Mapping[str, Datum], outputs: Sequence[str] | None = None
-    ) -> tuple[dict[str, Datum], str]:
-        """The outputs, and the device that computed them."""
+    ) -> asyncio.Future[Message]:
+        """`read_answer` opens what this gives."""
         if self._channel is None:
             raise _crashed()
         self._ticket = ticket = self._ticket % 0xFFFFFFFF + 1
         self._channel.send(Message(wire.RUN, ticket, os.fsencode(model), pack(inputs, outputs)))
-        return unpack((await self._answer(ticket)).payload)
+        return self._answer(ticket)
 
     def forget(self, model: Path) -> None:
         if self._channel:
             self._channel.send(Message(wire.FORGET, 0, os.fsencode(model)))
 
-    async def _answer(self, ticket: int) -> Message:
+    def _answer(self, ticket: int) -> asyncio.Future[Message]:
         self._waiting[ticket] = future = asyncio.get_running_loop().create_future()
-        answer: Message = await future
-        if answer.kind == wire.FAILED:
-            raise answer.error()
-        return answer
+        return future
 
     async def _launch(self) -> None:
         ours, theirs = socket.socketpair()
@@ -77,7 +74,7 @@ class Pool:
         self._process = spawn("engine.pool.service", [theirs], orjson.dumps(asdict(self._config)).decode())
         self._channel = await Channel(self._received, self._closed).open(ours)
         try:
-            await self._answer(0)
+            (await self._answer(0)).raise_if_failed()
         except BaseException:
             await self._end_process()
             raise
@@ -115,6 +112,12 @@ class Pool:
         for ticket in list(self._waiting):
             self._received(wire.failed(ticket, _crashed()))
         self._lost.set()
+
+
+def read_answer(answer: Message) -> tuple[dict[str, Datum], str]:
+    """The outputs, and the device that computed them."""
+    answer.raise_if_failed()
+    return unpack(answer.payload)
 
 
 def _crashed() -> GraphferryError:

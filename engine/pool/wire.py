@@ -32,6 +32,10 @@ class Message(NamedTuple):
     def error(self) -> GraphferryError:
         return GraphferryError.from_json(orjson.loads(self.payload))
 
+    def raise_if_failed(self) -> None:
+        if self.kind == FAILED:
+            raise self.error()
+
 
 def failed(ticket: int, error: GraphferryError) -> Message:
     return Message(FAILED, ticket, b"", orjson.dumps(error.to_json()))

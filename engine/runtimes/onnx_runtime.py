@@ -94,7 +94,10 @@ def prove(device: str) -> None:
         if device != "cpu" and _CUDA not in ort.get_available_providers():
             reason = "this build of ONNX Runtime has no CUDA provider; install onnxruntime-gpu"
         elif (session := Session(_SMALLEST_MODEL, device, 1)).device != device:
-            reason = f"ONNX Runtime cannot start its CUDA provider, which needs CUDA 13 and cuDNN 9. {_load_cuda_libraries()}"
+            reason = (
+                "ONNX Runtime cannot start its CUDA provider, which needs CUDA 13 and cuDNN 9. "
+                f"{_load_cuda_libraries()}"
+            )
         else:
             session.run({"x": np.ones((), np.float32)})
             return

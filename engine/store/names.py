@@ -28,7 +28,8 @@ class Names:
     def __init__(self, path: Path) -> None:
         self._database = sqlite3.connect(path, isolation_level=None)
         self._database.execute(
-            "CREATE TABLE IF NOT EXISTS versions (name TEXT NOT NULL, version INTEGER NOT NULL, id TEXT, PRIMARY KEY (name, version))"
+            "CREATE TABLE IF NOT EXISTS versions (name TEXT NOT NULL, version INTEGER NOT NULL, "
+            "id TEXT, PRIMARY KEY (name, version))"
         )
         self._database.execute("CREATE INDEX IF NOT EXISTS by_id ON versions (id)")
 
@@ -52,7 +53,8 @@ class Names:
     def add(self, name: str, model_id: str) -> None:
         if list(self.versions(name).values())[-1:] != [model_id]:
             self._database.execute(
-                "INSERT INTO versions SELECT :name, coalesce(max(version), 0) + 1, :id FROM versions WHERE name = :name",
+                "INSERT INTO versions SELECT :name, coalesce(max(version), 0) + 1, :id "
+                "FROM versions WHERE name = :name",
                 {"name": name, "id": model_id},
             )
 

@@ -46,7 +46,8 @@ def difference(
     got: Tensor, expected: Tensor, *, narrowed: bool = False, slack: Tensor | float = 0.0
 ) -> Difference | None:
     if (got.dtype, got.shape) != (expected.dtype, expected.shape):
-        return Difference(*(f"{dtype_name(tensor.dtype)} {show_shape(tensor.shape)}" for tensor in (expected, got)))
+        theirs, ours = (f"{dtype_name(tensor.dtype)} {show_shape(tensor.shape)}" for tensor in (expected, got))
+        return Difference(theirs, ours)
     wrong = differing(got, expected, narrowed=narrowed, slack=slack).flatten()
     if not wrong.any():
         return None

@@ -122,7 +122,7 @@ def _failed_factorisation(_: dict[str, Any], ours: Sequence[Tensor], theirs: Seq
 
 
 def _unsorted(args: dict[str, Any], *_: Any) -> bool:
-    edges = args.get("sorted_sequence", args.get("boundaries"))
+    edges = args["boundaries" if "boundaries" in args else "sorted_sequence"]
     edges = edges if args.get("sorter") is None else edges.gather(-1, args["sorter"])
     return not (edges[..., 1:] >= edges[..., :-1]).all() or bool(edges.isnan().any())
 

@@ -104,8 +104,8 @@ def _sized(trace: Trace, choices: Iterator[dict[FreeAxis, int]]) -> Iterator[lis
 
 
 def _all_changed(trace: Trace) -> Iterator[dict[FreeAxis, int]]:
-    for step in (lambda n: n + 3, lambda n: n + 32, lambda n: n * 2):
-        if allows(trace, sizes := {axis: step(axis.size) for axis in free_axes(trace)}):
+    for factor, more in ((1, 3), (1, 32), (2, 0)):
+        if allows(trace, sizes := {axis: axis.size * factor + more for axis in free_axes(trace)}):
             yield sizes
 
 

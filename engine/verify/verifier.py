@@ -83,7 +83,8 @@ class Verifier:
         warnings = []
         if self._nan_dropped:
             detail = (
-                f"Where NaN or an infinity reaches {self._nan_dropped}, ONNX Runtime and PyTorch spread it differently. "
+                f"Where NaN or an infinity reaches {self._nan_dropped}, ONNX Runtime and "
+                "PyTorch spread it differently. "
                 "Finite inputs agree."
             )
             warnings.append({"code": "nan_differs", "detail": detail})

@@ -151,7 +151,7 @@ def gemm(b: Builder, left: Value, right: Value, bias: Value | None = None, **how
 @_expands("Conv")
 def conv(b: Builder, x: Value, weight: Value, bias: Value | None = None, **how: Any) -> Value | None:
     """One shifted slice of the input for each kernel position, then a matrix product for each group."""
-    kernel = how.get("kernel_shape") or (weight.shape and list(weight.shape)[2:])
+    kernel: Any = how.get("kernel_shape") or (weight.shape and list(weight.shape)[2:])
     if not kernel or not all(isinstance(n, int) for n in kernel) or how.get("auto_pad", "NOTSET").startswith("SAME"):
         return None
     if b.opset < 15:

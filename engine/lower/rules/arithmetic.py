@@ -35,7 +35,7 @@ def add(a: Tensor, b: Tensor, alpha: Scalar) -> Value | Tensor:
     if a.dtype == torch.bool:
         return a | b if alpha else a
     if not known(alpha == 1):
-        return a.float() + b.float() * alpha if a.dtype in HALVES else a + b * alpha
+        return torch.add(a.float(), b.float() * alpha) if a.dtype in HALVES else torch.add(a, b * alpha)
     return op.Add(a, b)
 
 
@@ -170,7 +170,7 @@ def copysign(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _rounded(op_type: str, x: Tensor) -> Value | Tensor:
-    return getattr(op, op_type)(x) if x.is_floating_point() else x  # type: ignore[no-any-return]
+    return getattr(op, op_type)(x) if x.is_floating_point() else x
 
 
 for _name in ("Floor", "Ceil", "Round"):

@@ -21,8 +21,8 @@ def _power_series(order: int, x: Tensor, sign: int, terms: int, *, second_kind: 
     """`sign` is 1 for the modified functions and -1 for the others."""
 
     def coefficient(k: int) -> float:
-        digammas = sum(1 / n for n in (*range(1, k + 1), *range(1, k + order + 1))) - 2 * np.euler_gamma
-        return sign**k * (digammas if second_kind else 1) / (math.factorial(k) * math.factorial(k + order))
+        digammas = sum(1 / n for n in (*range(1, k + 1), *range(1, k + order + 1))) - 2 * float(np.euler_gamma)
+        return math.pow(sign, k) * (digammas if second_kind else 1) / (math.factorial(k) * math.factorial(k + order))
 
     total = polynomial(x * x / 4, [coefficient(k) for k in range(terms)])
     return total * x / 2 if order else total

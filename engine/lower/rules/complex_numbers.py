@@ -136,25 +136,28 @@ def _separately(name: str, data: tuple[int, ...]) -> None:
         return join(real, imaginary) if isinstance(real, Tensor) else list(map(join, real, imaginary))
 
 
-for _name in (
-    "alias", "detach", "clone", "contiguous", "lift_fresh", "resolve_conj", "resolve_neg", "view", "_unsafe_view", "reshape",
-    "flatten.using_ints", "unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims", "permute", "t", "transpose.int", "expand",
-    "slice.Tensor", "narrow", "select.int", "split.Tensor", "split_with_sizes", "chunk", "unbind.int", "diagonal", "unfold",
-    "cat", "stack", "repeat", "flip", "roll", "tril", "triu", "diag_embed", "index.Tensor", "index_select", "gather",
-    "masked_select", "neg", "sum", "sum.dim_IntList", "mean", "mean.dim", "cumsum", "zeros_like", "empty_like", "new_zeros",
-    "new_empty", "zero", "reflection_pad1d", "reflection_pad2d", "replication_pad1d", "replication_pad2d", "_pad_circular",
-):  # fmt: skip
-    _separately(_name, (0,))
-for _name in ("add.Tensor", "add.Scalar", "sub.Tensor", "sub.Scalar", "rsub.Tensor", "rsub.Scalar", "copy", "slice_scatter", "select_scatter", "fill.Scalar", "fill.Tensor", "full_like"):  # fmt: skip
-    _separately(_name, (0, 1))
-for _name in ("constant_pad_nd", "masked_fill.Scalar", "index_put"):
-    _separately(_name, (0, 2))
-for _name in ("scatter.src", "scatter_add", "index_add", "index_copy"):
-    _separately(_name, (0, 3))
-for _name in ("zeros", "empty.memory_format"):
-    _separately(_name, ())
-_separately("where.self", (1, 2))
-_separately("full", (1,))
+_LINEAR_IN = {
+    (): "zeros empty.memory_format",
+    (0,): """
+        alias detach clone contiguous lift_fresh resolve_conj resolve_neg view _unsafe_view reshape flatten.using_ints
+        unsqueeze squeeze squeeze.dim squeeze.dims permute t transpose.int expand slice.Tensor narrow select.int
+        split.Tensor split_with_sizes chunk unbind.int diagonal unfold cat stack repeat flip roll tril triu diag_embed
+        index.Tensor index_select gather masked_select neg sum sum.dim_IntList mean mean.dim cumsum zeros_like
+        empty_like new_zeros new_empty zero reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d
+        _pad_circular
+    """,
+    (1,): "full",
+    (0, 1): """
+        add.Tensor add.Scalar sub.Tensor sub.Scalar rsub.Tensor rsub.Scalar copy slice_scatter select_scatter
+        fill.Scalar fill.Tensor full_like
+    """,
+    (0, 2): "constant_pad_nd masked_fill.Scalar index_put",
+    (0, 3): "scatter.src scatter_add index_add index_copy",
+    (1, 2): "where.self",
+}
+for _data, _names in _LINEAR_IN.items():
+    for _name in _names.split():
+        _separately(_name, _data)
 
 
 def _is_complex(z: Tensor | Scalar) -> bool:

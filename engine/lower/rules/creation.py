@@ -114,7 +114,7 @@ def arange(start: Scalar, end: Scalar, step: Scalar, dtype: torch.dtype | None, 
     dtype = dtype or promote(start, end, step)
     if promote(start, end, step) != torch.int64:
         steps = torch.arange(math.ceil((end - start) / step), dtype=torch.float64)
-        return (steps * step + start).to(dtype)
+        return torch.add(steps * step, start).to(dtype)
     count = (end - start + step - 1) // step if step > 0 else (start - end - step - 1) // -step
     return wrap(op.Range(start, end, step), [count if known(count >= 0) else torch.sym_max(0, count)]).to(dtype)
 

@@ -124,10 +124,7 @@ def index(x: Tensor, indices: list[Tensor | None]) -> Tensor:
 
 @rule("one_hot")
 def one_hot(index: Tensor, classes: Size) -> Tensor:
-    if known(classes == -1):
-        positions = wrap(op.Range(0, index.max() + 1, 1), [new_size()])
-    else:
-        positions = torch.arange(classes)
+    positions = wrap(op.Range(0, index.max() + 1, 1), [new_size()]) if known(classes == -1) else torch.arange(classes)
     return (checked_index(index, positions.shape[0]).unsqueeze(-1) == positions).long()
 
 

@@ -46,4 +46,4 @@ def fold(x: Tensor, size: list[Size], *windows: list[Size]) -> Tensor:
         values,
         "add",
     )
-    return take_range(image, -1, 0, math.prod(size)).unflatten(-1, size)
+    return take_range(image, -1, 0, math.prod(size)).reshape(*image.shape[:-1], *size)

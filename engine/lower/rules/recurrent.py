@@ -60,11 +60,19 @@ def _native_layer(
 
     size, count = static(state[0].shape[2]), len(directions)
     steps, *last = op.many(
-        cell.op_type, 1 + len(state), x, stacked(0), stacked(1), torch.cat([stacked(2), stacked(3)], 1) if biased else None,
-        None if lengths is None else lengths.int(), *state, hidden_size=size,
-        direction="bidirectional" if count == 2 else "forward", activations=cell.activation and [cell.activation] * count,
+        cell.op_type,
+        1 + len(state),
+        x,
+        stacked(0),
+        stacked(1),
+        torch.cat([stacked(2), stacked(3)], 1) if biased else None,
+        None if lengths is None else lengths.int(),
+        *state,
+        hidden_size=size,
+        direction="bidirectional" if count == 2 else "forward",
+        activations=cell.activation and [cell.activation] * count,
         linear_before_reset=1 if cell.op_type == "GRU" else None,
-    )  # fmt: skip
+    )
     return wrap(steps, [x.shape[0], count, x.shape[1], size]).transpose(1, 2).flatten(2), list(map(like, last, state))
 
 

@@ -106,10 +106,10 @@ def unique_without_counts(x: Tensor, is_sorted: bool, with_inverse: bool) -> tup
 @rule("unique_dim")
 def unique_along(x: Tensor, dim: int, *_: Any) -> tuple[Tensor, ...]:
     check(~x.isnan(), "the order of slices that hold NaN is undefined")
-    values, _, inverse, counts = op.many("Unique", 4, x, axis=dim)
+    values, _firsts, places, counts = op.many("Unique", 4, x, axis=dim)
     shape = list(x.shape)
     shape[dim] = new_size()
-    return wrap(values, shape), wrap(inverse, [x.shape[dim]]), wrap(counts, [shape[dim]])
+    return wrap(values, shape), wrap(places, [x.shape[dim]]), wrap(counts, [shape[dim]])
 
 
 @rule("unique_consecutive")

@@ -291,10 +291,10 @@ def as_strided(x: Tensor, shape: list[Size], strides: list[Size], offset: Size |
     if len(current().calls) == 1:  # the model's own call counts in real memory; a decomposition sees `x` as contiguous
         binding = binding_of(x)
         layout = binding.root.example_layout()
-        memory = binding.root.tensor.permute(sorted(range(layout.ndim), key=lambda axis: -layout.stride(axis)))
+        memory = binding.root.tensor.permute(sorted(range(layout.ndim), key=lambda axis: -layout.stride()[axis]))
         if offset is None and binding.view:
             static(math.prod(memory.shape))
-            offset = binding.example_layout().storage_offset()
+            offset = int(binding.example_layout().storage_offset())
     positions = as_tensor(offset or 0, torch.int64)
     for size, stride in zip(shape, strides, strict=True):
         positions = positions.unsqueeze(-1) + torch.arange(size) * stride

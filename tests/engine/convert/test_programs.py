@@ -108,3 +108,16 @@ def test_a_traced_number_promotes_as_a_number():
 )
 def test_what_cannot_be_an_input_or_a_result_is_named(file, words):
     assert words in refused(file(), [X]).detail
+
+
+def test_a_branch_on_a_size_never_serves_the_side_that_was_not_converted():
+    local = Local(from_source("if x.size(0) > 2:\n    return x / 2\nreturn x - 1"), [X]).matches(torch.randn(7, 2))
+    assert local.model["constraints"] == ["batch > 2"]
+    with pytest.raises(GraphferryError, match="only one side of prim::If"):
+        local(X[:2])
+
+
+def test_branches_and_loops_on_data_are_refused_together_with_what_they_hold():
+    body = "while bool(x.max() > 1):\n    x = x / 2\nif bool(x.sum() > 0):\n    x = torch.special.airy_ai(x)\nreturn x"
+    listed = [entry["op"] for entry in refused(from_source(body), [X]).extra["unsupported"]]
+    assert listed == ["prim::Loop", "prim::If", "aten::special_airy_ai"]

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from engine.errors import GraphferryError
-from engine.pool.client import Pool
+from engine.pool.client import Pool, read_answer
 from engine.pool.config import PoolConfig
 from engine.runtimes.onnx_runtime import Session, prove
 
@@ -35,11 +35,11 @@ def test_a_reply_names_the_device_that_really_ran_it(device, tmp_path):
         pool = Pool(PoolConfig(device, workers=1))
         await pool.start()
         try:
-            return await pool.run(tmp_path / "model", {"x": np.array([[-4, -4], [1, 2]], np.float32)})
+            return await pool.submit(tmp_path / "model", {"x": np.array([[-4, -4], [1, 2]], np.float32)})
         finally:
             await pool.stop()
 
-    outputs, ran_on = asyncio.run(run())
+    outputs, ran_on = read_answer(asyncio.run(run()))
     assert outputs["y"].tolist() == [[-2, -1], [1, 2]]
     assert ran_on == (device if device != "auto" else "cpu" if why_no_gpu() else "cuda:0")
 
