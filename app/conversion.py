@@ -18,7 +18,8 @@ from engine.tensors.json_in import parse_json
 CONVERT_FIELDS = ("model", "example", "signature", "name", "opset", "runtime")
 
 
-async def convert_form(catalogue: Catalogue, form: Form, staged: ModelFolder) -> StoredModel:
+async def convert_form(catalogue: Catalogue, form: Form, staged: ModelFolder, inputs: Any = None) -> StoredModel:
+    """`inputs` are those of a one-step inference, already parsed."""
     if form.model_sha256 is None:
         got = f"the text {excerpt(text)}" if (text := form.text("model")) else "none"
         raise bad_request(f"Expected a file in the field 'model', but got {got}. With curl, use -F model=@model.pt.")
@@ -26,10 +27,22 @@ async def convert_form(catalogue: Catalogue, form: Form, staged: ModelFolder) ->
     options = _options(form)
     if name:
         check_name(name)
-    if not form.example_sha256s and (inputs := form.fields.get("inputs")):
-        staged.example(0).write_bytes(inputs)
-        form.example_sha256s.append(hashlib.sha256(inputs).hexdigest())
+    if not form.example_sha256s and "inputs" in form.fields:
+        # They serve as the example, but only their names and ranks go into the id: other values reuse the model.
+        staged.example(0).write_bytes(form.fields["inputs"])
+        form.example_sha256s.append(hashlib.sha256(ascii(_ranks(inputs)).encode()).hexdigest())
     return await catalogue.add(staged.write_request(form.model_sha256, form.example_sha256s, options), staged, name)
+
+
+def _ranks(value: Any, depth: int = 0) -> Any:
+    if isinstance(value, dict):
+        if "data" in value and isinstance(value.get("shape"), list):
+            return len(value["shape"])
+        return [(key, _ranks(value[key], depth + 1)) for key in sorted(value)] if depth < 2 else None
+    rank = 0
+    while isinstance(value, list):
+        rank, value = rank + 1, value[0] if value else None
+    return getattr(value, "ndim", rank)
 
 
 def _options(form: Form) -> Options:

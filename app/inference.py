@@ -40,8 +40,8 @@ def encode_reply(model_id: str, answer: Message) -> bytes:
 def _wanted(model: StoredModel, outputs: Any) -> list[str]:
     names = [port.name for port in model.outputs]
     outputs = [outputs] if isinstance(outputs, str) else outputs
-    if not isinstance(outputs, list):
-        raise bad_request(f"'outputs' must be a list of output names, not {excerpt(outputs)}.")
+    if not isinstance(outputs, list) or not outputs:
+        raise bad_request(f"'outputs' must name one or more outputs in a list, not {excerpt(outputs)}.")
     if unknown := [name for name in outputs if name not in names]:
         raise invalid_input(
             f"There is no output named {excerpt(unknown[0])}. The model gives {', '.join(map(repr, names))}."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Annotated, Any
 
 import orjson
@@ -52,14 +53,15 @@ async def convert(request: Request) -> Response:
 )  # fmt: skip
 async def infer_form(request: Request) -> Response:
     """Runs a stored model. As multipart, it also takes a model file, which it converts and stores first."""
-    catalogue = _catalogue(request)
+    catalogue, settings = _catalogue(request), request.app.state.settings
     async with catalogue.staging() as staged:
-        form = await read_form(request, staged, (*CONVERT_FIELDS, "inputs", "outputs"), request.app.state.settings)
+        form = await read_form(request, staged, (*CONVERT_FIELDS, "inputs", "outputs"), settings)
         if "inputs" not in form.fields:
             raise bad_request("Expected the field 'inputs', as JSON text or an .npz or .npy file, but got none.")
+        read = partial(read_arguments, form.fields["inputs"], what="'inputs'", limit_mb=settings.max_body_mb)
         reference = form.text("model")
-        model = catalogue.store.find(reference) if reference else await convert_form(catalogue, form, staged)
-    inputs = read_arguments(form.fields["inputs"], [port.name for port in model.inputs], "'inputs'")
+        model = catalogue.store.find(reference) if reference else await convert_form(catalogue, form, staged, read([]))
+    inputs = read([port.name for port in model.inputs])
     outputs = form.text("outputs")
     wanted = parse_json(outputs, "'outputs'") if outputs and outputs[0] == "[" else outputs
     return _json(encode_reply(model.id, await start(catalogue, model, inputs, wanted)))

@@ -119,6 +119,7 @@ _CONVERT_FIELDS = {
     "example": {
         "type": "array",
         "items": _FILE,
+        "default": [],
         "description": "Real arguments: .npz, .npy, or JSON like /infer's `inputs`.",
     },
     "signature": {

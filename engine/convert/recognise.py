@@ -36,7 +36,7 @@ def recognise(path: Path) -> str:
     for magic, what in _OTHER_FILES:
         if head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(magic):
             raise _not_a_model(what)
-    if head[0] not in _FIRST_ONNX_FIELDS:
+    if head[0] not in _FIRST_ONNX_FIELDS or head.decode(errors="replace").strip().isprintable():
         raise _not_a_model(f"no model that is known here: it starts with {head[:12]!r}. {_EXPECTED}")
     return "onnx"
 

@@ -68,7 +68,9 @@ class Trace:
         self.symbols = {axis: expression(size) for axis, size in self._sizes.items()}
         self._replay = Translation(interface.script, tracer, state)
         self._replay.steps = [] if taps else None
-        self.fixed_at = self._replay.fixed_at
+        self.fixed_at, self.matched = self._replay.fixed_at, tracer.checks.matched
+        self.fixed_by_model: set[FreeAxis] = set()
+        """Filled in by `trace_freely`. PyTorch is not asked about these: some kernels would read out of bounds."""
         free = {place: size for axis, size in self._sizes.items() for place in axis.places}
         with tracer.tracing():
             tensors = []

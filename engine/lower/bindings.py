@@ -27,6 +27,8 @@ class Content:
     """For a 0-d tensor that holds a size: traced files do their size arithmetic on these."""
     parts: tuple[Tensor, Tensor] | None = None
     """The real and imaginary parts of a complex tensor."""
+    present: Tensor | None = None
+    """For a nested tensor, which is held padded: which positions of its first two axes are real."""
     name: str | None = None
 
 

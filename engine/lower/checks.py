@@ -28,6 +28,8 @@ class Checks:
         self._sizes = sizes
         self._shape_env = shape_env
         self._required: dict[Any, str] = {}
+        self.matched: set[Any] = set()
+        """The symbols that an operator itself needs to equal something, such as a layer's width."""
         self.passed: list[ir.Value] = []
         """A zero from each check so far. The outputs are made to depend on these."""
 
@@ -60,6 +62,7 @@ class Checks:
         if hint(condition) is None:
             self.assert_value(self._sizes.scalar(condition), reason)
         elif isinstance(expression(condition), sympy.Eq):
+            self.matched |= expression(condition).free_symbols
             assume(condition)
         else:
             self._required.setdefault(expression(condition), reason)

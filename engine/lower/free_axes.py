@@ -19,9 +19,12 @@ _USUAL_NAMES = {(4, 2): "height", (4, 3): "width"}
 
 def trace_freely(interface: Interface, axes: Sequence[FreeAxis], target: Target) -> Trace:
     """A trace in which every remaining axis can really vary, and that every example fits."""
+    by_model: set[FreeAxis] = set()
     while True:
         trace = Trace(interface, axes, target)
         fixed = [axis for axis in axes if trace.size_of(axis).is_Integer]
+        by_model |= {axis for axis in fixed if trace.symbols[axis] in trace.matched}
+        trace.fixed_by_model = by_model
         fixed_late = [axis for axis in axes if axis not in fixed and not _can_vary(trace, axis)] or _misfits(trace)
         for axis in (*fixed, *fixed_late):
             if axis.asked:
@@ -29,7 +32,7 @@ def trace_freely(interface: Interface, axes: Sequence[FreeAxis], target: Target)
         if not fixed_late and (merged := _merge_twins(trace)):
             axes = merged
             continue
-        grown = any(axis.size != _example_size(interface, axis) for axis in fixed)
+        grown = any(axis.size != example_size(interface, axis) for axis in fixed)
         if not fixed_late and not grown and not any(map(trace.reads, fixed)):
             return trace
         axes = [axis for axis in axes if axis not in (*fixed, *fixed_late)]
@@ -68,7 +71,7 @@ def free_axes(trace: Trace) -> list[FreeAxis]:
     return [axis for axis in trace.axes if not trace.size_of(axis).is_Integer]
 
 
-def _example_size(interface: Interface, axis: FreeAxis, example: int = 0) -> int:
+def example_size(interface: Interface, axis: FreeAxis, example: int = 0) -> int:
     position, index = axis.places[0]
     return interface.examples[example][position].shape[index]
 
@@ -118,13 +121,13 @@ def _can_vary(trace: Trace, axis: FreeAxis) -> bool:
 
 def _misfits(trace: Trace) -> list[FreeAxis]:
     """Axes that were traced larger than the first example, in a way that the example no longer fits."""
-    sizes = {axis: _example_size(trace.interface, axis) for axis in trace.axes}
+    sizes = {axis: example_size(trace.interface, axis) for axis in trace.axes}
     symbols = {symbol for condition in _violated(trace, sizes) for symbol in condition.free_symbols}
     return [axis for axis in trace.axes if sizes[axis] != axis.size and trace.symbols[axis] in symbols]
 
 
 def _why_fixed(trace: Trace, axis: FreeAxis) -> str:
-    if not pytorch_varies(trace.interface, axis):
+    if axis in trace.fixed_by_model or not pytorch_varies(trace.interface, axis):
         return "the model itself takes no other size there (tracing may have recorded it as a constant)"
     reasons = [
         reason for term, reason in trace.conditions.items() if reason and trace.symbols[axis] in term.free_symbols
@@ -136,7 +139,7 @@ def _why_fixed(trace: Trace, axis: FreeAxis) -> str:
 def pytorch_varies(interface: Interface, axis: FreeAxis) -> bool:
     """Whether PyTorch takes twice this axis's size, alone or along with the axes of the same size."""
     example = interface.examples[0]
-    size = _example_size(interface, axis)
+    size = example_size(interface, axis)
     alike = [(i, j) for i, tensor in enumerate(example) for j, n in enumerate(tensor.shape) if n == size]
     trials = {axis.places, tuple(place for place in alike if place[1] == axis.places[0][1]), tuple(alike)}
     return any(interface.failure(resize(example, dict.fromkeys(places, max(2 * size, 2)))) is None for places in trials)
@@ -151,7 +154,7 @@ def not_dynamic(interface: Interface, axis: FreeAxis, reason: str) -> Graphferry
     return GraphferryError(
         Code.SHAPE_NOT_DYNAMIC,
         f"The signature frees {describe(interface, axis.places[0])}{name}, but it must be "
-        f"{_example_size(interface, axis)}: {reason}. Give that axis as a number, or change the model.",
+        f"{example_size(interface, axis)}: {reason}. Give that axis as a number, or change the model.",
     )
 
 
@@ -160,7 +163,7 @@ def fixed_axis_warnings(trace: Trace, wanted: Sequence[FreeAxis]) -> list[dict[s
     interface = trace.interface
     free = sizes_of(free_axes(trace))
     first = (0, 0)
-    lost = [axis for axis in wanted if axis.places[0] not in free]
+    lost = [axis for axis in wanted if axis.places[0] not in free and axis not in trace.fixed_by_model]
     reasons = {axis.places[0]: "the conversion needs to know it" for axis in lost if pytorch_varies(interface, axis)}
     if (
         interface.inputs

@@ -86,8 +86,10 @@ class LocalWorker:
                 socket.send_fds(self._descriptors, [b"."], [file.fileno()])
         except FileNotFoundError:
             raise GraphferryError(Code.MODEL_NOT_FOUND, "The model was deleted while this request waited.") from None
-        except ConnectionError:
-            return  # the worker has just died, and the request is queued again once that is noticed
+        except OSError as error:
+            if isinstance(error, ConnectionError) or self._closed.is_set():
+                return  # the worker has just died, and the request is queued again once that is noticed
+            raise GraphferryError(Code.INTERNAL_ERROR, f"The model cannot be read: {error.strerror}.") from None
         while self._loaded and (
             len(self._loaded) >= _MOST_SESSIONS or sum(self._loaded.values()) + size > self._cache_bytes
         ):

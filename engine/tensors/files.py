@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import io
-import zipfile
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,10 +13,8 @@ from engine.tensors.dtypes import Array
 from engine.tensors.json_in import parse_json
 from engine.tensors.ports import invalid_input
 
-MAX_EXPANDED_BYTES = 2 << 30
 
-
-def read_arguments(content: bytes, names: Sequence[str], what: str) -> Any:
+def read_arguments(content: bytes, names: Sequence[str], what: str, limit_mb: int = 2048) -> Any:
     """What `/infer` takes as `inputs`, with arrays in place of lists where the file held arrays."""
     if not content.startswith((b"\x93NUMPY", b"PK")):
         parsed = parse_json(content, f"{what} is not .npz or .npy, so it")
@@ -28,10 +24,12 @@ def read_arguments(content: bytes, names: Sequence[str], what: str) -> Any:
         loaded = np.load(io.BytesIO(content), allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return _native(loaded)
-        if sum(entry.file_size for entry in loaded.zip.infolist()) > MAX_EXPANDED_BYTES:
-            raise GraphferryError(Code.TOO_LARGE, f"{what} expands to more than 2 GiB. Send smaller tensors.")
+        if sum(entry.file_size for entry in loaded.zip.infolist()) > limit_mb << 20:
+            raise GraphferryError(Code.TOO_LARGE, f"{what} expands to more than {limit_mb} MiB. Send smaller tensors.")
         arrays = {key: _native(loaded[key]) for key in loaded.files}
-    except (ValueError, OSError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+    except GraphferryError:
+        raise
+    except Exception as error:  # NumPy's header parser and zipfile raise many kinds
         raise invalid_input(
             f"{what} cannot be read as NumPy arrays: {summarise(error)}. Write it with np.savez(file, x=array)."
         ) from None

@@ -50,7 +50,9 @@ def by_name(ports: Sequence[Port], inputs: Any) -> dict[str, Any]:
     """The `inputs` of a request as an object by name; a model's only input may come bare."""
     needed = [port for port in ports if not port.optional] or ports
     if isinstance(inputs, dict):
-        is_tensor = "data" in inputs and inputs.keys() <= _TENSOR_KEYS - {port.name for port in ports}
+        is_tensor = (
+            "data" in inputs and inputs.keys() <= _TENSOR_KEYS and not inputs.keys() <= {port.name for port in ports}
+        )
         if not (is_tensor and len(needed) == 1):
             check_names(ports, inputs)
             return inputs
@@ -127,9 +129,11 @@ def _unwrap(name: str, tensor: dict[str, Any], dtype: str | None) -> tuple[str |
         dtype = declared
     shape = tensor.get("shape")
     if shape is not None and not (
-        isinstance(shape, list) and len(shape) <= MAX_RANK and all(type(n) is int and n >= 0 for n in shape)
+        isinstance(shape, list) and len(shape) <= MAX_RANK and all(type(n) is int and 0 <= n < 2**62 for n in shape)
     ):
-        raise invalid_input(f"The shape of input {name!r} must be a list of sizes such as [1, 4], not {shape!s:.60}.")
+        raise invalid_input(
+            f"The shape of input {name!r} must be a list of sizes such as [1, 4], not {excerpt(shape) if not isinstance(shape, list) else ', '.join(map(excerpt, shape[:8]))}."
+        )
     return dtype, shape, tensor["data"]
 
 
@@ -169,13 +173,20 @@ def _to_array(name: str, flat: list[Any], dtype: str | None) -> Array:
     if not types <= allowed:
         raise _changed(name, dtype, next(item for item in flat if type(item) not in allowed))
     if dtype == "string":
-        return np.array(flat, dtype=object)
+        return _strings(name, flat)
     if is_integer(dtype):
         return _to_integers(name, flat, dtype, float in types)
     try:
         return convert(name, np.array(flat, dtype=np.float64), dtype)
     except OverflowError:
         raise _changed(name, dtype, max((item for item in flat if type(item) is int), key=abs)) from None
+
+
+def _strings(name: str, items: list[Any]) -> Array:
+    try:
+        return np.array([(item if isinstance(item, bytes) else item.encode()).decode() for item in items], dtype=object)
+    except UnicodeError as error:
+        raise invalid_input(f"Input {name!r} expects UTF-8 text but got {excerpt(error.object)}.") from None
 
 
 def _to_integers(name: str, flat: list[Any], dtype: str, has_floats: bool) -> Array:
@@ -197,7 +208,7 @@ def convert(name: str, array: Array, dtype: str) -> Array:
         return array
     source = name_of(array.dtype)
     if source == dtype == "string":
-        return array.astype(str).astype(object)
+        return _strings(name, array.ravel().tolist()).reshape(array.shape)
     if "string" in (source, dtype) or source not in DTYPES or array.dtype.kind == "c":
         raise invalid_input(f"Input {name!r} expects dtype {dtype} but got {source}.")
     with np.errstate(all="ignore"):
@@ -206,7 +217,7 @@ def convert(name: str, array: Array, dtype: str) -> Array:
             finite = np.isfinite(result)
             if finite.all():
                 return result
-            changed = ~finite & np.isfinite(array)
+            changed = (~finite & np.isfinite(array)) | (np.isinf(array) & ~np.isinf(result))
         else:
             changed = (result.astype(array.dtype) != array) | ((result < 0) != (array < 0))
     if changed.any():

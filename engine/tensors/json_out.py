@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,8 @@ import orjson
 
 from engine.tensors.dtypes import Array, is_float, name_of
 from engine.tensors.ports import Datum
+
+_MOST_EMPTY_ROWS = 1 << 16
 
 
 def write_datum(value: Datum) -> Any:
@@ -30,6 +34,8 @@ def _write_entry(value: Datum) -> Any:
 
 def write_data(array: Array) -> bytes:
     """Nested lists, with non-finite values as the strings "NaN", "Infinity" and "-Infinity"."""
+    if array.size == 0 and math.prod(takewhile(bool, array.shape)) > _MOST_EMPTY_ROWS:
+        return b"[]"  # `shape` tells it all
     if array.dtype.kind in "OU" or array.size == 0:
         return orjson.dumps(array.tolist())
     if array.ndim == 0:

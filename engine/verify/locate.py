@@ -34,7 +34,7 @@ class DivergedError(Exception):
 
 
 def _tensors(structure: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(structure) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in tree_leaves(structure) if isinstance(leaf, Tensor) and not leaf.is_nested]
 
 
 def _real(tensor: Tensor) -> Tensor:

@@ -79,7 +79,7 @@ def test_swagger_ui_converts_and_infers_offline(service, mlp, tmp_path):
             block = page.locator(f".opblock[id$='-{operation}']")
             block.locator(".opblock-summary-control").click()
             if operation == "convert":
-                block.locator("input[type=file]").set_input_files(tmp_path / "mlp.pt")
+                block.locator("tr[data-property-name=model] input[type=file]").set_input_files(tmp_path / "mlp.pt")
                 expect(block.locator("tr[data-property-name=name] input[type=text]")).to_have_value("mlp")
                 block.locator("tr[data-property-name=name] input[type=text]").fill("from-swagger")
                 page.wait_for_timeout(600)  # Swagger UI takes typed text in after a pause

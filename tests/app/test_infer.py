@@ -9,7 +9,7 @@ from torch import nn
 
 from benchmarks.service import decode, npz, succeeded
 from engine.tensors.dtypes import DTYPES
-from tests.models import Mlp, from_source, mlp_file, one_node, onnx_file, scripted, traced
+from tests.models import Mlp, from_source, mlp_file, one_node, onnx_file, port, scripted, traced
 from tests.parity import assert_same, pytorch_results, refusal
 
 ROW = [[1, 2, 3, 4]]
@@ -162,3 +162,34 @@ def test_concurrent_callers_each_get_their_own_answer(service):
             arrays, threads.map(lambda array: service.outputs(model, [array]), arrays), strict=True
         ):
             np.testing.assert_array_equal(got, -sent)
+
+
+def test_one_step_requests_with_other_values_reuse_the_model(service):
+    file = one_node("Neg", "float32", ["once"])
+    replies = [
+        succeeded(service.client.post("/infer", files={"model": file}, data={"inputs": text}))
+        for text in ("[1]", "[2, 3.5]")
+    ]
+    assert replies[0]["model"] == replies[1]["model"]
+    assert replies[1]["outputs"]["y"]["data"] == [-2, -3.5]
+
+
+def test_awkward_requests_are_no_server_errors(service, mlp):
+    strings = succeeded(service.convert(one_node("Identity", "string", ["n"])))
+    reply = service.client.post("/infer", content=json.dumps({"model": strings["id"], "inputs": ["\ud800"]}))
+    assert "UTF-8" in refusal(reply, 422, "invalid_input")
+    refusal(post(service, "mlp", {"shape": [10**4000, 10**4000], "data": []}), 422, "invalid_input")
+    refusal(post(service, "mlp", ROW, outputs=[]), 400, "bad_request")
+    damaged = b"\x93NUMPY\x01\x00\x04\x00{'((" + bytes(9)
+    refusal(service.client.post("/infer", files={"inputs": damaged}, data={"model": "mlp"}), 422, "invalid_input")
+    matrices = succeeded(service.convert(one_node("Identity", "float32", ["n", "m"])))
+    assert len(post(service, matrices["id"], {"shape": [3 * 10**9, 0], "data": []}).content) < 200
+
+
+def test_an_input_named_data_can_come_bare(service):
+    file = onnx_file(
+        [helper.make_node("Neg", ["data"], ["y"])], [port("data", "int64", [1])], [port("y", "int64", None)]
+    )
+    model = succeeded(service.convert(file))
+    for inputs in ({"data": [1]}, {"shape": [1], "data": [1]}):
+        assert succeeded(post(service, model["id"], inputs))["outputs"]["y"]["data"] == [-1]

@@ -10,15 +10,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from engine.lower.bindings import Content, binding_of
 from engine.lower.kit import (
     HALVES,
     INF,
     Scalar,
+    Size,
+    UnsupportedError,
     as_tensor,
+    broadcast,
     is_filled,
     known,
     rule,
+    same_size,
 )
+from engine.lower.tracer import current
 
 
 @rule("scaled_dot_product_attention")
@@ -83,6 +89,9 @@ def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
         rest[15:],
     )
 
+    if (present := binding_of(x).content.present) is not None:
+        mask, mask_type = ~present, _KEY_PADDING
+
     def attend(x: Tensor) -> Tensor:
         weight, bias, out_weight, out_bias = projections
         return multi_head_attention(
@@ -96,4 +105,24 @@ def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     for block, (scale, shift) in ((attend, norms[:2]), (feed_forward, norms[2:])):
         normalise = partial(F.layer_norm, normalized_shape=[width], weight=scale, bias=shift, eps=eps)
         x = x + block(normalise(x)) if norm_first else normalise(x + block(x))
-    return x
+    return x if present is None else _nested(x, present)
+
+
+def _nested(x: Tensor, present: Tensor) -> Tensor:
+    padded = current().value(torch.where(present.unsqueeze(-1), x, 0))
+    return current().make(x.shape, x.dtype, Content(padded, present=present))
+
+
+@rule("_nested_tensor_from_mask", fold=False)
+def nest(x: Tensor, mask: Tensor, _check: bool) -> Tensor:
+    """A stock encoder makes this of a padding mask. It takes the padding to be at the end."""
+    _, length = broadcast(mask.shape, x.shape[:2])
+    return _nested(x, torch.arange(length) < mask.sum(1, keepdim=True))
+
+
+@rule("to_padded_tensor", fold=False)
+def unnest(x: Tensor, filler: float, shape: list[Size] | None) -> Tensor:
+    present = binding_of(x).content.present
+    if present is None or shape is None:
+        raise UnsupportedError("outside a stock transformer encoder")
+    return torch.where(present.unsqueeze(-1), x, filler).reshape(list(map(same_size, shape, x.shape)))

@@ -118,6 +118,6 @@ def test_a_branch_on_a_size_never_serves_the_side_that_was_not_converted():
 
 
 def test_branches_and_loops_on_data_are_refused_together_with_what_they_hold():
-    body = "while bool(x.max() > 1):\n    x = x / 2\nif bool(x.sum() > 0):\n    x = torch.special.airy_ai(x)\nreturn x"
+    body = "y = x\nwhile bool(y.max() > 1):\n    y = y / 2\nif bool(x.sum() > 0):\n    y = torch.special.airy_ai(y)\nreturn y"
     listed = [entry["op"] for entry in refused(from_source(body), [X]).extra["unsupported"]]
     assert listed == ["prim::Loop", "prim::If", "aten::special_airy_ai"]

@@ -103,3 +103,11 @@ class Upsample(nn.Module):
 
 def test_scripted_interpolation():
     Local(scripted(Upsample()), [torch.randn(1, 2, 4, 4)]).matches(torch.randn(2, 3, 5, 7))
+
+
+@pytest.mark.parametrize("features", [1, 3])
+def test_a_traced_lstm_fixes_only_its_features(features):
+    model = Apply(lambda rnn, x: rnn(x)[0], nn.LSTM(features, 4))
+    local = Local(traced(model, torch.randn(5, 1, features))).matches(torch.randn(2, 6, features))
+    assert shapes(local)[0][2] == features
+    assert "axis_fixed" not in warning_codes(local.model)

@@ -111,6 +111,13 @@ def test_fused_transformer_layers(norm_first):
     assert {"aten::_transformer_encoder_layer_fwd", "aten::_native_multi_head_attention"} <= sources
 
 
+def test_a_stock_encoder_with_a_padding_mask():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)
+    sets = [(x, torch.arange(x.size(1)) > torch.arange(x.size(0))[:, None]) for x in SEQUENCES]
+    local = converts(Apply(lambda model, x, padding: model(x, src_key_padding_mask=padding), encoder).eval(), *sets)
+    assert "aten::to_padded_tensor" in {node["source"]["op"] for node in local.model["graph"]["nodes"]}
+
+
 @pytest.mark.parametrize(
     ("expression", "mean", "deviation"),
     [
