@@ -12,7 +12,7 @@ install: .venv/.installed
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "graphferry needs Python 3.11 or later: try make PYTHON=python3.11")'
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	@# torch brings its own dependencies: NVIDIA's libraries with PyPI's build, and none with a CPU build.
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements/runtime.txt --editable .
+	$(BIN)/python -m pip install --disable-pip-version-check --constraint requirements/runtime.txt --editable .
 	@touch $@
 
 .venv/.dev .venv/.bench: .venv/.%: .venv/.installed requirements/%.txt

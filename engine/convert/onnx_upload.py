@@ -70,7 +70,7 @@ def _prepare(proto: onnx.ModelProto, signature: Sequence[Declared]) -> tuple[Con
         _apply_signature(model.graph, signature)
         passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
         _check_slopes(model)
-        warnings = finish(model)
+        warnings = finish(model, exact_halves=False)
         content, description = serialise(model), describe(model)
     for entry in (*description["inputs"], *description["outputs"]):
         if entry["dtype"] not in DTYPES or entry["dtype"] in _NOT_SERVED:

@@ -171,7 +171,9 @@ class Trace:
             graph.sort()
         model = ir.Model(graph, ir_version=10 if self.target.opset < 23 else 11, producer_name="graphferry")
         passes.RemoveUnusedNodesPass()(model)
-        warnings = [{"code": code, "detail": detail} for code, detail in tracer.warnings.items()] + finish(model)
+        warnings = [{"code": code, "detail": detail} for code, detail in tracer.warnings.items()] + finish(
+            model, exact_halves=True
+        )
         taps = dict(zip(self._taps, outputs[len(self._outputs) :], strict=True))
         return Lowered(model, [text for text, _ in conditions.values()], warnings, random, taps)
 

@@ -11,9 +11,9 @@ from engine.lower.legalise.rewrite import legalise
 _PROTOBUF_LIMIT = 2**31 - 2**24
 
 
-def finish(model: ir.Model) -> list[dict[str, str]]:
+def finish(model: ir.Model, *, exact_halves: bool) -> list[dict[str, str]]:
     """Makes the model one that ONNX Runtime has kernels for, and gives the warnings that this causes."""
-    changed, narrowed = legalise(model)
+    changed, narrowed = legalise(model, exact_halves)
     if changed:
         passes.RemoveUnusedNodesPass()(model)
     passes.NameFixPass()(model)

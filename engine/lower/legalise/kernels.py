@@ -35,7 +35,12 @@ def _signatures(op_type: str, opset: int) -> list[dict[str, set[str]]]:
         k for k in _kernels().get(op_type, ()) if k.version_range[0] <= schema.since_version <= k.version_range[1]
     ]
     if not kernels:  # ONNX Runtime runs the operator's function body, which has kernels for float32 at least
-        return [{name: types - {"tensor(double)", "tensor(bfloat16)"} or types for name, types in standard.items()}]
+        return [
+            {
+                name: types - {"tensor(double)", "tensor(bfloat16)", "tensor(float16)"} or types
+                for name, types in standard.items()
+            }
+        ]
     unusable = {"tensor(double)"} if op_type in _LISTED_BUT_NOT_IMPLEMENTED else set()
     return [
         {name: types & set(kernel.type_constraints.get(name, types)) - unusable for name, types in standard.items()}
@@ -46,9 +51,13 @@ def _signatures(op_type: str, opset: int) -> list[dict[str, set[str]]]:
 def has_kernel(op_type: str, opset: int, dtypes: Mapping[str, ir.DataType]) -> bool:
     """`dtypes` gives the dtype of each of the operator's type variables."""
     names = {variable: f"tensor({dtype.name.lower()})" for variable, dtype in dtypes.items()}
-    if any(all(name in kernel.get(v, (name,)) for v, name in names.items()) for kernel in _signatures(op_type, opset)):
-        return True
-    # ONNX Runtime computes float16 in float32 by itself, and a GPU has kernels for it, so those nodes can stay.
+    return any(
+        all(name in kernel.get(v, (name,)) for v, name in names.items()) for kernel in _signatures(op_type, opset)
+    )
+
+
+def widens_itself(op_type: str, opset: int, dtypes: Mapping[str, ir.DataType]) -> bool:
+    """Whether the node is valid in float16, which ONNX Runtime's CPU provider then computes in float32."""
     halves = [variable for variable, dtype in dtypes.items() if dtype == ir.DataType.FLOAT16]
     standard = {c.type_param_str: c.allowed_type_strs for c in schema_of(op_type, opset).type_constraints}
     if not halves or any("tensor(float16)" not in standard.get(variable, ()) for variable in halves):

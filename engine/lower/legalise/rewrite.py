@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from engine.lower.builder import Builder, type_variables, variable_at
 from engine.lower.legalise.expansions import EXPANSIONS
-from engine.lower.legalise.kernels import has_kernel
+from engine.lower.legalise.kernels import has_kernel, widens_itself
 
 _T = ir.DataType
 _WIDER = {
@@ -28,12 +28,15 @@ _WIDER = {
 _NARROWER = {_T.DOUBLE: (_T.FLOAT,), _T.INT64: (_T.DOUBLE, _T.FLOAT), _T.UINT64: (_T.DOUBLE, _T.FLOAT)}
 _SIGN_BLIND = frozenset(("Where", "Trilu", "CumSum", "NonZero", "Neg", "Einsum"))
 """These compute the same bits for uint64 as for int64."""
+_HEAVY = frozenset(("MatMul", "Gemm", "Conv", "ConvTranspose", "BatchNormalization", "LSTM", "GRU", "RNN"))
 _HOLD_NO_ARITHMETIC = frozenset(("If", "Loop", "Scan", "Constant", "Identity", "Cast", "CastLike"))
 
 
-def legalise(model: ir.Model) -> tuple[bool, list[str]]:
+def legalise(model: ir.Model, exact_halves: bool) -> tuple[bool, list[str]]:
     """Whether the model was changed, and the operators that now compute with fewer digits.
 
+    Where ONNX Runtime widens float16 nodes itself, it skips the rounding between them. `exact_halves` writes those
+    casts out, except around the heavy nodes that a GPU should run in float16.
     Nodes whose dtypes are unknown, or that nothing can help, are left for ONNX Runtime to report.
     """
     build = Builder(model.graph, model.opset_imports.get("", 0), prefix="legal_")
@@ -41,6 +44,8 @@ def legalise(model: ir.Model) -> tuple[bool, list[str]]:
     for node in ir.traversal.RecursiveGraphIterator(model.graph):  # it also visits the nodes that are inserted
         dtypes = _bound_dtypes(node, build.opset)
         if dtypes is None or (has_kernel(node.op_type, build.opset, dtypes) and not _looks_like_no_op(node)):
+            continue
+        if (not exact_halves or node.op_type in _HEAVY) and widens_itself(node.op_type, build.opset, dtypes):
             continue
         build.metadata = dict(node.metadata_props)
         with build.scope() as nodes:

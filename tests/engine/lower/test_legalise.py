@@ -144,3 +144,10 @@ def test_each_opset(opset):
         converts(several, torch.randn(2, 2, 4, 4), torch.randn(3, 2, 4, 4), opset=opset).model["graph"]["opset"]
         == opset
     )
+
+
+def test_float16_is_rounded_after_each_step():
+    a, b = torch.randn(2, 4000).half() * 30
+    converts(
+        lambda a, b: (a.div(b, rounding_mode="trunc"), (a + b).floor(), (a * 900 * 900).isinf()), (a, b), tolerance=1e-9
+    )
