@@ -240,7 +240,12 @@ PROPERTIES: dict[str, Callable[..., Any]] = {
     "prim::device": lambda _: CPU,
     "prim::layout": lambda _: 0,
     "prim::is_cpu": lambda _: True,
-    **{f"prim::is_{kind}": _never for kind in ("cuda", "nested", "sparse", "quantized", "mkldnn", "meta")},
+    "prim::is_cuda": _never,
+    "prim::is_nested": _never,
+    "prim::is_sparse": _never,
+    "prim::is_quantized": _never,
+    "prim::is_mkldnn": _never,
+    "prim::is_meta": _never,
     "prim::requires_grad": _never,
 }
 """Questions about a tensor. These win over a PyTorch operator of the same name."""

@@ -128,13 +128,16 @@ def _unwrap(name: str, tensor: dict[str, Any], dtype: str | None) -> tuple[str |
             raise invalid_input(f"Input {name!r} expects {expected} but got {excerpt(tensor['dtype'])}.")
         dtype = declared
     shape = tensor.get("shape")
-    if shape is not None and not (
-        isinstance(shape, list) and len(shape) <= MAX_RANK and all(type(n) is int and 0 <= n < 2**62 for n in shape)
-    ):
-        raise invalid_input(
-            f"The shape of input {name!r} must be a list of sizes such as [1, 4], not {excerpt(shape) if not isinstance(shape, list) else ', '.join(map(excerpt, shape[:8]))}."
-        )
-    return dtype, shape, tensor["data"]
+    return dtype, None if shape is None else _sizes(name, shape), tensor["data"]
+
+
+def _sizes(name: str, shape: Any) -> list[int]:
+    if isinstance(shape, list) and len(shape) <= MAX_RANK:
+        odd = [size for size in shape if type(size) not in _NUMBERS or not 0 <= size < 2**62 or size != int(size)]
+        if not odd:
+            return [int(size) for size in shape]
+        shape = odd[0]
+    raise invalid_input(f"The shape of input {name!r} must list sizes, as in [1, 4], but has {excerpt(shape)}.")
 
 
 def _flatten(name: str, value: Any) -> tuple[list[int], list[Any]]:
@@ -185,7 +188,7 @@ def _to_array(name: str, flat: list[Any], dtype: str | None) -> Array:
 def _strings(name: str, items: list[Any]) -> Array:
     try:
         return np.array([(item if isinstance(item, bytes) else item.encode()).decode() for item in items], dtype=object)
-    except UnicodeError as error:
+    except (UnicodeEncodeError, UnicodeDecodeError) as error:
         raise invalid_input(f"Input {name!r} expects UTF-8 text but got {excerpt(error.object)}.") from None
 
 

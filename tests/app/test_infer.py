@@ -23,7 +23,7 @@ def post(service, model, inputs, **more):
     "inputs",
     [
         {"x": ROW}, ROW, {"x": {"dtype": "float32", "shape": [1, 4], "data": ROW[0]}}, {"data": ROW},
-        {"dtype": "FP32", "shape": [1, 4], "data": ROW},
+        {"dtype": "FP32", "shape": [1.0, 4.0], "data": ROW},
     ],
 )  # fmt: skip
 def test_every_spelling_of_a_tensor(service, mlp, inputs):
