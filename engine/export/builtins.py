@@ -227,7 +227,7 @@ BUILTINS: dict[str, Callable[..., Any]] = {
 }
 
 PROPERTIES: dict[str, Callable[..., Any]] = {
-    "aten::size": lambda tensor, dim=None: list(tensor.shape) if dim is None else tensor.shape[dim],
+    "aten::size": lambda tensor, *dim: tensor.shape[dim[0]] if dim else list(tensor.shape),
     "prim::shape": lambda tensor: list(tensor.shape),
     "aten::dim": lambda tensor: tensor.ndim,
     "aten::numel": lambda tensor: math.prod(tensor.shape),
