@@ -123,7 +123,7 @@ def test_a_stock_encoder_with_a_padding_mask():
     [
         ("torch.rand_like(x)", 0.5, 0.289), ("torch.rand(x.shape)", 0.5, 0.289), ("x.clone().uniform_(2., 4.)", 3, 0.577),
         ("torch.randn_like(x)", 0, 1), ("torch.randn(x.shape)", 0, 1), ("x.clone().normal_(1., 2.)", 1, 2),
-        ("torch.normal(x, 0.5)", 1, 0.5), ("torch.bernoulli(x / 4)", 0.25, 0.433), ("torch.dropout(x, 0.2, True)", 1, 0.5),
+        ("torch.normal(x, 0.5)", 1, 0.5), ("torch.bernoulli(x / 4)", 0.25, 0.433), ("x.clone().bernoulli_(0.25)", 0.25, 0.433), ("torch.dropout(x, 0.2, True)", 1, 0.5),
         ("torch.native_dropout(x, 0.2, True)[0]", 1, 0.5), ("torch.randint(2, 5, x.shape)", 3, 0.816),
         ("torch.randint(2, x.shape)", 0.5, 0.5), ("torch.randperm(x.size(0)) / x.size(0)", 0.5, 0.289),
         ("torch.rrelu(-x, 0.2, 0.4, True)", -0.3, 0.058), ("torch.ops.aten.rrelu_with_noise(-x, x.clone(), 0.2, 0.4, True)", -0.3, 0.058),
@@ -141,6 +141,11 @@ def test_operators_that_only_scripts_can_hold():
     x = torch.randn(3, 4)
     file = from_source("return x.equal(y), x.allclose(y), x.clone().resize_(2, 4), torch.tensor(x.size(0) > 2)", "x, y")
     Local(file, [x, x + 1]).matches(x, x).matches(x[:2], x[:2] + 1e-7)
+
+
+def test_a_scripted_transposed_convolution():
+    """Tracing records `_convolution` instead."""
+    Local(scripted(nn.ConvTranspose2d(2, 4, 3, 2, 1, 1, 2)), [INPUTS["image"](2)]).matches(INPUTS["image"](3))
 
 
 def test_every_rule_has_a_case(request):
