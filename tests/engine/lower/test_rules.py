@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from engine.lower.table import COMPLEX_RULES, RULES
 from engine.lower.tracer import Tracer
 from tests.engine.lower.rule_cases import CASES, INPUTS
-from tests.models import Apply, from_source
+from tests.models import Apply, from_source, scripted
 from tests.parity import Local, converts, op_types, warning_codes
 
 
