@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import socket
 import subprocess
 from pathlib import Path
@@ -16,7 +15,6 @@ from engine.processes import crashed, ending, spawn
 from engine.store.folder import ModelFolder
 
 ERROR_FILE = "error.json"
-log = logging.getLogger("graphferry")
 
 
 class Converters:

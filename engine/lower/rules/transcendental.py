@@ -26,7 +26,7 @@ def _direct(op_type: str, x: Tensor) -> Value:
 
 
 for _op_type in (
-    "Sqrt", "Exp", "Reciprocal", "Erf", "Sin", "Cos", "Tan", "Asin", "Acos", "Atan",
+    "Sqrt", "Exp", "Log", "Reciprocal", "Erf", "Sin", "Cos", "Tan", "Asin", "Acos", "Atan",
     "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh",
 ):  # fmt: skip
     pointwise(_op_type.lower(), to_float=True, exact=True)(partial(_direct, _op_type))
@@ -34,11 +34,6 @@ for _op_type in (
 
 def from_series(function: Callable[..., Value], x: Tensor) -> Tensor:
     return like(function(current().builder, current().value(x)), x)
-
-
-@pointwise("log", to_float=True, exact=True)
-def log(x: Tensor) -> Value:
-    return op.Log(x)
 
 
 @pointwise("rsqrt", to_float=True)
