@@ -23,6 +23,7 @@ _STATUSES = {
     Code.OVERLOADED: 503,
     Code.WORKER_CRASHED: 503,
     Code.DEVICE_UNAVAILABLE: 503,
+    Code.TIMEOUT: 504,
     Code.STORE_FULL: 507,
 }
 

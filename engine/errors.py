@@ -27,6 +27,7 @@ class Code(StrEnum):
     OVERLOADED = "overloaded"
     WORKER_CRASHED = "worker_crashed"
     DEVICE_UNAVAILABLE = "device_unavailable"
+    TIMEOUT = "timeout"
 
 
 class GraphferryError(Exception):

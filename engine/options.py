@@ -28,17 +28,21 @@ class Declared:
 class Options:
     signature: tuple[Declared, ...] = ()
     opset: int | None = None
+    method: str | None = None
+    """None is `forward`."""
+    runtime: str | None = None
+    """`torch` or `auto`. None is ONNX Runtime."""
 
     def to_json(self) -> dict[str, Any]:
         """Only what was given, so that a new option leaves the ids of stored models alone."""
         signature = [
             {key: value for key, value in asdict(entry).items() if value is not None} for entry in self.signature
         ]
-        return {key: value for key, value in {"signature": signature, "opset": self.opset}.items() if value}
+        return {key: value for key, value in (vars(self) | {"signature": signature}).items() if value}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Options:
-        return cls(parse_signature(fields.get("signature", [])), fields.get("opset"))
+        return cls(**fields | {"signature": parse_signature(fields.get("signature", []))})
 
 
 def parse_signature(entries: Any) -> tuple[Declared, ...]:

@@ -34,10 +34,10 @@ untraced: Callable[[], AbstractContextManager[Any]] = _disable_current_modes
 assume: Callable[[Any], None] = torch._check
 
 
-def load_script(path: str) -> tuple[Any, Any]:
+def load_script(path: str, device: str) -> tuple[Any, Any]:
     """What `torch.jit.load` does, but keeping the compilation unit, which holds the functions that a graph calls."""
     unit = torch._C.CompilationUnit()
-    return torch._C.import_ir_module(unit, path, torch.device("cpu"), {}, True), unit  # type: ignore[call-arg]
+    return torch._C.import_ir_module(unit, path, torch.device(device), {}, True), unit  # type: ignore[call-arg]
 
 
 def in_dispatcher(op: Op) -> bool:

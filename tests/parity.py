@@ -52,7 +52,7 @@ class Local:
             Path(scratch.name).write_bytes(file)
             contents = [npz([to_array(tensor) for tensor in example]) for example in examples]
             converted = convert(Path(scratch.name), Options(parse_signature(list(signature)), opset), contents)
-        self.onnx, self.model = converted.onnx, converted.description
+        self.onnx, self.model = converted.onnx.graph, converted.description
         onnx.checker.check_model(self.onnx, full_check=True)
         self._session = Session(self.onnx)
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import errno
 import logging
+import os
+import tempfile
 from pathlib import Path
 
 import orjson
@@ -14,7 +16,7 @@ from engine.convert.revision import revision
 from engine.convert.runner import ERROR_FILE
 from engine.errors import Code, GraphferryError, disk_full, summarise
 from engine.options import Options
-from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, ModelFolder
+from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, WEIGHTS_FILE, ModelFolder
 
 
 def run_job(folder: ModelFolder, build: Path) -> None:
@@ -38,10 +40,15 @@ def run_job(folder: ModelFolder, build: Path) -> None:
 
 
 def _write_build(folder: ModelFolder, build: Path) -> None:
+    tempfile.tempdir = str(build)  # on the store's disk, and swept with the job
     request = folder.read_request()
     examples = [folder.example(number).read_bytes() for number in range(len(request["examples"]))]
     converted = convert(folder.source, Options.from_json(request["options"]), examples)
     source = {"format": recognise(folder.source), "sha256": request["sha256"], "bytes": folder.source.stat().st_size}
-    (build / ONNX_FILE).write_bytes(converted.onnx)
-    description = {"runtime": "onnxruntime", "source": source, **converted.description, "revision": revision()}
+    if converted.onnx:
+        (build / ONNX_FILE).write_bytes(converted.onnx.graph)
+        if converted.onnx.weights:
+            os.link(converted.onnx.weights.name, build / WEIGHTS_FILE)
+    runtime = "onnxruntime" if converted.onnx else "torch"
+    description = {"runtime": runtime, "source": source, **converted.description, "revision": revision()}
     (build / DESCRIPTION_FILE).write_bytes(orjson.dumps(description))

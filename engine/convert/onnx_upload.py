@@ -15,7 +15,7 @@ from engine.describe import describe, dtype_name, port
 from engine.errors import Code, GraphferryError, summarise
 from engine.lower.finish import finish, serialise
 from engine.options import DEFAULT_OPSET, Declared, Options
-from engine.runtimes.onnx_runtime import Session
+from engine.runtimes.onnx_runtime import OnnxFiles, Session
 from engine.tensors.dtypes import DTYPES
 from engine.tensors.files import read_arguments
 from engine.tensors.json_in import read_inputs
@@ -59,8 +59,8 @@ def _prepare(proto: onnx.ModelProto, signature: Sequence[Declared]) -> tuple[Con
     if maps:  # onnx-ir has no map type, so such a model (a scikit-learn classifier, mostly) is served as it came
         if signature:
             raise invalid_input("A model with map inputs or outputs takes no 'signature'. Leave it out.")
-        content, warnings = proto.SerializeToString(), []
-        description = describe(_without_maps(content, maps))
+        content, warnings = OnnxFiles(proto.SerializeToString()), []
+        description = describe(_without_maps(content.graph, maps))
         for side in ("inputs", "outputs"):
             description[side] = [
                 maps[entry["name"]].to_json() if entry["name"] in maps else entry for entry in description[side]

@@ -5,9 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from engine.runtimes.onnx_runtime import OnnxFiles
+
 
 @dataclass(frozen=True)
 class Converted:
-    onnx: bytes
+    onnx: OnnxFiles | None
+    """None for a model that PyTorch is to run."""
     description: dict[str, Any]
     """`inputs`, `outputs`, `constraints`, `graph`, `verification` and `warnings`, as the API gives them."""

@@ -13,10 +13,12 @@ from torch import Tensor
 
 from engine.export import operators
 from engine.export.builtins import BUILTINS, PROPERTIES, SYMBOLIC
+from engine.export.optimised import STAND_INS
 from engine.export.script import Block, Node, Script, class_name
 from engine.torch_private import Op, in_dispatcher, tree_leaves
 
 Scope = dict[int, Any]
+_BUILT_IN_CLASSES = "__torch__.torch.classes."
 _TWIN = re.compile(r"[._]?hacked_twin$")
 _PYTHON_TYPES: dict[str, Any] = {
     "Tensor": Tensor, "int": (int, torch.SymInt), "float": (float, torch.SymFloat), "bool": (bool, torch.SymBool),
@@ -139,6 +141,8 @@ class Replay:
             case "prim::CreateObject":
                 return Instance(node.detail, self._module)
             case "prim::CallMethod":
+                if not isinstance(args[0], Instance):
+                    raise UnsupportedError(f"{class_name(args[0])}.{node.detail} is implemented in C++")
                 return self._call_method(args[0], node.detail, args[1:])
             case "prim::CallFunction":
                 return self._call(args[0], args[1:], self._module, self._caller or node)
@@ -155,6 +159,8 @@ class Replay:
 
     def _operator(self, node: Node, args: list[Any]) -> Any:
         op = node.op
+        if node.kind in STAND_INS:
+            return STAND_INS[node.kind](node.native, *args)
         if node.kind in PROPERTIES:
             return PROPERTIES[node.kind](*args)
         if op is not None and _TWIN.search(op.name()):  # the same operator, for index lists that hold no None
@@ -186,7 +192,7 @@ class Replay:
     def _adopt(self, value: Any, path: str) -> Any:
         if isinstance(value, Tensor):
             return self.own(value, path)
-        if name := class_name(value):
+        if (name := class_name(value)) and not name.startswith(_BUILT_IN_CLASSES):
             return Instance(name, path, value)
         if isinstance(value, dict):
             return {key: self._adopt(item, f"{path}.{key}") for key, item in value.items()}

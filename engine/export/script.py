@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from engine.errors import Code, GraphferryError, summarise
+from engine.errors import Code, GraphferryError
 from engine.export import operators
-from engine.torch_private import Op, load_script, unfused
+from engine.export.loading import load
+from engine.torch_private import Op, unfused
 
 _FRAME = re.compile(r'^(?:\s*File "(.+)", line (\d+)|(.+)\((\d+)\): \S+)$', re.MULTILINE)
 _SERIALISED = re.compile(r'File "(code/.+)", line (\d+)')
@@ -77,10 +78,7 @@ class Argument:
 
 class Script:
     def __init__(self, path: Path) -> None:
-        try:
-            self.module, self._unit = load_script(str(path))
-        except (RuntimeError, ValueError, IndexError) as error:
-            raise _unreadable(error) from None
+        self.module, self._unit = load(path)
         if not self.module._has_method("forward"):
             methods = ", ".join(self.module._method_names()) or "none"
             raise GraphferryError(
@@ -126,21 +124,6 @@ def class_name(native: Any) -> str | None:
     if isinstance(native, torch.ScriptObject):
         return str(native._type().qualified_name())
     return None
-
-
-def _unreadable(error: Exception) -> GraphferryError:
-    if unknown := re.search(r"Unknown (?:builtin op|type name):? '?([\w.:]+\w)", str(error)):
-        return GraphferryError(
-            Code.UNSUPPORTED_OP,
-            f"The model needs {unknown[1]}, which is not part of PyTorch {torch.__version__.partition('+')[0]}. "
-            "Replace it with built-in operators and save the model again.",
-            unsupported=[{"op": unknown[1], "count": 1, "module": "", "source": ""}],
-        )
-    return GraphferryError(
-        Code.INVALID_MODEL,
-        f"The file is a TorchScript archive, but PyTorch cannot load it: {summarise(error)}. "
-        "Copy it again, or save it again with torch.jit.save(model, path).",
-    )
 
 
 def _copy_block(block: Any) -> Block:

@@ -7,6 +7,7 @@ from onnx_ir.passes import common as passes
 
 from engine.errors import Code, GraphferryError
 from engine.lower.legalise.rewrite import legalise
+from engine.runtimes.onnx_runtime import OnnxFiles
 
 _PROTOBUF_LIMIT = 2**31 - 2**24
 
@@ -27,7 +28,7 @@ def finish(model: ir.Model, *, exact_halves: bool) -> list[dict[str, str]]:
     return [{"code": "precision_reduced", "detail": detail}]
 
 
-def serialise(model: ir.Model) -> bytes:
+def serialise(model: ir.Model) -> OnnxFiles:
     size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
     if size > _PROTOBUF_LIMIT:
         raise GraphferryError(
@@ -35,5 +36,4 @@ def serialise(model: ir.Model) -> bytes:
             f"The model's weights take {size / 2**30:.1f} GiB, and one ONNX file holds less than 2 GiB. "
             "Save it in half precision, or split it.",
         )
-    content: bytes = ir.to_proto(model).SerializeToString()
-    return content
+    return OnnxFiles(ir.to_proto(model).SerializeToString())

@@ -23,6 +23,8 @@ from engine.lower import writes
 from engine.lower.bindings import Binding, Content, attach, binding_of, inherit_layout, link_views
 from engine.lower.builder import Builder, dtype_of
 from engine.lower.checks import Checks
+from engine.lower.facts import Facts
+from engine.lower.memory import Memory
 from engine.lower.numbers import compute_number
 from engine.lower.sizes import Size, Sizes, settle
 from engine.lower.table import COMPLEX_RULES, RULES, Rule
@@ -31,7 +33,6 @@ from engine.torch_private import (
     FakeTensor,
     FakeTensorMode,
     Op,
-    ShapeEnv,
     TorchDispatchMode,
     decomposition_table,
     enable_python_dispatcher,
@@ -68,7 +69,8 @@ class Tracer(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.builder, self.careful = builder, careful
         self.sizes = Sizes(builder)
-        self.shape_env = ShapeEnv(specialize_zero_one=False, duck_shape=False)
+        self.shape_env = Facts()
+        self.memory = Memory()
         self.checks = Checks(self.builder, self.sizes, self.shape_env)
         self.shapes: dict[ir.Value, Sequence[Size]] = {}
         self.calls: list[Op] = []

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
 from functools import cache
 from io import StringIO
-from typing import Any
+from threading import Timer
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import onnxruntime as ort
@@ -31,10 +32,25 @@ _SMALLEST_MODEL = bytes.fromhex(
 ort.set_default_logger_severity(_FATAL_ONLY)  # errors reach the caller as exceptions
 
 
+class OnnxFiles(NamedTuple):
+    graph: bytes
+    weights: IO[bytes] | None = None
+    """The data file of a model that is too large for one ONNX file."""
+
+
 class Session:
     """`device` is `cpu` or `cuda:N`. With `threads=0`, ONNX Runtime takes every core."""
 
-    def __init__(self, model: bytes, device: str = "cpu", threads: int = 0, *, optimise: bool = True) -> None:
+    def __init__(
+        self,
+        model: OnnxFiles | bytes,
+        device: str = "cpu",
+        threads: int = 0,
+        *,
+        optimise: bool = True,
+        configure: Callable[[Any], None] | None = None,
+    ) -> None:
+        files = OnnxFiles(model) if isinstance(model, bytes) else model
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         options.intra_op_num_threads = threads
@@ -42,8 +58,10 @@ class Session:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if not optimise:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if configure:
+            configure(options)
         try:
-            self._session = ort.InferenceSession(model, options, _providers(device), enable_fallback=False)
+            self._session = ort.InferenceSession(files.graph, options, _providers(device), enable_fallback=False)
         except Exception as error:  # ONNX Runtime's exceptions share no base class
             raise GraphferryError(
                 Code.INVALID_MODEL, f"ONNX Runtime cannot load the graph on {device}: {summarise(error)}."
@@ -56,16 +74,31 @@ class Session:
         self._raw = any(port.type[7:-1] in _NOT_IN_NUMPY for port in ports)
         self._plain = all(port.type.startswith("tensor(") for port in ports)
 
-    def run(self, inputs: Mapping[str, Datum], outputs: Sequence[str] | None = None) -> dict[str, Datum]:
+    def run_within(self, seconds: float, inputs: Mapping[str, Datum]) -> dict[str, Datum]:
+        """Fails where a loop has not ended by then."""
+        options = ort.RunOptions()
+        timer = Timer(seconds, setattr, (options, "terminate", True))
+        timer.start()
+        try:
+            return self.run(inputs, None, options)
+        finally:
+            timer.cancel()
+            timer.join()
+
+    def run(
+        self, inputs: Mapping[str, Datum], outputs: Sequence[str] | None = None, options: Any = None
+    ) -> dict[str, Datum]:
         names = outputs or self._outputs
         try:
             if self._raw:
-                values = self._session.run_with_ort_values(names, {k: _to_raw(v) for k, v in inputs.items()})
+                values = self._session.run_with_ort_values(names, {k: _to_raw(v) for k, v in inputs.items()}, options)
                 results = list(map(_from_raw, values))
             elif self._plain:
-                results = self._session.run(names, inputs)
+                results = self._session.run(names, inputs, options)
             else:
-                results = list(map(_to_datum, self._session.run(names, {k: _to_feed(v) for k, v in inputs.items()})))
+                results = list(
+                    map(_to_datum, self._session.run(names, {k: _to_feed(v) for k, v in inputs.items()}, options))
+                )
         except Exception as error:
             raise explain(error) from None
         return dict(zip(names, results, strict=True))

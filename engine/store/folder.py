@@ -12,7 +12,7 @@ import orjson
 
 from engine.options import Options
 
-ONNX_FILE, DESCRIPTION_FILE = "model.onnx", "model.json"
+ONNX_FILE, WEIGHTS_FILE, DESCRIPTION_FILE = "model.onnx", "model.onnx.data", "model.json"
 
 
 @dataclass(frozen=True)

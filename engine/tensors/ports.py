@@ -24,6 +24,7 @@ class Port:
     kind: str = "tensor"
     optional: bool = False
     key: str | None = None
+    role: str | None = None
 
     def to_json(self) -> dict[str, Any]:
         fields: dict[str, Any] = {"name": self.name, "dtype": self.dtype}
@@ -34,6 +35,8 @@ class Port:
             fields["optional"] = True
         if self.key:
             fields["key"] = self.key
+        if self.role:
+            fields["role"] = self.role
         return fields
 
     @classmethod

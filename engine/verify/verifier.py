@@ -25,7 +25,7 @@ from engine.lower.assemble import Lowered, Trace
 from engine.lower.finish import serialise
 from engine.lower.free_axes import axis_names
 from engine.runtimes.failures import CheckFailedError
-from engine.runtimes.onnx_runtime import Session
+from engine.runtimes.onnx_runtime import OnnxFiles, Session
 from engine.tensors.ports import show_shape
 from engine.tensors.torch_arrays import to_array, to_tensor
 from engine.verify.compare import Difference, difference, largest_error
@@ -49,7 +49,7 @@ class Verdict:
 
 
 class Verifier:
-    def __init__(self, trace: Trace, lowered: Lowered, model: bytes) -> None:
+    def __init__(self, trace: Trace, lowered: Lowered, model: OnnxFiles) -> None:
         self._trace, self._lowered, self._interface = trace, lowered, trace.interface
         self._narrowed = any(warning["code"] == "precision_reduced" for warning in lowered.warnings)
         self._runs, self._error = 0, 0.0
