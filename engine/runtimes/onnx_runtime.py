@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
 from functools import cache
@@ -18,6 +19,8 @@ from engine.runtimes.failures import explain
 from engine.tensors.dtypes import DTYPES
 from engine.tensors.ports import Datum
 
+DATA_FILE = "model.onnx.data"
+"""What a graph calls its data file."""
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FATAL_ONLY = 4
 _NOT_IN_NUMPY = {
@@ -58,6 +61,7 @@ class Session:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if not optimise:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        self._weights = None if files.weights is None else _map_weights(files.weights, files.graph, options)
         if configure:
             configure(options)
         try:
@@ -67,6 +71,8 @@ class Session:
                 Code.INVALID_MODEL, f"ONNX Runtime cannot load the graph on {device}: {summarise(error)}."
             ) from None
         self._session._model_bytes = None  # it keeps them only to rebuild the session with other providers
+        if self._weights:
+            self._weights.madvise(mmap.MADV_DONTNEED)  # pages that were only copied, as to a GPU, need not stay
         self.device = device if _CUDA in self._session.get_providers() else "cpu"
         """Where it really runs: ONNX Runtime moves to the CPU without an error."""
         self._outputs = [output.name for output in self._session.get_outputs()]
@@ -102,6 +108,16 @@ class Session:
         except Exception as error:
             raise explain(error) from None
         return dict(zip(names, results, strict=True))
+
+
+def _map_weights(file: IO[bytes], graph: bytes, options: Any) -> mmap.mmap:
+    """Kernels read the mapped file itself, so all sessions share one copy of it. It must outlive the session."""
+    mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    options.add_external_initializers_from_files_in_memory([DATA_FILE], [mapped], [len(mapped)])
+    options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
+    # Prepacking makes a private copy of each matrix. Only MatMulNBits needs it, or it dequantises on every call.
+    options.add_session_config_entry("session.disable_prepacking", "0" if b"MatMulNBits" in graph else "1")
+    return mapped
 
 
 def _providers(device: str) -> list[Any]:

@@ -1,0 +1,43 @@
+import os
+import shutil
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+from onnx import numpy_helper
+
+from engine.lower import finish
+from engine.runtimes.onnx_runtime import DATA_FILE, OnnxFiles, Session
+
+
+def test_past_the_limit_every_weight_goes_to_a_data_file(monkeypatch, tmp_path):
+    proto = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 21]> test (float[301] x, bool c) => (float[301] y) {
+            k = Constant <value = float[1] {0}> ()
+            h = Sum(x, k, w)
+            y = If (c) <then_branch = a () => (float[301] t) { t = Mul(h, inner) },
+                        else_branch = b () => (float[301] e) { e = Neg(h) }>
+        }
+    """)
+    k, w, inner, x = np.random.default_rng(0).random((4, 301), np.float32)
+    proto.graph.node[0].attribute[0].t.CopyFrom(numpy_helper.from_array(k))
+    proto.graph.initializer.append(numpy_helper.from_array(w, "w"))
+    proto.graph.node[2].attribute[0].g.initializer.append(numpy_helper.from_array(inner, "inner"))
+    model = ir.from_proto(proto)
+    assert finish.serialise(model).weights is None
+
+    monkeypatch.setattr(finish, "ONE_FILE_LIMIT", 3000)
+    files = finish.serialise(model)
+    assert len(files.graph) < x.nbytes
+    np.testing.assert_array_equal(model.graph.initializers["w"].const_value.numpy(), w)
+
+    (tmp_path / "model.onnx").write_bytes(files.graph)
+    shutil.copy(files.weights.name, tmp_path / DATA_FILE)
+    with os.fdopen(os.dup(files.weights.fileno()), "rb") as descriptor:
+        files.weights.close()
+        session = Session(OnnxFiles(files.graph, descriptor))
+    feed = {"x": x, "c": np.array(True)}
+    stock = ort.InferenceSession(tmp_path / "model.onnx", providers=["CPUExecutionProvider"])
+    for result in (session.run(feed)["y"], stock.run(None, feed)[0]):
+        np.testing.assert_allclose(result, (x + k + w) * inner, rtol=1e-6)
