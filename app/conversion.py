@@ -10,28 +10,31 @@ from app.problems import bad_request
 from engine.catalogue import Catalogue
 from engine.errors import excerpt
 from engine.options import Options, parse_signature
-from engine.store.folder import ModelFolder
+from engine.store.folder import ModelFolder, Order
 from engine.store.names import check_name
 from engine.store.store import Store, StoredModel
 from engine.tensors.json_in import parse_json
 
-CONVERT_FIELDS = ("model", "example", "signature", "name", "opset", "runtime")
+CONVERT_FIELDS = ("model", "example", "signature", "name", "opset", "runtime", "method")
+RUNTIMES = ("onnxruntime", "torch", "auto")
 
 
-async def convert_form(catalogue: Catalogue, form: Form, staged: ModelFolder, inputs: Any = None) -> StoredModel:
-    """`inputs` are those of a one-step inference, already parsed."""
+async def convert_form(
+    catalogue: Catalogue, form: Form, staged: ModelFolder, inputs: Any = None, runtime: str = "onnxruntime"
+) -> StoredModel:
+    """`inputs` are those of a one-step inference, already parsed. `runtime` holds unless the form names one."""
     if form.model_sha256 is None:
         got = f"the text {excerpt(text)}" if (text := form.text("model")) else "none"
         raise bad_request(f"Expected a file in the field 'model', but got {got}. With curl, use -F model=@model.pt.")
     name = form.text("name")
-    options = _options(form)
+    options = _options(form, runtime)
     if name:
         check_name(name)
     if not form.example_sha256s and "inputs" in form.fields:
         # They serve as the example, but only their names and ranks go into the id: other values reuse the model.
         staged.example(0).write_bytes(form.fields["inputs"])
         form.example_sha256s.append(hashlib.sha256(ascii(_ranks(inputs)).encode()).hexdigest())
-    return await catalogue.add(staged.write_request(form.model_sha256, form.example_sha256s, options), staged, name)
+    return await catalogue.add(Order(form.model_sha256, form.example_sha256s, options), staged, name)
 
 
 def _ranks(value: Any, depth: int = 0) -> Any:
@@ -45,18 +48,24 @@ def _ranks(value: Any, depth: int = 0) -> Any:
     return getattr(value, "ndim", rank)
 
 
-def _options(form: Form) -> Options:
-    runtime, opset = form.text("runtime"), form.text("opset")
-    if runtime and runtime.lower() not in ("onnxruntime", "auto"):
-        raise bad_request(
-            f"'runtime' must be onnxruntime or auto, not {excerpt(runtime)}: this version has no other runtime."
-        )
+def _options(form: Form, default_runtime: str) -> Options:
+    runtime, opset, method = (form.text("runtime") or default_runtime).lower(), form.text("opset"), form.text("method")
+    if runtime not in RUNTIMES:
+        raise bad_request(f"'runtime' must be onnxruntime, torch or auto, not {excerpt(runtime)}.")
+    if method and not method.isidentifier():
+        raise bad_request(f"'method' must be the name of a method, such as forward, not {excerpt(method)}.")
     if opset and not (opset.isascii() and opset.isdecimal() and len(opset) < 4 and int(opset)):
         raise bad_request(f"'opset' must be a whole number such as 21, not {excerpt(opset)}.")
     signature = parse_json(form.fields["signature"], "'signature'") if form.text("signature") else []
-    return Options(parse_signature(signature), int(opset) if opset else None)
+    return Options(
+        parse_signature(signature),
+        int(opset) if opset else None,
+        None if method == "forward" else method,
+        None if runtime == "onnxruntime" else runtime,
+    )
 
 
 def model_json(store: Store, model: StoredModel, *, graph: bool = True) -> dict[str, Any]:
-    description = {key: value for key, value in model.description().items() if graph or key != "graph"}
+    hidden = ("call",) if graph else ("call", "graph")
+    description = {key: value for key, value in model.description().items() if key not in hidden}
     return {"id": model.id, "names": store.names(model.id), **description}

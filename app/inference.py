@@ -28,7 +28,7 @@ _EXAMPLE = '{"model": "net", "inputs": {"x": [[1, 2, 3, 4]]}}'
 def start(catalogue: Catalogue, model: StoredModel, inputs: Any, outputs: Any) -> Future[Message]:
     values = read_inputs(model.inputs, inputs)
     check_shapes(model.inputs, values)
-    return catalogue.pool.submit(model.onnx, values, None if outputs is None else _wanted(model, outputs))
+    return catalogue.pool.submit(model.build, values, None if outputs is None else _wanted(model, outputs))
 
 
 def encode_reply(model_id: str, answer: Message) -> bytes:

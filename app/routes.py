@@ -11,6 +11,7 @@ from starlette.responses import FileResponse, RedirectResponse, Response
 
 from app import schemas
 from app.conversion import CONVERT_FIELDS, convert_form, model_json
+from app.download import download
 from app.forms import read_form
 from app.inference import encode_reply, start
 from app.problems import bad_request
@@ -60,7 +61,10 @@ async def infer_form(request: Request) -> Response:
             raise bad_request("Expected the field 'inputs', as JSON text or an .npz or .npy file, but got none.")
         read = partial(read_arguments, form.fields["inputs"], what="'inputs'", limit_mb=settings.max_body_mb)
         reference = form.text("model")
-        model = catalogue.store.find(reference) if reference else await convert_form(catalogue, form, staged, read([]))
+        if reference:
+            model = catalogue.store.find(reference)
+        else:
+            model = await convert_form(catalogue, form, staged, read([]), "auto")
     inputs = read([port.name for port in model.inputs])
     outputs = form.text("outputs")
     wanted = parse_json(outputs, "'outputs'") if outputs and outputs[0] == "[" else outputs
@@ -90,12 +94,11 @@ async def delete_model(request: Request, ref: Reference) -> Response:
 
 @router.get(
     "/models/{ref}/onnx", tags=["models"], response_class=FileResponse,
-    responses={200: {"content": {"application/octet-stream": {}}}, **problems(404)},
+    responses={200: {"content": {"application/octet-stream": {}, "application/zip": {}}}, **problems(404, 422)},
 )  # fmt: skip
 async def download_onnx(request: Request, ref: Reference) -> Response:
-    """The model as one self-contained ONNX file."""
-    model = _catalogue(request).store.find(ref)
-    return FileResponse(model.onnx, media_type="application/octet-stream", filename=f"{ref.replace(':', '-')}.onnx")
+    """The model as one self-contained ONNX file or, past 2 GB, as a zip of the file and its weights."""
+    return download(_catalogue(request).store.find(ref), ref.replace(":", "-"))
 
 
 @router.get("/ops", tags=["service"], response_model=schemas.OperatorList, responses=problems(503))

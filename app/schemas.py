@@ -21,6 +21,7 @@ class Port(BaseModel):
     kind: Literal["tensor", "sequence", "map"] = "tensor"
     optional: bool = False
     key: str | None = Field(None, description="The dtype of a map's keys.")
+    role: Literal["state"] | None = Field(None, description="Send a state output back as the next call's input.")
 
 
 class NodeSource(BaseModel):
@@ -39,14 +40,14 @@ class Node(BaseModel):
 
 
 class Graph(BaseModel):
-    opset: int | None
+    opset: int | None = Field(description="Null under the `torch` runtime.")
     nodes: list[Node]
     initializers: list[Port] = Field(description="Names, dtypes and shapes only: never the weights.")
     values: list[Port]
 
 
 class Source(BaseModel):
-    format: Literal["torchscript", "onnx"]
+    format: Literal["torchscript", "onnx", "pt2"]
     sha256: str
     bytes: int
 
@@ -63,16 +64,22 @@ class ModelWarning(BaseModel):
     detail: str
 
 
+class Batching(BaseModel):
+    possible: bool = Field(description="Whether its rows were shown to be independent.")
+    reason: str
+
+
 class ModelSummary(BaseModel):
     id: str = Field(examples=["9f2c41d07be35a68"])
     names: list[str] = Field(examples=[["mlp:1"]])
-    runtime: Literal["onnxruntime"]
+    runtime: Literal["onnxruntime", "torch"]
     source: Source
     inputs: list[Port]
     outputs: list[Port]
     constraints: list[str] = Field(description="Further conditions on the free axes.", examples=[["sequence <= 512"]])
     verification: Verification
     warnings: list[ModelWarning]
+    batching: Batching | None = None
     revision: str = Field(description="Of the converter that made it.")
 
 
@@ -95,7 +102,7 @@ class Tensor(BaseModel):
 
 class Inference(BaseModel):
     model: str = Field(description="The model's id.")
-    runtime: Literal["onnxruntime"]
+    runtime: Literal["onnxruntime", "torch"]
     device: str = Field(description="Where it really ran.", examples=["cpu", "cuda:0"])
     outputs: dict[str, Tensor | list[Any] | dict[str, Any] | None]
 
@@ -115,7 +122,10 @@ class Health(BaseModel):
 
 _FILE = {"type": "string", "format": "binary"}
 _CONVERT_FIELDS = {
-    "model": {**_FILE, "description": "A TorchScript or ONNX file. Try examples/mlp.pt, which `make run` writes."},
+    "model": {
+        **_FILE,
+        "description": "TorchScript, .pt2, ONNX, or a zip of ONNX with its data. `make run` writes examples/mlp.pt.",
+    },
     "example": {
         "type": "array",
         "items": _FILE,
@@ -141,7 +151,12 @@ _CONVERT_FIELDS = {
             f"{DEFAULT_OPSET}, or an ONNX upload's own."
         ),
     },
-    "runtime": {"type": "string", "enum": ["onnxruntime", "auto"]},
+    "runtime": {
+        "type": "string",
+        "enum": ["onnxruntime", "torch", "auto"],
+        "description": "`auto` is ONNX Runtime where the model converts, else PyTorch. It is /infer's default.",
+    },
+    "method": {"type": "string", "default": "", "description": "The method to serve, if not `forward`."},
 }
 _INPUTS = "An object of tensors by name or, for a model with one input, the tensor itself."
 

@@ -45,7 +45,7 @@ class Settings:
     data_dir: Path = _setting(_DATA_DIR, Path, "where models are stored")  # noqa: RUF009
     device: str = _setting(PoolConfig.device, _device, "auto, cpu, cuda, or a list such as cuda:0,1")
     workers: int | None = _setting(None, _whole(1), "worker processes; by default one for each GPU, or for each core")
-    max_upload_mb: int = _setting(4096, _whole(1), "largest multipart request")
+    max_upload_mb: int = _setting(16384, _whole(1), "largest multipart request")
     max_body_mb: int = _setting(128, _whole(1), "largest JSON request, or set of inputs")
     max_queue: int = _setting(PoolConfig.max_queue, _whole(1), "most requests that wait for a worker")
     max_queue_mb: int = _setting(PoolConfig.max_queue_mb, _whole(1), "most tensor data that waits for a worker")

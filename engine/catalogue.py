@@ -13,7 +13,7 @@ from engine.convert.revision import revision
 from engine.convert.runner import Converters
 from engine.errors import GraphferryError
 from engine.pool.client import Pool
-from engine.store.folder import ModelFolder, flush_tree
+from engine.store.folder import ONNX_FILE, ModelFolder, Order, flush_tree
 from engine.store.store import Store, StoredModel
 
 log = logging.getLogger("graphferry")
@@ -33,12 +33,18 @@ class Catalogue:
         finally:
             _discard(staged)
 
-    async def add(self, model_id: str, staged: ModelFolder, name: str | None) -> StoredModel:
+    async def add(self, order: Order, staged: ModelFolder, name: str | None) -> StoredModel:
         """Converts a staged upload, unless the store has it already. The same upload twice at once converts once."""
-        async with self._locks.setdefault(model_id, asyncio.Lock()):
+        settled = order.settled()
+        async with self._locks.setdefault(settled.id, asyncio.Lock()):
+            model_id = settled.id if self.store.has(settled.id) else order.id
             await self._rebuild_if_stale(model_id)
             if not self.store.has(model_id):
+                staged.write_request(order)
                 await self.converters.run(staged, staged.build(1))
+                if (staged.build(1) / ONNX_FILE).exists():
+                    model_id = settled.id
+                    staged.write_request(settled)
                 await asyncio.to_thread(flush_tree, staged.path)
                 self.store.add(model_id, staged)
             if name:
@@ -47,7 +53,7 @@ class Catalogue:
 
     def delete(self, reference: str) -> None:
         for model, remains in self.store.delete(reference):
-            self.pool.forget(model.onnx)
+            self.pool.forget(model.build)
             _discard(remains)
 
     async def rebuild_stale(self) -> None:
@@ -68,7 +74,7 @@ class Catalogue:
                 await asyncio.to_thread(flush_tree, staged.path)
                 if self.store.has(model_id):
                     self.store.add_build(model_id, staged.build(1))
-                    self.pool.forget(old.onnx)
+                    self.pool.forget(old.build)
         except (GraphferryError, OSError) as error:
             self._failed_rebuilds.add(model_id)
             log.warning("Model %s could not be rebuilt, so its earlier build keeps serving: %r", model_id, str(error))

@@ -7,6 +7,7 @@ import os
 import socket
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 
 from engine.errors import Code, GraphferryError
 from engine.pool import wire
@@ -81,9 +82,12 @@ class LocalWorker:
 
     def _load(self, model: bytes) -> None:
         try:
-            with open(model, "rb") as file:  # noqa: PTH123
-                size = os.fstat(file.fileno()).st_size
-                socket.send_fds(self._descriptors, [b"."], [file.fileno()])
+            with open(model + b"/model.onnx", "rb") as file, ExitStack() as stack:  # noqa: PTH123
+                files = [file]
+                with suppress(FileNotFoundError):
+                    files.append(stack.enter_context(open(model + b"/model.onnx.data", "rb")))  # noqa: PTH123
+                size = sum(os.fstat(each.fileno()).st_size for each in files)
+                socket.send_fds(self._descriptors, [b"."], [each.fileno() for each in files])
         except FileNotFoundError:
             raise GraphferryError(Code.MODEL_NOT_FOUND, "The model was deleted while this request waited.") from None
         except OSError as error:

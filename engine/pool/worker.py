@@ -10,7 +10,7 @@ from engine.errors import Code, GraphferryError
 from engine.pool import wire
 from engine.pool.wire import Message, Splitter
 from engine.processes import begin_child, inherited_socket
-from engine.runtimes.onnx_runtime import Session, prove
+from engine.runtimes.onnx_runtime import OnnxFiles, Session, prove
 from engine.tensors.frames import pack, unpack
 
 _ONE_READ = 1 << 16
@@ -42,10 +42,9 @@ class Worker:
             self._send(*answers)
 
     def _load(self, model: bytes) -> None:
-        _, (descriptor,), _, _ = socket.recv_fds(self._descriptors, 1, 1)
+        files = [open(each, "rb") for each in socket.recv_fds(self._descriptors, 1, 2)[1]]  # noqa: PTH123, SIM115
         try:
-            with open(descriptor, "rb") as file:  # noqa: PTH123
-                self._sessions[model] = Session(file.read(), self._device, self._threads)
+            self._sessions[model] = Session(OnnxFiles(files[0].read(), *files[1:]), self._device, self._threads)
         except GraphferryError as error:
             self._sessions[model] = error
 

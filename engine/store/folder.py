@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,27 @@ import orjson
 from engine.options import Options
 
 ONNX_FILE, WEIGHTS_FILE, DESCRIPTION_FILE = "model.onnx", "model.onnx.data", "model.json"
+
+
+@dataclass(frozen=True)
+class Order:
+    """What was asked for. A model's id depends on that alone."""
+
+    source_sha256: str
+    example_sha256s: list[str]
+    options: Options
+
+    def text(self) -> bytes:
+        fields = {"sha256": self.source_sha256, "examples": self.example_sha256s, "options": self.options.to_json()}
+        return orjson.dumps(fields, option=orjson.OPT_SORT_KEYS)
+
+    @property
+    def id(self) -> str:
+        return hashlib.sha256(self.text()).hexdigest()[:16]
+
+    def settled(self) -> Order:
+        """The order under which a model is stored if it converts: `auto` then leaves no mark on the id."""
+        return replace(self, options=replace(self.options, runtime=None)) if self.options.runtime == "auto" else self
 
 
 @dataclass(frozen=True)
@@ -37,12 +58,8 @@ class ModelFolder:
         """Oldest first. The last one serves."""
         return sorted(int(path.name.removeprefix("build-")) for path in self.path.glob("build-*"))
 
-    def write_request(self, source_sha256: str, example_sha256s: list[str], options: Options) -> str:
-        """Records what was asked for, and gives the model's id, which depends on that alone."""
-        request = {"sha256": source_sha256, "examples": example_sha256s, "options": options.to_json()}
-        text = orjson.dumps(request, option=orjson.OPT_SORT_KEYS)
-        self.request.write_bytes(text)
-        return hashlib.sha256(text).hexdigest()[:16]
+    def write_request(self, order: Order) -> None:
+        self.request.write_bytes(order.text())
 
     def read_request(self) -> dict[str, Any]:
         return dict(orjson.loads(self.request.read_bytes()))

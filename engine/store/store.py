@@ -13,11 +13,12 @@ from typing import Any
 import orjson
 
 from engine.errors import Code, GraphferryError, excerpt
-from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, ModelFolder, flush
+from engine.store.folder import DESCRIPTION_FILE, ModelFolder, flush
 from engine.store.names import ID_PATTERN, NAME_PATTERN, Names
 from engine.tensors.ports import Port
 
-FORMAT = 1
+FORMAT = 2
+"""It only adds to format 1, whose readers would rebuild a model without its `method`."""
 _REFERENCE = re.compile(rf"({NAME_PATTERN.pattern})(?::([0-9]{{1,9}}))?")
 
 
@@ -30,13 +31,14 @@ class StoredModel:
     """What inference needs to know. The full description stays on disk."""
 
     id: str
-    onnx: Path
+    build: Path
+    runtime: str
     revision: str
     inputs: list[Port]
     outputs: list[Port]
 
     def description(self) -> dict[str, Any]:
-        return dict(orjson.loads(self.onnx.with_name(DESCRIPTION_FILE).read_bytes()))
+        return dict(orjson.loads((self.build / DESCRIPTION_FILE).read_bytes()))
 
 
 class Store:
@@ -71,7 +73,7 @@ class Store:
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self._lock.seek(0)
-            if (found := self._lock.read().strip()) not in ("", str(FORMAT)):
+            if (found := self._lock.read().strip()) not in ("", "1", str(FORMAT)):
                 raise StoreError(
                     f"{root} has store format {found:.20}, and this version reads format {FORMAT}. Upgrade graphferry."
                 )
@@ -80,7 +82,8 @@ class Store:
             if isinstance(error, StoreError):
                 raise
             raise StoreError(f"Another graphferry is using {root}. Stop it, or choose another --data-dir.") from None
-        if not found:
+        if found != str(FORMAT):
+            self._lock.truncate(0)
             print(FORMAT, file=self._lock, flush=True)
             flush(marker)
 
@@ -125,7 +128,7 @@ class Store:
         build = folder.build(folder.builds()[-1])
         description = orjson.loads((build / DESCRIPTION_FILE).read_bytes())
         inputs, outputs = ([Port.from_json(entry) for entry in description[side]] for side in ("inputs", "outputs"))
-        return StoredModel(model_id, build / ONNX_FILE, description["revision"], inputs, outputs)
+        return StoredModel(model_id, build, description["runtime"], description["revision"], inputs, outputs)
 
     def stage(self) -> ModelFolder:
         """An empty folder. What is left in it is removed at the next start."""

@@ -29,13 +29,13 @@ def why_no_gpu():
 def test_a_reply_names_the_device_that_really_ran_it(device, tmp_path):
     if device == "cuda:0" and (reason := why_no_gpu()):
         pytest.skip(reason)
-    (tmp_path / "model").write_bytes(MODEL)
+    (tmp_path / "model.onnx").write_bytes(MODEL)
 
     async def run():
         pool = Pool(PoolConfig(device, workers=1))
         await pool.start()
         try:
-            return await pool.submit(tmp_path / "model", {"x": np.array([[-4, -4], [1, 2]], np.float32)})
+            return await pool.submit(tmp_path, {"x": np.array([[-4, -4], [1, 2]], np.float32)})
         finally:
             await pool.stop()
 
