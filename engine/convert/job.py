@@ -17,6 +17,7 @@ from engine.convert.runner import ERROR_FILE
 from engine.errors import Code, GraphferryError, disk_full, summarise
 from engine.options import Options
 from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, WEIGHTS_FILE, ModelFolder
+from engine.tune.tuner import Tuner
 
 
 def run_job(folder: ModelFolder, build: Path) -> None:
@@ -51,4 +52,5 @@ def _write_build(folder: ModelFolder, build: Path) -> None:
             os.link(converted.onnx.weights.name, build / WEIGHTS_FILE)
     runtime = "onnxruntime" if converted.onnx else "torch"
     description = {"runtime": runtime, "source": source, **converted.description, "revision": revision()}
+    description["batching"] = Tuner(converted.onnx, converted.description, examples).batching()
     (build / DESCRIPTION_FILE).write_bytes(orjson.dumps(description))

@@ -1,0 +1,62 @@
+"""Inputs to try a model on, and when two answers count as the same."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from engine.tensors.dtypes import DTYPES, Array
+from engine.tensors.files import read_arguments
+from engine.tensors.json_in import read_inputs
+from engine.tensors.ports import Port
+
+Feed = dict[str, Array]
+_USUAL_SIZE = 32
+"""Of a free axis with no example: short for text, and enough for the strides of most image models."""
+_ROUNDING = {"float64": 1e-6, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+
+
+class Sampler:
+    """Follows the first example, if there is one, in its sizes and in the integers that it holds."""
+
+    def __init__(self, ports: Sequence[Port], examples: Sequence[bytes]) -> None:
+        self._ports = ports
+        self._random = np.random.default_rng(0)
+        self._example: Mapping[str, object] = {}
+        if examples:
+            self._example = read_inputs(ports, read_arguments(examples[0], [port.name for port in ports], "Example"))
+
+    def draw(self, rows: int, shorter: int = 0) -> Feed:
+        """`rows` is the size of a free axis 0, and `shorter` is taken off the other free axes."""
+        return {port.name: self._tensor(port, rows, shorter) for port in self._ports}
+
+    def _tensor(self, port: Port, rows: int, shorter: int) -> Array:
+        example, dtype = self._example.get(port.name), DTYPES[port.dtype]
+        pool = example if isinstance(example, np.ndarray) and example.size else None
+        shape = [
+            axis if isinstance(axis, int) else max(1, (_USUAL_SIZE if pool is None else pool.shape[at]) - shorter)
+            for at, axis in enumerate(port.shape or ())
+        ]
+        if port.shape and not isinstance(port.shape[0], int):
+            shape[0] = rows
+        if pool is not None:
+            return np.asarray(self._random.choice(pool.ravel(), shape))
+        if port.dtype in _ROUNDING:
+            return np.asarray(self._random.standard_normal(shape)).astype(dtype)
+        digits = np.asarray(self._random.integers(0, 2, shape))  # valid as an index and as a mask
+        return digits.astype(str).astype(dtype) if port.dtype == "string" else digits.astype(dtype)
+
+
+def agree(got: object, expected: object) -> bool:
+    """To rounding, judged against each element and the tensor's scale. NaN and infinities must match."""
+    if not isinstance(got, np.ndarray) or not isinstance(expected, np.ndarray):
+        return False
+    if (got.dtype, got.shape) != (expected.dtype, expected.shape):
+        return False
+    if (tolerance := _ROUNDING.get(expected.dtype.name)) is None:
+        return bool(np.array_equal(got, expected))
+    got, expected = got.astype(np.float64), expected.astype(np.float64)
+    finite = np.abs(expected[np.isfinite(expected)])
+    scale = float(finite.mean()) if finite.size else 0.0
+    return bool(np.isclose(got, expected, tolerance, tolerance * scale, equal_nan=True).all())
