@@ -13,17 +13,20 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from app.inference import JsonInference
+from app.exchange import Inference
+from app.fronts import Fronts
+from app.inference import InferenceRoutes
 from app.problems import problem
 from app.routes import router
 from app.schemas import PROBLEM
 from app.settings import Settings
+from app.v2.routes import router as v2_router
 from engine.catalogue import Catalogue
 from engine.errors import GraphferryError
 
 
-async def _answer(_: Request, error: Exception) -> Response:
-    return problem(error)
+async def _answer(request: Request, error: Exception) -> Response:
+    return problem(error, v2=request.scope["path"].split("/")[1:2] == ["v2"])
 
 
 def _api() -> FastAPI:
@@ -40,6 +43,7 @@ def _api() -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     api.include_router(router)
+    api.include_router(v2_router)
     _finish_document(api.openapi())
     return api
 
@@ -55,10 +59,11 @@ def _finish_document(document: dict[str, Any]) -> None:
             del operation["responses"]["422"]
 
 
-def create_app(catalogue: Catalogue, settings: Settings) -> ASGIApp:
+def create_app(catalogue: Catalogue, settings: Settings, inference: Inference, fronts: Fronts) -> ASGIApp:
     api = _api()
     api.state.catalogue, api.state.settings = catalogue, settings
-    return JsonInference(api, catalogue, settings.max_body_mb)
+    api.state.inference, api.state.fronts = inference, fronts
+    return InferenceRoutes(api, inference)
 
 
 if __name__ == "__main__":

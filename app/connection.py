@@ -1,4 +1,4 @@
-"""An HTTP connection: uvicorn's, with a shortcut for small, ordinary `POST /infer` requests.
+"""An HTTP connection: uvicorn's, with a shortcut for ordinary inference requests.
 
 For a small model, ASGI's task, scope and messages cost more than decoding and running it. Anything that is at all
 unusual (chunks, `Expect`, multipart, a closing connection) is left to uvicorn, and gets the same answer there.
@@ -6,51 +6,75 @@ unusual (chunks, `Expect`, multipart, a closing connection) is left to uvicorn, 
 
 from __future__ import annotations
 
-import asyncio
 import re
-from functools import lru_cache, partial
-from http import HTTPStatus
-from typing import Any, cast
+from functools import lru_cache
+from typing import Any, Protocol
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from app.inference import encode_reply, start_json
-from app.problems import problem
-from engine.catalogue import Catalogue
-from engine.pool.gathering import GatheringTransport
-from engine.pool.wire import Message
+from app.calls import MOST_BULK_BYTES, Envelope, Reply, envelope_of
+from app.exchange import Exchange, Inference
+from engine.pool.wire import LARGE
 
-_REQUEST_LINE = b"POST /infer HTTP/1.1\r\n"
+_REQUEST_LINE = re.compile(rb"POST (/[A-Za-z0-9._:/-]+) HTTP/1\.1")
 _HEADER = re.compile(rb"([A-Za-z0-9-]+):[ \t]*([\x20-\x7e]*)")
-_LONGEST_HEAD, _LONGEST_BODY = 2048, 1 << 16
-_OK = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
+_LONGEST_HEAD = 4096
 
 
-@lru_cache(maxsize=256)
-def _body_length(head: bytes) -> int | None:
-    """None unless the shortcut may take a request with this head."""
-    matches = [_HEADER.fullmatch(line) for line in head.split(b"\r\n")[1:]]
+@lru_cache(maxsize=1024)
+def _shortcut(head: bytes, limit_mb: int) -> tuple[Envelope, int] | None:
+    """The envelope and the body's length, if the shortcut may take a request with this head."""
+    first, *lines = head.split(b"\r\n")
+    if not (request := _REQUEST_LINE.fullmatch(first)):
+        return None
+    matches = [_HEADER.fullmatch(line) for line in lines]
     headers = {match[1].lower(): match[2].lower() for match in matches if match}
     length = headers.get(b"content-length", b"")
     is_ordinary = (
         len(headers) == len(matches)
         and not headers.keys() & {b"transfer-encoding", b"expect", b"upgrade"}
         and headers.get(b"connection", b"keep-alive") == b"keep-alive"
-        and not headers.get(b"content-type", b"").startswith(b"multipart/")
+        and length.isdigit()
+        and int(length) <= min(MOST_BULK_BYTES, limit_mb << 20)
     )
-    return int(length) if is_ordinary and length.isdigit() and int(length) <= _LONGEST_BODY else None
+    envelope = envelope_of(request[1], headers, limit_mb) if is_ordinary else None
+    return (envelope, int(length)) if envelope else None
+
+
+class Mover(Protocol):
+    """Moves connections between fronts. Each method says whether it took the connection, with what it has read."""
+
+    def before_shortcut(self, transport: Any, data: bytes) -> bool: ...
+
+    def before_uvicorn(self, transport: Any, data: bytes) -> bool: ...
 
 
 class Connection(HttpToolsProtocol):
-    def __init__(self, catalogue: Catalogue, **uvicorns: Any) -> None:
+    def __init__(self, inference: Inference, mover: Mover, **uvicorns: Any) -> None:
         super().__init__(**uvicorns)
-        self._catalogue = catalogue
+        self._inference, self._mover = inference, mover
         self._held = b""
-        """What has arrived of the next request, and has not been given to uvicorn."""
-        self._parsing = self._answering = self._draining = False
+        """What has arrived of later requests."""
+        self._exchange: Exchange | None = None
+        self._chunks: list[bytes] = []
+        self._missing = 0
+        """Of the exchange's body."""
+        self._parsing = self._draining = self._was_used = self._is_placed = False
+
+    def adopted(self, data: bytes) -> None:
+        """Another front has read this much."""
+        self._held = data
 
     def connection_made(self, transport: Any) -> None:
-        super().connection_made(cast("asyncio.Transport", GatheringTransport(transport)))
+        super().connection_made(transport)
+        if self._held:
+            self.data_received(b"")
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._exchange:
+            self._exchange.cancel()
+        self._exchange, self._held, self._chunks = None, b"", []
+        super().connection_lost(exc)
 
     def on_message_begin(self) -> None:
         self._parsing = True
@@ -62,54 +86,83 @@ class Connection(HttpToolsProtocol):
 
     def shutdown(self) -> None:
         self._draining = True
-        if not self._answering:
+        if not self._exchange:
             super().shutdown()
 
+    def timeout_keep_alive_handler(self) -> None:
+        """Setting a timer for each request is dear, so the shortcut lets one run on and looks back when it ends."""
+        self.timeout_keep_alive_task = None
+        if self._was_used and not self._exchange:
+            self.on_response_complete()
+        elif not self._exchange:
+            super().timeout_keep_alive_handler()
+        self._was_used = False
+
     def data_received(self, data: bytes) -> None:
-        data, self._held = self._held + data, b""
-        if self._answering:  # a pipelined request waits its turn
-            self._held = data
-            self.flow.pause_reading()
+        if self._exchange:
+            self._continue(self._exchange, data)
             return
-        uvicorn_is_busy = self._parsing or (self.cycle and not self.cycle.response_complete) or self.flow.write_paused
-        start = (
-            -1 if uvicorn_is_busy or not data.startswith(_REQUEST_LINE) else data.find(b"\r\n\r\n", 0, _LONGEST_HEAD)
-        )
-        if start < 0 or (length := _body_length(data[:start])) is None:
+        if self._held:
+            data, self._held = self._held + data, b""
+        if self._parsing or (self.cycle and not self.cycle.response_complete):
             super().data_received(data)
             return
-        self._unset_keepalive_if_required()
-        start += 4
-        if len(data) < start + length:
-            self._held = data
+        start = data.find(b"\r\n\r\n", 0, _LONGEST_HEAD)
+        found = start > 0 and not self.flow.write_paused and _shortcut(data[:start], self._inference.limit_mb)
+        if not found:
+            self._is_placed = False
+            if not self._mover.before_uvicorn(self.transport, data):
+                super().data_received(data)
             return
-        self._answering, self._held = True, data[start + length :]
-        try:
-            model_id, answer = start_json(self._catalogue, data[start : start + length])
-        except Exception as error:
-            self.loop.call_soon(self._send, _as_http(error))
+        if not self._is_placed:
+            self._is_placed = True
+            if self._mover.before_shortcut(self.transport, data):
+                return
+        envelope, length = found
+        self._exchange = exchange = Exchange(self._inference, envelope, self._send)
+        if len(data) == start + 4 + length:
+            exchange.start(data[start + 4 :])
+        elif length:
+            self._missing = length
+            self._continue(exchange, data[start + 4 :])
         else:
-            answer.add_done_callback(partial(self._answered, model_id))
+            self._held = data[start + 4 :]
+            exchange.start(b"")
 
-    def _answered(self, model_id: str, answer: asyncio.Future[Message]) -> None:
-        try:
-            body = encode_reply(model_id, answer.result())
-        except Exception as error:
-            self._send(_as_http(error))
+    def _continue(self, exchange: Exchange, data: bytes) -> None:
+        if not self._missing:  # a pipelined request waits its turn
+            self._held += data
+            self.flow.pause_reading()
+        elif len(data) < self._missing:
+            self._chunks.append(data)
+            self._missing -= len(data)
         else:
-            self._send(_OK % (len(body), body))
+            body = b"".join([*self._chunks, data[: self._missing]])
+            self._chunks, self._held, self._missing = [], data[self._missing :], 0
+            exchange.start(body)
 
-    def _send(self, response: bytes) -> None:
-        self._answering = False
-        self.transport.write(response)
+    def _send(self, reply: Reply) -> None:
+        status, fields, parts = reply
+        self._exchange, self._was_used, transport = None, True, self.transport
+        if transport.is_closing():
+            return
+        length = sum(map(len, parts))
+        head = b"%b%bcontent-length: %d\r\n\r\n" % (STATUS_LINE[status], fields, length)
+        if length < LARGE:
+            transport.write(b"".join((head, *parts)))
+        else:
+            transport.writelines((head, *parts))
         if self._draining:
-            self.transport.close()
-        self.on_response_complete()
-        if self._held and not self.transport.is_closing():
-            self.data_received(b"")
+            transport.close()
+        elif self._held:
+            self.loop.call_soon(self._take_held)
+        elif self.flow.read_paused:
+            self.flow.resume_reading()
+        if not self.timeout_keep_alive_task:
+            self.on_response_complete()
 
-
-def _as_http(error: Exception) -> bytes:
-    response = problem(error)
-    status = b"HTTP/1.1 %d %b" % (response.status_code, HTTPStatus(response.status_code).phrase.encode())
-    return b"\r\n".join([status, *(b"%b: %b" % header for header in response.raw_headers), b"", response.body])
+    def _take_held(self) -> None:
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
+            if self._held and not self._exchange:
+                self.data_received(b"")

@@ -12,40 +12,37 @@ from engine.errors import excerpt
 from engine.options import Options, parse_signature
 from engine.store.folder import ModelFolder, Order
 from engine.store.names import check_name
-from engine.store.store import Store, StoredModel
+from engine.store.shelf import StoredModel
+from engine.store.store import Store
 from engine.tensors.json_in import parse_json
 
-CONVERT_FIELDS = ("model", "example", "signature", "name", "opset", "runtime", "method")
+CONVERT_FIELDS = ("model", "example", "signature", "name", "opset", "runtime", "method", "batching")
 RUNTIMES = ("onnxruntime", "torch", "auto")
+_SWITCH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
 
 async def convert_form(
-    catalogue: Catalogue, form: Form, staged: ModelFolder, inputs: Any = None, runtime: str = "onnxruntime"
+    catalogue: Catalogue, form: Form, staged: ModelFolder, ranks: str = "", runtime: str = "onnxruntime"
 ) -> StoredModel:
-    """`inputs` are those of a one-step inference, already parsed. `runtime` holds unless the form names one."""
+    """`ranks` are those of a one-step inference's inputs. `runtime` holds unless the form names one."""
     if form.model_sha256 is None:
         got = f"the text {excerpt(text)}" if (text := form.text("model")) else "none"
         raise bad_request(f"Expected a file in the field 'model', but got {got}. With curl, use -F model=@model.pt.")
     name = form.text("name")
     options = _options(form, runtime)
+    batching = (form.text("batching") or "").lower()
+    if batching and batching not in _SWITCH:
+        raise bad_request(f"'batching' must be true or false, not {excerpt(batching)}.")
     if name:
         check_name(name)
     if not form.example_sha256s and "inputs" in form.fields:
         # They serve as the example, but only their names and ranks go into the id: other values reuse the model.
         staged.example(0).write_bytes(form.fields["inputs"])
-        form.example_sha256s.append(hashlib.sha256(ascii(_ranks(inputs)).encode()).hexdigest())
-    return await catalogue.add(Order(form.model_sha256, form.example_sha256s, options), staged, name)
-
-
-def _ranks(value: Any, depth: int = 0) -> Any:
-    if isinstance(value, dict):
-        if "data" in value and isinstance(value.get("shape"), list):
-            return len(value["shape"])
-        return [(key, _ranks(value[key], depth + 1)) for key in sorted(value)] if depth < 2 else None
-    rank = 0
-    while isinstance(value, list):
-        rank, value = rank + 1, value[0] if value else None
-    return getattr(value, "ndim", rank)
+        form.example_sha256s.append(hashlib.sha256(ranks.encode()).hexdigest())
+    model = await catalogue.add(Order(form.model_sha256, form.example_sha256s, options), staged, name)
+    if batching:
+        catalogue.store.set_batching(model.id, _SWITCH[batching])
+    return catalogue.store.find(model.id)
 
 
 def _options(form: Form, default_runtime: str) -> Options:
@@ -68,4 +65,6 @@ def _options(form: Form, default_runtime: str) -> Options:
 def model_json(store: Store, model: StoredModel, *, graph: bool = True) -> dict[str, Any]:
     hidden = ("call",) if graph else ("call", "graph")
     description = {key: value for key, value in model.description().items() if key not in hidden}
+    if "batching" in description:
+        description["batching"]["enabled"] = model.servable.mergeable
     return {"id": model.id, "names": store.names(model.id), **description}

@@ -12,13 +12,13 @@ from starlette.responses import FileResponse, Response, StreamingResponse
 
 from engine.errors import Code, GraphferryError
 from engine.store.folder import ONNX_FILE, WEIGHTS_FILE
-from engine.store.store import StoredModel
+from engine.store.shelf import StoredModel
 
 _PIECE = 1 << 20
 
 
 def download(model: StoredModel, stem: str) -> Response:
-    if model.runtime != "onnxruntime":
+    if model.servable.runtime != "onnxruntime":
         raise GraphferryError(
             Code.INVALID_MODEL,
             "This model runs in PyTorch, so it has no ONNX file. Convert it with runtime=onnxruntime, "

@@ -40,18 +40,25 @@ def too_large(what: str, limit_mb: int, flag: str) -> GraphferryError:
     return GraphferryError(Code.TOO_LARGE, f"{what} is larger than {limit_mb} MiB. Send less, or raise {flag}.")
 
 
-def problem(error: Exception) -> Response:
+def problem(error: Exception, *, v2: bool = False) -> Response:
+    """The Open Inference Protocol has a body of its own, and its clients expect 400 for any bad request."""
     if isinstance(error, HTTPException):
         detail = f"{error.detail}. /docs lists the routes and their methods."
-        return _response(
-            error.status_code, {"code": Code.BAD_REQUEST.value, "detail": detail}, dict(error.headers or {})
-        )
-    ours = _as_ours(error)
-    status = status_of(ours.code)
-    return _response(status, ours.to_json(), {"Retry-After": "1"} if status == HTTPStatus.SERVICE_UNAVAILABLE else {})
+        status, fields, headers = error.status_code, bad_request(detail).to_json(), dict(error.headers or {})
+    else:
+        ours = as_ours(error)
+        status, fields = status_of(ours.code), ours.to_json()
+        headers = {"Retry-After": "1"} if status == HTTPStatus.SERVICE_UNAVAILABLE else {}
+    # A lone surrogate that a user sent is the one thing that JSON cannot carry back.
+    fields["detail"] = fields["detail"].encode(errors="replace").decode()
+    if v2:
+        body = orjson.dumps({"error": fields["detail"], "code": fields["code"]})
+        return Response(body, 400 if status == HTTPStatus.UNPROCESSABLE_ENTITY else status, headers, "application/json")
+    body = orjson.dumps({"status": status, "title": HTTPStatus(status).phrase, **fields})
+    return Response(body, status, headers, MEDIA_TYPE)
 
 
-def _as_ours(error: Exception) -> GraphferryError:
+def as_ours(error: Exception) -> GraphferryError:
     if isinstance(error, GraphferryError):
         return error
     if isinstance(error, ClientDisconnect):
@@ -62,11 +69,3 @@ def _as_ours(error: Exception) -> GraphferryError:
         return disk_full()
     logging.getLogger("graphferry").error("A request failed", exc_info=error)
     return GraphferryError(Code.INTERNAL_ERROR, "The server failed; its log has the cause. Please report it.")
-
-
-def _response(status: int, fields: dict[str, str], headers: dict[str, str]) -> Response:
-    # A lone surrogate that a user sent is the one thing that JSON cannot carry back.
-    fields["detail"] = fields["detail"].encode(errors="replace").decode()
-    return Response(
-        orjson.dumps({"status": status, "title": HTTPStatus(status).phrase, **fields}), status, headers, MEDIA_TYPE
-    )

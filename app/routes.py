@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Annotated, Any
 
 import orjson
@@ -10,15 +9,16 @@ from fastapi import APIRouter, Path, Request
 from starlette.responses import FileResponse, RedirectResponse, Response
 
 from app import schemas
+from app.calls import Envelope
 from app.conversion import CONVERT_FIELDS, convert_form, model_json
 from app.download import download
 from app.forms import read_form
-from app.inference import encode_reply, start
+from app.inference import InferenceResponse, read_body
+from app.native import is_quick_to_read, ranks_of
 from app.problems import bad_request
 from app.schemas import problems
 from engine.catalogue import Catalogue
-from engine.errors import Code, GraphferryError
-from engine.tensors.files import read_arguments
+from engine.errors import Code, GraphferryError, excerpt
 from engine.tensors.json_in import parse_json
 
 router = APIRouter()
@@ -27,13 +27,33 @@ Reference = Annotated[
 ]
 
 
-def _catalogue(request: Request) -> Catalogue:
+def catalogue_of(request: Request) -> Catalogue:
     catalogue: Catalogue = request.app.state.catalogue
     return catalogue
 
 
-def _json(content: Any) -> Response:
-    return Response(content if isinstance(content, bytes) else orjson.dumps(content), media_type="application/json")
+def json_response(content: Any) -> Response:
+    return Response(orjson.dumps(content), media_type="application/json")
+
+
+async def json_object(request: Request) -> dict[str, Any]:
+    """An empty body counts as an empty object."""
+    body = await read_body(request.receive, int(request.headers.get("content-length", 0)), 1)
+    fields = parse_json(body, "The request body") if body.strip() else {}
+    if not isinstance(fields, dict):
+        raise bad_request(f"Expected a JSON object, but got {excerpt(fields)}.")
+    return fields
+
+
+def check_ready(request: Request) -> None:
+    catalogue = catalogue_of(request)
+    parts = {
+        "A worker": catalogue.pool.scheduler.workers,
+        "The converter": catalogue.converters.operators,
+        "A front": request.app.state.fronts.are_up,
+    }
+    if missing := [part for part, is_up in parts.items() if not is_up]:
+        raise GraphferryError(Code.DEVICE_UNAVAILABLE, f"{missing[0]} is still starting. Retry shortly.")
 
 
 @router.post(
@@ -42,53 +62,62 @@ def _json(content: Any) -> Response:
 )  # fmt: skip
 async def convert(request: Request) -> Response:
     """Converts a model to ONNX, verifies it against PyTorch, stores it, and returns its graph."""
-    catalogue = _catalogue(request)
+    catalogue = catalogue_of(request)
     async with catalogue.staging() as staged:
         form = await read_form(request, staged, CONVERT_FIELDS, request.app.state.settings)
-        return _json(model_json(catalogue.store, await convert_form(catalogue, form, staged)))
+        return json_response(model_json(catalogue.store, await convert_form(catalogue, form, staged)))
 
 
 @router.post(
     "/infer", name="infer", tags=["convert and run"], response_model=schemas.Inference,
-    responses=problems(400, 404, 413, 422, 503, 507), openapi_extra=schemas.INFER_BODY,
+    responses=problems(400, 404, 413, 422, 503, 504, 507), openapi_extra=schemas.INFER_BODY,
 )  # fmt: skip
 async def infer_form(request: Request) -> Response:
     """Runs a stored model. As multipart, it also takes a model file, which it converts and stores first."""
-    catalogue, settings = _catalogue(request), request.app.state.settings
+    catalogue, settings, inference = catalogue_of(request), request.app.state.settings, request.app.state.inference
     async with catalogue.staging() as staged:
         form = await read_form(request, staged, (*CONVERT_FIELDS, "inputs", "outputs"), settings)
-        if "inputs" not in form.fields:
+        if not (inputs := form.fields.get("inputs")):
             raise bad_request("Expected the field 'inputs', as JSON text or an .npz or .npy file, but got none.")
-        read = partial(read_arguments, form.fields["inputs"], what="'inputs'", limit_mb=settings.max_body_mb)
-        reference = form.text("model")
-        if reference:
-            model = catalogue.store.find(reference)
-        else:
-            model = await convert_form(catalogue, form, staged, read([]), "auto")
-    inputs = read([port.name for port in model.inputs])
-    outputs = form.text("outputs")
-    wanted = parse_json(outputs, "'outputs'") if outputs and outputs[0] == "[" else outputs
-    return _json(encode_reply(model.id, await start(catalogue, model, inputs, wanted)))
+        if not (reference := form.text("model")):
+            limit = settings.max_body_mb
+            ranks = ranks_of(inputs, limit) if is_quick_to_read(inputs) else await inference.codecs.ranks(inputs, limit)
+            reference = (await convert_form(catalogue, form, staged, ranks, "auto")).id
+    envelope = Envelope("form", settings.max_body_mb, reference, outputs=form.text("outputs"))
+    return InferenceResponse(inference, envelope, inputs)
 
 
 @router.get("/models", tags=["models"], response_model=schemas.ModelList)
 async def list_models(request: Request) -> Response:
     """Every stored model, without its graph."""
-    store = _catalogue(request).store
-    return _json({"models": [model_json(store, store.find(model_id), graph=False) for model_id in store.ids()]})
+    store = catalogue_of(request).store
+    return json_response({"models": [model_json(store, store.find(model_id), graph=False) for model_id in store.ids()]})
 
 
 @router.get("/models/{ref}", tags=["models"], response_model=schemas.Model, responses=problems(404))
 async def get_model(request: Request, ref: Reference) -> Response:
     """One model, as `/convert` returned it."""
-    store = _catalogue(request).store
-    return _json(model_json(store, store.find(ref)))
+    store = catalogue_of(request).store
+    return json_response(model_json(store, store.find(ref)))
+
+
+@router.patch(
+    "/models/{ref}", tags=["models"], response_model=schemas.Model, responses=problems(400, 404, 413),
+    openapi_extra=schemas.CHANGE_BODY,
+)  # fmt: skip
+async def change_model(request: Request, ref: Reference) -> Response:
+    """Turns batching off or on for a model. That lasts across restarts, and leaves its id alone."""
+    fields, store = await json_object(request), catalogue_of(request).store
+    if fields.keys() != {"batching"} or not isinstance(fields["batching"], bool):
+        raise bad_request('Expected {"batching": false} or {"batching": true}.')
+    store.set_batching(store.find(ref).id, fields["batching"])
+    return json_response(model_json(store, store.find(ref)))
 
 
 @router.delete("/models/{ref}", tags=["models"], status_code=204, responses=problems(404))
 async def delete_model(request: Request, ref: Reference) -> Response:
     """Drops a version, all of a name's versions, or an id with every name. A model goes with its last name."""
-    _catalogue(request).delete(ref)
+    catalogue_of(request).delete(ref)
     return Response(status_code=204)
 
 
@@ -98,32 +127,29 @@ async def delete_model(request: Request, ref: Reference) -> Response:
 )  # fmt: skip
 async def download_onnx(request: Request, ref: Reference) -> Response:
     """The model as one self-contained ONNX file or, past 2 GB, as a zip of the file and its weights."""
-    return download(_catalogue(request).store.find(ref), ref.replace(":", "-"))
+    return download(catalogue_of(request).store.find(ref), ref.replace(":", "-"))
 
 
 @router.get("/ops", tags=["service"], response_model=schemas.OperatorList, responses=problems(503))
 async def list_operators(request: Request) -> Response:
     """The PyTorch operators that convert, from the rule tables."""
-    converters = _catalogue(request).converters
+    converters = catalogue_of(request).converters
     if not converters.operators:
         await converters.warm()
-    return _json({"ops": converters.operators})
+    return json_response({"ops": converters.operators})
 
 
 @router.get("/healthz", tags=["service"], response_model=schemas.Health)
 async def health() -> Response:
     """200 while the process lives."""
-    return _json({"status": "ok"})
+    return json_response({"status": "ok"})
 
 
 @router.get("/readyz", tags=["service"], response_model=schemas.Health, responses=problems(503))
 async def readiness(request: Request) -> Response:
     """200 once it can convert and infer."""
-    catalogue = _catalogue(request)
-    if not catalogue.pool.workers or not catalogue.converters.operators:
-        waiting_for = "The converter" if catalogue.pool.workers else "A worker"
-        raise GraphferryError(Code.DEVICE_UNAVAILABLE, f"{waiting_for} is still starting. Retry shortly.")
-    return _json({"status": "ok"})
+    check_ready(request)
+    return json_response({"status": "ok"})
 
 
 @router.get("/", include_in_schema=False)

@@ -67,6 +67,7 @@ class ModelWarning(BaseModel):
 class Batching(BaseModel):
     possible: bool = Field(description="Whether its rows were shown to be independent.")
     reason: str
+    enabled: bool = Field(description="It is possible, and has not been turned off.")
 
 
 class ModelSummary(BaseModel):
@@ -157,6 +158,7 @@ _CONVERT_FIELDS = {
         "description": "`auto` is ONNX Runtime where the model converts, else PyTorch. It is /infer's default.",
     },
     "method": {"type": "string", "default": "", "description": "The method to serve, if not `forward`."},
+    "batching": {"type": "string", "enum": ["true", "false"], "description": "With false, requests are never merged."},
 }
 _INPUTS = "An object of tensors by name or, for a model with one input, the tensor itself."
 
@@ -166,6 +168,13 @@ def _form(fields: dict[str, Any], required: list[str]) -> dict[str, Any]:
 
 
 CONVERT_BODY = {"requestBody": {"required": True, "content": _form(_CONVERT_FIELDS, ["model"])}}
+_CHANGE = {
+    "type": "object",
+    "required": ["batching"],
+    "additionalProperties": False,
+    "properties": {"batching": {"type": "boolean"}},
+}
+CHANGE_BODY = {"requestBody": {"required": True, "content": {"application/json": {"schema": _CHANGE}}}}
 _INFER_JSON = {
     "schema": {
         "type": "object",
@@ -181,6 +190,7 @@ _INFER_JSON = {
                 "items": {"type": "string"},
                 "description": "The outputs wanted; all by default.",
             },
+            "timeout": {"type": "number", "description": "The seconds that it may wait for a worker."},
         },
     },
     "examples": {

@@ -8,30 +8,32 @@ import logging
 import signal
 import socket
 from contextlib import AsyncExitStack
-from functools import partial
-from typing import Any, cast
 
-import uvicorn
 import uvloop
 
 from app.api import create_app
-from app.connection import Connection
+from app.exchange import Inference
+from app.fronts import Fronts
+from app.http_server import HttpServer
 from app.settings import Settings
 from engine.catalogue import Catalogue
 from engine.convert.runner import Converters
 from engine.errors import GraphferryError
-from engine.pool.client import Pool
+from engine.pool import heap
+from engine.pool.devices import usable_cores
+from engine.pool.pool import Pool
 from engine.processes import LOG_FORMAT
 from engine.store.store import Store, StoreError
 
 log = logging.getLogger("graphferry")
-_DRAIN_SECONDS = 30
+_CORES_FOR_A_FRONT, _MOST_FRONTS = 4, 8
 
 
 def serve(settings: Settings) -> str | None:
     """Runs until SIGTERM or Ctrl-C. Gives the reason if it cannot start."""
     logging.basicConfig(level=logging.WARNING, format=LOG_FORMAT)
     log.setLevel(logging.INFO)
+    heap.keep_freed_memory()
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
         listener = socket.create_server((settings.host, settings.port), family=family, backlog=2048)
@@ -52,20 +54,14 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
     async with AsyncExitStack() as stack:
         store = Store(settings.data_dir)
         stack.callback(store.close)
-        converters = Converters(settings.conversions, settings.convert_timeout, settings.converter_idle)
-        catalogue = Catalogue(store, converters, Pool(settings.pool))
-        config = uvicorn.Config(
-            create_app(catalogue, settings),
-            http=cast("Any", partial(Connection, catalogue)),
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            server_header=False,
-            proxy_headers=False,
-            timeout_graceful_shutdown=_DRAIN_SECONDS,
+        converters = Converters(
+            settings.conversions, settings.convert_timeout, settings.converter_idle, store.root / "operators.json"
         )
-        server = uvicorn.Server(config)
+        pool = Pool(settings.pool)
+        catalogue = Catalogue(store, converters, pool)
+        inference = Inference(store, pool.scheduler, settings.max_body_mb)
+        fronts = Fronts(store.root, pool.scheduler, settings.max_body_mb)
+        server = HttpServer(create_app(catalogue, settings, inference, fronts), inference, fronts, fronts.drain)
         # uvicorn raises the signal again after draining. With the default handler, that would skip our clean-up.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
@@ -73,8 +69,11 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
         stack.callback(converters.stop)
         preparing = asyncio.create_task(_prepare(catalogue))
         stack.callback(preparing.cancel)
-        await catalogue.pool.start()
-        stack.push_async_callback(catalogue.pool.stop)
+        await pool.start()
+        stack.push_async_callback(pool.stop)
+        stack.callback(inference.codecs.stop)
+        count = settings.fronts or min(max(1, usable_cores() // _CORES_FOR_A_FRONT), _MOST_FRONTS)
+        fronts.start(count - 1, server.adopt)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         log.info("Listening on http://%s:%d, with Swagger UI at /docs", host, listener.getsockname()[1])
         gc.freeze()  # what the imports made would otherwise be scanned again and again

@@ -45,15 +45,20 @@ class Settings:
     data_dir: Path = _setting(_DATA_DIR, Path, "where models are stored")  # noqa: RUF009
     device: str = _setting(PoolConfig.device, _device, "auto, cpu, cuda, or a list such as cuda:0,1")
     workers: int | None = _setting(None, _whole(1), "worker processes; by default one for each GPU, or for each core")
+    fronts: int | None = _setting(None, _whole(1), "processes that speak HTTP; by default one for every 4 cores")
     max_upload_mb: int = _setting(16384, _whole(1), "largest multipart request")
     max_body_mb: int = _setting(128, _whole(1), "largest JSON request, or set of inputs")
     max_queue: int = _setting(PoolConfig.max_queue, _whole(1), "most requests that wait for a worker")
     max_queue_mb: int = _setting(PoolConfig.max_queue_mb, _whole(1), "most tensor data that waits for a worker")
+    queue_timeout: int = _setting(PoolConfig.queue_timeout, _whole(1), "seconds that a request may wait for a worker")
+    memory_mb: int | None = _setting(None, _whole(1), "memory for loaded models; by default half of what there is")
     cache_mb: int = _setting(PoolConfig.cache_mb, _whole(1), "total size of the models that one worker keeps loaded")
+    torch_workers: int = _setting(PoolConfig.torch_workers, _whole(1), "most PyTorch workers, of one model each")
+    torch_idle: int = _setting(PoolConfig.torch_idle, _whole(1), "idle seconds after which a PyTorch worker leaves")
     run_timeout: int = _setting(PoolConfig.run_timeout, _whole(1), "seconds that one inference may take")
     conversions: int = _setting(2, _whole(1), "conversions that run at once; others wait")
     convert_timeout: int = _setting(900, _whole(1), "seconds that one conversion may take")
-    converter_idle: int = _setting(600, _whole(1), "idle seconds after which the converter frees its memory")
+    converter_idle: int = _setting(15, _whole(1), "idle seconds after which the converter frees its memory")
 
     @property
     def pool(self) -> PoolConfig:

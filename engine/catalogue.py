@@ -12,9 +12,10 @@ from weakref import WeakValueDictionary
 from engine.convert.revision import revision
 from engine.convert.runner import Converters
 from engine.errors import GraphferryError
-from engine.pool.client import Pool
+from engine.pool.pool import Pool
 from engine.store.folder import ONNX_FILE, ModelFolder, Order, flush_tree
-from engine.store.store import Store, StoredModel
+from engine.store.shelf import StoredModel
+from engine.store.store import Store
 
 log = logging.getLogger("graphferry")
 
@@ -53,7 +54,7 @@ class Catalogue:
 
     def delete(self, reference: str) -> None:
         for model, remains in self.store.delete(reference):
-            self.pool.forget(model.build)
+            self.pool.scheduler.unload(model.servable, for_good=True)
             _discard(remains)
 
     async def rebuild_stale(self) -> None:
@@ -74,7 +75,7 @@ class Catalogue:
                 await asyncio.to_thread(flush_tree, staged.path)
                 if self.store.has(model_id):
                     self.store.add_build(model_id, staged.build(1))
-                    self.pool.forget(old.build)
+                    self.pool.scheduler.unload(old.servable, for_good=True)
         except (GraphferryError, OSError) as error:
             self._failed_rebuilds.add(model_id)
             log.warning("Model %s could not be rebuilt, so its earlier build keeps serving: %r", model_id, str(error))

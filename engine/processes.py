@@ -47,6 +47,13 @@ def begin_child() -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
+def wake_promptly() -> None:
+    """For a thread of a child whose delay matters more than grouping does."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
 def inherited_socket(position: int) -> socket.socket:
     return socket.socket(fileno=int(sys.argv[position]))
 

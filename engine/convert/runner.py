@@ -1,15 +1,17 @@
-"""The front process's way to converter processes. It does not import torch."""
+"""The main process's way to converter processes. It does not import torch."""
 
 from __future__ import annotations
 
 import asyncio
 import socket
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import orjson
 
+from engine.convert.revision import revision
 from engine.errors import Code, GraphferryError
 from engine.processes import crashed, ending, spawn
 from engine.store.folder import ModelFolder
@@ -18,9 +20,12 @@ ERROR_FILE = "error.json"
 
 
 class Converters:
-    """Runs each job in a process of its own. The template that they fork from leaves when idle, to free its memory."""
+    """Runs each job in a process of its own. The template that they fork from starts on demand, and leaves when idle.
 
-    def __init__(self, at_once: int, timeout: float, idle_seconds: float) -> None:
+    `memo` is a file that keeps the list of operators, so that a restart needs no template to learn it.
+    """
+
+    def __init__(self, at_once: int, timeout: float, idle_seconds: float, memo: Path) -> None:
         self._slots = asyncio.Semaphore(at_once)
         self._timeout, self._idle_seconds = timeout, idle_seconds
         self._starting = asyncio.Lock()
@@ -29,6 +34,9 @@ class Converters:
         self._jobs = 0
         self.operators: list[dict[str, Any]] = []
         """The supported operators. Empty until a template has started."""
+        self._memo = memo
+        with suppress(OSError, ValueError):
+            self.operators = orjson.loads(memo.read_bytes()).get(revision(), [])
 
     async def warm(self) -> socket.socket:
         """The socket to a living template."""
@@ -46,6 +54,8 @@ class Converters:
                     raise GraphferryError(
                         Code.WORKER_CRASHED, "The converter could not start; the server's log says why."
                     ) from None
+                with suppress(OSError):
+                    self._memo.write_bytes(orjson.dumps({revision(): self.operators}))
                 self._rest()
             return self._template[1]
 

@@ -22,6 +22,7 @@ import torch
 
 from engine.convert.job import run_job
 from engine.convert.pipeline import convert
+from engine.convert.prepare import prepare
 from engine.convert.revision import revision
 from engine.lower.support import listing
 from engine.pool.devices import usable_cores
@@ -51,6 +52,7 @@ def _converter(folder: str, build: str, inherited: list[socket.socket]) -> None:
     os.nice(_NICENESS)
     torch.set_num_threads(usable_cores())
     run_job(ModelFolder(Path(folder)), Path(build))
+    prepare(Path(build))
 
 
 def serve(control: socket.socket) -> None:

@@ -1,1 +1,1 @@
-"""The worker pool: `client` in the front process, `service` in a process of its own, and `worker` for each share."""
+"""The worker pool. `pool` runs it in the main process, `remote` reaches it from others, and `lanes` is a worker."""

@@ -11,5 +11,9 @@ class PoolConfig:
     workers: int | None = None
     max_queue: int = 1024
     max_queue_mb: int = 1024
+    queue_timeout: int = 600
     run_timeout: int = 300
+    memory_mb: int | None = None
     cache_mb: int = 4096
+    torch_workers: int = 4
+    torch_idle: int = 300

@@ -25,6 +25,11 @@ class Share:
     threads: int
     runtime: str = "onnxruntime"
 
+    @property
+    def lanes(self) -> int:
+        """How many models it can run at once."""
+        return 1 if self.runtime == "torch" else 2
+
 
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     """The cores this process may run on, less where a container's CPU quota is smaller."""
@@ -35,6 +40,15 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
             if quota > 0:
                 return min(cores, math.ceil(quota / period))
     return cores
+
+
+def usable_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The machine's memory in bytes, or a container's limit where that is smaller."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            return min(memory, int((cgroup / name).read_text()))
+    return memory
 
 
 def count_gpus() -> int:

@@ -5,38 +5,38 @@ from __future__ import annotations
 import asyncio
 import os
 import socket
-from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+import orjson
 
 from engine.errors import Code, GraphferryError
 from engine.pool import wire
 from engine.pool.devices import Share
+from engine.pool.job import Answer, Servable
+from engine.pool.seats import Report
 from engine.pool.wire import Channel, Message
 from engine.processes import crashed, ending, spawn
 
-_MOST_SESSIONS = 128
+_PROGRAMS = {"onnxruntime": ("engine.pool.worker", "ONNX Runtime"), "torch": ("engine.pool.torch_worker", "PyTorch")}
 
 
 class LocalWorker:
-    """`cache_bytes` bounds the total size of the model files that it keeps loaded."""
+    """Each lane has a socket for messages, and one for the descriptors of models."""
 
-    def __init__(self, share: Share, cache_bytes: int, on_answer: Callable[[LocalWorker, Message], None]) -> None:
-        self.share = share
-        self._cache_bytes, self._on_answer = cache_bytes, on_answer
-        self._loaded: OrderedDict[bytes, int] = OrderedDict()
+    def __init__(self, share: Share, on_report: Callable[[LocalWorker, int, Report], None]) -> None:
+        self.share, self._on_report = share, on_report
         self._started: asyncio.Future[Message | None] = asyncio.get_running_loop().create_future()
-        self._closed = asyncio.Event()
-        self._verdict: GraphferryError | None = None
-        self._last_model = b""
-        self._channel = Channel(self._received, self._lost)
-        self._connection, messages = socket.socketpair()
-        self._descriptors, descriptors = socket.socketpair()
-        self._process = spawn("engine.pool.worker", [messages, descriptors], share.device, str(share.threads))
+        self._open_lanes, self._closed = share.lanes, asyncio.Event()
+        ours, theirs = zip(*(socket.socketpair() for _ in range(2 * share.lanes)), strict=True)
+        self._process = spawn(_PROGRAMS[share.runtime][0], list(theirs), share.device)
+        self._channels = [Channel(each, partial(self._received, n), self._lost) for n, each in enumerate(ours[::2])]
+        self._descriptors = ours[1::2]
 
     async def started(self) -> None:
         """Waits until it has run a model on its device, or raises the reason why it cannot."""
-        await self._channel.open(self._connection)
         first = await self._started
         if first is None or first.kind == wire.FAILED:
             exit_code = await self.stop()
@@ -48,68 +48,65 @@ class LocalWorker:
         await self._closed.wait()
         exit_code = await self.stop()
         if crashed(exit_code):
+            runtime = _PROGRAMS[self.share.runtime][1]
             return GraphferryError(
-                Code.MODEL_FAILED, f"The model crashed ONNX Runtime on this input ({ending(exit_code)})."
+                Code.MODEL_FAILED, f"The model crashed {runtime} on this input ({ending(exit_code)})."
             )
         detail = (
             f"The worker was stopped ({ending(exit_code)}), perhaps for lack of memory. It is being replaced; retry."
         )
-        return self._verdict or GraphferryError(Code.WORKER_CRASHED, detail)
+        return GraphferryError(Code.WORKER_CRASHED, detail)
 
-    def kill(self, verdict: GraphferryError | None = None) -> None:
-        self._verdict = self._verdict or verdict
+    def kill(self) -> None:
         self._process.kill()
 
     async def stop(self) -> int:
         self.kill()
-        self._descriptors.close()
-        return await asyncio.to_thread(self._process.wait)
+        exit_code = await asyncio.to_thread(self._process.wait)
+        for each in self._descriptors:
+            each.close()
+        return exit_code
 
-    def holds(self, model: bytes) -> bool:
-        return model in self._loaded
+    def load(self, lane: int, session: int, model: Servable, threads: int) -> None:
+        with ExitStack() as stack:
+            descriptors = []
+            try:
+                for path in model.files.values():
+                    descriptors.append(os.open(path, os.O_RDONLY))
+                    stack.callback(os.close, descriptors[-1])
+            except FileNotFoundError:
+                detail = "The model was deleted while this request waited."
+                raise GraphferryError(Code.MODEL_NOT_FOUND, detail) from None
+            except OSError as error:
+                raise GraphferryError(Code.INTERNAL_ERROR, f"The model cannot be read: {error.strerror}.") from None
+            with suppress(OSError):  # it has just died, and the request is queued again once that is noticed
+                socket.send_fds(self._descriptors[lane], [b"."], descriptors)
+        self._channels[lane].send(wire.plain(wire.LOAD, session, orjson.dumps([list(model.files), threads])))
 
-    def run(self, request: Message) -> None:
-        if request.label not in self._loaded:
-            self._load(request.label)
-        if request.label in self._loaded:
-            self._loaded.move_to_end(request.label)
-        self._last_model = request.label
-        self._channel.send(request)
+    def run(self, lane: int, session: int, runs: Sequence[tuple[Any, Sequence[str] | None]]) -> None:
+        buffers = []
+        for inputs, outputs in runs:
+            buffers += (
+                wire.plain(wire.RUN, session)
+                if inputs is None
+                else wire.tensors(wire.RUN, session, b"", inputs, outputs)
+            )
+        self._channels[lane].send(buffers)
 
-    def forget(self, model: bytes) -> None:
-        if self._loaded.pop(model, None) is not None:
-            self._channel.send(Message(wire.FORGET, 0, model))
+    def unload(self, lane: int, session: int) -> None:
+        self._channels[lane].send(wire.plain(wire.DROP, session))
 
-    def _load(self, model: bytes) -> None:
-        try:
-            with open(model + b"/model.onnx", "rb") as file, ExitStack() as stack:  # noqa: PTH123
-                files = [file]
-                with suppress(FileNotFoundError):
-                    files.append(stack.enter_context(open(model + b"/model.onnx.data", "rb")))  # noqa: PTH123
-                size = sum(os.fstat(each.fileno()).st_size for each in files)
-                socket.send_fds(self._descriptors, [b"."], [each.fileno() for each in files])
-        except FileNotFoundError:
-            raise GraphferryError(Code.MODEL_NOT_FOUND, "The model was deleted while this request waited.") from None
-        except OSError as error:
-            if isinstance(error, ConnectionError) or self._closed.is_set():
-                return  # the worker has just died, and the request is queued again once that is noticed
-            raise GraphferryError(Code.INTERNAL_ERROR, f"The model cannot be read: {error.strerror}.") from None
-        while self._loaded and (
-            len(self._loaded) >= _MOST_SESSIONS or sum(self._loaded.values()) + size > self._cache_bytes
-        ):
-            self.forget(next(iter(self._loaded)))
-        self._loaded[model] = size
-        self._channel.send(Message(wire.LOAD, 0, model))
-
-    def _received(self, message: Message) -> None:
+    def _received(self, lane: int, message: Message) -> None:
         if not self._started.done():
             self._started.set_result(message)
             return
-        if message.kind == wire.FAILED and message.label:  # it could not load the model; the next request tries again
-            self.forget(self._last_model)
-        self._on_answer(self, message)
+        outcome = message.error() if message.kind == wire.FAILED else Answer(*message.values())
+        self._on_report(self, lane, Report(outcome, *wire.MEASURES.unpack(message.label)))
 
     def _lost(self) -> None:
-        if not self._started.done():
-            self._started.set_result(None)
-        self._closed.set()
+        self.kill()
+        self._open_lanes -= 1
+        if not self._open_lanes:
+            if not self._started.done():
+                self._started.set_result(None)
+            self._closed.set()

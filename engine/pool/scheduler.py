@@ -1,139 +1,208 @@
-"""The queue, and the choice of a worker for each request. It does no I/O, so any kind of worker can sit behind it."""
+"""Moves requests from the queue to workers, and answers back. It does no I/O, so any worker can sit behind it."""
 
 from __future__ import annotations
 
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Protocol
 
 from engine.errors import Code, GraphferryError
-from engine.pool import wire
-from engine.pool.wire import Message
-
-_QUICK_SECONDS = 0.001
-_QUICK_DEPTH = 16
-"""A quick request may wait at a worker, behind other quick ones: the trip there costs more than the run."""
-
-
-@dataclass(eq=False, slots=True)
-class Job:
-    request: Message
-    reply: Callable[[Message], None]
-    quick: bool = False
-    retried: bool = False
-
-    def fail(self, error: GraphferryError) -> None:
-        self.reply(wire.failed(self.request.ticket, error))
-
-
-class Worker(Protocol):
-    def holds(self, model: bytes) -> bool: ...
-
-    def run(self, request: Message) -> None:
-        """Answers later through `Scheduler.finished`, in order. Raises `GraphferryError` if it cannot start."""
-
-
-@dataclass(eq=False, slots=True)
-class _Load:
-    jobs: deque[Job] = field(default_factory=deque)
-    since: float = 0.0
-    """When the first of the jobs started."""
+from engine.pool.config import PoolConfig
+from engine.pool.job import Answer, Job, Servable
+from engine.pool.merging import merge, split
+from engine.pool.pace import QUICK_SECONDS
+from engine.pool.placement import Placement
+from engine.pool.residency import Residency
+from engine.pool.seats import Report, Seat, Trip, Worker
+from engine.pool.tally import Tally
+from engine.pool.waiting import Line, Waiting
 
 
 class Scheduler:
-    def __init__(self, max_requests: int, max_bytes: int) -> None:
-        self._max_requests, self._max_bytes = max_requests, max_bytes
-        self._queue: deque[Job] = deque()
-        self._bytes = 0
-        self._loads: dict[Worker, _Load] = {}
-        self._slowest: dict[bytes, tuple[float, int]] = {}
-        """For each model, a slowly fading maximum of its run time, and the largest request that went into it."""
+    """`soon` calls a function once the requests that have arrived together are in. `recruit` starts PyTorch."""
 
-    @property
-    def workers(self) -> int:
-        return len(self._loads)
+    def __init__(
+        self,
+        config: PoolConfig,
+        cores: int,
+        soon: Callable[[Callable[[], None]], object],
+        recruit: Callable[[], Worker],
+    ) -> None:
+        self._config, self._soon, self._recruit = config, soon, recruit
+        self._seats: dict[Worker, Seat] = {}
+        self._waiting, self._residency = Waiting(config), Residency(config)
+        self._placement = Placement(self._seats.values(), self._residency, cores)
+        self._dispatch_is_due = False
+        self.workers = 0
+        """How many ONNX Runtime workers are up."""
 
     def submit(self, job: Job) -> None:
-        size = len(job.request.payload)
-        if self._queue and (len(self._queue) >= self._max_requests or self._bytes + size > self._max_bytes):
-            detail = (
-                f"The queue is full ({len(self._queue)} requests, {self._bytes >> 20} MiB). "
-                "Retry shortly, or raise --max-queue and --max-queue-mb."
-            )
-            job.fail(GraphferryError(Code.OVERLOADED, detail))
-            return
-        seconds, largest = self._slowest.get(job.request.label, (1.0, 0))
-        job.quick = seconds < _QUICK_SECONDS and size <= largest
-        self._queue.append(job)
-        self._bytes += size
-        self._dispatch()
+        while not self._waiting.add(job):
+            waiting = self._waiting.count
+            if self._dispatch_is_due:
+                self._dispatch()
+            if self._waiting.count >= waiting and not self._waiting.displace(job):
+                raise self._waiting.full()
+        if not self._dispatch_is_due:
+            self._dispatch_is_due = True
+            self._soon(self._dispatch)
+
+    def cancel(self, job: Job) -> None:
+        job.done = None
+        self._waiting.remove(job)
+
+    def unload(self, model: Servable, *, for_good: bool) -> None:
+        for session in self._residency.sessions(model.key):
+            self._residency.unload(session)
+        if for_good:
+            self._waiting.lines.pop(model.key, None)
+        else:
+            self._waiting.lines.setdefault(model.key, Line()).tally.unloaded = True
+
+    def tally(self, model: Servable) -> Tally:
+        return (self._waiting.lines.get(model.key) or Line()).tally
+
+    def is_worth_merging(self, job: Job) -> bool:
+        """Whether it is so quick that a front should merge its like before sending them."""
+        line = self._waiting.lines.get(job.model.key)
+        return bool(line and line.pace(job).merging_pays and (line.pace(job).row_seconds or 0) < QUICK_SECONDS)
 
     def joined(self, worker: Worker) -> None:
-        self._loads[worker] = _Load()
+        self._seat(worker)
+        self.workers += 1
         self._dispatch()
 
-    def finished(self, worker: Worker, answer: Message) -> None:
-        load = self._loads[worker]
-        job = load.jobs.popleft()
-        load.since = time.monotonic()
-        if answer.kind == wire.RESULT:
-            seconds, largest = self._slowest.get(job.request.label, (0.0, 0))
-            self._slowest[job.request.label] = (
-                max(seconds * 0.9, float(answer.label)),
-                max(largest, len(job.request.payload)),
-            )
-        job.reply(answer._replace(ticket=job.request.ticket))
-        self._dispatch()
+    def finished(self, worker: Worker, lane: int, report: Report) -> None:
+        seat = self._seats[worker]
+        trip = seat.lanes[lane]
+        if trip is None or not trip.runs:  # its request has been failed for taking too long
+            return
+        jobs, line, session = trip.runs.popleft(), trip.line, trip.session
+        line.running -= len(jobs)
+        outcomes = split(jobs, report.outcome)
+        if outcomes is None:
+            self._waiting.add_again(line, jobs)
+        elif isinstance(report.outcome, Answer) and jobs[0].inputs is not None:
+            rows = sum([job.rows for job in jobs])
+            line.tally.ran(jobs, rows, trip.sent, report.seconds / session.threads)
+            if not session.fresh:  # a first run is much slower than the rest
+                comparable = session.threads == worker.share.threads
+                merged = len(jobs) > 1 or jobs[0].requests > 1
+                line.pace(jobs[0]).record(report.seconds, rows, merged=merged, comparable=comparable)
+        if session.fresh:
+            session.fresh, session.unwanted = False, session.unwanted or not report.loaded
+            self._residency.measured(session, report.grown)
+        if not trip.runs:
+            self._end(seat, lane, trip)
+            self._dispatch()  # before the answers are written, so that the worker does not wait for that
+        if isinstance(report.outcome, GraphferryError) and outcomes:
+            line.fail(jobs[0], report.outcome)
+        elif outcomes:
+            for job, outcome in zip(jobs, outcomes, strict=True):
+                job.finish(outcome)
 
     def left(self, worker: Worker, error: GraphferryError) -> None:
-        """Only the request that it was running can fail. If that was not to blame, it gets one more try.
-
-        Of several quick ones, nobody knows which was running, so each runs again on its own.
-        """
-        jobs = self._loads.pop(worker, _Load()).jobs
-        if len(jobs) == 1 and (error.code != Code.WORKER_CRASHED or jobs[0].retried):
-            jobs.popleft().fail(error)
-        for job in jobs:
-            job.quick, job.retried = False, len(jobs) == 1
-        self._queue.extendleft(reversed(jobs))
-        self._bytes += sum(len(job.request.payload) for job in jobs)
+        """A request fails only if it was the worker's only one. If it was not to blame, it gets one more try."""
+        seat = self._seats.pop(worker)
+        self.workers -= worker.share.runtime != "torch"
+        for session in list(seat.sessions.values()):
+            self._residency.lost(session)
+        lost = [(trip.line, job) for trip in seat.lanes if trip for jobs in trip.runs for job in jobs]
+        for line, job in reversed(lost):
+            line.running -= 1
+            if len(lost) == 1 and (error.code != Code.WORKER_CRASHED or job.suspect):
+                line.fail(job, error)
+            else:
+                job.suspect = True
+                self._waiting.add_again(line, [job])
         self._dispatch()
 
-    def overdue(self, seconds: float) -> list[Worker]:
-        now = time.monotonic()
-        return [worker for worker, load in self._loads.items() if load.jobs and now - load.since > seconds]
-
-    def forget(self, model: bytes) -> None:
-        self._slowest.pop(model, None)
-
     def fail_waiting(self, error: GraphferryError) -> None:
-        while self._queue:
-            self._queue.popleft().fail(error)
-        self._bytes = 0
+        self._waiting.fail(error)
+
+    def tick(self) -> None:
+        """Does what the passing of time calls for."""
+        now = time.monotonic()
+        for seat in list(self._seats.values()):
+            for trip in seat.lanes:
+                if trip and not seat.closed and now - trip.sent > self._config.run_timeout:
+                    self._stop(seat, trip)
+            if seat.worker.share.runtime == "torch" and not any(seat.lanes):
+                for session in list(seat.sessions.values()):
+                    if now - session.used > self._config.torch_idle:
+                        self._residency.unload(session)
+        self._dispatch()
+
+    def _stop(self, seat: Seat, trip: Trip) -> None:
+        seat.closed = True
+        seat.worker.kill()
+        if sum(map(len, trip.runs)) == 1:
+            detail = (
+                f"The model ran for more than {self._config.run_timeout} s and was stopped. "
+                "Send a smaller input, or raise --run-timeout."
+            )
+            trip.line.running -= 1
+            trip.line.fail(trip.runs.pop()[0], GraphferryError(Code.LIMIT_EXCEEDED, detail))
+
+    def _seat(self, worker: Worker) -> Seat:
+        seat = self._seats[worker] = Seat(worker, [None] * worker.share.lanes)
+        return seat
 
     def _dispatch(self) -> None:
-        while self._queue and (worker := self._least_loaded(self._queue[0])):
-            job = self._queue.popleft()
-            self._bytes -= len(job.request.payload)
-            job.quick = job.quick and worker.holds(job.request.label)
-            try:
-                worker.run(job.request)
-            except GraphferryError as error:
-                job.fail(error)
-                continue
-            load = self._loads[worker]
-            if not load.jobs:
-                load.since = time.monotonic()
-            load.jobs.append(job)
+        self._dispatch_is_due = False
+        while self._waiting.count:
+            now = time.monotonic()
+            self._waiting.expire(now)
+            for line in self._waiting.in_turn():
+                job = line.jobs[0]
+                if job.model.runtime == "torch":
+                    place = self._pytorch_place(job.model)
+                else:
+                    place = self._placement.choose(job, line.expected(job), self._waiting.count == 1, now)
+                if place:
+                    self._send(line, *place, now)
+                    break
+            else:
+                return
 
-    def _least_loaded(self, job: Job) -> Worker | None:
-        best, best_cost = None, 2 * _QUICK_DEPTH
-        for worker, load in self._loads.items():
-            holds = worker.holds(job.request.label)
-            if load.jobs and not (job.quick and holds and load.jobs[-1].quick):
-                continue
-            if (cost := 2 * len(load.jobs) + (not holds)) < best_cost:
-                best, best_cost = worker, cost
-        return best
+    def _pytorch_place(self, model: Servable) -> tuple[Seat, int] | None:
+        """The model's own worker, which is started if there is room for one."""
+        seats = [seat for seat in self._seats.values() if seat.worker.share.runtime == "torch" and not seat.closed]
+        seat = next((seat for seat in seats if (model.key, seat.worker.share.threads) in seat.sessions), None)
+        if seat is None:
+            if len(seats) >= self._config.torch_workers:
+                idle = next((s for s in self._residency.sessions() if s.seat in seats and not s.busy), None)
+                if idle is None:
+                    return None
+                self._residency.unload(idle)
+            seat = self._seat(self._recruit())
+        return None if any(seat.lanes) else (seat, seat.worker.share.threads)
+
+    def _send(self, line: Line, seat: Seat, threads: int, now: float) -> None:
+        model, lane = line.jobs[0].model, seat.free_lane()
+        runs = self._waiting.take(line, 1 if model.runtime == "torch" else self.workers)
+        try:
+            session = seat.sessions.get((model.key, threads)) or self._residency.load(seat, lane, model, threads)
+        except GraphferryError as error:
+            if model.runtime == "torch":
+                seat.closed = True
+                seat.worker.kill()
+            for job in (job for jobs in runs for job in jobs):
+                line.fail(job, error)
+            return
+        count = sum(map(len, runs))
+        expected = (line.expected(runs[0][0]) or 0) * count
+        session.busy, line.tally.unloaded = True, False
+        self._residency.use(session, now)
+        line.running += count
+        line.served += expected
+        seat.lanes[lane] = Trip(line, session, deque(runs), now, expected)
+        seat.worker.run(lane, session.number, [(merge(jobs), jobs[0].outputs) for jobs in runs])
+
+    def _end(self, seat: Seat, lane: int, trip: Trip) -> None:
+        now, session = time.monotonic(), trip.session
+        seat.lanes[lane], session.busy = None, False
+        trip.line.served += now - trip.sent - trip.expected
+        self._residency.use(session, now)
+        if session.unwanted:
+            self._residency.unload(session)

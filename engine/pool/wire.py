@@ -1,91 +1,147 @@
-"""The messages between front, pool and workers: a fixed head, a short label, and a payload."""
+"""The messages between processes: a fixed head, a short label, and a payload."""
 
 from __future__ import annotations
 
 import asyncio
+import math
 import socket
 import struct
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
+import numpy as np
 import orjson
 
 from engine.errors import GraphferryError
-from engine.pool.gathering import GatheringTransport
+from engine.tensors.dtypes import DTYPES, name_of
+from engine.tensors.frames import pack, unpack
+from engine.tensors.ports import Datum
 
 HEAD = struct.Struct("<BIIQ")
 """Kind, ticket, and the lengths of the label and the payload."""
+MEASURES = struct.Struct("<dq?")
+"""The label of a worker's answer: seconds, memory grown, and whether the model loaded."""
+LARGE = 1 << 16
+"""Bytes from which a copy costs more than a further call."""
 
-RUN, RESULT, FAILED, LOAD, FORGET, STATUS = range(6)
-"""RUN, LOAD and FORGET are labelled with a model; RUN and RESULT carry a frame of tensors, FAILED and STATUS JSON."""
+RUN, RESULT, FAILED, LOAD, DROP, READY = range(6)
+"""RUN and RESULT carry tensors, and FAILED an error. DROP ends a session, or a request."""
 
 
 class Message(NamedTuple):
     kind: int
-    ticket: int = 0
-    label: bytes = b""
-    payload: bytes = b""
-
-    def parts(self) -> list[bytes]:
-        return [HEAD.pack(self.kind, self.ticket, len(self.label), len(self.payload)) + self.label, self.payload]
+    ticket: int
+    label: bytes
+    payload: Any
 
     def error(self) -> GraphferryError:
         return GraphferryError.from_json(orjson.loads(self.payload))
 
-    def raise_if_failed(self) -> None:
-        if self.kind == FAILED:
-            raise self.error()
+    def values(self) -> tuple[dict[str, Datum], Any]:
+        """What `tensors` was given."""
+        values, (note, attached) = unpack(self.payload)
+        end = len(self.payload)
+        for name, dtype, shape in reversed(attached):
+            end -= math.prod(shape) * DTYPES[dtype].itemsize
+            values[name] = np.frombuffer(self.payload, DTYPES[dtype], math.prod(shape), end).reshape(shape)
+        return values, note
 
 
-def failed(ticket: int, error: GraphferryError) -> Message:
-    return Message(FAILED, ticket, b"", orjson.dumps(error.to_json()))
+def plain(kind: int, ticket: int = 0, label: bytes = b"", payload: bytes = b"") -> list[Any]:
+    """A message, as buffers to send."""
+    return [HEAD.pack(kind, ticket, len(label), len(payload)) + label + payload]
+
+
+def failed(ticket: int, error: GraphferryError, label: bytes = b"") -> list[Any]:
+    return plain(FAILED, ticket, label, orjson.dumps(error.to_json()))
+
+
+def tensors(kind: int, ticket: int, label: bytes, values: Mapping[str, Datum], note: Any = None) -> list[Any]:
+    """Large arrays follow the frame, and go to the socket from where they are."""
+    large = [
+        (name, value)
+        for name, value in values.items()
+        if isinstance(value, np.ndarray) and value.nbytes >= LARGE and not value.dtype.hasobject
+    ]
+    if not large:
+        return plain(kind, ticket, label, pack(values, (note, ())))
+    large.sort(key=lambda entry: -entry[1].itemsize)  # which keeps each aligned
+    attached = [(name, name_of(array.dtype), array.shape) for name, array in large]
+    frame = pack({**values, **dict.fromkeys(name for name, _ in large)}, (note, attached))
+    blocks = [array.ravel().view(np.uint8).data for _, array in large]
+    return [HEAD.pack(kind, ticket, len(label), len(frame) + sum(map(len, blocks))) + label + frame, *blocks]
 
 
 class Splitter:
     """Cuts a stream of bytes into messages."""
 
     def __init__(self) -> None:
-        self._chunks: list[bytes] = []
-        self._missing = HEAD.size
+        self._held = b""
+        self._large: Message | None = None
+        """Its payload is filled in as it arrives, so that there is never one long copy."""
+        self._filled = 0
 
     def feed(self, data: bytes) -> list[Message]:
-        self._chunks.append(data)
-        self._missing -= len(data)
-        if self._missing > 0:
-            return []
-        data, start, messages = b"".join(self._chunks), 0, []
-        while (end := start + HEAD.size) <= len(data):
-            kind, ticket, label_length, payload_length = HEAD.unpack_from(data, start)
-            middle = end + label_length
-            end = middle + payload_length
-            if end > len(data):
+        messages, start = [], 0
+        if self._held:
+            data, self._held = self._held + data, b""
+        while start < len(data):
+            if large := self._large:
+                piece = memoryview(data)[start : start + len(large.payload) - self._filled]
+                large.payload[self._filled : self._filled + len(piece)] = piece
+                start, self._filled = start + len(piece), self._filled + len(piece)
+                if self._filled == len(large.payload):
+                    messages.append(large)
+                    self._large = None
+                continue
+            if (label_start := start + HEAD.size) > len(data):
                 break
-            messages.append(Message(kind, ticket, data[start + HEAD.size : middle], data[middle:end]))
-            start = end
-        self._chunks, self._missing = [data[start:]] if start < len(data) else [], end - len(data)
+            kind, ticket, label_length, length = HEAD.unpack_from(data, start)
+            middle = label_start + label_length
+            if middle + length <= len(data):
+                start = middle + length
+                messages.append(Message(kind, ticket, data[label_start:middle], data[middle:start]))
+            elif length >= LARGE and middle <= len(data):
+                self._large = Message(kind, ticket, data[label_start:middle], np.empty(length, np.uint8).data)
+                start, self._filled = middle, 0
+            else:
+                break
+        self._held = data[start:]
         return messages
 
 
 class Channel(asyncio.Protocol):
-    """Messages over a socket, in an event loop."""
+    """Messages over a socket, in an event loop. It can be written to at once."""
 
-    def __init__(self, on_message: Callable[[Message], None], on_close: Callable[[], None]) -> None:
+    def __init__(
+        self, connection: socket.socket, on_message: Callable[[Message], None], on_close: Callable[[], None]
+    ) -> None:
         self._on_message, self._on_close = on_message, on_close
-        self._transport: GatheringTransport
         self._splitter = Splitter()
+        self._transport: Any = None
+        self._unsent: list[Any] = []
+        self._loop = asyncio.get_running_loop()
+        self._opening = self._loop.create_task(self._loop.create_unix_connection(lambda: self, sock=connection))
 
-    async def open(self, connection: socket.socket) -> Channel:
-        await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=connection)
-        return self
+    def send(self, buffers: list[Any]) -> None:
+        self._unsent += buffers
+        self._flush()
 
-    def send(self, message: Message) -> None:
-        self._transport.writelines(message.parts())
+    def send_soon(self, buffers: list[Any]) -> None:
+        """With all else from this turn of the loop: waking the other process costs more than a small message."""
+        if not self._unsent:
+            self._loop.call_soon(self._flush)
+        self._unsent += buffers
 
-    def close(self) -> None:
-        self._transport.abort()
+    def _flush(self) -> None:
+        if self._transport:
+            buffers, self._unsent = self._unsent, []
+            if buffers and not self._transport.is_closing():
+                self._transport.writelines(buffers)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = GatheringTransport(transport)
+        self._transport = transport
+        self._flush()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._on_close()
@@ -93,3 +149,9 @@ class Channel(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         for message in self._splitter.feed(data):
             self._on_message(message)
+
+
+def send_all(connection: socket.socket, buffers: list[Any]) -> None:
+    """For a process without an event loop."""
+    for buffer in [b"".join(buffers)] if sum(map(len, buffers)) < LARGE else buffers:
+        connection.sendall(buffer)

@@ -13,6 +13,8 @@ import orjson
 from engine.options import Options
 
 ONNX_FILE, WEIGHTS_FILE, DESCRIPTION_FILE = "model.onnx", "model.onnx.data", "model.json"
+SERVED_FILE = "served.onnx"
+"""A fused copy, for workers on the CPU."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,11 @@ class ModelFolder:
     @property
     def request(self) -> Path:
         return self.path / "request.json"
+
+    @property
+    def no_batching(self) -> Path:
+        """If it exists, the model's requests are never merged."""
+        return self.path / "no-batching"
 
     def example(self, number: int) -> Path:
         return self.path / f"example-{number}"

@@ -4,57 +4,27 @@ import json
 import os
 import signal
 import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import numpy as np
 import psutil
 import pytest
 
 from benchmarks.service import COMMAND, free_port, serving, succeeded
+from tests.app.processes import FOREVER, children, eventually, is_gone, wait_until_busy
 from tests.models import countdown_file, from_source, mlp_file, one_node
 from tests.parity import refusal
 
 ROWS = [np.ones((2, 4), np.float32)]
-FOREVER = [np.array(2**62)]
-
-
-def children(service, module):
-    found = []
-    for child in psutil.Process(service.process.pid).children(recursive=True):
-        with suppress(psutil.Error):
-            found += [child] if module in child.cmdline() else []
-    return found
-
-
-def eventually(condition):
-    """Waits for something to become true. The limit only keeps a failure from hanging."""
-    for _ in range(2400):
-        if found := condition():
-            return found
-        time.sleep(0.05)
-    raise AssertionError("it never happened")
-
-
-def is_gone(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
-
-
-def wait_until_busy(worker):
-    start = worker.cpu_times().user
-    eventually(lambda: worker.cpu_times().user > start + 0.2)
 
 
 @pytest.fixture(scope="module")
 def small():
-    with serving("--device", "cpu", "--workers", "1", "--max-queue", "2") as running:
+    with serving("--device", "cpu", "--workers", "1", "--max-queue", "2", "--converter-idle", "600") as running:
         yield running
 
 
-@pytest.mark.parametrize("module", ["engine.pool.worker", "engine.pool.service", "engine.convert.template"])
+@pytest.mark.parametrize("module", ["engine.pool.worker", "engine.convert.template"])
 def test_a_killed_process_is_replaced(small, module):
     (victim,) = eventually(lambda: children(small, module))
     model = succeeded(small.convert(mlp_file()))

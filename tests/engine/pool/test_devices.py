@@ -7,8 +7,10 @@ import onnx
 import pytest
 
 from engine.errors import GraphferryError
-from engine.pool.client import Pool, read_answer
 from engine.pool.config import PoolConfig
+from engine.pool.devices import Share, cpu_shares, gpu_shares, usable_cores, usable_memory
+from engine.pool.job import Servable
+from engine.pool.pool import Pool
 from engine.runtimes.onnx_runtime import Session, prove
 
 MODEL = onnx.parser.parse_model("""
@@ -30,16 +32,17 @@ def test_a_reply_names_the_device_that_really_ran_it(device, tmp_path):
     if device == "cuda:0" and (reason := why_no_gpu()):
         pytest.skip(reason)
     (tmp_path / "model.onnx").write_bytes(MODEL)
+    model = Servable("model", "onnxruntime", {"graph": str(tmp_path / "model.onnx")}, len(MODEL))
 
     async def run():
         pool = Pool(PoolConfig(device, workers=1))
         await pool.start()
         try:
-            return await pool.submit(tmp_path, {"x": np.array([[-4, -4], [1, 2]], np.float32)})
+            return await pool.run(model, {"x": np.array([[-4, -4], [1, 2]], np.float32)})
         finally:
             await pool.stop()
 
-    outputs, ran_on = read_answer(asyncio.run(run()))
+    outputs, ran_on = asyncio.run(run())
     assert outputs["y"].tolist() == [[-2, -1], [1, 2]]
     assert ran_on == (device if device != "auto" else "cpu" if why_no_gpu() else "cuda:0")
 
@@ -49,3 +52,28 @@ def test_a_quiet_fall_back_to_the_cpu_is_noticed():
         assert Session(MODEL, "cuda:99").device == "cpu"
     except GraphferryError as error:  # with CUDA's libraries at hand, ONNX Runtime refuses instead
         assert "cuda:99" in error.detail
+
+
+def test_shares():
+    assert cpu_shares(None, 4) == [Share("cpu", 1)] * 4
+    assert cpu_shares(None, 64) == [Share("cpu", 4)] * 16
+    assert cpu_shares(2, 8) == [Share("cpu", 4)] * 2
+    assert [share.device for share in gpu_shares("auto", None, 8, 2)] == ["cuda:0", "cuda:1"]
+    assert [share.device for share in gpu_shares("cuda:3,1", 3, 8, 4)] == ["cuda:3", "cuda:1", "cuda:3"]
+    with pytest.raises(GraphferryError, match="cuda:2 was asked for, but the driver finds 2"):
+        gpu_shares("cuda:2", None, 8, 2)
+
+
+def test_a_container_s_quota_limits_the_cores(tmp_path):
+    unlimited = usable_cores(tmp_path)
+    (tmp_path / "cpu.max").write_text("max 100000\n")
+    assert usable_cores(tmp_path) == unlimited
+    (tmp_path / "cpu.max").write_text("50000 100000\n")
+    assert usable_cores(tmp_path) == 1
+
+
+def test_a_container_s_limit_bounds_the_memory(tmp_path):
+    unlimited = usable_memory(tmp_path)
+    for text, expected in (("max", unlimited), ("1048576", 1 << 20)):
+        (tmp_path / "memory.max").write_text(text)
+        assert usable_memory(tmp_path) == expected

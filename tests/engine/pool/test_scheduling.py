@@ -1,114 +1,281 @@
+"""The scheduler, with workers that only record what they are told, and a clock that the test moves."""
+
+import time
+from collections import deque
+
+import numpy as np
 import pytest
 
 from engine.errors import Code, GraphferryError
-from engine.pool import wire
-from engine.pool.devices import Share, cpu_shares, gpu_shares, usable_cores
-from engine.pool.scheduler import Job, Scheduler
-from engine.pool.wire import Channel, Message
+from engine.pool.config import PoolConfig
+from engine.pool.devices import Share
+from engine.pool.job import Answer, Job, Servable
+from engine.pool.scheduler import Scheduler
+from engine.pool.seats import Report
+
+MB = 1 << 20
+KILLED, CRASHED = (GraphferryError(code, "gone") for code in (Code.WORKER_CRASHED, Code.MODEL_FAILED))
+
+
+def model(key="model", size=0, mergeable=False, runtime="onnxruntime"):
+    return Servable(key, runtime, {}, size, mergeable)
+
+
+PLAIN, MERGEABLE = model(), model("mergeable", mergeable=True)
 
 
 class Recorder:
-    def __init__(self, *models):
-        self.models, self.tickets = set(models), []
+    def __init__(self, runtime="onnxruntime"):
+        self.share, self.killed = Share("cpu", 1, runtime), False
+        self.sessions, self.lanes = {}, (deque(), deque())
 
-    def holds(self, model):
-        return model in self.models
+    def load(self, lane, session, model, threads):
+        self.sessions[session] = model.key, threads
 
-    def run(self, request):
-        self.models.add(request.label)
-        self.tickets.append(request.ticket)
+    def run(self, lane, session, runs):
+        self.lanes[lane].extend((self.sessions[session], inputs["x"]) for inputs, _ in runs)
+
+    def unload(self, lane, session):
+        del self.sessions[session]
+
+    def kill(self):
+        self.killed = True
+
+    def running(self, lane=0):
+        """The first column of each run."""
+        return [x[:, 0].tolist() for _, x in self.lanes[lane]]
+
+
+class Rig:
+    """Its models negate their input, and refuse zero."""
+
+    def __init__(self, workers=2, **config):
+        self.now, self.due, self.outcomes = 0.0, [], {}
+        self.workers = [Recorder() for _ in range(workers)]
+        self.scheduler = Scheduler(PoolConfig(**config), workers, self.due.append, self.recruit)
+        for worker in self.workers:
+            self.scheduler.joined(worker)
+
+    def recruit(self):
+        self.workers.append(Recorder("torch"))
+        return self.workers[-1]
+
+    def submit(self, *numbers, model=PLAIN, shape=(1, 1), timeout=None):
+        jobs = [
+            Job(model, {"x": np.full(shape, n)}, None, lambda outcome, n=n: self.outcomes.update({n: outcome}), timeout)
+            for n in numbers
+        ]
+        try:
+            for job in jobs:
+                self.scheduler.submit(job)
+        finally:
+            while self.due:
+                self.due.pop()()
+        return jobs
+
+    def finish(self, worker, lane=0, seconds=lambda rows: 0.5, grown=0):
+        _, x = worker.lanes[lane].popleft()
+        self.now += seconds(len(x))
+        outcome = Answer({"y": -x}, "cpu") if x.all() else GraphferryError(Code.MODEL_FAILED, "zero")
+        self.scheduler.finished(worker, lane, Report(outcome, seconds(len(x)), grown))
+        return len(x)
+
+    def drain(self, **how):
+        """The rows of each run."""
+        rows = []
+        while busy := [(worker, lane) for worker in self.workers for lane in (0, 1) if worker.lanes[lane]]:
+            rows += [self.finish(*each, **how) for each in busy]
+        return rows
+
+    def teach(self, model, seconds):
+        for _ in range(8):
+            self.submit(*range(100, 108), model=model)
+            self.drain(seconds=seconds)
+        self.outcomes.clear()
+
+    def held(self):
+        return sorted(key for worker in self.workers if not worker.killed for key, _ in worker.sessions.values())
+
+    def codes(self):
+        return {n: outcome.code for n, outcome in self.outcomes.items() if isinstance(outcome, GraphferryError)}
 
 
 @pytest.fixture
-def pool():
-    scheduler, replies = Scheduler(max_requests=3, max_bytes=100), {}
-    workers = Recorder(), Recorder(b"model")
-    for worker in workers:
-        scheduler.joined(worker)
+def rig(monkeypatch):
+    def make(*arguments, **config):
+        made = Rig(*arguments, **config)
+        monkeypatch.setattr(time, "monotonic", lambda: made.now)
+        return made
 
-    def submit(*tickets, payload=b""):
-        for ticket in tickets:
-            scheduler.submit(
-                Job(Message(wire.RUN, ticket, b"model", payload), lambda reply: replies.update({reply.ticket: reply}))
-            )
-
-    return scheduler, workers, submit, replies
+    return make
 
 
-def took(seconds):
-    return Message(wire.RESULT, 0, b"%f" % seconds)
+def quick(rows):
+    return 0.00002
 
 
-def test_an_idle_worker_is_chosen_and_first_one_that_holds_the_model(pool):
-    scheduler, (cold, warm), submit, replies = pool
-    submit(1, 2, 3)
-    assert (warm.tickets, cold.tickets) == ([1], [2])
-    scheduler.finished(cold, took(0.5))
-    assert (cold.tickets, list(replies)) == ([2, 3], [2])
+def test_a_slow_request_goes_to_an_idle_worker_and_never_waits_at_a_busy_one(rig):
+    pool = rig()
+    pool.submit(1, 2, 3)
+    assert [worker.running() for worker in pool.workers] == [[[1]], [[2]]]
+    pool.finish(pool.workers[1])
+    assert (pool.workers[1].running(), list(pool.outcomes)) == ([[3]], [2])
 
 
-def test_only_requests_known_to_be_quick_wait_at_a_worker(pool):
-    scheduler, (cold, warm), submit, _ = pool
-    submit(1, 2)
-    scheduler.finished(warm, took(0.0001))
-    scheduler.finished(cold, took(0.0001))
-    submit(3, 4, 5, 6)
-    submit(7, payload=b"larger than any before")
-    assert (cold.tickets, warm.tickets) == ([2, 3, 5], [1, 4, 6])
+def test_quick_requests_that_cannot_be_merged_travel_together(rig):
+    pool = rig()
+    pool.teach(PLAIN, quick)
+    pool.submit(1, 2, 3, 4)
+    assert [worker.running() for worker in pool.workers] == [[[1], [2]], [[3], [4]]]
 
 
-def test_the_queue_is_bounded_in_requests_and_bytes(pool):
-    _, _, submit, replies = pool
-    submit(1, 2, 3)
-    submit(4, payload=bytes(101))
-    submit(5, 6, 7)
-    assert {ticket: reply.error().code for ticket, reply in replies.items()} == {4: Code.OVERLOADED, 7: Code.OVERLOADED}
+def test_what_has_queued_is_merged_by_layout_and_a_lone_request_does_not_wait(rig):
+    pool = rig(1)
+    pool.teach(MERGEABLE, quick)
+    (worker,) = pool.workers
+    pool.submit(1, model=MERGEABLE)
+    assert worker.running() == [[1]]
+    for number, shape in ((2, (2, 1)), (3, (1, 5)), (4, (0, 1)), (5, (3, 1))):
+        pool.submit(number, model=MERGEABLE, shape=shape)
+    pool.finish(worker, seconds=quick)
+    assert worker.running() == [[2, 2, 5, 5, 5]]
+    assert pool.drain(seconds=quick) == [5, 1, 0]
+    assert {n: outcome.outputs["y"].tolist() for n, outcome in pool.outcomes.items()} == {
+        1: [[-1]], 2: [[-2]] * 2, 3: [[-3] * 5], 4: [], 5: [[-5]] * 3,
+    }  # fmt: skip
 
 
-def test_a_request_on_a_killed_worker_gets_one_more_try(pool):
-    scheduler, (cold, warm), submit, replies = pool
-    killed = GraphferryError(Code.WORKER_CRASHED, "killed")
-    submit(1)
-    scheduler.left(warm, killed)
-    assert (cold.tickets, replies) == ([1], {})
-    scheduler.left(cold, killed)
-    assert replies[1].error().code == Code.WORKER_CRASHED
+def test_one_bad_request_fails_alone(rig):
+    pool = rig(1)
+    pool.teach(MERGEABLE, quick)
+    pool.submit(1, 0, 2, model=MERGEABLE)
+    assert pool.drain(seconds=quick) == [3, 1, 1, 1]
+    assert (pool.codes(), sorted(pool.outcomes)) == ({0: Code.MODEL_FAILED}, [0, 1, 2])
 
 
-def test_shares():
-    assert cpu_shares(None, 4) == [Share("cpu", 1)] * 4
-    assert cpu_shares(None, 64) == [Share("cpu", 4)] * 16
-    assert cpu_shares(2, 8) == [Share("cpu", 4)] * 2
-    assert [share.device for share in gpu_shares("auto", None, 8, 2)] == ["cuda:0", "cuda:1"]
-    assert [share.device for share in gpu_shares("cuda:3,1", 3, 8, 4)] == ["cuda:3", "cuda:1", "cuda:3"]
-    with pytest.raises(GraphferryError, match="cuda:2 was asked for, but the driver finds 2"):
-        gpu_shares("cuda:2", None, 8, 2)
+def test_a_merged_result_with_other_rows_is_never_shared_out(rig):
+    pool = rig(1)
+    pool.teach(MERGEABLE, quick)
+    (worker,) = pool.workers
+    pool.submit(1, 2, model=MERGEABLE)
+    worker.lanes[0].clear()
+    pool.scheduler.finished(worker, 0, Report(Answer({"y": np.ones((3, 1))}, "cpu")))
+    assert (pool.outcomes, worker.running()) == ({}, [[1], [2]])
 
 
-def test_a_container_s_quota_limits_the_cores(tmp_path):
-    unlimited = usable_cores(tmp_path)
-    (tmp_path / "cpu.max").write_text("max 100000\n")
-    assert usable_cores(tmp_path) == unlimited
-    (tmp_path / "cpu.max").write_text("50000 100000\n")
-    assert usable_cores(tmp_path) == 1
+@pytest.mark.parametrize(
+    ("seconds", "rows"), [(lambda n: 0.004 + 0.008 * n, [4, 4]), (lambda n: 0.01 * n**1.1, [1] * 8)]
+)
+def test_requests_are_merged_only_where_that_pays_and_then_shared_between_workers(rig, seconds, rows):
+    pool = rig()
+    pool.teach(MERGEABLE, seconds)
+    pool.submit(*range(1, 9), model=MERGEABLE)
+    assert pool.drain(seconds=seconds) == rows
 
 
-@pytest.mark.parametrize("piece", [1, 7, 40, 1000])
-def test_messages_arrive_whole_however_the_stream_is_cut(piece):
-    sent = [Message(wire.RUN, 1, b"label", b"x" * 50), Message(wire.STATUS), Message(wire.RESULT, 2, b"", b"y")]
-    stream, received = b"".join(part for message in sent for part in message.parts()), []
-    channel = Channel(received.append, lambda: None)
-    for start in range(0, len(stream), piece):
-        channel.data_received(stream[start : start + piece])
-    assert received == sent
+def test_a_lone_slow_request_gets_every_core_and_a_crowd_one_each(rig):
+    pool = rig()
+    pool.teach(PLAIN, lambda rows: 0.05)
+    for numbers, threads in (([1], [2]), ([2, 3], [1, 1])):
+        pool.submit(*numbers)
+        assert [session[1] for worker in pool.workers for session, _ in worker.lanes[0]] == threads
+        pool.drain()
 
 
-def test_a_crash_among_quick_requests_blames_none_until_each_has_run_alone(pool):
-    scheduler, (cold, warm), submit, replies = pool
-    submit(1, 2)
-    scheduler.finished(warm, took(0.0001))
-    scheduler.finished(cold, took(0.0001))
-    submit(3, 4, 5)
-    scheduler.finished(warm, took(0.0001))
-    scheduler.left(cold, GraphferryError(Code.MODEL_FAILED, "crashed"))
-    assert (warm.tickets, list(replies)) == ([1, 4, 3], [1, 2, 4])
+def test_a_quick_model_overtakes_a_slow_one(rig):
+    pool, slow = rig(1), model("slow")
+    pool.teach(PLAIN, quick)
+    pool.teach(slow, lambda rows: 2)
+    pool.submit(1, 2, 3, model=slow)
+    for number in (4, 5):
+        pool.submit(number)
+        pool.finish(pool.workers[0], 1, quick)
+    assert list(pool.outcomes) == [4, 5]
+
+
+def test_models_of_like_speed_take_turns(rig):
+    pool, other = rig(1), model("other")
+    for each in (PLAIN, other):
+        pool.teach(each, lambda rows: 0.5)
+    pool.submit(*range(1, 20))
+    pool.submit(21, 22, model=other)
+    pool.drain()
+    assert {21, 22} <= set(list(pool.outcomes)[:6])
+
+
+def test_the_queue_is_bounded_and_one_model_cannot_fill_it_against_the_others(rig):
+    pool = rig(1, max_queue=3, max_queue_mb=1)
+    pool.submit(1, 2)
+    with pytest.raises(GraphferryError, match="--max-queue-mb"):
+        pool.submit(3, shape=(MB, 1))
+    with pytest.raises(GraphferryError, match="3 requests"):
+        pool.submit(4, 5, 6)
+    pool.submit(7, model=model("other"))
+    pool.drain()
+    assert (pool.codes(), sorted(pool.outcomes)) == ({5: Code.OVERLOADED}, [1, 2, 4, 5, 7])
+
+
+def test_requests_that_are_cancelled_or_late_leave_the_queue(rig):
+    pool = rig(1, queue_timeout=10)
+    _, gone, _ = pool.submit(1, 2, 3)
+    pool.submit(4, timeout=1)
+    pool.scheduler.cancel(gone)
+    for pool.now, late in ((0.9, []), (1.1, [4]), (10.1, [4, 3])):
+        pool.scheduler.tick()
+        assert pool.codes() == dict.fromkeys(late, Code.TIMEOUT)
+    assert pool.drain() == [1]
+
+
+def test_a_request_on_a_killed_worker_gets_one_more_try(rig):
+    pool = rig()
+    first, second = pool.workers
+    pool.submit(1)
+    pool.scheduler.left(first, KILLED)
+    assert (second.running(), pool.outcomes) == ([[1]], {})
+    pool.scheduler.left(second, KILLED)
+    assert pool.codes() == {1: Code.WORKER_CRASHED}
+
+
+def test_a_crash_among_several_requests_blames_none_until_each_has_run_alone(rig):
+    pool = rig()
+    pool.teach(MERGEABLE, quick)
+    first, second = pool.workers
+    pool.submit(1, 2, 3, model=MERGEABLE)
+    pool.scheduler.left(first, CRASHED)
+    assert (second.running(), pool.outcomes) == ([[1]], {})
+    pool.finish(second)
+    pool.scheduler.left(second, CRASHED)
+    assert (pool.codes(), list(pool.outcomes)) == ({2: Code.MODEL_FAILED}, [1, 2])
+
+
+def test_the_least_recently_used_model_makes_room(rig):
+    pool = rig(1, memory_mb=100)
+    for key in "abacad":
+        pool.submit(1, model=model(key, 30 * MB))
+        pool.drain()
+    assert pool.held() == ["a", "c", "d"]
+    pool.submit(1, model=model("small on disk", MB))
+    pool.drain(grown=60 * MB)
+    assert pool.held() == ["d", "small on disk"]
+    pool.submit(2, model=model("past the budget", 500 * MB))
+    pool.drain()
+    assert (pool.held(), pool.codes()) == (["past the budget"], {})
+
+
+def test_a_huge_model_is_loaded_once_with_every_core(rig):
+    pool = rig(memory_mb=100_000)
+    pool.submit(1, 2, 3, model=model("huge", 2500 * MB))
+    assert pool.drain() == [1, 1, 1]
+    assert [list(worker.sessions.values()) for worker in pool.workers] == [[("huge", 2)], []]
+
+
+@pytest.mark.parametrize("limit", [{"torch_workers": 2}, {"memory_mb": 600}])
+def test_pytorch_workers_are_bounded_and_leave_when_idle(rig, limit):
+    pool = rig(1, torch_idle=60, **limit)
+    for key in "abac":
+        pool.submit(1, 2, model=model(key, runtime="torch"))
+        pool.drain()
+    assert (pool.held(), len(pool.workers)) == (["a", "c"], 4)
+    pool.now += 61
+    pool.scheduler.tick()
+    assert pool.held() == []

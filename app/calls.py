@@ -1,0 +1,91 @@
+"""What the two inference protocols have in common."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+from urllib.parse import unquote
+
+from engine.errors import excerpt
+from engine.pool.job import Answer
+from engine.store.shelf import Shelf, StoredModel
+from engine.tensors.ports import Datum, invalid_input
+
+BULK_BYTES = 8192
+"""Longer JSON is read straight into arrays."""
+# What takes about 20 ms, which is as long as the event loop may be held:
+MOST_BULK_BYTES = 4 << 20
+MOST_PLAIN_BYTES = 1 << 18
+MOST_WRITTEN_BYTES = 1 << 20
+
+_V2_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
+
+
+class TooSlowError(Exception):
+    """A codec that was told to hurry leaves this to the codec process."""
+
+
+class Envelope(NamedTuple):
+    """All of a request but its body."""
+
+    dialect: str
+    limit_mb: int
+    model: str = ""
+    version: str | None = None
+    json_length: str | None = None
+    """Where the JSON ends and binary tensors begin."""
+    coding: str | None = None
+    reply_coding: str | None = None
+    outputs: str | None = None
+
+
+class Call(NamedTuple):
+    model: StoredModel
+    inputs: dict[str, Datum]
+    outputs: Sequence[str] | None
+    timeout: float | None
+    style: Any
+    """What `encode` needs to know, as JSON's types."""
+
+
+class Reply(NamedTuple):
+    status: int
+    fields: bytes
+    """Header lines, but for the length."""
+    parts: Sequence[Any]
+
+
+class Dialect(Protocol):
+    def decode(self, shelf: Shelf, envelope: Envelope, body: bytes, hurry: bool) -> Call: ...
+
+    def encode(self, style: Any, answer: Answer, hurry: bool) -> Reply: ...
+
+
+JSON_FIELDS = b"content-type: application/json\r\n"
+
+
+def envelope_of(raw_path: bytes, headers: Mapping[bytes, bytes], limit_mb: int) -> Envelope | None:
+    """Of a POST, if it is an inference other than a form. Header names are in lower case."""
+
+    def header(name: bytes) -> str | None:
+        return headers.get(name, b"").decode("latin-1").strip().lower() or None
+
+    path = unquote(raw_path.decode("latin-1"))
+    coding = None if header(b"content-encoding") == "identity" else header(b"content-encoding")
+    if path == "/infer":
+        is_form = (header(b"content-type") or "").startswith("multipart/")
+        return None if is_form else Envelope("native", limit_mb, coding=coding)
+    if not (match := _V2_PATH.fullmatch(path)):
+        return None
+    # Most clients list several codings unasked, and compressing tensors usually takes longer than sending them.
+    wanted = header(b"accept-encoding") if header(b"accept-encoding") in ("gzip", "deflate") else None
+    return Envelope("v2", limit_mb, match[1], match[2], header(b"inference-header-content-length"), coding, wanted)
+
+
+def check_outputs(model: StoredModel, wanted: Sequence[Any]) -> None:
+    names = [port.name for port in model.outputs]
+    if unknown := [name for name in wanted if name not in names]:
+        raise invalid_input(
+            f"There is no output named {excerpt(unknown[0])}. The model gives {', '.join(map(repr, names))}."
+        )

@@ -1,0 +1,116 @@
+"""A process that reads and writes large bodies. Parsers hold the interpreter, so a thread would stall the front too.
+
+It starts when it is first needed, and leaves when idle.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from app.calls import Call, Dialect, Envelope, Reply
+from app.native import FormField, Json, ranks_of
+from app.problems import as_ours
+from app.v2.inference import V2
+from engine.errors import Code, GraphferryError
+from engine.pool import wire
+from engine.pool.job import Answer
+from engine.pool.wire import Channel, Message, Splitter
+from engine.processes import begin_child, inherited_socket, spawn
+from engine.store.shelf import Shelf
+
+DIALECTS: dict[str, Dialect] = {"native": Json(), "form": FormField(), "v2": V2()}
+_IDLE_SECONDS = 10
+
+
+class CodecProcess:
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf = shelf
+        self._turn = asyncio.Lock()
+        self._running: tuple[subprocess.Popen[bytes], Channel, asyncio.Queue[Message | None]] | None = None
+        self._idle_timer: asyncio.TimerHandle | None = None
+
+    async def decode(self, envelope: Envelope, body: bytes) -> Call:
+        inputs, (model_id, *rest) = await self._ask(b"decode", _as_values(body), tuple(envelope))
+        return Call(self._shelf.find(model_id), inputs, *rest)
+
+    async def encode(self, dialect: str, style: Any, answer: Answer) -> Reply:
+        values, (status, fields) = await self._ask(b"encode", answer.outputs, (dialect, style, answer.device))
+        return Reply(status, fields.encode(), [values["body"].data])
+
+    async def ranks(self, field: bytes, limit_mb: int) -> str:
+        return str((await self._ask(b"ranks", _as_values(field), limit_mb))[1])
+
+    def stop(self) -> None:
+        if self._running:
+            process, self._running = self._running[0], None
+            process.kill()
+            asyncio.get_running_loop().run_in_executor(None, process.wait)
+
+    async def _ask(self, task: bytes, values: Any, note: Any) -> tuple[Any, Any]:
+        async with self._turn:
+            if self._idle_timer:
+                self._idle_timer.cancel()
+            if self._running is None or self._running[0].poll() is not None:
+                self._running = self._start()
+            _, channel, answers = self._running
+            answer = None
+            try:
+                channel.send(wire.tensors(wire.RUN, 0, task, values, note))
+                answer = await answers.get()
+            finally:
+                if answer is None:  # it died, or the client has gone and the work is no longer wanted
+                    self.stop()
+                self._idle_timer = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self.stop)
+        if answer is None:
+            detail = "The process that handles large bodies was stopped, perhaps for lack of memory. Retry."
+            raise GraphferryError(Code.WORKER_CRASHED, detail)
+        if answer.kind == wire.FAILED:
+            raise answer.error()
+        return answer.values()
+
+    def _start(self) -> tuple[subprocess.Popen[bytes], Channel, asyncio.Queue[Message | None]]:
+        ours, theirs = socket.socketpair()
+        answers: asyncio.Queue[Message | None] = asyncio.Queue()
+        process = spawn("app.codec_process", [theirs], str(self._shelf.root))
+        return process, Channel(ours, answers.put_nowait, lambda: answers.put_nowait(None)), answers
+
+
+def _as_values(body: bytes) -> dict[str, Any]:
+    return {"body": np.frombuffer(body, np.uint8)}
+
+
+def _do(shelf: Shelf, task: bytes, values: Any, note: Any) -> tuple[Any, Any]:
+    if task == b"ranks":
+        return {}, ranks_of(values["body"].tobytes(), note)
+    if task == b"decode":
+        envelope = Envelope(*note)
+        call = DIALECTS[envelope.dialect].decode(shelf, envelope, values["body"].tobytes(), False)
+        return call.inputs, (call.model.id, *call[2:])
+    dialect, style, device = note
+    reply = DIALECTS[dialect].encode(style, Answer(values, device), False)
+    return _as_values(b"".join(reply.parts)), (reply.status, reply.fields.decode())
+
+
+def _serve(connection: socket.socket, shelf: Shelf) -> None:
+    splitter = Splitter()
+    while data := connection.recv(1 << 18):
+        for message in splitter.feed(data):
+            try:
+                answer = wire.tensors(wire.RESULT, 0, b"", *_do(shelf, message.label, *message.values()))
+            except Exception as error:
+                answer = wire.failed(0, as_ours(error))
+            wire.send_all(connection, answer)
+
+
+if __name__ == "__main__":
+    begin_child()
+    with suppress(ConnectionError):
+        _serve(inherited_socket(1), Shelf(Path(sys.argv[2])))

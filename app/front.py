@@ -1,0 +1,69 @@
+"""A further front process. It answers ordinary inference, and gives a connection back for anything else."""
+
+from __future__ import annotations
+
+import gc
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+import uvloop
+from starlette.types import Receive, Scope, Send
+
+from app.exchange import Inference
+from app.handover import Handover
+from app.http_server import HttpServer
+from app.inference import InferenceRoutes
+from app.problems import problem
+from engine.errors import Code, GraphferryError
+from engine.pool import heap
+from engine.pool.remote import RemotePool
+from engine.processes import begin_child, inherited_socket, wake_promptly
+from engine.store.shelf import Shelf
+
+
+class Front:
+    def __init__(
+        self, pool: socket.socket, messages: socket.socket, descriptors: socket.socket, shelf: Shelf, limit_mb: int
+    ) -> None:
+        inference = Inference(shelf, RemotePool(pool, self._leave), limit_mb)
+        self._server = HttpServer(InferenceRoutes(_stranded, inference), inference, self)
+        self._server.config.load()
+        self._handover = Handover(messages, descriptors, self._server.adopt, self._leave)
+
+    async def serve(self) -> None:
+        gc.freeze()
+        self._handover.say()
+        await self._server.serve([])
+
+    def before_shortcut(self, transport: Any, data: bytes) -> bool:
+        return False
+
+    def before_uvicorn(self, transport: Any, data: bytes) -> bool:
+        return self._handover.give(transport, data)
+
+    def _leave(self) -> None:
+        self._server.should_exit = True
+
+
+async def _stranded(scope: Scope, receive: Receive, send: Send) -> None:
+    """For a request whose connection could not be given back, since an earlier reply was still being sent."""
+    response = problem(
+        GraphferryError(Code.OVERLOADED, "This connection is busy with earlier replies. Retry on a new one."),
+        v2=scope["path"].startswith("/v2"),
+    )
+    response.headers["connection"] = "close"
+    await response(scope, receive, send)
+
+
+async def _main() -> None:
+    pool, messages, descriptors = map(inherited_socket, (1, 2, 3))
+    await Front(pool, messages, descriptors, Shelf(Path(sys.argv[4])), int(sys.argv[5])).serve()
+
+
+if __name__ == "__main__":
+    begin_child()
+    wake_promptly()
+    heap.keep_freed_memory()
+    uvloop.run(_main())

@@ -1,0 +1,106 @@
+"""The bodies of `POST /infer`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import orjson
+
+from app import calls
+from app.calls import Call, Envelope, Reply, TooSlowError, check_outputs
+from app.problems import bad_request
+from engine.errors import excerpt
+from engine.pool.job import Answer, weigh
+from engine.store.shelf import Shelf, StoredModel
+from engine.tensors.files import read_arguments
+from engine.tensors.json_bulk import parse_bulk
+from engine.tensors.json_in import parse_json, read_inputs
+from engine.tensors.json_out import write_datum
+from engine.tensors.ports import check_shapes
+
+_KEYS = frozenset(("model", "inputs", "outputs", "timeout"))
+_EXAMPLE = '{"model": "net", "inputs": {"x": [[1, 2, 3, 4]]}}'
+
+
+class Json:
+    def decode(self, shelf: Shelf, envelope: Envelope, body: bytes, hurry: bool) -> Call:
+        request = _parse_long(shelf, body, hurry) if len(body) > calls.BULK_BYTES else None
+        request = request or parse_json(body, "The request body")
+        if not isinstance(request, dict):
+            raise bad_request(f"Expected an object such as {_EXAMPLE}, but got {excerpt(request)}.")
+        if not isinstance(request.get("model"), str) or "inputs" not in request or not _KEYS.issuperset(request):
+            got = ", ".join(f"{excerpt(key)}: {excerpt(value, 20)}" for key, value in list(request.items())[:8])
+            raise bad_request(
+                f"Expected 'model' as text, 'inputs' and optionally 'outputs' and 'timeout', as in {_EXAMPLE}, "
+                f"but got {{{got}}}."
+            )
+        timeout = request.get("timeout")
+        if timeout is not None and not (type(timeout) in (int, float) and 0 < timeout < 1e9):
+            raise bad_request(f"'timeout' must be a positive number of seconds, not {excerpt(timeout)}.")
+        return _call(shelf.find(request["model"]), request["inputs"], request.get("outputs"), timeout)
+
+    def encode(self, style: Any, answer: Answer, hurry: bool) -> Reply:
+        if hurry and weigh(answer.outputs) > calls.MOST_WRITTEN_BYTES:
+            raise TooSlowError
+        written = {name: write_datum(value) for name, value in answer.outputs.items()}
+        text = orjson.dumps({"model": style[0], "runtime": style[1], "device": answer.device, "outputs": written})
+        return Reply(200, calls.JSON_FIELDS, (text,))
+
+
+class FormField(Json):
+    """The body is a form's `inputs`, and the envelope has the rest."""
+
+    def decode(self, shelf: Shelf, envelope: Envelope, body: bytes, hurry: bool) -> Call:
+        if hurry and not is_quick_to_read(body):
+            raise TooSlowError
+        model, outputs = shelf.find(envelope.model), envelope.outputs
+        inputs = read_arguments(body, [port.name for port in model.inputs], "'inputs'", envelope.limit_mb)
+        return _call(model, inputs, parse_json(outputs, "'outputs'") if outputs and outputs[0] == "[" else outputs)
+
+
+def is_quick_to_read(field: bytes) -> bool:
+    is_compressed = field.startswith(b"PK") and field[8:10] != bytes(2)
+    is_binary = field.startswith((b"\x93NUMPY", b"PK"))
+    return len(field) <= (
+        calls.BULK_BYTES if is_compressed else calls.MOST_BULK_BYTES if is_binary else calls.MOST_PLAIN_BYTES
+    )
+
+
+def ranks_of(field: bytes, limit_mb: int) -> str:
+    """The names and ranks of a form's `inputs`."""
+    return ascii(_ranks(read_arguments(field, [], "'inputs'", limit_mb)))
+
+
+def _ranks(value: Any, depth: int = 0) -> Any:
+    if isinstance(value, dict):
+        if "data" in value and isinstance(value.get("shape"), list):
+            return len(value["shape"])
+        return [(key, _ranks(value[key], depth + 1)) for key in sorted(value)] if depth < 2 else None
+    rank = 0
+    while isinstance(value, list):
+        rank, value = rank + 1, value[0] if value else None
+    return getattr(value, "ndim", rank)
+
+
+def _parse_long(shelf: Shelf, body: bytes, hurry: bool) -> dict[str, Any] | None:
+    if hurry and len(body) > calls.MOST_BULK_BYTES:
+        raise TooSlowError
+    request = parse_bulk(body, lambda reference: shelf.find(reference).inputs)
+    if hurry and request is None and len(body) > calls.MOST_PLAIN_BYTES:
+        raise TooSlowError
+    return request
+
+
+def _call(model: StoredModel, inputs: Any, outputs: Any, timeout: float | None = None) -> Call:
+    values = read_inputs(model.inputs, inputs)
+    check_shapes(model.inputs, values)
+    wanted = None if outputs is None else _wanted(model, outputs)
+    return Call(model, values, wanted, timeout, (model.id, model.servable.runtime))
+
+
+def _wanted(model: StoredModel, outputs: Any) -> list[str]:
+    outputs = [outputs] if isinstance(outputs, str) else outputs
+    if not isinstance(outputs, list) or not outputs:
+        raise bad_request(f"'outputs' must name one or more outputs in a list, not {excerpt(outputs)}.")
+    check_outputs(model, outputs)
+    return [port.name for port in model.outputs if port.name in outputs]

@@ -1,0 +1,144 @@
+"""The bodies of `POST /v2/models/{name}/infer`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import orjson
+import simdjson
+
+from app import calls
+from app.calls import Call, Envelope, Reply, TooSlowError
+from app.problems import bad_request
+from app.v2.plans import Plan, plan_for
+from app.v2.tensors import DATATYPES, classify, read_binary, write_binary
+from engine.errors import excerpt
+from engine.pool.job import Answer, weigh
+from engine.store.names import ID_PATTERN
+from engine.store.shelf import Shelf, StoredModel
+from engine.tensors.dtypes import name_of
+from engine.tensors.json_in import parse_json, read_tensor
+from engine.tensors.json_out import write_data
+from engine.tensors.ports import Datum, invalid_input
+
+_BINARY_FIELDS = b"content-type: application/octet-stream\r\ninference-header-content-length: %d\r\n"
+
+
+def find(shelf: Shelf, name: str, version: str | None) -> tuple[StoredModel, int]:
+    """An id stands for a model with the one version 1."""
+    is_whole = version is None or (version == "1" and ID_PATTERN.fullmatch(name))
+    return shelf.find_version(name if is_whole else f"{name}:{version}")
+
+
+class V2:
+    def decode(self, shelf: Shelf, envelope: Envelope, body: bytes, hurry: bool) -> Call:
+        model, version = find(shelf, envelope.model, envelope.version)
+        end = len(body) if envelope.json_length is None else _json_length(envelope.json_length, len(body))
+        outline, data, request_id = _take_apart(body if end == len(body) else body[:end], hurry)
+        plan = plan_for(model, outline)
+        if plan.binary_size != len(body) - end:
+            raise bad_request(
+                f"The inputs declare {plan.binary_size} bytes of binary data, but {len(body) - end} follow the JSON. "
+                "Check binary_data_size and the header Inference-Header-Content-Length."
+            )
+        inputs = _read(plan, data, memoryview(body)[end:], hurry)
+        style = envelope.model, version, request_id or plan.id, plan.outputs
+        return Call(model, inputs, plan.wanted, plan.timeout, style)
+
+    def encode(self, style: Any, answer: Answer, hurry: bool) -> Reply:
+        name, version, request_id, outputs = style
+        entries, blocks = [], []
+        for output, is_binary, classes in outputs:
+            array = answer.outputs[output]
+            if not isinstance(array, np.ndarray):  # an optional output that is absent
+                continue
+            is_copied = classes or not is_binary or array.dtype.hasobject
+            if hurry and is_copied and weigh(array) > calls.MOST_WRITTEN_BYTES:
+                raise TooSlowError
+            if classes:
+                array = classify(array, classes)
+            entry = {"name": output, "datatype": DATATYPES[name_of(array.dtype)], "shape": array.shape}
+            if is_binary:
+                blocks.append(write_binary(array))
+                entry["parameters"] = {"binary_data_size": len(blocks[-1])}
+            else:
+                entry["data"] = orjson.Fragment(write_data(array.ravel()))
+            entries.append(entry)
+        reply = {"model_name": name, "model_version": str(version), "outputs": entries}
+        if request_id:
+            reply["id"] = request_id
+        text = orjson.dumps(reply)
+        return Reply(200, _BINARY_FIELDS % len(text) if blocks else calls.JSON_FIELDS, (text, *blocks))
+
+
+def _json_length(header: str, most: int) -> int:
+    if not (header.isascii() and header.isdigit() and len(header) < 20 and 0 < int(header) <= most):
+        raise bad_request(
+            f"Inference-Header-Content-Length must be the length of the body's JSON, from 1 to {most}, "
+            f"not {excerpt(header)}."
+        )
+    return int(header)
+
+
+def _take_apart(text: bytes, hurry: bool) -> tuple[bytes, list[Any], str | None]:
+    """What a client repeats, and what it does not: each input's `data`, and the id."""
+    if hurry and len(text) > calls.MOST_BULK_BYTES:
+        raise TooSlowError
+    if len(text) <= calls.BULK_BYTES and b'"data"' not in text and b'"id"' not in text and text.endswith(b"}"):
+        return text, [], None
+    request = _parse_bulk(text) if len(text) > calls.BULK_BYTES else None
+    if request is None:
+        if hurry and len(text) > calls.MOST_PLAIN_BYTES:
+            raise TooSlowError
+        request = parse_json(text, "The request body")
+    try:
+        data = [entry.pop("data", None) for entry in request["inputs"]]
+        request_id = request.pop("id") if type(request.get("id")) is str else None
+    except (TypeError, KeyError, AttributeError):  # the plan says what is wrong
+        return b"null", [], None
+    try:
+        orjson.dumps(request_id)
+        return orjson.dumps(request), data, request_id
+    except orjson.JSONEncodeError as error:
+        raise bad_request(f"The request has a value that cannot be used: {error}.") from None
+
+
+def _parse_bulk(text: bytes) -> dict[str, Any] | None:
+    """The request with each flat list of numbers as an array, or None where anything is unusual."""
+    try:
+        document: Any = simdjson.Parser().parse(text)
+        request = {key: _plain(document[key]) for key in document if key != "inputs"}
+        entries = list(document["inputs"])
+        request["inputs"] = [{key: _plain(entry[key]) for key in entry if key != "data"} for entry in entries]
+        lists = orjson.dumps(request).count(b"[")
+        for entry, fields in zip(entries, request["inputs"], strict=True):
+            if "data" in entry:
+                code = "d" if "FP" in fields["datatype"] else "i"
+                fields["data"] = np.frombuffer(entry["data"].as_buffer(of_type=code), "f8" if code == "d" else "i8")
+                lists += 1
+    except (ValueError, TypeError, KeyError, RuntimeError, AttributeError):
+        return None
+    # as_buffer flattens whatever lists there are, ragged or not.
+    return request if lists == np.count_nonzero(np.frombuffer(text, np.uint8) == ord("[")) else None
+
+
+def _plain(value: Any) -> Any:
+    return orjson.loads(value.mini) if isinstance(value, simdjson.Array | simdjson.Object) else value
+
+
+def _read(plan: Plan, data: list[Any], binary: memoryview, hurry: bool) -> dict[str, Datum]:
+    inputs: dict[str, Datum] = {}
+    start = 0
+    for position, (name, dtype, shape, size) in enumerate(plan.inputs):
+        values = data[position] if data else None
+        if (size is None) == (values is None):
+            raise invalid_input(f"Input {name!r} needs either 'data' or the parameter binary_data_size, and not both.")
+        if size is None:
+            inputs[name] = read_tensor(name, {"shape": list(shape), "data": values}, dtype)
+            continue
+        if hurry and dtype == "string" and size > calls.MOST_PLAIN_BYTES:
+            raise TooSlowError
+        inputs[name] = read_binary(name, dtype, shape, binary[start : start + size])
+        start += size
+    return inputs

@@ -1,0 +1,32 @@
+"""This process's memory. Where the C library is not glibc, it is left as it is."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+from pathlib import Path
+
+_LIBC = ctypes.CDLL(None)
+_IS_GLIBC = hasattr(_LIBC, "gnu_get_libc_version")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
+
+def keep_freed_memory() -> None:
+    """Lets one request's buffers serve the next, up to a limit: fresh pages cost more than filling them does."""
+    if _IS_GLIBC:
+        _LIBC.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        _LIBC.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+        _LIBC.mallopt(_M_ARENA_MAX, 1)  # `give_back` cannot shrink the heaps of other threads
+
+
+def give_back() -> None:
+    if _IS_GLIBC:
+        _LIBC.malloc_trim(0)
+
+
+def resident() -> int:
+    """In bytes, or 0 where the system does not say."""
+    try:
+        return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+    except OSError:
+        return 0

@@ -1,0 +1,97 @@
+"""What is asked of the pool, and what it answers."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from engine.errors import GraphferryError
+from engine.tensors.ports import Datum
+
+
+class Servable(NamedTuple):
+    """A model, as far as the pool knows it."""
+
+    key: str
+    """Never used for other content."""
+    runtime: str
+    files: dict[str, str]
+    """Paths by their role, which the runtime's worker understands."""
+    size: int
+    """Of its weights, on disk."""
+    mergeable: bool = False
+    """Whether requests may be joined along axis 0."""
+
+
+class Answer(NamedTuple):
+    outputs: dict[str, Datum]
+    device: str
+
+
+Outcome = Answer | GraphferryError
+
+
+class Job:
+    """One request. `done` is called once, unless it is cancelled. With no inputs, the model is only loaded."""
+
+    __slots__ = (
+        "alone", "arrived", "deadline", "done", "inputs", "layout", "model", "outputs", "requests", "rows", "size",
+        "suspect",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        model: Servable,
+        inputs: Mapping[str, Datum] | None,
+        outputs: Sequence[str] | None,
+        done: Callable[[Outcome], None],
+        timeout: float | None = None,
+    ) -> None:
+        self.model, self.inputs, self.outputs = model, inputs, outputs
+        self.done: Callable[[Outcome], None] | None = done
+        self.arrived = time.monotonic()
+        self.deadline = math.inf if timeout is None else self.arrived + timeout
+        self.requests = 1
+        """More if another front has merged them."""
+        self.suspect = False
+        """A worker died under it, so it gets the next one to itself."""
+        layout: list[Any] = [outputs and tuple(outputs)]
+        size, rows, alone = 0, 0, not model.mergeable
+        for name, value in (inputs or {}).items():
+            if type(value) is np.ndarray and (shape := value.shape) and shape[0] and not value.dtype.hasobject:
+                layout += name, shape[1:]
+                size += value.nbytes
+                alone = alone or rows not in (0, shape[0])
+                rows = shape[0]
+            else:
+                weight = weigh(value)
+                layout += name, weight.bit_length()
+                size, alone = size + weight, True
+        self.layout: Hashable = tuple(layout)
+        """Equal for requests that differ only along axis 0."""
+        self.size, self.rows, self.alone = size, rows or 1, alone or not rows
+
+    def finish(self, outcome: Outcome) -> None:
+        done, self.done = self.done, None
+        if done:
+            done(outcome)
+
+
+def weigh(value: Datum) -> int:
+    """About its size in bytes."""
+    if isinstance(value, np.ndarray):
+        return value.nbytes + (sum(map(len, value.flat)) if value.dtype.hasobject else 0)
+    return sum(map(weigh, value.values() if isinstance(value, dict) else value or ()))
+
+
+class Runner(Protocol):
+    """The pool, as a front sees it."""
+
+    def submit(self, job: Job) -> None:
+        """Raises if there is no room for it."""
+
+    def cancel(self, job: Job) -> None: ...

@@ -1,0 +1,119 @@
+"""The pool across a socket, for fronts other than the main process."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import socket
+from collections.abc import Callable, Hashable
+from functools import lru_cache, partial
+
+import orjson
+
+from engine.errors import GraphferryError
+from engine.pool import wire
+from engine.pool.job import Answer, Job, Outcome, Servable
+from engine.pool.merging import MOST_ROWS, merge, split
+from engine.pool.scheduler import Scheduler
+from engine.pool.wire import Channel, Message
+
+_MERGE = b"merge"
+"""The label of an answer whose like should be merged before they are sent."""
+_MOST_HINTS = 1024
+
+
+class RemotePool:
+    """The front's end. It merges quick requests itself, or unpacking them would make the main process the limit."""
+
+    def __init__(self, connection: socket.socket, on_close: Callable[[], None]) -> None:
+        self._channel = Channel(connection, self._received, on_close)
+        self._ticket = 0
+        self._sent: dict[int, list[Job]] = {}
+        self._tickets: dict[Job, int] = {}
+        self._worth_merging: set[Hashable] = set()
+        self._gathered: dict[Hashable, list[Job]] = {}
+
+    def submit(self, job: Job) -> None:
+        kind = job.model.key, job.layout
+        if job.alone or kind not in self._worth_merging or job.deadline < math.inf or job.size >= wire.LARGE:
+            self._send([job])
+            return
+        if not self._gathered:
+            asyncio.get_running_loop().call_soon(self._send_gathered)
+        self._gathered.setdefault(kind, []).append(job)
+
+    def cancel(self, job: Job) -> None:
+        job.done = None
+        if (ticket := self._tickets.pop(job, None)) is not None:
+            del self._sent[ticket]
+            self._channel.send_soon(wire.plain(wire.DROP, ticket))
+
+    def _send_gathered(self) -> None:
+        gathered, self._gathered = self._gathered, {}
+        for jobs in gathered.values():
+            for start in range(0, len(jobs), MOST_ROWS):
+                self._send(jobs[start : start + MOST_ROWS])
+
+    def _send(self, jobs: list[Job]) -> None:
+        first = jobs[0]
+        self._ticket = ticket = (self._ticket + 1) % 2**32
+        self._sent[ticket] = jobs
+        if len(jobs) == 1:
+            self._tickets[first] = ticket
+        note = first.outputs, first.deadline - first.arrived, len(jobs)  # JSON turns infinity into null
+        self._channel.send_soon(wire.tensors(wire.RUN, ticket, orjson.dumps(tuple(first.model)), merge(jobs), note))
+
+    def _received(self, message: Message) -> None:
+        if (jobs := self._sent.pop(message.ticket, None)) is None:
+            return
+        self._tickets.pop(jobs[0], None)
+        if len(self._worth_merging) >= _MOST_HINTS:
+            self._worth_merging.clear()
+        hint = self._worth_merging.add if message.label == _MERGE else self._worth_merging.discard
+        hint((jobs[0].model.key, jobs[0].layout))
+        outcomes = split(jobs, message.error() if message.kind == wire.FAILED else Answer(*message.values()))
+        for position, job in enumerate(jobs):
+            if outcomes:
+                job.finish(outcomes[position])
+            elif job.done:
+                self._send([job])
+
+
+class Relay:
+    """The pool's end."""
+
+    def __init__(self, connection: socket.socket, scheduler: Scheduler, on_close: Callable[[], None]) -> None:
+        self._scheduler, self._on_close = scheduler, on_close
+        self._jobs: dict[int, Job] = {}
+        self._channel = Channel(connection, self._received, self._closed)
+
+    def _received(self, message: Message) -> None:
+        if message.kind == wire.DROP:
+            if dropped := self._jobs.pop(message.ticket, None):
+                self._scheduler.cancel(dropped)
+            return
+        inputs, (outputs, timeout, requests) = message.values()
+        job = Job(_servable(message.label), inputs, outputs, partial(self._answer, message.ticket), timeout)
+        job.requests, self._jobs[message.ticket] = requests, job
+        try:
+            self._scheduler.submit(job)
+        except GraphferryError as error:
+            job.finish(error)
+
+    def _answer(self, ticket: int, outcome: Outcome) -> None:
+        job = self._jobs.pop(ticket)
+        if isinstance(outcome, GraphferryError):
+            self._channel.send_soon(wire.failed(ticket, outcome))
+        else:
+            label = _MERGE if self._scheduler.is_worth_merging(job) else b""
+            self._channel.send_soon(wire.tensors(wire.RESULT, ticket, label, *outcome))
+
+    def _closed(self) -> None:
+        for job in self._jobs.values():
+            self._scheduler.cancel(job)
+        self._on_close()
+
+
+@lru_cache(maxsize=1024)
+def _servable(label: bytes) -> Servable:
+    return Servable(*orjson.loads(label))

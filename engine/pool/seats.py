@@ -1,0 +1,78 @@
+"""Workers as the scheduler sees them, and what each is doing."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from engine.pool.devices import Share
+from engine.pool.job import Job, Outcome, Servable
+from engine.pool.waiting import Line
+
+
+class Report(NamedTuple):
+    """A worker's word on one run."""
+
+    outcome: Outcome
+    seconds: float = 0.0
+    """On the CPU, as if on one core."""
+    grown: int = 0
+    """The memory that loading took, if this is the session's first run."""
+    loaded: bool = True
+
+
+class Worker(Protocol):
+    """All that another kind of worker must offer. Each lane works through its messages in order."""
+
+    share: Share
+
+    def load(self, lane: int, session: int, model: Servable, threads: int) -> None:
+        """Raises `GraphferryError` if the files cannot be had. Other failures come in the next report."""
+
+    def run(self, lane: int, session: int, runs: Sequence[tuple[Any, Sequence[str] | None]]) -> None:
+        """Each run is inputs and the outputs wanted, and is answered through `Scheduler.finished`."""
+
+    def unload(self, lane: int, session: int) -> None: ...
+
+    def kill(self) -> None:
+        """`Scheduler.left` follows."""
+
+
+@dataclass(eq=False, slots=True)
+class Loaded:
+    """A session: one model, with a number of threads, on one worker."""
+
+    seat: Seat
+    number: int
+    model: Servable
+    threads: int
+    memory: int
+    used: float = 0.0
+    fresh: bool = True
+    busy: bool = False
+    unwanted: bool = False
+    """It goes when its trip ends."""
+
+
+@dataclass(eq=False, slots=True)
+class Trip:
+    line: Line
+    session: Loaded
+    runs: deque[list[Job]]
+    sent: float
+    expected: float
+
+
+@dataclass(eq=False, slots=True)
+class Seat:
+    worker: Worker
+    lanes: list[Trip | None]
+    sessions: dict[tuple[str, int], Loaded] = field(default_factory=dict)
+    """By the model's key and the threads."""
+    closed: bool = False
+    """It has been killed, and takes nothing more."""
+
+    def free_lane(self) -> int:
+        return self.lanes.index(None) if None in self.lanes else 0

@@ -1,0 +1,181 @@
+"""The queue: a line for each model, served so that each gets the same share of the workers' time."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import deque
+from collections.abc import Hashable, Sequence
+from operator import attrgetter
+
+from engine.errors import Code, GraphferryError
+from engine.pool.config import PoolConfig
+from engine.pool.job import Job
+from engine.pool.merging import MOST_BYTES, MOST_ROWS
+from engine.pool.pace import QUICK_SECONDS, Pace
+from engine.pool.tally import Tally
+
+_MOST_LAYOUTS = 512
+_BATCH_SECONDS = 0.15
+_QUICK_RUNS = 16
+"""How many quick requests that cannot be merged travel to a worker together."""
+
+
+class Line:
+    """One model's waiting requests, and what is known of its speed."""
+
+    def __init__(self) -> None:
+        self.jobs: deque[Job] = deque()
+        self.running = 0
+        self.served = 0.0
+        """Seconds of the workers' time."""
+        self.tally = Tally()
+        self._paces: dict[Hashable, Pace] = {}
+
+    def pace(self, job: Job) -> Pace:
+        if (pace := self._paces.get(job.layout)) is None:
+            if len(self._paces) >= _MOST_LAYOUTS:
+                del self._paces[next(iter(self._paces))]
+            pace = self._paces[job.layout] = Pace()
+        return pace
+
+    def expected(self, job: Job) -> float | None:
+        """Its seconds on one core, if the like has run before."""
+        seconds = self.pace(job).row_seconds
+        return None if seconds is None else seconds * job.rows
+
+    def fail(self, job: Job, error: GraphferryError) -> None:
+        self.tally.failed.add(job.requests, time.monotonic() - job.arrived)
+        job.finish(error)
+
+    def take(self, workers: int) -> list[list[Job]]:
+        """The runs for one trip to a worker, each of one job or of several merged. Nothing waits for company."""
+        first = self.jobs.popleft()
+        pace = self.pace(first)
+        if not self.jobs or first.suspect or pace.row_seconds is None:
+            return [[first]]
+        is_quick = pace.row_seconds * first.rows < QUICK_SECONDS
+        fair_share = math.ceil((len(self.jobs) + 1 + self.running) / workers)
+        if not first.alone and pace.should_merge():
+            most_rows = min(MOST_ROWS, _BATCH_SECONDS / max(pace.row_seconds, 1e-9))
+            return [self._like(first, MOST_ROWS if is_quick else fair_share, most_rows, merging=True)]
+        if not is_quick:
+            return [[first]]
+        most_rows = _QUICK_RUNS * QUICK_SECONDS / max(pace.row_seconds, 1e-9)
+        return [[job] for job in self._like(first, min(_QUICK_RUNS, fair_share), most_rows, merging=False)]
+
+    def _like(self, first: Job, most_jobs: int, most_rows: float, *, merging: bool) -> list[Job]:
+        taken, passed = [first], []
+        jobs, layout, rows, size = self.jobs, first.layout, first.rows, first.size
+        while jobs and len(taken) < most_jobs and len(passed) < MOST_ROWS:
+            job = jobs.popleft()
+            fits = job.layout == layout and rows + job.rows <= most_rows and size + job.size <= MOST_BYTES
+            if fits and not (job.alone if merging else job.suspect):
+                taken.append(job)
+                rows += job.rows
+                size += job.size
+            else:
+                passed.append(job)
+        jobs.extendleft(reversed(passed))
+        return taken
+
+
+class Waiting:
+    def __init__(self, config: PoolConfig) -> None:
+        self._config, self._most_bytes = config, config.max_queue_mb << 20
+        self.lines: dict[str, Line] = {}
+        self._active: dict[Line, None] = {}
+        self.count = self._bytes = 0
+        self._clock = 0.0
+        self._next_expiry = math.inf
+
+    def add(self, job: Job) -> bool:
+        """Whether there was room."""
+        if self.count and (self.count >= self._config.max_queue or self._bytes + job.size > self._most_bytes):
+            return False
+        line = self.lines.get(job.model.key) or self.lines.setdefault(job.model.key, Line())
+        if not line.jobs:
+            self._activate(line)
+        line.jobs.append(job)
+        self.count += 1
+        self._bytes += job.size
+        if (limit := job.arrived + self._config.queue_timeout) < job.deadline:
+            job.deadline = limit
+        if job.deadline < self._next_expiry:
+            self._next_expiry = job.deadline
+        return True
+
+    def full(self) -> GraphferryError:
+        detail = (
+            f"The queue is full ({self.count} requests, {self._bytes >> 20} MiB). "
+            "Retry shortly, or raise --max-queue and --max-queue-mb."
+        )
+        return GraphferryError(Code.OVERLOADED, detail)
+
+    def add_again(self, line: Line, jobs: Sequence[Job]) -> None:
+        """At the head of their line, each to run alone. They met their deadline when they first left."""
+        for job in reversed(jobs):
+            if job.done:
+                job.alone, job.deadline = True, time.monotonic() + self._config.queue_timeout
+                self._next_expiry = min(self._next_expiry, job.deadline)
+                self._activate(line)
+                line.jobs.appendleft(job)
+                self.count += 1
+                self._bytes += job.size
+
+    def remove(self, job: Job) -> None:
+        if (line := self.lines.get(job.model.key)) and job in line.jobs:
+            line.jobs.remove(job)
+            self._left(line, [job])
+
+    def displace(self, newcomer: Job) -> bool:
+        """Refuses the last of the longest line instead, so that one model cannot fill the queue against the rest."""
+        longest = max(self._active, key=lambda line: len(line.jobs))
+        own = self.lines.get(newcomer.model.key)
+        if len(longest.jobs) <= (len(own.jobs) if own else 0) + 1:
+            return False
+        error, job = self.full(), longest.jobs.pop()
+        self._left(longest, [job])
+        longest.fail(job, error)
+        return True
+
+    def in_turn(self) -> list[Line]:
+        return sorted(self._active, key=attrgetter("served"))
+
+    def take(self, line: Line, workers: int) -> list[list[Job]]:
+        self._clock = max(self._clock, line.served)
+        runs = line.take(workers)
+        for jobs in runs:
+            self._left(line, jobs)
+        return runs
+
+    def expire(self, now: float) -> None:
+        if now >= self._next_expiry:
+            self._next_expiry = math.inf
+            detail = (
+                "The request's deadline passed while it waited for a worker. "
+                "Retry, or raise its timeout or --queue-timeout."
+            )
+            self.fail(GraphferryError(Code.TIMEOUT, detail), now)
+
+    def fail(self, error: GraphferryError, due_by: float = math.inf) -> None:
+        failed: list[tuple[Line, Job]] = []
+        for line in list(self._active):
+            due = [job for job in line.jobs if job.deadline <= due_by]
+            line.jobs = deque(job for job in line.jobs if job.deadline > due_by)
+            self._next_expiry = min([self._next_expiry, *(job.deadline for job in line.jobs)])
+            self._left(line, due)
+            failed += [(line, job) for job in due]
+        for line, job in failed:  # last, since a caller who hears of it may submit again
+            line.fail(job, error)
+
+    def _activate(self, line: Line) -> None:
+        line.served = max(line.served, self._clock)  # time spent idle is not saved up
+        self._active[line] = None
+
+    def _left(self, line: Line, jobs: Sequence[Job]) -> None:
+        self.count -= len(jobs)
+        for job in jobs:
+            self._bytes -= job.size
+        if not line.jobs:
+            self._active.pop(line, None)

@@ -1,0 +1,43 @@
+"""A model as ONNX Runtime has optimised it for this CPU, saved so that no worker does that work again.
+
+Its weights are saved as the kernels want them. Sessions map that file, so they load at once and share one copy.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import platform
+import re
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+PREPARED_GRAPH = "model.onnx"
+
+
+@cache
+def prepared_folder() -> str | None:
+    """Its name in a build, which differs for each kind of CPU and each ONNX Runtime. Only Linux has one."""
+    try:
+        processor = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    except OSError:
+        return None
+    # Only the features that decide the kernels: others come and go with a kernel's or a hypervisor's updates.
+    features = sorted(set(re.findall(r"\b(?:sse|avx|amx|fma|f16c|asimd|sve|sme|i8mm|bf16|Authentic)\w*", processor)))
+    versions = [
+        each.version for name in ("onnxruntime", "onnxruntime-gpu") for each in metadata.distributions(name=name)
+    ]
+    return "cpu-" + hashlib.sha256(repr((platform.machine(), features, versions[:1])).encode()).hexdigest()[:12]
+
+
+def save_prepared(options: Any, folder: Path) -> None:
+    """Sets a session's options so that making it fills `folder`."""
+    options.optimized_model_filepath = str(folder / PREPARED_GRAPH)
+    options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+    options.add_session_config_entry("session.save_external_prepacked_constant_initializers", "1")
+
+
+def use_prepared(options: Any, folder: int) -> None:
+    """By descriptor. Weights that are handed over as a buffer would be packed again, into private memory."""
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", f"/proc/self/fd/{folder}")

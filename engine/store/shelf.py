@@ -1,0 +1,118 @@
+"""The store as any process may read it."""
+
+from __future__ import annotations
+
+import mmap
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from engine.errors import Code, GraphferryError, excerpt
+from engine.pool.job import Servable
+from engine.runtimes.prepared import PREPARED_GRAPH, prepared_folder
+from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, SERVED_FILE, WEIGHTS_FILE, ModelFolder
+from engine.store.names import ID_PATTERN, NAME_PATTERN, Names
+from engine.tensors.ports import Port
+
+CHANGES_FILE = "changes"
+_REFERENCE = re.compile(rf"({NAME_PATTERN.pattern})(?::([0-9]{{1,9}}))?")
+_REMEDY = "GET /models lists what is stored, and POST /convert adds to it."
+
+
+@dataclass(frozen=True, eq=False)
+class StoredModel:
+    """What inference needs to know. The full description stays on disk."""
+
+    id: str
+    build: Path
+    revision: str
+    inputs: list[Port]
+    outputs: list[Port]
+    servable: Servable
+
+    def description(self) -> dict[str, Any]:
+        return dict(orjson.loads((self.build / DESCRIPTION_FILE).read_bytes()))
+
+
+class Shelf:
+    """It remembers what it has found until the store's owner counts a change, in a file that all have mapped."""
+
+    def __init__(self, root: Path) -> None:
+        self.root, self._models = root, root / "models"
+        self._names = Names(root / "names.sqlite")
+        with (root / CHANGES_FILE).open("r+b") as file:
+            self._changes = memoryview(mmap.mmap(file.fileno(), 8)).cast("Q")
+        self._seen = self._changes[0]
+        self._found: dict[str, tuple[StoredModel, int]] = {}
+
+    def ids(self) -> list[str]:
+        return sorted(path.name for path in self._models.iterdir() if ID_PATTERN.fullmatch(path.name))
+
+    def has(self, model_id: str) -> bool:
+        return self.folder(model_id).path.is_dir()
+
+    def folder(self, model_id: str) -> ModelFolder:
+        return ModelFolder(self._models / model_id)
+
+    def names(self, model_id: str) -> list[str]:
+        return self._names.of(model_id)
+
+    def versions(self, name: str) -> list[int]:
+        return list(self._names.versions(name))
+
+    def find(self, reference: str) -> StoredModel:
+        """By id, by name (its newest version), or by `name:version`."""
+        return self.find_version(reference)[0]
+
+    def find_version(self, reference: str) -> tuple[StoredModel, int]:
+        """The model and its version, which is 1 for an id."""
+        if self._seen != self._changes[0]:
+            self._seen = self._changes[0]
+            self._found.clear()
+        if (found := self._found.get(reference)) is None:
+            version, model_id = max(self._resolve(reference)[2].items())
+            if model_id not in self._found:
+                self._found[model_id] = self._read(model_id), 1
+            found = self._found[reference] = self._found[model_id][0], version
+        return found
+
+    def _resolve(self, reference: str) -> tuple[str | None, int | None, dict[int, str]]:
+        """The name and version in a reference, and the id of each version that it covers."""
+        if ID_PATTERN.fullmatch(reference) and self.has(reference):
+            return None, None, {1: reference}
+        remedy = _REMEDY
+        if (match := _REFERENCE.fullmatch(reference)) and (versions := self._names.versions(match[1])):
+            if match[2] is None:
+                return match[1], None, versions
+            if (version := int(match[2])) in versions:
+                return match[1], version, {version: versions[version]}
+            remedy = f"The versions of {match[1]!r} are {', '.join(map(str, versions))}."
+        raise GraphferryError(Code.MODEL_NOT_FOUND, f"There is no model {excerpt(reference)}. {remedy}")
+
+    def _read(self, model_id: str) -> StoredModel:
+        folder = self.folder(model_id)
+        try:
+            build = folder.build(folder.builds()[-1])
+            description = orjson.loads((build / DESCRIPTION_FILE).read_bytes())
+            servable = _servable(folder, build, description)
+        except (FileNotFoundError, IndexError):
+            raise GraphferryError(Code.MODEL_NOT_FOUND, f"The model {model_id} has been deleted. {_REMEDY}") from None
+        inputs, outputs = ([Port.from_json(entry) for entry in description[side]] for side in ("inputs", "outputs"))
+        return StoredModel(model_id, build, description["revision"], inputs, outputs, servable)
+
+
+def _servable(folder: ModelFolder, build: Path, description: dict[str, Any]) -> Servable:
+    if description["runtime"] == "torch":
+        files = {"source": folder.source, "description": build / DESCRIPTION_FILE}
+    else:
+        optional = {"weights": build / WEIGHTS_FILE, "served": build / SERVED_FILE}
+        if name := prepared_folder():
+            optional |= {"prepared": build / name / PREPARED_GRAPH, "prepared_folder": build / name}
+        files = {"graph": build / ONNX_FILE} | {role: path for role, path in optional.items() if path.exists()}
+    size = sum(files[role].stat().st_size for role in files.keys() & {"source", "graph", "weights"})
+    mergeable = description.get("batching", {}).get("possible", False) and not folder.no_batching.exists()
+    paths = {role: str(path) for role, path in files.items()}
+    return Servable(str(build), description["runtime"], paths, size, mergeable)

@@ -1,0 +1,222 @@
+"""The Open Inference Protocol, through Triton's own client."""
+
+import gzip
+import json
+import struct
+
+import numpy as np
+import pytest
+import tritonclient.http as triton
+from onnx import TensorProto, helper
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype, triton_to_np_dtype
+
+from benchmarks.service import succeeded
+from engine.tensors.dtypes import DTYPES
+from tests.models import one_node, onnx_file, port
+
+NUMBERS = [
+    "bool",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "float16",
+    "float32",
+    "float64",
+]
+EVERY = [*NUMBERS, "bfloat16", "string"]
+X = {"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [1, 2]}
+
+
+@pytest.fixture
+def client(service):
+    with triton.InferenceServerClient(service.url.removeprefix("http://"), concurrency=8) as connected:
+        yield connected
+
+
+@pytest.fixture(scope="module", autouse=True)
+def models(service):
+    """`echo` gives back a tensor of each dtype. `plus` adds its version."""
+    nodes = [helper.make_node("Identity", [dtype], [f"{dtype}_out"]) for dtype in EVERY]
+    inputs, outputs = ([port(dtype + end, dtype, [f"{dtype}_rows", 2]) for dtype in EVERY] for end in ("", "_out"))
+    succeeded(service.convert(onnx_file(nodes, inputs, outputs), name="echo", batching="false"))
+    files = [
+        onnx_file([helper.make_node("Add", ["x", "c"], ["y"])], *([port(name, "float32", ["n", "m"])] for name in "xy"), c=np.float32(n))
+        for n in (1, 2)
+    ]  # fmt: skip
+    return [succeeded(service.convert(file, name="plus")) for file in files]
+
+
+def tensor(name, array, binary=True):
+    datatype = "BF16" if array.dtype == DTYPES["bfloat16"] else np_to_triton_dtype(array.dtype)
+    array = array.astype(triton_to_np_dtype(datatype))
+    return triton.InferInput(name, list(array.shape), datatype).set_data_from_numpy(array, binary or datatype == "BF16")
+
+
+def extremes(dtype, rows):
+    if dtype == "string":
+        values = ["é".encode(), b"", b"a\0b", b"[null]"]
+    elif "float" in dtype:
+        values = [np.nan, np.inf, -np.inf, 0.1]
+    else:
+        values = [0, 1, 1, 0] if dtype == "bool" else [np.iinfo(dtype).min, np.iinfo(dtype).max, 0, 1]
+    return np.resize(np.array(values, DTYPES[dtype]), (rows, 2))
+
+
+@pytest.mark.parametrize("rows", [0, 2, 20_000])
+@pytest.mark.parametrize(("binary_in", "binary_out"), [(True, None), (True, False), (False, True), (False, False)])
+def test_every_datatype_round_trips(client, rows, binary_in, binary_out):
+    arrays = {
+        dtype: extremes(dtype, rows if dtype in ("float32", "int64", "string") else min(rows, 2)) for dtype in EVERY
+    }
+    wanted = [triton.InferRequestedOutput(f"{d}_out", binary_out or d == "bfloat16") for d in reversed(EVERY)]
+    inputs = [tensor(name, array, binary_in) for name, array in arrays.items()]
+    result = client.infer("echo", inputs, outputs=None if binary_out is None else wanted, request_id="é1")
+    assert result.get_response()["id"] == "é1"
+    for dtype, array in arrays.items():
+        got = result.as_numpy(f"{dtype}_out")
+        if dtype == "string":
+            assert [item if isinstance(item, bytes) else item.encode() for item in got.flat] == list(array.flat)
+        else:
+            np.testing.assert_array_equal(*(a.astype(float) if "float" in dtype else a for a in (got, array)))
+        assert ("data" in result.get_output(f"{dtype}_out")) == (binary_out is False and dtype != "bfloat16")
+
+
+@pytest.mark.parametrize("coding", [None, "gzip", "deflate"])
+@pytest.mark.parametrize(
+    ("binary", "columns"), [(True, 3), (False, 3), (False, 5000), (True, 150_000), (False, 150_000)]
+)
+def test_bodies_of_any_size_and_compression(client, coding, binary, columns):
+    x = np.arange(2 * columns, dtype=np.float32).reshape(2, -1)
+    result = client.infer(
+        "plus", [tensor("x", x, binary)], outputs=[triton.InferRequestedOutput("y", binary)],
+        request_compression_algorithm=coding, response_compression_algorithm=coding,
+    )  # fmt: skip
+    np.testing.assert_array_equal(result.as_numpy("y"), x + 2)
+
+
+def test_health_metadata_versions_and_configuration(client, models):
+    assert client.is_server_live()
+    assert client.is_server_ready()
+    assert "binary_tensor_data" in client.get_server_metadata()["extensions"]
+    assert client.get_model_metadata("plus") == {
+        "name": "plus", "versions": ["1", "2"], "platform": "onnxruntime_onnx",
+        "inputs": [{"name": "x", "datatype": "FP32", "shape": [-1, -1]}],
+        "outputs": [{"name": "y", "datatype": "FP32", "shape": [-1, -1]}],
+    }  # fmt: skip
+    assert [client.is_model_ready(*each) for each in (["plus"], ["plus", "1"], ["plus", "3"], ["none"])] == [1, 1, 0, 0]
+    for name, version, added in (
+        ("plus", "", 2),
+        ("plus", "1", 1),
+        (models[0]["id"], "", 1),
+        (models[0]["id"], "1", 1),
+    ):
+        result = client.infer(name, [tensor("x", np.zeros((1, 1), np.float32))], version)
+        assert (result.as_numpy("y").item(), result.get_response()["model_version"]) == (added, str(added))
+    batching, plain = client.get_model_config("plus", "1"), client.get_model_config("echo")
+    assert (batching["max_batch_size"] > 0, batching["input"][0]["dims"]) == (True, [-1])
+    assert (plain["max_batch_size"], plain["output"][-1]["dims"], plain["input"][-1]["data_type"]) == (
+        0,
+        [-1, 2],
+        "TYPE_STRING",
+    )
+
+
+def test_the_repository_and_statistics(client):
+    def counts():
+        (entry,) = client.get_inference_statistics("plus", "1")["model_stats"]
+        return np.array([entry["inference_stats"]["success"]["count"], entry["inference_count"]])
+
+    def states():
+        return [entry["state"] for entry in client.get_model_repository_index() if entry["name"] == "plus"]
+
+    before = counts()
+    calls = [client.async_infer("plus", [tensor("x", np.full((2, 1), n, np.float32))], "1") for n in range(8)]
+    assert [call.get_result().as_numpy("y").tolist() for call in calls] == [[[n + 1]] * 2 for n in range(8)]
+    assert (counts() - before).tolist() == [8, 16]
+    assert {"plus", "echo"} <= {entry["name"] for entry in client.get_inference_statistics()["model_stats"]}
+    client.unload_model("plus")
+    assert (states(), client.is_model_ready("plus")) == (["UNAVAILABLE"] * 2, False)
+    client.load_model("plus")
+    assert (states(), client.is_model_ready("plus")) == (["READY"] * 2, True)
+    with pytest.raises(InferenceServerException, match="no model 'none'"):
+        client.load_model("none")
+    with pytest.raises(InferenceServerException, match="POST /convert"):
+        client.load_model("plus", config="{}")
+
+
+@pytest.mark.parametrize("binary", [True, False])
+def test_classification(client, binary):
+    x = np.array([[1, 5, 3], [0.5, -1, 0.5]], np.float32)
+    result = client.infer("plus", [tensor("x", x)], outputs=[triton.InferRequestedOutput("y", binary, class_count=2)])
+    assert result.as_numpy("y").astype(str).tolist() == [["7.000000:1", "5.000000:2"], ["2.500000:0", "2.500000:2"]]
+
+
+def test_data_may_be_nested_and_outputs_that_the_protocol_cannot_carry_are_named(service):
+    reply = service.client.post("/v2/models/plus/infer", json={"inputs": [X | {"data": [[1, 2]]}]})
+    assert succeeded(reply)["outputs"] == [{"name": "y", "datatype": "FP32", "shape": [1, 2], "data": [3, 4]}]
+    sequence = helper.make_tensor_sequence_value_info("y", TensorProto.FLOAT, None)
+    file = onnx_file([helper.make_node("SequenceConstruct", ["x"], ["y"])], [port("x", "float32", [1, 2])], [sequence])
+    reply = service.client.post(f"/v2/models/{succeeded(service.convert(file))['id']}/infer", json={"inputs": [X]})
+    assert (reply.status_code, "Use POST /infer" in reply.json()["error"]) == (400, True)
+
+
+def binary(size, data, /, **changes):
+    text = json.dumps(
+        {
+            "inputs": [
+                {"name": "x", "datatype": "FP32", "shape": [1, 2], "parameters": {"binary_data_size": size}} | changes
+            ]
+        }
+    )
+    return {"content": text.encode() + data, "headers": {"Inference-Header-Content-Length": str(len(text))}}
+
+
+def body(**changes):
+    return {"content": json.dumps({"inputs": [X | changes.pop("x", {})], **changes})}
+
+
+@pytest.mark.parametrize(
+    ("request_", "words"),
+    [
+        ({"content": b""}, "empty"), ({"content": b"[1]"}, "'inputs' as a list"), ({"content": b"{}"}, "'inputs' as a list"),
+        (body(inputs=[1]), "'inputs' as a list"), (body(inputs=[X, X]), "twice"), (body(inputs=[]), "'x' is missing"),
+        (body(x={"datatype": "FP64"}), "FP32 but got 'FP64'"), (body(x={"shape": [2]}), "batch axis"),
+        (body(x={"shape": [-1, 2]}), "sizes"), (body(x={"shape": [0, 2**62], "data": []}), "sizes"), (body(x={"shape": [2**70, 1]}), "shape"),
+        (body(x={"shape": [1, 3]}), "3 values"), (body(x={"data": None}), "either 'data'"), (body(x={"data": [1, True]}), "true"),
+        (body(x={"shape": [1, 9000], "data": [1] * 8998 + [[1, 1]]}), "ragged"), (body(x={"shape": [1, 9000], "data": [1] * 8999 + [True]}), "true"),
+        (body(outputs=[{"name": "z"}]), "'z'"), (body(outputs=["y"]), "'name'"), (body(id=1), "'id'"), (body(id="\ud800"), "cannot be used"),
+        (body(parameters=[1]), "'parameters'"), (body(parameters={"sequence_id": 1}), "state"), (body(parameters={"timeout": -1}), "'timeout'"),
+        (body(x={"parameters": {"shared_memory_region": "r"}}), "Shared memory"),
+        (binary(4, bytes(4)), "takes 8 bytes"), (binary(8, bytes(7)), "7 follow"), (binary(8, bytes(9)), "9 follow"), (binary(8, bytes(8), data=[1, 2]), "not both"),
+        (body() | {"headers": {"Inference-Header-Content-Length": "999"}}, "'999'"),
+        (body() | {"headers": {"Content-Encoding": "br"}}, "gzip or deflate"), (body() | {"headers": {"Content-Encoding": "gzip"}}, "not gzip"),
+        ({"content": gzip.compress(b"{}")[:-3], "headers": {"Content-Encoding": "gzip"}}, "whole gzip"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)  # fmt: skip
+def test_a_bad_request_is_a_400_with_the_protocol_s_body(service, request_, words):
+    reply = service.client.post("/v2/models/plus/infer", **request_)
+    assert (reply.status_code, reply.headers["content-type"]) == (400, "application/json")
+    assert words in reply.json()["error"]
+
+
+def test_other_errors_have_the_protocol_s_body_too(service):
+    succeeded(service.convert(one_node("Identity", "string", ["v2"]), name="text"))
+    bomb = {"content": gzip.compress(bytes(5 << 20)), "headers": {"Content-Encoding": "gzip"}}
+    texts = [struct.pack("<I", 9) + b"a", struct.pack("<I", 1) + b"\xff"]
+    short, broken = (binary(5, data, datatype="BYTES", shape=[1]) for data in texts)
+    for reply, status, words in [
+        (service.client.post("/v2/models/none/infer", **body()), 404, "no model"),
+        (service.client.post("/v2/models/plus/infer", **bomb), 413, "--max-body-mb"),
+        (service.client.post("/v2/models/text/infer", **short), 400, "4-byte"),
+        (service.client.post("/v2/models/text/infer", **broken), 400, "UTF-8"),
+        (service.client.get("/v2/models/plus/versions/x"), 404, "no model"),
+        (service.client.get("/v2/models/plus/infer"), 405, "/docs"),
+        (service.client.get("/v2/nothing"), 404, "/docs"),
+    ]:
+        assert (reply.status_code, words in reply.json()["error"]) == (status, True), reply.text
