@@ -17,6 +17,7 @@ from engine.convert.runner import ERROR_FILE
 from engine.errors import Code, GraphferryError, disk_full, summarise
 from engine.options import Options
 from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, WEIGHTS_FILE, ModelFolder
+from engine.tune.aside import tune_aside
 from engine.tune.tuner import Tuner
 
 
@@ -52,5 +53,5 @@ def _write_build(folder: ModelFolder, build: Path) -> None:
             os.link(converted.onnx.weights.name, build / WEIGHTS_FILE)
     runtime = "onnxruntime" if converted.onnx else "torch"
     description = {"runtime": runtime, "source": source, **converted.description, "revision": revision()}
-    description["batching"] = Tuner(converted.onnx, converted.description, examples).batching()
+    description["batching"] = tune_aside(Tuner(converted.onnx, converted.description, examples), build / "served.onnx")
     (build / DESCRIPTION_FILE).write_bytes(orjson.dumps(description))

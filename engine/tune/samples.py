@@ -31,6 +31,20 @@ class Sampler:
         """`rows` is the size of a free axis 0, and `shorter` is taken off the other free axes."""
         return {port.name: self._tensor(port, rows, shorter) for port in self._ports}
 
+    def hostile(self, feed: Feed) -> Feed:
+        """`feed` with a row before it that holds a NaN, and integers that are all zero, as in a closed mask."""
+        longer = {}
+        for port in self._ports:
+            array = feed[port.name]
+            if _has_rows(port):
+                array = np.concatenate([self._tensor(port, 1, 0), array])
+                if port.dtype in _ROUNDING:
+                    array.flat[:1] = np.nan
+                elif port.dtype != "string":
+                    array[0] = 0
+            longer[port.name] = array
+        return longer
+
     def _tensor(self, port: Port, rows: int, shorter: int) -> Array:
         example, dtype = self._example.get(port.name), DTYPES[port.dtype]
         pool = example if isinstance(example, np.ndarray) and example.size else None
@@ -38,7 +52,7 @@ class Sampler:
             axis if isinstance(axis, int) else max(1, (_USUAL_SIZE if pool is None else pool.shape[at]) - shorter)
             for at, axis in enumerate(port.shape or ())
         ]
-        if port.shape and not isinstance(port.shape[0], int):
+        if _has_rows(port):
             shape[0] = rows
         if pool is not None:
             return np.asarray(self._random.choice(pool.ravel(), shape))
@@ -46,6 +60,10 @@ class Sampler:
             return np.asarray(self._random.standard_normal(shape)).astype(dtype)
         digits = np.asarray(self._random.integers(0, 2, shape))  # valid as an index and as a mask
         return digits.astype(str).astype(dtype) if port.dtype == "string" else digits.astype(dtype)
+
+
+def _has_rows(port: Port) -> bool:
+    return port.shape is not None and len(port.shape) > 0 and not isinstance(port.shape[0], int)
 
 
 def agree(got: object, expected: object) -> bool:

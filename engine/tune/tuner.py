@@ -9,39 +9,70 @@ from typing import Any
 
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes import common as passes
 
-from engine.runtimes.onnx_runtime import OnnxFiles, Session
+from engine.errors import excerpt
+from engine.runtimes.onnx_runtime import OnnxFiles
 from engine.tensors.ports import Port
-from engine.tune.batching import port_obstacle, trial_obstacle
-from engine.tune.rows.walk import obstacle
-from engine.tune.samples import Sampler
+from engine.tune.attention import fuse_attention
+from engine.tune.layer_norm import keep_sums_apart
+from engine.tune.ports import port_obstacle
+from engine.tune.rows.walk import obstacle, shapes_of
+from engine.tune.trials import Trials
 
+UNANALYSED = "The graph could not be analysed."
 _log = logging.getLogger("graphferry")
+_LARGEST_COPIED = 256 << 20
+"""Bytes. Wider layers spend nearly all their time in matrix products, so a copy would cost more and save less."""
 
 
 class Tuner:
+    """`files` is None for a model that PyTorch runs. A model with a data file is never run or copied here."""
+
     def __init__(self, files: OnnxFiles | None, description: Mapping[str, Any], examples: Sequence[bytes] = ()) -> None:
         self._files = files
         self._description = description
         self._examples = examples
 
     def batching(self) -> dict[str, Any]:
-        """`possible` and `reason`. It holds for requests whose inputs all have the same, non-zero number of rows."""
+        """`possible` and `reason`. It holds for requests whose inputs all have the same number of rows."""
         try:
             reason = self._batching_obstacle()
         except Exception:
             _log.warning("The analysis of a model's rows failed", exc_info=True)
-            reason = "The graph could not be analysed."
+            reason = UNANALYSED
         return {"possible": reason is None, "reason": reason or "Each row of the outputs depends on that row alone."}
+
+    def served_copy(self) -> bytes | None:
+        """The model rewritten for ONNX Runtime's CPU kernels, or None where that would not help or is not the same."""
+        try:
+            return self._served_copy()
+        except Exception:
+            _log.warning("A model's served copy could not be made", exc_info=True)
+            return None
 
     def _batching_obstacle(self) -> str | None:
         if self._files is None:
             return "The model runs on PyTorch, where its rows cannot be shown to be independent."
         inputs = self._ports("inputs")
         reason = port_obstacle(inputs, self._ports("outputs")) or obstacle(self._model, inputs)
-        if reason or self._files.weights:  # a trial would load the weights of a model past 2 GB once more
-            return reason
-        return trial_obstacle(self._session, Sampler(inputs, self._examples))
+        if not reason and not self._files.weights and (output := self._trials.changed_by_merging()):
+            return f"In a trial, output {excerpt(output)} changed when another row was put before it."
+        return reason
+
+    def _served_copy(self) -> bytes | None:
+        inputs = self._ports("inputs")
+        plain = all(port.kind == "tensor" and port.shape is not None for port in (*inputs, *self._ports("outputs")))
+        if self._files is None or self._files.weights or len(self._files.graph) > _LARGEST_COPIED or not plain:
+            return None
+        model = self._model
+        del self._model  # it is about to change
+        has_softmax = any(node.op_type == "Softmax" for node in model.graph)
+        if not (fuse_attention(model, shapes_of(model, inputs)) if has_softmax else 0) + keep_sums_apart(model):
+            return None
+        passes.RemoveUnusedNodesPass()(model)
+        copy: bytes = ir.to_proto(model).SerializeToString()
+        return copy if self._trials.matched_by(copy) else None
 
     def _ports(self, side: str) -> list[Port]:
         return [Port.from_json(entry) for entry in self._description[side]]
@@ -52,6 +83,6 @@ class Tuner:
         return ir.from_proto(onnx.load_model_from_string(self._files.graph))
 
     @cached_property
-    def _session(self) -> Session:
+    def _trials(self) -> Trials:
         assert self._files is not None
-        return Session(self._files, optimise=False)
+        return Trials(self._files, self._ports("inputs"), self._examples)

@@ -20,6 +20,7 @@ BATCH = sympy.Symbol("batch size", integer=True, positive=True)
 ROW = sympy.Symbol("row number", integer=True, nonnegative=True)
 ZERO, ONE = sympy.S.Zero, sympy.S.One
 _ROWS_AFTER = sympy.Symbol("rows after", integer=True, nonnegative=True)
+_Broadcast: Any = sympy.Function("broadcast", integer=True, nonnegative=True)
 MOST_ELEMENTS = 16
 """Integer tensors up to this size are followed element by element, since they may be shapes."""
 
@@ -37,6 +38,21 @@ UNPROVEN = "is not known to keep the rows of a batch apart"
 def unknown_size() -> Size:
     """One that is the same alone and merged."""
     return sympy.Dummy(integer=True, nonnegative=True)
+
+
+def broadcast_size(sizes: Iterable[Size]) -> Size:
+    distinct = {part for size in sizes for part in _parts(size)} - {ONE}
+    distinct = {size for size in distinct if size.is_Integer} or distinct or {ONE}
+    return distinct.pop() if len(distinct) == 1 else _Broadcast(*sympy.ordered(distinct))
+
+
+def stretches_to(size: Size, target: Size) -> bool:
+    """Whether broadcasting the two, where it can be done at all, gives `target`."""
+    return bool(broadcast_size([size, sympy.S(target)]) == target)
+
+
+def _parts(size: Size) -> Iterable[Size]:
+    return size.args if isinstance(size, _Broadcast) else [size]
 
 
 def product(sizes: Iterable[Size]) -> Size:

@@ -126,7 +126,7 @@ def _of_shape(shape: Sequence[Size]) -> Fact:
     carrying = [axis for axis, size in enumerate(shape) if size.has(BATCH)]
     if len(carrying) > 1 or any((n := shape[axis] / BATCH).has(BATCH) or not n.is_integer for axis in carrying):
         raise NotIndependentError(AS_VALUE)
-    return Fact(tuple(shape), *carrying)
+    return Fact(tuple(shape), carrying[0] if carrying else None)
 
 
 @rule("ConstantOfShape")

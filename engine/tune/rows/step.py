@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 import sympy
 
-from engine.tune.rows.facts import ACROSS, UNPROVEN, Fact, NotIndependentError, Size, unknown_size
+from engine.tune.rows.facts import ACROSS, UNPROVEN, Fact, NotIndependentError, Size, broadcast_size, unknown_size
 
 Labels: TypeAlias = Sequence[Hashable | None]
 """A name for each axis, as in einsum. The operator treats a named axis entry by entry, and works along a None."""
@@ -157,11 +157,6 @@ def _common_rows(places: Sequence[tuple[Fact, int]], broadcast: bool) -> Fact:
 
 
 def _common_size(sizes: Sequence[Size], broadcast: bool) -> Size | None:
-    distinct = set(sizes)
-    if broadcast and len(distinct) > 1:
-        distinct.discard(sympy.S.One)
-        distinct = {size for size in distinct if size.is_Integer} or distinct
-        if len(distinct) > 1:  # named, so that the same pair broadcasts to the same size each time
-            name = " or ".join(sorted(map(sympy.srepr, distinct)))
-            return sympy.Symbol(f"size {hash(name)}", integer=True, nonnegative=True)
-    return distinct.pop() if len(distinct) == 1 else None
+    if len(set(sizes)) == 1:
+        return sizes[0]
+    return broadcast_size(sizes) if sizes and broadcast else None

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -50,11 +51,7 @@ class _LocatedError(Exception):
 
 def obstacle(model: ir.Model, inputs: Sequence[Port]) -> str | None:
     """Why the rows of a batch may not be independent, or None where they are shown to be."""
-    walk = _Walk(model)
-    values = {value.name: value for value in model.graph.inputs}
-    for port in inputs:
-        shape = (BATCH, *map(_input_size, (port.shape or ())[1:]))
-        walk.note(values[port.name], Fact(shape, 0))
+    walk = _Walk(model, {port.name: Fact((BATCH, *_sizes(port)[1:]), 0) for port in inputs})
     try:
         outputs = walk.graph(model.graph)
     except _LocatedError as error:
@@ -65,6 +62,18 @@ def obstacle(model: ir.Model, inputs: Sequence[Port]) -> str | None:
         if fact.axis != 0 or fact.shape[0] != BATCH:
             return f"Output {excerpt(value.name)} does not have one row for each row of the inputs."
     return None
+
+
+def shapes_of(model: ir.Model, inputs: Sequence[Port]) -> dict[ir.Value, tuple[Size, ...]]:
+    """With no axis taken for the batch, the walk is a symbolic shape inference. It goes as far as it can."""
+    walk = _Walk(model, {port.name: Fact(_sizes(port)) for port in inputs if port.shape is not None})
+    with suppress(_LocatedError):
+        walk.graph(model.graph)
+    return {value: fact.shape for value, fact in walk.facts.items()}
+
+
+def _sizes(port: Port) -> tuple[Size, ...]:
+    return tuple(map(_input_size, port.shape or ()))
 
 
 def _input_size(axis: int | str | None) -> Size:
@@ -96,24 +105,27 @@ def _constant(value: ir.Value) -> Fact:
 
 
 class _Walk:
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, inputs: Mapping[str, Fact]) -> None:
         self._opsets = model.opset_imports
-        self._facts: dict[ir.Value, Fact] = {}
+        self.facts: dict[ir.Value, Fact] = {}
+        for value in model.graph.inputs:
+            if value.name in inputs:
+                self._note(value, inputs[str(value.name)])
 
-    def note(self, value: ir.Value, fact: Fact) -> None:
+    def _note(self, value: ir.Value, fact: Fact) -> None:
         is_bool = value.dtype == ir.DataType.BOOL
         integral = is_bool or (value.dtype is not None and value.dtype.is_integer())
         span = fact.span or (TRUTH if is_bool and not fact.vote else None)
-        self._facts[value] = replace(fact, integral=fact.integral or integral, span=span)
+        self.facts[value] = replace(fact, integral=fact.integral or integral, span=span)
 
     def _fact(self, value: ir.Value) -> Fact:
-        if value not in self._facts:
-            self.note(value, _constant(value))
-        return self._facts[value]
+        if value not in self.facts:
+            self._note(value, _constant(value))
+        return self.facts[value]
 
     def graph(self, graph: ir.Graph, inputs: Sequence[Fact] = ()) -> list[Fact]:
         for value, fact in zip(graph.inputs, inputs, strict=False):
-            self.note(value, fact)
+            self._note(value, fact)
         for node in graph:
             try:
                 facts = [None if value is None else self._fact(value) for value in node.inputs]
@@ -122,7 +134,7 @@ class _Walk:
                 name = _name(node)
                 raise _LocatedError(f"{name[0].upper()}{name[1:]} {error}.") from None
             for value, fact in zip(node.outputs, results, strict=True):
-                self.note(value, fact)
+                self._note(value, fact)
         return list(map(self._fact, graph.outputs))
 
     def _node(self, step: Step) -> list[Fact]:

@@ -1,19 +1,18 @@
 import numpy as np
-import onnx
-import onnx_ir as ir
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from engine.describe import describe
 from engine.errors import GraphferryError
 from engine.runtimes.onnx_runtime import OnnxFiles, Session
 from engine.tensors.ports import Port
 from engine.tune import tuner
-from engine.tune.batching import port_obstacle
+from engine.tune.ports import port_obstacle
 from engine.tune.samples import agree
+from engine.tune.trials import Trials
 from engine.tune.tuner import Tuner
+from tests.engine.tune.graphs import parsed
 from tests.models import traced
 from tests.parity import Local
 
@@ -84,10 +83,7 @@ DEPENDENT = {
 
 
 def graph(body):
-    text = f'<ir_version: 10, opset_import: ["": 21]> g (float[n, 4, 6] x) => () {{ {_PRELUDE} {body} }}'
-    proto = onnx.shape_inference.infer_shapes(onnx.parser.parse_model(text))
-    proto.graph.output.extend(value for value in proto.graph.value_info if value.name == "y")
-    return OnnxFiles(proto.SerializeToString()), describe(ir.from_proto(proto))
+    return parsed("float[n, 4, 6] x", _PRELUDE + body)
 
 
 def merges_faithfully(files):
@@ -112,7 +108,7 @@ def merges_faithfully(files):
 
 @pytest.fixture
 def no_trial(monkeypatch):
-    monkeypatch.setattr(tuner, "trial_obstacle", lambda *_: None)
+    monkeypatch.setattr(Trials, "changed_by_merging", lambda *_: None)
 
 
 @pytest.mark.parametrize("name", INDEPENDENT)
