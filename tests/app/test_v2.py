@@ -28,7 +28,8 @@ NUMBERS = [
     "float32",
     "float64",
 ]
-EVERY = [*NUMBERS, "bfloat16", "string"]
+ECHOES = {"echo": [*NUMBERS, "string"], "raw-echo": ["bfloat16", "float32"]}
+"""ONNX Runtime cannot take bfloat16 and strings in one call."""
 X = {"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [1, 2]}
 
 
@@ -40,10 +41,11 @@ def client(service):
 
 @pytest.fixture(scope="module", autouse=True)
 def models(service):
-    """`echo` gives back a tensor of each dtype. `plus` adds its version."""
-    nodes = [helper.make_node("Identity", [dtype], [f"{dtype}_out"]) for dtype in EVERY]
-    inputs, outputs = ([port(dtype + end, dtype, [f"{dtype}_rows", 2]) for dtype in EVERY] for end in ("", "_out"))
-    succeeded(service.convert(onnx_file(nodes, inputs, outputs), name="echo", batching="false"))
+    """The echoes give their inputs back. `plus` adds its version."""
+    for name, dtypes in ECHOES.items():
+        nodes = [helper.make_node("Identity", [dtype], [f"{dtype}_out"]) for dtype in dtypes]
+        inputs, outputs = ([port(d + end, d, [f"{d}_rows", 2]) for d in dtypes] for end in ("", "_out"))
+        succeeded(service.convert(onnx_file(nodes, inputs, outputs), name=name, batching="false"))
     files = [
         onnx_file([helper.make_node("Add", ["x", "c"], ["y"])], *([port(name, "float32", ["n", "m"])] for name in "xy"), c=np.float32(n))
         for n in (1, 2)
@@ -69,13 +71,15 @@ def extremes(dtype, rows):
 
 @pytest.mark.parametrize("rows", [0, 2, 20_000])
 @pytest.mark.parametrize(("binary_in", "binary_out"), [(True, None), (True, False), (False, True), (False, False)])
-def test_every_datatype_round_trips(client, rows, binary_in, binary_out):
+@pytest.mark.parametrize("echo", ECHOES)
+def test_every_datatype_round_trips(client, echo, rows, binary_in, binary_out):
     arrays = {
-        dtype: extremes(dtype, rows if dtype in ("float32", "int64", "string") else min(rows, 2)) for dtype in EVERY
+        dtype: extremes(dtype, rows if dtype in ("float32", "int64", "string") else min(rows, 2))
+        for dtype in ECHOES[echo]
     }
-    wanted = [triton.InferRequestedOutput(f"{d}_out", binary_out or d == "bfloat16") for d in reversed(EVERY)]
+    wanted = [triton.InferRequestedOutput(f"{d}_out", binary_out or d == "bfloat16") for d in reversed(arrays)]
     inputs = [tensor(name, array, binary_in) for name, array in arrays.items()]
-    result = client.infer("echo", inputs, outputs=None if binary_out is None else wanted, request_id="é1")
+    result = client.infer(echo, inputs, outputs=None if binary_out is None else wanted, request_id="é1")
     assert result.get_response()["id"] == "é1"
     for dtype, array in arrays.items():
         got = result.as_numpy(f"{dtype}_out")
