@@ -1,49 +1,46 @@
-"""An uploaded ONNX model: checked, shape-inferred, legalised and proven to load."""
+"""An uploaded ONNX model: checked, brought to an opset that runs, legalised and proven to load."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from engine.convert.onnx_file import invalid, opset_of, read_onnx, with_opset
+from engine.convert.onnx_model.opsets import lower_ir_version, served_opsets, with_opset
+from engine.convert.onnx_model.reading import Upload, read_onnx
+from engine.convert.onnx_model.refusals import MALFORMED, NotConvertibleError, invalid, malformed, tally, unsupported
+from engine.convert.onnx_model.signature import apply_signature
 from engine.convert.result import Converted
-from engine.describe import describe, dtype_name, port
-from engine.errors import Code, GraphferryError, summarise
+from engine.describe import describe, port
+from engine.errors import Code, GraphferryError
 from engine.lower.finish import finish, serialise
-from engine.options import DEFAULT_OPSET, Declared, Options
-from engine.runtimes.onnx_runtime import OnnxFiles, Session
+from engine.lower.legalise.corrections import correct
+from engine.lower.legalise.functions import definition, inline_definitions
+from engine.lower.legalise.kernels import is_implemented
+from engine.options import Declared, Options
+from engine.runtimes.narrow_dtypes import NARROW_DTYPES
+from engine.runtimes.onnx_runtime import Session
 from engine.tensors.dtypes import DTYPES
 from engine.tensors.files import read_arguments
 from engine.tensors.json_in import read_inputs
-from engine.tensors.ports import Axis, Port, check_shapes, invalid_input, show_shape
+from engine.tensors.ports import Port, check_shapes, show_shape
 
-_PLACEHOLDER_AXES = ("None", "", "?", "-1", "N/A")
-_OLDEST_GOOD_OPSET, _NEWEST_GOOD_OPSET = 13, 26
-_NOT_SERVED = ("complex64", "complex128", "float4e2m1", "int4", "uint4", "int2", "uint2")
+_OLDEST_GOOD_OPSET, _BEST_OPSET, _NEWEST_GOOD_OPSET = 13, 21, 26
+"""Legalisation needs the first. ONNX Runtime has a kernel for nearly every operator at the second."""
+_NOT_SERVED = ("complex64", "complex128", "float4e2m1")
 
 
 def convert_onnx(path: Path, options: Options, examples: Sequence[bytes]) -> Converted:
-    proto = read_onnx(path)
-    own = opset_of(proto) or DEFAULT_OPSET
-    usual = min(max(own, _OLDEST_GOOD_OPSET), _NEWEST_GOOD_OPSET)
-    # An opset that ONNX Runtime does not read, or in which digits would be lost, gets a second try in a usual one.
-    outcomes: list[tuple[Converted, Session]] = []
-    failures = []
-    for opset in dict.fromkeys([options.opset] if options.opset else [own, usual]):
-        try:
-            outcomes.append(_prepare(with_opset(proto, opset), options.signature))
-            if not outcomes[-1][0].description["warnings"]:
-                break
-        except GraphferryError as error:
-            failures.append(error)
-    if not outcomes:
-        raise failures[0]
-    converted, session = outcomes[-1]
-
+    if options.opset is not None and options.opset not in served_opsets():
+        raise GraphferryError(
+            Code.BAD_REQUEST, f"For an ONNX file, 'opset' must be from {_opset_range()}, not {options.opset}."
+        )
+    with read_onnx(path) as upload:
+        converted, session = _best_form(upload, options)
     ports = [Port.from_json(entry) for entry in converted.description["inputs"]]
     for number, example in enumerate(examples, 1):
         values = read_inputs(ports, read_arguments(example, [entry.name for entry in ports], f"Example {number}"))
@@ -54,100 +51,100 @@ def convert_onnx(path: Path, options: Options, examples: Sequence[bytes]) -> Con
     return converted
 
 
-def _prepare(proto: onnx.ModelProto, signature: Sequence[Declared]) -> tuple[Converted, Session]:
-    maps = {value.name: found for value in (*proto.graph.input, *proto.graph.output) if (found := _map_port(value))}
-    if maps:  # onnx-ir has no map type, so such a model (a scikit-learn classifier, mostly) is served as it came
-        if signature:
-            raise invalid_input("A model with map inputs or outputs takes no 'signature'. Leave it out.")
-        content, warnings = OnnxFiles(proto.SerializeToString()), []
-        description = describe(_without_maps(content.graph, maps))
-        for side in ("inputs", "outputs"):
-            description[side] = [
-                maps[entry["name"]].to_json() if entry["name"] in maps else entry for entry in description[side]
-            ]
-    else:
-        model = _as_ir(proto)
-        _apply_signature(model.graph, signature)
-        passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
-        _check_slopes(model)
-        warnings = finish(model, exact_halves=False)
-        content, description = serialise(model), describe(model)
-    for entry in (*description["inputs"], *description["outputs"]):
-        if entry["dtype"] not in DTYPES or entry["dtype"] in _NOT_SERVED:
-            raise invalid(
-                f"{entry['name']!r} has dtype {entry['dtype']}, which cannot be served. Cast it in the model."
-            )
+def _opset_range() -> str:
+    return f"{served_opsets()[0]} to {served_opsets()[-1]}"
+
+
+def _forms(own: int, asked: int | None) -> Iterator[tuple[int, bool]]:
+    """Each opset to try, and whether to inline the operators that have no kernel. The least change comes first."""
+    usual = min(max(own, _OLDEST_GOOD_OPSET), _NEWEST_GOOD_OPSET)
+    opsets = [asked] if asked else [own, usual, min(own, served_opsets()[-1]), _BEST_OPSET]
+    for position, opset in enumerate(dict.fromkeys(opset for opset in opsets if opset in served_opsets())):
+        if position == 0:
+            yield opset, False
+        yield opset, True
+
+
+def _best_form(upload: Upload, options: Options) -> tuple[Converted, Session]:
+    """The first that loads without losing digits, or else the first that loads."""
+    lossy: tuple[Converted, Session] | None = None
+    failures: list[GraphferryError] = []
+    unconvertible: list[GraphferryError] = []
+    for opset, inline in _forms(upload.opset, options.opset):
+        try:
+            converted, session = _prepare(upload, options.signature, opset, inline)
+        except NotConvertibleError as error:
+            unconvertible.append(_not_convertible(error, upload.opset, opset, asked=options.opset is not None))
+        except MALFORMED as error:
+            failures.append(malformed(error))
+        except GraphferryError as error:
+            if error.code not in (Code.INVALID_MODEL, Code.UNSUPPORTED_OP):
+                raise
+            failures.append(error)
+        else:
+            if not converted.description["warnings"]:
+                return converted, session
+            lossy = lossy or (converted, session)
+    if lossy:
+        return lossy
+    # The form that came nearest to loading says best what the obstacle is.
+    nearest = min(failures or unconvertible, key=lambda error: len(error.extra.get("unsupported", ())))
+    if options.opset in (None, upload.opset):
+        raise nearest
+    remedy = f"Leave 'opset' out, or choose another from {_opset_range()}."
+    raise GraphferryError(nearest.code, f"{nearest.detail} {remedy}", **nearest.extra)
+
+
+def _not_convertible(error: NotConvertibleError, own: int, opset: int, *, asked: bool) -> GraphferryError:
+    entries = tally(error.nodes)
+    names = ", ".join(entry["op"] for entry in entries[:20])
+    detail = f"The model has opset {own}, and its {names} cannot be converted to opset {opset}: {error}."
+    if asked:
+        return GraphferryError(Code.BAD_REQUEST, detail)
+    remedy = f"ONNX Runtime reads opsets {_opset_range()}: export the model again with opset_version={_BEST_OPSET}."
+    return GraphferryError(Code.UNSUPPORTED_OP, f"{detail} {remedy}", unsupported=entries)
+
+
+def _prepare(upload: Upload, signature: Sequence[Declared], opset: int, inline: bool) -> tuple[Converted, Session]:
+    model = upload.model()
+    apply_signature(model.graph, signature)
+    model = with_opset(model, opset)
+    _check_slopes(model)
+    if inline:
+        inline_definitions(model, lambda node: _lacks_kernel(node, model))
+    if missing := [n for n in model.graph.all_nodes() if _lacks_kernel(n, model) and not definition(n, model)]:
+        fault = f"operators that ONNX Runtime does not implement at opset {opset}"
+        raise unsupported(missing, fault, "Export it without them.")
+    correct(model)
+    warnings = finish(model, exact_halves=False)
+    passes.RemoveUnusedOpsetsPass()(model)
+    lower_ir_version(model)
+    upload.weights.put_back(model)
+    upload.maps.restore_nodes(model)
+    files, description = serialise(model), describe(model)
+    files = upload.maps.restore_ports(files, description)
+    _check_ports([*description["inputs"], *description["outputs"]])
     try:
-        session = Session(content)
+        session = Session(files)
     except GraphferryError as error:
         raise invalid(f"{error.detail} Export the model again.") from None
-    return Converted(content, {**description, "constraints": [], "warnings": warnings}), session
+    return Converted(files, {**description, "constraints": [], "warnings": warnings}), session
 
 
-def _as_ir(proto: onnx.ModelProto) -> ir.Model:
-    try:
-        return ir.from_proto(proto)
-    except (ValueError, RuntimeError, TypeError) as error:
-        raise invalid(f"The file is not valid ONNX: {summarise(error.__cause__ or error)}. Export it again.") from None
+def _lacks_kernel(node: ir.Node, model: ir.Model) -> bool:
+    if node.domain:
+        return node.domain.startswith("ai.onnx.preview")
+    opset = model.opset_imports[""]
+    return bool(onnx.defs.has(node.op_type, opset)) and not is_implemented(node.op_type, opset)
 
 
-def _map_port(value: onnx.ValueInfoProto) -> Port | None:
-    """For a map, or a sequence of maps."""
-    inner = value.type.sequence_type.elem_type if value.type.HasField("sequence_type") else value.type
-    if not inner.HasField("map_type"):
-        return None
-    codes = (inner.map_type.key_type, inner.map_type.value_type.tensor_type.elem_type)
-    key, dtype = (dtype_name(ir.DataType(code)) for code in codes)
-    return Port(value.name, dtype, None, "map" if value.type.HasField("map_type") else "sequence", key=key)
-
-
-def _without_maps(content: bytes, maps: Collection[str]) -> ir.Model:
-    proto = onnx.shape_inference.infer_shapes(content)
-    for value in (*proto.graph.input, *proto.graph.output, *proto.graph.value_info):
-        if value.name in maps or _map_port(value):
-            value.ClearField("type")
-    return _as_ir(proto)
-
-
-def _apply_signature(graph: ir.Graph, signature: Sequence[Declared]) -> None:
-    """Names every free axis. A signature may rename inputs and axes, and fix free axes."""
-    inputs = [value for value in graph.inputs if not value.is_initializer()]
-    if len(signature) > len(inputs):
-        raise invalid_input(f"'signature' has {len(signature)} entries, but the model has {len(inputs)} inputs.")
-    values = [*inputs, *(value for node in graph for value in node.outputs)]
-    renamed: dict[Axis, Axis] = dict.fromkeys(_PLACEHOLDER_AXES) | {-1: None}
-    for value, entry in zip(inputs, [*signature, *[Declared()] * len(inputs)], strict=False):
-        own = port(value)
-        if entry.name not in (None, own.name) and entry.name in {
-            *graph.initializers,
-            *(other.name for other in values),
-        }:
-            raise invalid_input(f"'signature' names an input {entry.name!r}, but the model already uses that name.")
-        value.name = entry.name or own.name
-        other_rank = entry.shape is not None and own.shape is not None and len(entry.shape) != len(own.shape)
-        if entry.dtype not in (None, own.dtype) or other_rank:
-            given = f"{entry.dtype or own.dtype} {show_shape(entry.shape or ())}"
-            raise invalid_input(f"'signature' gives {given} for input {own}.")
-        if own.shape is not None and own.kind == "tensor":
-            axes: list[Axis] = [
-                f"{value.name}_{i}" if str(n) in _PLACEHOLDER_AXES else n for i, n in enumerate(own.shape)
-            ]
-            value.shape = ir.Shape(axes)
-            renamed |= _renamed_axes(own, axes, entry.shape or ())
-    for value in values:
-        if (shape := port(value).shape) is not None:
-            value.shape = ir.Shape([renamed.get(axis, axis) for axis in shape])
-
-
-def _renamed_axes(own: Port, axes: Sequence[Axis], wanted: Sequence[Axis]) -> dict[Axis, Axis]:
-    for index, (have, want) in enumerate(zip(axes, wanted, strict=False)):
-        if isinstance(have, int) and want != have:
-            raise GraphferryError(
-                Code.INVALID_INPUT if isinstance(want, int) else Code.SHAPE_NOT_DYNAMIC,
-                f"The file fixes axis {index} of input {own} at {have}, but 'signature' gives "
-                f"{want or 'a free axis'}. Export the model again with that axis free.",
-            )
-    return {have: want for have, want in zip(axes, wanted, strict=False) if want is not None}
+def _check_ports(ports: Sequence[dict[str, Any]]) -> None:
+    for entry in ports:
+        name, dtype = entry["name"], entry["dtype"]
+        if dtype not in DTYPES or dtype in _NOT_SERVED:
+            raise invalid(f"{name!r} has dtype {dtype}, which cannot be served. Cast it in the model.")
+        if dtype in NARROW_DTYPES.values() and ("kind" in entry or "optional" in entry):
+            raise invalid(f"{name!r} has dtype {dtype}, which only a plain tensor may have. Cast it in the model.")
 
 
 def _check_slopes(model: ir.Model) -> None:

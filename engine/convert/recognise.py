@@ -2,66 +2,80 @@
 
 from __future__ import annotations
 
-import zipfile
+import io
+import re
 from pathlib import Path
 
+from engine.convert import wrong_files
+from engine.convert.archive import Archive
+from engine.convert.pickles import sketch
 from engine.errors import Code, GraphferryError
+from engine.protobuf import parts
 
-_EXPECTED = "Send a TorchScript file (from torch.jit.save) or an ONNX file."
-_RESAVE = (
-    "Build the model in Python, then save it with torch.jit.save(torch.jit.trace(model.eval(), example), 'model.pt')."
-)
-_OTHER_FILES = (
-    (b"version https://git-lfs", "a Git LFS pointer, not the model itself. Run 'git lfs pull' to fetch it."),
-    (b"<", "an HTML or XML page, which is what a failed download often leaves. Download the model again."),
-    (b"GGUF", f"a GGUF file. {_EXPECTED}"),
-    (b"\x89HDF", "a Keras (HDF5) file. Convert it to ONNX with tf2onnx."),
-    (b"\x93NUMPY", f"a NumPy array, which belongs in the 'example' field. {_EXPECTED}"),
-    (b"\x1f\x8b", "compressed with gzip. Unpack it first."),
-    (b"\x80", f"a Python pickle, which is never loaded because that would run its code. {_RESAVE}"),
-)
+_HEAD_BYTES = 4096
+_LONGEST_PICKLE = 1 << 22
+"""Enough for the structure of any real model: `torch.save` keeps the tensors' data outside it."""
 _FIRST_ONNX_FIELDS = b"\x08\x12\x1a\x22\x28\x32\x3a\x42"
+_LEGACY_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_PICKLE_START = re.compile(rb"\x80[\x02-\x05]|\(dp\d\n|c[\w.]+\n[\w.]+\n[pq]|}q[\x00\x01]")
 
 
 def recognise(path: Path) -> str:
-    """`torchscript` or `onnx`. Anything else is refused with what it seems to be."""
+    """`torchscript`, `pt2` or `onnx`, which may be a zip. Anything else is refused with what it seems to be."""
     with path.open("rb") as file:
-        head = file.read(64)
-    if not head:
-        raise _not_a_model(f"empty (0 bytes). {_EXPECTED}")
+        head = file.read(_HEAD_BYTES)
     if head.startswith(b"PK"):
-        return _recognise_zip(path)
-    if head[8:10] == b'{"':
-        raise _not_a_model(f"a safetensors file, which holds weights but no program. {_RESAVE}")
-    for magic, what in _OTHER_FILES:
-        if head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(magic):
-            raise _not_a_model(what)
-    if head[0] not in _FIRST_ONNX_FIELDS or head.decode(errors="replace").strip().isprintable():
-        raise _not_a_model(f"no model that is known here: it starts with {head[:12]!r}. {_EXPECTED}")
+        with Archive(path) as archive:
+            return _recognise_zip(archive)
+    if what := wrong_files.by_magic(head):
+        raise _not_a_model(what)
+    if _PICKLE_START.match(head):
+        raise _not_a_model(_describe_pickle(path))
+    _refuse_unless_onnx(head)
     return "onnx"
 
 
-def _recognise_zip(path: Path) -> str:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            names = archive.namelist()
-    except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError, OSError, ValueError):
-        raise GraphferryError(
-            Code.INVALID_MODEL,
-            f"The file starts like a TorchScript archive, but its {path.stat().st_size} bytes end before the archive "
-            "does: it is truncated or damaged. Copy or download it again.",
-        ) from None
-    inner = {name.partition("/")[2] for name in names}
-    if {"constants.pkl", "data.pkl"} <= inner:
+def _refuse_unless_onnx(head: bytes, subject: str = "The file") -> None:
+    what = wrong_files.by_text(head) or _other_protobuf(memoryview(head))
+    if what or head[0] not in _FIRST_ONNX_FIELDS:
+        raise _not_a_model(what or wrong_files.unknown(head), subject)
+
+
+def _other_protobuf(head: memoryview) -> str | None:
+    """ONNX has a number in field 1, and its producer's name in field 2."""
+    if any(parts(node, 1) and parts(node, 2) for node in parts(head, 1)[:1]):
+        return wrong_files.FROZEN_GRAPH
+    if head[0] == 0x08 and any(bytes(second[:1]) in (b"\x0a", b"\x12") for second in parts(head, 2)[:1]):
+        return wrong_files.SAVED_MODEL if head[1] == 1 else wrong_files.CORE_ML
+    return None
+
+
+def _describe_pickle(path: Path) -> str:
+    with path.open("rb") as file:
+        content = file.read(_LONGEST_PICKLE)
+    stream = io.BytesIO(content)
+    if _LEGACY_TORCH_MAGIC in content[:32]:
+        for _ in ("magic number", "protocol", "system"):
+            sketch(stream)
+    return wrong_files.by_pickle(sketch(stream))
+
+
+def _recognise_zip(archive: Archive) -> str:
+    inner = {name.partition("/")[2]: entry for name, entry in archive.entries.items()}
+    if {"constants.pkl", "data.pkl"} <= inner.keys():
         return "torchscript"
-    if "archive_format" in inner or any(name.endswith("serialized_exported_program.json") for name in names):
-        raise _not_a_model(f"a .pt2 archive from torch.export, which this version does not read. {_EXPECTED}")
+    if "archive_format" in inner or any(name.endswith("serialized_exported_program.json") for name in archive.entries):
+        return "pt2"
     if "data.pkl" in inner:
-        raise _not_a_model(
-            f"from torch.save (a state_dict, checkpoint or pickled model), so it holds no program. {_RESAVE}"
-        )
-    raise _not_a_model(f"a zip archive of {', '.join(map(repr, names[:3]))[:200] or 'nothing'}. Unpack it. {_EXPECTED}")
+        raise _not_a_model(wrong_files.by_pickle(sketch(io.BytesIO(archive.head(inner["data.pkl"], _LONGEST_PICKLE)))))
+    if not archive.onnx_files:
+        raise _not_a_model(wrong_files.by_entries(list(archive.entries)))
+    head, subject = archive.head(archive.onnx_file(), _HEAD_BYTES), "The ONNX file in the zip"
+    if what := wrong_files.by_magic(head):
+        raise _not_a_model(what, subject)
+    _refuse_unless_onnx(head, subject)
+    return "onnx"
 
 
-def _not_a_model(what: str) -> GraphferryError:
-    return GraphferryError(Code.NOT_A_MODEL, f"The file is {what}")
+def _not_a_model(what: str, subject: str = "The file") -> GraphferryError:
+    return GraphferryError(Code.NOT_A_MODEL, f"{subject} is {what}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import mmap
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
@@ -16,17 +15,13 @@ import onnxruntime as ort
 
 from engine.errors import Code, GraphferryError, summarise
 from engine.runtimes.failures import explain
-from engine.tensors.dtypes import DTYPES
+from engine.runtimes.narrow_dtypes import NARROW_DTYPES, to_feed, wide_name, with_wide_outputs
 from engine.tensors.ports import Datum
 
 DATA_FILE = "model.onnx.data"
 """What a graph calls its data file."""
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FATAL_ONLY = 4
-_NOT_IN_NUMPY = {
-    "bfloat16": 16, "float8e4m3fn": 17, "float8e4m3fnuz": 18, "float8e5m2": 19, "float8e5m2fnuz": 20, "float8e8m0": 24,
-}  # fmt: skip
-"""Dtypes that ONNX Runtime takes and gives only as raw memory, with ONNX's number for each."""
 # One Neg node on a float32 scalar, at opset 13. Workers do not import onnx, so it is spelled out.
 _SMALLEST_MODEL = bytes.fromhex(
     "08083a2a0a0b0a017812017922034e65671201675a0b0a017812060a0408011200620b0a017912060a040801120042040a00100d"
@@ -64,8 +59,9 @@ class Session:
         self._weights = None if files.weights is None else _map_weights(files.weights, files.graph, options)
         if configure:
             configure(options)
+        graph, self._narrow = with_wide_outputs(files.graph)
         try:
-            self._session = ort.InferenceSession(files.graph, options, _providers(device), enable_fallback=False)
+            self._session = ort.InferenceSession(graph, options, _providers(device), enable_fallback=False)
         except Exception as error:  # ONNX Runtime's exceptions share no base class
             raise GraphferryError(
                 Code.INVALID_MODEL, f"ONNX Runtime cannot load the graph on {device}: {summarise(error)}."
@@ -75,10 +71,12 @@ class Session:
             self._weights.madvise(mmap.MADV_DONTNEED)  # pages that were only copied, as to a GPU, need not stay
         self.device = device if _CUDA in self._session.get_providers() else "cpu"
         """Where it really runs: ONNX Runtime moves to the CPU without an error."""
-        self._outputs = [output.name for output in self._session.get_outputs()]
-        ports = [*self._session.get_inputs(), *self._session.get_outputs()]
-        self._raw = any(port.type[7:-1] in _NOT_IN_NUMPY for port in ports)
-        self._plain = all(port.type.startswith("tensor(") for port in ports)
+        outputs = self._session.get_outputs()
+        self._outputs = [output.name for output in outputs[: len(outputs) - len(self._narrow)]]
+        self._plain = all(
+            port.type.startswith("tensor(") and port.type[7:-1] not in NARROW_DTYPES.values()
+            for port in (*self._session.get_inputs(), *outputs)
+        )
 
     def run_within(self, seconds: float, inputs: Mapping[str, Datum]) -> dict[str, Datum]:
         """Fails where a loop has not ended by then."""
@@ -96,18 +94,18 @@ class Session:
     ) -> dict[str, Datum]:
         names = outputs or self._outputs
         try:
-            if self._raw:
-                values = self._session.run_with_ort_values(names, {k: _to_raw(v) for k, v in inputs.items()}, options)
-                results = list(map(_from_raw, values))
-            elif self._plain:
-                results = self._session.run(names, inputs, options)
-            else:
-                results = list(
-                    map(_to_datum, self._session.run(names, {k: _to_feed(v) for k, v in inputs.items()}, options))
-                )
+            results = (self._session.run if self._plain else self._run_any)(names, inputs, options)
         except Exception as error:
             raise explain(error) from None
         return dict(zip(names, results, strict=True))
+
+    def _run_any(self, names: Sequence[str], inputs: Mapping[str, Datum], options: Any) -> list[Datum]:
+        feed = {name: _to_feed(value) for name, value in inputs.items() if value is not None}
+        values = self._session.run([wide_name(name) if name in self._narrow else name for name in names], feed, options)
+        return [
+            value.astype(self._narrow[name]) if name in self._narrow else _to_datum(value)
+            for name, value in zip(names, values, strict=True)
+        ]
 
 
 def _map_weights(file: IO[bytes], graph: bytes, options: Any) -> mmap.mmap:
@@ -156,7 +154,9 @@ def prove(device: str) -> None:
 
 
 def _to_feed(value: Any) -> Any:
-    return {key: item.item() for key, item in value.items()} if isinstance(value, dict) else value
+    if isinstance(value, dict):
+        return {key: item.item() for key, item in value.items()}
+    return to_feed(value) if isinstance(value, np.ndarray) else value
 
 
 def _to_datum(value: Any) -> Datum:
@@ -167,18 +167,3 @@ def _to_datum(value: Any) -> Datum:
     if value is None or isinstance(value, np.ndarray):
         return value
     return np.array(value, dtype={float: np.float32, str: object}.get(type(value)))
-
-
-def _to_raw(array: Any) -> Any:
-    for name, code in _NOT_IN_NUMPY.items():
-        if array.dtype == DTYPES[name]:
-            return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(f"u{array.itemsize}"), code)
-    return ort.OrtValue.ortvalue_from_numpy(array)
-
-
-def _from_raw(value: Any) -> Any:
-    name = value.data_type()[7:-1]
-    if name not in _NOT_IN_NUMPY:
-        return value.numpy().copy()
-    size = value.tensor_size_in_bytes()
-    return np.frombuffer(ctypes.string_at(value.data_ptr(), size) if size else b"", DTYPES[name]).reshape(value.shape())

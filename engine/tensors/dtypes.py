@@ -38,6 +38,7 @@ _SPELLINGS = {
     "float": "float32", "fp32": "float32", "double": "float64", "fp64": "float64",
     "half": "float16", "fp16": "float16", "bf16": "bfloat16", "long": "int64", "short": "int16",
     "boolean": "bool", "str": "string", "bytes": "string",
+    "f16": "float16", "f32": "float32", "f64": "float64", "i32": "int32", "i64": "int64", "bool_": "bool",
 }  # fmt: skip
 
 
@@ -51,7 +52,7 @@ def parse_dtype(text: object) -> str | None:
     """The API's name for a dtype as people type it (`FP32`, `torch.float32`), or None."""
     if not isinstance(text, str):
         return None
-    name = text.strip().lower().rpartition(".")[2]
+    name = text.strip().lower().rpartition(".")[2].removeprefix("tensor(").removesuffix(")").removeprefix("type_")
     name = _SPELLINGS.get(name, name)
     return name if name in DTYPES else None
 

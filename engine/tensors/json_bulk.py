@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -39,13 +40,16 @@ class _Reader:
         if isinstance(inputs, simdjson.Object) and set(inputs) <= ports.keys():
             request["inputs"] = {name: self.tensor(value, ports[name]) for name, value in _fields(inputs)}
         else:
-            (port,) = ports.values()
+            (port,) = [port for port in ports.values() if not port.optional] or ports.values()
             request["inputs"] = self.tensor(inputs, port)
         # as_buffer flattens a list that hides among a row's numbers. Such a list leaves a bracket unaccounted for.
         return request if self.lists == np.count_nonzero(np.frombuffer(body, np.uint8) == ord("[")) else None
 
     def tensor(self, value: Any, port: Port) -> Any:
-        if port.kind != "tensor":
+        if port.kind == "sequence" and isinstance(value, simdjson.Array):
+            self.lists += 1
+            return [self.tensor(item, replace(port, kind="tensor")) for item in value]
+        if port.kind != "tensor" and value is not None:
             raise TypeError
         if isinstance(value, simdjson.Object):
             return {key: self.tensor(item, port) if key == "data" else self.plain(item) for key, item in _fields(value)}

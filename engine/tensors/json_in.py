@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import struct
 from collections.abc import Sequence
 from itertools import chain
@@ -22,6 +23,11 @@ _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _NUMBERS = {int, float}
 _TENSOR_KEYS = {"dtype", "shape", "data"}
 _EXACT_IN_FLOAT = 2**53
+_HINTS = {
+    r"'?[\s\[]*\{\s*\w+\s*:": "Its names have no quotes, which a Windows shell removes: send it from a file.",
+    r"[\s\[]*\{\s*'": "JSON needs double quotes: in Python, write it with json.dumps.",
+    r"[^\s{\[]+\.(json|np[yz])\s*\Z": "It is a file's name. Send the file with curl's -d @FILE or -F field=@FILE.",
+}
 
 
 def parse_json(text: bytes | str, what: str) -> Any:
@@ -36,7 +42,12 @@ def parse_json(text: bytes | str, what: str) -> Any:
         reason = "it is nested too deeply"
     except ValueError as error:
         reason = str(error) if text.strip() else "it is empty"
-    raise GraphferryError(Code.BAD_REQUEST, f"{what} must be JSON, but cannot be parsed: {reason}.")
+    raise GraphferryError(Code.BAD_REQUEST, f"{what} must be JSON, but cannot be parsed: {reason}.{_hint(text)}")
+
+
+def _hint(text: bytes | str) -> str:
+    start = text[:200] if isinstance(text, str) else text[:200].decode(errors="replace")
+    return next((f" {hint}" for pattern, hint in _HINTS.items() if re.match(pattern, start)), "")
 
 
 def _finite(token: str) -> float:
@@ -75,14 +86,9 @@ def read_inputs(ports: Sequence[Port], inputs: Any) -> dict[str, Datum]:
 
 def _read_datum(port: Port, value: Any) -> Datum:
     if port.kind == "tensor":
-        array = read_tensor(port.name, value, port.dtype)
-        if array.size == 0 and not isinstance(value, dict) and port.shape and array.ndim < len(port.shape):
-            # Nested lists cannot spell the axes that follow an empty one.
-            rest = [axis if isinstance(axis, int) else 0 for axis in port.shape[array.ndim :]]
-            return array.reshape(*array.shape, *rest)
-        return array
-    if port.kind == "sequence" and isinstance(value, list):
-        return [read_tensor(f"{port.name}[{i}]", item, port.dtype) for i, item in enumerate(value)]
+        return _read_item(port, port.name, value)
+    if port.kind == "sequence" and (isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim > 0)):
+        return [_read_item(port, f"{port.name}[{i}]", item) for i, item in enumerate(_items(value))]
     if port.kind == "map" and isinstance(value, dict):
         try:
             keys = list(value) if port.key == "string" else [int(key) for key in value]
@@ -90,6 +96,20 @@ def _read_datum(port: Port, value: Any) -> Datum:
             raise invalid_input(f"Input {port.name!r} is a map whose keys must be integers.") from None
         return {key: read_tensor(port.name, item, port.dtype) for key, item in zip(keys, value.values(), strict=True)}
     raise invalid_input(f"Input {port.name!r} expects a {port.kind} of {port.dtype} but got {excerpt(value)}.")
+
+
+def _items(sequence: list[Any] | Array) -> list[Any]:
+    """A NumPy file can hold a sequence only stacked along a first axis."""
+    return sequence if isinstance(sequence, list) else [sequence[i, ...] for i in range(len(sequence))]
+
+
+def _read_item(port: Port, name: str, value: Any) -> Array:
+    array = read_tensor(name, value, port.dtype)
+    if array.size == 0 and not isinstance(value, dict) and port.shape and array.ndim < len(port.shape):
+        # Nested lists cannot spell the axes that follow an empty one.
+        rest = [axis if isinstance(axis, int) else 0 for axis in port.shape[array.ndim :]]
+        return array.reshape(*array.shape, *rest)
+    return array
 
 
 def read_tensor(name: str, value: Any, dtype: str | None) -> Array:
@@ -102,6 +122,8 @@ def read_tensor(name: str, value: Any, dtype: str | None) -> Array:
     else:
         shape, flat = _flatten(name, value)
         array = _to_array(name, flat, dtype)
+    if declared is not None and -1 in declared:
+        declared[declared.index(-1)] = array.size // -math.prod(declared)
     if declared is not None and declared != shape:
         if math.prod(declared) != array.size or (len(shape) > 1 and array.size):
             raise invalid_input(
@@ -133,7 +155,9 @@ def _unwrap(name: str, tensor: dict[str, Any], dtype: str | None) -> tuple[str |
 
 def _sizes(name: str, shape: Any) -> list[int]:
     if isinstance(shape, list) and len(shape) <= MAX_RANK:
-        odd = [size for size in shape if type(size) not in _NUMBERS or not 0 <= size < 2**62 or size != int(size)]
+        shape = [-1 if size is None else size for size in shape]
+        least = -1 if shape.count(-1) == 1 and 0 not in shape else 0  # one axis may be left to follow from the data
+        odd = [size for size in shape if type(size) not in _NUMBERS or not least <= size < 2**62 or size != int(size)]
         if not odd:
             return [int(size) for size in shape]
         shape = odd[0]

@@ -1,8 +1,6 @@
 import hashlib
 import io
 import json
-import pickle
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -133,46 +131,6 @@ def test_every_unsupported_operator_is_reported_at_once(service, form):
         ("aten::special_airy_ai", 2, "blocks.1", f"test_convert.py:{Exotic.forward.__code__.co_firstlineno + 1}"),
         ("aten::linalg_eigvals", 1, "", f"test_convert.py:{HoldsExotic.forward.__code__.co_firstlineno + 3}"),
     ]
-
-
-def torch_saved(thing):
-    file = io.BytesIO()
-    torch.save(thing, file)
-    return file.getvalue()
-
-
-def zipped(**entries):
-    file = io.BytesIO()
-    with zipfile.ZipFile(file, "w") as archive:
-        for name, content in entries.items():
-            archive.writestr(name, content)
-    return file.getvalue()
-
-
-RELU = one_node("Relu", "float32", ["n", 2])
-
-
-@pytest.mark.parametrize(
-    ("content", "code", "words"),
-    [
-        (b"", "not_a_model", "empty (0 bytes)"),
-        (mlp_file()[:-200], "invalid_model", "truncated"),
-        (mlp_file()[:3], "invalid_model", "truncated"),
-        (RELU[:30], "invalid_model", "truncated"),
-        (RELU[:2], "invalid_model", "truncated"),
-        (torch_saved(Mlp().state_dict()), "not_a_model", "state_dict"),
-        (pickle.dumps({"a": 1}), "not_a_model", "pickle"),
-        (b"version https://git-lfs.github.com/spec/v1\n", "not_a_model", "git lfs pull"),
-        (b"\n<!DOCTYPE html><html>", "not_a_model", "HTML"),
-        (b'\x10\0\0\0\0\0\0\0{"__metadata__":{}}', "not_a_model", "safetensors"),
-        (zipped(readme="hello"), "not_a_model", "'readme'"),
-        (b"hello, world", "not_a_model", "b'hello, world'"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_a_wrong_file_is_named_and_the_next_request_works(service, mlp, content, code, words):
-    assert words in refusal(service.convert(content), 422, code)
-    assert service.infer(mlp, [ROWS]).status_code == 200
 
 
 @pytest.mark.parametrize(

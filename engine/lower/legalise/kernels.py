@@ -14,6 +14,7 @@ from engine.lower.builder import schema_of
 
 _LISTED_BUT_NOT_IMPLEMENTED = {"LSTM", "GRU"}
 """Their float64 kernels load, and then fail on every call."""
+_OPEN_END = 2**31 - 1
 
 
 @cache
@@ -28,12 +29,26 @@ def _kernels() -> dict[str, list[Any]]:
 
 
 @cache
+def _kernels_at(op_type: str, opset: int) -> list[Any]:
+    since = schema_of(op_type, opset).since_version
+    # A kernel whose range is open serves only the version that it starts with.
+    return [
+        kernel
+        for kernel in _kernels().get(op_type, ())
+        if since == kernel.version_range[0] or kernel.version_range[0] <= since <= kernel.version_range[1] < _OPEN_END
+    ]
+
+
+def is_implemented(op_type: str, opset: int) -> bool:
+    """Whether the operator has a kernel of its own, for any dtype."""
+    return op_type == "Constant" or bool(_kernels_at(op_type, opset))
+
+
+@cache
 def _signatures(op_type: str, opset: int) -> list[dict[str, set[str]]]:
     schema = schema_of(op_type, opset)
     standard = {constraint.type_param_str: set(constraint.allowed_type_strs) for constraint in schema.type_constraints}
-    kernels = [
-        k for k in _kernels().get(op_type, ()) if k.version_range[0] <= schema.since_version <= k.version_range[1]
-    ]
+    kernels = _kernels_at(op_type, opset)
     if not kernels:  # ONNX Runtime runs the operator's function body, which has kernels for float32 at least
         return [
             {
@@ -63,3 +78,9 @@ def widens_itself(op_type: str, opset: int, dtypes: Mapping[str, ir.DataType]) -
     if not halves or any("tensor(float16)" not in standard.get(variable, ()) for variable in halves):
         return False
     return has_kernel(op_type, opset, {**dtypes, **dict.fromkeys(halves, ir.DataType.FLOAT)})
+
+
+@cache
+def own_operators() -> frozenset[tuple[str, str]]:
+    """The domain and name of each operator that ONNX Runtime knows, standard or not."""
+    return frozenset((schema.domain, schema.name) for schema in _pybind_state.get_all_operator_schema())

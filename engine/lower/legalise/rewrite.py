@@ -12,6 +12,7 @@ import onnx_ir as ir
 from engine.lower.builder import Builder, type_variables, variable_at
 from engine.lower.legalise.expansions import EXPANSIONS
 from engine.lower.legalise.kernels import has_kernel, widens_itself
+from engine.lower.legalise.replace import attributes_of, replace_nodes
 
 _T = ir.DataType
 _WIDER = {
@@ -39,24 +40,20 @@ def legalise(model: ir.Model, exact_halves: bool) -> tuple[bool, list[str]]:
     casts out, except around the heavy nodes that a GPU should run in float16.
     Nodes whose dtypes are unknown, or that nothing can help, are left for ONNX Runtime to report.
     """
-    build = Builder(model.graph, model.opset_imports.get("", 0), prefix="legal_")
-    changed, narrowed = False, set()
-    for node in ir.traversal.RecursiveGraphIterator(model.graph):  # it also visits the nodes that are inserted
-        dtypes = _bound_dtypes(node, build.opset)
+    narrowed = set()
+
+    def legal(build: Builder, node: ir.Node) -> Sequence[ir.Value]:
+        dtypes = bound_dtypes(node, build.opset)
         if dtypes is None or (has_kernel(node.op_type, build.opset, dtypes) and not _looks_like_no_op(node)):
-            continue
+            return []
         if (not exact_halves or node.op_type in _HEAVY) and widens_itself(node.op_type, build.opset, dtypes):
-            continue
-        build.metadata = dict(node.metadata_props)
-        with build.scope() as nodes:
-            results = _disguise(build, node) or _recast(build, node, dtypes, lossy=False) or _expand(build, node)
-            if not results and (results := _recast(build, node, dtypes, lossy=True)):
-                narrowed.add(node.op_type)
-        if results:
-            assert node.graph is not None
-            ir.convenience.replace_nodes_and_values(node.graph, node, [node], nodes, node.outputs, results)
-            changed = True
-    return changed, sorted(narrowed)
+            return []
+        results = _disguise(build, node) or _recast(build, node, dtypes, lossy=False) or _expand(build, node)
+        if not results and (results := _recast(build, node, dtypes, lossy=True)):
+            narrowed.add(node.op_type)
+        return results
+
+    return replace_nodes(model, legal), sorted(narrowed)
 
 
 def _looks_like_no_op(node: ir.Node) -> bool:
@@ -84,8 +81,11 @@ def _disguise(build: Builder, node: ir.Node) -> Sequence[ir.Value]:
     return [build.single(node.op_type, build.Neg(a), build.Neg(b))]
 
 
-def _bound_dtypes(node: ir.Node, opset: int) -> dict[str, ir.DataType] | None:
+def bound_dtypes(node: ir.Node, opset: int) -> dict[str, ir.DataType] | None:
+    """The dtype of each type variable, for a standard node that computes on tensors."""
     if node.domain or node.op_type in _HOLD_NO_ARITHMETIC or not onnx.defs.has(node.op_type, opset):
+        return None
+    if "Sequence" in node.op_type.removeprefix("ReverseSequence") or node.op_type.startswith("Optional"):
         return None
     variables, _, _ = type_variables(node.op_type, opset)
     dtypes = {}
@@ -114,9 +114,8 @@ def _recast(build: Builder, node: ir.Node, dtypes: dict[str, ir.DataType], lossy
     inputs = [
         value and build.cast(value, chosen[variable_at(input_variables, i)]) for i, value in enumerate(node.inputs)
     ]
-    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
     results = []
-    for position, result in enumerate(build.node(node.op_type, inputs, attributes, len(node.outputs))):
+    for position, result in enumerate(build.node(node.op_type, inputs, attributes_of(node), len(node.outputs))):
         old = node.outputs[position]
         wanted = old.dtype or dtypes.get(variable_at(output_variables, position))
         result.shape = old.shape
@@ -127,6 +126,5 @@ def _recast(build: Builder, node: ir.Node, dtypes: dict[str, ir.DataType], lossy
 def _expand(build: Builder, node: ir.Node) -> Sequence[ir.Value]:
     if node.op_type not in EXPANSIONS or build.opset < 13:
         return []
-    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-    result = EXPANSIONS[node.op_type](build, *node.inputs, **attributes)
+    result = EXPANSIONS[node.op_type](build, *node.inputs, **attributes_of(node))
     return [] if result is None else [result]

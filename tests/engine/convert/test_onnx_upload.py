@@ -7,6 +7,7 @@ from onnx import TensorProto, helper
 from engine.errors import Code, GraphferryError
 from engine.runtimes.onnx_runtime import Session
 from tests.models import one_node, onnx_file, port
+from tests.onnx_models import converted, parsed, run
 from tests.parity import Local, op_types
 
 
@@ -60,3 +61,46 @@ def test_a_signature_renames_an_axis_everywhere_and_refuses_a_clash():
         with pytest.raises(GraphferryError) as raised:
             Local(file, signature=[entry])
         assert raised.value.code == Code.INVALID_INPUT
+
+
+def test_untidy_files_that_onnx_runtime_takes():
+    """Unsorted nodes that share a name, sparse tensors, no graph name, an unused domain, and its own operators."""
+    model = onnx.load_from_string(
+        parsed(
+            """(float[1,4] x) => (float[1,4] y) <float[4] one = {1, 1, 1, 1}> {
+                [same] y = Add(n, k)
+                [same] n = LayerNormalization(m, one)
+                m = SimplifiedLayerNormalization(s, one)
+                s = Add(x, w)
+            }""",
+            14,
+            domains=', "org.unused" : 3',
+        )
+    )
+    values = onnx.numpy_helper.from_array(np.array([4, 2], np.float32), "w")
+    flat, pairs = (onnx.numpy_helper.from_array(np.array(indices)) for indices in ([1, 3], [[0, 0], [0, 2]]))
+    model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, flat, [4]))
+    model.graph.node.append(
+        helper.make_node("Constant", [], ["k"], sparse_value=helper.make_sparse_tensor(values, pairs, [1, 4]))
+    )
+    model.graph.name = ""
+    result = run(converted(model.SerializeToString()), x=np.array([[0, 0, 0, 2]], np.float32))["y"]
+    np.testing.assert_allclose(result, [[3, 1, 1, 1]], atol=1e-4)
+
+
+def test_a_download_that_was_legalised_can_be_uploaded_and_legalised_again():
+    model = onnx.load_from_string(converted(one_node("Erf", "float64", [1])).onnx.graph)
+    model.graph.node.append(helper.make_node("Softsign", ["y"], ["z"]))
+    model.graph.output[0].name = "z"
+    assert run(converted(model.SerializeToString()), x=np.array([9.0]))["z"].tolist() == [0.5]
+
+
+def test_lists_in_a_loop_are_left_alone_while_their_items_are_legalised():
+    file = parsed("""(double[2] x, int64 n) => (seq(double[2]) y) {
+        empty = SequenceEmpty <dtype = 11> ()
+        y = Loop (n, , empty) <body = step (int64 i, bool go, seq(double[2]) items) => (bool on, seq(double[2]) more) {
+            on = Identity(go)  item = Softsign(x)  more = SequenceInsert(items, item)
+        }>
+    }""")
+    model, x = converted(file), np.array([1.0, -3.0])
+    assert [[item.tolist() for item in run(model, x=x, n=np.array(n))["y"]] for n in (0, 2)] == [[], [[0.5, -0.75]] * 2]
