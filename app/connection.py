@@ -56,6 +56,8 @@ class Connection(HttpToolsProtocol):
         self._held = b""
         """What has arrived of later requests."""
         self._exchange: Exchange | None = None
+        """While a request is being read or answered."""
+        self._last_exchange: Exchange | None = None
         self._chunks: list[bytes] = []
         self._missing = 0
         """Of the exchange's body."""
@@ -73,7 +75,7 @@ class Connection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         if self._exchange:
             self._exchange.cancel()
-        self._exchange, self._held, self._chunks = None, b"", []
+        self._exchange, self._last_exchange, self._held, self._chunks = None, None, b"", []
         super().connection_lost(exc)
 
     def on_message_begin(self) -> None:
@@ -119,7 +121,9 @@ class Connection(HttpToolsProtocol):
             if self._mover.before_shortcut(self.transport, data):
                 return
         envelope, length = found
-        self._exchange = exchange = Exchange(self._inference, envelope, self._send)
+        if (exchange := self._last_exchange) is None or exchange.envelope != envelope:
+            exchange = self._last_exchange = Exchange(self._inference, envelope, self._send)
+        self._exchange = exchange
         if len(data) == start + 4 + length:
             exchange.start(data[start + 4 :])
         elif length:

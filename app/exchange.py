@@ -13,8 +13,13 @@ from app.calls import Call, Envelope, Reply, TooSlowError
 from app.codec_process import DIALECTS, CodecProcess
 from app.compression import compress, expand
 from app.problems import problem
-from engine.pool.job import Answer, Job, Outcome, Runner
+from app.stencils import ReplyStencil, RequestStencil, cut_reply, cut_request
+from engine.pool.job import Answer, Footprint, Job, Outcome, Runner, measure
 from engine.store.shelf import Shelf
+from engine.tensors.ports import Datum
+
+_FIRST_STENCIL = 4
+"""The request of a connection from which stencils are first cut."""
 
 
 class Inference:
@@ -26,26 +31,54 @@ class Inference:
 
 
 class Exchange:
-    """`respond` is called once, perhaps before `start` returns, unless it is cancelled."""
+    """Takes requests with one envelope, one at a time.
 
-    __slots__ = ("_envelope", "_inference", "_job", "_respond", "_style", "_task")
+    `respond` is called once for each, perhaps before `start` returns, unless it is cancelled.
+    """
+
+    __slots__ = (
+        "_changes", "_dialect", "_footprint", "_inference", "_job", "_misses", "_reader", "_respond", "_style", "_task",
+        "_writer", "envelope",
+    )  # fmt: skip
 
     def __init__(self, inference: Inference, envelope: Envelope, respond: Callable[[Reply], None]) -> None:
-        self._inference, self._envelope, self._respond = inference, envelope, respond
+        self._inference, self.envelope, self._respond = inference, envelope, respond
+        self._dialect = DIALECTS[envelope.dialect]
         self._job: Job | None = None
         self._task: asyncio.Task[None] | None = None
         self._style: Any = None
+        self._reader: RequestStencil | None = None
+        self._writer: tuple[Any, ReplyStencil | None] = None, None
+        """The style that a stencil was sought for, and that stencil."""
+        self._footprint: Footprint | None = None
+        self._changes = self._misses = 0
 
     def start(self, body: bytes) -> None:
-        envelope = self._envelope
+        reader, shelf = self._reader, self._inference.shelf
         try:
-            if envelope.coding:
-                raise TooSlowError
-            self._submit(DIALECTS[envelope.dialect].decode(self._inference.shelf, envelope, body, True))
+            if reader and self._changes == shelf.changes[0] and (inputs := reader.read(body)):
+                self._submit(reader.call, inputs, self._footprint)
+            else:
+                call = self._decode(body)
+                self._submit(call, call.inputs)
         except TooSlowError:
             self._task = asyncio.create_task(self._start_slowly(body))
         except Exception as error:
-            self._respond(refusal(error, envelope))
+            self._respond(refusal(error, self.envelope))
+
+    def _decode(self, body: bytes) -> Call:
+        if self.envelope.coding:
+            raise TooSlowError
+        shelf = self._inference.shelf
+        changes = shelf.changes[0]
+        call = self._dialect.decode(shelf, self.envelope, body, True)
+        if self._reader and changes != self._changes:
+            self._reader, self._misses = None, 0
+        self._misses += 1
+        if self._misses >= _FIRST_STENCIL and self._misses.bit_count() == 1:  # ever more rarely, if they do not help
+            self._reader = cut_request(call, body, lambda other: self._dialect.decode(shelf, self.envelope, other, False))
+            self._changes, self._footprint = changes, measure(call.model.servable, call.inputs, call.outputs)
+        return call
 
     def cancel(self) -> None:
         if self._job:
@@ -54,45 +87,51 @@ class Exchange:
             self._task.cancel()
 
     async def _start_slowly(self, body: bytes) -> None:
-        envelope, inference = self._envelope, self._inference
+        envelope, inference = self.envelope, self._inference
         try:
             if envelope.coding:
                 body = await asyncio.to_thread(expand, body, envelope.coding, envelope.limit_mb)
             try:
-                call = DIALECTS[envelope.dialect].decode(inference.shelf, envelope, body, True)
+                call = self._dialect.decode(inference.shelf, envelope, body, True)
             except TooSlowError:
                 call = await inference.codecs.decode(envelope, body)
-            self._submit(call)
+            self._submit(call, call.inputs)
         except Exception as error:
             self._respond(refusal(error, envelope))
 
-    def _submit(self, call: Call) -> None:
-        model, inputs, outputs, timeout, self._style = call
-        job = Job(model.servable, inputs, outputs, self._answered, timeout)
+    def _submit(self, call: Call, inputs: dict[str, Datum], footprint: Footprint | None = None) -> None:
+        model, _, outputs, timeout, self._style = call
+        job = Job(model.servable, inputs, outputs, self._answered, timeout, footprint)
         self._inference.runner.submit(job)
         self._job = job
 
     def _answered(self, outcome: Outcome) -> None:
-        self._job, envelope = None, self._envelope
+        self._job, (style, writer) = None, self._writer
         if not isinstance(outcome, Answer):
-            self._respond(refusal(outcome, envelope))
+            self._respond(refusal(outcome, self.envelope))
             return
         try:
-            if envelope.reply_coding:
-                raise TooSlowError
-            reply = DIALECTS[envelope.dialect].encode(self._style, outcome, True)
+            reply = (writer and style is self._style and writer.write(outcome)) or self._encode(outcome)
         except TooSlowError:
             self._task = asyncio.create_task(self._answer_slowly(outcome))
             return
         except Exception as error:
-            reply = refusal(error, envelope)
+            reply = refusal(error, self.envelope)
         self._respond(reply)
 
+    def _encode(self, answer: Answer) -> Reply:
+        if self.envelope.reply_coding:
+            raise TooSlowError
+        style = self._style
+        if self._reader and style is self._reader.call.style and style is not self._writer[0]:
+            self._writer = style, cut_reply(answer, lambda other: self._dialect.encode(style, other, False))
+        return self._dialect.encode(style, answer, True)
+
     async def _answer_slowly(self, answer: Answer) -> None:
-        envelope = self._envelope
+        envelope = self.envelope
         try:
             try:
-                reply = DIALECTS[envelope.dialect].encode(self._style, answer, True)
+                reply = self._dialect.encode(self._style, answer, True)
             except TooSlowError:
                 reply = await self._inference.codecs.encode(envelope.dialect, self._style, answer)
             if envelope.reply_coding:

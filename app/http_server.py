@@ -13,8 +13,11 @@ from starlette.types import ASGIApp
 
 from app.connection import Connection, Mover
 from app.exchange import Inference
+from engine.pool import heap
 
-DRAIN_SECONDS = 30
+_DRAIN_SECONDS = 30
+_TICKS_BETWEEN_TRIMS = 10
+"""uvicorn ticks ten times a second."""
 
 
 class HttpServer(uvicorn.Server):
@@ -39,9 +42,14 @@ class HttpServer(uvicorn.Server):
                 access_log=False,
                 server_header=False,
                 proxy_headers=False,
-                timeout_graceful_shutdown=DRAIN_SECONDS,
+                timeout_graceful_shutdown=_DRAIN_SECONDS,
             )
         )
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % _TICKS_BETWEEN_TRIMS == 0:
+            heap.give_back()
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         await asyncio.gather(super().shutdown(sockets), *([self._drain_others()] if self._drain_others else []))

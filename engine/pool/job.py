@@ -35,6 +35,31 @@ class Answer(NamedTuple):
 Outcome = Answer | GraphferryError
 
 
+class Footprint(NamedTuple):
+    layout: Hashable
+    """Equal for requests that differ only along axis 0."""
+    size: int
+    rows: int
+    alone: bool
+    """It cannot be merged."""
+
+
+def measure(model: Servable, inputs: Mapping[str, Datum], outputs: Sequence[str] | None) -> Footprint:
+    layout: list[Any] = [outputs and tuple(outputs)]
+    size, rows, alone = 0, 0, not model.mergeable
+    for name, value in inputs.items():
+        if type(value) is np.ndarray and (shape := value.shape) and shape[0] and not value.dtype.hasobject:
+            layout += name, shape[1:]
+            size += value.nbytes
+            alone = alone or rows not in (0, shape[0])
+            rows = shape[0]
+        else:
+            weight = weigh(value)
+            layout += name, weight.bit_length()
+            size, alone = size + weight, True
+    return Footprint(tuple(layout), size, rows or 1, alone or not rows)
+
+
 class Job:
     """One request. `done` is called once, unless it is cancelled. With no inputs, the model is only loaded."""
 
@@ -50,6 +75,7 @@ class Job:
         outputs: Sequence[str] | None,
         done: Callable[[Outcome], None],
         timeout: float | None = None,
+        footprint: Footprint | None = None,
     ) -> None:
         self.model, self.inputs, self.outputs = model, inputs, outputs
         self.done: Callable[[Outcome], None] | None = done
@@ -59,21 +85,7 @@ class Job:
         """More if another front has merged them."""
         self.suspect = False
         """A worker died under it, so it gets the next one to itself."""
-        layout: list[Any] = [outputs and tuple(outputs)]
-        size, rows, alone = 0, 0, not model.mergeable
-        for name, value in (inputs or {}).items():
-            if type(value) is np.ndarray and (shape := value.shape) and shape[0] and not value.dtype.hasobject:
-                layout += name, shape[1:]
-                size += value.nbytes
-                alone = alone or rows not in (0, shape[0])
-                rows = shape[0]
-            else:
-                weight = weigh(value)
-                layout += name, weight.bit_length()
-                size, alone = size + weight, True
-        self.layout: Hashable = tuple(layout)
-        """Equal for requests that differ only along axis 0."""
-        self.size, self.rows, self.alone = size, rows or 1, alone or not rows
+        self.layout, self.size, self.rows, self.alone = footprint or measure(model, inputs or {}, outputs)
 
     def finish(self, outcome: Outcome) -> None:
         done, self.done = self.done, None

@@ -9,6 +9,7 @@ from __future__ import annotations
 import logging
 import os
 import socket
+import struct
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -25,6 +26,8 @@ from engine.tensors.ports import Datum
 
 _ONE_READ = 1 << 18
 _MOST_FILES = 8
+_REST_SECONDS = 1
+"""After this long without work, freed memory goes back to the system."""
 
 
 class Runnable(Protocol):
@@ -74,9 +77,11 @@ class _Lane:
     def serve(self, *, overtakes: bool) -> NoReturn:
         if overtakes:
             wake_promptly()
+        # Python's own timeouts would cost a further system call for each message.
+        self._messages.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _REST_SECONDS, 0))
         splitter = Splitter()
         try:
-            while data := self._messages.recv(_ONE_READ):
+            while data := self._receive():
                 self._answer(splitter.feed(data))
         except ConnectionError:
             pass
@@ -84,6 +89,16 @@ class _Lane:
             logging.getLogger("graphferry").exception("A worker failed")
             os._exit(1)
         os._exit(0)
+
+    def _receive(self) -> bytes:
+        has_rested = False
+        while True:
+            try:
+                return self._messages.recv(_ONE_READ)
+            except BlockingIOError:
+                if not has_rested:
+                    heap.give_back()
+                has_rested = True
 
     def _answer(self, messages: list[Message]) -> None:
         answers = []  # several arrive together only if all are quick, so none waits long for the others

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from engine.errors import Code, GraphferryError
 from engine.pool.config import PoolConfig
-from engine.pool.job import Answer, Job, Servable
+from engine.pool.job import Answer, Job, Outcome, Servable
 from engine.pool.merging import merge, split
 from engine.pool.pace import QUICK_SECONDS
 from engine.pool.placement import Placement
@@ -16,6 +16,9 @@ from engine.pool.residency import Residency
 from engine.pool.seats import Report, Seat, Trip, Worker
 from engine.pool.tally import Tally
 from engine.pool.waiting import Line, Waiting
+
+_LONE_TRIPS = 8
+"""After this many requests in a row without company, the next does not look for any."""
 
 
 class Scheduler:
@@ -33,6 +36,7 @@ class Scheduler:
         self._waiting, self._residency = Waiting(config), Residency(config)
         self._placement = Placement(self._seats.values(), self._residency, cores)
         self._dispatch_is_due = False
+        self._lone_trips = 0
         self.workers = 0
         """How many ONNX Runtime workers are up."""
 
@@ -43,7 +47,9 @@ class Scheduler:
                 self._dispatch()
             if self._waiting.count >= waiting and not self._waiting.displace(job):
                 raise self._waiting.full()
-        if not self._dispatch_is_due:
+        if self._lone_trips >= _LONE_TRIPS:
+            self._dispatch()
+        elif not self._dispatch_is_due:
             self._dispatch_is_due = True
             self._soon(self._dispatch)
 
@@ -77,29 +83,38 @@ class Scheduler:
         trip = seat.lanes[lane]
         if trip is None or not trip.runs:  # its request has been failed for taking too long
             return
-        jobs, line, session = trip.runs.popleft(), trip.line, trip.session
-        line.running -= len(jobs)
+        jobs = trip.runs.popleft()
         outcomes = split(jobs, report.outcome)
-        if outcomes is None:
+        # Whoever waits comes first: a worker, if there is more for it to do, or else the callers.
+        if outcomes is None or self._waiting.count:
+            self._account(seat, lane, trip, jobs, report, must_repeat=outcomes is None)
+            self._dispatch()
+            _deliver(trip.line, jobs, outcomes or ())
+        else:
+            _deliver(trip.line, jobs, outcomes)
+            self._account(seat, lane, trip, jobs, report, must_repeat=False)
+
+    def _account(self, seat: Seat, lane: int, trip: Trip, jobs: list[Job], report: Report, *, must_repeat: bool) -> None:
+        line, session = trip.line, trip.session
+        line.running -= len(jobs)
+        if must_repeat:
             self._waiting.add_again(line, jobs)
         elif isinstance(report.outcome, Answer) and jobs[0].inputs is not None:
-            rows = sum([job.rows for job in jobs])
-            line.tally.ran(jobs, rows, trip.sent, report.seconds / session.threads)
+            rows = line.tally.ran(jobs, trip.sent, report.seconds / session.threads)
             if not session.fresh:  # a first run is much slower than the rest
-                comparable = session.threads == worker.share.threads
+                comparable = session.threads == seat.worker.share.threads
                 merged = len(jobs) > 1 or jobs[0].requests > 1
                 line.pace(jobs[0]).record(report.seconds, rows, merged=merged, comparable=comparable)
         if session.fresh:
             session.fresh, session.unwanted = False, session.unwanted or not report.loaded
             self._residency.measured(session, report.grown)
         if not trip.runs:
-            self._end(seat, lane, trip)
-            self._dispatch()  # before the answers are written, so that the worker does not wait for that
-        if isinstance(report.outcome, GraphferryError) and outcomes:
-            line.fail(jobs[0], report.outcome)
-        elif outcomes:
-            for job, outcome in zip(jobs, outcomes, strict=True):
-                job.finish(outcome)
+            now = time.monotonic()
+            seat.lanes[lane], session.busy = None, False
+            line.served += now - trip.sent - trip.expected
+            self._residency.use(session, now)
+            if session.unwanted:
+                self._residency.unload(session)
 
     def left(self, worker: Worker, error: GraphferryError) -> None:
         """A request fails only if it was the worker's only one. If it was not to blame, it gets one more try."""
@@ -190,19 +205,19 @@ class Scheduler:
             for job in (job for jobs in runs for job in jobs):
                 line.fail(job, error)
             return
+        seat.worker.run(lane, session.number, [(merge(jobs), jobs[0].outputs) for jobs in runs])
         count = sum(map(len, runs))
         expected = (line.expected(runs[0][0]) or 0) * count
+        seat.lanes[lane] = Trip(line, session, deque(runs), now, expected)
         session.busy, line.tally.unloaded = True, False
-        self._residency.use(session, now)
         line.running += count
         line.served += expected
-        seat.lanes[lane] = Trip(line, session, deque(runs), now, expected)
-        seat.worker.run(lane, session.number, [(merge(jobs), jobs[0].outputs) for jobs in runs])
+        self._lone_trips = self._lone_trips + 1 if line.running == 1 and not self._waiting.count else 0
 
-    def _end(self, seat: Seat, lane: int, trip: Trip) -> None:
-        now, session = time.monotonic(), trip.session
-        seat.lanes[lane], session.busy = None, False
-        trip.line.served += now - trip.sent - trip.expected
-        self._residency.use(session, now)
-        if session.unwanted:
-            self._residency.unload(session)
+
+def _deliver(line: Line, jobs: list[Job], outcomes: Sequence[Outcome]) -> None:
+    for job, outcome in zip(jobs, outcomes, strict=False):
+        if isinstance(outcome, GraphferryError):
+            line.fail(job, outcome)
+        else:
+            job.finish(outcome)

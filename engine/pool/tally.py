@@ -34,9 +34,11 @@ class Tally:
     unloaded: bool = False
     """On request, and not used since."""
 
-    def ran(self, jobs: Sequence[Job], rows: int, sent: float, seconds: float) -> None:
-        count, arrivals = 0, 0.0
+    def ran(self, jobs: Sequence[Job], sent: float, seconds: float) -> int:
+        """Gives the number of rows."""
+        count, rows, arrivals = 0, 0, 0.0
         for job in jobs:
+            rows += job.rows
             count += job.requests
             arrivals += job.requests * job.arrived
         self.succeeded.add(count, count * time.monotonic() - arrivals)
@@ -45,3 +47,4 @@ class Tally:
         self.batches[min(rows, MOST_ROWS)].add(1, seconds)
         self.rows += rows
         self.last_used = time.time()
+        return rows

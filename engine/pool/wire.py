@@ -7,13 +7,14 @@ import math
 import socket
 import struct
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
 
 from engine.errors import GraphferryError
-from engine.tensors.dtypes import DTYPES, name_of
+from engine.tensors.dtypes import DTYPES
 from engine.tensors.frames import pack, unpack
 from engine.tensors.ports import Datum
 
@@ -23,6 +24,10 @@ MEASURES = struct.Struct("<dq?")
 """The label of a worker's answer: seconds, memory grown, and whether the model loaded."""
 LARGE = 1 << 16
 """Bytes from which a copy costs more than a further call."""
+_LENGTH = struct.Struct("<I")
+_ALIGNMENT = 16
+_LONGEST_KEPT = 2048
+_NUMERIC = {dtype: name for name, dtype in DTYPES.items() if name != "string"}
 
 RUN, RESULT, FAILED, LOAD, DROP, READY = range(6)
 """RUN and RESULT carry tensors, and FAILED an error. DROP ends a session, or a request."""
@@ -39,12 +44,30 @@ class Message(NamedTuple):
 
     def values(self) -> tuple[dict[str, Datum], Any]:
         """What `tensors` was given."""
-        values, (note, attached) = unpack(self.payload)
-        end = len(self.payload)
-        for name, dtype, shape in reversed(attached):
-            end -= math.prod(shape) * DTYPES[dtype].itemsize
-            values[name] = np.frombuffer(self.payload, DTYPES[dtype], math.prod(shape), end).reshape(shape)
+        payload = self.payload
+        start = _LENGTH.size + _LENGTH.unpack_from(payload)[0]
+        header = bytes(payload[_LENGTH.size : start])
+        note, arrays, end = _kept_contents(header) if len(header) <= _LONGEST_KEPT else _contents(header)
+        values: dict[str, Datum] = {}
+        for name, dtype, shape, offset in arrays:
+            values[name] = None if dtype is None else np.ndarray(shape, dtype, payload, offset)
+        if end < len(payload):
+            values.update(unpack(payload[end:])[0])
         return values, note
+
+
+def _contents(header: bytes) -> tuple[Any, list[tuple[str, Any, Any, int]], int]:
+    """The note, where each array lies, and where the last one ends."""
+    note, entries = orjson.loads(header)
+    arrays, offset = [], _LENGTH.size + len(header)
+    for name, dtype, shape in entries:
+        arrays.append((name, DTYPES.get(dtype), shape, offset))
+        if dtype:
+            offset += -(-math.prod(shape) * DTYPES[dtype].itemsize // _ALIGNMENT) * _ALIGNMENT
+    return note, arrays, offset
+
+
+_kept_contents = lru_cache(maxsize=1024)(_contents)
 
 
 def plain(kind: int, ticket: int = 0, label: bytes = b"", payload: bytes = b"") -> list[Any]:
@@ -57,19 +80,32 @@ def failed(ticket: int, error: GraphferryError, label: bytes = b"") -> list[Any]
 
 
 def tensors(kind: int, ticket: int, label: bytes, values: Mapping[str, Datum], note: Any = None) -> list[Any]:
-    """Large arrays follow the frame, and go to the socket from where they are."""
-    large = [
-        (name, value)
-        for name, value in values.items()
-        if isinstance(value, np.ndarray) and value.nbytes >= LARGE and not value.dtype.hasobject
-    ]
-    if not large:
-        return plain(kind, ticket, label, pack(values, (note, ())))
-    large.sort(key=lambda entry: -entry[1].itemsize)  # which keeps each aligned
-    attached = [(name, name_of(array.dtype), array.shape) for name, array in large]
-    frame = pack({**values, **dict.fromkeys(name for name, _ in large)}, (note, attached))
-    blocks = [array.ravel().view(np.uint8).data for _, array in large]
-    return [HEAD.pack(kind, ticket, len(label), len(frame) + sum(map(len, blocks))) + label + frame, *blocks]
+    """A header that repeats from call to call, the numeric arrays, and a frame with any other values.
+
+    A large array goes to the socket from where it is.
+    """
+    entries, others, length = [], {}, 0
+    blocks: list[Any] = []
+    for name, value in values.items():
+        if type(value) is not np.ndarray or not (dtype := _NUMERIC.get(value.dtype)):
+            entries.append((name, "", None))
+            others[name] = value
+            continue
+        entries.append((name, dtype, value.shape))
+        size = value.nbytes
+        blocks.append(value.tobytes() if size < LARGE else value.ravel().view(np.uint8).data)
+        if padding := -size % _ALIGNMENT:
+            blocks.append(bytes(padding))
+        length += size + padding
+    if others:
+        blocks.append(pack(others))
+        length += len(blocks[-1])
+    header = orjson.dumps((note, entries))
+    header += b" " * (-(_LENGTH.size + len(header)) % _ALIGNMENT)
+    head = HEAD.pack(kind, ticket, len(label), _LENGTH.size + len(header) + length)
+    if length < LARGE:
+        return [b"".join((head, label, _LENGTH.pack(len(header)), header, *blocks))]
+    return [head + label + _LENGTH.pack(len(header)) + header, *filter(len, blocks)]
 
 
 class Splitter:
@@ -136,7 +172,11 @@ class Channel(asyncio.Protocol):
     def _flush(self) -> None:
         if self._transport:
             buffers, self._unsent = self._unsent, []
-            if buffers and not self._transport.is_closing():
+            if self._transport.is_closing():
+                return
+            if len(buffers) == 1:
+                self._transport.write(buffers[0])
+            elif buffers:
                 self._transport.writelines(buffers)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

@@ -44,8 +44,9 @@ class Shelf:
         self.root, self._models = root, root / "models"
         self._names = Names(root / "names.sqlite")
         with (root / CHANGES_FILE).open("r+b") as file:
-            self._changes = memoryview(mmap.mmap(file.fileno(), 8)).cast("Q")
-        self._seen = self._changes[0]
+            self.changes = memoryview(mmap.mmap(file.fileno(), 8)).cast("Q")
+        """Its one item grows with each change."""
+        self._seen = self.changes[0]
         self._found: dict[str, tuple[StoredModel, int]] = {}
 
     def ids(self) -> list[str]:
@@ -69,8 +70,8 @@ class Shelf:
 
     def find_version(self, reference: str) -> tuple[StoredModel, int]:
         """The model and its version, which is 1 for an id."""
-        if self._seen != self._changes[0]:
-            self._seen = self._changes[0]
+        if self._seen != self.changes[0]:
+            self._seen = self.changes[0]
             self._found.clear()
         if (found := self._found.get(reference)) is None:
             version, model_id = max(self._resolve(reference)[2].items())

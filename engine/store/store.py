@@ -83,11 +83,11 @@ class Store(Shelf):
         folder = self.folder(model_id)
         build.rename(folder.build(folder.builds()[-1] + 1))
         flush(folder.path)
-        self._changes[0] += 1
+        self.changes[0] += 1
 
     def add_name(self, name: str, model_id: str) -> None:
         self._names.add(name, model_id)
-        self._changes[0] += 1
+        self.changes[0] += 1
 
     def set_batching(self, model_id: str, allowed: bool) -> None:
         folder = self.folder(model_id)
@@ -96,7 +96,7 @@ class Store(Shelf):
         else:
             folder.no_batching.touch()
         flush(folder.path)
-        self._changes[0] += 1
+        self.changes[0] += 1
 
     def delete(self, reference: str) -> list[tuple[StoredModel, ModelFolder]]:
         """Gives each model that went with its last name, and the staging folder that now holds its files."""
@@ -109,5 +109,5 @@ class Store(Shelf):
         for model, bin_folder in gone:
             self.folder(model.id).path.rename(bin_folder.path)
         flush(self._models)
-        self._changes[0] += 1
+        self.changes[0] += 1
         return gone
