@@ -76,7 +76,9 @@ class Exchange:
             self._reader, self._misses = None, 0
         self._misses += 1
         if self._misses >= _FIRST_STENCIL and self._misses.bit_count() == 1:  # ever more rarely, if they do not help
-            self._reader = cut_request(call, body, lambda other: self._dialect.decode(shelf, self.envelope, other, False))
+            self._reader = cut_request(
+                call, body, lambda other: self._dialect.decode(shelf, self.envelope, other, False)
+            )
             self._changes, self._footprint = changes, measure(call.model.servable, call.inputs, call.outputs)
         return call
 

@@ -120,7 +120,11 @@ def _parse_bulk(text: bytes) -> dict[str, Any] | None:
     except (ValueError, TypeError, KeyError, RuntimeError, AttributeError):
         return None
     # as_buffer flattens whatever lists there are, ragged or not.
-    return request if lists == np.count_nonzero(np.frombuffer(text, np.uint8) == ord("[")) else None
+    position = -1
+    for _ in range(lists + 1):
+        if (position := text.find(b"[", position + 1)) < 0:
+            return request
+    return None
 
 
 def _plain(value: Any) -> Any:

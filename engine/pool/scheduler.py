@@ -94,7 +94,9 @@ class Scheduler:
             _deliver(trip.line, jobs, outcomes)
             self._account(seat, lane, trip, jobs, report, must_repeat=False)
 
-    def _account(self, seat: Seat, lane: int, trip: Trip, jobs: list[Job], report: Report, *, must_repeat: bool) -> None:
+    def _account(
+        self, seat: Seat, lane: int, trip: Trip, jobs: list[Job], report: Report, *, must_repeat: bool
+    ) -> None:
         line, session = trip.line, trip.session
         line.running -= len(jobs)
         if must_repeat:

@@ -89,6 +89,8 @@ def test_sigterm_drains_and_the_store_survives_restarts_and_upgrades(tmp_path):
     with serving("--workers", "1", data_dir=data, cwd=tmp_path) as service, ThreadPoolExecutor() as threads:
         rebuilt, broken = (succeeded(service.convert(mlp_file(seed), name="kept")) for seed in (1, 2))
         answer = service.outputs(broken, ROWS)[0]
+        rebuilt = succeeded(service.client.patch("/models/kept:1", json={"batching": False}))
+        assert (rebuilt["batching"]["possible"], rebuilt["batching"]["enabled"]) == (True, False)
         counter = succeeded(service.convert(countdown_file()))
         family = psutil.Process(service.process.pid).children(recursive=True)
         running = threads.submit(service.outputs, counter, [np.array(1_500_000)])
