@@ -11,6 +11,7 @@ from google.protobuf.message import EncodeError
 from onnx_ir.passes import common as passes
 
 from engine.errors import Code, GraphferryError
+from engine.lower.legalise.replace import infer_shapes
 from engine.lower.legalise.rewrite import legalise
 from engine.runtimes.onnx_runtime import DATA_FILE, OnnxFiles
 
@@ -27,7 +28,7 @@ def finish(model: ir.Model, *, exact_halves: bool) -> list[dict[str, str]]:
     if changed:
         passes.RemoveUnusedNodesPass()(model)
     passes.NameFixPass()(model)
-    passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
+    infer_shapes(model)
     if not narrowed:
         return []
     detail = (
@@ -55,7 +56,7 @@ def serialise(model: ir.Model) -> OnnxFiles:
         for value, tensor in moved.items():
             value.const_value = _append(weights, tensor, str(value.name))
         weights.flush()
-        return OnnxFiles(ir.to_proto(model).SerializeToString(), weights if moved else None)
+        return OnnxFiles(ir.to_proto(model).SerializeToString(), weights if moved else None, on_trial=True)
     except EncodeError:
         raise GraphferryError(
             Code.TOO_LARGE, "The model's nodes and strings alone take more than ONNX's limit of 2 GiB. Split it."

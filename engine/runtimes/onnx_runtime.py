@@ -34,6 +34,8 @@ class OnnxFiles(NamedTuple):
     graph: bytes
     weights: IO[bytes] | None = None
     """The data file of a model that is too large for one ONNX file."""
+    on_trial: bool = False
+    """The weights leave memory after each run. A converter holds PyTorch's copy too, and may have two sessions."""
 
 
 class Session:
@@ -67,8 +69,8 @@ class Session:
                 Code.INVALID_MODEL, f"ONNX Runtime cannot load the graph on {device}: {summarise(error)}."
             ) from None
         self._session._model_bytes = None  # it keeps them only to rebuild the session with other providers
-        if self._weights:
-            self._weights.madvise(mmap.MADV_DONTNEED)  # pages that were only copied, as to a GPU, need not stay
+        self._on_trial = files.on_trial
+        self._release_weights()  # pages that were only copied, as to a GPU, need not stay
         self.device = device if _CUDA in self._session.get_providers() else "cpu"
         """Where it really runs: ONNX Runtime moves to the CPU without an error."""
         outputs = self._session.get_outputs()
@@ -97,7 +99,13 @@ class Session:
             results = (self._session.run if self._plain else self._run_any)(names, inputs, options)
         except Exception as error:
             raise explain(error) from None
+        if self._on_trial:
+            self._release_weights()
         return dict(zip(names, results, strict=True))
+
+    def _release_weights(self) -> None:
+        if self._weights:
+            self._weights.madvise(mmap.MADV_DONTNEED)
 
     def _run_any(self, names: Sequence[str], inputs: Mapping[str, Datum], options: Any) -> list[Datum]:
         feed = {name: _to_feed(value) for name, value in inputs.items() if value is not None}

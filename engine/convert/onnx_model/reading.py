@@ -175,8 +175,9 @@ def _check(proto: onnx.ModelProto, opset: int) -> None:
 def _is_known(node: onnx.NodeProto) -> bool:
     if node.op_type == "EPContext":  # it carries a program for ONNX Runtime to load
         return False
-    is_own = node.domain in ("", "com.microsoft") and (node.domain, node.op_type) in own_operators()
-    return is_own or bool(onnx.defs.has(node.op_type, node.domain))
+    return bool(onnx.defs.has(node.op_type, node.domain)) or (
+        node.domain in ("", "com.microsoft") and (node.domain, node.op_type) in own_operators()
+    )
 
 
 def _refuse_foreign_operators(proto: onnx.ModelProto) -> None:
