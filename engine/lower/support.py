@@ -8,7 +8,7 @@ from collections import defaultdict
 
 import engine.lower.rules  # noqa: F401
 from engine.export import operators
-from engine.lower.table import COMPLEX_RULES, RULES
+from engine.lower.table import COMPLEX_RULES, QUANTISED_RULES, RULES
 from engine.torch_private import Op, all_operators, decomposition_table, in_dispatcher, is_composite
 
 _DEAD_ENDS = re.compile(
@@ -17,27 +17,35 @@ _DEAD_ENDS = re.compile(
     r"|cauchy.*|exponential.*|geometric.*|log_normal.*|multinomial|poisson|set_.*|resize_as.*|sym_.*|is_.*|stride|size|data)"
 )
 """Decompositions that are internal, or that lead to a kernel with no rule."""
+_ONLY_QUANTISED = re.compile(r"quantize|::q_|int_repr")
 
 
 def is_covered(op: Op) -> bool:
     """Whether a rule or a decomposition takes `op`. A decomposition may still reach an operator that has neither."""
-    if op in RULES or op in COMPLEX_RULES or op in decomposition_table or not in_dispatcher(op) or is_composite(op):
+    tables = RULES, COMPLEX_RULES, QUANTISED_RULES, decomposition_table
+    if any(op in table for table in tables) or not in_dispatcher(op) or is_composite(op):
         return True
     functional = operators.functional_form(op)
     return functional is not None and functional is not op and is_covered(functional)
+
+
+def _families() -> dict[str, str]:
+    """Of the operators with a rule. One that also takes ordinary tensors is listed by how those convert."""
+    only_quantised = {op: rule for op, rule in QUANTISED_RULES.items() if _ONLY_QUANTISED.search(op.name())}
+    return {operators.base_name(op): rule.family for op, rule in (only_quantised | COMPLEX_RULES | RULES).items()}
 
 
 def listing() -> list[dict[str, str]]:
     """Every supported operator by name, with how it converts: by a `rule`, or by PyTorch's `decomposition`."""
     names = (operators.base_name(op) for op in all_operators() if is_covered(op))
     found = {name: "decomposition" for name in names if not _DEAD_ENDS.fullmatch(name)}
-    found |= {operators.base_name(op): "rule" for op in (*RULES, *COMPLEX_RULES)}
+    found |= dict.fromkeys(_families().keys(), "rule")
     found |= {name: found.get(name.removesuffix("_"), how) for name, how in found.items()}  # in place, as not in place
     return [{"op": name, "by": how} for name, how in sorted(found.items()) if name.startswith("aten::")]
 
 
 def page() -> str:
-    families = {operators.base_name(op): rule.family for op, rule in (*COMPLEX_RULES.items(), *RULES.items())}
+    families = _families()
     sections: dict[str, list[str]] = defaultdict(list)
     for name in (entry["op"] for entry in listing()):
         family = families.get(name) or families.get(name.removesuffix("_"))
@@ -46,6 +54,7 @@ def page() -> str:
     parts = [
         "# Operators",
         "Generated from the rule tables by `make generated`; `GET /ops` gives the same list. Each name is in `aten::`.",
+        "[torchscript-files.md](torchscript-files.md#quantised-models) lists those in `quantized::`.",
         "An operator under a family has a rule of ours. The last section holds those "
         "that PyTorch rewrites into others:\n"
         "they convert when their parts do. [converting.md](converting.md#operators) lists the exceptions.",

@@ -20,13 +20,14 @@ class Rule:
 
     @property
     def family(self) -> str:
-        """The name of the file that it is written in."""
+        """The name of the file or folder under `rules` that it is written in."""
         function = inspect.unwrap(self.function)
-        return str(getattr(function, "func", function).__module__).rpartition(".")[2]
+        return str(getattr(function, "func", function).__module__).split(".")[3]
 
 
 RULES: dict[Op, Rule] = {}
 COMPLEX_RULES: dict[Op, Rule] = {}
+QUANTISED_RULES: dict[Op, Rule] = {}
 INVERSES: dict[Op, Callable[..., Any]] = {}
 
 
@@ -57,6 +58,11 @@ def rule(*names: str, fold: bool = True) -> Callable[[Function], Function]:
 def complex_rule(*names: str) -> Callable[[Function], Function]:
     """Like `rule`, for calls with a complex argument."""
     return _register(COMPLEX_RULES, names, lambda function: Rule(function, True))
+
+
+def quantised_rule(*names: str) -> Callable[[Function], Function]:
+    """Like `rule`, for calls with a quantised argument."""
+    return _register(QUANTISED_RULES, names, lambda function: Rule(function, True))
 
 
 def inverse(*names: str) -> Callable[[Function], Function]:

@@ -26,8 +26,9 @@ from engine.lower.checks import Checks
 from engine.lower.facts import Facts
 from engine.lower.memory import Memory
 from engine.lower.numbers import compute_number
+from engine.lower.quantised import Quantised, is_quantised
 from engine.lower.sizes import Size, Sizes, settle
-from engine.lower.table import COMPLEX_RULES, RULES, Rule
+from engine.lower.table import COMPLEX_RULES, QUANTISED_RULES, RULES, Rule
 from engine.tensors.torch_arrays import onnx_dtype, to_array, torch_dtype
 from engine.torch_private import (
     FakeTensor,
@@ -118,11 +119,12 @@ class Tracer(TorchDispatchMode):
         return self.make(shape, torch_dtype(dtype_of(value)), Content(value))
 
     def lift(self, real: Tensor, name: str | None = None) -> Tensor:
-        if real.is_quantized or real.layout != torch.strided:
-            raise UnsupportedError(f"{'quantised' if real.is_quantized else real.layout} tensors are not converted")
+        if real.layout != torch.strided:
+            raise UnsupportedError(f"{real.layout} tensors are not converted")
         with untraced():
             constant = real.detach().resolve_conj().resolve_neg()
-        return self.make(real.shape, real.dtype, Content(constant=constant, name=name))
+        dtype = torch.float32 if real.is_quantized else real.dtype
+        return self.make(real.shape, dtype, Content(constant=constant, name=name))
 
     def copy(self, tensor: Tensor) -> Tensor:
         """The same data in memory of its own. This costs no node."""
@@ -132,6 +134,11 @@ class Tracer(TorchDispatchMode):
 
     def value(self, tensor: Tensor) -> ir.Value:
         content = writes.read(self, binding_of(tensor if isinstance(tensor, FakeTensor) else self.lift(tensor)))
+        if isinstance(content, Quantised):
+            if self.calls:  # a rule for quantised tensors takes their steps instead
+                raise UnsupportedError("on a quantised tensor")
+            self.warnings["result_dequantised"] = "The model returns a quantised tensor, which is given as float32."
+            return self.builder.Mul(self.value(content.steps), content.grid.scale)
         if content.value is None:
             if tensor.dtype.is_complex:
                 raise UnsupportedError("on complex numbers")
@@ -192,7 +199,7 @@ class Tracer(TorchDispatchMode):
 
     def _apply_functional(self, op: Op, args: list[Any]) -> Any:
         leaves = [leaf for arg in args for leaf in (arg if isinstance(arg, list) else [arg])]
-        rule = RULES.get(op)
+        rule = (QUANTISED_RULES if any(map(is_quantised, leaves)) else RULES).get(op)
         result = self._fold(op, args, leaves) if rule is None or rule.fold else NotImplemented
         if result is NotImplemented and (number := compute_number(op, args)) is not None:
             return self.make([], number[1], Content(number=number[0]))
@@ -259,6 +266,8 @@ class Tracer(TorchDispatchMode):
             # This C++ code takes only plain sizes. `int` fixes the axes, which the export then reports.
             fixed = tree_map(lambda a: self._alias(a, list(map(int, a.shape))) if isinstance(a, Tensor) else a, args)
             return operators.invoke(op, fixed, op.decompose)
+        if any(map(is_quantised, tensors)):
+            raise UnsupportedError("on a quantised tensor; dequantise it first")
         raise (
             failures[0]
             if failures

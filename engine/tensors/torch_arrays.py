@@ -28,8 +28,13 @@ def torch_dtype(dtype: ir.DataType) -> torch.dtype:
     return _FROM_ONNX[dtype]
 
 
+def dequantised(tensor: torch.Tensor) -> torch.Tensor:
+    """ONNX has no tensor with a scale of its own, so a quantised one stands for its float32 values."""
+    return tensor.dequantize() if tensor.is_quantized else tensor
+
+
 def to_array(tensor: torch.Tensor) -> Array:
-    tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    tensor = dequantised(tensor).detach().resolve_conj().resolve_neg().contiguous()
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(DTYPES["bfloat16"])
     return tensor.numpy()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from engine.tensors.ports import show_shape
-from engine.tensors.torch_arrays import dtype_name
+from engine.tensors.torch_arrays import dequantised, dtype_name
 
 _RELATIVE = {torch.float64: 1e-7, torch.float32: 3e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _SMALLEST_SCALE = 0.01
@@ -45,6 +45,7 @@ def differing(got: Tensor, expected: Tensor, *, narrowed: bool = False, slack: T
 def difference(
     got: Tensor, expected: Tensor, *, narrowed: bool = False, slack: Tensor | float = 0.0
 ) -> Difference | None:
+    got, expected = dequantised(got), dequantised(expected)
     if (got.dtype, got.shape) != (expected.dtype, expected.shape):
         theirs, ours = (f"{dtype_name(tensor.dtype)} {show_shape(tensor.shape)}" for tensor in (expected, got))
         return Difference(theirs, ours)
@@ -60,4 +61,4 @@ def largest_error(got: Tensor, expected: Tensor) -> float:
     """Over the elements that are finite in both."""
     if got.shape != expected.shape or not got.numel():
         return 0.0
-    return float((got.double() - expected.double()).abs().nan_to_num(0, 0, 0).max())
+    return float((dequantised(got).double() - dequantised(expected).double()).abs().nan_to_num(0, 0, 0).max())

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from engine.tensors.torch_arrays import dequantised
 from engine.verify.compare import difference, differing
+from engine.verify.quantised_ties import QUANTISED_JUDGES
 
 Judge = Callable[[dict[str, Any], Sequence[Tensor], Sequence[Tensor]], bool]
 """Takes a call's arguments by name, our results and PyTorch's, and says whether ours are valid too."""
@@ -27,6 +29,7 @@ _SUMS = re.compile(
 _UNDEFINED = re.compile(
     r"grid_sampler.*|linalg_(?!vector_norm|cross|vecdot|diagonal).*|_?lu.*|cholesky.*|triangular_solve|p?inverse|(s?log)?det"
     r"|svd|qr|geqrf|or[gm]qr|matrix_(exp|power)|mode|histogram|special_.*polynomial.*|special_zeta|_unique2?|copysign|signbit"
+    r"|.*fake_quant.*"
 )
 """PyTorch promises nothing here for values that are not finite."""
 
@@ -37,6 +40,7 @@ def stem(kind: str) -> str:
 
 def only_non_finite(kind: str, inputs: Sequence[Tensor], ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
     """Whether the difference is only in how a NaN or an infinity spreads: from the inputs, or from an overflow."""
+    inputs, theirs = list(map(dequantised, inputs)), list(map(dequantised, theirs))
     if any((a.shape, a.dtype) != (b.shape, b.dtype) for a, b in zip(ours, theirs, strict=True)):
         return False
     name, finite = stem(kind), all(tensor.isfinite().all() for tensor in inputs)
@@ -143,6 +147,7 @@ def _cast_out_of_range(args: dict[str, Any], ours: Sequence[Tensor], theirs: Seq
 
 
 JUDGES: dict[str, Judge] = {
+    **QUANTISED_JUDGES,
     **dict.fromkeys(("sort", "argsort", "topk", "kthvalue", "median", "nanmedian", "mode"), _any_order_of_ties),
     **dict.fromkeys(("searchsorted", "bucketize"), _unsorted),
     **dict.fromkeys(("embedding_bag", "_embedding_bag"), _offsets_out_of_order),

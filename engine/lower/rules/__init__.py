@@ -22,6 +22,7 @@ from engine.lower.rules import (  # noqa: F401
     patches,
     polynomials,
     pooling,
+    quantised,
     random,
     recurrent,
     reductions,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -36,21 +36,34 @@ _GATE_ORDERS = {"LSTM": [0, 3, 1, 2], "GRU": [1, 0, 2], "RNN": [0]}
 class Cell:
     op_type: str
     activation: str | None = None
+    sigmoid: Callable[[Tensor], Tensor] = torch.sigmoid
+    tanh: Callable[[Tensor], Tensor] = torch.tanh
 
     def step(self, from_input: Tensor, from_state: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
         if self.op_type == "LSTM":
             keep_in, forget, candidate, let_out = (from_input + from_state).chunk(4, -1)
-            memory = forget.sigmoid() * state[1] + keep_in.sigmoid() * candidate.tanh()
-            return [let_out.sigmoid() * memory.tanh(), memory]
+            memory = self.sigmoid(forget) * state[1] + self.sigmoid(keep_in) * self.tanh(candidate)
+            return [self.sigmoid(let_out) * self.tanh(memory), memory]
         if self.op_type == "GRU":
             (r_in, z_in, n_in), (r, z, n) = from_input.chunk(3, -1), from_state.chunk(3, -1)
-            candidate = (n_in + (r_in + r).sigmoid() * n).tanh()
-            return [candidate + (z_in + z).sigmoid() * (state[0] - candidate)]
-        return [(torch.relu if self.activation == "Relu" else torch.tanh)(from_input + from_state)]
+            candidate = self.tanh(n_in + self.sigmoid(r_in + r) * n)
+            return [candidate + self.sigmoid(z_in + z) * (state[0] - candidate)]
+        return [(torch.relu if self.activation == "Relu" else self.tanh)(from_input + from_state)]
+
+
+@dataclass(frozen=True)
+class Direction:
+    """The linear maps of one layer, in one direction of time."""
+
+    on_input: Callable[[Tensor], Tensor]
+    on_state: Callable[[Tensor], Tensor]
+    projection: Tensor | None = None
+    weights: Sequence[Tensor] = ()
+    """The matrices and biases behind those maps, where they are ordinary tensors."""
 
 
 def _native_layer(
-    cell: Cell, x: Tensor, lengths: Tensor | None, state: list[Tensor], directions: list[list[Tensor]], biased: bool
+    cell: Cell, x: Tensor, lengths: Tensor | None, state: list[Tensor], directions: list[Sequence[Tensor]]
 ) -> tuple[Tensor, list[Tensor]]:
     order = _GATE_ORDERS[cell.op_type]
 
@@ -65,7 +78,7 @@ def _native_layer(
         x,
         stacked(0),
         stacked(1),
-        torch.cat([stacked(2), stacked(3)], 1) if biased else None,
+        torch.cat([stacked(2), stacked(3)], 1) if len(directions[0]) == 4 else None,
         None if lengths is None else lengths.int(),
         *state,
         hidden_size=size,
@@ -77,75 +90,90 @@ def _native_layer(
 
 
 def _looped_direction(
-    cell: Cell,
-    x: Tensor,
-    lengths: Tensor | None,
-    state: list[Tensor],
-    weights: list[Tensor],
-    biased: bool,
-    backward: bool,
+    cell: Cell, x: Tensor, lengths: Tensor | None, state: list[Tensor], direction: Direction, backward: bool
 ) -> list[Tensor]:
-    """What ONNX's nodes lack: projections, and float64. Gives the output of every step, then the last state."""
-    from_input = F.linear(x, weights[0], weights[2] if biased else None)
+    """What ONNX's nodes lack: projections, float64 and int8. Gives the output of every step, then the last state."""
+    from_input = direction.on_input(x)
 
     def step(index: Tensor, *state: Tensor) -> list[Tensor]:
         time = x.shape[0] - 1 - index if backward else index
-        new = cell.step(
-            take(from_input, 0, time), F.linear(state[0], weights[1], weights[3] if biased else None), state
-        )
-        if len(weights) % 2:
-            new[0] = F.linear(new[0], weights[-1])
-        if lengths is not None:
-            new = [torch.where((time < lengths)[:, None], a, b) for a, b in zip(new, state, strict=True)]
-        return [*new, new[0]]
+
+        def where_running(value: Tensor, otherwise: Tensor | float) -> Tensor:
+            return value if lengths is None else torch.where((time < lengths)[:, None], value, otherwise)
+
+        # Rows past their sequence's end are zero throughout, so that they widen no dynamically chosen scale.
+        new = cell.step(take(from_input, 0, time), direction.on_state(where_running(state[0], 0)), state)
+        if direction.projection is not None:
+            new[0] = F.linear(new[0], direction.projection)
+        return [*map(where_running, new, state), where_running(new[0], 0)]
 
     *last, steps = loop(x.shape[0], step, *state)
     return [steps.flip(0) if backward else steps, *last]
 
 
 def _layers(
-    cell: Cell, x: Tensor, lengths: Tensor | None, initial: Tensor | list[Tensor], weights: list[Tensor], biased: bool,
+    cell: Cell, x: Tensor, lengths: Tensor | None, initial: Tensor | list[Tensor], directions: list[Direction],
     layers: int, dropout: float, training: bool, bidirectional: bool,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     initial = initial if isinstance(initial, list) else [initial]
     count = 2 if bidirectional else 1
-    each = len(weights) // (layers * count)
-    same_size(x.shape[2], weights[0].shape[1])
     for tensor in initial:
         same_size(tensor.shape[0], layers * count)
         same_size(tensor.shape[1], x.shape[1])
-    same_size(initial[0].shape[2], weights[1].shape[1])
+    if weights := directions[0].weights:
+        same_size(x.shape[2], weights[0].shape[1])
+        same_size(initial[0].shape[2], weights[1].shape[1])
     finals = []
     for layer in range(layers):
         x = F.dropout(x, dropout, training) if layer else x
         state = [tensor[layer * count : (layer + 1) * count] for tensor in initial]
-        directions = [weights[(layer * count + d) * each :][:each] for d in range(count)]
-        if x.dtype == torch.float64 or each % 2:
-            runs = [
-                _looped_direction(cell, x, lengths, [s[d] for s in state], directions[d], biased, d == 1)
-                for d in range(count)
-            ]
+        own = directions[layer * count : (layer + 1) * count]
+        if x.dtype == torch.float64 or not weights or own[0].projection is not None:
+            runs = [_looped_direction(cell, x, lengths, [s[d] for s in state], own[d], d == 1) for d in range(count)]
             steps, *ends = zip(*runs, strict=True)
             x, last = torch.cat(steps, 2), [torch.stack(end) for end in ends]
         else:
-            x, last = _native_layer(cell, x, lengths, state, directions, biased)
+            x, last = _native_layer(cell, x, lengths, state, [direction.weights for direction in own])
         finals.append(last)
     return x, *map(torch.cat, zip(*finals, strict=True))
 
 
-def _padded(cell: Cell, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+def padded_layers(cell: Cell, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     *how, batch_first = rest
     steps, *state = _layers(cell, x.transpose(0, 1) if batch_first else x, None, *how)
     return steps.transpose(0, 1) if batch_first else steps, *state
 
 
-def _packed(
+def packed_layers(
     cell: Cell, data: Tensor, batch_sizes: Tensor, initial: Tensor | list[Tensor], *how: Any
 ) -> tuple[Tensor, ...]:
     batch = (initial[0] if isinstance(initial, list) else initial).shape[1]
     x, present = _unpack(data, batch_sizes, batch, 0)
     steps, *state = _layers(cell, x, present.sum(0), initial, *how)
     return wrap(op.Compress(steps.flatten(0, 1), present.flatten(), axis=0), [data.shape[0], steps.shape[2]]), *state
+
+
+def _directions(weights: list[Tensor], biased: bool, layers: int, bidirectional: bool) -> list[Direction]:
+    each = len(weights) // (layers * (1 + bidirectional))
+    return [
+        Direction(
+            partial(F.linear, weight=own[0], bias=own[2] if biased else None),
+            partial(F.linear, weight=own[1], bias=own[3] if biased else None),
+            own[-1] if each % 2 else None,
+            own,
+        )
+        for own in (weights[start : start + each] for start in range(0, len(weights), each))
+    ]
+
+
+def _padded(cell: Cell, x: Tensor, initial: Any, weights: list[Tensor], biased: bool, *how: Any) -> tuple[Tensor, ...]:
+    return padded_layers(cell, x, initial, _directions(weights, biased, how[0], how[3]), *how)
+
+
+def _packed(
+    cell: Cell, data: Tensor, batch_sizes: Tensor, initial: Any, weights: list[Tensor], biased: bool, *how: Any
+) -> tuple[Tensor, ...]:
+    return packed_layers(cell, data, batch_sizes, initial, _directions(weights, biased, how[0], how[3]), *how)
 
 
 for _name, _cell in {

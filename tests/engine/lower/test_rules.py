@@ -151,6 +151,7 @@ def test_a_scripted_transposed_convolution():
 def test_every_rule_has_a_case(request):
     if sum(item.module is request.module for item in request.session.items) < len(ROWS):
         pytest.skip("only some of the cases were selected")
-    missing = {written(rule) for rule in (*RULES.values(), *COMPLEX_RULES.values())} - followed
+    rules = [rule for rule in (*RULES.values(), *COMPLEX_RULES.values()) if rule.family != "quantised"]
+    missing = {written(rule) for rule in rules} - followed
     # A saved file drops calls that have no result, so only PyTorch's decompositions reach these.
     assert {code.co_name for code in missing} <= {"assert_async", "assert_scalar", "hints_for_the_compiler"}
