@@ -14,7 +14,7 @@ def _interpolate(
 ) -> Tensor:
     """A scripted `F.interpolate` up to PyTorch 1.5, which by default worked its scale out again from the sizes."""
     recompute = None if scale is None else recompute is not False
-    return F.interpolate(x, size, scale, mode, corners, recompute)  # type: ignore[no-any-return]
+    return F.interpolate(x, size, scale, mode, corners, recompute)
 
 
 STAND_INS: dict[str, Callable[..., Any]] = {"aten::__interpolate": _interpolate}

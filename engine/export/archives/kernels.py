@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_LIBRARY = torch.library.Library("aten", "FRAGMENT")  # type: ignore[no-untyped-call]
+_LIBRARY = torch.library.Library("aten", "FRAGMENT")
 
 # What torch.jit.optimize_for_inference writes on a GPU
 
@@ -83,5 +83,5 @@ _REMOVED: dict[str, Callable[..., Any]] = {
     f"ifft({_TRANSFORM}) -> Tensor": _ifft,
 }
 
-for _name, _kernel in (_ONLY_ON_A_GPU | {_LIBRARY.define(schema): k for schema, k in _REMOVED.items()}).items():  # type: ignore[no-untyped-call]
-    _LIBRARY.impl(_name, _kernel, "CompositeImplicitAutograd")  # type: ignore[no-untyped-call]
+for _name, _kernel in (_ONLY_ON_A_GPU | {_LIBRARY.define(schema): k for schema, k in _REMOVED.items()}).items():
+    _LIBRARY.impl(_name, _kernel, "CompositeImplicitAutograd")

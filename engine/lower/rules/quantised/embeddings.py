@@ -14,14 +14,14 @@ from engine.lower.rules.quantised.steps import fused, weight
 from engine.torch_private import untraced
 
 
-@rule("quantized::embedding_byte", "quantized::embedding_4bit")
+@rule("quantized::embedding_byte")
 def embedding(packed: Any, indices: Tensor, pruned: bool) -> Tensor:
     if pruned:
         raise UnsupportedError("with pruned weights")
     with untraced():
         table = packed.unpack()
         scales, zero_points = (column[:, None] for column in grid_of(table))
-        levels = (table.dequantize() / scales + zero_points).round().byte()  # int_repr would leave 4 bits packed
+        levels = table.int_repr()
         offsets = -zero_points * scales
     rows, scale, offset = (
         F.embedding(indices, weight(real, name))
@@ -30,7 +30,7 @@ def embedding(packed: Any, indices: Tensor, pruned: bool) -> Tensor:
     return fused(rows, scale, offset)
 
 
-@rule("quantized::embedding_bag_byte", "quantized::embedding_bag_4bit")
+@rule("quantized::embedding_bag_byte")
 def embedding_bag(
     packed: Any, indices: Tensor, offsets: Tensor | None, _by_frequency: bool, _mode: int, pruned: bool,
     weights: Tensor | None, _mapping: Tensor | None, includes_end: bool,

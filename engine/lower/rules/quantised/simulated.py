@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.lower.kit import Scalar, UnsupportedError, along, as_tensor, is_filled, rule
+from engine.lower.kit import Scalar, UnsupportedError, along, as_tensor, aten, is_filled, rule
 from engine.lower.rules.quantised.steps import known_value, weight
 from engine.torch_private import untraced
 
@@ -43,7 +43,7 @@ def observed(x: Tensor, observing: Tensor, enabled: Tensor, *rest: Any) -> Tenso
     with untraced():  # the operator works the scale out again from the observed range
         state = [tensor.clone() for tensor in state]
         sample = torch.zeros([state[2].numel() if axis == dim else 1 for axis in range(x.ndim)])
-        torch.fused_moving_avg_obs_fake_quant(sample, *state, *rest[4:])  # type: ignore[call-arg]
+        aten.fused_moving_avg_obs_fake_quant(sample, *state, *rest[4:])
     scale, zero_point = weight(state[4]), weight(state[5])
     if by_channel:
         return torch.fake_quantize_per_channel_affine(x, scale, zero_point, dim, low, high)
