@@ -1,7 +1,8 @@
 """Every private PyTorch name that the engine uses, so that an upgrade has one file to check.
 
 Private members of the objects named here are used too: an operator's `_schema`, and the methods of
-TorchScript's graphs and modules (in `engine.export.script` alone).
+TorchScript's graphs and modules (in `engine.export` alone), and the methods of `ShapeEnv` that
+`engine.lower.facts` overrides.
 """
 
 from __future__ import annotations
@@ -37,7 +38,7 @@ assume: Callable[[Any], None] = torch._check
 def load_script(path: str, device: str) -> tuple[Any, Any]:
     """What `torch.jit.load` does, but keeping the compilation unit, which holds the functions that a graph calls."""
     unit = torch._C.CompilationUnit()
-    return torch._C.import_ir_module(unit, path, torch.device(device), {}, True), unit  # type: ignore[call-arg]
+    return torch._C.import_ir_module(unit, path, torch.device(device), {}, False), unit  # type: ignore[call-arg]
 
 
 def in_dispatcher(op: Op) -> bool:
@@ -58,12 +59,24 @@ def size_oblivious() -> AbstractContextManager[Any]:
     return _shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined,no-any-return]
 
 
-def new_size(shapes: ShapeEnv, label: str, example: int) -> Any:
+def new_symbol(shapes: ShapeEnv, example: float, *, is_size: bool) -> Any:
+    """A symbolic number with a value in the example. A size is taken to be positive."""
     from torch._dynamo.source import ConstantSource  # noqa: PLC0415 - slow, and only tracing needs it
 
-    source: _Source = ConstantSource(label)
-    symbol = shapes.create_symbol(example, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
-    return shapes.create_symintnode(symbol, hint=example, source=source)
+    source: _Source = ConstantSource(f"input{len(shapes.var_to_range)}")
+    symbol = shapes.create_symbol(
+        example,
+        source,
+        DimDynamic.DYNAMIC,
+        positive=is_size or None,
+        do_not_specialize_zero_one=True,  # type: ignore[arg-type]
+    )
+    create = shapes.create_symfloatnode if isinstance(example, float) else shapes.create_symintnode
+    return create(symbol, hint=example, source=source)  # type: ignore[arg-type]
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    return tensor._version
 
 
 def expression(number: Any) -> sympy.Expr:

@@ -1,6 +1,8 @@
 """The one way that tests compare a conversion with PyTorch."""
 
+import copy
 import io
+import json
 import tempfile
 from pathlib import Path
 
@@ -9,20 +11,30 @@ import onnx
 import torch
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.service import npz, succeeded
+from benchmarks.service import encode, npz, succeeded
 from engine.convert.pipeline import convert
 from engine.options import Options, parse_signature
 from engine.runtimes.onnx_runtime import Session
+from engine.tensors.dtypes import DTYPES
 from engine.tensors.torch_arrays import to_array, to_tensor
 from tests.models import traced
 
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
-def pytorch_results(file, tensors):
+def tensors_of(result):
+    leaves = (leaf for leaf in tree_leaves(result) if leaf is not None)
+    return [torch.as_tensor(leaf, dtype=torch.float64 if isinstance(leaf, float) else None) for leaf in leaves]
+
+
+def pytorch_results(file, arguments):
     with torch.no_grad():
-        leaves = tree_leaves(torch.jit.load(io.BytesIO(file))(*(tensor.clone() for tensor in tensors)))
-    return [torch.as_tensor(leaf) for leaf in leaves]
+        return tensors_of(torch.jit.load(io.BytesIO(file))(*copy.deepcopy(list(arguments))))
+
+
+def as_json(value):
+    """Arguments as a JSON example."""
+    return json.dumps(value, default=lambda tensor: encode(to_array(tensor))).encode()
 
 
 def assert_same(arrays, expected, tolerance=None):
@@ -46,19 +58,37 @@ def warning_codes(model):
 class Local:
     """A file converted in this process."""
 
-    def __init__(self, file, *examples, signature=(), opset=None):
+    def __init__(self, file, *examples, signature=(), **options):
         self.file = file
         with tempfile.NamedTemporaryFile() as scratch:
             Path(scratch.name).write_bytes(file)
-            contents = [npz([to_array(tensor) for tensor in example]) for example in examples]
-            converted = convert(Path(scratch.name), Options(parse_signature(list(signature)), opset), contents)
+            contents = [
+                as_json(example) if isinstance(example, dict) else npz(list(map(to_array, example)))
+                for example in examples
+            ]
+            converted = convert(Path(scratch.name), Options(parse_signature(list(signature)), **options), contents)
         self.onnx, self.model = converted.onnx.graph, converted.description
         onnx.checker.check_model(self.onnx, full_check=True)
         self._session = Session(self.onnx)
 
-    def __call__(self, *tensors):
-        feed = {port["name"]: to_array(tensor) for port, tensor in zip(self.model["inputs"], tensors, strict=True)}
-        return list(self._session.run(feed).values())
+    def run(self, inputs):
+        """By name. Python's numbers and lists of them take the input's dtype."""
+        ports = {port["name"]: port for port in self.model["inputs"]}
+
+        def datum(value, port):
+            if port.get("kind") == "sequence" and isinstance(value, list):
+                return [datum(item, port | {"kind": "tensor"}) for item in value]
+            return to_array(value) if isinstance(value, torch.Tensor) else np.array(value, DTYPES[port["dtype"]])
+
+        return self._session.run(
+            {name: datum(value, ports[name]) for name, value in inputs.items() if value is not None}
+        )
+
+    def __call__(self, *values):
+        """The results, without any state."""
+        outputs = self.run({port["name"]: value for port, value in zip(self.model["inputs"], values, strict=False)})
+        results = [outputs[port["name"]] for port in self.model["outputs"] if "role" not in port]
+        return [leaf for leaf in tree_leaves(results) if leaf is not None]
 
     def matches(self, *tensors, tolerance=None):
         assert_same(self(*tensors), pytorch_results(self.file, tensors), tolerance)

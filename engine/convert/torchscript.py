@@ -2,54 +2,84 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from engine.convert.result import Converted
 from engine.describe import describe
 from engine.errors import Code, GraphferryError
-from engine.export.axes import candidates
-from engine.export.inputs import Interface, discover
-from engine.export.script import Script
-from engine.lower.assemble import Target, Trace
+from engine.export.axes import FreeAxis, candidates
+from engine.export.interface import Interface
+from engine.lower.assemble import Trace, TraceError
 from engine.lower.finish import serialise
 from engine.lower.free_axes import axis_names, example_size, fixed_axis_warnings, not_dynamic, trace_freely
-from engine.options import DEFAULT_OPSET, OPSETS, Options
+from engine.lower.target import Freedom, Target
 from engine.verify.verifier import OtherSizeFailedError, Verifier
 
+_RETRIED = (Code.UNSUPPORTED_OP, Code.VERIFICATION_FAILED)
 
-def convert_torchscript(path: Path, options: Options, examples: Sequence[bytes]) -> Converted:
-    opset = DEFAULT_OPSET if options.opset is None else options.opset
-    if opset not in OPSETS:
-        raise GraphferryError(Code.BAD_REQUEST, f"'opset' must be from {OPSETS[0]} to {OPSETS[-1]}, not {opset}.")
-    interface = discover(Script(path), options.signature, examples)
-    wanted = candidates(interface)
 
-    # Some operators convert only at known sizes. Axes that nobody asked for are given up first, the batch axis last.
+def convert_program(interface: Interface, opset: int) -> Converted:
+    """As freely as it converts. Arguments other than plain tensors are fixed only where nothing else helps."""
+    kinds = {"optional" if entry.optional else entry.kind for entry in interface.inputs} - {"tensor", "str"}
+    freedoms = [
+        Freedom.FULL,
+        *[Freedom.SIZES] * bool(kinds),
+        *[Freedom.NONE] * any(e.kind == "sequence" for e in interface.inputs),
+    ]
+    for freedom in freedoms[:-1]:
+        try:
+            return _with_most_axes(interface, Target(opset, freedom=freedom), give_up_axes=False)
+        except GraphferryError as error:
+            if error.code not in (*_RETRIED, Code.SHAPE_NOT_DYNAMIC):
+                raise
+    return _with_most_axes(interface, Target(opset, freedom=freedoms[-1]), give_up_axes=True)
+
+
+def _with_most_axes(interface: Interface, target: Target, *, give_up_axes: bool) -> Converted:
+    """Some operators convert only at known sizes. Axes that nobody asked for are given up first, the batch axis last."""
+    wanted = candidates(interface, optional=target.freedom < Freedom.FULL)
     asked = [axis for axis in wanted if axis.asked]
     grown = [axis for axis in reversed(wanted) if not axis.asked and axis.size != example_size(interface, axis)]
     # PyTorch's recurrent kernels take a feature axis of any size, so one of size 1 may have been grown by mistake.
     one_less = [[axis for axis in wanted if axis != suspect] for suspect in grown[:1]]
     ladder = [wanted, *one_less, [axis for axis in wanted if axis.asked or axis.places[0][1] == 0], asked, []]
     failure: GraphferryError | None = None
-    for rung, axes in enumerate(ladder):
+    for rung, axes in enumerate(ladder if give_up_axes else ladder[: 1 + len(one_less)]):
         if axes in ladder[:rung]:
             continue
         try:
-            trace = trace_freely(interface, axes, Target(opset))
-            if failure is None or len(axes) >= len(asked):
-                return _finish(interface, trace, fixed_axis_warnings(trace, axes if axes in one_less else wanted))
+            converted = _with_most_branches(interface, axes, target, axes if axes in one_less else wanted)
         except GraphferryError as error:
             if error.code != Code.UNSUPPORTED_OP and not isinstance(error, OtherSizeFailedError):
                 raise
             failure = error
         else:
+            if failure is None or len(axes) >= len(asked):
+                return converted
             if isinstance(failure, OtherSizeFailedError):
                 raise failure
             raise not_dynamic(interface, asked[0], f"with it free, {failure.detail[0].lower()}{failure.detail[1:-1]}")
     assert failure is not None
     raise failure
+
+
+def _with_most_branches(
+    interface: Interface, axes: list[FreeAxis], target: Target, wanted: list[FreeAxis]
+) -> Converted:
+    """A branch or loop on sizes that does not convert goes the example's way, and restricts them."""
+    cause = None
+    while True:
+        trace = None
+        try:
+            trace = trace_freely(interface, axes, target)
+            return _finish(interface, trace, fixed_axis_warnings(trace, wanted))
+        except GraphferryError as error:
+            more = error.resolvable if isinstance(error, TraceError) else trace.program.resolvable if trace else set()
+            if cause and error.code == Code.SHAPE_NOT_DYNAMIC:
+                raise GraphferryError(error.code, f"{error.detail} With it free: {cause.detail}") from None
+            if error.code not in _RETRIED or more <= target.resolved:
+                raise
+            cause, target = cause or error, replace(target, resolved=target.resolved | more)
 
 
 def _finish(interface: Interface, trace: Trace, axis_warnings: list[dict[str, str]]) -> Converted:
@@ -65,11 +95,12 @@ def _finish(interface: Interface, trace: Trace, axis_warnings: list[dict[str, st
         trace = Trace(interface, trace.axes, trace.target)
         lowered = trace.build(axis_names(trace), verdict.least_sizes)
         model = serialise(lowered.model)
+    description = describe(lowered.model)
+    for entry in description["inputs"]:
+        entry |= {"role": "state"} if entry["name"] in lowered.state_outputs else {}  # noqa: PLW2901
+    for entry in description["outputs"][len(lowered.outputs) :]:
+        entry["role"] = "state"
     warnings = [*interface.warnings, *axis_warnings, *lowered.warnings, *verdict.warnings]
-    description = {
-        **describe(lowered.model),
-        "constraints": lowered.constraints,
-        "verification": verdict.report,
-        "warnings": warnings,
-    }
-    return Converted(model, description)
+    return Converted(
+        model, description | {"constraints": lowered.constraints, "verification": verdict.report, "warnings": warnings}
+    )

@@ -15,6 +15,8 @@ from engine.export.operators import CPU, DTYPES
 
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+UNSET = object()
+"""A variable on a path that never reads it, as after an early return."""
 
 
 class ModelRaisedError(Exception):
@@ -215,7 +217,7 @@ BUILTINS: dict[str, Callable[..., Any]] = {
     "prim::unchecked_cast": _same,
     "prim::unchecked_unwrap_optional": _same,
     "aten::_unwrap_optional": _same,
-    "prim::Uninitialized": _ignore,
+    "prim::Uninitialized": lambda: UNSET,
     "prim::RaiseException": _raise,
     "prim::Print": _ignore,
     "aten::warn": _ignore,

@@ -1,261 +1,263 @@
-"""Works out what a TorchScript model takes, from the file, the examples and the signature."""
+"""Works out what a model takes, from the file, the examples and the signature."""
 
 from __future__ import annotations
 
-import json
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from engine.errors import Code, GraphferryError, summarise
-from engine.export.script import Argument, Script
+from engine.errors import excerpt
+from engine.export.arguments import Argument, show_call
+from engine.export.course import NO_LIMITS
+from engine.export.interface import Given, Input, Interface
+from engine.export.layout import lay_out, spread
+from engine.export.made_up import make_up, torch_dtype
+from engine.export.script import Script
+from engine.export.slots import NUMBERS, Slot
 from engine.options import Declared
 from engine.tensors.files import read_arguments
-from engine.tensors.json_in import by_name, convert, read_tensor
-from engine.tensors.ports import Axis, Port, check_shapes, invalid_input, show_shape
-from engine.tensors.torch_arrays import TORCH_DTYPES, dtype_name, to_array, to_tensor
+from engine.tensors.json_in import convert, read_tensor
+from engine.tensors.ports import Port, check_names, check_shapes, invalid_input, show_shape
+from engine.tensors.torch_arrays import dtype_name, to_array, to_tensor
+from engine.torch_private import tree_leaves, tree_map
 
-PYTORCH_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, torch.jit.Error)
-_MAX_MADE_UP_ELEMENTS = 1 << 28
-_GUESSED_SIZES = (2, 8, 32, 64, 224)
-_GUESSED_BOUNDS = ((0, 50), (0, 2), (1, 2), (0, 1))
-"""Integers may be ids, masks or lengths, and floats may be probabilities, so narrower ranges are tried in turn."""
-
-
-@dataclass(frozen=True)
-class Input:
-    name: str
-    position: int
-    axes: tuple[Axis, ...] | None
-    """As the signature gives them; None where it is silent."""
-
-
-@dataclass
-class Interface:
-    script: Script
-    inputs: list[Input]
-    examples: list[list[Tensor]]
-    made_up: bool
-    """Whether the first example's values are ours."""
-    warnings: list[dict[str, str]] = field(default_factory=list)
-
-    def arguments(self, tensors: Sequence[Tensor]) -> list[Any]:
-        """All of `forward`'s arguments: these inputs, and the defaults of the rest."""
-        arguments = [argument.default for argument in self.script.arguments]
-        for entry, tensor in zip(self.inputs, tensors, strict=True):
-            arguments[entry.position] = tensor
-        return arguments
-
-    def run(self, tensors: Sequence[Tensor]) -> Any:
-        return self.script.run(self.arguments(tensors))
-
-    def failure(self, tensors: Sequence[Tensor]) -> str | None:
-        """Why PyTorch does not take these inputs, or None if it does."""
-        try:
-            self.run(tensors)
-        except PYTORCH_ERRORS as error:
-            return summarise(error)
-        return None
+_TENSOR_KEYS = {"dtype", "shape", "data"}
 
 
 def discover(script: Script, signature: Sequence[Declared], example_files: Sequence[bytes]) -> Interface:
-    arguments = script.arguments
-    if len(signature) > len(arguments):
-        raise invalid_input(f"'signature' has {len(signature)} entries, but the model takes {_show(arguments)}.")
-    declared = [*signature, *[Declared()] * (len(arguments) - len(signature))]
-    _refuse_other_types(arguments)
-    ports = [
-        Port(
-            entry.name or argument.name,
-            entry.dtype or _recorded_dtype(argument),
-            entry.shape,
-            optional=argument.has_default,
-        )
-        for argument, entry in zip(arguments, declared, strict=True)
+    signature = [entry for entry in signature if not _names_state(script, entry)]
+    arguments = _renamed(script.arguments, signature)
+    recorded = {name: value for a in arguments for name, value in spread(a.type, a.name, a.recorded).items()}
+    files = [_read_file(content, arguments, recorded, number) for number, content in enumerate(example_files, 1)]
+    declared = _declared(script, arguments, signature, recorded | {k: v for file in files for k, v in file.items()})
+    mentioned = dict.fromkeys(name for name, entry in declared.items() if entry.shape is not None and not files)
+    mentioned |= {} if files else recorded
+    mentioned |= {name: value for file in files for name, value in file.items()}
+    slots = [lay_out(argument, argument.name, mentioned) for argument in arguments]
+    leaves = [leaf for slot in slots for leaf in slot.leaves()]
+    optional = {name for slot in slots for name in _optional_names(slot)}
+    defaults = _defaults(arguments, slots)
+    known = defaults | _gathered(leaves, recorded)
+    ports = [_port(leaf, declared.get(leaf.name, Declared()), known, leaf.name in optional) for leaf in leaves]
+    inputs = [
+        Input(port.name, leaf.kind, port.shape, port.optional, defaults.get(port.name))
+        for port, leaf in zip(ports, leaves, strict=True)
     ]
-    if len({port.name for port in ports}) < len(ports):
-        raise invalid_input("'signature' gives an input the name of another argument. Name them all, or none.")
-    given = [_read_example(content, ports, arguments, number) for number, content in enumerate(example_files, 1)]
+    interface = Interface(script, slots, inputs, made_up=not files, warnings=_fixed_warnings(arguments, slots))
 
-    inputs, warnings = [], []
-    for position, (argument, port) in enumerate(zip(arguments, ports, strict=True)):
-        mentioned = port.name in given[0] if given else port.shape is not None or argument.shape is not None
-        if argument.is_tensor and (mentioned or not argument.has_default):
-            inputs.append(Input(port.name, position, port.shape))
-        else:
-            detail = f"Argument {argument.name!r} is fixed at its default, {argument.default!r:.60}."
-            remedy = " Put it in the example or the signature to make it an input." if argument.is_tensor else ""
-            warnings.append({"code": "argument_fixed", "detail": detail + remedy})
-
-    interface = Interface(script, inputs, [], made_up=not given, warnings=warnings)
-    for number, tensors in enumerate(given, 1):
-        example = [tensors[entry.name] for entry in inputs if entry.name in tensors]
-        if _ranks(tensors) != _ranks(given[0]):
-            raise invalid_input(f"Example {number} has {_kinds(tensors)}, but the first has {_kinds(given[0])}.")
-        interface.examples.append(
-            _runnable(interface, example, [not ports[entry.position].dtype for entry in inputs], number)
-        )
-    if not given:
-        interface.examples.append(_make_up(interface, ports))
+    examples = [_read_example(_gathered(leaves, file), inputs, ports) for file in files]
+    for number, example in sorted(enumerate(examples, 1), key=lambda pair: sum(datum is None for datum in pair[1])):
+        interface.examples.append(_runnable(interface, example, ports, number))
+        if script.has_loops:
+            interface.limits = (
+                replace(interface, limits=NO_LIMITS).course(interface.examples[-1]).widen(interface.limits)
+            )
+    interface.examples = interface.examples or [make_up(interface, ports, known)]
     return interface
 
 
-def _recorded_dtype(argument: Argument) -> str:
-    return dtype_name(argument.dtype) if argument.dtype else ""
+def _names_state(script: Script, entry: Declared) -> bool:
+    """A reply's `inputs` may be sent back as the signature."""
+    name = entry.name or ""
+    return name in script.attributes and name.partition(".")[0] not in {a.name for a in script.arguments}
 
 
-def _show(arguments: Sequence[Argument]) -> str:
-    return "forward(" + ", ".join(f"{argument.name}: {argument.type}" for argument in arguments) + ")"
+def _renamed(arguments: Sequence[Argument], signature: Sequence[Declared]) -> list[Argument]:
+    """An entry renames the argument at its position, up to the first argument that has several parts."""
+    names = [entry.name for entry in signature]
+    if len(names) != len(arguments) and set(names) <= {argument.name for argument in arguments}:
+        return list(arguments)  # the entries go by name, and skip some
+    renamed = list(arguments)
+    for position, (argument, name) in enumerate(zip(arguments, names, strict=False)):
+        if re.search("Tuple|Dict|__torch__", argument.type.text) or (name or "").startswith(f"{argument.name}."):
+            break
+        renamed[position] = replace(argument, name=name or argument.name)
+    if len({argument.name for argument in renamed}) < len(renamed):
+        raise invalid_input("'signature' gives an input the name of another argument. Name them all, or none.")
+    return renamed
 
 
-def _ranks(tensors: dict[str, Tensor]) -> dict[str, int]:
-    return {name: tensor.ndim for name, tensor in tensors.items()}
+def _positions(arguments: Sequence[Argument], mentioned: Mapping[str, Any]) -> list[Slot]:
+    """What the entries of a signature, or the unnamed arrays of an example, stand for in turn."""
+    slots = (lay_out(argument, argument.name, mentioned) for argument in arguments)
+    return [leaf for slot in slots for leaf in [*slot.leaves()] or [slot]]
 
 
-def _kinds(tensors: dict[str, Tensor]) -> str:
+def _declared(
+    script: Script, arguments: Sequence[Argument], signature: Sequence[Declared], mentioned: Mapping[str, Any]
+) -> dict[str, Declared]:
+    names = [slot.name for slot in _positions(arguments, {e.name: None for e in signature if e.name} | dict(mentioned))]
+    if len(signature) > len(names):
+        call = show_call(script.method, arguments)
+        raise invalid_input(f"'signature' has {len(signature)} entries, but the model takes {call}.")
+    return {entry.name if entry.name in names else name: entry for name, entry in zip(names, signature, strict=False)}
+
+
+def _read_file(
+    content: bytes, arguments: Sequence[Argument], recorded: Mapping[str, Any], number: int
+) -> dict[str, Any]:
+    """By the names of the inputs, with each item of a list under its index."""
+    types = {argument.name: argument.type for argument in arguments}
+    given = read_arguments(content, [name for name in types if name == "inputs"], f"Example {number}")
+    needed = [argument for argument in arguments if not argument.has_default] or arguments
+    is_named = isinstance(given, dict) and (
+        any(key.partition(".")[0] in types or key.startswith("arr_") for key in given)
+        or not (len(needed) == 1 and (needed[0].type.kind == "Dict" or ("data" in given and {*given} <= _TENSOR_KEYS)))
+    )
+    if not is_named:
+        if len(needed) != 1:
+            names = ", ".join(map(repr, types)) or "none"
+            raise invalid_input(f"Example {number} must name the model's inputs ({names}), but is {excerpt(given)}.")
+        given = {needed[0].name: given}
+    unnamed = [key for key in given if key.startswith("arr_") and key not in types]
+    names = dict(
+        zip((f"arr_{i}" for i in range(len(unnamed))), _unnamed(arguments, recorded, len(unnamed)), strict=False)
+    )
+    flat: dict[str, Any] = {}
+    for key, value in given.items():
+        name = names.get(key, key)
+        flat |= spread(types[name], name, value) if name in types else {name: value}
+    return flat
+
+
+def _unnamed(arguments: Sequence[Argument], recorded: Mapping[str, Any], count: int) -> Iterator[str]:
+    """A list of unknown length takes the arrays that the other required arguments leave over."""
+    spare = count - len(_positions([argument for argument in arguments if not argument.has_default], recorded))
+    for slot in _positions(arguments, {argument.name: None for argument in arguments} | dict(recorded)):
+        if slot.kind == "sequence":
+            length = sum(name.startswith(f"{slot.name}.") for name in recorded) or max(spare, 0) + 1
+            spare -= length - 1
+            yield from (f"{slot.name}.{index}" for index in range(length))
+        else:
+            yield slot.name
+
+
+def _gathered(leaves: Sequence[Slot], flat: Mapping[str, Any]) -> dict[str, Any]:
+    """With the items of each sequence in one list."""
+    values = {name: value for name, value in flat.items() if value is not None}
+    for leaf in (leaf for leaf in leaves if leaf.kind == "sequence"):
+        while (name := f"{leaf.name}.{len(values.get(leaf.name, ()))}") in values:
+            values.setdefault(leaf.name, []).append(values.pop(name))
+    return values
+
+
+def _optional_names(slot: Slot) -> Iterator[str]:
+    if slot.kind == "optional":
+        yield from (leaf.name for leaf in slot.leaves())
+    for part in slot.parts:
+        yield from _optional_names(part)
+
+
+def _defaults(arguments: Sequence[Argument], slots: Sequence[Slot]) -> dict[str, Any]:
+    pairs = ((a.default, slot) for a, slot in zip(arguments, slots, strict=True) if slot.parts and a.has_default)
+    found = {name: datum for default, slot in pairs for name, datum in slot.split(default).items()}
+    numbers = {leaf.name for slot in slots for leaf in slot.leaves() if leaf.kind not in ("tensor", "sequence")}
+    return {name: datum for name, datum in found.items() if name in numbers}
+
+
+def _fixed_warnings(arguments: Sequence[Argument], slots: Sequence[Slot]) -> list[dict[str, str]]:
+    return [
+        {
+            "code": "argument_fixed",
+            "detail": f"Argument {argument.name!r} is fixed at {argument.default!r:.60}. "
+            "Put it in the example to make it an input.",
+        }
+        for argument, slot in zip(arguments, slots, strict=True)
+        if slot.kind == "optional" and not slot.parts
+    ]
+
+
+def _port(leaf: Slot, entry: Declared, known: Mapping[str, Any], optional: bool) -> Port:
+    if leaf.kind == "str":
+        return Port(leaf.name, "string", (), optional=optional)
+    if leaf.kind in NUMBERS:
+        return Port(leaf.name, NUMBERS[leaf.kind], (), optional=optional)
+    if leaf.kind == "numbers":
+        return Port(leaf.name, NUMBERS[leaf.keys[0]], entry.shape, optional=optional)
+    dtype = entry.dtype or next((dtype_name(tensor.dtype) for tensor in tree_leaves(known.get(leaf.name, []))), "")
+    return Port(leaf.name, dtype, entry.shape, leaf.kind, optional)
+
+
+def _read_example(given: Mapping[str, Any], inputs: Sequence[Input], ports: Sequence[Port]) -> Given:
+    check_names(ports, given)
+
+    def read(entry: Input, port: Port, value: Any) -> Any:
+        array = read_tensor(port.name, value, port.dtype or None)
+        if entry.kind in (*NUMBERS, "str") and array.size == 1:
+            array = array.reshape(())
+        check_shapes(
+            [replace(port, kind="tensor", shape=(None,) if entry.kind == "numbers" else port.shape)], {port.name: array}
+        )
+        if entry.kind == "str":
+            return array.item()
+        torch_dtype(port.name, array.dtype.name)
+        return to_tensor(array)
+
+    example = [
+        None
+        if (value := given.get(port.name)) is None
+        else [read(entry, port, item) for item in value]
+        if entry.kind == "sequence"
+        else read(entry, port, value)
+        for entry, port in zip(inputs, ports, strict=True)
+    ]
+    pairs = zip(ports, example, strict=True)
+    check_shapes(ports, {port.name: datum for port, datum in pairs if isinstance(datum, Tensor)})
+    return [_one_dtype(datum) if isinstance(datum, list) else datum for datum in example]
+
+
+def _one_dtype(tensors: list[Tensor]) -> list[Tensor]:
+    """In JSON, one item of a list may happen to hold only whole numbers."""
+    dtype = next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), tensors[0].dtype)
+    return [tensor.to(dtype) for tensor in tensors]
+
+
+def _kinds(interface: Interface, example: Given) -> str:
     return ", ".join(
-        f"{name!r} {dtype_name(tensor.dtype)} {show_shape(tensor.shape)}" for name, tensor in tensors.items()
+        f"{name!r} {dtype_name(tensor.dtype)} {show_shape(tensor.shape)}"
+        for name, datum in interface.by_name(example).items()
+        for tensor in tree_leaves(datum)[:1]
+        if isinstance(tensor, Tensor)
     )
 
 
-def _runnable(interface: Interface, example: list[Tensor], open_dtypes: list[bool], number: int) -> list[Tensor]:
+def _like_first(interface: Interface, example: Given, number: int) -> Given:
+    def like(name: str, datum: Any, model: Any) -> Any:
+        if isinstance(datum, list):
+            return [like(name, item, model) for item in datum]
+        if not isinstance(datum, Tensor) or not isinstance(model, Tensor):
+            return datum
+        if datum.ndim != model.ndim:
+            ours, first = _kinds(interface, example), _kinds(interface, interface.examples[0])
+            raise invalid_input(f"Example {number} has {ours}, but the first has {first}.")
+        return to_tensor(convert(name, to_array(datum), dtype_name(model.dtype)))
+
+    rows = zip(interface.inputs, example, interface.examples[0], strict=True)
+    return [like(entry.name, datum, tree_leaves(first)[0]) for entry, datum, first in rows]
+
+
+def _runnable(interface: Interface, example: Given, ports: Sequence[Port], number: int) -> Given:
     """The example, as float32 where no dtype is fixed and PyTorch refuses NumPy's float64 or JSON's integers."""
     if interface.examples:
-        first = zip(interface.inputs, example, interface.examples[0], strict=True)
-        example = [to_tensor(convert(entry.name, to_array(new), dtype_name(old.dtype))) for entry, new, old in first]
-    reason = interface.failure(example)
+        example = _like_first(interface, example, number)
+    try:
+        reason = interface.failure(example, trusted=True)
+    except KeyError as error:
+        raise invalid_input(f"Example {number} gives only part of an argument: {error} is missing.") from None
     if reason is None:
         return example
     for loose in () if interface.examples else ((torch.float64,), (torch.float64, torch.int64)):
         other = [
-            t.float() if is_open and t.dtype in loose else t for t, is_open in zip(example, open_dtypes, strict=True)
+            datum if port.dtype or datum is None else tree_map(lambda t: t.float() if t.dtype in loose else t, datum)  # noqa: B023
+            for datum, port in zip(example, ports, strict=True)
         ]
-        if interface.failure(other) is None:
+        if interface.failure(other, trusted=True) is None:
             return other
-    shown = _kinds({entry.name: tensor for entry, tensor in zip(interface.inputs, example, strict=True)})
     raise invalid_input(
-        f"PyTorch itself cannot run the model on example {number} ({shown}): {reason}. "
+        f"PyTorch itself cannot run the model on example {number} ({_kinds(interface, example)}): {reason}. "
         "Send an example that the model takes."
-    )
-
-
-def _refuse_other_types(arguments: Sequence[Argument]) -> None:
-    if others := [argument for argument in arguments if not argument.is_tensor and not argument.has_default]:
-        raise GraphferryError(
-            Code.UNSUPPORTED_OP,
-            f"Only tensor arguments are converted, but the model takes {_show(arguments)}. Give the others "
-            "a default, or wrap the model in a module whose forward takes only tensors.",
-            unsupported=[
-                {"op": f"argument {a.name}: {a.type}", "count": 1, "module": "", "source": ""} for a in others
-            ],
-        )
-
-
-def _read_example(
-    content: bytes, ports: Sequence[Port], arguments: Sequence[Argument], number: int
-) -> dict[str, Tensor]:
-    given = by_name(ports, read_arguments(content, [port.name for port in ports], f"Example {number}"))
-    tensors = {}
-    for port, argument in zip(ports, arguments, strict=True):
-        value = given.get(port.name)
-        if value is None and port.optional:
-            continue
-        if not argument.is_tensor:
-            raise invalid_input(f"Argument {port.name!r} ({argument.type}) can only keep its default; leave it out.")
-        array = read_tensor(port.name, value, port.dtype or None)
-        tensors[port.name] = _checked(port.name, array.dtype.name, array)
-    check_shapes(ports, tensors)
-    return tensors
-
-
-def _torch_dtype(name: str, dtype: str) -> torch.dtype:
-    if dtype not in TORCH_DTYPES or TORCH_DTYPES[dtype].is_complex:
-        raise invalid_input(
-            f"Input {name!r} must be a bool, integer or floating-point tensor, not {dtype}. "
-            "For complex numbers, take torch.view_as_real's form and convert it inside the model."
-        )
-    return TORCH_DTYPES[dtype]
-
-
-def _checked(name: str, dtype: str, array: Any) -> Tensor:
-    _torch_dtype(name, dtype)
-    return to_tensor(array)
-
-
-def _make_up(interface: Interface, ports: Sequence[Port]) -> list[Tensor]:
-    """An example that PyTorch takes, from the recorded or declared shapes."""
-    arguments = interface.script.arguments
-    chosen = [(ports[entry.position], arguments[entry.position]) for entry in interface.inputs]
-    if any(port.shape is None and argument.shape is None for port, argument in chosen):
-        raise _inputs_required(interface, "This file does not record the shapes of its inputs")
-    dtypes = [_torch_dtype(port.name, port.dtype or "float32") for port, _ in chosen]
-    generator = torch.Generator().manual_seed(0)
-    reason, tried = None, []
-    for guess in _GUESSED_SIZES:
-        named: dict[str, int] = {}
-        shapes = [_shape(port.shape, argument.shape, guess, named) for port, argument in chosen]
-        if shapes in tried:
-            continue
-        tried.append(shapes)
-        if sum(math.prod(max(size, 1) for size in shape) for shape in shapes) > _MAX_MADE_UP_ELEMENTS:
-            reason = reason or f"they hold more than {_MAX_MADE_UP_ELEMENTS} elements"
-            break
-        for bounds in _GUESSED_BOUNDS:
-            tensors = [
-                _values(port.name, shape, dtype, bounds, generator)
-                for shape, dtype, (port, _) in zip(shapes, dtypes, chosen, strict=True)
-            ]
-            if (failure := interface.failure(tensors)) is None:
-                return tensors
-            reason = reason or failure
-    shown = ", ".join(f"{dtype_name(dtype)} {show_shape(shape)}" for dtype, shape in zip(dtypes, tried[0], strict=True))
-    raise _inputs_required(interface, f"PyTorch cannot run the model on made-up inputs ({shown}): {reason}")
-
-
-def _values(
-    name: str, shape: list[int], dtype: torch.dtype, bounds: tuple[int, int], generator: torch.Generator
-) -> Tensor:
-    low, high = bounds
-    if dtype.is_floating_point:
-        return (torch.randn if high > 2 else torch.rand)(shape, generator=generator).to(dtype)
-    is_mask = dtype == torch.bool or "mask" in name
-    return torch.randint(low, min(high, 2) if is_mask else high, shape, generator=generator).to(dtype)
-
-
-def _shape(
-    declared: Sequence[Axis] | None, recorded: Sequence[int] | None, guess: int, named: dict[str, int]
-) -> list[int]:
-    if declared is None:
-        return list(recorded or ())
-    if recorded is None or len(recorded) != len(declared):
-        recorded = [
-            2 if axis == 0 and len(declared) > 1 else guess + (guess == 2) * axis for axis in range(len(declared))
-        ]
-    return [
-        axis if isinstance(axis, int) else size if axis is None else named.setdefault(axis, size)
-        for axis, size in zip(declared, recorded, strict=True)
-    ]
-
-
-def _inputs_required(interface: Interface, cause: str) -> GraphferryError:
-    arguments = interface.script.arguments
-    template = [
-        {
-            "name": entry.name,
-            "dtype": _recorded_dtype(argument) or "float32",
-            "shape": list(argument.shape or ["batch", "..."]),
-        }
-        for entry in interface.inputs
-        for argument in [arguments[entry.position]]
-    ]
-    return GraphferryError(
-        Code.INPUTS_REQUIRED,
-        f"{cause}. It takes {_show(arguments)}. Send real arguments as an 'example' file (.npz, .npy or JSON), "
-        f"or fill in this 'signature': {json.dumps(template)}",
-        arguments=[{"name": a.name, "type": a.type, "optional": a.has_default} for a in arguments],
-        signature=template,
     )

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import namedtuple
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, reduce
 from typing import Any
 
 import torch
@@ -59,9 +61,13 @@ class Origin:
         outer = self.caller.source if self.caller and own.startswith("torch/") else ""
         return outer if outer and not outer.startswith("code/") else own
 
-    def __str__(self) -> str:
+    @property
+    def place(self) -> str:
         module = f"module {self.module!r}" if self.module else "the top module"
-        return f"{self.op} in {module}" + (f" ({self.source})" if self.source else "")
+        return module + (f" ({self.source})" if self.source else "")
+
+    def __str__(self) -> str:
+        return f"{self.op} in {self.place}"
 
 
 class Replay:
@@ -72,11 +78,16 @@ class Replay:
         self._module = ""
         self._caller: Node | None = None
         self._constants: dict[Node, Any] = {}
-        self.containers: dict[str, tuple[Any, Any]] = {}
-        """The model's own lists and dicts, by path, each with a copy of what it held at first."""
+        self.step = 0
+        """How many nodes have been started."""
+
+    @cached_property
+    def root(self) -> Instance:
+        root: Instance = self.adopt(self.script.module, "")
+        return root
 
     def run(self, arguments: Sequence[Any]) -> Any:
-        return self._call_method(self._adopt(self.script.module, ""), "forward", arguments)
+        return self._call_method(self.root, self.script.method, arguments)
 
     def origin(self, node: Node) -> Origin:
         return Origin(node.kind, self._module, node, self._caller)
@@ -94,15 +105,23 @@ class Replay:
 
     def get_attribute(self, instance: Instance, name: str) -> Any:
         if name not in instance.attributes:
-            path = instance.path_of(name)
-            value = instance.attributes[name] = self._adopt(instance.native.getattr(name), path)
-            if isinstance(value, list | dict):
-                self.containers[path] = value, value.copy()
+            instance.attributes[name] = self.adopt(instance.native.getattr(name), instance.path_of(name))
         return instance.attributes[name]
+
+    def locate(self, path: str) -> tuple[Instance, str]:
+        """The owner and the name of an attribute."""
+        *owners, name = path.split(".")
+        return reduce(self.get_attribute, owners, self.root), name
+
+    def members(self, container: Instance) -> list[Any]:
+        """The modules of a `ModuleList`."""
+        names = itertools.takewhile(container.native.hasattr, map(str, itertools.count()))
+        return [self.get_attribute(container, name) for name in names]
 
     def run_block(self, block: Block, arguments: Sequence[Any], scope: Scope) -> list[Any]:
         scope.update(zip(block.inputs, arguments, strict=True))
         for node in block.nodes:
+            self.step += 1
             results = self.evaluate(node, [scope[value] for value in node.inputs], scope)
             scope.update(zip(node.outputs, results, strict=True))
         return [scope[value] for value in block.outputs]
@@ -118,12 +137,16 @@ class Replay:
         result = self._single(node, args)
         return [result] if len(node.outputs) == 1 else result if node.outputs else []
 
+    def decide(self, node: Node, condition: Any) -> bool:
+        """Which side of a branch to take, or whether a loop goes on."""
+        return bool(condition)
+
     def branch(self, node: Node, condition: Any, scope: Scope) -> Sequence[Any]:
-        return self.run_block(node.blocks[0 if condition else 1], [], scope)
+        return self.run_block(node.blocks[0 if self.decide(node, condition) else 1], [], scope)
 
     def loop(self, node: Node, limit: Any, going: Any, carried: list[Any], scope: Scope) -> Sequence[Any]:
         index = 0
-        while going and index < limit:
+        while self.decide(node, going & (index < limit)):
             going, *carried = self.run_block(node.blocks[0], [index, *carried], scope)
             index += 1
         return carried
@@ -132,7 +155,7 @@ class Replay:
         match node.kind:
             case "prim::Constant":
                 if node not in self._constants:
-                    self._constants[node] = self._adopt(node.detail, f"{self._module}.constant".lstrip("."))
+                    self._constants[node] = self.adopt(node.detail, f"{self._module}.constant".lstrip("."))
                 return self._constants[node]
             case "prim::GetAttr":
                 return self.get_attribute(args[0], node.detail)
@@ -144,6 +167,10 @@ class Replay:
                 if not isinstance(args[0], Instance):
                     raise UnsupportedError(f"{class_name(args[0])}.{node.detail} is implemented in C++")
                 return self._call_method(args[0], node.detail, args[1:])
+            case "prim::ModuleContainerIndex":
+                return (
+                    self.get_attribute(args[0], args[1]) if isinstance(args[1], str) else self.members(args[0])[args[1]]
+                )
             case "prim::CallFunction":
                 return self._call(args[0], args[1:], self._module, self._caller or node)
             case "prim::TupleConstruct":
@@ -189,15 +216,16 @@ class Replay:
         finally:
             self._module, self._caller = outer
 
-    def _adopt(self, value: Any, path: str) -> Any:
+    def adopt(self, value: Any, path: str) -> Any:
+        """Takes in a value that the file holds."""
         if isinstance(value, Tensor):
             return self.own(value, path)
         if (name := class_name(value)) and not name.startswith(_BUILT_IN_CLASSES):
             return Instance(name, path, value)
         if isinstance(value, dict):
-            return {key: self._adopt(item, f"{path}.{key}") for key, item in value.items()}
+            return {key: self.adopt(item, f"{path}.{key}") for key, item in value.items()}
         if isinstance(value, list | tuple):
-            items = [self._adopt(item, f"{path}.{i}") for i, item in enumerate(value)]
+            items = [self.adopt(item, f"{path}.{i}") for i, item in enumerate(value)]
             return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
         return value
 
@@ -208,18 +236,3 @@ def _is_instance(value: Any, name: str) -> bool:
     if name in _PYTHON_TYPES:
         return isinstance(value, _PYTHON_TYPES[name]) and (name != "int" or not isinstance(value, bool))
     raise UnsupportedError(f"a test for the type {name or 'tuple'}")
-
-
-def flatten_results(result: Any) -> list[tuple[str, Any]]:
-    """A model's results, depth first, with the names that the API gives them. None is left out."""
-
-    def walk(value: Any, path: str) -> list[tuple[str, Any]]:
-        if isinstance(value, dict) or hasattr(value, "_asdict"):
-            fields = value if isinstance(value, dict) else value._asdict()
-            return [leaf for key, item in fields.items() for leaf in walk(item, f"{path}.{key}" if path else str(key))]
-        if isinstance(value, list | tuple):
-            return [leaf for i, item in enumerate(value) for leaf in walk(item, path and f"{path}.{i}")]
-        return [] if value is None else [(path, value)]
-
-    lone = not isinstance(result, list | tuple | dict)
-    return [(name or ("output" if lone else f"output_{i}"), leaf) for i, (name, leaf) in enumerate(walk(result, ""))]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,14 +12,18 @@ from typing import Any
 
 import torch
 
-from engine.errors import Code, GraphferryError
+from engine.errors import Code, GraphferryError, excerpt
 from engine.export import operators
+from engine.export.arguments import Argument, Type
+from engine.export.attributes import Attributes, cloned
 from engine.export.loading import load
-from engine.torch_private import Op, unfused
+from engine.export.recorded import recorded_inputs
+from engine.torch_private import Op, in_dispatcher, unfused
 
 _FRAME = re.compile(r'^(?:\s*File "(.+)", line (\d+)|(.+)\((\d+)\): \S+)$', re.MULTILINE)
 _SERIALISED = re.compile(r'File "(code/.+)", line (\d+)')
 _WITH_NUMBERS = ("aten::add", "aten::sub", "aten::mul", "aten::div")
+_KINDS = {"Int": "int", "SymInt": "int", "Float": "float", "Number": "float", "Bool": "bool", "String": "str"}
 _INSIDE_TORCH = re.compile(r"(^|/)torch/")
 
 
@@ -30,8 +35,14 @@ class Node:
     blocks: list[Block]
     op: Op | None
     detail: Any
-    """A constant, an attribute's or method's name, a named tuple's fields, types to test for, or a second operand."""
+    """A constant, a member's name, a named tuple's fields, types to test for, a second operand, or whether a cast
+    takes None."""
     native: Any
+
+    @cached_property
+    def is_unpacked(self) -> bool:
+        """Whether its result is a list that is at once taken apart, so that its length is fixed."""
+        return any(use.user.kind() == "prim::ListUnpack" for use in self.native.output().uses())
 
     @cached_property
     def source(self) -> str:
@@ -59,64 +70,76 @@ class Block:
             for node in self.nodes
         )
 
-
-@dataclass(frozen=True)
-class Argument:
-    """One argument of `forward`. `dtype` and `shape` are known where the file recorded its trace."""
-
-    name: str
-    type: str
-    has_default: bool
-    default: Any
-    dtype: torch.dtype | None
-    shape: tuple[int, ...] | None
-
-    @property
-    def is_tensor(self) -> bool:
-        return self.type in ("Tensor", "Optional[Tensor]")
+    @cached_property
+    def computes(self) -> bool:
+        """Whether it does more than pick values, or work on numbers."""
+        return any(node.kind.startswith("prim::Call") or (node.op and in_dispatcher(node.op)) for node in self.nodes)
 
 
 class Script:
-    def __init__(self, path: Path) -> None:
-        self.module, self._unit = load(path)
-        if not self.module._has_method("forward"):
-            methods = ", ".join(self.module._method_names()) or "none"
-            raise GraphferryError(
-                Code.INVALID_MODEL,
-                f"The model has no forward method (its methods: {methods}). "
-                "Wrap the call that you want in a module's forward, and save that.",
-            )
-        self._forward = self.module._get_method("forward")
+    """One method of the file's top module, and all that it calls."""
+
+    def __init__(self, path: Path, method: str | None = None, device: str = "cpu") -> None:
+        self._path, self.method = path, method or "forward"
+        self.module, self._unit = load(path, device)
+        if not self.module._has_method(self.method):
+            methods = ", ".join(self.module._method_names())
+            remedy = f"Choose one with the field 'method': {methods}." if methods else "Save a module that has one."
+            code = Code.BAD_REQUEST if method else Code.INVALID_MODEL
+            raise GraphferryError(code, f"The model has no method {excerpt(self.method)}. {remedy}")
+        self._entry = self.module._get_method(self.method)
         self._functions = {function.qualified_name: function for function in self._unit.get_functions()}
         self._blocks: dict[str, Block] = {}
+        self.has_loops = bool(self._nodes("prim::Loop"))
+        used: dict[str, dict[str, None]] = defaultdict(dict)
+        for node in (*self._nodes("prim::GetAttr"), *(assignments := self._nodes("prim::SetAttr"))):
+            used[node.inputsAt(0).type().annotation_str][node.s("name")] = None
+        self.attributes = Attributes(
+            self.module,
+            lambda value: used[name] if (name := class_name(value)) else None,
+            {node.s("name") for node in assignments},
+            lambda: load(path, device)[0],
+            untracked_writes=bool(self._nodes("prim::data")),
+        )
+
+    def _nodes(self, kind: str) -> list[Any]:
+        return [node for function in self._functions.values() for node in function.graph.findAllNodes(kind)]
 
     @cached_property
     def arguments(self) -> list[Argument]:
-        arguments = []
-        values = list(self._forward.graph.inputs())[1:]
-        for declared, value in zip(self._forward.schema.arguments[1:], values, strict=True):
-            traced = value.type()
-            shape = traced.sizes() if traced.kind() == "TensorType" else None
-            dtype = None if shape is None else traced.dtype()
-            arguments.append(
-                Argument(
-                    declared.name, declared.type.annotation_str, declared.has_default_value(), declared.default_value,
-                    dtype, None if shape is None else tuple(shape),
-                )
-            )  # fmt: skip
-        return arguments
+        declared = self._entry.schema.arguments[1:]
+        recorded = recorded_inputs(self._path, self.method)
+        return [
+            Argument(entry.name, _type(entry.type), entry.has_default_value(), entry.default_value, value)
+            for entry, value in zip(declared, [*recorded, *[None] * len(declared)], strict=False)
+        ]
 
     def run(self, arguments: Sequence[Any]) -> Any:
-        """PyTorch's own answer, as the first call after `torch.jit.load` gives it."""
-        copies = [value.clone() if isinstance(value, torch.Tensor) else value for value in arguments]
+        """PyTorch's own answer. Call it inside `attributes.holding`, which undoes what it changes."""
         with torch.no_grad(), unfused():
-            return self._forward(*copies)
+            return cloned(self._entry(*cloned(list(arguments))))  # a result may be an attribute, which is put back
 
     def function(self, qualified_name: str) -> Block | None:
         if qualified_name not in self._blocks and qualified_name in self._functions:
             graph = self._functions[qualified_name].graph
             self._blocks[qualified_name] = _copy_block(graph)
         return self._blocks.get(qualified_name)
+
+
+def _type(native: Any) -> Type:
+    kind = native.kind().removesuffix("Type")
+    if kind == "Union":  # the most general member takes the others' values too
+        members = {member.kind: member for member in map(_type, native.containedTypes())}
+        chosen = next((members[name] for name in ("Tensor", "float", "int", "List") if name in members), None)
+        if chosen:
+            return Type("Optional", native.annotation_str, (chosen,)) if "None" in members else chosen
+    parts = tuple(map(_type, native.containedTypes())) if kind in ("Optional", "List", "Tuple", "Dict") else ()
+    return Type(_KINDS.get(kind, kind), native.annotation_str, parts, tuple(_field_names(native) or ()))
+
+
+def _field_names(native: Any) -> list[str] | None:
+    named = re.match(r"[\w.]*NamedTuple\((.*)\)$", native.str(), re.DOTALL)
+    return re.findall(r"(\w+) : ", _outermost(named[1])) if named else None
 
 
 def class_name(native: Any) -> str | None:
@@ -169,8 +192,9 @@ def _detail(node: Any) -> Any:
         case "prim::CreateObject":
             return node.output().type().qualified_name()
         case "prim::TupleConstruct":
-            named = re.match(r".*NamedTuple\((.*)\)$", node.output().type().str(), re.DOTALL)
-            return re.findall(r"(\w+) : ", _outermost(named[1])) if named else None
+            return _field_names(node.output().type())
+        case "prim::unchecked_cast":
+            return node.output().type().kind() in ("OptionalType", "UnionType", "NoneType", "AnyType")
         case "prim::isinstance":
             tested = re.search(r"types=\[(.*)\]\]\(", str(node))
             return _outermost(tested[1]).split(", ") if tested else []

@@ -6,7 +6,7 @@ back. Any other view of that parent is computed again when it is next read.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import onnx_ir as ir
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from engine.export import operators
+from engine.lower.memory import now
 from engine.torch_private import Op, hint, same_storage, tree_map, untraced
 
 
@@ -54,12 +55,19 @@ class Binding:
     view: View | None = None
     made_from: Content | None = None
     """The parent's content when this view was last computed."""
+    born: int = field(default_factory=now)
 
     def example_layout(self) -> Tensor:
         if self.layout is None:
             with untraced():
                 self.layout = torch.empty(_in_example(list(self.tensor.shape)), dtype=self.tensor.dtype, device="meta")
         return self.layout
+
+    def save(self) -> Any:
+        return self.content, self.made_from
+
+    def restore(self, saved: Any) -> None:
+        self.content, self.made_from = saved
 
     @property
     def root(self) -> Binding:

@@ -18,6 +18,7 @@ RANDOM_OPS = frozenset(
     ("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike", "Bernoulli", "Multinomial")
 )
 _SHARED_CONSTANT_SIZE = 64
+NodeScope = tuple[list[ir.Node], ChainMap[Hashable, Sequence[ir.Value]]]
 
 
 @cache
@@ -87,7 +88,7 @@ class Builder:
 
         attributes = {name: value for name, value in attributes.items() if value is not None}
         key = (op_type, outputs, *values, *((name, _key(value)) for name, value in attributes.items()))
-        if key in self._built and op_type not in RANDOM_OPS and op_type != "Identity":
+        if key in self._built and op_type not in RANDOM_OPS and op_type not in ("Identity", "Optional"):
             return self._built[key]
         name = self.new_name(op_type)
         node = ir.node(op_type, values, attributes, num_outputs=outputs, name=name, metadata_props=dict(self.metadata))
@@ -100,11 +101,16 @@ class Builder:
         self._built[key] = node.outputs
         return node.outputs
 
+    def typed(self, kind: ir.TypeProtocol, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
+        """For the nodes on sequences and optionals, whose result's type does not follow from one dtype."""
+        value = self.single(op_type, *inputs, **attributes)
+        value.type = kind
+        return value
+
     def fresh_copy(self, value: ir.Value) -> ir.Value:
         """The same data as a value of its own, as each output of a graph must be."""
-        copy = self.single("Identity", value)
-        copy.type = value.type
-        return copy
+        assert value.type is not None
+        return self.typed(value.type, "Identity", value)
 
     def new_name(self, stem: str) -> str:
         self._count += 1
@@ -132,11 +138,14 @@ class Builder:
             self._constants[key] = value
         return value
 
+    def new_scope(self) -> NodeScope:
+        return [], self._built.new_child()
+
     @contextmanager
-    def scope(self) -> Iterator[list[ir.Node]]:
+    def scope(self, resumed: NodeScope | None = None) -> Iterator[list[ir.Node]]:
         """Collects the nodes built inside, which may use outer values but are not seen outside."""
         outer = self.nodes, self._built
-        self.nodes, self._built = [], self._built.new_child()
+        self.nodes, self._built = resumed or self.new_scope()
         try:
             yield self.nodes
         finally:
@@ -144,9 +153,10 @@ class Builder:
 
     def subgraph(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> ir.Graph:
         """The nodes of the open scope as an `If` or `Loop` body."""
-        results = []
+        results: list[ir.Value] = []
+        own = set(self.nodes)
         for output in outputs:  # each result must be made in the body, and be a value of its own
-            made_here = output.producer() in self.nodes and output not in results
+            made_here = output.producer() in own and output not in results
             results.append(output if made_here else self.fresh_copy(output))
         return ir.Graph(inputs, results, nodes=self.nodes, name=self.new_name("body"))
 

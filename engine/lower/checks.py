@@ -7,8 +7,9 @@ reports. Its node name carries the message, so the downloaded file refuses the s
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
 
@@ -16,22 +17,39 @@ import onnx_ir as ir
 import sympy
 
 from engine.errors import Code
-from engine.lower.builder import Builder
+from engine.export.builtins import ModelRaisedError
+from engine.lower.builder import Builder, NodeScope
+from engine.lower.facts import Assumptions, Facts, conjuncts, only_avoids_zero_or_one
 from engine.lower.sizes import Sizes, settle
 from engine.runtimes.failures import check_name
-from engine.torch_private import ShapeEnv, assume, expression, hint
+from engine.torch_private import assume, expression, hint
+
+
+@dataclass
+class Body:
+    """The scope of an `If` or `Loop` body. It has its own checks, and must tie them to a result of its own."""
+
+    nodes: NodeScope
+    assumptions: Assumptions
+    passed: list[ir.Value] = field(default_factory=list)
 
 
 class Checks:
-    def __init__(self, builder: Builder, sizes: Sizes, shape_env: ShapeEnv) -> None:
+    def __init__(self, builder: Builder, sizes: Sizes, facts: Facts) -> None:
         self._builder = builder
         self._sizes = sizes
-        self._shape_env = shape_env
+        self._facts = facts
         self._required: dict[Any, str] = {}
         self.matched: set[Any] = set()
         """The symbols that an operator itself needs to equal something, such as a layer's width."""
         self.passed: list[ir.Value] = []
         """A zero from each check so far. The outputs are made to depend on these."""
+        self.assertions: set[ir.Value] = set()
+        """The zeros of the model's own assertions."""
+        self.reordered = False
+        """Whether nodes were made to wait for later ones, so that the graph needs sorting."""
+        self.locate: Callable[[str], str] = str
+        facts.enforce = lambda term: self._assert_term(term, self.locate("the sizes here do not fit the operator"))
 
     def zero_if(self, holds: ir.Value, message: str, code: Code = Code.MODEL_FAILED) -> ir.Value:
         """An int64 scalar zero, whose computation fails unless the bool scalar `holds` is true."""
@@ -45,41 +63,54 @@ class Checks:
     def assert_value(self, holds: ir.Value, message: str) -> None:
         self.passed.append(self.zero_if(holds, message))
 
+    def _assert_term(self, term: Any, message: str) -> None:
+        self.assert_value(self._sizes.compute(term), message)
+        self._facts.learn(term)
+
     def assert_number(self, condition: Any, message: str) -> None:
         """The model's own assertion, on sizes or on a number read from a tensor."""
-        if settle(condition) is True:
-            return
-        if hint(condition) and all(isinstance(term, sympy.Eq) for term in _terms(expression(condition))):
-            for term in _terms(expression(condition)):
-                self._shape_env.evaluate_expr(term)  # it fixes or ties axes, which the signature then shows
+        term = expression(condition)
+        if (holds := self._facts.decided(term)) is not None:
+            if not holds:
+                raise ModelRaisedError(message)
+        elif hint(condition) and not self._facts.nested and all(isinstance(t, sympy.Eq) for t in conjuncts(term)):
+            for equation in conjuncts(term):
+                self._facts.evaluate_expr(equation)  # it fixes or ties axes, which the signature then shows
         else:
-            self.assert_value(self._sizes.scalar(condition), message)
+            self._assert_term(term, message)
+            self.assertions.add(self.passed[-1])
 
     def require(self, condition: Any, reason: str) -> None:
-        """Restricts the graph to sizes for which `condition` holds, as it does in the example."""
-        if settle(condition) is True:
+        """Restricts the graph, or the body that is open, to sizes for which `condition` holds."""
+        term = expression(condition)
+        if settle(condition) is True or (self._facts.is_local(term) and self._facts.decided(term)):
             return
-        if hint(condition) is None:
-            self.assert_value(self._sizes.scalar(condition), reason)
-        elif isinstance(expression(condition), sympy.Eq):
-            self.matched |= expression(condition).free_symbols
+        if settle(condition) is False and self._facts.nested:
+            raise ModelRaisedError(reason)
+        if self._facts.is_local(term) or (self._facts.nested and not hint(condition)):
+            self._assert_term(term, reason)
+        elif isinstance(term, sympy.Eq):
+            self.matched |= term.free_symbols
             assume(condition)
         else:
-            self._required.setdefault(expression(condition), reason)
+            self._required.setdefault(term, reason)
 
     def restrictions(self) -> dict[Any, str]:
         """Each condition on the inputs' sizes that the graph needs, with its reason where one is known."""
-        found = {guard.expr: "" for guard in self._shape_env.guards}
-        found = {term: "" for guard in found for term in _terms(guard) if not _only_avoids_zero_or_one(term)}
-        settled = {self._shape_env.replace(term): reason for term, reason in (found | self._required).items()}
+        found = {guard.expr: "" for guard in self._facts.guards}
+        found = {term: "" for guard in found for term in conjuncts(guard) if not only_avoids_zero_or_one(term)}
+        settled = {self._facts.replace(term): reason for term, reason in (found | self._required).items()}
         return {term: reason for term, reason in settled.items() if term.free_symbols}
 
+    def new_body(self) -> Body:
+        return Body(self._builder.new_scope(), self._facts.nest())
+
     @contextmanager
-    def body(self) -> Iterator[None]:
-        """The scope of an `If` or `Loop` body, which has its own checks and must tie them to a result of its own."""
-        outer, self.passed = self.passed, []
+    def body(self, resumed: Body | None = None) -> Iterator[None]:
+        body = resumed or self.new_body()
+        outer, self.passed = self.passed, body.passed
         try:
-            with self._builder.scope():
+            with self._builder.scope(body.nodes), self._facts.assuming(body.assumptions):
                 yield
         finally:
             self.passed = outer
@@ -87,28 +118,20 @@ class Checks:
     def after(self, zeros: Sequence[ir.Value], value: ir.Value) -> ir.Value:
         """`value`, but computed only once the checks that give these zeros have passed."""
         build = self._builder
-        return build.Expand(value, build.Add(build.Shape(value), reduce(build.Add, zeros))) if zeros else value
-
-
-def _terms(condition: Any) -> Iterator[Any]:
-    yield from condition.args if isinstance(condition, sympy.And) else (condition,)
-
-
-def _only_avoids_zero_or_one(term: Any) -> bool:
-    """PyTorch's shape code has shortcuts for sizes 0 and 1, which the general path computes as well.
-
-    Verification tries those sizes.
-    """
-    if isinstance(term, sympy.Or):
-        return any(map(_only_avoids_zero_or_one, term.args))
-    if isinstance(term, sympy.Ne):
-        return bool({term.lhs, term.rhs} & {0, 1}) and not any(
-            "Mod" in type(part).__name__ for part in sympy.preorder_traversal(term)
-        )
-    return isinstance(term, sympy.Rel) and term.rhs.is_Number and (term.rel_op, term.rhs) in ((">", 1), (">=", 2))
+        if not zeros:
+            return value
+        zero = reduce(build.Add, zeros)
+        if isinstance(value.type, ir.TensorType):
+            return build.Expand(value, build.Add(build.Shape(value), zero))
+        sides = {}
+        for side in ("then_branch", "else_branch"):  # no other node takes a sequence or an optional, and a number
+            with build.scope():
+                sides[side] = build.subgraph([], [value])
+        assert value.type is not None
+        return build.typed(value.type, "If", build.Equal(zero, 0), **sides)
 
 
 def show(term: Any, names: Mapping[str, str]) -> str:
     """A size or a condition on sizes, with the axes' names."""
     text = f"{term.lhs} {term.rel_op} {term.rhs}" if isinstance(term, sympy.Rel) else str(term)
-    return re.sub(r"\b[su]\d+\b", lambda match: names.get(match[0], match[0]), text.replace("Python", ""))
+    return re.sub(r"\b(?:s|u|zf|zuf)\d+\b", lambda match: names.get(match[0], match[0]), text.replace("Python", ""))

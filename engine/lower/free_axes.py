@@ -10,9 +10,10 @@ from typing import Any
 import sympy
 
 from engine.errors import Code, GraphferryError
-from engine.export.axes import FreeAxis, Place, resize, sizes_of
-from engine.export.inputs import Interface
-from engine.lower.assemble import Target, Trace
+from engine.export.axes import FreeAxis, Place, resize, sizes_of, with_axes
+from engine.export.interface import Interface
+from engine.lower.assemble import Trace, trace_with_state
+from engine.lower.target import Target
 
 _USUAL_NAMES = {(4, 2): "height", (4, 3): "width"}
 
@@ -21,7 +22,7 @@ def trace_freely(interface: Interface, axes: Sequence[FreeAxis], target: Target)
     """A trace in which every remaining axis can really vary, and that every example fits."""
     by_model: set[FreeAxis] = set()
     while True:
-        trace = Trace(interface, axes, target)
+        trace = trace_with_state(interface, axes, target)
         fixed = [axis for axis in axes if trace.size_of(axis).is_Integer]
         by_model |= {axis for axis in fixed if trace.symbols[axis] in trace.matched}
         trace.fixed_by_model = by_model
@@ -73,7 +74,7 @@ def free_axes(trace: Trace) -> list[FreeAxis]:
 
 def example_size(interface: Interface, axis: FreeAxis, example: int = 0) -> int:
     position, index = axis.places[0]
-    return interface.examples[example][position].shape[index]
+    return int(interface.examples[example][position].shape[index])
 
 
 def _violated(trace: Trace, sizes: Mapping[FreeAxis, int]) -> list[Any]:
@@ -138,11 +139,17 @@ def _why_fixed(trace: Trace, axis: FreeAxis) -> str:
 
 def pytorch_varies(interface: Interface, axis: FreeAxis) -> bool:
     """Whether PyTorch takes twice this axis's size, alone or along with the axes of the same size."""
-    example = interface.examples[0]
     size = example_size(interface, axis)
-    alike = [(i, j) for i, tensor in enumerate(example) for j, n in enumerate(tensor.shape) if n == size]
+    alike = [
+        (i, j)
+        for i, tensor in with_axes(interface, optional=True).items()
+        for j, n in enumerate(tensor.shape)
+        if n == size
+    ]
     trials = {axis.places, tuple(place for place in alike if place[1] == axis.places[0][1]), tuple(alike)}
-    return any(interface.failure(resize(example, dict.fromkeys(places, max(2 * size, 2)))) is None for places in trials)
+    return any(
+        interface.failure(resize(interface, dict.fromkeys(places, max(2 * size, 2)))) is None for places in trials
+    )
 
 
 def describe(interface: Interface, place: Place) -> str:
@@ -166,7 +173,7 @@ def fixed_axis_warnings(trace: Trace, wanted: Sequence[FreeAxis]) -> list[dict[s
     lost = [axis for axis in wanted if axis.places[0] not in free and axis not in trace.fixed_by_model]
     reasons = {axis.places[0]: "the conversion needs to know it" for axis in lost if pytorch_varies(interface, axis)}
     if (
-        interface.inputs
+        0 in with_axes(interface, optional=False)
         and interface.inputs[0].axes is None
         and interface.examples[0][0].ndim > 1
         and first not in free
@@ -196,5 +203,5 @@ def axis_names(trace: Trace) -> dict[str, str]:
         )
         while axis.name is None and name in names.values():
             name = f"{name}_"
-        names.setdefault(str(size if size.is_Symbol else trace.symbols[axis]), str(name))
+        names.setdefault(str(size if size in trace.symbols.values() else trace.symbols[axis]), str(name))
     return names

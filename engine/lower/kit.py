@@ -18,7 +18,7 @@ from engine.lower.sizes import INT64, Size, known, settle
 from engine.lower.table import complex_rule, inverse, rule
 from engine.lower.tracer import current
 from engine.tensors.torch_arrays import onnx_dtype
-from engine.torch_private import Promotion, assume, elementwise_dtypes, hint, tree_map, untraced
+from engine.torch_private import Promotion, assume, elementwise_dtypes, expression, hint, tree_map, untraced
 
 __all__ = ["Promotion", "Size", "UnsupportedError", "complex_rule", "inverse", "known", "rule"]
 
@@ -28,6 +28,7 @@ Scalar = Any
 """A Python number, or a symbolic one."""
 Function = TypeVar("Function", bound=Callable[..., Any])
 HALVES = (torch.float16, torch.bfloat16)
+NUMBER_DTYPES = {int: torch.int64, float: torch.float64, bool: torch.bool}
 INF, NAN = math.inf, math.nan
 
 
@@ -69,11 +70,22 @@ def like(value: Value, tensor: Tensor) -> Tensor:
 
 def new_size() -> Size:
     """A size that depends on tensor data. It is read from the first value that is wrapped with it."""
-    shape_env = current().shape_env
-    with shape_env.ignore_fresh_unbacked_symbols():
-        size = shape_env.create_unbacked_symint()
-    assume(size >= 0)
-    return cast("Size", size)
+    return cast("Size", current().shape_env.computed_number(int, natural=True))
+
+
+def number_of(value: Value, kind: type, **known: Any) -> Scalar:
+    """A scalar of the graph, in the dtype that `NUMBER_DTYPES` gives, as a symbolic Python number."""
+    number = current().shape_env.computed_number(kind, **known)
+    current().sizes.bind(number, value)
+    return number
+
+
+def likely(number: Scalar) -> Scalar:
+    """Its value in the example or, for a number that a branch or loop gives, a usual one. None where there is none."""
+    value = current().shape_env.likely(expression(number))
+    return (
+        None if value is None else int(value) if value.is_Integer else float(value) if value.is_Number else bool(value)
+    )
 
 
 def constant_of(tensor: Tensor) -> Tensor | None:
@@ -134,7 +146,7 @@ def warn(code: str, detail: str) -> None:
 
 def same_size(a: Size, b: Size) -> Size:
     """Two sizes that PyTorch needs to be equal, as one."""
-    require(a == b, "two sizes that must be equal differ")
+    require(a == b, current().locate("two sizes that must be equal differ"))
     return min(settle(a), settle(b), key=lambda size: (not is_static(size), hint(size) is None))  # type: ignore[no-any-return]
 
 
@@ -147,12 +159,31 @@ def broadcast(*shapes: Sequence[Size]) -> list[Size]:
                 continue
             if known(have == 1):
                 result[axis] = size
+            elif (_may_be_one(size) or _may_be_one(have)) and not known(size == have):
+                result[axis] = _stretched(have, size)
             elif 1 in (hint(size), hint(have)) and hint(size) != hint(have):
                 one, result[axis] = (size, have) if hint(size) == 1 else (have, size)
                 assume(one == 1)
             else:
                 result[axis] = same_size(have, size)
     return result
+
+
+def _may_be_one(size: Size) -> bool:
+    return expression(size) in current().shape_env.may_be_one
+
+
+def _stretched(a: Size, b: Size) -> Size:
+    """The broadcast of two sizes, of which one at least is 1 on some path through the program."""
+    a, b = (a, b) if _may_be_one(a) else (b, a)
+    fits = (a == 1) | (a == b)
+    if not _may_be_one(b):
+        require(fits, current().locate("two sizes cannot be broadcast"))
+        return b
+    require(fits | (b == 1), current().locate("two sizes cannot be broadcast"))
+    size = number_of(op.Where(a == 1, b, a), int, natural=True, likely=max(likely(a) or 1, likely(b) or 1))
+    current().shape_env.may_be_one.add(expression(size))
+    return cast("Size", size)
 
 
 def as_tensor(operand: Tensor | Scalar, dtype: torch.dtype) -> Tensor:

@@ -52,11 +52,15 @@ class Sizes:
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
         self._sources: dict[sympy.Basic, tuple[ir.Value, int | None]] = {}
+        self._truths: dict[sympy.Basic, ir.Value] = {}
         self.used: set[sympy.Basic] = set()
 
     def bind(self, number: Any, value: ir.Value, axis: int | None = None) -> None:
         """Notes that a new symbol is the size of `value` along `axis`, or without an axis the scalar `value` itself."""
         symbol = expression(number)
+        if isinstance(number, torch.SymBool):  # PyTorch spells it as `symbol == 1`
+            self._truths[symbol] = value
+            symbol, value = symbol.lhs, self._builder.cast(value, INT64)
         if symbol.is_Symbol:
             self._sources.setdefault(symbol, (value, axis))
 
@@ -91,6 +95,10 @@ class Sizes:
         build = self._builder
         if term in (sympy.true, sympy.false):
             return build.constant(bool(term))
+        if term in self._truths:
+            return self._truths[term]
+        if isinstance(term, sympy.Ne) and term.negated in self._truths:
+            return build.Not(self._truths[term.negated])
         if term.is_Number:
             return build.constant(int(term), INT64) if term.is_Integer else build.constant(float(term), DOUBLE)
         if term.is_Symbol:
@@ -127,6 +135,8 @@ class Sizes:
                 return build.Not(build.Equal(*parts))
             case "Not" | "Abs" | "Identity":
                 return build.single(name, *parts)
+            case "ITE":
+                return build.Or(build.And(parts[0], parts[1]), build.And(build.Not(parts[0]), parts[2]))
             case "TruncToInt":
                 return build.cast(parts[0], INT64)
             case "Mod" | "PythonMod" if parts[0].dtype == INT64:

@@ -6,122 +6,172 @@ from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
-import torch
 from torch import Tensor
 
 from engine.describe import SOURCE_MODULE, SOURCE_OP
 from engine.errors import Code, GraphferryError, summarise
 from engine.export import operators
-from engine.export.builtins import BUILTINS, PROPERTIES, SYMBOLIC, ModelRaisedError
+from engine.export.builtins import BUILTINS, PROPERTIES, ModelRaisedError
 from engine.export.replay import Instance, Origin, Replay, Scope, UnsupportedError
 from engine.export.script import Node, Script
 from engine.lower.bindings import Content, binding_of
-from engine.lower.sizes import settle
+from engine.lower.flow.values import UNKNOWN, Unknown
 from engine.lower.support import is_covered
 from engine.lower.tracer import Tracer
 from engine.tensors.torch_arrays import onnx_dtype
-from engine.torch_private import GuardOnDataDependentSymNode, Op, hint, tree_leaves, tree_map
+from engine.torch_private import GuardOnDataDependentSymNode, Op, tree_map
 
-_CARRY_ANYTHING = frozenset(("prim::CallMethod", "prim::CallFunction", "prim::SetAttr", "prim::TupleConstruct"))
+_LEADING = {
+    **dict.fromkeys(("prim::CallFunction", "prim::TupleConstruct", "prim::ListConstruct", "prim::DictConstruct"), 0),
+    **dict.fromkeys(("prim::unchecked_cast", "prim::unchecked_unwrap_optional", "prim::RaiseException"), 0),
+    **dict.fromkeys(("prim::CallMethod", "prim::SetAttr", "aten::append"), 1),
+    **dict.fromkeys(("prim::Loop", "aten::insert", "aten::_set_item"), 2),
+}
+"""How many of its arguments a node looks at, where it only passes the others on."""
+CHANGES_A_CONTAINER = frozenset(
+    f"aten::{name}"
+    for name in ("append", "insert", "_set_item", "Delete", "pop", "popitem", "extend", "add_", "mul_", "reverse",
+                 "clear", "remove", "sort", "setdefault", "update")
+)  # fmt: skip
+_MOVES_ITEMS = frozenset(("aten::__getitem__", "aten::len", "aten::slice", "aten::list", "prim::ListUnpack"))
+_PYTORCH_REFUSES = (RuntimeError, IndexError, ValueError)
 
 
-class _Unknown:
-    """The result of something that could not be traced."""
-
-
-UNKNOWN = _Unknown()
+def inspected(node: Node, args: list[Any]) -> list[tuple[int, int | None, Any]]:
+    """The values that a node looks at: the argument's position, the item's if it is a list, and the value."""
+    found: list[tuple[int, int | None, Any]] = []
+    for position, arg in enumerate(args[: _LEADING.get(node.kind)]):
+        found.append((position, None, arg))
+        if type(arg) is list and node.kind not in _MOVES_ITEMS and node.kind not in CHANGES_A_CONTAINER:
+            found += [(position, index, item) for index, item in enumerate(arg)]
+    return found
 
 
 class Translation(Replay):
-    """`state` names buffers and attributes to treat as unknown, to see whether they reach a result."""
-
-    def __init__(self, script: Script, tracer: Tracer, state: frozenset[str] = frozenset()) -> None:
-        super().__init__(script)
+    def __init__(self, script: Script, tracer: Tracer, changed_constants: frozenset[str]) -> None:
         self.tracer = tracer
         self.unsupported: list[tuple[Origin, str]] = []
-        self.steps: list[list[Tensor]] | None = None
-        """If a list, it collects the tensors that each operator call gives."""
-        self.state_values: dict[ir.Value, str] = {}
         self.fixed_at: dict[Any, Origin] = {}
         """Where each symbol was found to be a number, or another symbol."""
-        self.unknown_had_effect = False
-        self._state = state
-        self._owned: dict[int, tuple[Tensor, Tensor, Content, str]] = {}
-        self._replaced: dict[str, tuple[Instance, str, Any]] = {}
+        self.saved: dict[str, tuple[Instance, str, Any]] = {}
+        """Each attribute that the call may read before it sets it, with what the file holds there."""
+        self.constants: dict[str, Tensor] = {}
+        self.unknown_constants: dict[ir.Value, str] = {}
+        self.doubtful = False
+        """Whether PyTorch might refuse the arguments of the operator at hand, as they are one case of several."""
+        self._changed_constants = changed_constants
+        self._owned: dict[int, tuple[Tensor, Tensor]] = {}
+        super().__init__(script)
 
     def own(self, tensor: Tensor, name: str) -> Tensor:
         if id(tensor) not in self._owned:
-            traced = self._stand_in(tensor) if name in self._state else self.tracer.lift(tensor, name)
-            if name in self._state:
-                self.state_values[self.tracer.value(traced)] = name
-            self._owned[id(tensor)] = tensor, traced, binding_of(traced).content, name
+            is_constant = name.rpartition(".")[2] == "constant" and name not in self.script.attributes
+            label = f"{name} {len(self.constants)}"
+            if is_constant and label in self._changed_constants:
+                traced = self._stand_in(tensor)
+                self.unknown_constants[self.tracer.value(traced)] = name
+            else:
+                traced = self.tracer.lift(tensor, name)
+            if is_constant:
+                self.constants[label] = traced
+            binding_of(traced).born = 0
+            self._owned[id(tensor)] = tensor, traced
         return self._owned[id(tensor)][1]
 
+    def adopt(self, value: Any, path: str) -> Any:
+        adopted = super().adopt(value, path)
+        self.tracer.memory.stamp(adopted, born=0)
+        return adopted
+
     def get_attribute(self, instance: Instance, name: str) -> Any:
-        value = super().get_attribute(instance, name)
-        is_state = instance.path_of(name) in self._state and instance.path_of(name) not in self._replaced
-        return UNKNOWN if is_state and not isinstance(value, Tensor) else value
+        if name not in instance.attributes:
+            self.saved[instance.path_of(name)] = instance, name, super().get_attribute(instance, name)
+        return instance.attributes[name]
 
     def set_attribute(self, instance: Instance, name: str, value: Any) -> None:
-        if instance.native is not None:
-            self._replaced.setdefault(instance.path_of(name), (instance, name, instance.attributes.get(name, UNKNOWN)))
+        memory = self.tracer.memory
+        if self.tracer.shape_env.nested and instance.native is not None:
+            self.get_attribute(instance, name)  # what it holds if this body does not run
+        if name in instance.attributes:
+            memory.replace(memory.attribute(instance, name))
+        memory.spoil_sharers(memory.container(instance.attributes))
         super().set_attribute(instance, name, value)
-
-    def changed_state(self) -> frozenset[str]:
-        """What this call read from the model and then changed."""
-        written = {name for _, traced, first, name in self._owned.values() if binding_of(traced).content is not first}
-        replaced = {
-            path
-            for path, (instance, name, first) in self._replaced.items()
-            if first is not UNKNOWN and not _same(first, instance.attributes[name])
-        }
-        grown = {path for path, (container, first) in self.containers.items() if not _same(container, first)}
-        return frozenset(written | replaced | grown)
 
     def evaluate(self, node: Node, args: list[Any], scope: Scope) -> Sequence[Any]:
         origin = self.tracer.origin = self.origin(node)
         self.tracer.builder.metadata = {SOURCE_OP: origin.op, SOURCE_MODULE: origin.module}
-        if node.kind not in _CARRY_ANYTHING and any(leaf is UNKNOWN for arg in args for leaf in _items(arg)):
-            self.unknown_had_effect |= bool(
-                node.blocks or (node.op and any(p.written for p in operators.parameters(node.op)))
-            )
-            if node.op is not None and node.kind not in BUILTINS | PROPERTIES and not is_covered(node.op):
-                self.unsupported.append((origin, ""))
-            return self._skip(node, scope)
-        if node.kind == "prim::CallMethod" and args[0] is UNKNOWN:
-            return [UNKNOWN]
+        if node.kind == "prim::RaiseException":
+            message = args[0].strip().rstrip(":") if isinstance(args[0], str) else ""
+            kind = str(args[1]).rpartition(".")[2] if args[1:] and args[1] else "an exception"
+            raise ModelRaisedError(f"{message or kind}, in {origin.place}")
+        if unknown := next((value for *_, value in inspected(node, args) if isinstance(value, Unknown)), None):
+            return self._skip(node, args, scope, unknown)
         try:
-            return super().evaluate(node, args, scope)
+            results = self.compute(node, args, scope)
         except (ModelRaisedError, GraphferryError, MemoryError):
             raise
-        except Exception as error:  # PyTorch ran this example, so whatever went wrong is a gap of ours
-            self.unsupported.append((origin, _reason(error)))
-            return self._skip(node, scope)
+        except Exception as error:  # PyTorch ran the example, so whatever went wrong is a gap of ours
+            self.note_unsupported(origin, error)
+            return self._skip(node, args, scope, UNKNOWN)
         finally:
-            self._note_fixed(origin)
+            for symbol in self.tracer.shape_env.replacements.keys() - self.fixed_at.keys():
+                self.fixed_at[symbol] = origin
+        for result in results:
+            self.tracer.memory.stamp(result)
+        return results
 
-    def _note_fixed(self, origin: Origin) -> None:
-        for symbol in self.tracer.shape_env.replacements.keys() - self.fixed_at.keys():
-            self.fixed_at[symbol] = origin
+    def compute(self, node: Node, args: list[Any], scope: Scope) -> Sequence[Any]:
+        """Evaluates a node whose arguments are known."""
+        if node.kind in CHANGES_A_CONTAINER and isinstance(args[0], list | dict):
+            self.tracer.memory.write(self.tracer.memory.container(args[0]))
+        try:
+            return super().evaluate(node, args, scope)
+        except (IndexError, KeyError, ZeroDivisionError) as error:
+            if node.kind not in BUILTINS or not self.tracer.shape_env.nested:
+                raise
+            raise ModelRaisedError(self.tracer.locate(f"{type(error).__name__}: {error}")) from None
 
-    def _skip(self, node: Node, scope: Scope) -> Sequence[Any]:
+    def note_unsupported(self, origin: Origin, error: Exception) -> None:
+        self.unsupported.append((origin, _reason(error)))
+
+    def _skip(self, node: Node, args: list[Any], scope: Scope, unknown: Unknown) -> Sequence[Any]:
+        writes = node.kind in CHANGES_A_CONTAINER or (node.op and any(p.written for p in operators.parameters(node.op)))
+        if unknown.reason and (node.blocks or (writes and not isinstance(args[0], Unknown))):
+            self.unsupported.append((self.origin(node), unknown.reason))
+        if node.op is not None and node.kind not in BUILTINS | PROPERTIES and not is_covered(node.op):
+            if not self.unsupported or self.unsupported[-1][0].node is not node:
+                self.unsupported.append((self.origin(node), ""))
         for block in node.blocks:
-            if not block.always_raises:
+            try:
                 self.run_block(block, [UNKNOWN] * len(block.inputs), scope)
-        return [UNKNOWN] * len(node.outputs)
+            except ModelRaisedError:
+                continue
+        return [unknown] * len(node.outputs)
 
     def apply(self, node: Node, op: Op, args: list[Any]) -> Any:
+        if self.doubtful:
+            self._predict(op, args)
         try:
-            result = self.tracer.apply(op, args)
+            return self.tracer.apply(op, args)
+        except ModelRaisedError:
+            raise
         except Exception as error:
-            try:
-                result = tree_map(self._stand_in, self.tracer.predict(op, args))
-            except Exception:
-                raise error from None
-            self.unsupported.append((self.origin(node), _reason(error)))
-        if self.steps is not None:
-            self.steps.append([self.tracer.copy(leaf) for leaf in tree_leaves(result) if isinstance(leaf, Tensor)])
-        return result
+            if isinstance(expected := self._predict(op, args), Exception):
+                raise
+            self.note_unsupported(self.origin(node), error)
+            return tree_map(self._stand_in, expected)
+
+    def _predict(self, op: Op, args: list[Any]) -> Any:
+        """Or the reason why that cannot be done. In a body, PyTorch's own refusal makes a path that fails."""
+        facts = self.tracer.shape_env
+        guessed = facts.guessed
+        try:
+            return self.tracer.predict(op, args)
+        except Exception as error:
+            is_ours = facts.guessed > guessed or "symbolic" in str(error).lower() or "SymInt" in str(error)
+            if facts.nested and type(error) in _PYTORCH_REFUSES and not is_ours:
+                raise ModelRaisedError(self.tracer.locate(summarise(error, 200))) from None
+            return error
 
     def _stand_in(self, like: Any) -> Any:
         if not isinstance(like, Tensor):
@@ -131,51 +181,9 @@ class Translation(Replay):
             return self.tracer.make(like.shape, like.dtype, Content(parts=(part, part)))
         return self.tracer.wrap(self.tracer.builder.placeholder(onnx_dtype(like.dtype)), like.shape)
 
-    def branch(self, node: Node, condition: Any, scope: Scope) -> Sequence[Any]:
-        condition = settle(condition)
-        if not isinstance(condition, SYMBOLIC):
-            return super().branch(node, condition, scope)
-        origin = self.origin(node)
-        for raises, holds, taken in ((0, torch.sym_not(condition), 1), (1, condition, 0)):
-            if node.blocks[raises].always_raises:
-                self.tracer.checks.assert_number(holds, f"{self._message(node, raises, scope)}, at {origin}")
-                return self.run_block(node.blocks[taken], [], scope)
-        if hint(condition) is None:
-            raise UnsupportedError("a branch that depends on tensor data")
-        side = bool(hint(condition))
-        self.tracer.checks.require(
-            condition if side else torch.sym_not(condition), f"only one side of {origin} is converted"
-        )
-        return super().branch(node, side, scope)
-
-    def _message(self, node: Node, side: int, scope: Scope) -> str:
-        """What a block that only raises would say."""
-        noted = len(self.unsupported)
-        try:
-            with self.tracer.checks.body():
-                Replay.run_block(self, node.blocks[side], [], scope)
-        except ModelRaisedError as error:
-            return str(error).strip().rstrip(":") or "an assertion failed"
-        finally:
-            del self.unsupported[noted:]
-        return "the model raised an exception"
-
-    def loop(self, node: Node, limit: Any, going: Any, carried: list[Any], scope: Scope) -> Sequence[Any]:
-        if hint(limit) is None:
-            raise UnsupportedError("a loop whose length depends on tensor data")
-        count = int(limit)  # this fixes a free axis, which is then reported
-        self._note_fixed(self.origin(node))
-        for index in range(count):
-            if going is UNKNOWN or hint(going) is None:
-                raise UnsupportedError("a loop whose end depends on tensor data")
-            if not going:
-                break
-            going, *carried = self.run_block(node.blocks[0], [index, *carried], scope)
-        return carried
-
     def raise_unsupported(self) -> None:
         found: dict[str, dict[str, Any]] = {}
-        for origin, reason in self.unsupported:
+        for origin, reason in dict.fromkeys(self.unsupported):
             entry = found.setdefault(
                 origin.op, {"op": origin.op, "count": 0, "module": origin.module, "source": origin.source}
             )
@@ -184,25 +192,16 @@ class Translation(Replay):
             if reason:
                 entry.setdefault("reason", reason)
         if found:
-            listing = "; ".join(entry.pop("text") for entry in found.values())
-            raise GraphferryError(
-                Code.UNSUPPORTED_OP,
-                f"The model uses what cannot be converted to ONNX: {listing}. "
-                "Rewrite those parts with other operators, or move them out of the model.",
-                unsupported=list(found.values()),
-            )
+            raise unsupported("; ".join(entry.pop("text") for entry in found.values()), list(found.values()))
 
 
-def _items(arg: Any) -> Sequence[Any]:
-    return arg if isinstance(arg, list) else [arg]
-
-
-def _same(a: Any, b: Any) -> bool:
-    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
-        return len(a) == len(b) and all(map(_same, a, b))
-    if isinstance(a, dict) and isinstance(b, dict):
-        return _same(list(a.items()), list(b.items()))
-    return a is b or (type(a) is type(b) and isinstance(a, int | float | str) and a == b)
+def unsupported(what: str, entries: list[dict[str, Any]]) -> GraphferryError:
+    return GraphferryError(
+        Code.UNSUPPORTED_OP,
+        f"The model uses what cannot be converted to ONNX: {what}. "
+        "Rewrite those parts with other operators, or send runtime=auto to have PyTorch run the model.",
+        unsupported=entries,
+    )
 
 
 def _reason(error: Exception) -> str:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from engine.export import operators
+from engine.export.replay import UnsupportedError
 from engine.lower.bindings import Binding, Content, View, attach, binding_of
 from engine.lower.table import INVERSES
 from engine.torch_private import Op, untraced
@@ -19,7 +20,9 @@ if TYPE_CHECKING:
 
 def read(tracer: Tracer, binding: Binding) -> Content:
     view = binding.view
+    tracer.memory.check(binding)
     if view is not None and (source := read(tracer, view.parent)) is not binding.made_from:
+        tracer.memory.note(binding)
         binding.made_from = source
         binding.content = binding_of(_look(tracer, view, view.parent.tensor)).content
     return binding.content
@@ -35,7 +38,10 @@ def write(tracer: Tracer, binding: Binding, new: Tensor) -> None:
     new = tracer.copy(new)
     if (view := binding.view) is not None:
         write(tracer, view.parent, _put_back(tracer, view, new))
+        tracer.memory.note(binding)
         binding.made_from = view.parent.content
+    else:
+        tracer.memory.write(binding)
     binding.content = binding_of(new).content
 
 
@@ -58,6 +64,7 @@ def apply_in_place(tracer: Tracer, op: Op, args: list[Any]) -> Any:
     targets = [arg for parameter, arg in pairs if parameter.written]
     operands = [arg for parameter, arg in pairs if not parameter.is_out]
     if torch.Tag.inplace_view in op.tags:
+        refuse_if_outer(tracer, args[0])
         binding = binding_of(args[0])  # it keeps its old shape, for the views that were taken of it
         binding.tensor = attach(tracer.make(args[0].shape, args[0].dtype, Content()), binding)
         return become(args[0], tracer.apply(functional, [binding.tensor, *operands[1:]]))
@@ -67,11 +74,19 @@ def apply_in_place(tracer: Tracer, op: Op, args: list[Any]) -> Any:
     is_out = len(operands) < len(args)
     for target, new in zip(targets, results[-len(targets) :], strict=True):
         if is_out and (target.ndim != new.ndim or 0 in [size for size in target.shape if isinstance(size, int)]):
+            refuse_if_outer(tracer, target)
             become(target, new.to(target.dtype))
         else:
             write(tracer, binding_of(target), new.to(target.dtype).reshape(target.shape))
     returned = results[: -len(targets)] or targets
     return returned[0] if len(returned) == 1 else tuple(returned)
+
+
+def refuse_if_outer(tracer: Tracer, tensor: Tensor) -> None:
+    if tracer.memory.is_outer(binding_of(tensor)):
+        raise UnsupportedError(
+            "it changes the shape of a tensor that the model keeps, or that a branch or loop was given"
+        )
 
 
 def become(tensor: Tensor, other: Tensor) -> Tensor:

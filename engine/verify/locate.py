@@ -14,7 +14,10 @@ import torch
 from torch import Tensor
 
 from engine.export import operators
-from engine.export.inputs import PYTORCH_ERRORS
+from engine.export.attributes import cloned
+from engine.export.builtins import ModelRaisedError
+from engine.export.course import EndlessError, Limits, Recorder
+from engine.export.interface import PYTORCH_ERRORS
 from engine.export.replay import Origin, Replay
 from engine.export.script import Node, Script
 from engine.torch_private import Op, tree_leaves, tree_map
@@ -33,16 +36,18 @@ class DivergedError(Exception):
         self.origin, self.difference = origin, found
 
 
+class OffCourseError(Exception):
+    """With the conversion's intermediate values, a branch goes the other way."""
+
+
 def _tensors(structure: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(structure) if isinstance(leaf, Tensor) and not leaf.is_nested]
 
 
 def _real(tensor: Tensor) -> Tensor:
+    if tensor.is_quantized:
+        return tensor.dequantize()
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-
-
-def _cloned(structure: Any) -> Any:
-    return tree_map(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, structure)
 
 
 def jitter(tensor: Any, generator: torch.Generator, *, spread: bool) -> Any:
@@ -60,17 +65,19 @@ def jitter(tensor: Any, generator: torch.Generator, *, spread: bool) -> Any:
 
 
 def within_rounding(
-    ours: Sequence[Tensor], theirs: Sequence[Tensor], rerun: Callable[[], Sequence[Tensor]], narrowed: bool
+    ours: Mapping[Any, Tensor], theirs: Mapping[Any, Tensor], rerun: Callable[[], Mapping[Any, Tensor]], narrowed: bool
 ) -> bool:
     """Whether PyTorch's own results move as far as ours are off, when `rerun` rounds differently."""
     trials = []
     for _ in range(_TRIALS):
-        with contextlib.suppress(*PYTORCH_ERRORS):
+        with contextlib.suppress(EndlessError, ModelRaisedError, *PYTORCH_ERRORS):
             trials.append(rerun())
-    for index, (got, expected) in enumerate(zip(ours, theirs, strict=True)):
-        if difference(got, expected, narrowed=narrowed) is None:
+    if ours.keys() != theirs.keys():
+        return any(trial.keys() != theirs.keys() for trial in trials)
+    for key, expected in theirs.items():
+        if difference(got := ours[key], expected, narrowed=narrowed) is None:
             continue
-        others = [trial[index] for trial in trials]
+        others = [trial[key] for trial in trials if key in trial]
         if not expected.is_floating_point() or any(other.shape != expected.shape for other in others):
             if all(difference(other, expected) is None for other in others):
                 return False
@@ -79,17 +86,17 @@ def within_rounding(
         # Where rounding decides between a number, an infinity and NaN, any of them will do.
         unstable = [(other.isnan() != expected.isnan()) | (other.isinf() != expected.isinf()) for other in others]
         if got.shape == expected.shape and unstable:
-            got = torch.where(torch.stack(unstable).any(0), expected, got)  # noqa: PLW2901
+            got = torch.where(torch.stack(unstable).any(0), expected, got)
         if difference(got, expected, narrowed=narrowed, slack=slack):
             return False
     return True
 
 
-class Jittered(Replay):
+class Jittered(Recorder):
     """PyTorch, with each operator's result rounded a little differently."""
 
-    def __init__(self, script: Script, generator: torch.Generator) -> None:
-        super().__init__(script)
+    def __init__(self, script: Script, limits: Limits, generator: torch.Generator) -> None:
+        super().__init__(script, limits)
         self._generator = generator
 
     def apply(self, node: Node, op: Op, args: list[Any]) -> Any:
@@ -108,25 +115,31 @@ def _writes(op: Op) -> bool:
 class Follower(Replay):
     """Raises `DivergedError` at the first operator whose result the conversion gets wrong."""
 
-    def __init__(self, script: Script, taps: Mapping[tuple[int, int], Tensor], narrowed: bool) -> None:
+    def __init__(
+        self, script: Script, decisions: Sequence[bool], taps: Mapping[tuple[int, int], Tensor], narrowed: bool
+    ) -> None:
         super().__init__(script)
         self.open_result = False
         """Whether an operator gave another valid answer, after which the two runs cannot be compared."""
         self.nan_dropped: Origin | None = None
         self.least_accurate: tuple[float, Origin | None] = (0.0, None)
         self._taps, self._narrowed = taps, narrowed
-        self._step = -1
+        self._decisions = iter(decisions)
         self._generator = torch.Generator().manual_seed(0)
 
+    def decide(self, node: Node, condition: Any) -> bool:
+        if bool(condition) != next(self._decisions):
+            raise OffCourseError
+        return bool(condition)
+
     def apply(self, node: Node, op: Op, args: list[Any]) -> Any:
-        self._step += 1
-        before = _cloned(args) if _writes(op) else args
+        before = cloned(args) if _writes(op) else args
         result = super().apply(node, op, args)
         results = _tensors(result)
         if "empty" in node.kind:  # the conversion's stand-in for uninitialised memory
             result.zero_()
         theirs = [_real(tensor) for tensor in results]
-        ours = [self._taps.get((self._step, index), tensor) for index, tensor in enumerate(theirs)]
+        ours = [self._taps.get((self.step, index), tensor) for index, tensor in enumerate(theirs)]
         found = next(
             filter(None, (difference(a, b, narrowed=self._narrowed) for a, b in zip(ours, theirs, strict=True))), None
         )
@@ -158,8 +171,8 @@ class Follower(Replay):
         if any(tensor.itemsize == 2 for tensor in theirs):
             return False  # the jitter would be as large as a real fault
 
-        def rerun() -> list[Tensor]:
-            shaken = tree_map(lambda arg: jitter(arg, self._generator, spread=False), _cloned(args))
-            return [_real(tensor) for tensor in _tensors(operators.invoke(op, shaken))]
+        def rerun() -> dict[int, Tensor]:
+            shaken = tree_map(lambda arg: jitter(arg, self._generator, spread=False), cloned(args))
+            return dict(enumerate(map(_real, _tensors(operators.invoke(op, shaken)))))
 
-        return within_rounding(ours, theirs, rerun, self._narrowed)
+        return within_rounding(dict(enumerate(ours)), dict(enumerate(theirs)), rerun, self._narrowed)

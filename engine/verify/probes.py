@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from engine.export.axes import FreeAxis, resize
+from engine.export.axes import FreeAxis, loose_inputs, resize, stretch
+from engine.export.interface import Given, Interface
+from engine.export.results import as_tensor
 from engine.lower.assemble import Trace
+from engine.lower.facts import Symbols
 from engine.lower.free_axes import allows, free_axes, variations
+from engine.torch_private import tree_leaves, tree_map
 
 Change = Callable[[Tensor, torch.Generator], Tensor]
 _MOST_SINGLE_AXES = 4
 _SIZE_TRIES = 4
+_STREAM_LENGTH = 4
+_MOST_OTHER_SIDES = 16
 
 
 @dataclass(frozen=True)
@@ -23,9 +30,11 @@ class Probe:
     """One idea to try. Only the first set of `tries` that PyTorch takes is run."""
 
     name: str
-    tries: Iterator[list[Tensor]]
+    tries: Iterator[Given]
     is_example: bool = False
     other_sizes: bool = False
+    must_run: bool = False
+    """Whether even a refusal by one of the graph's checks is a fault."""
 
 
 def _sprinkle(*values: float) -> Change:
@@ -82,25 +91,94 @@ _ON_OTHERS: dict[str, Change] = {
 }
 
 
-def _changed(tensors: Sequence[Tensor], change: Change, floats: bool, seed: int) -> Iterator[list[Tensor]]:
-    """The change on every input of its kind and then, in case PyTorch refuses that, on each alone."""
+def _changed(interface: Interface, given: Given, change: Change, floats: bool, seed: int) -> Iterator[Given]:
+    """The change on every tensor input of its kind and then, in case PyTorch refuses that, on each alone."""
     generator = torch.Generator().manual_seed(seed)
-    chosen = [
-        i
-        for i, t in enumerate(tensors)
-        if t.is_floating_point() == floats and t.numel() and (t.dtype.is_signed or t.itemsize == 1)
-    ]
+
+    def takes(tensor: Any) -> bool:
+        is_kind = tensor is not None and tensor.is_floating_point() == floats
+        return bool(is_kind and tensor.numel() and (tensor.dtype.is_signed or tensor.itemsize == 1))
+
+    tensors = (i for i, entry in enumerate(interface.inputs) if entry.kind in ("tensor", "sequence"))
+    chosen = [i for i in tensors if all(map(takes, tree_leaves(given[i])))]
     for group in [chosen, *([i] for i in chosen[:4] if len(chosen) > 1)] if chosen else []:
-        yield [change(tensor, generator) if i in group else tensor for i, tensor in enumerate(tensors)]
+        yield [
+            tree_map(lambda t: change(t, generator), datum) if i in group else datum for i, datum in enumerate(given)
+        ]
 
 
-def _sized(trace: Trace, choices: Iterator[dict[FreeAxis, int]]) -> Iterator[list[Tensor]]:
+def _shaken(interface: Interface, given: Given, seed: int) -> Iterator[Given]:
+    """Repeated rows would hide a mix-up of rows."""
+    yield from list(_changed(interface, given, lambda t, g: t + _fresh(t, g) * 0.1, True, seed))[:1]
+    yield given
+
+
+def _sized(trace: Trace, choices: Iterator[dict[FreeAxis, int]]) -> Iterator[Given]:
     for attempt, sizes in zip(range(_SIZE_TRIES), choices, strict=False):
         places = {place: sizes.get(axis, axis.size) for axis in trace.axes for place in axis.places}
-        tensors = resize(trace.interface.examples[0], places)
-        # Repeated rows would hide a mix-up of rows.
-        yield from list(_changed(tensors, lambda t, g: t + _fresh(t, g) * 0.1, True, attempt))[:1]
-        yield tensors
+        yield from _shaken(trace.interface, resize(trace.interface, places), attempt)
+
+
+def _replaced(given: Given, position: int, datum: Any) -> Given:
+    return [*given[:position], datum, *given[position + 1 :]]
+
+
+def _with_length(items: Any, length: int) -> Any:
+    return stretch(items, 0, length) if isinstance(items, Tensor) else [items[i % len(items)] for i in range(length)]
+
+
+def _other_arguments(interface: Interface, fixed: Collection[str]) -> Iterator[Probe]:
+    """Optional inputs left out, other numbers, and lists of other lengths."""
+    example = interface.examples[0]
+    if any(entry.optional for entry in interface.inputs):
+        bare = [None if entry.optional else datum for entry, datum in zip(interface.inputs, example, strict=True)]
+        yield Probe("no optional inputs", iter([bare]))
+    for position, entry in enumerate(interface.inputs):
+        sample = interface.sample(position)
+        others: list[Any] = [None if example[position] is not None else sample] if entry.optional else []
+        if entry.kind in ("sequence", "numbers") and len(sample):
+            others += [_with_length(sample, length) for length in {0, 1, len(sample) + 2} - {len(sample)}]
+        elif entry.kind == "bool":
+            others += [torch.tensor(True), torch.tensor(False)]
+        elif entry.kind in ("int", "float"):
+            n = {"int": int, "float": float}[entry.kind](2 if sample is None else sample)
+            others += [as_tensor(type(n)(other)) for other in sorted({0, 1, -1, n + 1, n - 1, n / 2, n * 3} - {n})]
+        for other in others if entry.name not in fixed else ():
+            yield Probe(f"another value of {entry.name!r}", iter([_replaced(example, position, other)]))
+    loose = loose_inputs(interface)
+    for axis in range(_MOST_SINGLE_AXES if loose else 0):
+
+        def grow(tensor: Tensor, axis: int = axis) -> Tensor:
+            return stretch(tensor, axis, tensor.shape[axis] + 2) if axis < tensor.ndim else tensor
+
+        if any(axis < tensor.ndim for position in loose for tensor in tree_leaves(example[position])):
+            grown = [tree_map(grow, datum) if i in loose else datum for i, datum in enumerate(example)]
+            yield Probe("other sizes", _shaken(interface, grown, axis))
+
+
+def _other_side(trace: Trace, values: Symbols) -> Iterator[Given]:
+    """Sizes and numbers that send a branch the other way. Another size may have to change along with them."""
+    interface = trace.interface
+    sizes = {axis: int(values[trace.size_of(axis)]) for axis in trace.axes if trace.size_of(axis) in values}
+    rest = [axis for axis in _distinct_axes(trace) if axis not in sizes]
+    for extra in [{}, *({axis: max(int(axis.size * by), 1)} for axis in rest for by in (0.5, 2))]:
+        for given in _sized(trace, iter([sizes | extra])):
+            for symbol, entry in trace.entries.symbols.items():
+                if symbol in values:
+                    position = interface.inputs.index(entry)
+                    sample = interface.sample(position)
+                    is_list = entry.kind in ("sequence", "numbers")
+                    number = float(values[symbol]) if entry.kind == "float" else int(values[symbol])
+                    given[position] = (
+                        _with_length(sample, int(number)) if is_list else torch.tensor(number, dtype=sample.dtype)
+                    )
+            yield given
+
+
+def next_calls(interface: Interface) -> Iterator[Probe]:
+    """For a model with state: a stream of inputs like the example."""
+    for seed in range(_STREAM_LENGTH):
+        yield Probe(f"call {seed + 2} of a stream", _shaken(interface, interface.examples[0], seed), must_run=True)
 
 
 def _all_changed(trace: Trace) -> Iterator[dict[FreeAxis, int]]:
@@ -130,9 +208,12 @@ def probes(trace: Trace) -> Iterator[Probe]:
         yield Probe("made-up inputs" if interface.made_up else f"example {number}", iter([example]), is_example=True)
     if free_axes(trace):
         yield Probe("other sizes", _sized(trace, _all_changed(trace)), other_sizes=True)
+    for values in list({str(values): values for values in trace.facts.other_sides}.values())[:_MOST_OTHER_SIDES]:
+        yield Probe("the other side of a branch", _other_side(trace, values))
+    yield from _other_arguments(interface, trace.entries.fixed)
     for floats, changes in ((True, _ON_FLOATS), (False, _ON_OTHERS)):
         for seed, (name, change) in enumerate(changes.items()):
-            yield Probe(name, _changed(interface.examples[0], change, floats, seed))
+            yield Probe(name, _changed(interface, interface.examples[0], change, floats, seed))
     for axis in _distinct_axes(trace):
         yield Probe("another size", _sized(trace, variations(trace, axis, slight=True)), other_sizes=True)
 

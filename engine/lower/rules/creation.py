@@ -12,13 +12,14 @@ from torch import Tensor
 
 from engine.lower.bindings import binding_of
 from engine.lower.kit import (
+    NUMBER_DTYPES,
     Scalar,
     Size,
     as_tensor,
-    aten,
     check,
     known,
     like,
+    number_of,
     op,
     promote,
     rule,
@@ -26,7 +27,6 @@ from engine.lower.kit import (
 )
 from engine.lower.tracer import current
 from engine.tensors.torch_arrays import onnx_dtype
-from engine.torch_private import expression
 
 
 @rule("clone", "lift_fresh_copy")
@@ -59,11 +59,8 @@ def scalar_tensor(number: Scalar, dtype: torch.dtype | None, *_: Any) -> Tensor:
 def item(x: Tensor) -> Scalar:
     if (number := binding_of(x).content.number) is not None:
         return number
-    tracer = current()
-    number = tracer.predict(aten._local_scalar_dense.default, [x])
-    (symbol,) = expression(number).free_symbols
-    tracer.sizes.bind(symbol, tracer.value(x.reshape(()).to(torch.float64 if x.is_floating_point() else torch.int64)))
-    return number
+    kind = bool if x.dtype == torch.bool else float if x.is_floating_point() else int
+    return number_of(current().value(x.reshape(()).to(NUMBER_DTYPES[kind])), kind)
 
 
 @rule("full")

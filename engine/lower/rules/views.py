@@ -19,6 +19,7 @@ from engine.lower.kit import (
     is_static,
     known,
     like,
+    likely,
     made_by,
     op,
     per_axis,
@@ -30,7 +31,7 @@ from engine.lower.kit import (
 )
 from engine.lower.sizes import settle
 from engine.lower.tracer import current
-from engine.lower.writes import become
+from engine.lower.writes import become, refuse_if_outer
 from engine.torch_private import expression, hint
 
 _TO_THE_END = 2**62
@@ -88,8 +89,8 @@ def squeeze(x: Tensor, dims: list[int] | int | None = None) -> Tensor:
     dropped = []
     for axis in range(x.ndim):
         if dims is None or axis in [dim % x.ndim for dim in per_axis(dims, 1)]:
-            if hint(x.shape[axis]) == 1:
-                require(x.shape[axis] == 1, "")
+            if likely(x.shape[axis]) == 1:
+                require(x.shape[axis] == 1, current().locate("the rank would change at another size than 1"))
                 dropped.append(axis)
             else:
                 require(x.shape[axis] != 1, current().locate("the rank would change at size 1"))
@@ -303,6 +304,7 @@ def as_strided(x: Tensor, shape: list[Size], strides: list[Size], offset: Size |
 
 @rule("resize_", fold=False)
 def resize_(x: Tensor, shape: list[Size], _format: Any) -> Tensor:
+    refuse_if_outer(current(), x)
     count, flat = math.prod(shape), x.reshape(-1)
     if not known(count == flat.shape[0]):
         flat = take_range(torch.cat([flat, flat.new_zeros(count)]), 0, 0, count)

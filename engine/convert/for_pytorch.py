@@ -1,0 +1,156 @@
+"""A model that PyTorch itself is to run: its inputs, outputs and state, as the examples show them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.convert.result import Converted
+from engine.errors import Code, GraphferryError
+from engine.export import operators
+from engine.export.course import Recorder
+from engine.export.interface import PYTORCH_ERRORS, Input, Interface
+from engine.export.listing import list_graph
+from engine.export.results import EACH, Path, children, free_name, name_outputs, pick
+from engine.export.script import Node
+from engine.export.slots import NUMBERS, Slot
+from engine.runtimes.pytorch import as_datum
+from engine.tensors.dtypes import name_of
+from engine.tensors.ports import Axis, Port
+from engine.torch_private import Op, tree_leaves
+
+_CALLS_FOR_STATE = 3
+
+
+def describe_for_pytorch(interface: Interface, cause: GraphferryError | None = None) -> Converted:
+    """`cause` is why it was not converted."""
+    results = [interface.run(example) for example in interface.examples]
+    labels = {path: label for result in results for path, label in _labels(result, "", ())}
+    if not labels:
+        raise GraphferryError(Code.INVALID_MODEL, "The model returns nothing. Make it return a tensor.")
+    taken = {entry.name for entry in interface.inputs}
+    inputs = [_input_port(entry, interface.sample(position)) for position, entry in enumerate(interface.inputs)]
+    found, warnings = _state(interface), [*interface.warnings, *_training_warnings(interface)]
+    state, carried = {}, {}
+    for path, value in found.items():
+        if slot := _slot_of(value, free_name(path, taken)):
+            state[path] = slot
+            carried |= slot.split(value)
+        else:
+            detail = f"No input can carry {path!r}, so each request starts from the value that was saved."
+            warnings.append({"code": "state_reset", "detail": detail})
+    outputs = name_outputs(labels, results[0], taken)
+    taken |= {output.name for output in outputs}
+    state_outputs = {name: free_name(name, taken) for name in carried}
+    if cause:
+        warnings.append({"code": "not_converted", "detail": f"PyTorch runs this model. {cause.detail}"})
+    detail = "PyTorch runs the original file, so there is nothing to compare."
+    description = {
+        "inputs": [
+            port.to_json()
+            for port in (*inputs, *(_port(name, [datum], "state", optional=True) for name, datum in carried.items()))
+        ],
+        "outputs": [
+            _port(output.name, [pick(result, output.path) for result in results]).to_json() for output in outputs
+        ]
+        + [_port(state_outputs[name], [datum], "state").to_json() for name, datum in carried.items()],
+        "graph": list_graph(interface.script),
+        "constraints": [],
+        "verification": {"status": "skipped", "runs": len(results), "detail": detail},
+        "warnings": warnings,
+        "call": {
+            "method": interface.script.method,
+            "arguments": list(map(asdict, interface.slots)),
+            "outputs": {output.name: output.path for output in outputs},
+            "state": {path: asdict(slot) for path, slot in state.items()},
+            "state_outputs": state_outputs,
+        },
+    }
+    return Converted(None, description)
+
+
+def _labels(value: Any, label: str, path: Path) -> Iterator[tuple[Path, str]]:
+    """Any list may have another length for another input, so it is a sequence, unless it is inside one."""
+    if type(value) is list and EACH not in path:
+        for item in value or [torch.zeros(())]:
+            yield from _labels(item, label, (*path, EACH))
+    elif (parts := children(value, label)) is not None:
+        for key, name, item in parts:
+            yield from _labels(item, name, (*path, key))
+    elif isinstance(value, Tensor | int | float | str):
+        yield path, label
+    elif value is not None:
+        what = f"result of type {type(value).__name__}"
+        raise GraphferryError(
+            Code.UNSUPPORTED_OP,
+            f"A {what} cannot be sent in a reply. Return tensors, numbers and text, or lists, tuples and dicts of those.",
+            unsupported=[{"op": what, "count": 1, "module": "", "source": ""}],
+        )
+
+
+def _port(name: str, samples: Sequence[Any], role: str | None = None, *, optional: bool = False) -> Port:
+    arrays = [as_datum(leaf) for leaf in tree_leaves(list(samples)) if leaf is not None]
+    ranks = {array.ndim for array in arrays}
+    shape = (None,) * ranks.pop() if len(ranks) == 1 and not role else None
+    kind = "sequence" if any(isinstance(sample, list) for sample in samples) else "tensor"
+    dtype = name_of(arrays[0].dtype) if arrays else "float32"
+    return Port(name, dtype, shape, kind, optional or any(sample is None for sample in samples), role=role)
+
+
+def _input_port(entry: Input, sample: Any) -> Port:
+    """PyTorch itself says which sizes it takes, so only the signature restricts them."""
+    if entry.kind in NUMBERS:
+        return Port(entry.name, NUMBERS[entry.kind], (), optional=entry.optional)
+    port = _port(entry.name, [sample], optional=entry.optional)
+    shape: tuple[Axis, ...] | None = entry.axes or port.shape
+    return Port(port.name, port.dtype, shape, port.kind, port.optional)
+
+
+def _state(interface: Interface) -> dict[str, Any]:
+    """The attributes that a few calls in a row change, as the last leaves them."""
+    script, found = interface.script, {}
+    for example in interface.examples:
+        with script.attributes.holding({}), suppress(*PYTORCH_ERRORS):
+            for _ in range(_CALLS_FOR_STATE):
+                script.run(interface.arguments(example))
+                found |= {path: script.attributes.read(path) for path in script.attributes.changed()}
+    statistics = ("running_mean", "running_var", "num_batches_tracked")  # in training mode, no result reads them
+    return {path: value for path, value in found.items() if path.rpartition(".")[2] not in statistics}
+
+
+def _slot_of(value: Any, name: str) -> Slot | None:
+    kinds = {type(item) for item in value} if type(value) is list else set()
+    if isinstance(value, Tensor | int | float):
+        return Slot("tensor" if isinstance(value, Tensor) else type(value).__name__, name)
+    if len(kinds) == 1 and kinds <= {Tensor, int, float, bool}:
+        return Slot("sequence" if Tensor in kinds else "scalars", name)
+    parts = [_slot_of(item, label) for _, label, item in children(value, name) or ()] if type(value) is not list else []
+    if not parts or None in parts:
+        return None
+    keys = tuple(value) if isinstance(value, dict) else ()
+    return Slot("dict" if keys else "tuple", name, tuple(filter(None, parts)), keys)
+
+
+class _TrainingFinder(Recorder):
+    found = False
+
+    def apply(self, node: Node, op: Op, args: list[Any]) -> Any:
+        named = {parameter.name: arg for parameter, arg in zip(operators.parameters(op), args, strict=True)}
+        is_layer = named.get("running_mean") is not None or (
+            operators.is_random(op) and named.get("p", named.get("dropout", 1))
+        )
+        self.found |= bool(is_layer and named.get("train", named.get("training")))
+        return super().apply(node, op, args)
+
+
+def _training_warnings(interface: Interface) -> list[dict[str, str]]:
+    finder = _TrainingFinder(interface.script, interface.limits)
+    with interface.script.attributes.holding({}):
+        finder.follow(interface.arguments(interface.examples[0]))
+    detail = "Dropout or batch norm is in training mode. Call model.eval() before tracing or saving."
+    return [{"code": "training_mode", "detail": detail}] if finder.found else []

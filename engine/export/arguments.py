@@ -1,0 +1,31 @@
+"""The arguments of a model's method, as its file declares them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Type:
+    kind: str
+    """`Tensor`, `int`, `float`, `bool`, `str`, `Optional`, `List`, `Tuple` or `Dict`. Any other cannot be an input."""
+    text: str
+    parts: tuple[Type, ...] = ()
+    fields: tuple[str, ...] = ()
+    """Of a named tuple."""
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    type: Type
+    has_default: bool = False
+    default: Any = None
+    recorded: Any = None
+    """What the model was traced with, where the file says. Its tensors have a dtype and a shape, but no data."""
+
+
+def show_call(method: str, arguments: Sequence[Argument]) -> str:
+    return f"{method}({', '.join(f'{argument.name}: {argument.type.text}' for argument in arguments)})"

@@ -1,0 +1,74 @@
+"""The course that one real call takes through a program's branches and loops."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from engine.export.attributes import cloned
+from engine.export.replay import Replay
+from engine.export.script import Node, Script
+
+_LEEWAY = 20
+
+
+class EndlessError(Exception):
+    """A loop that may never end. PyTorch's own executor cannot be stopped, so it must not be given this input."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    rounds: float = 5000
+    seconds: float = 5.0
+
+
+NO_LIMITS = Limits(math.inf, math.inf)
+
+
+@dataclass
+class Course:
+    decisions: list[bool] = field(default_factory=list)
+    """At each branch, and before each round of a loop."""
+    sides: set[tuple[Node, bool]] = field(default_factory=set)
+    rounds: int = 0
+    steps: int = 0
+    seconds: float = 0.0
+
+    def widen(self, limits: Limits) -> Limits:
+        """Limits that leave ample room for calls like this one."""
+        return Limits(max(limits.rounds, _LEEWAY * self.rounds), max(limits.seconds, _LEEWAY * self.seconds))
+
+
+class Recorder(Replay):
+    def __init__(self, script: Script, limits: Limits) -> None:
+        super().__init__(script)
+        self.course = Course()
+        self._limits, self._started = limits, time.process_time()
+
+    def follow(self, arguments: Sequence[Any]) -> Course:
+        """As far as the call gets. Why it fails is for PyTorch itself to say."""
+        try:
+            with torch.no_grad():
+                self.run(cloned(arguments))
+        except EndlessError:
+            raise
+        except Exception:
+            pass
+        self.course.steps = self.step
+        return self.course
+
+    def decide(self, node: Node, condition: Any) -> bool:
+        course = self.course
+        course.decisions.append(side := bool(condition))
+        course.sides.add((node, side))
+        if node.kind == "prim::Loop":
+            course.rounds += 1
+            course.seconds = time.process_time() - self._started
+            if course.rounds > self._limits.rounds or course.seconds > self._limits.seconds:
+                raise EndlessError(f"{self.origin(node)} does not seem to end")
+        return side

@@ -1,0 +1,108 @@
+"""One call of a model, as PyTorch answers it and as the converted graph is given it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from torch import Tensor
+
+from engine.export.course import Course, EndlessError
+from engine.export.interface import PYTORCH_ERRORS, Given, Interface
+from engine.export.results import pick
+from engine.lower.assemble import Lowered
+from engine.runtimes.onnx_runtime import Session
+from engine.tensors.ports import show_shape
+from engine.tensors.torch_arrays import to_array, to_tensor
+from engine.torch_private import tree_leaves, tree_map
+from engine.verify.compare import Difference, difference
+from engine.verify.probes import Probe
+
+Results = dict[str, Tensor]
+"""By output. Each item of a sequence has an entry of its own, and an absent output has none."""
+_UNNAMED = "a further result"
+
+
+@dataclass(frozen=True)
+class Call:
+    probe: Probe
+    given: Given
+    state: Mapping[str, Any]
+    """What earlier calls left in the attributes."""
+    course: Course | None
+    expected: Results
+    state_after: dict[str, Any]
+
+    def __str__(self) -> str:
+        shown = (
+            show_shape(leaf.shape) if leaf.ndim else str(leaf.item())
+            for leaf in tree_leaves(self.given)
+            if isinstance(leaf, Tensor)
+        )
+        return f"{self.probe.name} ({', '.join(shown)})" + (", after an earlier call" if self.state else "")
+
+
+class Reference:
+    """PyTorch, in the terms of the graph's inputs and outputs."""
+
+    def __init__(self, interface: Interface, lowered: Lowered, *, follow_course: bool) -> None:
+        self.interface, self._lowered = interface, lowered
+        self._follow_course = follow_course or interface.script.has_loops
+
+    def first_accepted(self, probe: Probe, state: Mapping[str, Any]) -> Call | None:
+        return next(filter(None, (self.call(probe, given, state) for given in probe.tries)), None)
+
+    def call(self, probe: Probe, given: Given, state: Mapping[str, Any]) -> Call | None:
+        """None where PyTorch refuses it."""
+        interface, attributes = self.interface, self.interface.script.attributes
+        try:
+            course = interface.course(given, state) if self._follow_course else None
+            with attributes.holding(state):
+                result = interface.script.run(interface.arguments(given))
+                after = {path: attributes.read(path) for path in self._lowered.state}
+        except (KeyError, EndlessError, *PYTORCH_ERRORS):
+            return None
+        return Call(probe, given, state, course, self.results(result, after), after)
+
+    def results(self, result: Any, state: Mapping[str, Any]) -> Results:
+        found = _spread({output.name: pick(result, output.path) for output in self._lowered.outputs})
+        if len(leaves := [leaf for leaf in tree_leaves(result) if leaf is not None]) > len(found):
+            found[_UNNAMED] = pick(leaves[-1], ())
+        return found | _spread({self._lowered.state_outputs[name]: datum for name, datum in self._state(state).items()})
+
+    def feed(self, call: Call) -> dict[str, Any]:
+        named = self.interface.by_name(call.given) | self._state(call.state)
+        return {value.name: named[value.name] for value in self._lowered.model.graph.inputs if value.name in named}
+
+    def takes(self, given: Given) -> bool:
+        """Whether the graph has an input for all that is given, and is given all that it needs."""
+        named, inputs = self.interface.by_name(given), self._lowered.model.graph.inputs
+        needed = {value.name for value in inputs if not isinstance(value.type, ir.OptionalType)}
+        return needed <= named.keys() <= {value.name for value in inputs}
+
+    def _state(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        slots = self._lowered.state
+        return {name: datum for path, value in state.items() for name, datum in slots[path].split(value).items()}
+
+
+def _spread(outputs: Mapping[str, Any]) -> Results:
+    found = {}
+    for name, datum in outputs.items():
+        items = {f"{name}[{i}]": item for i, item in enumerate(datum)} if isinstance(datum, list) else {name: datum}
+        found |= {key: item for key, item in items.items() if item is not None}
+    return found
+
+
+def run(session: Session, feed: Mapping[str, Any], seconds: float) -> Results:
+    arrays = tree_map(lambda leaf: to_array(leaf) if isinstance(leaf, Tensor) else np.array(leaf, object), dict(feed))
+    return {name: to_tensor(np.asarray(array)) for name, array in _spread(session.run_within(seconds, arrays)).items()}
+
+
+def first_difference(ours: Results, theirs: Results, *, narrowed: bool = False) -> tuple[str, Difference] | None:
+    if ours.keys() != theirs.keys():
+        return "the number of results", Difference(len(theirs), len(ours))
+    found = ((f"output {name!r}", difference(ours[name], theirs[name], narrowed=narrowed)) for name in theirs)
+    return next(((what, gap) for what, gap in found if gap), None)
