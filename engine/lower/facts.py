@@ -138,7 +138,7 @@ class Facts(ShapeEnv):
         term = self.replace(term)
         if term.free_symbols:
             truths = {sympy.Not(fact): sympy.false for fact in holding} | dict.fromkeys(holding, sympy.true)
-            equal = {f.lhs: f.rhs for f in holding if isinstance(f, sympy.Eq) and f.lhs.is_Symbol and f.rhs.is_Number}
+            equal = {f.lhs: f.rhs for f in holding if isinstance(f, sympy.Eq) and f.rhs.is_Number}
             term = term.xreplace(truths).xreplace(equal)
         value = self._maybe_evaluate_static(term) if term.free_symbols else term
         return None if value is None else bool(value)

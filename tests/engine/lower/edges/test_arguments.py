@@ -75,7 +75,7 @@ def test_an_optional_tensor_that_no_example_gives_is_reported():
             0.5,
             0.25,
         ),
-        ("return x.cumsum(a)", "a: int = 1", 1, 0),
+        ("return x.transpose(0, a)", "a: int = 1", 1, 0),
     ],
 )
 def test_an_argument_that_must_be_frozen_is_reported_and_held(body, argument, value, other):
