@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from engine.errors import Code, GraphferryError, excerpt
@@ -42,7 +42,7 @@ class Options:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Options:
-        return cls(**fields | {"signature": parse_signature(fields.get("signature", []))})
+        return replace(cls(**fields), signature=parse_signature(fields.get("signature", [])))
 
 
 def parse_signature(entries: Any) -> tuple[Declared, ...]:

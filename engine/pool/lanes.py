@@ -53,7 +53,10 @@ def work(open_session: Opener, prove: Callable[[str], None] | None = None) -> No
         sys.exit(0)
     wire.send_all(sockets[0], wire.plain(wire.READY))
     sessions: dict[int, tuple[Runnable | GraphferryError, int]] = {}
-    first, *others = (_Lane(*sockets[n : n + 2], device, open_session, sessions) for n in range(0, len(sockets), 2))
+    first, *others = (
+        _Lane(messages, descriptors, device, open_session, sessions)
+        for messages, descriptors in zip(sockets[::2], sockets[1::2], strict=True)
+    )
     for lane in others:
         Thread(target=lane.serve, kwargs={"overtakes": True}, daemon=True).start()
     first.serve(overtakes=False)

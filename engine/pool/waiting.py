@@ -65,7 +65,8 @@ class Line:
         return [[job] for job in self._like(first, min(_QUICK_RUNS, fair_share), most_rows, merging=False)]
 
     def _like(self, first: Job, most_jobs: int, most_rows: float, *, merging: bool) -> list[Job]:
-        taken, passed = [first], []
+        taken = [first]
+        passed: list[Job] = []
         jobs, layout, rows, size = self.jobs, first.layout, first.rows, first.size
         while jobs and len(taken) < most_jobs and len(passed) < MOST_ROWS:
             job = jobs.popleft()

@@ -84,7 +84,8 @@ def tensors(kind: int, ticket: int, label: bytes, values: Mapping[str, Datum], n
 
     A large array goes to the socket from where it is.
     """
-    entries, others, length = [], {}, 0
+    others, length = {}, 0
+    entries: list[Any] = []
     blocks: list[Any] = []
     for name, value in values.items():
         if type(value) is not np.ndarray or not (dtype := _NUMERIC.get(value.dtype)):
