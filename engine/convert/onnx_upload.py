@@ -58,7 +58,8 @@ def _opset_range() -> str:
 def _forms(own: int, asked: int | None) -> Iterator[tuple[int, bool]]:
     """Each opset to try, and whether to inline the operators that have no kernel. The least change comes first."""
     usual = min(max(own, _OLDEST_GOOD_OPSET), _NEWEST_GOOD_OPSET)
-    opsets = [asked] if asked else [own, usual, min(own, served_opsets()[-1]), _BEST_OPSET]
+    nearest = min(max(own, served_opsets()[0]), served_opsets()[-1])
+    opsets = [asked] if asked else [own, usual, nearest, _BEST_OPSET]
     for position, opset in enumerate(dict.fromkeys(opset for opset in opsets if opset in served_opsets())):
         if position == 0:
             yield opset, False
@@ -112,10 +113,10 @@ def _prepare(upload: Upload, signature: Sequence[Declared], opset: int, inline: 
     _check_slopes(model)
     if inline:
         inline_definitions(model, lambda node: _lacks_kernel(node, model))
+    correct(model)
     if missing := [n for n in model.graph.all_nodes() if _lacks_kernel(n, model) and not definition(n, model)]:
         fault = f"operators that ONNX Runtime does not implement at opset {opset}"
         raise unsupported(missing, fault, "Export it without them.")
-    correct(model)
     warnings = finish(model, exact_halves=False)
     passes.RemoveUnusedOpsetsPass()(model)
     lower_ir_version(model)

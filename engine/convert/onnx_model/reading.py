@@ -111,7 +111,7 @@ def _checked(proto: onnx.ModelProto, weights: Weights) -> Upload:
     model.graph.sort()  # the standard demands it, but ONNX Runtime does not, so unsorted files are about
     passes.RemoveUnusedOpsetsPass()(model)
     skeleton = ir.to_proto(model).SerializeToString()
-    _check(onnx.load_model_from_string(skeleton), imports[""])
+    _check(onnx.load_model_from_string(skeleton))
     return Upload(skeleton, imports[""], weights, maps)
 
 
@@ -157,17 +157,19 @@ def _drop_constant_inputs(graph: onnx.GraphProto) -> None:
     graph.input.extend(real)
 
 
-def _check(proto: onnx.ModelProto, opset: int) -> None:
+def _check(proto: onnx.ModelProto) -> None:
     """onnx's checker, less the demands that ONNX Runtime does not share. It changes `proto`."""
     for port in (*proto.graph.input, *proto.graph.output):
         if port.type.WhichOneof("value") in (None, "tensor_type"):  # it wants a dtype and a rank for each
             port.type.tensor_type.elem_type = port.type.tensor_type.elem_type or onnx.TensorProto.FLOAT
             port.type.tensor_type.shape.SetInParent()
+    imports = {entry.domain: entry.version for entry in proto.opset_import}
     proto.opset_import.add(domain=_UNCHECKED, version=1)
     for node in _all(proto, onnx.NodeProto):
-        # ONNX Runtime has operators of its own in the standard's domain, and had LayerNormalization before opset 17.
-        is_early = node.op_type == "LayerNormalization" and opset < 17
-        if is_early or (node.domain in ("", "ai.onnx.ml") and not onnx.defs.has(node.op_type, node.domain)):
+        # ONNX Runtime has operators of its own in the standard's domain, and keeps some that the standard dropped.
+        version = imports.get(node.domain, 0)
+        known = onnx.defs.has(node.op_type, version, node.domain)
+        if version and (not known or onnx.defs.get_schema(node.op_type, version, node.domain).deprecated):
             node.domain = _UNCHECKED
     onnx.checker.check_model(proto)
 

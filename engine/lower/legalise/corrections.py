@@ -106,6 +106,15 @@ def reduce_booleans(b: Builder, node: ir.Node) -> Values:
     return [b.cast(b.single(node.op_type, b.cast(x, _T.UINT8), axes, **attributes_of(node)), _T.BOOL)]
 
 
+@_CORRECTIONS.of("Bernoulli")
+def bernoulli(b: Builder, node: ir.Node) -> Values:
+    """ONNX Runtime runs the standard's function body, which draws 0 with the probability that is given for 1."""
+    (chance,) = node.inputs
+    hits = b.Less(b.RandomUniformLike(chance, seed=node.attributes.get_float("seed")), chance)
+    dtype = node.attributes.get_int("dtype")
+    return [b.CastLike(hits, chance) if dtype is None else b.Cast(hits, to=dtype)]
+
+
 @_CORRECTIONS.of("Expand")
 def expand_to_nothing(b: Builder, node: ir.Node) -> Values:
     """The optimiser takes an expansion from size 1 to size 0 for one that does nothing, and removes it."""

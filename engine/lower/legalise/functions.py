@@ -12,12 +12,13 @@ from onnx_ir.passes import common as passes
 from engine.lower.legalise.replace import infer_shapes
 
 _DOMAIN = "graphferry.inlined"
+_WRONGLY_DEFINED = ("Bernoulli",)
 
 
 def definition(node: ir.Node, model: ir.Model) -> onnx.FunctionProto | None:
     """The node's body in the model's opset. None where it has none, or one that needs unknown types or shapes."""
     version = model.opset_imports.get(node.domain, 0)
-    if not onnx.defs.has(node.op_type, version, node.domain):
+    if node.op_type in _WRONGLY_DEFINED or not onnx.defs.has(node.op_type, version, node.domain):
         return None
     schema: Any = onnx.defs.get_schema(node.op_type, version, node.domain)
     version = max((known for known in schema.all_function_opset_versions if known <= version), default=0)

@@ -31,6 +31,7 @@ def on_x(body, opset, result="float[?,?,?,?]", **options):
         (1, "y = GlobalLpPool <p = 2.0> (x)", np.sqrt((X * X).sum((2, 3), keepdims=True))),
         (6, "y = BatchNormalization <is_test = 1, epsilon = 0.0> (x, c, c, c, c)", (X - CHANNELS) * CHANNELS**0.5 + CHANNELS),
         (6, "y = Dropout <is_test = 1> (x)", X),
+        (6, "y = ImageScaler <scale = 2.0, bias = [1.0, 2.0, 3.0]> (x)", 2 * X + CHANNELS),
         (5, "y = Clip <min = 0.0> (x)", X.clip(0)),
     ],
 )  # fmt: skip
@@ -63,6 +64,7 @@ def test_weights_that_ir_3_lists_as_inputs_are_not_inputs():
         (21, 13, "s = Shape <start = -2> (x)  y = Expand (x, s)"),
         (21, 13, "y = BatchNormalization <training_mode = 0> (x, c, c, c, c)"),
         (21, 13, "g = Gelu (x)  y = LayerNormalization (g, c)"),
+        (18, 18, "y = GroupNormalization <num_groups = 3> (x, c, c)"),
         (13, 28, "y = ReduceMean <axes = [1]> (x)"),
     ],
 )  # fmt: skip

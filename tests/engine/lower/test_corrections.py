@@ -41,3 +41,10 @@ def test_padding_that_cannot_be_corrected_is_refused():
     pool = 'y = MaxPool <auto_pad = "SAME_UPPER", dilations = [2], kernel_shape = [3], strides = [2]> (x)'
     with pytest.raises(GraphferryError, match=r"miscomputes MaxPool.*'signature'"):
         converted(parsed(f"(float[1,1,n] x) => (float[?,?,?] y) {{ {pool} }}"))
+
+
+@pytest.mark.parametrize("opset", [15, 22])
+def test_bernoulli_draws_1_with_the_given_probability(opset):
+    graph, x = "(float[n] x) => (float[n] y) { y = Bernoulli(x) }", np.array([0, 1, 1], np.float32)
+    assert run(converted(parsed(graph, opset)), x=x)["y"].tolist() == [0, 1, 1]
+    assert Session(parsed(graph, 15)).run({"x": x})["y"].tolist() == [1, 0, 0]
