@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 _MARK = object()
+_MOST_SEARCHED = 16
 _MAKE_OBJECT = ("REDUCE", "NEWOBJ", "NEWOBJ_EX")
 
 
@@ -29,12 +30,20 @@ class Sketch:
         return "_modules" in self.attributes or self.maker.startswith("torch.nn.")
 
     @property
-    def is_state_dict(self) -> bool:
-        parts = self.parts().values()
-        return not any(part.items or part.is_module for part in parts) and any(part.is_tensor for part in parts)
+    def has_tensors(self) -> bool:
+        return any(part.is_tensor for part in self.parts().values())
 
     def parts(self) -> dict[str, Sketch]:
         return {key: value for key, value in self.items.items() if isinstance(value, Sketch)}
+
+    def models(self) -> dict[tuple[str, ...], Sketch]:
+        """The modules and the dicts of tensors among its items, and among theirs, by the keys that lead to each."""
+        near: dict[tuple[str, ...], Sketch] = {(key,): part for key, part in self.parts().items()}
+        first = list(near.items())[:_MOST_SEARCHED]
+        far = {
+            (*keys, key): inner for keys, part in first for key, inner in list(part.parts().items())[:_MOST_SEARCHED]
+        }
+        return {keys: part for keys, part in (dict(first) | far).items() if part.is_module or part.has_tensors}
 
 
 def sketch(file: IO[bytes]) -> Sketch:

@@ -24,11 +24,11 @@ def recognise(path: Path) -> str:
     """`torchscript`, `pt2` or `onnx`, which may be a zip. Anything else is refused with what it seems to be."""
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
+    if what := wrong_files.by_magic(head):
+        raise _not_a_model(what)
     if head.startswith(b"PK"):
         with Archive(path) as archive:
             return _recognise_zip(archive)
-    if what := wrong_files.by_magic(head):
-        raise _not_a_model(what)
     if _PICKLE_START.match(head):
         raise _not_a_model(_describe_pickle(path))
     _refuse_unless_onnx(head)
@@ -36,7 +36,7 @@ def recognise(path: Path) -> str:
 
 
 def _refuse_unless_onnx(head: bytes, subject: str = "The file") -> None:
-    what = wrong_files.by_text(head) or _other_protobuf(memoryview(head))
+    what = wrong_files.by_magic(head) or wrong_files.by_text(head) or _other_protobuf(memoryview(head))
     if what or head[0] not in _FIRST_ONNX_FIELDS:
         raise _not_a_model(what or wrong_files.unknown(head), subject)
 
@@ -70,10 +70,7 @@ def _recognise_zip(archive: Archive) -> str:
         raise _not_a_model(wrong_files.by_pickle(sketch(io.BytesIO(archive.head(inner["data.pkl"], _LONGEST_PICKLE)))))
     if not archive.onnx_files:
         raise _not_a_model(wrong_files.by_entries(list(archive.entries)))
-    head, subject = archive.head(archive.onnx_file(), _HEAD_BYTES), "The ONNX file in the zip"
-    if what := wrong_files.by_magic(head):
-        raise _not_a_model(what, subject)
-    _refuse_unless_onnx(head, subject)
+    _refuse_unless_onnx(archive.head(archive.onnx_file(), _HEAD_BYTES), "The ONNX file in the zip")
     return "onnx"
 
 

@@ -46,7 +46,7 @@ _BY_MAGIC = {
     rb"\xfd7zXZ": _UNPACK.format("compressed with xz", f"unxz FILE, or {_TAR}"),
     rb"\x28\xb5\x2f\xfd": _UNPACK.format("compressed with Zstandard", "unzstd FILE"),
     rb"7z\xbc\xaf|Rar!\x1a": _UNPACK.format("a 7-Zip or RAR archive", "7z x FILE"),
-    rb".{257}ustar": _UNPACK.format("a tar archive", _TAR),
+    rb".{257}ustar[\0 ]": _UNPACK.format("a tar archive", _TAR),
     rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF|%PDF": f"an image, a sound or a document. {_EXPECTED}",
     rb"\0{64}": "zeros at its start, as an unfinished download may be. Download it again.",
 }
@@ -118,19 +118,18 @@ def by_pickle(top: Sketch) -> str:
             "a lone tensor, from torch.save. If it is an input, send it in the 'example' field after "
             f"numpy.save('x.npy', torch.load(FILE).numpy()). {_EXPECTED}"
         )
-    if top.is_state_dict:
+    if models := top.models():
+        path = min(models, key=lambda keys: ("optim" in keys[0], not re.search("model|net|state_dict", keys[0])))
+        held = "torch.load('checkpoint.pth', weights_only=False)" + "".join(f"[{excerpt(key)}]" for key in path)
+        load = f"model = {held}" if models[path].is_module else f"model.load_state_dict({held})"
+        names = ", ".join(map(excerpt, list(top.items)[:6]))
+        return f"a training checkpoint (with {names}), from torch.save: it holds no program. {_BUILD.format(load)}"
+    if top.has_tensors:
         load = "model.load_state_dict(torch.load('weights.pth'))"
         return f"a state_dict, from torch.save: it holds weights but no program. {_BUILD.format(load)}"
-    holders = [key for key, part in top.parts().items() if part.is_module or part.is_state_dict]
-    if holders:
-        key = min(holders, key=lambda name: not re.search("model|net|state_dict", name) or "optim" in name)
-        held = f"torch.load('checkpoint.pth', weights_only=False)[{excerpt(key)}]"
-        load = f"model = {held}" if top.items[key].is_module else f"model.load_state_dict({held})"
-        keys = ", ".join(map(excerpt, list(top.items)[:6]))
-        return f"a training checkpoint (with {keys}), from torch.save: it holds no program. {_BUILD.format(load)}"
     if call := _BY_LIBRARY.get(top.maker.partition(".")[0]):
         return (
             f"a pickled {excerpt(top.maker)}. {never} Load it yourself, then make an ONNX file with: "
             f"onnx.save({call}, 'model.onnx')"
         )
-    return f"a Python pickle that holds no PyTorch model. {never} Save a model with: {_SAVE}"
+    return f"a Python pickle of {excerpt(top.maker or 'data')}. {never} If it holds a model, load that and run: {_SAVE}"

@@ -51,6 +51,7 @@ NOT_MODELS = {
             "state_dict": (Mlp().state_dict(), "is a state_dict", "model.load_state_dict(torch.load(", TRACE),
             "checkpoint": (checkpoint(), "is a training checkpoint", "'epoch'", "weights_only=False)['net'])", TRACE),
             "checkpoint of a module": ({"model": Mlp(), "epoch": 1}, "training checkpoint", "model = torch.load("),
+            "nested checkpoint": ({"run": {"step": 1, "ema": Mlp().state_dict()}}, "training checkpoint", "['run']['ema'])"),
             "whole model": (Mlp(), "pickled whole model ('tests.models.Mlp')", "weights_only=False", TRACE),
             "tensor": (torch.ones(2), "a lone tensor", "numpy.save"),
         }.items()
@@ -60,6 +61,7 @@ NOT_MODELS = {
     "other pickle": (pickle.dumps({"a": 1}), "a Python pickle"),
     "empty": (b"", "empty (0 bytes)"),
     "safetensors": (b'\x18\0\0\0\0\0\0\0{"__metadata__":{}}     ', "safetensors.torch.load_file(", TRACE),
+    "safetensors that starts like a zip": (b'PK\0\0\0\0\0\0{"w":', "safetensors file"),
     "LFS": (b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12\n", "Git LFS pointer", "git lfs pull"),
     "LFS in a zip": (zipped({"m.onnx": b"version https://git-lfs.github.com/spec/v1\n"}), "in the zip is a Git LFS"),
     "HTML": (b"\xef\xbb\xbf\n<!DOCTYPE html><html>", "HTML", "urlretrieve("),
