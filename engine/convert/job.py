@@ -16,7 +16,7 @@ from engine.convert.revision import revision
 from engine.convert.runner import ERROR_FILE
 from engine.errors import Code, GraphferryError, disk_full, summarise
 from engine.options import Options
-from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, WEIGHTS_FILE, ModelFolder
+from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, SERVED_FILE, WEIGHTS_FILE, ModelFolder
 from engine.tune.aside import tune_aside
 from engine.tune.tuner import Tuner
 
@@ -53,5 +53,5 @@ def _write_build(folder: ModelFolder, build: Path) -> None:
             os.link(converted.onnx.weights.name, build / WEIGHTS_FILE)
     runtime = "onnxruntime" if converted.onnx else "torch"
     description = {"runtime": runtime, "source": source, **converted.description, "revision": revision()}
-    description["batching"] = tune_aside(Tuner(converted.onnx, converted.description, examples), build / "served.onnx")
+    description["batching"] = tune_aside(Tuner(converted.onnx, converted.description, examples), build / SERVED_FILE)
     (build / DESCRIPTION_FILE).write_bytes(orjson.dumps(description))

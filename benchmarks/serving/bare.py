@@ -1,0 +1,80 @@
+"""ONNX Runtime with no server: each session is in a process of its own, and runs one input over and over."""
+
+from __future__ import annotations
+
+import multiprocessing
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.serving.load import median_milliseconds, rate
+from benchmarks.serving.models import Model
+from engine.tensors.dtypes import Array
+
+_TURN_SECONDS = 0.02
+
+
+@cache
+def _session(model: Model, path: Path, threads: int) -> Any:
+    from benchmarks.serving.peers.session import open_session  # noqa: PLC0415  (only the children load it)
+
+    session = open_session(str(path), threads)
+    model.check(session.run(None, model.inputs())[0], 0, f"ONNX Runtime, with {path.name},")
+    return session
+
+
+def _finish_times(model: Model, threads: int, seconds: float) -> Array:
+    run, feed = _session(model, model.exported, threads).run, model.inputs()
+    times = [time.perf_counter()]
+    while len(times) < 3 or times[-1] < times[0] + seconds:
+        run(None, feed)
+        times.append(time.perf_counter())
+    return np.array(times)
+
+
+def _cpu_milliseconds(model: Model, paths: Sequence[Path], seconds: float) -> list[float]:
+    runs, feed = [_session(model, path, 1).run for path in paths], model.inputs()
+    calls = max(2, round(_TURN_SECONDS * 1e3 / median_milliseconds(_finish_times(model, 1, _TURN_SECONDS))))
+    turns: list[list[float]] = []
+    deadline = time.monotonic() + seconds
+    while not turns or time.monotonic() < deadline:
+        turns.append([])
+        for run in runs:
+            run(None, feed)  # brings its weights back into the cache
+            started = time.thread_time()
+            for _ in range(calls):
+                run(None, feed)
+            turns[-1].append((time.thread_time() - started) * 1e3 / calls)
+    return list(map(float, np.median(turns, axis=0)))
+
+
+class Bare:
+    def __init__(self, processes: Sequence[ProcessPoolExecutor]) -> None:
+        self._processes = processes
+
+    def throughput(self, model: Model, seconds: float) -> float:
+        """With a process of one thread on each core."""
+        running: list[Future[Array]] = [each.submit(_finish_times, model, 1, seconds) for each in self._processes]
+        return sum(rate(future.result()) for future in running)
+
+    def latency(self, model: Model, seconds: float) -> float:
+        """With one process that has a thread on each core."""
+        times = self._processes[0].submit(_finish_times, model, len(self._processes), seconds).result()
+        return median_milliseconds(times)
+
+    def cpu_milliseconds(self, model: Model, paths: Sequence[Path], seconds: float) -> list[float]:
+        """For one run of each file on one thread. The files take short turns, so that they meet the same noise."""
+        return self._processes[0].submit(_cpu_milliseconds, model, paths, seconds).result()
+
+
+@contextmanager
+def bare_runtime(cores: int) -> Iterator[Bare]:
+    context = multiprocessing.get_context("spawn")
+    with ExitStack() as stack:
+        yield Bare([stack.enter_context(ProcessPoolExecutor(1, context)) for _ in range(cores)])

@@ -1,0 +1,49 @@
+"""The peers' own virtual environments, kept outside the checkout."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import venv
+from importlib import metadata
+from pathlib import Path
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "graphferry" / "benchmarks"
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+TRITON_WHEEL, MLSERVER = "nvidia-pytriton==0.7.0", "mlserver==1.7.1"
+
+
+def runtime_version() -> str:
+    return next(
+        each.version for name in ("onnxruntime-gpu", "onnxruntime") for each in metadata.distributions(name=name)
+    )
+
+
+def _installed(name: str, *steps: list[str]) -> Path:
+    """Each step is the arguments of one `pip install`. Every peer gets the ONNX Runtime version that we use."""
+    steps = (*steps[:-1], [*steps[-1], f"onnxruntime=={runtime_version()}"])
+    folder = CACHE / f"{name}-{hashlib.sha256(repr((sys.version, steps)).encode()).hexdigest()[:12]}"
+    if not (folder / "complete").exists():
+        print(f"Installing {name} in {folder}", file=sys.stderr)
+        venv.create(folder, clear=True, symlinks=True, with_pip=True)
+        for step in steps:
+            subprocess.run([folder / "bin/pip", "install", "-qq", "--no-warn-conflicts", *step], check=True)
+        (folder / "complete").touch()
+    return folder
+
+
+def triton_packages() -> Path:
+    """The site-packages folder. Only the wheel's server is used, and its Python backend needs NumPy 1."""
+    packages = _installed("triton", ["--no-deps", TRITON_WHEEL], ["numpy<2"]) / f"lib/python{PYTHON}/site-packages"
+    home = packages / "pytriton/tritonserver"
+    stub = home / "backends/python/triton_python_backend_stub"
+    if not stub.exists():
+        shutil.copy(home / "python_backend_stubs" / PYTHON / stub.name, stub)
+    return packages
+
+
+def mlserver_command() -> Path:
+    return _installed("mlserver", [MLSERVER, "uvloop<0.22", "httptools"]) / "bin/mlserver"

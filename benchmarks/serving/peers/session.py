@@ -1,0 +1,15 @@
+"""Stock ONNX Runtime on the CPU, the same for every peer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import onnxruntime as ort
+
+
+def open_session(path: str, threads: int) -> Any:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    # Otherwise its threads spin on after a run, on the cores that the next measurement needs.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return ort.InferenceSession(path, options, ["CPUExecutionProvider"])

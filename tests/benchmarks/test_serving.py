@@ -1,0 +1,33 @@
+import numpy as np
+import pytest
+
+from benchmarks.serving.load import rate
+from benchmarks.serving.protocols import NATIVE, V2_BINARY, V2_JSON, request
+from benchmarks.serving.report import markdown, write_page
+from benchmarks.serving.results import Results, Row
+from benchmarks.serving.targets import outcomes
+
+
+@pytest.mark.parametrize("form", [NATIVE, V2_JSON, V2_BINARY])
+def test_each_form_of_request_gets_the_same_answer(service, mlp, form):
+    x = np.arange(4, dtype="f")[None]
+    answer = request(form, service.url, "mlp", {mlp["inputs"][0]["name"]: x}).send(service.client)
+    np.testing.assert_array_equal(answer, service.outputs(mlp, [x])[0])
+
+
+def test_replies_in_batches_give_the_true_rate():
+    assert rate(np.repeat(np.arange(1, 9) * 0.4, 8)) == pytest.approx(20, rel=0.02)
+
+
+def test_a_ratio_is_against_the_peers_best_setting_and_the_page_keeps_its_text(tmp_path):
+    results = Results(["mlp"])
+    results.latency[Row("graphferry", "", V2_BINARY), "mlp"] = [2, 3, 4]
+    results.latency[Row("Triton", "unbatched", V2_JSON), "mlp"] = [6, 6, 6]
+    results.latency[Row("Triton", "one worker", V2_BINARY), "mlp"] = [2, 2, 2]
+    (outcome,) = outcomes(results)
+    assert (outcome.value, outcome.rounds, outcome.verdict) == (1.5, (1, 2), "MISSED")
+    page = tmp_path / "page.md"
+    page.write_text("before\n<!-- results -->\nstale\n<!-- end of results -->\nafter\n")
+    write_page(page, results, markdown(results, [outcome], 3, 1))
+    text = page.read_text()
+    assert text.startswith("before\n") and text.endswith("after\n") and "stale" not in text and "| 1.50 |" in text
