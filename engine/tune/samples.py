@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 
+from engine.errors import GraphferryError
 from engine.tensors.dtypes import DTYPES, Array
 from engine.tensors.files import read_arguments
 from engine.tensors.json_in import read_inputs
@@ -24,8 +26,9 @@ class Sampler:
         self._ports = ports
         self._random = np.random.default_rng(0)
         self._example: Mapping[str, object] = {}
-        if examples:
-            self._example = read_inputs(ports, read_arguments(examples[0], [port.name for port in ports], "Example"))
+        names = [port.name for port in ports]
+        with suppress(GraphferryError):  # an example holds the model's arguments, which need not be the graph's inputs
+            self._example = read_inputs(ports, read_arguments(examples[0], names, "Example")) if examples else {}
 
     def draw(self, rows: int, shorter: int = 0) -> Feed:
         """`rows` is the size of a free axis 0, and `shorter` is taken off the other free axes."""

@@ -135,6 +135,10 @@ def test_the_trial_catches_a_fault_in_the_proof(monkeypatch):
     assert "In a trial" in Tuner(*graph(DEPENDENT["softmax"][0])).batching()["reason"]
 
 
+def test_an_example_that_does_not_fit_the_inputs_is_passed_over():
+    assert Tuner(*graph(INDEPENDENT["softmax"]), [b'{"other": 1}']).batching()["possible"]
+
+
 def test_a_failure_of_the_analysis_only_turns_batching_off():
     _, description = graph(INDEPENDENT["softmax"])
     assert Tuner(OnnxFiles(b"junk"), description).batching() == {
