@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import os
 import socket
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -28,6 +30,7 @@ class LocalWorker:
 
     def __init__(self, share: Share, on_report: Callable[[LocalWorker, int, Report], None]) -> None:
         self.share, self._on_report = share, on_report
+        self.up_since = math.inf
         self._started: asyncio.Future[Message | None] = asyncio.get_running_loop().create_future()
         self._open_lanes, self._closed = share.lanes, asyncio.Event()
         ours, theirs = zip(*(socket.socketpair() for _ in range(2 * share.lanes)), strict=True)
@@ -98,6 +101,7 @@ class LocalWorker:
 
     def _received(self, lane: int, message: Message) -> None:
         if not self._started.done():
+            self.up_since = time.monotonic()
             self._started.set_result(message)
             return
         outcome = message.error() if message.kind == wire.FAILED else Answer(*message.values())

@@ -142,7 +142,7 @@ class Scheduler:
         now = time.monotonic()
         for seat in list(self._seats.values()):
             for trip in seat.lanes:
-                if trip and not seat.closed and now - trip.sent > self._config.run_timeout:
+                if trip and not seat.closed and now - max(trip.sent, seat.worker.up_since) > self._config.run_timeout:
                     self._stop(seat, trip)
             if seat.worker.share.runtime == "torch" and not any(seat.lanes):
                 for session in list(seat.sessions.values()):

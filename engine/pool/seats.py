@@ -27,6 +27,8 @@ class Worker(Protocol):
     """All that another kind of worker must offer. Each lane works through its messages in order."""
 
     share: Share
+    up_since: float
+    """Infinite while it starts, which no request's time limit pays for."""
 
     def load(self, lane: int, session: int, model: Servable, threads: int) -> None:
         """Raises `GraphferryError` if the files cannot be had. Other failures come in the next report."""

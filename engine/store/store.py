@@ -31,11 +31,11 @@ class Store(Shelf):
             (root / "models").mkdir(exist_ok=True)
             with (root / CHANGES_FILE).open("ab") as changes:
                 changes.write(bytes(max(0, 8 - changes.tell())))
+            super().__init__(root)
         except OSError as error:
             raise StoreError(
                 f"The data folder {root} cannot be used: {error.strerror}. Choose another with --data-dir."
             ) from None
-        super().__init__(root)
         for folder in map(self.folder, self.ids()):
             for number in folder.builds()[:-1]:
                 shutil.rmtree(folder.build(number))

@@ -26,7 +26,7 @@ PLAIN, MERGEABLE = model(), model("mergeable", mergeable=True)
 
 class Recorder:
     def __init__(self, runtime="onnxruntime"):
-        self.share, self.killed = Share("cpu", 1, runtime), False
+        self.share, self.killed, self.up_since = Share("cpu", 1, runtime), False, 0
         self.sessions, self.lanes = {}, (deque(), deque())
 
     def load(self, lane, session, model, threads):
@@ -246,6 +246,21 @@ def test_a_crash_among_several_requests_blames_none_until_each_has_run_alone(rig
     pool.finish(second)
     pool.scheduler.left(second, CRASHED)
     assert (pool.codes(), list(pool.outcomes)) == ({2: Code.MODEL_FAILED}, [1, 2])
+
+
+def test_an_overdue_run_fails_and_the_one_beside_it_is_tried_again(rig):
+    pool = rig(1, run_timeout=10)
+    (worker,) = pool.workers
+    pool.submit(1)
+    pool.now = 9
+    pool.submit(2, model=model("beside"))
+    assert worker.running(1) == [[2]]
+    pool.now = 11
+    pool.scheduler.tick()
+    assert (worker.killed, pool.codes()) == (True, {1: Code.LIMIT_EXCEEDED})
+    pool.scheduler.left(worker, KILLED)
+    pool.scheduler.joined(replacement := Recorder())
+    assert replacement.running() == [[2]]
 
 
 def test_the_least_recently_used_model_makes_room(rig):
