@@ -23,6 +23,8 @@ from engine.pool.wire import Channel, Message
 from engine.processes import crashed, ending, spawn
 
 _PROGRAMS = {"onnxruntime": ("engine.pool.worker", "ONNX Runtime"), "torch": ("engine.pool.torch_worker", "PyTorch")}
+_BUFFER_BYTES = 1 << 20
+"""An image then crosses in one write. The system may grant less."""
 
 
 class LocalWorker:
@@ -34,6 +36,8 @@ class LocalWorker:
         self._started: asyncio.Future[Message | None] = asyncio.get_running_loop().create_future()
         self._open_lanes, self._closed = share.lanes, asyncio.Event()
         ours, theirs = zip(*(socket.socketpair() for _ in range(2 * share.lanes)), strict=True)
+        for each in (*ours[::2], *theirs[::2]):
+            each.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
         self._process = spawn(_PROGRAMS[share.runtime][0], list(theirs), share.device)
         self._channels = [Channel(each, partial(self._received, n), self._lost) for n, each in enumerate(ours[::2])]
         self._descriptors = ours[1::2]

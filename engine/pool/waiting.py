@@ -45,7 +45,8 @@ class Line:
         return None if seconds is None else seconds * job.rows
 
     def fail(self, job: Job, error: GraphferryError) -> None:
-        self.tally.failed.add(job.requests, time.monotonic() - job.arrived)
+        if job.requests == 1:  # those that a front has merged come again, one by one
+            self.tally.failed.add(1, time.monotonic() - job.arrived)
         job.finish(error)
 
     def take(self, workers: int) -> list[list[Job]]:
