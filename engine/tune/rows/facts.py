@@ -97,6 +97,8 @@ class Fact:
     numbered: bool = False
     """Whether entry 0 along the last axis is the row's number, as in an index for GatherND."""
     vote: Vote | None = None
+    no_items: bool = False
+    """For an empty sequence. The fact about any other sequence holds for each of its items."""
 
     @property
     def rank(self) -> int:
@@ -149,3 +151,20 @@ def known(values: Any) -> Fact:
     array = np.asarray(values, dtype=object)
     exact = np.array([sympy.Integer(int(n)) if isinstance(n, int | np.generic) else n for n in array.flat], object)
     return Fact(tuple(map(sympy.Integer, array.shape)), integral=True, values=exact.reshape(array.shape))
+
+
+def either(a: Fact, b: Fact, loosened: set[Size] | None = None) -> Fact:
+    """What holds of both. `loosened` collects the sizes made here, which already stand for any size."""
+    if objection := a.objection or b.objection:
+        raise NotIndependentError(objection)
+    if a.no_items or b.no_items:
+        other = b if a.no_items else a
+        return Fact(other.shape, other.axis, other.outer, no_items=other.no_items)
+    if (a.rank, a.axis, a.outer) != (b.rank, b.axis, b.outer) or (
+        a.axis is not None and a.shape[a.axis] != b.shape[a.axis]
+    ):
+        raise NotIndependentError(UNPROVEN)
+    loosened = set() if loosened is None else loosened
+    shape = tuple(x if x == y or x in loosened else unknown_size() for x, y in zip(a.shape, b.shape, strict=True))
+    loosened.update(set(shape) - set(a.shape))
+    return Fact(shape, a.axis, a.outer)

@@ -10,7 +10,8 @@ import numpy as np
 import onnx_ir as ir
 import sympy
 
-import engine.tune.rows.maths  # noqa: F401  (it adds its rules to the table)
+import engine.tune.rows.lists
+import engine.tune.rows.maths  # noqa: F401  (these two add their rules to the table)
 from engine.describe import SOURCE_MODULE, SOURCE_OP
 from engine.errors import excerpt
 from engine.lower.builder import RANDOM_OPS
@@ -23,6 +24,7 @@ from engine.tune.rows.facts import (
     NotIndependentError,
     Size,
     Span,
+    either,
     known,
     unknown_size,
 )
@@ -160,20 +162,20 @@ class _Walk:
         bodies = [step.attribute("else_branch"), step.attribute("then_branch")]
         if condition.bounds and condition.bounds.only in (0, 1):
             return self.graph(bodies[int(condition.bounds.only)])
-        return list(map(_either, *map(self.graph, bodies)))
+        return list(map(either, *map(self.graph, bodies)))
 
     def _loop(self, step: Step) -> list[Fact]:
         """Widens what is known of the carried values until the body keeps it true."""
         for fact in filter(None, step.inputs[:2]):
             _control(fact)
-        carried = [_either(fact, fact) for fact in step.inputs[2:] if fact]
+        carried = [either(fact, fact) for fact in step.inputs[2:] if fact]
         loosened: set[Size] = set()
         for _ in range(_MOST_PASSES):
             go_on, *results = self.graph(step.attribute("body"), [Fact(()), Fact(()), *carried])
             _control(go_on)
-            widened = [_either(a, b, loosened) for a, b in zip(carried, results, strict=False)]
-            if all(a.shape == b.shape for a, b in zip(carried, widened, strict=True)):
-                after = [_either(a, replace(a, shape=_renewed(a.shape, loosened))) for a in carried]
+            widened = [either(a, b, loosened) for a, b in zip(carried, results, strict=False)]
+            if all((a.shape, a.no_items) == (b.shape, b.no_items) for a, b in zip(carried, widened, strict=True)):
+                after = [either(a, replace(a, shape=_renewed(a.shape, loosened))) for a in carried]
                 return [*after, *(_stacked(fact) for fact in results[len(carried) :])]
             carried = widened
         raise NotIndependentError(UNPROVEN)
@@ -191,19 +193,5 @@ def _control(fact: Fact) -> Fact:
 
 
 def _stacked(fact: Fact) -> Fact:
-    fact = _either(fact, fact)
+    fact = either(fact, fact)
     return Fact((unknown_size(), *fact.shape), None if fact.axis is None else fact.axis + 1, fact.outer)
-
-
-def _either(a: Fact, b: Fact, loosened: set[Size] | None = None) -> Fact:
-    """What holds of both. `loosened` collects the sizes made here, which already stand for any size."""
-    if objection := a.objection or b.objection:
-        raise NotIndependentError(objection)
-    if (a.rank, a.axis, a.outer) != (b.rank, b.axis, b.outer) or (
-        a.axis is not None and a.shape[a.axis] != b.shape[a.axis]
-    ):
-        raise NotIndependentError(UNPROVEN)
-    loosened = set() if loosened is None else loosened
-    shape = tuple(x if x == y or x in loosened else unknown_size() for x, y in zip(a.shape, b.shape, strict=True))
-    loosened.update(set(shape) - set(a.shape))
-    return Fact(shape, a.axis, a.outer)

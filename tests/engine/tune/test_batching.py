@@ -40,7 +40,15 @@ def own_row(offset):
         flat = Reshape(x, last) y = Gather(flat, i)"""
 
 
+def appended(axis, stacked):
+    """A loop appends `x` to a list six times, and the list is joined."""
+    return f"""e = SequenceEmpty() l = Loop<body = b (int64 i, bool c, seq(float[?,4,6]) v) => (bool d, seq(float[?,4,6]) u) {{ d = Identity(c) u = SequenceInsert(v, x) }}>(six, , e)
+        y = ConcatFromSequence<axis={axis}, new_axis={stacked}>(l)"""
+
+
 INDEPENDENT = {
+    "stacked_list": appended(1, stacked=1),
+    "joined_list": appended(-1, stacked=0),
     "softmax": "y = Softmax<axis=1>(x)",
     "folded": ints("s", -1, 6) + "a = Reshape(x, s) b = Softmax(a) y = Reshape(b, shape)",
     "folded_behind": ints("s", -1, 6) + ints("t", 4, -1, 6) + "p = Transpose<perm=[1,0,2]>(x) a = Reshape(p, s) b = Softmax(a) c = Reshape(b, t) y = Transpose<perm=[1,0,2]>(c)",
@@ -54,6 +62,8 @@ INDEPENDENT = {
     "loop": "y = Loop<body = b (int64 i, bool c, float[?,4,6] v) => (bool d, float[?,4,6] u) { d = Identity(c) u = Softmax(v) }>(six, , x)",
 }  # fmt: skip
 DEPENDENT = {
+    "list_stacked_first": (appended(0, stacked=1), "one row for each"),
+    "list_joined_by_rows": (appended(0, stacked=0), "across the batch"),
     "softmax": ("y = Softmax<axis=0>(x)", "across the batch"),
     "mean": ("m = ReduceMean(x, first) y = Sub(x, m)", "across the batch"),
     "folded_softmax": (ints("s", -1, 6) + "a = Reshape(x, s) b = Softmax<axis=0>(a) y = Reshape(b, shape)", "across the batch"),
