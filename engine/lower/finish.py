@@ -76,5 +76,8 @@ def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
 def _append(file: IO[bytes], tensor: Any, name: str) -> ir.ExternalTensor:
     file.write(bytes(-file.tell() % _ALIGNMENT))
     offset = file.tell()
-    tensor.tofile(file)
+    if isinstance(tensor, ir.Tensor) and not tensor.numpy().flags.c_contiguous:
+        file.write(tensor.tobytes())  # tofile would write it element by element
+    else:
+        tensor.tofile(file)
     return ir.ExternalTensor(DATA_FILE, offset, tensor.nbytes, tensor.dtype, shape=tensor.shape, name=name)

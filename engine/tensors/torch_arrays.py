@@ -34,7 +34,8 @@ def dequantised(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def to_array(tensor: torch.Tensor) -> Array:
-    tensor = dequantised(tensor).detach().resolve_conj().resolve_neg().contiguous()
+    """A view with the tensor's own strides, so that a transposed weight is not held twice."""
+    tensor = dequantised(tensor).detach().resolve_conj().resolve_neg()
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(DTYPES["bfloat16"])
     return tensor.numpy()

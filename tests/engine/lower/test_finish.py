@@ -5,10 +5,14 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime as ort
+import torch
 from onnx import numpy_helper
 
 from engine.lower import finish
 from engine.runtimes.onnx_runtime import DATA_FILE, OnnxFiles, Session
+from engine.tensors.torch_arrays import to_array
+from tests.models import traced
+from tests.onnx_models import converted, run
 
 
 def test_past_the_limit_every_weight_goes_to_a_data_file(monkeypatch, tmp_path):
@@ -41,3 +45,12 @@ def test_past_the_limit_every_weight_goes_to_a_data_file(monkeypatch, tmp_path):
     stock = ort.InferenceSession(tmp_path / "model.onnx", providers=["CPUExecutionProvider"])
     for result in (session.run(feed)["y"], stock.run(None, feed)[0]):
         np.testing.assert_allclose(result, (x + k + w) * inner, rtol=1e-6)
+
+
+def test_a_transposed_weight_reaches_the_data_file_without_a_lasting_copy(monkeypatch):
+    monkeypatch.setattr(finish, "ONE_FILE_LIMIT", 1000)
+    layer, x = torch.nn.Linear(24, 32).requires_grad_(False), torch.randn(2, 3, 24)
+    assert np.shares_memory(to_array(layer.weight.t()), layer.weight.numpy())
+    model = converted(traced(layer, x))
+    assert model.onnx.weights is not None
+    np.testing.assert_allclose(run(model, input=x.numpy())["output"], layer(x), atol=1e-5)
