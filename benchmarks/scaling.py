@@ -110,7 +110,9 @@ def measure(name: str, function: Callable[[Tensor], Any]) -> bool:
     with tempfile.NamedTemporaryFile() as scratch:
         Path(scratch.name).write_bytes(file.getvalue())
         example = str(torch.randn(400).tolist()).encode()
-        session = Session(convert(Path(scratch.name), Options((Declared(shape=("n",)),)), [example]).onnx, threads=1)
+        model = convert(Path(scratch.name), Options((Declared(shape=("n",)),)), [example]).onnx
+    assert model is not None
+    session = Session(model, threads=1)
     small, large = torch.randn(10_000), torch.randn(100_000)
     before, after = (
         _milliseconds(lambda: session.run({"x": small.numpy()})),

@@ -69,10 +69,10 @@ def new_symbol(shapes: ShapeEnv, example: float, *, is_size: bool) -> Any:
         source,
         DimDynamic.DYNAMIC,
         positive=is_size or None,
-        do_not_specialize_zero_one=True,  # type: ignore[arg-type]
+        do_not_specialize_zero_one=True,
     )
     create = shapes.create_symfloatnode if isinstance(example, float) else shapes.create_symintnode
-    return create(symbol, hint=example, source=source)  # type: ignore[arg-type]
+    return create(symbol, hint=example, source=source)
 
 
 def write_count(tensor: torch.Tensor) -> int:

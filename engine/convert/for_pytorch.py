@@ -36,7 +36,8 @@ def describe_for_pytorch(interface: Interface, cause: GraphferryError | None = N
     taken = {entry.name for entry in interface.inputs}
     inputs = [_input_port(entry, interface.sample(position)) for position, entry in enumerate(interface.inputs)]
     found, warnings = _state(interface), [*interface.warnings, *_training_warnings(interface)]
-    state, carried = {}, {}
+    state: dict[str, Slot] = {}
+    carried: dict[str, Any] = {}
     for path, value in found.items():
         if slot := _slot_of(value, free_name(path, taken)):
             state[path] = slot
@@ -88,7 +89,8 @@ def _labels(value: Any, label: str, path: Path) -> Iterator[tuple[Path, str]]:
         what = f"result of type {type(value).__name__}"
         raise GraphferryError(
             Code.UNSUPPORTED_OP,
-            f"A {what} cannot be sent in a reply. Return tensors, numbers and text, or lists, tuples and dicts of those.",
+            f"A {what} cannot be sent in a reply. "
+            "Return tensors, numbers and text, or lists, tuples and dicts of those.",
             unsupported=[{"op": what, "count": 1, "module": "", "source": ""}],
         )
 
@@ -113,7 +115,8 @@ def _input_port(entry: Input, sample: Any) -> Port:
 
 def _state(interface: Interface) -> dict[str, Any]:
     """The attributes that a few calls in a row change, as the last leaves them."""
-    script, found = interface.script, {}
+    script = interface.script
+    found: dict[str, Any] = {}
     for example in interface.examples:
         with script.attributes.holding({}), suppress(*PYTORCH_ERRORS):
             for _ in range(_CALLS_FOR_STATE):

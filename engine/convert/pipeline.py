@@ -9,10 +9,10 @@ from engine.convert.for_pytorch import describe_for_pytorch
 from engine.convert.onnx_upload import convert_onnx
 from engine.convert.recognise import recognise
 from engine.convert.result import Converted
-from engine.convert.torchscript import convert_program
+from engine.convert.to_onnx import convert_program
 from engine.errors import Code, GraphferryError
 from engine.export.inputs import discover
-from engine.export.script import Script
+from engine.export.opening import open_script
 from engine.options import DEFAULT_OPSET, OPSETS, Options
 
 _ONLY_PYTORCH_CAN = (Code.UNSUPPORTED_OP, Code.VERIFICATION_FAILED, Code.SHAPE_NOT_DYNAMIC)
@@ -21,7 +21,7 @@ _ONLY_PYTORCH_CAN = (Code.UNSUPPORTED_OP, Code.VERIFICATION_FAILED, Code.SHAPE_N
 def convert(path: Path, options: Options | None = None, examples: Sequence[bytes] = ()) -> Converted:
     """Converts the file in this process. Loading a TorchScript file runs its code."""
     options = options or Options()
-    if recognise(path) == "onnx":
+    if (file_format := recognise(path)) == "onnx":
         if options.method or options.runtime == "torch":
             field = "'method'" if options.method else "runtime=torch"
             raise GraphferryError(Code.BAD_REQUEST, f"{field} is for PyTorch's files, and this is ONNX. Leave it out.")
@@ -29,7 +29,7 @@ def convert(path: Path, options: Options | None = None, examples: Sequence[bytes
     opset = DEFAULT_OPSET if options.opset is None else options.opset
     if opset not in OPSETS:
         raise GraphferryError(Code.BAD_REQUEST, f"'opset' must be from {OPSETS[0]} to {OPSETS[-1]}, not {opset}.")
-    interface = discover(Script(path, options.method), options.signature, examples)
+    interface = discover(open_script(path, file_format, options.method), options.signature, examples)
     if options.runtime == "torch":
         return describe_for_pytorch(interface)
     try:

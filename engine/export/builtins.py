@@ -230,6 +230,8 @@ BUILTINS: dict[str, Callable[..., Any]] = {
 
 PROPERTIES: dict[str, Callable[..., Any]] = {
     "aten::size": lambda tensor, *dim: tensor.shape[dim[0]] if dim else list(tensor.shape),
+    "aten::sym_size": lambda tensor, dim: tensor.shape[dim],
+    "aten::sym_numel": lambda tensor: math.prod(tensor.shape),
     "prim::shape": lambda tensor: list(tensor.shape),
     "aten::dim": lambda tensor: tensor.ndim,
     "aten::numel": lambda tensor: math.prod(tensor.shape),

@@ -110,8 +110,8 @@ def _read_file(
     )
     if not is_named:
         if len(needed) != 1:
-            names = ", ".join(map(repr, types)) or "none"
-            raise invalid_input(f"Example {number} must name the model's inputs ({names}), but is {excerpt(given)}.")
+            listed = ", ".join(map(repr, types)) or "none"
+            raise invalid_input(f"Example {number} must name the model's inputs ({listed}), but is {excerpt(given)}.")
         given = {needed[0].name: given}
     unnamed = [key for key in given if key.startswith("arr_") and key not in types]
     names = dict(

@@ -48,7 +48,7 @@ def dtypes_differ(values: Iterable[Any]) -> bool:
 def lay_out(argument: Argument, name: str, mentioned: Mapping[str, Any]) -> Slot:
     """`mentioned` has the names in the examples, the signature and the file's own record, with any values."""
     kind = argument.type
-    if not argument.has_default:
+    if not argument.has_default or kind.kind == "None":
         return _slot(kind, name, mentioned)
     if kind.kind == "Optional" and argument.default is not None:
         kind = kind.parts[0]
@@ -90,6 +90,8 @@ def _slot(kind: Type, name: str, mentioned: Mapping[str, Any]) -> Slot:
                 raise invalid_input(f"Argument {name!r} is a {kind.text}, so its keys must be integers.")
             typed = tuple(map(int, keys)) if kind.parts[0].kind == "int" else tuple(keys)
             return Slot("dict", name, tuple(_slot(value, f"{name}.{key}", mentioned) for key in keys), typed)
+        case "None":
+            return Slot("none", name)
         case plain if plain in _SCALARS:
             return Slot(_SCALARS[plain], name)
     raise GraphferryError(

@@ -10,8 +10,6 @@ from torch import Tensor
 from engine.export.replay import Instance, Replay
 from engine.export.script import Block, Node, Script, class_name
 
-_PLAIN = (bool, int, str, type(None))
-
 
 def list_graph(script: Script) -> dict[str, Any]:
     lister = _Lister(script)
@@ -29,7 +27,7 @@ class _Lister(Replay):
 
     def call(self, function: str, arguments: list[Any], module: str) -> list[Any] | None:
         block = self.script.function(function)
-        return block and self._block(block, dict(zip(block.inputs, arguments, strict=True)), module)
+        return self._block(block, dict(zip(block.inputs, arguments, strict=True)), module) if block else None
 
     def _block(self, block: Block, scope: dict[int, Any], module: str) -> list[Any]:
         for node in block.nodes:
@@ -57,7 +55,7 @@ class _Lister(Replay):
         domain, _, op_type = node.kind.partition("::")
         name = f"{op_type}_{self.step}"
         outputs = [f"{name}_out{position or ''}" for position in range(len(node.outputs))]
-        attributes = {"value": node.detail} if node.detail is not None and isinstance(node.detail, _PLAIN) else {}
+        attributes: dict[str, Any] = {"value": node.detail} if isinstance(node.detail, bool | int | str) else {}
         outer = self.nodes
         for number, block in enumerate(node.blocks):
             self.nodes = []
@@ -67,7 +65,7 @@ class _Lister(Replay):
         inputs = [arg.path or "self" if isinstance(arg, Instance) else arg for arg in args]
         self.nodes.append(
             {"name": name, "op_type": node.kind, "domain": domain, "inputs": inputs, "outputs": outputs,
-             "attributes": attributes, "source": {"op": node.kind, "module": module}}
+             "attributes": attributes, "source": {"op": node.kind, "module": node.module or module}}
         )  # fmt: skip
         return outputs
 

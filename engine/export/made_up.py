@@ -13,6 +13,7 @@ from torch import Tensor
 from engine.errors import Code, GraphferryError
 from engine.export.arguments import show_call
 from engine.export.interface import Given, Input, Interface
+from engine.export.results import as_tensor
 from engine.export.slots import NUMBERS
 from engine.tensors.ports import Axis, Port, invalid_input, show_shape
 from engine.tensors.torch_arrays import TORCH_DTYPES, dtype_name
@@ -68,13 +69,15 @@ def _is_unknown(entry: Input, port: Port) -> bool:
 def _blank(entry: Input, port: Port, known: Any, guess: int, named: dict[str, int]) -> Any:
     """The input, with meta tensors where values are still to be chosen."""
     if entry.kind == "str" or (entry.kind in (*NUMBERS, "numbers") and (known is not None or entry.optional)):
-        return known
+        return known if known is None or entry.kind == "str" else as_tensor(known)
     dtype = torch_dtype(port.name, port.dtype or "float32")
     if entry.kind in NUMBERS:
         return torch.tensor(2, dtype=dtype)
 
     def blank(recorded: Tensor | None) -> Tensor:
         shape = _shape(port.shape, None if recorded is None else recorded.shape, guess, named)
+        if recorded is not None and (list(recorded.shape), recorded.dtype) == (shape, dtype):
+            return recorded  # a .pt2 file has the values too
         if math.prod(shape) > _MOST_ELEMENTS:  # even a meta tensor's size can overflow
             shape = [_MOST_ELEMENTS + 1]
         return torch.empty(shape, dtype=dtype, device="meta")

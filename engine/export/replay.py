@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections import namedtuple
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from engine.export import operators
-from engine.export.builtins import BUILTINS, PROPERTIES, SYMBOLIC
+from engine.export.builtins import BUILTINS, PROPERTIES, SYMBOLIC, ModelRaisedError
 from engine.export.optimised import STAND_INS
 from engine.export.script import Block, Node, Script, class_name
 from engine.torch_private import Op, in_dispatcher, tree_leaves
@@ -90,7 +90,7 @@ class Replay:
         return self._call_method(self.root, self.script.method, arguments)
 
     def origin(self, node: Node) -> Origin:
-        return Origin(node.kind, self._module, node, self._caller)
+        return Origin(node.kind, node.module or self._module, node, self._caller)
 
     def apply(self, node: Node, op: Op, args: list[Any]) -> Any:
         """Calls a tensor operator."""
@@ -137,6 +137,12 @@ class Replay:
         result = self._single(node, args)
         return [result] if len(node.outputs) == 1 else result if node.outputs else []
 
+    def require(self, conditions: Iterable[tuple[Any, str]]) -> None:
+        """What a file demands of its inputs, with the reasons."""
+        for holds, reason in conditions:
+            if not holds:
+                raise ModelRaisedError(f"the inputs do not fit the program: {reason}")
+
     def decide(self, node: Node, condition: Any) -> bool:
         """Which side of a branch to take, or whether a loop goes on."""
         return bool(condition)
@@ -171,6 +177,10 @@ class Replay:
                 return (
                     self.get_attribute(args[0], args[1]) if isinstance(args[1], str) else self.members(args[0])[args[1]]
                 )
+            case "prim::PythonOp":
+                return node.detail(*args)
+            case "prim::Require":
+                return self.require(node.detail(*args))
             case "prim::CallFunction":
                 return self._call(args[0], args[1:], self._module, self._caller or node)
             case "prim::TupleConstruct":

@@ -25,11 +25,13 @@ from engine.export.slots import Slot
 from engine.lower.bindings import binding_of
 from engine.lower.builder import RANDOM_OPS, Builder
 from engine.lower.checks import show
+from engine.lower.edges.arguments import Arguments
 from engine.lower.edges.entries import Entries
 from engine.lower.edges.exits import Shape, emit, flatten
 from engine.lower.edges.state import State, changed_attributes, lasting_form
 from engine.lower.finish import finish
 from engine.lower.flow.forms import Form, join
+from engine.lower.flow.stacking import collect_by_scanning
 from engine.lower.ordering import check_sizes_first, put_assertions_first
 from engine.lower.program import Program
 from engine.lower.reach import upstream
@@ -74,7 +76,8 @@ class Trace:
         self._sizes = {axis: self.facts.input_number(axis.size, is_size=True) for axis in axes}
         self.symbols = {axis: expression(size) for axis, size in self._sizes.items()}
         self.program = Program(interface.script, tracer, target)
-        self.entries = Entries()
+        self._entries = Entries()
+        self.arguments = Arguments(self._entries, target.freedom)
         self.fixed_at, self.matched = self.program.fixed_at, tracer.checks.matched
         self.fixed_by_model: set[FreeAxis] = set()
         """Filled in by `trace_freely`. PyTorch is not asked about these: some kernels would read out of bounds."""
@@ -86,11 +89,11 @@ class Trace:
             raise TraceError(error, self.program.suspects or self.program.resolvable) from None
 
     def _run(self) -> None:
-        interface, program, entries = self.interface, self.program, self.entries
+        interface, program, entries = self.interface, self.program, self._entries
         self._tracer.builder.metadata = {SOURCE_OP: "prim::Param", SOURCE_MODULE: ""}
         with self._refusing("an argument"):
             free = {place: size for axis, size in self._sizes.items() for place in axis.places}
-            entries.declare_arguments(interface, free, self.target.freedom)
+            self.arguments.declare(interface, free)
             pairs = zip(interface.slots, interface.script.arguments, strict=True)
             arguments = [entries.read(slot, program.adopt(argument.default, argument.name)) for slot, argument in pairs]
             taken = {entry.name for entry in interface.inputs}
@@ -142,7 +145,7 @@ class Trace:
         needed: list[State] = []
         while True:
             reached = upstream([*roots, *(self._state_results[name][0] for state in needed for name in state.names)])
-            found = [s for s in self._state if any(self.entries.values[name] in reached for name in s.names)]
+            found = [s for s in self._state if any(self._entries.values[name] in reached for name in s.names)]
             if len(found) == len(needed):
                 break
             needed = found
@@ -156,13 +159,13 @@ class Trace:
         return expression(self._sizes[axis])
 
     def _is_derived(self, axis: FreeAxis) -> bool:
-        return not self.size_of(axis).is_Atom or self.size_of(axis) in self.entries.symbols
+        return not self.size_of(axis).is_Atom or self.size_of(axis) in self.arguments.symbols
 
     @cached_property
     def conditions(self) -> dict[Any, str]:
         """All that must hold among the inputs' symbols, with the reason where one is known."""
         derived = [self.symbols[axis] for axis in self.axes if self._is_derived(axis)]
-        derived += [symbol for symbol in self.entries.symbols if self.facts.replace(symbol) != symbol]
+        derived += [symbol for symbol in self.arguments.symbols if self.facts.replace(symbol) != symbol]
         return {sympy.Eq(s, self.facts.replace(s)): "" for s in derived} | self._tracer.checks.restrictions()
 
     def reads(self, axis: FreeAxis) -> bool:
@@ -174,7 +177,7 @@ class Trace:
         tracer = self._tracer
         lengths = ("numbers", "sequence")
         names = names | {
-            str(s): f"len({e.name})" if e.kind in lengths else e.name for s, e in self.entries.symbols.items()
+            str(s): f"len({e.name})" if e.kind in lengths else e.name for s, e in self.arguments.symbols.items()
         }
         # The symbols are declared positive, so sympy would drop ">= 1" as always true.
         minimums = {
@@ -182,9 +185,9 @@ class Trace:
             for axis, least in (least_sizes or {}).items()
         }
         conditions = {term: (show(term, names), reason) for term, reason in (self.conditions | minimums).items()}
-        size_checks = check_sizes_first(tracer, conditions, self.entries.symbols.keys())
+        size_checks = check_sizes_first(tracer, conditions, self.arguments.symbols.keys())
 
-        taken = set(self.entries.values)
+        taken = set(self._entries.values)
         labels = {path: label for path, (label, *_) in self._results.items()}
         outputs = name_outputs(labels, self.interface.example_result, taken)
         taken |= {output.name for output in outputs}
@@ -206,9 +209,9 @@ class Trace:
         return Lowered(model, outputs, state, state_outputs, constraints, self._fixed_arguments() + warnings, random)
 
     def _fixed_arguments(self) -> list[dict[str, str]]:
-        fixed = dict(self.entries.fixed)
+        fixed = dict(self.arguments.fixed)
         for term in self.conditions:
-            if isinstance(term, sympy.Eq) and term.rhs.is_Number and (entry := self.entries.symbols.get(term.lhs)):
+            if isinstance(term, sympy.Eq) and term.rhs.is_Number and (entry := self.arguments.symbols.get(term.lhs)):
                 value = {"bool": bool, "float": float}.get(entry.kind, int)(term.rhs)
                 fixed[entry.name] = f"{value} items" if entry.kind in ("numbers", "sequence") else str(value)
         return [
@@ -237,7 +240,7 @@ class Trace:
     def _write_shapes(self, names: dict[str, str]) -> None:
         for value, shape in self._tracer.shapes.items():
             if not value.is_initializer() and not (
-                value.is_graph_input() and value.name in self.entries.values and value.shape
+                value.is_graph_input() and value.name in self._entries.values and value.shape
             ):
                 sizes = map(settle, shape)
                 value.shape = ir.Shape(
@@ -246,12 +249,12 @@ class Trace:
         for (
             output
         ) in self._tracer.builder.graph.outputs:  # a formula that holds inner symbols would tell nobody anything
-            for axis, size in enumerate(self._tracer.shapes.get(output, ())):
+            for index, size in enumerate(self._tracer.shapes.get(output, ())):
                 if output.shape and size is not None and self.facts.is_local(expression(size)):
-                    output.shape[axis] = f"{output.name}_{axis}"
+                    output.shape[index] = f"{output.name}_{index}"
         for axis in filter(self._is_derived, self.axes):  # an input's axis needs a name of its own
             for position, index in axis.places:
-                input_shape = self.entries.values[self.interface.inputs[position].name].shape
+                input_shape = self._entries.values[self.interface.inputs[position].name].shape
                 assert input_shape is not None
                 input_shape[index] = names[str(self.symbols[axis])]
 
@@ -283,6 +286,7 @@ def complete(tracer: Tracer) -> tuple[ir.Model, list[dict[str, str]]]:
     if tracer.checks.reordered:
         graph.sort()
     model = ir.Model(graph, ir_version=10 if tracer.builder.opset < 23 else 11, producer_name="graphferry")
+    collect_by_scanning(tracer)
     passes.RemoveUnusedNodesPass()(model)
     warnings = [{"code": code, "detail": detail} for code, detail in tracer.warnings.items()]
     return model, warnings + finish(model, exact_halves=True)

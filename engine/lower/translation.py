@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -131,6 +131,10 @@ class Translation(Replay):
                 raise
             raise ModelRaisedError(self.tracer.locate(f"{type(error).__name__}: {error}")) from None
 
+    def require(self, conditions: Iterable[tuple[Any, str]]) -> None:
+        for holds, reason in conditions:
+            self.tracer.checks.require(holds, reason)
+
     def note_unsupported(self, origin: Origin, error: Exception) -> None:
         self.unsupported.append((origin, _reason(error)))
 
@@ -138,9 +142,9 @@ class Translation(Replay):
         writes = node.kind in CHANGES_A_CONTAINER or (node.op and any(p.written for p in operators.parameters(node.op)))
         if unknown.reason and (node.blocks or (writes and not isinstance(args[0], Unknown))):
             self.unsupported.append((self.origin(node), unknown.reason))
-        if node.op is not None and node.kind not in BUILTINS | PROPERTIES and not is_covered(node.op):
-            if not self.unsupported or self.unsupported[-1][0].node is not node:
-                self.unsupported.append((self.origin(node), ""))
+        is_noted = self.unsupported and self.unsupported[-1][0].node is node
+        if node.op and node.kind not in BUILTINS | PROPERTIES and not is_covered(node.op) and not is_noted:
+            self.unsupported.append((self.origin(node), ""))
         for block in node.blocks:
             try:
                 self.run_block(block, [UNKNOWN] * len(block.inputs), scope)

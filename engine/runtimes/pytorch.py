@@ -13,8 +13,8 @@ from torch import Tensor
 
 from engine.errors import Code, GraphferryError, summarise
 from engine.export.interface import PYTORCH_ERRORS
+from engine.export.opening import open_script
 from engine.export.results import pick
-from engine.export.script import Script
 from engine.export.slots import Slot
 from engine.tensors.dtypes import Array
 from engine.tensors.ports import Datum, invalid_input
@@ -27,11 +27,12 @@ class TorchSession:
 
     def __init__(self, source: BinaryIO, description: Mapping[str, Any], device: str, threads: int) -> None:
         call = description["call"]
-        self.device = device if device != "cpu" and torch.cuda.is_available() else "cpu"
+        file_format = description["source"]["format"]
+        self.device = device if device != "cpu" and file_format != "pt2" and torch.cuda.is_available() else "cpu"
         torch.set_num_threads(threads)
         torch.backends.cudnn.allow_tf32 = False  # it changes answers
         # The descriptor stays open, since weights that a call writes to are read again from the file.
-        self._script = Script(Path(f"/dev/fd/{os.dup(source.fileno())}"), call["method"], self.device)
+        self._script = open_script(Path(f"/dev/fd/{os.dup(source.fileno())}"), file_format, call["method"], self.device)
         self._slots = list(map(Slot.from_json, call["arguments"]))
         self._paths: dict[str, list[Any]] = call["outputs"]
         self._state = {path: Slot.from_json(slot) for path, slot in call["state"].items()}

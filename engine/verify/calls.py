@@ -89,7 +89,7 @@ class Reference:
 
 
 def _spread(outputs: Mapping[str, Any]) -> Results:
-    found = {}
+    found: Results = {}
     for name, datum in outputs.items():
         items = {f"{name}[{i}]": item for i, item in enumerate(datum)} if isinstance(datum, list) else {name: datum}
         found |= {key: item for key, item in items.items() if item is not None}

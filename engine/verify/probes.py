@@ -163,7 +163,7 @@ def _other_side(trace: Trace, values: Symbols) -> Iterator[Given]:
     rest = [axis for axis in _distinct_axes(trace) if axis not in sizes]
     for extra in [{}, *({axis: max(int(axis.size * by), 1)} for axis in rest for by in (0.5, 2))]:
         for given in _sized(trace, iter([sizes | extra])):
-            for symbol, entry in trace.entries.symbols.items():
+            for symbol, entry in trace.arguments.symbols.items():
                 if symbol in values:
                     position = interface.inputs.index(entry)
                     sample = interface.sample(position)
@@ -210,7 +210,7 @@ def probes(trace: Trace) -> Iterator[Probe]:
         yield Probe("other sizes", _sized(trace, _all_changed(trace)), other_sizes=True)
     for values in list({str(values): values for values in trace.facts.other_sides}.values())[:_MOST_OTHER_SIDES]:
         yield Probe("the other side of a branch", _other_side(trace, values))
-    yield from _other_arguments(interface, trace.entries.fixed)
+    yield from _other_arguments(interface, trace.arguments.fixed)
     for floats, changes in ((True, _ON_FLOATS), (False, _ON_OTHERS)):
         for seed, (name, change) in enumerate(changes.items()):
             yield Probe(name, _changed(interface, interface.examples[0], change, floats, seed))

@@ -52,9 +52,7 @@ def _lay_out(form: Form, name: str, forms: dict[str, Form]) -> Slot:
         case Number():
             forms[name] = replace(form, natural=False)
             return Slot(form.kind.__name__, name)
-        case Dense() | Repeated(item=Dense()) if not any(
-            getattr(f, "dtype", None) and f.dtype.is_complex for f in walk(form)
-        ):  # type: ignore[union-attr]
+        case Dense(dtype=dtype) | Repeated(item=Dense(dtype=dtype)) if not dtype.is_complex:
             forms[name] = form
             return Slot("tensor" if isinstance(form, Dense) else "sequence", name)
         case Repeated(item=Number()):
@@ -100,7 +98,7 @@ class State:
         if self.slot is None:
             return Unknown(f"it depends on {self.path!r}, which the model keeps between calls, and no input can carry")
         for name, form in self._forms.items():
-            entries.declare_form(name, form, optional=True)
+            entries.declare_optional(name, form)
         return entries.read(self.slot, self._initial)
 
     def leave(self, value: Any) -> Iterator[Any]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, TypeAlias
 
 import torch
@@ -177,7 +177,7 @@ def as_repeated(form: Group | Repeated) -> Repeated:
     if isinstance(form, Repeated):
         return form
     edge = Edge.here()
-    item = reduce(lambda a, b: join(a, b, growing=True), form.items, NOTHING)
+    item = reduce(partial(join, growing=True), [NOTHING, *form.items])
     return Repeated(beyond(item, edge), _number_form(len(form.items), edge, is_size=True), form.sources)
 
 

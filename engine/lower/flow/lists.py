@@ -29,10 +29,10 @@ from engine.lower.flow.forms import (
     join,
     opened,
 )
-from engine.lower.flow.loops import repeat
+from engine.lower.flow.loops import for_each
 from engine.lower.flow.packing import as_many, as_value, from_value, new_many, pack, unpack
 from engine.lower.flow.values import Choice, Many, many_of, narrowed
-from engine.lower.kit import NUMBER_DTYPES, is_static, known, likely, op, require, static
+from engine.lower.kit import NUMBER_DTYPES, Function, is_static, known, likely, op, require, static
 from engine.lower.rules.views import bounds
 from engine.lower.scalars import as_read
 from engine.lower.tracer import current
@@ -51,8 +51,8 @@ JOINING = frozenset(("aten::add", "aten::add_", "aten::extend", "aten::mul"))
 """These take a list of varying length as their second argument too."""
 
 
-def _operator(*kinds: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+def _operator(*kinds: str) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
         LIST_OPERATORS.update(dict.fromkeys(kinds, function))
         return function
 
@@ -71,7 +71,7 @@ def _many(items: Sequence[Any], *new: Any) -> Many:
 def _store(items: list[Any], many: Many, length: Any, op_type: str, *arguments: Sequence[ir.Value | None]) -> None:
     """Replaces each column by `op_type(column, *arguments)`."""
     build = current().builder
-    columns = [build.typed(c.type, op_type, c, *rest) for c, *rest in zip(many.columns, *arguments, strict=False)]  # type: ignore[arg-type]
+    columns = [build.typed(c.type, op_type, c, *rest) for c, *rest in zip(many.columns, *arguments, strict=False)]
     current().memory.write(current().memory.container(items))
     items[:] = [new_many(many.item, length, columns)]
 
@@ -153,14 +153,10 @@ def set_item(items: list[Any], index: Any, item: Any) -> list[Any]:
     return items
 
 
-def _for_each(count: Any, body: Callable[[Any], Any]) -> None:
-    repeat(count, True, [], lambda index: [body(index), True][1:])
-
-
 def _picked(items: list[Any], count: Any, position: Callable[[Any], Any]) -> list[Any]:
     result: list[Any] = []
     current().memory.stamp(result)
-    _for_each(count, lambda index: append(result, item_at(items, position(index))))
+    for_each(count, lambda index: append(result, item_at(items, position(index))))
     return result
 
 
@@ -169,7 +165,7 @@ def extend(items: list[Any], more: list[Any]) -> list[Any]:
     if many_of(more):
         more = list(more)
         current().memory.stamp(more)
-        _for_each(length(more), lambda index: append(items, item_at(more, index)))
+        for_each(length(more), lambda index: append(items, item_at(more, index)))
     else:
         for item in more:
             append(items, item)
@@ -205,7 +201,7 @@ def times(items: Any, count: Any) -> list[Any]:
     items, count = (items, count) if isinstance(items, list) else (count, items)
     result: list[Any] = []
     current().memory.stamp(result)
-    _for_each(count, lambda _: extend(result, items))
+    for_each(count, lambda _: extend(result, items))
     return result
 
 
@@ -234,10 +230,9 @@ def vector(numbers: list[Any]) -> Tensor:
     if not isinstance(many.item, Number):
         raise UnsupportedError("a nested list of varying length")
     # ConcatFromSequence takes no empty sequence.
-    column = current().builder.typed(
-        many.columns[0].type, "SequenceInsert", many.columns[0], *pack(many.item, many.item.kind(0))
-    )  # type: ignore[arg-type]
-    value = op.Slice(op.ConcatFromSequence(column, axis=0, new_axis=1), [0], [-1])
+    padded = [many]
+    append(padded, many.item.kind(0))
+    value = op.Slice(op.ConcatFromSequence(padded[0].columns[0], axis=0, new_axis=1), [0], [-1])
     return from_value(Dense(NUMBER_DTYPES[many.item.kind], (form_of(many.length, Edge.here()),)), value)  # type: ignore[no-any-return]
 
 

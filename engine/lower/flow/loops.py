@@ -80,6 +80,16 @@ def repeat(limit: Any, going: Any, carried: Sequence[Any], body: Round) -> Seque
     return finals[: len(carried)]
 
 
+def for_each(count: Any, body: Callable[[Any], object]) -> None:
+    """`for index in range(count): body(index)`."""
+
+    def round_(index: Any) -> list[bool]:
+        body(index)
+        return [True]
+
+    repeat(count, True, [], round_)
+
+
 def _all_parts(shapes: Sequence[Form]) -> list[Part]:
     return [part for form in shapes for part in parts(form)]
 
@@ -139,7 +149,7 @@ def _finish(
         rounds = limit if known(limit >= 0) else torch.sym_max(limit, 0)
         for position, (start, old, new) in enumerate(zip(first, latest.entering, leaving, strict=True)):
             # A counter, or the length of a list that grows steadily, follows from the number of rounds.
-            if all(isinstance(n, int | torch.SymInt) and not isinstance(n, bool) for n in (start, old, new)):
-                if expression(step := new - old).free_symbols <= edge.symbols:
-                    items[position] = settle(start + rounds * step)
+            is_counter = all(type(number) in (int, torch.SymInt) for number in (start, old, new))
+            if is_counter and expression(step := new - old).free_symbols <= edge.symbols:
+                items[position] = settle(start + rounds * step)
     return items

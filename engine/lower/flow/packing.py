@@ -113,7 +113,7 @@ def _filler(part: Part) -> Any:
     """For a part that is never read. It has the declared shape, since ONNX Runtime plans its memory by that."""
     if isinstance(part, Repeated):
         kind = onnx_type(part)
-        return current().builder.typed(kind, "SequenceEmpty", dtype=int(kind.dtype))
+        return current().builder.typed(kind, "SequenceEmpty", dtype=kind.dtype)
     if isinstance(part, Number):
         return part.kind(0)
     return torch.zeros([torch.sym_max(n.value, 0) if isinstance(n, Same) else 0 for n in part.shape], dtype=part.dtype)

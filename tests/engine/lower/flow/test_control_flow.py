@@ -104,7 +104,9 @@ def test_a_short_loop_of_known_length_is_unrolled():
 
 
 def test_a_list_that_grows_steadily_has_the_length_of_its_loop():
-    assert Local(from_source(LOOPS["stacking"]), [X], signature=FREE).model["outputs"][0]["shape"] == [3, "n"]
+    model = Local(from_source(LOOPS["stacking"]), [X], signature=FREE).model
+    assert model["outputs"][0]["shape"] == [3, "n"]
+    assert "SequenceInsert" not in str(model["graph"])
 
 
 def test_results_that_vary_are_described():

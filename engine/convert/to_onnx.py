@@ -1,4 +1,4 @@
-"""TorchScript to ONNX: export, lower, verify."""
+"""A PyTorch program to ONNX: trace, lower, verify, and try again with less freedom where that fails."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def convert_program(interface: Interface, opset: int) -> Converted:
 
 
 def _with_most_axes(interface: Interface, target: Target, *, give_up_axes: bool) -> Converted:
-    """Some operators convert only at known sizes. Axes that nobody asked for are given up first, the batch axis last."""
+    """Some operators convert only at known sizes. Those that nobody asked for go first, the batch axis last."""
     wanted = candidates(interface, optional=target.freedom < Freedom.FULL)
     asked = [axis for axis in wanted if axis.asked]
     grown = [axis for axis in reversed(wanted) if not axis.asked and axis.size != example_size(interface, axis)]
