@@ -62,7 +62,7 @@ def _describe_pickle(path: Path) -> str:
 
 def _recognise_zip(archive: Archive) -> str:
     inner = {name.partition("/")[2]: entry for name, entry in archive.entries.items()}
-    if {"constants.pkl", "data.pkl"} <= inner.keys():
+    if {"constants.pkl", "data.pkl"} <= inner.keys() or {"model.json", "version"} <= inner.keys():
         return "torchscript"
     if "archive_format" in inner or any(name.endswith("serialized_exported_program.json") for name in archive.entries):
         return "pt2"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -28,6 +28,7 @@ from engine.torch_private import hint
 
 _UNROLLED_NODES, _UNROLLED_ROUNDS = 1000, 10_000
 """A loop of known length is unrolled, which keeps all sizes known, until it has taken this much."""
+_CUTS = ("aten::unbind", "aten::split", "aten::split_with_sizes", "prim::tolist")
 
 
 class Program(Translation):
@@ -86,8 +87,8 @@ class Program(Translation):
     def _on_lists(self, node: Node, args: list[Any]) -> Any:
         """`NotImplemented` where ordinary lists will do. Any others among `args` have then been made ordinary."""
         kind = node.kind
-        if kind in ("aten::unbind", "aten::split", "prim::tolist"):
-            return self._pieces(node, args)
+        if (pieces := self._pieces(node, args)) is not None:
+            return pieces
         if kind == "prim::ModuleContainerIndex" and not is_static(args[1]):
             return lists.item_at(self.members(args[0]), args[1])
         varying = [position for position, index, value in inspected(node, args) if index is None and many_of(value)]
@@ -104,26 +105,24 @@ class Program(Translation):
             args[position][:] = items
         return NotImplemented
 
-    def _pieces(self, node: Node, args: list[Any]) -> Any:
-        x = args[0]
-        if not isinstance(x, Tensor) or node in self._resolved or node.is_unpacked or x.is_complex():
-            return NotImplemented
-        make: Callable[[], list[Any]]
-        if node.kind == "prim::tolist" and x.ndim == 1 and not is_static(x.shape[0]):
-            make = partial(lists.numbers_of, x)
-        elif node.kind == "aten::unbind" and not is_static(x.shape[args[1]]):
-            make = partial(lists.rows, x, args[1])
-        elif (
-            node.kind == "aten::split"
-            and not isinstance(args[1], list)
-            and not is_static(-(-x.shape[args[2]] // args[1]))
-        ):
-            make = partial(lists.chunks, x, args[1], args[2])
-        else:
-            return NotImplemented
+    def _pieces(self, node: Node, args: list[Any]) -> list[Any] | None:
+        """For the operators that cut a tensor into a number of pieces that may vary."""
+        if node.kind not in _CUTS or node in self._resolved or node.is_unpacked or not _is_real(args[0]):
+            return None
+        match node.kind, *args:
+            case "prim::tolist", x, *_ if x.ndim == 1 and not is_static(x.shape[0]):
+                pieces = lists.numbers_of(x)
+            case "aten::unbind", x, dim if not is_static(x.shape[dim]):
+                pieces = lists.rows(x, dim)
+            case "aten::split" | "aten::split_with_sizes", x, list(sizes), dim if many_of(sizes):
+                pieces = lists.sections(x, sizes, dim)
+            case "aten::split", x, size, dim if not isinstance(size, list) and not is_static(-(-x.shape[dim] // size)):
+                pieces = lists.chunks(x, size, dim)
+            case _:
+                return None
         self.resolvable.add(node)
         self.follows_example = False
-        return make()
+        return pieces
 
     @contextmanager
     def _dynamic(self, node: Node, *numbers: Any) -> Iterator[None]:
@@ -189,3 +188,7 @@ class Program(Translation):
 
         with self._dynamic(node, limit, going):
             return repeat(limit if known(limit == ENDLESS) else limit - index, settle(going), carried, body)
+
+
+def _is_real(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.is_complex()

@@ -150,7 +150,9 @@ class Follower(Replay):
                 error = largest_error(got, expected) / max(largest_error(expected, torch.zeros_like(expected)), 1e-30)
                 if error > self.least_accurate[0]:
                     self.least_accurate = error, self.origin(node)
-                if target.shape == got.shape[: target.ndim]:
+                if target.is_quantized:  # it takes floats only in its own layout
+                    target.copy_(torch.quantize_per_tensor(got, target.q_scale(), target.q_zero_point(), target.dtype))
+                elif target.shape == got.shape[: target.ndim]:
                     target.copy_(torch.view_as_complex(got) if target.is_complex() else got)
         return result
 

@@ -106,13 +106,15 @@ class Verifier:
                     raise
                 least[axis] = 2
         for axis, probe in small_probes(self._trace, 0):
-            if call := self._reference.first_accepted(probe, {}):
+            if not _survives(partial(self._agrees_or_refuses, probe)):
+                least.setdefault(axis, 1)
+            elif self._unreached and (call := self._reference.first_accepted(probe, {})):
                 self._note_course(call)
-                if not _survives(partial(self._agrees_or_refuses, call)):
-                    least.setdefault(axis, 1)
         return least
 
-    def _agrees_or_refuses(self, call: Call) -> bool:
+    def _agrees_or_refuses(self, probe: Probe) -> bool:
+        if (call := self._reference.first_accepted(probe, {})) is None:
+            return True
         try:
             return not first_difference(run(self._session, self._reference.feed(call), BUDGET_SECONDS), call.expected)
         except GraphferryError:
@@ -156,7 +158,7 @@ class Verifier:
 
 
 def _survives(test: Callable[[], bool]) -> bool:
-    """Runs `test` in a forked process, since some of ONNX Runtime's kernels abort on an empty tensor."""
+    """Runs `test` in a forked process, since some kernels on both sides crash on an empty tensor."""
     child = os.fork()
     if child == 0:
         try:

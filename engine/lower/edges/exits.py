@@ -17,6 +17,7 @@ from engine.lower.flow.lists import spelled_out
 from engine.lower.flow.packing import Part, as_value, by_option, parts, put_together
 from engine.lower.flow.values import Choice, Unknown, many_of, narrowed
 from engine.lower.kit import NUMBER_DTYPES, is_static
+from engine.lower.quantised import is_quantised
 from engine.lower.tracer import current
 from engine.tensors.torch_arrays import onnx_dtype
 
@@ -77,7 +78,10 @@ def emit(leaf: Any) -> tuple[ir.Value, Shape]:
             return by_option(value, convert)
         if optional and value is None:
             return [build.typed(optional, "Optional", type=ir.AttrTypeProto("type", ir.TypeAndShape(kinds[0], None)))]
-        plain = value.value if isinstance(value, _Column) else as_value(value)
+        if is_quantised(value):
+            plain = current().value(value)
+        else:
+            plain = value.value if isinstance(value, _Column) else as_value(value)
         return [build.typed(optional, "Optional", plain) if optional else plain]
 
     return convert(leaf)[0], shapes[0] if len(shapes) == 1 else None

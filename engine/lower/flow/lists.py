@@ -280,6 +280,14 @@ def chunks(x: Tensor, size: Any, dim: int) -> list[Any]:
     return _pieces(x, dim, torch.sym_max(1, (total + size - 1) // size), [piece], column)
 
 
+def sections(x: Tensor, sizes: list[Any], dim: int) -> list[Any]:
+    """`split` by a list of sizes whose length varies."""
+    column = _sequence("SplitToSequence", as_value(x), as_value(vector(sizes)), axis=dim)
+    return _pieces(
+        x, dim, length(sizes), [Number(int, natural=True, may_be_one=True, likely=likely(x.shape[dim]))], column
+    )
+
+
 def _sequence(op_type: str, tensor: ir.Value, *rest: ir.Value, **attributes: int) -> ir.Value:
     kind = ir.SequenceType(ir.TensorType(dtype_of(tensor)))
     return current().builder.typed(kind, op_type, tensor, *rest, **attributes)

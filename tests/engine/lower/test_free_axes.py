@@ -85,9 +85,9 @@ def test_squeeze_never_changes_rank_silently():
 
 
 def test_an_axis_that_the_conversion_needs_is_fixed_with_a_warning_or_refused_if_asked_for():
-    file, x = from_source("return torch.stack(x.split([1] * len(x))[::2])"), torch.randn(4, 2)
+    file, x = from_source("return torch.stack(x.tensor_split(len(x))[::2])"), torch.randn(4, 2)
     assert warning_codes(Local(file, [x]).matches(torch.randn(4, 5)).model) == ["axis_fixed"]
-    with pytest.raises(GraphferryError, match="aten::split") as raised:
+    with pytest.raises(GraphferryError, match="aten::tensor_split") as raised:
         Local(file, [x], signature=[{"shape": ["rows", 2]}])
     assert raised.value.code == Code.SHAPE_NOT_DYNAMIC
 

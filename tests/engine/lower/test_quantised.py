@@ -139,6 +139,13 @@ def test_an_eager_model_keeps_its_weights_in_8_bits():
     assert "int8_saturation" not in warning_codes(local.model)
 
 
+def test_the_default_qconfig_passes_probes_on_which_pytorch_may_saturate():
+    layers = nn.Sequential(nn.Conv2d(2, 3, 3), nn.ReLU(), nn.Flatten(2), nn.Conv1d(3, 2, 3), nn.Flatten())
+    model = eager(Q.QuantWrapper(layers), Q.get_default_qconfig("x86"), torch.randn(16, 2, 8, 8))
+    inputs = batches(2, 8, 8)
+    exactly(traced(model, inputs[0]), *inputs)
+
+
 def test_a_frozen_fx_model():
     inputs, mapping = batches(3, 8, 8), Q.get_default_qconfig_mapping().set_global(PER_TENSOR)
     for kind, qconfig in list(mapping.object_type_qconfigs.items()):

@@ -55,6 +55,7 @@ LOOPS = {
     "a list of pairs": "pairs: List[Tuple[int, Tensor]] = []\nfor i, row in enumerate(x):\n    pairs.append((i, row * 2))\nt = torch.zeros(3)\nfor k, row in pairs:\n    t = t + k * row\nreturn t",
     "tolist": "t = 0.0\nvalues: List[float] = x[:, 0].tolist()\nfor v in values:\n    t = max(t, v) + v // 2 + torch.exp(-abs(v))\nreturn t",
     "split": "return torch.cat([part.sum(0, keepdim=True) for part in x.split(2)])",
+    "split by sizes": "return [part * len(part) for part in x.flatten().split([i % 2 * 4 + 1 for i in range(len(x) // 2 * 2)] + [len(x) % 2 * 3])]",
     "a fixed list by index": "weights = [torch.ones(3), torch.full((3,), 2.0), torch.tensor(3.0)]\nt = torch.zeros(3)\nfor i in range(len(x)):\n    t = t + x[i] * weights[i % 3]\nreturn t",
     "a fixed list that is set": "sums = [torch.zeros(3), torch.zeros(3)]\nfor i in range(len(x)):\n    sums[i % 2] += x[i]\nreturn sums",
     "a fixed list that is replaced": "sums = [torch.zeros(3), torch.zeros(3)]\nfor i in range(len(x)):\n    sums[i % 2] = sums[i % 2 - 1] * 0.5 + x[i]\nreturn sums",
