@@ -1,7 +1,7 @@
 """Measures graphferry beside Triton, MLServer, plain FastAPI and bare ONNX Runtime. It needs Linux and wrk.
 
 python -m benchmarks.serving --write docs/performance.md
-python -m benchmarks.serving --models mlp --servers graphferry triton --parts speed --rounds 2 --seconds 2
+python -m benchmarks.serving --models mlp --servers graphferry triton --parts speed --rounds 2 --seconds 1
 """
 
 from __future__ import annotations
