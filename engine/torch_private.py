@@ -33,12 +33,24 @@ __all__ = [
 Op = _OpOverload[..., Any]
 untraced: Callable[[], AbstractContextManager[Any]] = _disable_current_modes
 assume: Callable[[Any], None] = torch._check
+_C: Any = torch._C
+buffers_of, children_of = _C.BufferDict, _C.ModuleDict
+compile_script, parse_schema = _C.CompilationUnit, _C.parse_schema
 
 
 def load_script(path: str, device: str) -> tuple[Any, Any]:
     """What `torch.jit.load` does, but keeping the compilation unit, which holds the functions that a graph calls."""
-    unit = torch._C.CompilationUnit()
-    return torch._C.import_ir_module(unit, path, torch.device(device), {}, False), unit  # type: ignore[call-arg]
+    unit = _C.CompilationUnit()
+    return _C.import_ir_module(unit, path, torch.device(device), {}, False), unit
+
+
+def load_from_memory(file: Any, device: str) -> tuple[Any, Any]:
+    unit = _C.CompilationUnit()
+    return _C.import_ir_module_from_buffer(unit, file.read(), torch.device(device), {}, False), unit
+
+
+def is_operator(name: str) -> bool:
+    return bool(_C._jit_get_schemas_for_operator(name))
 
 
 def in_dispatcher(op: Op) -> bool:
@@ -51,7 +63,7 @@ def is_composite(op: Op) -> bool:
 
 
 def same_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return bool(torch._C._is_alias_of(a, b))  # type: ignore[attr-defined]
+    return bool(_C._is_alias_of(a, b))
 
 
 def size_oblivious() -> AbstractContextManager[Any]:
@@ -105,8 +117,8 @@ def all_operators() -> list[Op]:
 @contextmanager
 def unfused() -> Iterator[None]:
     """Keeps TorchScript's executor at its first stage. Later ones compile kernels, again for each new shape."""
-    before = torch._C._jit_set_num_profiled_runs(2**30)  # type: ignore[arg-type]
+    before = _C._jit_set_num_profiled_runs(2**30)
     try:
         yield
     finally:
-        torch._C._jit_set_num_profiled_runs(before)
+        _C._jit_set_num_profiled_runs(before)

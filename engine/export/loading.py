@@ -11,8 +11,7 @@ import torch
 from engine.errors import Code, GraphferryError, summarise
 from engine.export.archives import devices, kernels, mobile, upgrades  # noqa: F401 - kernels registers itself
 from engine.export.archives.code import Archive
-from engine.export.archives.private import load_from_memory
-from engine.torch_private import load_script
+from engine.torch_private import load_from_memory, load_script
 
 _RELEASE = torch.__version__.partition("+")[0]
 _FAILURES = (RuntimeError, ValueError, IndexError, zipfile.BadZipFile)

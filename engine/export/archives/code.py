@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from engine.export.archives.private import is_operator
+from engine.torch_private import is_operator
 
 _TEXT = re.compile(r'"(?:[^"\\\n]|\\.)*"')
 _CALL = re.compile(r"(?<![\w.])(?:ops\.(\w+)|torch)\.(\w+)\(|\b__torch__\.torch\.classes\.(\w+)\.(\w+)")

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from engine.export.archives.private import compile_script, parse_schema
+from engine.torch_private import compile_script, parse_schema
 
 
 @dataclass(frozen=True, eq=False)

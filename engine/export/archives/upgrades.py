@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from engine.export.archives.graphs import sites
-from engine.export.archives.private import buffers_of, children_of
+from engine.torch_private import buffers_of, children_of
 
 _MASKS = {
     **{f"aten::masked_{name}": "mask" for name in ("fill", "fill_", "select", "scatter", "scatter_")},
