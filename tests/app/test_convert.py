@@ -200,7 +200,7 @@ def test_names_from_a_model_stay_text(service):
 
 
 def test_a_module_without_forward_is_refused(service):
-    assert "no forward" in refusal(service.convert(saved(torch.jit.ScriptModule())), 422, "invalid_model")
+    assert "no method 'forward'" in refusal(service.convert(saved(torch.jit.ScriptModule())), 422, "invalid_model")
 
 
 def test_a_reply_s_inputs_are_a_valid_signature(service, mlp):
