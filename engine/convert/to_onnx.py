@@ -9,10 +9,11 @@ from engine.describe import describe
 from engine.errors import Code, GraphferryError
 from engine.export.axes import FreeAxis, candidates
 from engine.export.interface import Interface
-from engine.lower.assemble import Trace, TraceError
+from engine.lower.assemble import assemble
 from engine.lower.finish import serialise
 from engine.lower.free_axes import axis_names, example_size, fixed_axis_warnings, not_dynamic, trace_freely
 from engine.lower.target import Freedom, Target
+from engine.lower.trace import Trace, TraceError
 from engine.verify.verifier import OtherSizeFailedError, Verifier
 
 _RETRIED = (Code.UNSUPPORTED_OP, Code.VERIFICATION_FAILED)
@@ -20,12 +21,11 @@ _RETRIED = (Code.UNSUPPORTED_OP, Code.VERIFICATION_FAILED)
 
 def convert_program(interface: Interface, opset: int) -> Converted:
     """As freely as it converts. Arguments other than plain tensors are fixed only where nothing else helps."""
-    kinds = {"optional" if entry.optional else entry.kind for entry in interface.inputs} - {"tensor", "str"}
-    freedoms = [
-        Freedom.FULL,
-        *[Freedom.SIZES] * bool(kinds),
-        *[Freedom.NONE] * any(e.kind == "sequence" for e in interface.inputs),
-    ]
+    freedoms = [Freedom.FULL]
+    if any(entry.optional or entry.kind not in ("tensor", "str") for entry in interface.inputs):
+        freedoms.append(Freedom.SIZES)
+    if any(entry.kind == "sequence" for entry in interface.inputs):
+        freedoms.append(Freedom.NONE)
     for freedom in freedoms[:-1]:
         try:
             return _with_most_axes(interface, Target(opset, freedom=freedom), give_up_axes=False)
@@ -83,7 +83,7 @@ def _with_most_branches(
 
 
 def _finish(interface: Interface, trace: Trace, axis_warnings: list[dict[str, str]]) -> Converted:
-    lowered = trace.build(axis_names(trace))
+    lowered = assemble(trace, axis_names(trace))
     model = serialise(lowered.model)
     try:
         verdict = Verifier(trace, lowered, model).verify()
@@ -93,13 +93,13 @@ def _finish(interface: Interface, trace: Trace, axis_warnings: list[dict[str, st
         return _finish(interface, Trace(interface, trace.axes, replace(trace.target, careful=True)), axis_warnings)
     if verdict.least_sizes:
         trace = Trace(interface, trace.axes, trace.target)
-        lowered = trace.build(axis_names(trace), verdict.least_sizes)
+        lowered = assemble(trace, axis_names(trace), verdict.least_sizes)
         model = serialise(lowered.model)
     description = describe(lowered.model)
-    for entry in description["inputs"]:
-        entry |= {"role": "state"} if entry["name"] in lowered.state_outputs else {}  # noqa: PLW2901
-    for entry in description["outputs"][len(lowered.outputs) :]:
-        entry["role"] = "state"
+    state = {*lowered.state_outputs, *lowered.state_outputs.values()}
+    for port in (*description["inputs"], *description["outputs"]):
+        if port["name"] in state:
+            port["role"] = "state"
     warnings = [*interface.warnings, *axis_warnings, *lowered.warnings, *verdict.warnings]
     return Converted(
         model, description | {"constraints": lowered.constraints, "verification": verdict.report, "warnings": warnings}

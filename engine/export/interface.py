@@ -31,6 +31,10 @@ class Input:
     default: Any = None
     """Of a number or a text."""
 
+    @property
+    def is_list(self) -> bool:
+        return self.kind in ("sequence", "numbers")
+
 
 @dataclass
 class Interface:

@@ -18,7 +18,7 @@ from engine.export.attributes import Attributes, cloned
 from engine.export.loading import load
 from engine.export.recorded import recorded_inputs
 from engine.export.script import Block, Node, Script, authors_line, class_name
-from engine.torch_private import unfused
+from engine.torch_private import children_of, unfused
 
 _FRAME = re.compile(r'^(?:\s*File "(.+)", line (\d+)|(.+)\((\d+)\): \S+)$', re.MULTILINE)
 _SERIALISED = re.compile(r'File "(code/.+)", line (\d+)')
@@ -58,7 +58,7 @@ class TorchScript(Script):
             used[node.inputsAt(0).type().annotation_str][node.s("name")] = None
         self.attributes = Attributes(
             self.module,
-            lambda value: used[name] if (name := class_name(value)) else None,
+            lambda value: used[name] | _submodules(value) if (name := class_name(value)) else None,
             {node.s("name") for node in assignments},
             lambda: load(path, device)[0],
             untracked_writes=bool(self._nodes("prim::data")),
@@ -84,6 +84,11 @@ class TorchScript(Script):
             graph = self._functions[qualified_name].graph
             self._blocks[qualified_name] = _copy_block(graph)
         return self._blocks.get(qualified_name)
+
+
+def _submodules(value: Any) -> dict[str, None]:
+    """The code need not name them: it may index a `ModuleList`."""
+    return {name: None for name, _ in children_of(value).items()} if isinstance(value, torch.ScriptModule) else {}
 
 
 def _type(native: Any) -> Type:

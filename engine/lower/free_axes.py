@@ -12,8 +12,8 @@ import sympy
 from engine.errors import Code, GraphferryError
 from engine.export.axes import FreeAxis, Place, resize, sizes_of, with_axes
 from engine.export.interface import Interface
-from engine.lower.assemble import Trace, trace_with_state
 from engine.lower.target import Target
+from engine.lower.trace import Trace, trace_with_state
 
 _USUAL_NAMES = {(4, 2): "height", (4, 3): "width"}
 

@@ -43,8 +43,8 @@ def check_sizes_first(
     return zeros
 
 
-def put_assertions_first(tracer: Tracer) -> None:
-    """What follows one of the model's own assertions waits for it, as it does in PyTorch."""
+def put_assertions_first(tracer: Tracer, earlier: Collection[ir.Value]) -> None:
+    """What follows one of the model's own assertions waits for it, as it does in PyTorch. `earlier` never does."""
     zero: ir.Value | None = None
     waiting: set[ir.Value | None] = set()
     gates: dict[ir.Value, ir.Value] = {}
@@ -52,7 +52,7 @@ def put_assertions_first(tracer: Tracer) -> None:
         if node.outputs[0] in tracer.checks.assertions:
             zero, waiting, gates = node.outputs[0], {node.outputs[0]}, {}
             continue
-        if zero is None or node.metadata_props.get(SOURCE_OP) == "size check":
+        if zero is None or node.outputs[0] in earlier:
             continue
         if waiting.isdisjoint(node.inputs):
             is_control = node.op_type in ("If", "Loop") or (node.name or "").startswith("check_")

@@ -14,11 +14,12 @@ from engine.export.axes import FreeAxis
 from engine.export.interface import Input, Interface
 from engine.export.replay import Replay
 from engine.export.script import Node, Script
-from engine.lower.assemble import complete, new_tracer
+from engine.lower.assemble import complete
 from engine.lower.bindings import binding_of
 from engine.lower.edges.exits import emit, flatten
 from engine.lower.program import Program
 from engine.lower.target import Target
+from engine.lower.trace import new_tracer
 from engine.lower.tracer import Tracer
 from engine.tensors.torch_arrays import onnx_dtype
 from engine.torch_private import Op, tree_leaves, tree_map, untraced

@@ -12,9 +12,10 @@ from engine.export.builtins import ModelRaisedError
 from engine.export.interface import PYTORCH_ERRORS
 from engine.export.replay import Origin, Replay, UnsupportedError
 from engine.export.results import pick
-from engine.lower.assemble import Lowered, Trace
+from engine.lower.assemble import Lowered
 from engine.lower.finish import serialise
 from engine.lower.tapped import Tapped, tapped_feed
+from engine.lower.trace import Trace
 from engine.runtimes.onnx_runtime import Session
 from engine.verify.calls import Call, Reference, Results, first_difference, run
 from engine.verify.compare import Difference, difference

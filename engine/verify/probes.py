@@ -13,9 +13,9 @@ from torch import Tensor
 from engine.export.axes import FreeAxis, loose_inputs, resize, stretch
 from engine.export.interface import Given, Interface
 from engine.export.results import as_tensor
-from engine.lower.assemble import Trace
 from engine.lower.facts import Symbols
 from engine.lower.free_axes import allows, free_axes, variations
+from engine.lower.trace import Trace
 from engine.torch_private import tree_leaves, tree_map
 
 Change = Callable[[Tensor, torch.Generator], Tensor]
@@ -136,7 +136,7 @@ def _other_arguments(interface: Interface, fixed: Collection[str]) -> Iterator[P
     for position, entry in enumerate(interface.inputs):
         sample = interface.sample(position)
         others: list[Any] = [None if example[position] is not None else sample] if entry.optional else []
-        if entry.kind in ("sequence", "numbers") and len(sample):
+        if entry.is_list and len(sample):
             others += [_with_length(sample, length) for length in {0, 1, len(sample) + 2} - {len(sample)}]
         elif entry.kind == "bool":
             others += [torch.tensor(True), torch.tensor(False)]
@@ -167,10 +167,9 @@ def _other_side(trace: Trace, values: Symbols) -> Iterator[Given]:
                 if symbol in values:
                     position = interface.inputs.index(entry)
                     sample = interface.sample(position)
-                    is_list = entry.kind in ("sequence", "numbers")
                     number = float(values[symbol]) if entry.kind == "float" else int(values[symbol])
                     given[position] = (
-                        _with_length(sample, int(number)) if is_list else torch.tensor(number, dtype=sample.dtype)
+                        _with_length(sample, int(number)) if entry.is_list else torch.tensor(number, dtype=sample.dtype)
                     )
             yield given
 

@@ -16,7 +16,8 @@ import torch
 
 from engine.errors import Code, GraphferryError
 from engine.export.axes import FreeAxis
-from engine.lower.assemble import Lowered, Trace
+from engine.lower.assemble import Lowered
+from engine.lower.trace import Trace
 from engine.runtimes.failures import CheckFailedError
 from engine.runtimes.onnx_runtime import OnnxFiles, Session
 from engine.verify.calls import Call, Reference, first_difference, run
