@@ -26,7 +26,7 @@ run: install examples/mlp.pt
 	$(BIN)/graphferry serve $(ARGS)
 
 test: .venv/.dev examples/mlp.pt
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -5,17 +5,21 @@ from __future__ import annotations
 import asyncio
 import logging
 import shutil
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from typing import Any
 from weakref import WeakValueDictionary
+
+import orjson
 
 from engine.convert.revision import revision
 from engine.convert.runner import Converters
-from engine.errors import GraphferryError
+from engine.errors import Code, GraphferryError
 from engine.pool.pool import Pool
-from engine.store.folder import ONNX_FILE, ModelFolder, Order, flush_tree
+from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, ModelFolder, Order, flush_tree
 from engine.store.shelf import StoredModel
 from engine.store.store import Store
+from engine.tensors.ports import Port
 
 log = logging.getLogger("graphferry")
 
@@ -72,6 +76,7 @@ class Catalogue:
                 return
             async with self.staging() as staged:
                 await self.converters.run(self.store.folder(model_id), staged.build(1))
+                _check_compatible(old, orjson.loads((staged.build(1) / DESCRIPTION_FILE).read_bytes()))
                 await asyncio.to_thread(flush_tree, staged.path)
                 if self.store.has(model_id):
                     self.store.add_build(model_id, staged.build(1))
@@ -79,6 +84,19 @@ class Catalogue:
         except (GraphferryError, OSError) as error:
             self._failed_rebuilds.add(model_id)
             log.warning("Model %s could not be rebuilt, so its earlier build keeps serving: %r", model_id, str(error))
+
+
+def _check_compatible(old: StoredModel, new: Mapping[str, Any]) -> None:
+    """Clients are written against a model's inputs and outputs, so a rebuild may only add optional ones."""
+    for before, entries in ((old.inputs, new["inputs"]), (old.outputs, new["outputs"])):
+        after = {(port.name, port.dtype, port.kind) for port in map(Port.from_json, entries)}
+        if lost := [port.name for port in before if (port.name, port.dtype, port.kind) not in after]:
+            raise GraphferryError(Code.INVALID_MODEL, f"The new build would change {lost[0]!r}.")
+    required = {port.name for port in old.inputs if not port.optional}
+    if added := [
+        entry["name"] for entry in new["inputs"] if not entry.get("optional") and entry["name"] not in required
+    ]:
+        raise GraphferryError(Code.INVALID_MODEL, f"The new build would need the input {added[0]!r}.")
 
 
 def _discard(folder: ModelFolder) -> None:

@@ -12,7 +12,9 @@ def _seeded():
 
 @pytest.fixture(scope="session")
 def service():
-    with serving("--device", "cpu", "--workers", "2", "--max-body-mb", "4", "--max-upload-mb", "16") as running:
+    with serving(
+        "--device", "cpu", "--workers", "2", "--converter-idle", "600", "--max-body-mb", "4", "--max-upload-mb", "16"
+    ) as running:
         yield running
 
 

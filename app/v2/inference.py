@@ -18,6 +18,7 @@ from engine.pool.job import Answer, weigh
 from engine.store.names import ID_PATTERN
 from engine.store.shelf import Shelf, StoredModel
 from engine.tensors.dtypes import name_of
+from engine.tensors.json_bulk import hides_a_list
 from engine.tensors.json_in import parse_json, read_tensor
 from engine.tensors.json_out import write_data
 from engine.tensors.ports import Datum, invalid_input
@@ -119,12 +120,7 @@ def _parse_bulk(text: bytes) -> dict[str, Any] | None:
                 lists += 1
     except (ValueError, TypeError, KeyError, RuntimeError, AttributeError):
         return None
-    # as_buffer flattens whatever lists there are, ragged or not.
-    position = -1
-    for _ in range(lists + 1):
-        if (position := text.find(b"[", position + 1)) < 0:
-            return request
-    return None
+    return None if hides_a_list(text, lists) else request
 
 
 def _plain(value: Any) -> Any:

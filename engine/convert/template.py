@@ -21,6 +21,7 @@ import orjson
 import torch
 
 from engine.convert.job import run_job
+from engine.convert.onnx_model.opsets import served_opsets
 from engine.convert.pipeline import convert
 from engine.convert.prepare import prepare
 from engine.convert.revision import revision
@@ -41,6 +42,7 @@ def _warm_up() -> None:
         torch.jit.trace(torch.nn.Sequential(*layers), torch.ones(1, 2, 3)).save(file.name)
         convert(Path(file.name))
     revision()
+    served_opsets()
     gc.freeze()
 
 

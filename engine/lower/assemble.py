@@ -11,6 +11,7 @@ import torch
 from onnx_ir.passes import common as passes
 
 from engine.describe import SOURCE_MODULE, SOURCE_OP
+from engine.errors import Code, GraphferryError
 from engine.export.axes import FreeAxis
 from engine.export.results import Output, free_name, name_outputs
 from engine.export.slots import Slot
@@ -24,7 +25,10 @@ from engine.lower.reach import upstream
 from engine.lower.sizes import settle
 from engine.lower.trace import Trace
 from engine.lower.tracer import Tracer
+from engine.options import OPSETS
 from engine.torch_private import expression
+
+_LAST_OPSET_WITH_RANDOM = 21
 
 
 @dataclass
@@ -67,6 +71,12 @@ def assemble(trace: Trace, names: dict[str, str], least_sizes: Mapping[FreeAxis,
         for name, (value, _) in results.items()
         if any((node := source.producer()) and node.op_type in RANDOM_OPS for source in upstream([value]))
     }
+    if random and tracer.builder.opset > _LAST_OPSET_WITH_RANDOM:
+        raise GraphferryError(
+            Code.BAD_REQUEST,
+            f"The model draws random numbers, for which ONNX Runtime has no kernels after opset "
+            f"{_LAST_OPSET_WITH_RANDOM}. Choose an 'opset' from {OPSETS[0]} to {_LAST_OPSET_WITH_RANDOM}.",
+        )
     put_assertions_first(tracer, upstream(size_checks))
     _write_shapes(trace, names)
     model, warnings = complete(tracer)

@@ -14,6 +14,9 @@ from engine.tensors.dtypes import Array, is_float
 from engine.tensors.json_in import MAX_RANK
 from engine.tensors.ports import Port
 
+_BYTES_PER_SEARCH = 512
+"""One call of `find` takes as long as counting in this many bytes."""
+
 
 def parse_bulk(body: bytes, ports_of: Callable[[str], Sequence[Port]]) -> dict[str, Any] | None:
     """The body with each tensor's data as an array, or None where anything is unusual.
@@ -24,6 +27,17 @@ def parse_bulk(body: bytes, ports_of: Callable[[str], Sequence[Port]]) -> dict[s
         return _Reader().request(body, ports_of)
     except (ValueError, TypeError, KeyError, RuntimeError, AttributeError):
         return None
+
+
+def hides_a_list(text: bytes, lists: int) -> bool:
+    """`as_buffer` flattens a list that stands among a row's numbers, which leaves a bracket unaccounted for."""
+    if lists > len(text) // _BYTES_PER_SEARCH:
+        return bool(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("[")) > lists)
+    position = -1
+    for _ in range(lists + 1):
+        if (position := text.find(b"[", position + 1)) < 0:
+            return False
+    return True
 
 
 class _Reader:
@@ -42,8 +56,7 @@ class _Reader:
         else:
             (port,) = [port for port in ports.values() if not port.optional] or ports.values()
             request["inputs"] = self.tensor(inputs, port)
-        # as_buffer flattens a list that hides among a row's numbers. Such a list leaves a bracket unaccounted for.
-        return request if self.lists == np.count_nonzero(np.frombuffer(body, np.uint8) == ord("[")) else None
+        return None if hides_a_list(body, self.lists) else request
 
     def tensor(self, value: Any, port: Port) -> Any:
         if port.kind == "sequence" and isinstance(value, simdjson.Array):

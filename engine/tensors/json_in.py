@@ -16,6 +16,7 @@ import orjson
 
 from engine.errors import Code, GraphferryError, excerpt
 from engine.tensors.dtypes import DTYPES, Array, is_float, is_integer, name_of, parse_dtype
+from engine.tensors.nesting import unnest
 from engine.tensors.ports import Datum, Port, check_names, invalid_input, show_shape
 
 MAX_RANK = 32
@@ -65,8 +66,9 @@ def by_name(ports: Sequence[Port], inputs: Any) -> dict[str, Any]:
             "data" in inputs and inputs.keys() <= _TENSOR_KEYS and not inputs.keys() <= {port.name for port in ports}
         )
         if not (is_tensor and len(needed) == 1):
-            check_names(ports, inputs)
-            return inputs
+            named = inputs if inputs.keys() <= {port.name for port in ports} else unnest(ports, inputs)
+            check_names(ports, named)
+            return named
     if len(needed) != 1:
         names = ", ".join(repr(port.name) for port in ports) or "none"
         raise invalid_input(

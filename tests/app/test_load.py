@@ -20,6 +20,9 @@ from tests.models import countdown_file, one_node, onnx_file, port
 from tests.parity import refusal
 
 NEGATE = one_node("Neg", "float32", ["n"])
+OTHER_OUTPUT = onnx_file(
+    [helper.make_node("Neg", ["x"], ["z"])], [port("x", "float32", ["n"])], [port("z", "float32", ["n"])]
+)
 
 
 def write_format_1(root, source, name):
@@ -46,6 +49,7 @@ def write_format_1(root, source, name):
 @pytest.fixture(scope="module")
 def old_store(tmp_path_factory):
     root = tmp_path_factory.mktemp("store")
+    write_format_1(root, OTHER_OUTPUT, "renamed")
     return root, write_format_1(root, NEGATE, "rebuilt"), write_format_1(root, b"no longer converts", "kept")
 
 
@@ -88,6 +92,11 @@ def test_a_store_of_the_first_release_serves_under_the_same_ids(server, old_stor
     assert succeeded(server.client.get("/models/kept"))["revision"] == "first"
     assert server.client.get("/models/kept/onnx").content == NEGATE
     assert [succeeded(server.convert(NEGATE, **fields))["id"] for fields in ({}, {"runtime": "auto", "method": "forward"})] == [rebuilt] * 2  # fmt: skip
+
+
+def test_a_rebuild_never_takes_an_output_away(server):
+    model = succeeded(server.convert(OTHER_OUTPUT))
+    assert (model["names"], model["revision"], model["outputs"][0]["name"]) == (["renamed:1"], "first", "y")
 
 
 def test_every_front_sees_a_change_at_once_and_passes_on_what_it_does_not_serve(server):

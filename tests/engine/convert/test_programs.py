@@ -68,3 +68,8 @@ def test_a_traced_number_promotes_as_a_number():
 )
 def test_what_cannot_be_an_input_or_a_result_is_named(file, words):
     assert words in refused(file(), [X]).detail
+
+
+def test_an_opset_without_random_kernels_is_refused_with_the_range():
+    with pytest.raises(GraphferryError, match="from 18 to 21"):
+        Local(from_source("return x + torch.rand_like(x)"), [X], opset=22)

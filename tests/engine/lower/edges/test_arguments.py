@@ -1,14 +1,17 @@
 """Arguments other than plain tensors."""
 
+import io
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 from torch import Tensor, nn
 
+from benchmarks.service import decode, succeeded
 from engine.errors import Code, GraphferryError
 from tests.models import from_source, saved, scripted
-from tests.parity import Local, assert_same, pytorch_results, warning_codes
+from tests.parity import Local, as_json, assert_same, pytorch_results, refusal, warning_codes
 
 X = torch.tensor([[1.0, -2.0, 0.5], [3.0, 4.0, -1.0]])
 Y = torch.randn(5, 3, generator=torch.Generator().manual_seed(0))
@@ -177,3 +180,22 @@ def test_another_method():
     assert_same(local(Y), [Y.tanh() * 2])
     with pytest.raises(GraphferryError, match="forward, encode"):
         Local(local.file, [X], method="decode")
+
+
+def test_a_request_may_nest_its_inputs_as_the_arguments_do(service):
+    nested = {"batch": {"x": X, "mask": X > 0}, "pair": [X, 2], "state": None}
+    model = succeeded(service.convert(scripted(Nested()), as_json(nested | {"state": [X, X]})))
+    flat = {"batch.x": X, "batch.mask": X > 0, "pair.left": X, "pair.count": 2}
+    for inputs in (nested, flat, nested | {"pair": {"count": 2, "left": X}}):
+        reply = succeeded(service.client.post("/infer", content=as_json({"model": model["id"], "inputs": inputs})))
+        assert_same([decode(reply["outputs"]["output"])], [X * (X > 0) + X * 2])
+    short = service.client.post("/infer", content=as_json({"model": model["id"], "inputs": nested | {"pair": [X]}}))
+    assert "'pair.count' is missing" in refusal(short, 422, "invalid_input")
+
+
+def test_one_step_takes_a_list_from_an_npz_file(service):
+    np.savez(file := io.BytesIO(), **{"xs.0": X.numpy(), "xs.1": Y.numpy()})
+    files = {"model": from_source("return torch.cat(xs)", "xs: List[Tensor]"), "inputs": file.getvalue()}
+    assert_same(
+        [decode(succeeded(service.client.post("/infer", files=files))["outputs"]["output"])], [torch.cat([X, Y])]
+    )
