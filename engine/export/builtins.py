@@ -121,6 +121,10 @@ def _rounded(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda value: value if isinstance(value, int | torch.SymInt) else function(value)
 
 
+def _size(tensor: Tensor, dim: int | None = None) -> Any:
+    return list(tensor.shape) if dim is None else tensor.shape[dim]
+
+
 def _same(value: Any, *_: Any) -> Any:
     return value
 
@@ -229,10 +233,10 @@ BUILTINS: dict[str, Callable[..., Any]] = {
 }
 
 PROPERTIES: dict[str, Callable[..., Any]] = {
-    "aten::size": lambda tensor, *dim: tensor.shape[dim[0]] if dim else list(tensor.shape),
-    "aten::sym_size": lambda tensor, dim: tensor.shape[dim],
+    "aten::size": _size,
+    "aten::sym_size": _size,
     "aten::sym_numel": lambda tensor: math.prod(tensor.shape),
-    "prim::shape": lambda tensor: list(tensor.shape),
+    "prim::shape": _size,
     "aten::dim": lambda tensor: tensor.ndim,
     "aten::numel": lambda tensor: math.prod(tensor.shape),
     "aten::item": _item,

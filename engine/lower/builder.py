@@ -110,6 +110,9 @@ class Builder:
     def fresh_copy(self, value: ir.Value) -> ir.Value:
         """The same data as a value of its own, as each output of a graph must be."""
         assert value.type is not None
+        if isinstance(value.type, ir.SequenceType):  # ONNX Runtime's Identity would copy every item's data
+            longer = self.typed(value.type, "SequenceInsert", value, self.constant([], value.dtype))
+            return self.typed(value.type, "SequenceErase", longer)
         return self.typed(value.type, "Identity", value)
 
     def new_name(self, stem: str) -> str:

@@ -109,7 +109,8 @@ class Program(Translation):
         """For the operators that cut a tensor into a number of pieces that may vary."""
         if node.kind not in _CUTS or node in self._resolved or node.is_unpacked or not _is_real(args[0]):
             return None
-        match node.kind, *args:
+        call: list[Any] = [node.kind, *args]
+        match call:
             case "prim::tolist", x, *_ if x.ndim == 1 and not is_static(x.shape[0]):
                 pieces = lists.numbers_of(x)
             case "aten::unbind", x, dim if not is_static(x.shape[dim]):

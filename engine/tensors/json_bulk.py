@@ -33,11 +33,10 @@ def hides_a_list(text: bytes, lists: int) -> bool:
     """`as_buffer` flattens a list that stands among a row's numbers, which leaves a bracket unaccounted for."""
     if lists > len(text) // _BYTES_PER_SEARCH:
         return bool(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("[")) > lists)
-    position = -1
-    for _ in range(lists + 1):
-        if (position := text.find(b"[", position + 1)) < 0:
-            return False
-    return True
+    position = text.find(b"[")
+    while position >= 0 and lists:
+        position, lists = text.find(b"[", position + 1), lists - 1
+    return position >= 0
 
 
 class _Reader:

@@ -22,8 +22,10 @@ Names = dict[str, int]
 _ENDLESS = 2**63 - 1
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _FORMATS = {1: torch.contiguous_format, 2: torch.channels_last, 3: torch.channels_last_3d, 4: torch.preserve_format}
-_ON_NUMBERS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "pos", "abs", "eq", "ne", "lt", "le", "gt",
-               "ge", "and_", "or_", "xor", "lshift", "rshift")  # fmt: skip
+_ON_NUMBERS = (
+    "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "pos", "abs", "eq", "ne", "lt", "le", "gt", "ge",
+    "and_", "or_", "xor", "lshift", "rshift",
+)  # fmt: skip
 _PYTHON: dict[str, Callable[..., Any]] = {
     **{f"_operator.{name}": getattr(operator, name) for name in _ON_NUMBERS},
     **{f"math.{name}": getattr(math, name) for name in ("floor", "ceil", "trunc")},
