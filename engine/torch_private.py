@@ -22,6 +22,7 @@ from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND as Promotion
 from torch._prims_common import elementwise_dtypes
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
+from torch.jit._state import _name_to_pyclass
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -47,6 +48,10 @@ def load_script(path: str, device: str) -> tuple[Any, Any]:
 def load_from_memory(file: Any, device: str) -> tuple[Any, Any]:
     unit = _C.CompilationUnit()
     return _C.import_ir_module_from_buffer(unit, file.read(), torch.device(device), {}, False), unit
+
+
+def register_class(qualified_name: str, python_class: Any) -> None:
+    _name_to_pyclass[qualified_name] = python_class
 
 
 def is_operator(name: str) -> bool:

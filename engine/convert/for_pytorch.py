@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+from collections import namedtuple
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from engine.convert.result import Converted
 from engine.errors import Code, GraphferryError
 from engine.export import operators
+from engine.export.arguments import Type
 from engine.export.course import Recorder
 from engine.export.interface import PYTORCH_ERRORS, Input, Interface
 from engine.export.listing import list_graph
 from engine.export.results import EACH, Path, children, free_name, name_outputs, pick
 from engine.export.script import Node
 from engine.export.slots import NUMBERS, Slot
+from engine.export.survey import changeable_attributes
 from engine.runtimes.pytorch import as_datum
 from engine.tensors.dtypes import name_of
 from engine.tensors.ports import Axis, Port
@@ -30,7 +32,9 @@ _CALLS_FOR_STATE = 3
 def describe_for_pytorch(interface: Interface, cause: GraphferryError | None = None) -> Converted:
     """`cause` is why it was not converted."""
     results = [interface.run(example) for example in interface.examples]
-    labels = {path: label for result in results for path, label in _labels(result, "", ())}
+    labels = {
+        path: label for result in results for path, label in _labels(result, interface.script.result_type, "", ())
+    }
     if not labels:
         raise GraphferryError(Code.INVALID_MODEL, "The model returns nothing. Make it return a tensor.")
     taken = {entry.name for entry in interface.inputs}
@@ -75,14 +79,19 @@ def describe_for_pytorch(interface: Interface, cause: GraphferryError | None = N
     return Converted(None, description)
 
 
-def _labels(value: Any, label: str, path: Path) -> Iterator[tuple[Path, str]]:
+def _labels(value: Any, kind: Type | None, label: str, path: Path) -> Iterator[tuple[Path, str]]:
     """Any list may have another length for another input, so it is a sequence, unless it is inside one."""
+    if kind and kind.kind == "Optional":
+        kind = kind.parts[0]
+    value = _stand_in(kind) if value is None else value
+    inner = kind.parts if kind and kind.kind in ("List", "Tuple", "Dict") else ()
     if type(value) is list and EACH not in path:
-        for item in value or [torch.zeros(())]:
-            yield from _labels(item, label, (*path, EACH))
+        for item in value or [None]:
+            yield from _labels(item, inner[0] if inner else None, label, (*path, EACH))
     elif (parts := children(value, label)) is not None:
         for key, name, item in parts:
-            yield from _labels(item, name, (*path, key))
+            own = inner[key if isinstance(value, tuple) else -1] if inner else None
+            yield from _labels(item, own, name, (*path, key))
     elif isinstance(value, Tensor | int | float | str):
         yield path, label
     elif value is not None:
@@ -93,6 +102,14 @@ def _labels(value: Any, label: str, path: Path) -> Iterator[tuple[Path, str]]:
             "Return tensors, numbers and text, or lists, tuples and dicts of those.",
             unsupported=[{"op": what, "count": 1, "module": "", "source": ""}],
         )
+
+
+def _stand_in(kind: Type | None) -> Any:
+    """For a result that no example gives: as much as its type tells of its parts."""
+    if kind and kind.kind == "Tuple":
+        nothing = [None] * len(kind.parts)
+        return namedtuple("Fields", kind.fields, rename=True)(*nothing) if kind.fields else tuple(nothing)
+    return {"List": [], "Tensor": 0.0, "int": 0, "float": 0.0, "bool": False, "str": ""}.get(kind.kind if kind else "")
 
 
 def _port(name: str, samples: Sequence[Any], role: str | None = None, *, optional: bool = False) -> Port:
@@ -114,16 +131,19 @@ def _input_port(entry: Input, sample: Any) -> Port:
 
 
 def _state(interface: Interface) -> dict[str, Any]:
-    """The attributes that a few calls in a row change, as the last leaves them."""
-    script = interface.script
-    found: dict[str, Any] = {}
+    """The attributes that a call may change, each with the value that a few calls in a row leave."""
+    script, attributes = interface.script, interface.script.attributes
+    found = {path: attributes.read(path) for path in changeable_attributes(script)}
     for example in interface.examples:
-        with script.attributes.holding({}), suppress(*PYTORCH_ERRORS):
+        with attributes.holding({}), suppress(*PYTORCH_ERRORS):
             for _ in range(_CALLS_FOR_STATE):
                 script.run(interface.arguments(example))
-                found |= {path: script.attributes.read(path) for path in script.attributes.changed()}
-    statistics = ("running_mean", "running_var", "num_batches_tracked")  # in training mode, no result reads them
-    return {path: value for path, value in found.items() if path.rpartition(".")[2] not in statistics}
+                changed = ((path, attributes.read(path)) for path in attributes.changed() if path in found)
+                found |= {
+                    path: value for path, value in changed if any(leaf is not None for leaf in tree_leaves(value))
+                }
+    # Batch norm counts its calls in training mode, where no result reads its statistics.
+    return {path: value for path, value in found.items() if path.rpartition(".")[2] != "num_batches_tracked"}
 
 
 def _slot_of(value: Any, name: str) -> Slot | None:

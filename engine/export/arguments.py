@@ -10,7 +10,7 @@ from typing import Any
 @dataclass(frozen=True)
 class Type:
     kind: str
-    """`Tensor`, `int`, `float`, `bool`, `str`, `Optional`, `List`, `Tuple` or `Dict`. Any other cannot be an input."""
+    """`Tensor`, `int`, `float`, `bool`, `str`, `Optional`, `List`, `Tuple`, `Dict` or `Union`."""
     text: str
     parts: tuple[Type, ...] = ()
     fields: tuple[str, ...] = ()

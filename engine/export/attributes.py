@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from engine.export.archives.classes import Record
 from engine.torch_private import tree_leaves, tree_map, untraced, write_count
 
 _COPIED_ELEMENTS = 1 << 16
@@ -20,6 +21,22 @@ class _Attribute:
     owner: Any
     name: str
     saved: Any
+
+
+@dataclass(frozen=True)
+class _Inside:
+    """An object that PyTorch hands out only as a copy, reached through its owner."""
+
+    owner: Any
+    name: str
+
+    def getattr(self, name: str) -> Any:
+        return self.owner.getattr(self.name).getattr(name)
+
+    def setattr(self, name: str, value: Any) -> None:
+        record = self.owner.getattr(self.name)
+        record.setattr(name, value)
+        self.owner.setattr(self.name, record)
 
 
 class Attributes:
@@ -55,13 +72,15 @@ class Attributes:
                 else:
                     self._counts[path, index] = tensor, write_count(tensor)
 
-    def _walk(self, owner: Any, prefix: str) -> Iterator[tuple[str, _Attribute]]:
-        for name in self._names_of(owner) or ():
+    def _walk(self, owner: Any, prefix: str, names: Collection[str] | None = None) -> Iterator[tuple[str, _Attribute]]:
+        for name in (self._names_of(owner) or ()) if names is None else names:
             value = owner.getattr(name)
-            if self._names_of(value) is None:
+            if (inner := self._names_of(value)) is None:
                 yield prefix + name, _Attribute(owner, name, value)
             else:
-                yield from self._walk(value, f"{prefix}{name}.")
+                yield from self._walk(
+                    _Inside(owner, name) if isinstance(value, Record) else value, f"{prefix}{name}.", inner
+                )
 
     def __contains__(self, path: str) -> bool:
         return path in self._all
@@ -86,7 +105,11 @@ class Attributes:
         """Sets these attributes for a while. Afterwards all are as they were saved."""
         try:
             for path, value in state.items():
-                self._all[path].owner.setattr(self._all[path].name, cloned(value))
+                entry = self._all[path]
+                if path not in self._replaceable and isinstance(value, Tensor) and value.shape == entry.saved.shape:
+                    entry.saved.detach().copy_(value)  # another attribute may be the same tensor
+                else:
+                    entry.owner.setattr(entry.name, cloned(value))
             yield
         finally:
             with torch.no_grad(), untraced():
@@ -124,6 +147,8 @@ def _same_data(a: Tensor, b: Tensor) -> bool:
 def _identical(a: Any, b: Any) -> bool:
     first, second = tree_leaves(a), tree_leaves(b)
     return len(first) == len(second) and all(
-        x is y if isinstance(x, Tensor) or isinstance(y, Tensor) else isinstance(x, torch.ScriptObject) or x == y
+        x is y
+        if isinstance(x, Tensor) or isinstance(y, Tensor)
+        else isinstance(x, torch.ScriptObject | Record) or x == y
         for x, y in zip(first, second, strict=True)
     )

@@ -92,15 +92,35 @@ def _to(tensor: Tensor, *rest: Any) -> Tensor:
     return tensor.to(tensor.dtype if dtype is None else DTYPES[dtype], copy=copy)
 
 
+class Vague(str):
+    """Text with `...` in place of a value. It will do for a message, and for nothing else."""
+
+    __slots__ = ()
+
+
+def _joined(*texts: str) -> str:
+    return (Vague if any(isinstance(text, Vague) for text in texts) else str)("".join(texts))
+
+
 def _format(template: str, *values: Any) -> str:
     first, *rest = template.split("{}")
-    return first + "".join(f"{_show(value)}{text}" for value, text in zip(values, rest, strict=False))
+    pairs = zip(map(_show, values), rest, strict=False)
+    return _joined(Vague() if isinstance(template, Vague) else "", first, *(text for pair in pairs for text in pair))
 
 
 def _show(value: Any) -> str:
     if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_show, value)) + "]"
-    return "..." if isinstance(value, (Tensor, *SYMBOLIC)) else str(value)
+        return _joined("[", *[text for item in value for text in (", ", _show(item))][1:], "]")
+    return value if isinstance(value, str) else str(value) if isinstance(value, int | float | None) else Vague("...")
+
+
+def rounded_once(result: Any) -> Any:
+    """Algebra would regroup `n * 0.7 * 0.1` as `n * 0.07`, which rounds differently. It leaves a division alone."""
+    return result / 1.0 if isinstance(result, torch.SymFloat) else result
+
+
+def _add(a: Any, b: Any) -> Any:
+    return _joined(a, b) if isinstance(a, str) else rounded_once(a + b)
 
 
 def _append(items: list[Any], item: Any) -> list[Any]:
@@ -139,9 +159,9 @@ def _ignore(*_: Any) -> None:
 
 BUILTINS: dict[str, Callable[..., Any]] = {
     # Numbers
-    "aten::add": operator.add,
-    "aten::sub": operator.sub,
-    "aten::mul": operator.mul,
+    "aten::add": _add,
+    "aten::sub": lambda a, b: rounded_once(a - b),
+    "aten::mul": lambda a, b: rounded_once(a * b),
     "aten::div": operator.truediv,
     "aten::floordiv": operator.floordiv,
     "aten::remainder": operator.mod,
@@ -218,6 +238,9 @@ BUILTINS: dict[str, Callable[..., Any]] = {
     "aten::format": _format,
     "aten::str": _show,
     # The language
+    "prim::EnumValue": lambda member: member.value,
+    "prim::EnumName": lambda member: member.name,
+    "aten::wait": _same,
     "prim::unchecked_cast": _same,
     "prim::unchecked_unwrap_optional": _same,
     "aten::_unwrap_optional": _same,

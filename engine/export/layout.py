@@ -29,6 +29,8 @@ def spread(kind: Type, name: str, value: Any) -> dict[str, Any]:
     elif kind.kind == "Tuple" and isinstance(value, list | tuple | np.ndarray) and len(value) == len(kind.parts):
         parts = list(zip(_labels(kind), kind.parts, value, strict=True))
     elif kind.kind == "List" and kind.parts[0].kind not in NUMBERS and isinstance(value, list | tuple | np.ndarray):
+        if not len(value):
+            raise invalid_input(f"Argument {name!r} is an empty list, which tells no dtype or rank. Give it an item.")
         parts = [(index, kind.parts[0], item) for index, item in enumerate(value)]
     elif kind.kind in ("Dict", "Tuple") or (kind.kind == "List" and kind.parts[0].kind not in NUMBERS):
         raise invalid_input(f"Argument {name!r} is a {kind.text}. Give it in that form, or by parts as '{name}.…'.")
@@ -64,6 +66,14 @@ def _is_plain(kind: Type) -> bool:
     return kind.kind in NUMBERS or (kind.kind == "Optional" and _is_plain(kind.parts[0]))
 
 
+def _member(union: Type, example: Any) -> Type:
+    """The one that the example gives, or else the most general."""
+    members = {member.kind: member for member in union.parts}
+    own = {bool: ["bool"], int: ["int", "float"], float: ["float"], str: ["str"]}.get(type(example), [])
+    own = own or (["Tensor", "List"] if isinstance(example, list | np.ndarray) else [])
+    return next((members[kind] for kind in (*own, "Tensor", "float", "int") if kind in members), union.parts[0])
+
+
 def _slot(kind: Type, name: str, mentioned: Mapping[str, Any]) -> Slot:
     below = _below(name, mentioned)
     match kind.kind:
@@ -90,6 +100,8 @@ def _slot(kind: Type, name: str, mentioned: Mapping[str, Any]) -> Slot:
                 raise invalid_input(f"Argument {name!r} is a {kind.text}, so its keys must be integers.")
             typed = tuple(map(int, keys)) if kind.parts[0].kind == "int" else tuple(keys)
             return Slot("dict", name, tuple(_slot(value, f"{name}.{key}", mentioned) for key in keys), typed)
+        case "Union":
+            return _slot(_member(kind, mentioned.get(name)), name, mentioned)
         case "None":
             return Slot("none", name)
         case plain if plain in _SCALARS:

@@ -10,11 +10,12 @@ import torch
 
 from engine.errors import Code, GraphferryError, summarise
 from engine.export.archives import devices, kernels, mobile, upgrades  # noqa: F401 - kernels registers itself
+from engine.export.archives.classes import declare_classes
 from engine.export.archives.code import Archive
 from engine.torch_private import load_from_memory, load_script
 
 _RELEASE = torch.__version__.partition("+")[0]
-_FAILURES = (RuntimeError, ValueError, IndexError, zipfile.BadZipFile)
+_FAILURES = (RuntimeError, ValueError, IndexError, SyntaxError, zipfile.BadZipFile)
 _MOST_NAMED = 20
 
 
@@ -22,6 +23,7 @@ def load(path: Path, device: str = "cpu") -> tuple[Any, Any]:
     """The module, on `device`, and the compilation unit that holds the functions that its graphs call."""
     archive = Archive(path)
     try:
+        declare_classes(archive)
         if archive.mentions("ops.prepacked."):
             module, unit = load_from_memory(mobile.unpacked(path), device)
         else:

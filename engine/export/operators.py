@@ -98,6 +98,12 @@ def is_view(op: Op) -> bool:
 
 
 @cache
+def shares_memory(op: Op) -> bool:
+    """Whether a result may be an argument, or a view or an item of one."""
+    return any(result.alias_info for result in op._schema.returns)
+
+
+@cache
 def is_random(op: Op) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags
 

@@ -177,6 +177,8 @@ class Replay:
                 return (
                     self.get_attribute(args[0], args[1]) if isinstance(args[1], str) else self.members(args[0])[args[1]]
                 )
+            case "prim::fork":
+                return self.run_block(node.blocks[0], args, {})[0]
             case "prim::PythonOp":
                 return node.detail(*args)
             case "prim::Require":

@@ -60,7 +60,9 @@ def free_name(name: str, taken: set[str]) -> str:
 def pick(value: Any, path: Sequence[Any]) -> Any:
     """What a real result holds there: a tensor, a list of them, text, or None."""
     if value is None or not path:
-        return as_tensor(value) if isinstance(value, Tensor | int | float) else value
+        return (
+            as_tensor(value) if isinstance(value, Tensor | int | float) else value if isinstance(value, str) else None
+        )
     if path[0] is EACH:
         return [pick(item, path[1:]) for item in value]
     try:

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from engine.export.arguments import Argument
+from engine.export.archives.classes import Record
+from engine.export.arguments import Argument, Type
 from engine.export.attributes import Attributes
 from engine.torch_private import Op, in_dispatcher
 
@@ -87,6 +88,8 @@ def class_name(native: Any) -> str | None:
     """The qualified class name of a module or other TorchScript object; None for any other value."""
     if isinstance(native, torch.ScriptObject):
         return str(native._type().qualified_name())
+    if isinstance(native, Record):
+        return native.qualified_name
     return Module.CLASS_NAME if isinstance(native, Module) else None
 
 
@@ -96,6 +99,7 @@ class Script(ABC):
     module: Any
     method: str
     arguments: list[Argument]
+    result_type: Type | None = None
     attributes: Attributes
     has_loops: bool
     """Whether an input might keep it running for ever."""

@@ -52,6 +52,7 @@ class TorchScript(Script):
         self._functions = {function.qualified_name: function for function in self._unit.get_functions()}
         self._blocks: dict[str, Block] = {}
         self.arguments = self._read_arguments(path)
+        self.result_type = _type(self._entry.schema.returns[0].type)
         self.has_loops = bool(self._nodes("prim::Loop"))
         used: dict[str, dict[str, None]] = defaultdict(dict)
         for node in (*self._nodes("prim::GetAttr"), *(assignments := self._nodes("prim::SetAttr"))):
@@ -93,11 +94,10 @@ def _submodules(value: Any) -> dict[str, None]:
 
 def _type(native: Any) -> Type:
     kind = native.kind().removesuffix("Type")
-    if kind == "Union":  # the most general member takes the others' values too
-        members = {member.kind: member for member in map(_type, native.containedTypes())}
-        chosen = next((members[name] for name in ("Tensor", "float", "int", "List") if name in members), None)
-        if chosen:
-            return Type("Optional", native.annotation_str, (chosen,)) if "None" in members else chosen
+    if kind == "Union":
+        members = tuple(member for member in map(_type, native.containedTypes()) if member.kind != "None")
+        union = Type(kind, native.annotation_str, members)
+        return Type("Optional", union.text, (union,)) if len(members) < len(native.containedTypes()) else union
     parts = tuple(map(_type, native.containedTypes())) if kind in ("Optional", "List", "Tuple", "Dict") else ()
     return Type(_KINDS.get(kind, kind), native.annotation_str, parts, tuple(_field_names(native) or ()))
 
@@ -130,7 +130,9 @@ def _copy_node(node: Any) -> Node:
         kind=node.kind(),
         inputs=[value.unique() for value in node.inputs()],
         outputs=[value.unique() for value in node.outputs()],
-        blocks=[_copy_block(block) for block in node.blocks()],
+        blocks=[
+            _copy_block(block) for block in ([node.g("Subgraph")] if node.kind() == "prim::fork" else node.blocks())
+        ],
         op=None if schema == "(no schema)" else operators.find(schema.partition("(")[0]),
         detail=_detail(node),
         native=node,

@@ -170,7 +170,10 @@ def broadcast(*shapes: Sequence[Size]) -> list[Size]:
 
 
 def _may_be_one(size: Size) -> bool:
-    return expression(size) in current().shape_env.may_be_one
+    facts, term = current().shape_env, expression(size)
+    if term in facts.may_be_one:
+        return True
+    return hint(size) is None and (likely(size) == 1 or facts.decided(term <= 1) is True)
 
 
 def _stretched(a: Size, b: Size) -> Size:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.export.builtins import SYMBOLIC
+from engine.export.builtins import SYMBOLIC, rounded_once
 from engine.export.operators import base_name
 from engine.lower.bindings import binding_of
 from engine.lower.sizes import settle
@@ -66,7 +66,7 @@ def compute_number(op: Op, args: list[Any]) -> tuple[Any, torch.dtype] | None:
     few_bits = all(float(number * 64).is_integer() for number in numbers if isinstance(number, float))
     if result is None or (_is_float(result) and floats == torch.float32 and not few_bits):
         return None
-    return result, floats if _is_float(result) else torch.int64
+    return rounded_once(result), floats if _is_float(result) else torch.int64
 
 
 def _converted(number: Any, dtype: torch.dtype | None) -> tuple[Any, torch.dtype] | None:

@@ -12,23 +12,24 @@ from torch import Tensor
 
 from engine.export import operators
 from engine.export.builtins import SYMBOLIC, UNSET, ModelRaisedError
-from engine.export.replay import Origin, Scope
+from engine.export.replay import Origin, Scope, UnsupportedError
 from engine.export.script import Block, Node, Script
 from engine.lower import scalars
-from engine.lower.flow import lists
+from engine.lower.bindings import binding_of
+from engine.lower.flow import dicts, lists
 from engine.lower.flow.branches import choose, for_each_option
 from engine.lower.flow.loops import ENDLESS, repeat
-from engine.lower.flow.values import Choice, Unknown, many_of, narrowed
+from engine.lower.flow.values import ABSENT, Choice, Unknown, many_of, narrowed
 from engine.lower.kit import is_static, known, likely
 from engine.lower.sizes import settle
 from engine.lower.target import Target
-from engine.lower.tracer import Tracer
+from engine.lower.tracer import Tracer, current
 from engine.lower.translation import CHANGES_A_CONTAINER, Translation, inspected
 from engine.torch_private import hint
 
 _UNROLLED_NODES, _UNROLLED_ROUNDS = 1000, 10_000
 """A loop of known length is unrolled, which keeps all sizes known, until it has taken this much."""
-_CUTS = ("aten::unbind", "aten::split", "aten::split_with_sizes", "prim::tolist")
+_CUTS = ("aten::unbind", "aten::chunk", "aten::split", "aten::split_with_sizes", "prim::tolist")
 
 
 class Program(Translation):
@@ -60,6 +61,15 @@ class Program(Translation):
                 raise ModelRaisedError(self.tracer.locate("a variable has no value"))
             if isinstance(value, list | dict):
                 self.tracer.memory.check(self.tracer.memory.container(value))
+        if (key := dicts.doubtful_key(node.kind, args)) is not ABSENT:
+            cases = held if isinstance(held := args[0][key], Choice) else Choice(0, [held])
+            return for_each_option(
+                cases, lambda item: self.evaluate(node, [dicts.with_item(args[0], key, item), *args[1:]], scope)
+            )
+        if (result := dicts.by_symbolic_key(node.kind, args)) is not NotImplemented:
+            return [result]
+        if node.kind in ("aten::__is__", "aten::__isnot__") and _may_be_the_same(*args):
+            raise UnsupportedError("which tensor it is depends on a branch or loop")
         if (result := self._on_lists(node, args)) is not NotImplemented:
             return [result] if len(node.outputs) == 1 and node.kind != "prim::ListUnpack" else result or []
         if node.kind == "prim::unchecked_cast" and isinstance(args[0], Choice) and not node.detail:
@@ -99,7 +109,9 @@ class Program(Translation):
                 return lists.LIST_OPERATORS[kind](*args)
         if varying and kind == "prim::ListUnpack":
             return lists.spelled_out(args[0], len(node.outputs))
-        for position in varying if kind not in ("aten::__is__", "aten::__isnot__", "aten::format") else ():
+        for position in (
+            varying if kind not in ("aten::__is__", "aten::__isnot__", "aten::format", "aten::clear") else ()
+        ):
             items = lists.spelled_out(args[position])
             self.tracer.memory.replace(self.tracer.memory.container(args[position]))
             args[position][:] = items
@@ -119,6 +131,8 @@ class Program(Translation):
                 pieces = lists.sections(x, sizes, dim)
             case "aten::split", x, size, dim if not isinstance(size, list) and not is_static(-(-x.shape[dim] // size)):
                 pieces = lists.chunks(x, size, dim)
+            case "aten::chunk", x, count, dim if not is_static(x.shape[dim]):
+                pieces = lists.chunks(x, torch.sym_max(1, (x.shape[dim] + count - 1) // count), dim)
             case _:
                 return None
         self.resolvable.add(node)
@@ -193,3 +207,9 @@ class Program(Translation):
 
 def _is_real(value: Any) -> bool:
     return isinstance(value, Tensor) and not value.is_complex()
+
+
+def _may_be_the_same(a: Any, b: Any) -> bool:
+    if a is b or not isinstance(a, Tensor) or not isinstance(b, Tensor):
+        return False
+    return not current().memory.sources(binding_of(a)).isdisjoint(current().memory.sources(binding_of(b)))

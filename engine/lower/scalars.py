@@ -24,10 +24,16 @@ def needs_tensors(node: Node, args: list[Any]) -> bool:
     """Algebra has no NaN (it takes `not a > b` for `a <= b`), and only some of Python's functions."""
     has_floats = any(isinstance(arg, float | torch.SymFloat) for arg in args)
     if node.kind in COMPARISONS:
-        return node.kind != "aten::Bool" and has_floats and any(hint(arg) is None for arg in args)
+        return node.kind != "aten::Bool" and has_floats and not all(map(_is_made_of_sizes, args))
     if node.kind in ("aten::floordiv", "aten::remainder"):
         return has_floats
+    if node.kind in ("aten::__and__", "aten::__or__"):
+        return _result_type(node) == "int"
     return node.kind not in BUILTINS and _result_type(node) in ("int", "float", "bool")
+
+
+def _is_made_of_sizes(number: Any) -> bool:
+    return hint(number) is not None and all(symbol.is_integer for symbol in expression(number).free_symbols)
 
 
 def _result_type(node: Node) -> str:

@@ -11,7 +11,7 @@ from torch import Tensor
 from engine.describe import SOURCE_MODULE, SOURCE_OP
 from engine.errors import Code, GraphferryError, summarise
 from engine.export import operators
-from engine.export.builtins import BUILTINS, PROPERTIES, ModelRaisedError
+from engine.export.builtins import BUILTINS, PROPERTIES, ModelRaisedError, Vague
 from engine.export.replay import Instance, Origin, Replay, Scope, UnsupportedError
 from engine.export.script import Node, Script
 from engine.lower.bindings import Content, binding_of
@@ -34,6 +34,9 @@ CHANGES_A_CONTAINER = frozenset(
                  "clear", "remove", "sort", "setdefault", "update")
 )  # fmt: skip
 _MOVES_ITEMS = frozenset(("aten::__getitem__", "aten::len", "aten::slice", "aten::list", "prim::ListUnpack"))
+_MAKES_MESSAGES = frozenset(
+    ("aten::format", "aten::add", "aten::str", "aten::warn", "prim::Print", "prim::CallFunction", "prim::CallMethod")
+)
 _PYTORCH_REFUSES = (RuntimeError, IndexError, ValueError)
 
 
@@ -122,6 +125,8 @@ class Translation(Replay):
 
     def compute(self, node: Node, args: list[Any], scope: Scope) -> Sequence[Any]:
         """Evaluates a node whose arguments are known."""
+        if node.kind not in _MAKES_MESSAGES and any(isinstance(arg, Vague) for arg in args):
+            raise UnsupportedError("it uses text that is made of a value that only the request knows")
         if node.kind in CHANGES_A_CONTAINER and isinstance(args[0], list | dict):
             self.tracer.memory.write(self.tracer.memory.container(args[0]))
         try:

@@ -56,13 +56,18 @@ class TorchSession:
         except (MemoryError, *PYTORCH_ERRORS) as error:
             raise _explain(error) from None
         found = {name: pick(result, path) for name, path in self._paths.items()}
-        if _count(found) != _count(result):
+        try:
+            carried = {
+                name: item for path, slot in self._state.items() for name, item in slot.split(after[path]).items()
+            }
+        except (KeyError, ValueError):
+            carried = {}
+        if _count(found) != _count(result) or _count(carried) != _count(after):
             raise GraphferryError(
                 Code.MODEL_FAILED,
-                "The model gave a result that none of its examples gave, and that has no output. "
+                "The model gave a result or state with parts that none of its examples gave, and that have no output. "
                 "Convert it again with this input as a further example.",
             )
-        carried = {name: datum for path, slot in self._state.items() for name, datum in slot.split(after[path]).items()}
         found |= {output: carried.get(name) for name, output in self._state_outputs.items()}
         return {name: tree_map(as_datum, found[name]) for name in outputs or found}
 

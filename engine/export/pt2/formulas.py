@@ -12,11 +12,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_HIGHEST_POWER = 8
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if not isinstance(exponent, int | float) or exponent > _HIGHEST_POWER:
+        raise ValueError("a condition has too high a power")
+    return base**exponent
+
+
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.USub: operator.neg, ast.Not: torch.sym_not,
     ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt,
-    ast.GtE: operator.ge, ast.And: operator.and_, ast.Or: operator.or_,
+    ast.GtE: operator.ge, ast.Pow: _power, ast.And: operator.and_, ast.Or: operator.or_,
 }  # fmt: skip
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Integer": int, "Add": lambda *terms: sum(terms), "Mul": lambda *terms: math.prod(terms), "abs": abs,

@@ -144,6 +144,7 @@ class Exported(Script):
             stem, _, index = name.rpartition("_")
             if index.isdecimal() and stem not in self._names:
                 named.setdefault(stem, {})[int(index)] = named[name]
+        named.setdefault("flat_args", given)  # as a strict export calls them
         for expected, value in zip(self._expected, given, strict=True):
             if isinstance(value, Tensor) and value.dtype != (dtype := _blank(expected).dtype):
                 yield False, f"it was exported for {dtype}"
@@ -202,6 +203,7 @@ def _lacking(missing: Mapping[tuple[str, str, str], int]) -> GraphferryError:
     return GraphferryError(
         Code.UNSUPPORTED_OP,
         f"The model needs {', '.join(found)}, which cannot be run here under either runtime. "
-        "Write those parts in PyTorch's built-in operators, or move them out of the model, and export it again.",
+        "Write those parts in PyTorch's built-in operators, or move them out of the model, and export it again. "
+        "Saving program.run_decompositions() may be enough.",
         unsupported=list(found.values()),
     )

@@ -8,14 +8,14 @@ from typing import Any
 import onnx_ir as ir
 from torch import Tensor
 
-from engine.export.builtins import SYMBOLIC
+from engine.export.builtins import SYMBOLIC, UNSET
 from engine.export.replay import UnsupportedError
 from engine.export.results import EACH, Path, children
 from engine.lower.flow.branches import collapsed
 from engine.lower.flow.forms import Dense, OneOf, Same, kind_of, walk
 from engine.lower.flow.lists import spelled_out
 from engine.lower.flow.packing import Part, as_value, by_option, parts, put_together
-from engine.lower.flow.values import Choice, Unknown, many_of, narrowed
+from engine.lower.flow.values import ABSENT, Choice, Unknown, many_of, narrowed
 from engine.lower.kit import NUMBER_DTYPES, is_static
 from engine.lower.quantised import is_quantised
 from engine.lower.tracer import current
@@ -34,21 +34,7 @@ def flatten(value: Any, label: str = "", path: Path = ()) -> dict[Path, tuple[st
     """The label and the value of each output, depth first."""
     value = collapsed(narrowed(value))
     if isinstance(value, Choice):
-        options = {tag: flatten(option, label, path) for tag, option in value.possible()}
-        labels = {key: name for found in options.values() for key, (name, _) in found.items()}
-        return {
-            key: (
-                name,
-                Choice(
-                    value.tag,
-                    [
-                        options[tag].get(key, (0, None))[1] if tag in options else option
-                        for tag, option in enumerate(value.options)
-                    ],
-                ),
-            )
-            for key, name in labels.items()
-        }
+        return _flatten_choice(value, label, path)
     if isinstance(value, list | dict):
         current().memory.check(current().memory.container(value))
     if many := many_of(value):
@@ -61,7 +47,17 @@ def flatten(value: Any, label: str = "", path: Path = ()) -> dict[Path, tuple[st
         return flatten(item, label, (*path, EACH))
     if (found := children(value, label)) is not None:
         return {k: leaf for key, name, item in found for k, leaf in flatten(item, name, (*path, key)).items()}
-    return {} if value is None else {path: (label, value)}
+    return {} if value is None or value is ABSENT else {path: (label, value)}
+
+
+def _flatten_choice(choice: Choice, label: str, path: Path) -> dict[Path, tuple[str, Any]]:
+    """Each output is a choice too, which is None for the options that lack it."""
+    found = {tag: flatten(option, label, path) for tag, option in choice.possible()}
+
+    def options(key: Path) -> list[Any]:
+        return [found[tag].get(key, ("", None))[1] if tag in found else UNSET for tag in range(len(choice.options))]
+
+    return {key: (name, Choice(choice.tag, options(key))) for own in found.values() for key, (name, _) in own.items()}
 
 
 def emit(leaf: Any) -> tuple[ir.Value, Shape]:

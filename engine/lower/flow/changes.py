@@ -24,6 +24,6 @@ def put(place: Place, value: Any) -> None:
     if isinstance(place, Binding):
         place.content = binding_of(value).content
     elif isinstance(place, Container) and type(value) is not type(place.held):
-        raise UnsupportedError("a dict's keys depend on a branch or loop")
+        raise UnsupportedError("the order of a dict's keys depends on a branch or loop")
     else:
         place.restore(value)

@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
+from graphlib import CycleError, TopologicalSorter
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import torch
@@ -17,7 +19,7 @@ from torch import Tensor
 from engine.export.builtins import SYMBOLIC, UNSET
 from engine.export.replay import Instance, UnsupportedError
 from engine.lower.bindings import Content, binding_of
-from engine.lower.flow.values import Choice, Unknown, many_of, narrowed
+from engine.lower.flow.values import ABSENT, Choice, Unknown, many_of, narrowed
 from engine.lower.kit import likely
 from engine.lower.memory import now
 from engine.lower.sizes import settle
@@ -78,6 +80,7 @@ class OneOf:
 
 
 NOTHING = Same(id(UNSET), UNSET)
+_ABSENT = Same(id(ABSENT), ABSENT)
 
 
 @dataclass(frozen=True)
@@ -196,11 +199,24 @@ def fits(a: Form, b: Form, *, growing: bool = False) -> bool:
             return x.dtype == y.dtype and len(x.shape) == len(y.shape)
         case Group() as x, Group() as y if (x.kind, x.keys, len(x.items)) == (y.kind, y.keys, len(y.items)):
             return True
+        case Group() as x, Group() as y if x.kind is y.kind is dict:
+            return _all_keys(x.keys, y.keys) is not None
         case Group() as x, Group() as y if all(isinstance(opened(item), Number) for item in (*x.items, *y.items)):
             return growing and x.kind is y.kind is list
         case x, y:
             return _is_list(x) and _is_list(y)
     raise AssertionError
+
+
+def _all_keys(a: tuple[Any, ...], b: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """In an order that keeps both dicts' own, if there is one."""
+    order: TopologicalSorter[Any] = TopologicalSorter({key: [] for key in (*a, *b)})
+    for earlier, later in (*pairwise(a), *pairwise(b)):
+        order.add(later, earlier)
+    try:
+        return tuple(order.static_order())
+    except CycleError:
+        return None
 
 
 def join(a: Form, b: Form, *, growing: bool = False) -> Form:
@@ -226,6 +242,11 @@ def _merged(a: Form, b: Form, growing: bool) -> Form:
             return Number(x.kind, x.natural and y.natural, x.may_be_one or y.may_be_one, _usual(x.likely, y.likely))
         case Dense() as x, Dense() as y:
             return Dense(x.dtype, tuple(map(join, x.shape, y.shape)), x.sources | y.sources)
+        case Group() as x, Group() as y if x.keys != y.keys:
+            keys = _all_keys(x.keys, y.keys) or ()
+            first, second = (dict(zip(group.keys, group.items, strict=True)) for group in (x, y))
+            values = (join(first.get(key, _ABSENT), second.get(key, _ABSENT), growing=growing) for key in keys)
+            return replace(x, keys=keys, items=tuple(values), sources=x.sources | y.sources)
         case Group() as x, Group() as y if len(x.items) == len(y.items):
             items = (join(p, q, growing=growing) for p, q in zip(x.items, y.items, strict=True))
             return replace(x, items=tuple(items), sources=x.sources | y.sources)

@@ -153,10 +153,12 @@ def set_item(items: list[Any], index: Any, item: Any) -> list[Any]:
     return items
 
 
-def _picked(items: list[Any], count: Any, position: Callable[[Any], Any]) -> list[Any]:
+def _picked(
+    items: list[Any], count: Any, position: Callable[[Any], Any], change: Callable[[Any], Any] = lambda item: item
+) -> list[Any]:
     result: list[Any] = []
     current().memory.stamp(result)
-    for_each(count, lambda index: append(result, item_at(items, position(index))))
+    for_each(count, lambda index: append(result, change(item_at(items, position(index)))))
     return result
 
 
@@ -224,6 +226,25 @@ _operator("aten::stack")(partial(_joined, new_axis=True))
 _operator("aten::cat", "aten::concat", "aten::concatenate")(partial(_joined, new_axis=False))
 
 
+_operator("aten::vstack")(lambda items: _joined(_mapped(items, torch.atleast_2d), 0, new_axis=False))
+
+
+def _mapped(items: list[Any], function: Callable[[Any], Any]) -> list[Any]:
+    return _picked(items, length(items), lambda index: index, function)
+
+
+@_operator("aten::pad_sequence")
+def pad_sequence(items: list[Any], batch_first: bool, value: float, side: str = "right") -> Tensor:
+    longest = current().shape_env.computed_number(int, natural=True)
+    current().sizes.bind(longest, as_value(vector(_mapped(items, lambda item: item.shape[0])).max()))
+
+    def padded(item: Tensor) -> Tensor:
+        padding = [0, longest - item.shape[0]][:: 1 if side == "right" else -1]
+        return torch.constant_pad_nd(item, [0, 0] * (item.ndim - 1) + padding, value)
+
+    return _joined(_mapped(items, padded), 0 if batch_first else 1, new_axis=True)
+
+
 def vector(numbers: list[Any]) -> Tensor:
     """With the dtype of Python's own numbers."""
     many = _many(numbers)
@@ -252,7 +273,7 @@ for _kind, _method in (
     _operator(_kind)(lambda numbers, method=_method: getattr(vector(numbers), method)().item())
 _operator("aten::__contains__")(lambda numbers, number: (vector(numbers) == number).any().item())
 _operator("aten::Bool")(lambda items: length(items) > 0)
-for _kind in ("aten::list", "aten::copy", "aten::clear"):
+for _kind in ("aten::list", "aten::copy"):
     _operator(_kind)(BUILTINS[_kind])
 
 

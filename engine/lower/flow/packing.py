@@ -16,7 +16,7 @@ from engine.lower.bindings import binding_of
 from engine.lower.flow import forms
 from engine.lower.flow.bodies import select
 from engine.lower.flow.forms import Dense, Edge, Form, Group, Number, OneOf, Repeated, Same
-from engine.lower.flow.values import Choice, Many, many_of, narrowed
+from engine.lower.flow.values import ABSENT, Choice, Many, many_of, narrowed
 from engine.lower.kit import NUMBER_DTYPES, number_of, wrap
 from engine.lower.tracer import current
 from engine.tensors.torch_arrays import onnx_dtype
@@ -82,7 +82,9 @@ def take_apart(form: Form, value: Any) -> list[Any]:
     match form:
         case Group(items=items):
             held = getattr(value, "attributes", value)
-            pairs = zip(items, held.values() if isinstance(held, dict) else held, strict=True)
+            pairs = zip(
+                items, [held.get(key, ABSENT) for key in form.keys] if isinstance(held, dict) else held, strict=True
+            )
             return [part for item, own in pairs for part in take_apart(item, own)]
         case OneOf(options=options):
             own = forms.form_of(value, Edge.here())
@@ -139,7 +141,10 @@ def _same_layout(a: Form, b: Form) -> bool:
     first, second = list(forms.walk(a)), list(forms.walk(b))
     pairs = zip(first, second, strict=False)
     return len(first) == len(second) and all(
-        type(x) is type(y) and (isinstance(x, OneOf) or forms.fits(x, y)) for x, y in pairs
+        type(x) is type(y)
+        and getattr(x, "keys", ()) == getattr(y, "keys", ())
+        and (isinstance(x, OneOf) or forms.fits(x, y))
+        for x, y in pairs
     )
 
 

@@ -22,6 +22,8 @@ class Unknown:
 
 
 UNKNOWN = Unknown()
+ABSENT = object()
+"""An option for a dict's value: the dict does not have that key."""
 
 
 @dataclass(eq=False)

@@ -19,6 +19,7 @@ from engine.lower.kit import (
     UnsupportedError,
     as_tensor,
     broadcast,
+    check,
     is_filled,
     known,
     rule,
@@ -126,3 +127,10 @@ def unnest(x: Tensor, filler: float, shape: list[Size] | None) -> Tensor:
     if present is None or shape is None:
         raise UnsupportedError("outside a stock transformer encoder")
     return torch.where(present.unsqueeze(-1), x, filler).reshape(list(map(same_size, shape, x.shape)))
+
+
+@rule("_nested_tensor_from_mask_left_aligned", fold=False)
+def is_padded_at_the_end(_x: Tensor, mask: Tensor) -> bool:
+    """A scripted encoder asks this before it nests its input. Only that side is converted."""
+    check(mask[:, 1:] <= mask[:, :-1], "the padding mask must have all padding at the end of each row")
+    return True
