@@ -19,6 +19,7 @@ MOST_BULK_BYTES = 4 << 20
 MOST_PLAIN_BYTES = 1 << 18
 MOST_WRITTEN_BYTES = 1 << 20
 
+_CODINGS = ("gzip", "deflate")
 _V2_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
 
 
@@ -75,11 +76,11 @@ def envelope_of(raw_path: bytes, headers: Mapping[bytes, bytes], limit_mb: int) 
     coding = None if header(b"content-encoding") == "identity" else header(b"content-encoding")
     if path == "/infer":
         is_form = (header(b"content-type") or "").startswith("multipart/")
-        return None if is_form else Envelope("native", limit_mb, coding=coding)
+        return None if is_form else Envelope("native", limit_mb, coding=coding if coding in _CODINGS else None)
     if not (match := _V2_PATH.fullmatch(path)):
         return None
     # Most clients list several codings unasked, and compressing tensors usually takes longer than sending them.
-    wanted = header(b"accept-encoding") if header(b"accept-encoding") in ("gzip", "deflate") else None
+    wanted = header(b"accept-encoding") if header(b"accept-encoding") in _CODINGS else None
     return Envelope("v2", limit_mb, match[1], match[2], header(b"inference-header-content-length"), coding, wanted)
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from enum import Enum
 from typing import Any
 
 import sympy
@@ -22,7 +23,8 @@ from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND as Promotion
 from torch._prims_common import elementwise_dtypes
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
-from torch.jit._state import _name_to_pyclass
+from torch.jit._state import _name_to_pyclass, _python_cu
+from torch.jit.frontend import get_jit_class_def
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -50,7 +52,16 @@ def load_from_memory(file: Any, device: str) -> tuple[Any, Any]:
     return _C.import_ir_module_from_buffer(unit, file.read(), torch.device(device), {}, False), unit
 
 
+class _Empty:
+    def __init__(self) -> None:
+        pass
+
+
 def register_class(qualified_name: str, python_class: Any) -> None:
+    """PyTorch then hands out that scripted class's objects as these. It looks the name up in two places."""
+    if not issubclass(python_class, Enum) and _python_cu.get_class(qualified_name) is None:
+        definition = get_jit_class_def(_Empty, qualified_name.rpartition(".")[2])
+        _C._jit_script_class_compile(qualified_name, definition, {}, lambda _: None)
     _name_to_pyclass[qualified_name] = python_class
 
 

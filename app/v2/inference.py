@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ from engine.tensors.json_out import write_data
 from engine.tensors.ports import Datum, invalid_input
 
 _BINARY_FIELDS = b"content-type: application/octet-stream\r\ninference-header-content-length: %d\r\n"
+_VARYING = re.compile(rb'"data"|"id"|\\u')
+"""The keys of what a client does not repeat, which an escape may hide."""
 
 
 def find(shelf: Shelf, name: str, version: str | None) -> tuple[StoredModel, int]:
@@ -86,7 +89,7 @@ def _take_apart(text: bytes, hurry: bool) -> tuple[bytes, list[Any], str | None]
     """What a client repeats, and what it does not: each input's `data`, and the id."""
     if hurry and len(text) > calls.MOST_BULK_BYTES:
         raise TooSlowError
-    if len(text) <= calls.BULK_BYTES and b'"data"' not in text and b'"id"' not in text and text.endswith(b"}"):
+    if len(text) <= calls.BULK_BYTES and text.endswith(b"}") and not _VARYING.search(text):
         return text, [], None
     request = _parse_bulk(text) if len(text) > calls.BULK_BYTES else None
     if request is None:

@@ -60,6 +60,8 @@ def write_binary(array: Array) -> Any:
 def classify(array: Array, count: int) -> Array:
     """The highest scores of each row, as `score:index`."""
     rows = array.reshape(len(array), math.prod(array.shape[1:])) if array.ndim > 1 else array.reshape(1, array.size)
+    if not array.size:  # it may have any number of rows
+        return np.empty((len(rows), min(count, rows.shape[1]))[array.ndim < 2 :], object)
     if is_float(name_of(array.dtype)):
         rows, form = rows.astype(np.float64), "%f:%d"
         order = np.argsort(-rows, axis=1, kind="stable")[:, :count]

@@ -23,7 +23,7 @@ class EndlessError(Exception):
 
 @dataclass(frozen=True)
 class Limits:
-    rounds: float = 5000
+    rounds: float = 1000
     seconds: float = 5.0
 
 

@@ -17,6 +17,8 @@ from engine.export import operators
 from engine.lower.memory import now
 from engine.torch_private import Op, hint, same_storage, tree_map, untraced
 
+_COPY_UNLESS_CONTIGUOUS = ("aten::reshape", "aten::contiguous", "aten::flatten")
+
 
 @dataclass(eq=False)
 class Content:
@@ -41,6 +43,8 @@ class View:
     """The operator's arguments after the tensor."""
     index: int | None
     """Which result, for an operator with several."""
+    in_doubt: bool = False
+    """Whether PyTorch might have made a copy instead."""
 
 
 @dataclass(eq=False)
@@ -55,6 +59,8 @@ class Binding:
     view: View | None = None
     made_from: Content | None = None
     """The parent's content when this view was last computed."""
+    any_layout: bool = False
+    """Whether its strides depend on the path through the program."""
     born: int = field(default_factory=now)
 
     def example_layout(self) -> Tensor:
@@ -100,7 +106,8 @@ def link_views(op: Op, args: list[Any], results: list[Tensor], several: bool) ->
         binding = binding_of(result)
         binding.layout = layout
         if layout is None or same_storage(layout, source):
-            binding.view = View(parent, op, args[1:], index if several else None)
+            in_doubt = parent.root.any_layout and operators.base_name(op) in _COPY_UNLESS_CONTIGUOUS
+            binding.view = View(parent, op, args[1:], index if several else None, in_doubt)
             binding.made_from = parent.content
 
 

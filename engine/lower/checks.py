@@ -135,4 +135,8 @@ def show(term: Any, names: Mapping[str, str]) -> str:
     """A size or a condition on sizes, with the axes' names."""
     text = f"{term.lhs} {term.rel_op} {term.rhs}" if isinstance(term, sympy.Rel) else str(term)
     text = re.sub(r"(\.\d+?)0+\b", r"\1", text)
-    return re.sub(r"\b(?:s|u|zf|zuf)\d+\b", lambda match: names.get(match[0], match[0]), text.replace("Python", ""))
+    return re.sub(
+        r"\b(?:s|u|zf|zuf)\d+\b",
+        lambda match: names.get(match[0], match[0]),
+        re.sub("Python|Float(?=[A-Z])|TruncTo|To(?=Float)", "", text),
+    )

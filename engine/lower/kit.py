@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import onnx_ir as ir
+import sympy
 import torch
 from torch import Tensor
 
@@ -29,6 +30,7 @@ Scalar = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
 HALVES = (torch.float16, torch.bfloat16)
 NUMBER_DTYPES = {int: torch.int64, float: torch.float64, bool: torch.bool}
+_ANY_SIZE = 7
 INF, NAN = math.inf, math.nan
 
 
@@ -159,7 +161,7 @@ def broadcast(*shapes: Sequence[Size]) -> list[Size]:
                 continue
             if known(have == 1):
                 result[axis] = size
-            elif (_may_be_one(size) or _may_be_one(have)) and not known(size == have):
+            elif (_may_be_one(size, have) or _may_be_one(have, size)) and not known(size == have):
                 result[axis] = _stretched(have, size)
             elif 1 in (hint(size), hint(have)) and hint(size) != hint(have):
                 one, result[axis] = (size, have) if hint(size) == 1 else (have, size)
@@ -169,18 +171,20 @@ def broadcast(*shapes: Sequence[Size]) -> list[Size]:
     return result
 
 
-def _may_be_one(size: Size) -> bool:
+def _may_be_one(size: Size, other: Size) -> bool:
+    """Two sizes that only the running graph knows are taken to be equal, unless there is a sign that one is 1."""
     facts, term = current().shape_env, expression(size)
-    if term in facts.may_be_one:
-        return True
-    return hint(size) is None and (likely(size) == 1 or facts.decided(term <= 1) is True)
+    if not facts.is_local(term):
+        return False
+    anywhere = facts.likely(term, dict.fromkeys(term.free_symbols, sympy.Integer(_ANY_SIZE)))
+    return not facts.is_local(expression(other)) or term in facts.may_be_one or 1 in (likely(size), anywhere)
 
 
 def _stretched(a: Size, b: Size) -> Size:
-    """The broadcast of two sizes, of which one at least is 1 on some path through the program."""
-    a, b = (a, b) if _may_be_one(a) else (b, a)
+    """The broadcast of two sizes, of which one at least may be 1."""
+    a, b = (a, b) if _may_be_one(a, b) else (b, a)
     fits = (a == 1) | (a == b)
-    if not _may_be_one(b):
+    if not _may_be_one(b, a):
         require(fits, current().locate("two sizes cannot be broadcast"))
         return b
     require(fits | (b == 1), current().locate("two sizes cannot be broadcast"))

@@ -11,6 +11,8 @@ from engine.describe import SOURCE_MODULE, SOURCE_OP
 from engine.errors import Code
 from engine.lower.tracer import Tracer
 
+_SIZE_CHECK = "size check"
+
 
 def _gated(tracer: Tracer, zeros: list[ir.Value], value: ir.Value) -> ir.Value:
     gated = tracer.checks.after(zeros, value)
@@ -24,7 +26,7 @@ def check_sizes_first(
     tracer: Tracer, conditions: Mapping[Any, tuple[str, str]], numbers: Collection[Any]
 ) -> list[ir.Value]:
     """Checks each condition, with its text and reason, before any kernel sees a tensor input."""
-    tracer.builder.metadata = {SOURCE_OP: "size check", SOURCE_MODULE: ""}
+    tracer.builder.metadata = {SOURCE_OP: _SIZE_CHECK, SOURCE_MODULE: ""}
     zeros = [
         tracer.checks.zero_if(
             tracer.sizes.compute(term),
@@ -52,7 +54,7 @@ def put_assertions_first(tracer: Tracer, earlier: Collection[ir.Value]) -> None:
         if node.outputs[0] in tracer.checks.assertions:
             zero, waiting, gates = node.outputs[0], {node.outputs[0]}, {}
             continue
-        if zero is None or node.outputs[0] in earlier:
+        if zero is None or node.outputs[0] in earlier or node.metadata_props.get(SOURCE_OP) == _SIZE_CHECK:
             continue
         if waiting.isdisjoint(node.inputs):
             is_control = node.op_type in ("If", "Loop") or (node.name or "").startswith("check_")

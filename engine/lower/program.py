@@ -20,12 +20,12 @@ from engine.lower.flow import dicts, lists
 from engine.lower.flow.branches import choose, for_each_option
 from engine.lower.flow.loops import ENDLESS, repeat
 from engine.lower.flow.values import ABSENT, Choice, Unknown, many_of, narrowed
-from engine.lower.kit import is_static, known, likely
+from engine.lower.kit import is_static, known, likely, per_axis
 from engine.lower.sizes import settle
 from engine.lower.target import Target
 from engine.lower.tracer import Tracer, current
 from engine.lower.translation import CHANGES_A_CONTAINER, Translation, inspected
-from engine.torch_private import hint
+from engine.torch_private import expression, hint
 
 _UNROLLED_NODES, _UNROLLED_ROUNDS = 1000, 10_000
 """A loop of known length is unrolled, which keeps all sizes known, until it has taken this much."""
@@ -72,6 +72,11 @@ class Program(Translation):
             raise UnsupportedError("which tensor it is depends on a branch or loop")
         if (result := self._on_lists(node, args)) is not NotImplemented:
             return [result] if len(node.outputs) == 1 and node.kind != "prim::ListUnpack" else result or []
+        if node.kind == "aten::squeeze" and node not in self._resolved and (test := _rank_test(*args)) is not None:
+            self.resolvable.add(node)
+            self.follows_example = False
+            again = partial(self.evaluate, node, args, scope)
+            return choose(test, again, again)
         if node.kind == "prim::unchecked_cast" and isinstance(args[0], Choice) and not node.detail:
             return [Choice(args[0].tag, [UNSET if option is None else option for option in args[0].options])]
         if scalars.are_symbolic_numbers(args) and node.op is not None:
@@ -213,3 +218,10 @@ def _may_be_the_same(a: Any, b: Any) -> bool:
     if a is b or not isinstance(a, Tensor) or not isinstance(b, Tensor):
         return False
     return not current().memory.sources(binding_of(a)).isdisjoint(current().memory.sources(binding_of(b)))
+
+
+def _rank_test(x: Tensor, dims: Any = None) -> Any:
+    """Whether `squeeze` drops an axis whose size only the running graph knows, if there is such an axis."""
+    axes = range(x.ndim) if dims is None else per_axis(dims, 1) if x.ndim else ()
+    tests = (x.shape[axis] == 1 for axis in axes if hint(x.shape[axis]) is None)
+    return next((test for test in tests if current().shape_env.decided(expression(test)) is None), None)

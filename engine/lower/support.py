@@ -6,6 +6,7 @@ import re
 import textwrap
 from collections import defaultdict
 
+import engine.export.archives.kernels
 import engine.lower.rules  # noqa: F401
 from engine.export import operators
 from engine.lower.table import COMPLEX_RULES, QUANTISED_RULES, RULES

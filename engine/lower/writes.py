@@ -22,10 +22,16 @@ def read(tracer: Tracer, binding: Binding) -> Content:
     view = binding.view
     tracer.memory.check(binding)
     if view is not None and (source := read(tracer, view.parent)) is not binding.made_from:
+        _refuse_if_in_doubt(view)
         tracer.memory.note(binding)
         binding.made_from = source
         binding.content = binding_of(_look(tracer, view, view.parent.tensor)).content
     return binding.content
+
+
+def _refuse_if_in_doubt(view: View) -> None:
+    if view.in_doubt:
+        raise UnsupportedError("whether a write in place reaches a reshaped tensor depends on a branch or loop")
 
 
 def _look(tracer: Tracer, view: View, tensor: Tensor) -> Tensor:
@@ -37,6 +43,7 @@ def write(tracer: Tracer, binding: Binding, new: Tensor) -> None:
     """`new` has the shape and dtype of the tensor that it replaces."""
     new = tracer.copy(new)
     if (view := binding.view) is not None:
+        _refuse_if_in_doubt(view)
         write(tracer, view.parent, _put_back(tracer, view, new))
         tracer.memory.note(binding)
         binding.made_from = view.parent.content

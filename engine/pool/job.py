@@ -25,6 +25,8 @@ class Servable(NamedTuple):
     """Of its weights, on disk."""
     mergeable: bool = False
     """Whether requests may be joined along axis 0."""
+    unbounded: bool = False
+    """Whether its time depends on the data, so that one quick run says nothing of the next."""
 
 
 class Answer(NamedTuple):
@@ -48,7 +50,7 @@ def measure(model: Servable, inputs: Mapping[str, Datum], outputs: Sequence[str]
     layout: list[Any] = [outputs and tuple(outputs)]
     size, rows, alone = 0, 0, not model.mergeable
     for name, value in inputs.items():
-        if type(value) is np.ndarray and (shape := value.shape) and shape[0] and not value.dtype.hasobject:
+        if type(value) is np.ndarray and (shape := value.shape) and value.size and not value.dtype.hasobject:
             layout += name, shape[1:]
             size += value.nbytes
             alone = alone or rows not in (0, shape[0])

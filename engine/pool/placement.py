@@ -48,7 +48,9 @@ class Placement:
                 return seat, threads
         # Another copy is only for speed, which is no reason to push a different model out.
         if (is_huge or not self._residency.has_room(model)) and (copies := self._residency.sessions(model.key)):
-            return next(((copy.seat, copy.threads) for copy in copies if copy.seat in free), None)
+            if not job.suspect:
+                free += [seat for seat in seats if _may_overtake(seat, model.key, expected or 0, now)]
+            return next(((seat, copy.threads) for seat in free for copy in copies if copy.seat is seat), None)
         return min(free, key=lambda seat: sum(session.memory for session in seat.sessions.values())), threads
 
     def _idle_cores(self) -> int:

@@ -113,7 +113,7 @@ class Scheduler:
         if not trip.runs:
             now = time.monotonic()
             seat.lanes[lane], session.busy = None, False
-            line.served += now - trip.sent - trip.expected
+            trip.settle(now)
             self._residency.use(session, now)
             if session.unwanted:
                 self._residency.unload(session)
@@ -124,6 +124,8 @@ class Scheduler:
         self.workers -= worker.share.runtime != "torch"
         for session in list(seat.sessions.values()):
             self._residency.lost(session)
+        for ended in filter(None, seat.lanes):
+            ended.settle(time.monotonic())
         lost = [(trip.line, job) for trip in seat.lanes if trip for jobs in trip.runs for job in jobs]
         for line, job in reversed(lost):
             line.running -= 1
@@ -213,7 +215,7 @@ class Scheduler:
         seat.lanes[lane] = Trip(line, session, deque(runs), now, expected)
         session.busy, line.tally.unloaded = True, False
         line.running += count
-        line.served += expected
+        line.promised += expected
         self._lone_trips = self._lone_trips + 1 if line.running == 1 and not self._waiting.count else 0
 
 

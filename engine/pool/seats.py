@@ -66,6 +66,11 @@ class Trip:
     sent: float
     expected: float
 
+    def settle(self, now: float) -> None:
+        """Charges its line what it took, in place of what was expected."""
+        self.line.served += now - self.sent
+        self.line.promised -= self.expected
+
 
 @dataclass(eq=False, slots=True)
 class Seat:

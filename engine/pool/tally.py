@@ -28,7 +28,7 @@ class Tally:
     queued: Total = field(default_factory=Total)
     computed: Total = field(default_factory=Total)
     batches: defaultdict[int, Total] = field(default_factory=lambda: defaultdict(Total))
-    """Runs by their number of rows."""
+    """Runs by their number of inferences."""
     rows: int = 0
     last_used: float = 0.0
     unloaded: bool = False
@@ -44,7 +44,8 @@ class Tally:
         self.succeeded.add(count, count * time.monotonic() - arrivals)
         self.queued.add(count, max(0.0, count * sent - arrivals))
         self.computed.add(count, count * seconds)
-        self.batches[min(rows, MOST_ROWS)].add(1, seconds)
-        self.rows += rows
+        inferences = rows if jobs[0].model.mergeable else count  # otherwise axis 0 need not be a batch
+        self.batches[min(inferences, MOST_ROWS)].add(1, seconds)
+        self.rows += inferences
         self.last_used = time.time()
         return rows

@@ -6,7 +6,6 @@ import math
 import time
 from collections import deque
 from collections.abc import Hashable, Sequence
-from operator import attrgetter
 
 from engine.errors import Code, GraphferryError
 from engine.pool.config import PoolConfig
@@ -29,6 +28,8 @@ class Line:
         self.running = 0
         self.served = 0.0
         """Seconds of the workers' time."""
+        self.promised = 0.0
+        """What its running requests are expected to add. A guess can be far out, so it never moves the clock."""
         self.tally = Tally()
         self._paces: dict[Hashable, Pace] = {}
 
@@ -60,7 +61,7 @@ class Line:
         if not first.alone and pace.should_merge():
             most_rows = min(MOST_ROWS, _BATCH_SECONDS / max(pace.row_seconds, 1e-9))
             return [self._like(first, MOST_ROWS if is_quick else fair_share, most_rows, merging=True)]
-        if not is_quick:
+        if not is_quick or first.model.unbounded:
             return [[first]]
         most_rows = _QUICK_RUNS * QUICK_SECONDS / max(pace.row_seconds, 1e-9)
         return [[job] for job in self._like(first, min(_QUICK_RUNS, fair_share), most_rows, merging=False)]
@@ -142,10 +143,10 @@ class Waiting:
         return True
 
     def in_turn(self) -> list[Line]:
-        return sorted(self._active, key=attrgetter("served"))
+        return sorted(self._active, key=lambda line: line.served + line.promised)
 
     def take(self, line: Line, workers: int) -> list[list[Job]]:
-        self._clock = max(self._clock, line.served)
+        self._clock = min(each.served for each in self._active)  # a newcomer starts level with the least served
         runs = line.take(workers)
         for jobs in runs:
             self._left(line, jobs)

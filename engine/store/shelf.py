@@ -19,6 +19,8 @@ from engine.tensors.ports import Port
 
 CHANGES_FILE = "changes"
 _REFERENCE = re.compile(rf"({NAME_PATTERN.pattern})(?::([0-9]{{1,9}}))?")
+_LOOPS = ("Loop", "If", "prim::Loop", "prim::If")
+"""A branch may hold a loop."""
 _REMEDY = "GET /models lists what is stored, and POST /convert adds to it."
 
 
@@ -116,4 +118,5 @@ def _servable(folder: ModelFolder, build: Path, description: dict[str, Any]) -> 
     size = sum(files[role].stat().st_size for role in files.keys() & {"source", "graph", "weights"})
     mergeable = description.get("batching", {}).get("possible", False) and not folder.no_batching.exists()
     paths = {role: str(path) for role, path in files.items()}
-    return Servable(str(build), description["runtime"], paths, size, mergeable)
+    unbounded = any(node["op_type"] in _LOOPS for node in description["graph"]["nodes"])
+    return Servable(str(build), description["runtime"], paths, size, mergeable, unbounded)

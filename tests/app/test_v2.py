@@ -59,6 +59,21 @@ def tensor(name, array, binary=True):
     return triton.InferInput(name, list(array.shape), datatype).set_data_from_numpy(array, binary or datatype == "BF16")
 
 
+def test_an_empty_tensor_counts_once_however_many_rows_it_has(service, client):
+    succeeded(service.convert(one_node("Abs", "float32", ["n", "m"]), name="hollow"))
+    outputs = [{"name": "y", "parameters": {"classification": 1}}]
+    request = {"inputs": [X | {"shape": [2**55, 0], "data": []}], "outputs": outputs}
+    assert succeeded(service.client.post("/v2/models/hollow/infer", json=request))["outputs"][0]["shape"] == [2**55, 0]
+    assert client.get_inference_statistics("hollow")["model_stats"][0]["inference_count"] == 1
+
+
+def test_a_request_to_a_model_that_does_not_batch_is_one_inference(service, client):
+    succeeded(service.convert(one_node("Softmax", "float32", ["n"]), name="whole"))
+    client.infer("whole", [tensor("x", np.ones(1000, np.float32))])
+    (stats,) = client.get_inference_statistics("whole")["model_stats"]
+    assert (stats["inference_count"], stats["batch_stats"][0]["batch_size"]) == (1, 1)
+
+
 def extremes(dtype, rows):
     if dtype == "string":
         values = ["é".encode(), b"", b"a\0b", b"[null]"]
@@ -224,3 +239,9 @@ def test_other_errors_have_the_protocol_s_body_too(service):
         (service.client.get("/v2/nothing"), 404, "/docs"),
     ]:
         assert (reply.status_code, words in reply.json()["error"]) == (status, True), reply.text
+
+
+def test_an_id_that_cannot_be_sent_back_is_refused_however_its_key_is_spelled(service):
+    entry = {"name": "x", "datatype": "FP32", "shape": [0, 2], "parameters": {"binary_data_size": 0}}
+    body = json.dumps({"id": "\ud800", "inputs": [entry]}).replace('"id"', '"\\u0069d"')
+    assert service.client.post("/v2/models/plus/infer", content=body).status_code == 400

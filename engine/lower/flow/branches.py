@@ -36,8 +36,8 @@ def choose(condition: Any, then: Run, otherwise: Run) -> Sequence[Any]:
                 results.append(run())
         except ModelRaisedError as error:
             tracer.origin, tracer.builder.metadata = origin, metadata
-            tracer.checks.assert_number(torch.sym_not(condition) if run is then else condition, str(error))
-            return otherwise() if run is then else then()
+            tracer.checks.assert_number(torch.sym_not(condition) if side is sides[0] else condition, str(error))
+            return otherwise() if side is sides[0] else then()
     tracer.origin, tracer.builder.metadata = origin, metadata
 
     places = list(sides[0].frame.written | sides[1].frame.written)

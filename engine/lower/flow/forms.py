@@ -55,6 +55,7 @@ class Dense:
     dtype: torch.dtype
     shape: tuple[Form, ...]
     sources: Sources = field(default=frozenset(), compare=False)
+    any_layout: bool = False
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,9 @@ def contents_form(value: Any, edge: Edge) -> Form:
     memory = current().memory
     if isinstance(value, Tensor):
         shape = tuple(_number_form(settle(size), edge, is_size=True) for size in value.shape)
-        return Dense(value.dtype, shape, memory.sources(binding_of(value).root))
+        binding = binding_of(value)
+        any_layout = binding.root.any_layout or (binding.layout is not None and not binding.layout.is_contiguous())
+        return Dense(value.dtype, shape, memory.sources(binding.root), any_layout)
     if isinstance(value, tuple):
         return Group(getattr(value, "_fields", ()), (), tuple(form_of(item, edge) for item in value), value)
     held = value.attributes if isinstance(value, Instance) else value
@@ -241,7 +244,9 @@ def _merged(a: Form, b: Form, growing: bool) -> Form:
         case Number() as x, Number() as y:
             return Number(x.kind, x.natural and y.natural, x.may_be_one or y.may_be_one, _usual(x.likely, y.likely))
         case Dense() as x, Dense() as y:
-            return Dense(x.dtype, tuple(map(join, x.shape, y.shape)), x.sources | y.sources)
+            return Dense(
+                x.dtype, tuple(map(join, x.shape, y.shape)), x.sources | y.sources, x.any_layout or y.any_layout
+            )
         case Group() as x, Group() as y if x.keys != y.keys:
             keys = _all_keys(x.keys, y.keys) or ()
             first, second = (dict(zip(group.keys, group.items, strict=True)) for group in (x, y))

@@ -32,7 +32,7 @@ from engine.lower.flow.forms import (
 from engine.lower.flow.loops import for_each
 from engine.lower.flow.packing import as_many, as_value, from_value, new_many, pack, unpack
 from engine.lower.flow.values import Choice, Many, many_of, narrowed
-from engine.lower.kit import NUMBER_DTYPES, Function, is_static, known, likely, op, require, static
+from engine.lower.kit import NUMBER_DTYPES, Function, is_static, known, likely, op, require, static, wrap
 from engine.lower.rules.views import bounds
 from engine.lower.scalars import as_read
 from engine.lower.tracer import current
@@ -239,8 +239,9 @@ def pad_sequence(items: list[Any], batch_first: bool, value: float, side: str = 
     current().sizes.bind(longest, as_value(vector(_mapped(items, lambda item: item.shape[0])).max()))
 
     def padded(item: Tensor) -> Tensor:
-        padding = [0, longest - item.shape[0]][:: 1 if side == "right" else -1]
-        return torch.constant_pad_nd(item, [0, 0] * (item.ndim - 1) + padding, value)
+        filler = item.new_full([torch.sym_max(longest - item.shape[0], 0), *item.shape[1:]], value)
+        pair = (item, filler) if side == "right" else (filler, item)
+        return wrap(op.Concat(*pair, axis=0), [longest, *item.shape[1:]])
 
     return _joined(_mapped(items, padded), 0 if batch_first else 1, new_axis=True)
 

@@ -165,6 +165,7 @@ def from_value(part: Part, value: ir.Value) -> Any:
     shape = [size.value if isinstance(size, Same) else _number(size) for size in part.shape]
     tensor = torch.view_as_complex(wrap(value, [*shape, 2])).clone() if part.dtype.is_complex else wrap(value, shape)
     tracer.memory.link(binding_of(tensor), part.sources)
+    binding_of(tensor).any_layout = part.any_layout
     return tensor
 
 

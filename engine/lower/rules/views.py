@@ -89,7 +89,8 @@ def squeeze(x: Tensor, dims: list[int] | int | None = None) -> Tensor:
     dropped = []
     for axis in range(x.ndim):
         if dims is None or axis in [dim % x.ndim for dim in per_axis(dims, 1)]:
-            if likely(x.shape[axis]) == 1:
+            is_one = current().shape_env.decided(expression(x.shape[axis] == 1))
+            if is_one or (is_one is None and likely(x.shape[axis]) == 1):
                 require(x.shape[axis] == 1, current().locate("the rank would change at another size than 1"))
                 dropped.append(axis)
             else:
@@ -148,7 +149,8 @@ def bounds(size: Size, start: Size | None, end: Size | None) -> tuple[Size, Size
     def clamp(index: Size) -> Size:
         if is_static(index) and index >= _TO_THE_END:
             return size
-        if hint(index) is None and not known(index >= 0) and not known(index < 0):
+        is_size = hint(index) is not None and all(symbol.is_positive for symbol in expression(index).free_symbols)
+        if not is_size and not known(index >= 0) and not known(index < 0):
             return torch.sym_max(0, torch.sym_min(size, torch.sym_ite(index < 0, index + size, index + 0 * size)))  # type: ignore[no-any-return]
         if not known(index >= 0) and (known(index < 0) or hint(index) < 0):
             require(index < 0, current().locate("a slice counts from the end"))

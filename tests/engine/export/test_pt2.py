@@ -178,3 +178,11 @@ def test_missing_operators_are_named_together(net):
 def test_a_damaged_program_is_named(net):
     with pytest.raises(GraphferryError, match=r"\.pt2 archive, but cannot be read"):
         Local(with_record(saved(net), "models/model.json", lambda text: text[:500]))
+
+
+def test_a_strict_export_with_guards():
+    program = torch.export.export(
+        nn.Conv1d(4, 2, 3, 2), (torch.randn(2, 4, 9),), dynamic_shapes=({2: Dim.AUTO},), strict=True
+    )
+    x = torch.randn(2, 4, 14)
+    assert_same(Local(saved(program))(x), tensors_of(program.module()(x)))

@@ -193,6 +193,18 @@ def test_a_quick_model_overtakes_a_slow_one(rig):
     assert list(pool.outcomes) == [4, 5]
 
 
+def test_a_quick_model_overtakes_where_it_is_loaded_if_there_is_no_room_for_a_copy(rig):
+    pool = rig(memory_mb=100)
+    slow, between, fast = (model(key, 30 * MB) for key in ("slow", "between", "fast"))
+    for each in (slow, between, fast):
+        pool.submit(1, model=each)
+        pool.drain(seconds=quick)
+    pool.submit(2, model=slow)
+    pool.now += 1
+    pool.submit(3, model=fast)
+    assert (pool.workers[0].running(0), pool.workers[0].running(1)) == ([[2]], [[3]])
+
+
 def test_models_of_like_speed_take_turns(rig):
     pool, other = rig(1), model("other")
     for each in (PLAIN, other):
@@ -201,6 +213,19 @@ def test_models_of_like_speed_take_turns(rig):
     pool.submit(21, 22, model=other)
     pool.drain()
     assert {21, 22} <= set(list(pool.outcomes)[:6])
+
+
+def test_a_request_that_was_expected_to_be_slow_costs_other_models_no_turn(rig):
+    pool, other = rig(), model("other")
+    for each in (PLAIN, other):
+        pool.teach(each, lambda rows: 0.5)
+    pool.submit(1, shape=(1000, 1))
+    pool.submit(*range(2, 20))
+    for worker in pool.workers:
+        pool.finish(worker)
+    pool.submit(21, model=other)
+    pool.drain()
+    assert 21 in list(pool.outcomes)[:8]
 
 
 def test_the_queue_is_bounded_and_one_model_cannot_fill_it_against_the_others(rig):

@@ -75,3 +75,22 @@ def test_it_can_be_asked_for(service):
     assert (model["runtime"], warning_codes(model)) == ("torch", ["training_mode"])
     np.testing.assert_array_equal(service.outputs(model, [X.numpy()])[0], X)
     assert "ONNX" in refusal(service.convert(one_node("Relu", "float32", [2]), runtime="torch"), 400, "bad_request")
+
+
+class Late(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(2)
+        self.register_buffer("mean", torch.zeros(2))
+
+    def forward(self, x: Tensor, update: bool = False) -> tuple[Tensor, list[tuple[int, Tensor]]]:
+        if update:
+            self.mean[:1].add_(x[0, 0])
+        return self.norm(x) - self.mean, [(i, x[i]) for i in range(int(update))]
+
+
+def test_state_and_results_that_no_example_shows_are_found(service):
+    model = succeeded(service.convert(scripted(Late().eval()), npz([X.numpy()]), runtime="torch"))
+    outputs = succeeded(infer(service, model, x=X, update=True))["outputs"]
+    assert list(outputs) == ["output_0", "output_1", "output_2", "mean_out"]
+    assert (outputs["mean_out"]["data"], outputs["output_2"][0]["data"]) == ([1, 0], [1, -2])

@@ -199,3 +199,16 @@ def test_one_step_takes_a_list_from_an_npz_file(service):
     assert_same(
         [decode(succeeded(service.client.post("/infer", files=files))["outputs"]["output"])], [torch.cat([X, Y])]
     )
+
+
+def test_a_float_may_be_infinite_or_nan():
+    body = "if not limit < float('inf'):\n    return x\nreturn x.clamp(max=limit)"
+    Local(from_source(body, "x, limit: float"), {"x": X, "limit": 1.0}).matches(Y, float("inf")).matches(
+        Y, float("nan")
+    )
+
+
+def test_a_union_takes_the_member_that_the_example_gives():
+    file = from_source("return x * k if isinstance(k, int) else x + k", "x, k: Union[int, Tensor]")
+    Local(file, {"x": X, "k": 2}).matches(Y, 3)
+    Local(file, {"x": X, "k": X}).matches(Y, Y)

@@ -1,14 +1,16 @@
 """What one call leaves for the next."""
 
+import enum
 import io
 
 import pytest
 import torch
 from torch import Tensor, nn
 
+from benchmarks.service import succeeded
 from engine.errors import GraphferryError
-from tests.models import saved, traced
-from tests.parity import Local, assert_same, tensors_of
+from tests.models import saved, scripted, traced
+from tests.parity import Local, as_json, assert_same, tensors_of
 
 X = torch.tensor([[1.0, -2.0], [3.0, 4.0], [0.5, 0.0]])
 
@@ -96,3 +98,40 @@ def test_a_traced_constant_that_changes_is_never_frozen():
     total = torch.zeros(2)
     with pytest.raises(GraphferryError, match="Make that a buffer"):
         Local(traced(lambda x: x + total.add_(x[0]), X))
+
+
+class Mode(enum.Enum):
+    SUM = "sum"
+    LAST = "last"
+
+
+class Meter:
+    def __init__(self):
+        self.total = torch.zeros(2)
+
+    def add(self, x: Tensor) -> Tensor:
+        self.total = self.total + x
+        return self.total
+
+
+def doubled(x: Tensor) -> Tensor:
+    return x * 2
+
+
+class WithObjects(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.meter, self.mode = Meter(), Mode.SUM
+
+    def forward(self, x):
+        rows = [torch.jit.wait(future) for future in [torch.jit.fork(doubled, x + i) for i in range(2)]]
+        return self.meter.add(rows[1].sum(0) if self.mode == Mode.SUM else rows[0][-1])
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", "torch"])
+def test_objects_enums_and_forks_in_a_process_that_never_saw_their_classes(service, runtime):
+    model = succeeded(service.convert(scripted(WithObjects()), as_json({"x": X}), runtime=runtime))
+    request = {"model": model["id"], "inputs": {"x": X, "meter.total": [100, 200]}}
+    for _ in range(2):
+        outputs = succeeded(service.client.post("/infer", content=as_json(request)))["outputs"]
+        assert outputs["output"]["data"] == outputs["meter.total_out"]["data"] == [115, 210]

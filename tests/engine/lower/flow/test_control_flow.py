@@ -32,6 +32,12 @@ BRANCHES = {
     "a size that is 1 on one side": "y = torch.ones(1, 3) if bool(x.sum() > 0) else x\nreturn x * y",
     "a convolution after it": "y = x if bool(x.sum() > 0) else x.repeat(2, 1)\nreturn torch.conv1d(y.t()[None], torch.ones(2, 3, 3), None, [2], [1])",
     "complex values": "z = torch.fft.fft(x)\nif bool(x.sum() > 0):\n    z = z * z\nreturn z.abs()",
+    "an optional key": "out = {'y': x + 1}\nif bool(x.sum() > 0):\n    out['extra'] = x * 2\nout['count'] = torch.tensor(len(out) + int('extra' in out))\nreturn out",
+    "a key from the data": "return x * {0: 1.5, 1: -2.0}.get(int(x.sum() > 0) + len(x) // 7, 9.0)",
+    "a rank from the data": "rows = (x[:, 0] > 0.7).nonzero().squeeze()\nif rows.dim() == 0:\n    return x[rows] * 2\nreturn x[rows].sum(0)",
+    "a slice that broadcasts": "y = torch.cat([x, torch.ones(1, 3)])\ny = y[y[:, 0] > 0]\nreturn y - y[-1:] * y[:1]",
+    "bits of a size": "return x + (len(x) & 1)",
+    "a cleared list": "rows = [row for row in x]\nif len(rows) > 3:\n    rows.clear()\nreturn len(rows)",
     "a remainder behind its guard": "k = int(x.sum() > 0) * 2\nif k != 0 and x.size(0) % k == 0:\n    return x + 1\nreturn x",
 }  # fmt: skip
 
@@ -42,7 +48,7 @@ LOOPS = {
     "break and continue": "t = torch.zeros(3)\nfor i in range(x.size(0)):\n    if bool(x[i, 0] < 0):\n        continue\n    t = t + x[i]\n    if bool(t.sum() > 5):\n        break\nreturn t",
     "an early return": "for i in range(x.size(0)):\n    if bool(x[i, 1] > 1):\n        return x[i] * i\nreturn torch.zeros(3)",
     "a known count with a break": "for i in range(50):\n    x = x * 0.5\n    if bool(x.abs().sum() < 0.1):\n        break\nreturn x",
-    "a long known count": "for i in range(3000):\n    x = (x + 0.001).sin()\nreturn x",
+    "a long known count": "for i in range(520):\n    x = (x + 0.001).sin()\nreturn x",
     "nested": "t = torch.zeros(())\nfor i in range(x.size(0)):\n    for j in range(i, x.size(0), 2):\n        t = t + (x[i] * x[j]).sum()\nreturn t",
     "backwards": "h = torch.ones(3)\nfor i in range(x.size(0) - 1, -1, -1):\n    h = h * 0.5 + x[i]\nreturn h",
     "stacking": "rows: List[Tensor] = []\nfor row in x:\n    rows.append(row.cumsum(0))\nreturn torch.stack(rows, 1)",
@@ -56,6 +62,8 @@ LOOPS = {
     "tolist": "t = 0.0\nvalues: List[float] = x[:, 0].tolist()\nfor v in values:\n    t = max(t, v) + v // 2 + torch.exp(-abs(v))\nreturn t",
     "split": "return torch.cat([part.sum(0, keepdim=True) for part in x.split(2)])",
     "split by sizes": "return [part * len(part) for part in x.flatten().split([i % 2 * 4 + 1 for i in range(len(x) // 2 * 2)] + [len(x) % 2 * 3])]",
+    "padding": "return torch._C._nn.pad_sequence([row[row > 0] for row in x], True, -1.0)",
+    "chunks": "t = torch.zeros(3)\nfor part in torch.cat([x, torch.ones(1, 3)]).chunk(3):\n    t = t * 2 + part.sum(0)\nreturn t",
     "a fixed list by index": "weights = [torch.ones(3), torch.full((3,), 2.0), torch.tensor(3.0)]\nt = torch.zeros(3)\nfor i in range(len(x)):\n    t = t + x[i] * weights[i % 3]\nreturn t",
     "a fixed list that is set": "sums = [torch.zeros(3), torch.zeros(3)]\nfor i in range(len(x)):\n    sums[i % 2] += x[i]\nreturn sums",
     "a fixed list that is replaced": "sums = [torch.zeros(3), torch.zeros(3)]\nfor i in range(len(x)):\n    sums[i % 2] = sums[i % 2 - 1] * 0.5 + x[i]\nreturn sums",
@@ -142,6 +150,7 @@ def test_the_model_s_own_errors_fire_with_their_message(body, bad, words):
         "a = x + 1\nb = a if bool(x.sum() > 50) else x * 2\nb.add_(1)\nreturn a",
         "a = x + 1\nb = a if bool(x.sum() > 50) else x * 2\na.add_(1)\nreturn b",
         "h = torch.zeros(3)\nkept: List[Tensor] = []\nfor row in x:\n    h += row\n    kept.append(h)\nreturn torch.stack(kept).sum() + int(x.sum() > 0)",
+        "a = x.t() + 0 if bool(x.sum() > 50) else x.t().contiguous()\nb = a.reshape(-1)\nb.add_(1)\nreturn a.sum() + x[x > 0].sum()",
         "a = [x]\nb = a if bool(x.sum() > 50) else [-x]\nb.append(x)\nreturn torch.cat(a)",
     ],
 )  # fmt: skip
@@ -173,3 +182,12 @@ def test_a_side_that_no_probe_reaches_is_reported():
     verification = Local(file, [X]).matches(X + 1233).model["verification"]
     assert (verification["status"], "prim::If" in verification["detail"]) == ("partial", True)
     assert Local(file, [X], [X + 1233]).model["verification"]["status"] == "passed"
+
+
+def test_floats_made_of_a_size_round_as_in_python():
+    Local(from_source("return x[: int(len(x) * 0.7 * 0.1)]"), [torch.randn(30)]).matches(torch.randn(100))
+
+
+def test_text_made_of_a_request_s_values_is_never_guessed():
+    with pytest.raises(GraphferryError, match="text"):
+        Local(from_source("return x * len(str(int(x.sum())))"), [X])
