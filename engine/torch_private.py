@@ -7,7 +7,8 @@ TorchScript's graphs and modules (in `engine.export` alone), and the methods of 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import ast
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from enum import Enum
 from typing import Any
@@ -21,10 +22,11 @@ from torch._guards import Source as _Source
 from torch._ops import OpOverload as _OpOverload
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND as Promotion
 from torch._prims_common import elementwise_dtypes
+from torch._sources import make_source_context
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 from torch.jit._state import _name_to_pyclass, _python_cu
-from torch.jit.frontend import get_jit_class_def
+from torch.jit.frontend import build_class_def, build_def
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -52,17 +54,19 @@ def load_from_memory(file: Any, device: str) -> tuple[Any, Any]:
     return _C.import_ir_module_from_buffer(unit, file.read(), torch.device(device), {}, False), unit
 
 
-class _Empty:
-    def __init__(self) -> None:
-        pass
-
-
-def register_class(qualified_name: str, python_class: Any) -> None:
-    """PyTorch then hands out that scripted class's objects as these. It looks the name up in two places."""
-    if not issubclass(python_class, Enum) and _python_cu.get_class(qualified_name) is None:
-        definition = get_jit_class_def(_Empty, qualified_name.rpartition(".")[2])
-        _C._jit_script_class_compile(qualified_name, definition, {}, lambda _: None)
+def register_class(qualified_name: str, python_class: Any, attributes: Sequence[str] = ()) -> None:
+    """PyTorch then hands out that scripted class's objects as these. It takes their attributes from a compiled twin."""
     _name_to_pyclass[qualified_name] = python_class
+    if issubclass(python_class, Enum) or _python_cu.get_class(qualified_name) is not None:
+        return
+    name, body = qualified_name.rpartition(".")[2], "".join(f"\n        self.{each} = 0" for each in attributes)
+    source = f"class {name}:\n    def __init__(self):\n        pass{body}"
+    context = make_source_context(source, None, 0, 0, False)
+    tree: Any = ast.parse(source).body[0]
+    methods = [build_def(context, tree.body[0], None, "__init__", self_name=name)]
+    definition = build_class_def(context, tree, methods, [], name, [])
+    # It never returns unless each method has an entry for its defaults.
+    _C._jit_script_class_compile(qualified_name, definition, {"__init__": {}}, lambda _: None)
 
 
 def is_operator(name: str) -> bool:

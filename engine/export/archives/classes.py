@@ -11,7 +11,7 @@ from typing import Any
 from engine.export.archives.code import Archive
 from engine.torch_private import register_class
 
-_PLAIN_CLASS = re.compile(r"^class (\w+):", re.MULTILINE)
+_PLAIN_CLASS = re.compile(r"^class (\w+):\n((?:  \w+ : .+\n)*)", re.MULTILINE)
 _ENUM = re.compile(r"^class (\w+)\(Enum\):\n((?:  \w+ = .+\n)+)", re.MULTILINE)
 
 
@@ -30,8 +30,9 @@ class Record:
 def declare_classes(archive: Archive) -> None:
     for record, code in archive.code.items():
         prefix = record.removeprefix("code/").removesuffix(".py").replace("/", ".")
-        for name in _PLAIN_CLASS.findall(code):
-            register_class(f"{prefix}.{name}", type(name, (Record,), {"qualified_name": f"{prefix}.{name}"}))
+        for name, lines in _PLAIN_CLASS.findall(code):
+            record_class = type(name, (Record,), {"qualified_name": f"{prefix}.{name}"})
+            register_class(f"{prefix}.{name}", record_class, [line.split()[0] for line in lines.splitlines()])
         for name, lines in _ENUM.findall(_with_text(archive, record) if "(Enum):" in code else ""):
             members = (line.strip().partition(" = ") for line in lines.splitlines())
             register_class(
