@@ -73,18 +73,3 @@ def test_what_cannot_be_an_input_or_a_result_is_named(file, words):
 def test_an_opset_without_random_kernels_is_refused_with_the_range():
     with pytest.raises(GraphferryError, match="from 18 to 21"):
         Local(from_source("return x + torch.rand_like(x)"), [X], opset=22)
-
-
-def test_a_scripted_encoder_with_a_padding_mask():
-    class Encoder(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1)
-
-        def forward(self, x, padding):
-            return self.encoder(x, src_key_padding_mask=padding)
-
-    def inputs(*lengths):
-        return torch.randn(len(lengths), max(lengths), 4), torch.arange(max(lengths)) >= torch.tensor(lengths)[:, None]
-
-    Local(scripted(Encoder().eval()), inputs(5, 3)).matches(*inputs(2, 7, 4))

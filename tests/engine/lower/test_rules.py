@@ -148,6 +148,21 @@ def test_a_scripted_transposed_convolution():
     Local(scripted(nn.ConvTranspose2d(2, 4, 3, 2, 1, 1, 2)), [INPUTS["image"](2)]).matches(INPUTS["image"](3))
 
 
+def test_a_scripted_encoder_with_a_padding_mask():
+    class Encoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1)
+
+        def forward(self, x, padding):
+            return self.encoder(x, src_key_padding_mask=padding)
+
+    def inputs(*lengths):
+        return torch.randn(len(lengths), max(lengths), 4), torch.arange(max(lengths)) >= torch.tensor(lengths)[:, None]
+
+    Local(scripted(Encoder().eval()), inputs(5, 3)).matches(*inputs(2, 7, 4))
+
+
 def test_every_rule_has_a_case(request):
     if sum(item.module is request.module for item in request.session.items) < len(ROWS):
         pytest.skip("only some of the cases were selected")

@@ -130,7 +130,9 @@ class WithObjects(nn.Module):
 
 @pytest.mark.parametrize("runtime", ["onnxruntime", "torch"])
 def test_objects_enums_and_forks_in_a_process_that_never_saw_their_classes(service, runtime):
-    model = succeeded(service.convert(scripted(WithObjects()), as_json({"x": X}), runtime=runtime, signature=[{"shape": [3, 2]}]))
+    model = succeeded(
+        service.convert(scripted(WithObjects()), as_json({"x": X}), runtime=runtime, signature=[{"shape": [3, 2]}])
+    )
     request = {"model": model["id"], "inputs": {"x": X, "meter.total": [100, 200]}}
     for _ in range(2):
         outputs = succeeded(service.client.post("/infer", content=as_json(request)))["outputs"]
