@@ -94,7 +94,9 @@ def matches_everywhere(body):
         compared += 1
     assert compared >= len(OTHERS) - 1
     assert local.model["constraints"] == []
-    assert all(str(local.model["graph"]["nodes"]).count(repr(entry["name"])) for entry in local.model["graph"]["initializers"])
+    assert all(
+        str(local.model["graph"]["nodes"]).count(repr(entry["name"])) for entry in local.model["graph"]["initializers"]
+    )
     return local
 
 
