@@ -107,8 +107,8 @@ def _labels(value: Any, kind: Type | None, label: str, path: Path) -> Iterator[t
 def _stand_in(kind: Type | None) -> Any:
     """For a result that no example gives: as much as its type tells of its parts."""
     if kind and kind.kind == "Tuple":
-        nothing = [None] * len(kind.parts)
-        return namedtuple("Fields", kind.fields, rename=True)._make(nothing) if kind.fields else tuple(nothing)
+        nothing: list[Any] = [None] * len(kind.parts)
+        return namedtuple("Fields", kind.fields, rename=True)(*nothing) if kind.fields else tuple(nothing)
     return {"List": [], "Tensor": 0.0, "int": 0, "float": 0.0, "bool": False, "str": ""}.get(kind.kind if kind else "")
 
 
