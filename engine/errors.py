@@ -11,7 +11,10 @@ class Code(StrEnum):
     """Stable error codes. docs/errors.md explains each."""
 
     BAD_REQUEST = "bad_request"
+    UNAUTHORIZED = "unauthorized"
+    FORBIDDEN = "forbidden"
     MODEL_NOT_FOUND = "model_not_found"
+    JOB_NOT_FOUND = "job_not_found"
     TOO_LARGE = "too_large"
     NOT_A_MODEL = "not_a_model"
     INVALID_MODEL = "invalid_model"
@@ -20,6 +23,7 @@ class Code(StrEnum):
     SHAPE_NOT_DYNAMIC = "shape_not_dynamic"
     VERIFICATION_FAILED = "verification_failed"
     MODEL_FAILED = "model_failed"
+    MODEL_QUARANTINED = "model_quarantined"
     LIMIT_EXCEEDED = "limit_exceeded"
     UNSUPPORTED_OP = "unsupported_op"
     INTERNAL_ERROR = "internal_error"
@@ -46,6 +50,20 @@ class GraphferryError(Exception):
     def from_json(cls, fields: dict[str, Any]) -> GraphferryError:
         rest = dict(fields)
         return cls(Code(rest.pop("code")), rest.pop("detail"), **rest)
+
+
+class OutOfMemoryError(GraphferryError):
+    """The run may succeed with fewer models loaded, or with fewer rows."""
+
+    def __init__(self, detail: str) -> None:
+        super().__init__(Code.LIMIT_EXCEEDED, detail)
+
+
+class DeviceLostError(GraphferryError):
+    """After a device assert or an illegal access, only a new process can use the GPU."""
+
+    def __init__(self, detail: str) -> None:
+        super().__init__(Code.MODEL_FAILED, detail)
 
 
 def disk_full() -> GraphferryError:

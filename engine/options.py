@@ -32,6 +32,10 @@ class Options:
     """None is `forward`."""
     runtime: str | None = None
     """`torch` or `auto`. None is ONNX Runtime."""
+    precision: str | None = None
+    """`tf32`, `float16` or `int8`. None is the model's own."""
+    gradient: dict[str, Any] | None = None
+    """For a gradient model, what is differentiated. It is never empty."""
 
     def to_json(self) -> dict[str, Any]:
         """Only what was given, so that a new option leaves the ids of stored models alone."""

@@ -14,6 +14,7 @@ from engine.convert.pipeline import convert
 from engine.convert.recognise import recognise
 from engine.convert.revision import revision
 from engine.convert.runner import ERROR_FILE
+from engine.convert.stages import Stage, enter, reporting_to
 from engine.errors import Code, GraphferryError, disk_full, summarise
 from engine.options import Options
 from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, SERVED_FILE, WEIGHTS_FILE, ModelFolder
@@ -23,7 +24,8 @@ from engine.tune.tuner import Tuner
 
 def run_job(folder: ModelFolder, build: Path) -> None:
     try:
-        _write_build(folder, build)
+        with reporting_to(build):
+            _write_build(folder, build)
         return
     except GraphferryError as error:
         failure = error
@@ -53,5 +55,6 @@ def _write_build(folder: ModelFolder, build: Path) -> None:
             os.link(converted.onnx.weights.name, build / WEIGHTS_FILE)
     runtime = "onnxruntime" if converted.onnx else "torch"
     description = {"runtime": runtime, "source": source, **converted.description, "revision": revision()}
+    enter(Stage.TUNE)
     description["batching"] = tune_aside(Tuner(converted.onnx, converted.description, examples), build / SERVED_FILE)
     (build / DESCRIPTION_FILE).write_bytes(orjson.dumps(description))

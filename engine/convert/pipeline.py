@@ -9,6 +9,7 @@ from engine.convert.for_pytorch import describe_for_pytorch
 from engine.convert.onnx_upload import convert_onnx
 from engine.convert.recognise import recognise
 from engine.convert.result import Converted
+from engine.convert.stages import Stage, enter
 from engine.convert.to_onnx import convert_program
 from engine.errors import Code, GraphferryError
 from engine.export.inputs import discover
@@ -21,17 +22,21 @@ _ONLY_PYTORCH_CAN = (Code.UNSUPPORTED_OP, Code.VERIFICATION_FAILED, Code.SHAPE_N
 def convert(path: Path, options: Options | None = None, examples: Sequence[bytes] = ()) -> Converted:
     """Converts the file in this process. Loading a TorchScript file runs its code."""
     options = options or Options()
+    enter(Stage.RECOGNISE)
     if (file_format := recognise(path)) == "onnx":
         if options.method or options.runtime == "torch":
             field = "'method'" if options.method else "runtime=torch"
             raise GraphferryError(Code.BAD_REQUEST, f"{field} is for PyTorch's files, and this is ONNX. Leave it out.")
+        enter(Stage.LOWER)
         return convert_onnx(path, options, examples)
     opset = DEFAULT_OPSET if options.opset is None else options.opset
     if opset not in OPSETS:
         raise GraphferryError(Code.BAD_REQUEST, f"'opset' must be from {OPSETS[0]} to {OPSETS[-1]}, not {opset}.")
+    enter(Stage.EXPORT)
     interface = discover(open_script(path, file_format, options.method), options.signature, examples)
     if options.runtime == "torch":
         return describe_for_pytorch(interface)
+    enter(Stage.LOWER)
     try:
         return convert_program(interface, opset)
     except GraphferryError as error:

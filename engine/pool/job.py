@@ -27,6 +27,7 @@ class Servable(NamedTuple):
     """Whether requests may be joined along axis 0."""
     unbounded: bool = False
     """Whether its time depends on the data, so that one quick run says nothing of the next."""
+    tf32: bool = False
 
 
 class Answer(NamedTuple):

@@ -22,6 +22,7 @@ from engine.errors import Code, GraphferryError
 from engine.pool import heap, wire
 from engine.pool.wire import Message, Splitter
 from engine.processes import begin_child, inherited_socket, wake_promptly
+from engine.runtimes.setup import Setup
 from engine.tensors.ports import Datum
 
 _ONE_READ = 1 << 18
@@ -36,8 +37,8 @@ class Runnable(Protocol):
     def run(self, inputs: Mapping[str, Datum], outputs: Sequence[str] | None, /) -> dict[str, Datum]: ...
 
 
-Opener = Callable[[dict[str, int], str, int], Runnable]
-"""Makes a session from descriptors by their role, a device and a number of threads."""
+Opener = Callable[[dict[str, int], Setup], Runnable]
+"""Makes a session from descriptors by their role."""
 
 
 def work(open_session: Opener, prove: Callable[[str], None] | None = None) -> NoReturn:
@@ -109,20 +110,21 @@ class _Lane:
             if message.kind == wire.RUN:
                 answers += self._run(message)
             elif message.kind == wire.LOAD:
-                self._load(message.ticket, *orjson.loads(message.label))
+                roles, setup = orjson.loads(message.label)
+                self._load(message.ticket, roles, Setup(*setup))
             else:
                 del self._sessions[message.ticket]
                 heap.give_back()
         if answers:
             wire.send_all(self._messages, answers)
 
-    def _load(self, number: int, roles: list[str], threads: int) -> None:
+    def _load(self, number: int, roles: list[str], setup: Setup) -> None:
         descriptors = socket.recv_fds(self._descriptors, 1, _MOST_FILES)[1]
         heap.give_back()
         before = heap.resident()
         session: Runnable | GraphferryError
         try:
-            session = self._open_session(dict(zip(roles, descriptors, strict=True)), self._device, threads)
+            session = self._open_session(dict(zip(roles, descriptors, strict=True)), setup)
         except GraphferryError as error:
             session = error.with_traceback(None)
         except MemoryError:
@@ -130,7 +132,7 @@ class _Lane:
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
-        self._sessions[number] = session, threads if self._device == "cpu" else 1
+        self._sessions[number] = session, setup.threads if self._device == "cpu" else 1
         heap.give_back()
         self._grown = heap.resident() - before
 

@@ -21,6 +21,7 @@ from engine.pool.job import Answer, Servable
 from engine.pool.seats import Report
 from engine.pool.wire import Channel, Message
 from engine.processes import crashed, ending, spawn
+from engine.runtimes.setup import Setup
 
 _PROGRAMS = {"onnxruntime": ("engine.pool.worker", "ONNX Runtime"), "torch": ("engine.pool.torch_worker", "PyTorch")}
 _BUFFER_BYTES = 1 << 20
@@ -88,7 +89,8 @@ class LocalWorker:
                 raise GraphferryError(Code.INTERNAL_ERROR, f"The model cannot be read: {error.strerror}.") from None
             with suppress(OSError):  # it has just died, and the request is queued again once that is noticed
                 socket.send_fds(self._descriptors[lane], [b"."], descriptors)
-        self._channels[lane].send(wire.plain(wire.LOAD, session, orjson.dumps([list(model.files), threads])))
+        setup = Setup(self.share.device, threads, model.tf32, model.mergeable)
+        self._channels[lane].send(wire.plain(wire.LOAD, session, orjson.dumps([list(model.files), tuple(setup)])))
 
     def run(self, lane: int, session: int, runs: Sequence[tuple[Any, Sequence[str] | None]]) -> None:
         buffers = []

@@ -9,12 +9,13 @@ import orjson
 
 from engine.pool.lanes import work
 from engine.runtimes.pytorch import TorchSession
+from engine.runtimes.setup import Setup
 
 
-def open_session(files: dict[str, int], device: str, threads: int) -> TorchSession:
+def open_session(files: dict[str, int], setup: Setup) -> TorchSession:
     """The roles are `source` and `description`."""
     source, description = (os.fdopen(files[role], "rb", closefd=False) for role in ("source", "description"))
-    return TorchSession(source, orjson.loads(description.read()), device, threads)
+    return TorchSession(source, orjson.loads(description.read()), setup.device, setup.threads)
 
 
 if __name__ == "__main__":

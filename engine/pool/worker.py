@@ -10,10 +10,12 @@ from engine.errors import GraphferryError
 from engine.pool.lanes import work
 from engine.runtimes.onnx_runtime import OnnxFiles, Session, prove
 from engine.runtimes.prepared import use_prepared
+from engine.runtimes.setup import Setup
 
 
-def open_session(files: dict[str, int], device: str, threads: int) -> Session:
+def open_session(files: dict[str, int], setup: Setup) -> Session:
     """The roles are `graph` and `weights`, and for the CPU `served` and `prepared`, which are quicker."""
+    device, threads = setup.device, setup.threads
     if device == "cpu" and "prepared" in files:
 
         def configure(options: Any) -> None:
