@@ -17,7 +17,10 @@ from engine.errors import Code, GraphferryError, disk_full
 MEDIA_TYPE = "application/problem+json"
 _STATUSES = {
     Code.BAD_REQUEST: 400,
+    Code.UNAUTHORIZED: 401,
+    Code.FORBIDDEN: 403,
     Code.MODEL_NOT_FOUND: 404,
+    Code.JOB_NOT_FOUND: 404,
     Code.TOO_LARGE: 413,
     Code.INTERNAL_ERROR: 500,
     Code.OVERLOADED: 503,

@@ -6,11 +6,12 @@ from typing import Annotated, Any
 
 import orjson
 from fastapi import APIRouter, Path, Request
-from starlette.responses import FileResponse, RedirectResponse, Response
+from starlette.responses import FileResponse, Response
 
 from app import schemas
 from app.calls import Envelope
 from app.conversion import CONVERT_FIELDS, convert_form, model_json
+from app.departure import unless_gone
 from app.download import download
 from app.forms import read_form
 from app.inference import InferenceResponse, read_body
@@ -65,7 +66,8 @@ async def convert(request: Request) -> Response:
     catalogue = catalogue_of(request)
     async with catalogue.staging() as staged:
         form = await read_form(request, staged, CONVERT_FIELDS, request.app.state.settings)
-        return json_response(model_json(catalogue.store, await convert_form(catalogue, form, staged)))
+        model = await unless_gone(request.receive, convert_form(catalogue, form, staged))
+        return json_response(model_json(catalogue.store, model))
 
 
 @router.post(
@@ -82,7 +84,7 @@ async def infer_form(request: Request) -> Response:
         if not (reference := form.text("model")):
             limit = settings.max_body_mb
             ranks = ranks_of(inputs, limit) if is_quick_to_read(inputs) else await inference.codecs.ranks(inputs, limit)
-            reference = (await convert_form(catalogue, form, staged, ranks, "auto")).id
+            reference = (await unless_gone(request.receive, convert_form(catalogue, form, staged, ranks, "auto"))).id
     envelope = Envelope("form", settings.max_body_mb, reference, outputs=form.text("outputs"))
     return InferenceResponse(inference, envelope, inputs)
 
@@ -150,8 +152,3 @@ async def readiness(request: Request) -> Response:
     """200 once it can convert and infer."""
     check_ready(request)
     return json_response({"status": "ok"})
-
-
-@router.get("/", include_in_schema=False)
-async def home() -> Response:
-    return RedirectResponse("docs")
