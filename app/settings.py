@@ -52,7 +52,11 @@ class Settings:
     max_queue_mb: int = _setting(PoolConfig.max_queue_mb, _whole(1), "most tensor data that waits for a worker")
     queue_timeout: int = _setting(PoolConfig.queue_timeout, _whole(1), "seconds that a request may wait for a worker")
     memory_mb: int | None = _setting(None, _whole(1), "memory for loaded models; by default half of what there is")
-    cache_mb: int = _setting(PoolConfig.cache_mb, _whole(1), "total size of the models that one worker keeps loaded")
+    gpu_memory_mb: int | None = _setting(None, _whole(1), "GPU memory for one worker; by default 90% of what is free")
+    cache_mb: int | None = _setting(None, _whole(1), "size of the models that a worker keeps loaded; 4096 on the CPU")
+    max_output_mb: int = _setting(PoolConfig.max_output_mb, _whole(1), "largest result of one inference, as tensors")
+    quarantine_after: int = _setting(PoolConfig.quarantine_after, _whole(1), "ended workers that set a model aside")
+    quarantine_seconds: int = _setting(PoolConfig.quarantine_seconds, _whole(1), "seconds that it stays aside")
     torch_workers: int = _setting(PoolConfig.torch_workers, _whole(1), "most PyTorch workers, of one model each")
     torch_idle: int = _setting(PoolConfig.torch_idle, _whole(1), "idle seconds after which a PyTorch worker leaves")
     run_timeout: int = _setting(PoolConfig.run_timeout, _whole(1), "seconds that one inference may take")
@@ -68,10 +72,10 @@ class Settings:
 def add_flags(parser: ArgumentParser) -> None:
     for entry in fields(Settings):
         variable = f"GRAPHFERRY_{entry.name.upper()}"
-        default = "" if entry.default is None else f"default: {entry.default}; ".replace("%", "%%")
+        default = "" if entry.default is None else f"default: {entry.default}; "
         parser.add_argument(
             f"--{entry.name.replace('_', '-')}",
             type=entry.metadata["parse"],
             default=os.environ.get(variable) or entry.default,
-            help=f"{entry.metadata['meaning']} ({default}{variable})",
+            help=f"{entry.metadata['meaning']} ({default}{variable})".replace("%", "%%"),
         )

@@ -14,6 +14,10 @@ class PoolConfig:
     queue_timeout: int = 600
     run_timeout: int = 300
     memory_mb: int | None = None
-    cache_mb: int = 4096
+    gpu_memory_mb: int | None = None
+    cache_mb: int | None = None
+    max_output_mb: int = 1024
+    quarantine_after: int = 3
+    quarantine_seconds: int = 300
     torch_workers: int = 4
     torch_idle: int = 300

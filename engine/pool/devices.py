@@ -8,13 +8,17 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
 
 from engine.errors import Code, GraphferryError
 
 DEVICE_PATTERN = re.compile(r"auto|cpu|cuda(:\d+(,\d+)*)?")
+_DRIVER = "libcuda.so.1"
 _MOST_CPU_WORKERS = 16
 """Each worker holds its own copy of a model, so further cores become threads."""
+GPU_SHARE = 0.9
+"""Of a GPU's memory, what models may have. The rest is for the libraries' workspaces."""
 
 
 @dataclass(frozen=True)
@@ -24,11 +28,25 @@ class Share:
     device: str
     threads: int
     runtime: str = "onnxruntime"
+    host: str = ""
+    """Empty for this machine."""
+    host_memory: int | None = None
+    """In bytes, for another machine."""
+
+    @cached_property
+    def place(self) -> str:
+        """Workers in one place share its memory."""
+        return f"{self.host}/{self.device}" if self.host else self.device
+
+    @cached_property
+    def is_far(self) -> bool:
+        """Whether models and tensors take a while to get there."""
+        return self.place != "cpu"
 
     @property
     def lanes(self) -> int:
-        """How many models it can run at once."""
-        return 1 if self.runtime == "torch" else 2
+        """How many trips it can hold at once."""
+        return 1 if self.runtime == "torch" and not self.is_far else 2
 
 
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
@@ -54,7 +72,7 @@ def usable_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 def count_gpus() -> int:
     """As the driver reports it, which honours CUDA_VISIBLE_DEVICES. Raises where there is none."""
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        driver = ctypes.CDLL(_DRIVER)
     except OSError:
         raise _no_gpu("NVIDIA's driver (libcuda.so.1) is not installed. In Docker, pass --gpus all") from None
     count = ctypes.c_int()
@@ -63,6 +81,35 @@ def count_gpus() -> int:
             f"NVIDIA's driver finds no device (CUDA status {status}). Check nvidia-smi and CUDA_VISIBLE_DEVICES"
         )
     return count.value
+
+
+def free_gpu_memory(device: str) -> int | None:
+    """None for the CPU, or where the driver does not say. It opens the GPU, so only its worker may ask."""
+    if device == "cpu" or not (opened := _open_gpu(int(device.partition(":")[2]))):
+        return None
+    driver, context = opened
+    if driver.cuCtxPushCurrent_v2(context):
+        return None
+    free = ctypes.c_size_t()
+    status = driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(ctypes.c_size_t()))
+    driver.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
+    return None if status else free.value
+
+
+@cache
+def _open_gpu(number: int) -> tuple[ctypes.CDLL, ctypes.c_void_p] | None:
+    """The driver, and the GPU's primary context, which the runtimes use too."""
+    try:
+        driver = ctypes.CDLL(_DRIVER)
+    except OSError:
+        return None
+    gpu, context = ctypes.c_int(), ctypes.c_void_p()
+    status = (
+        driver.cuInit(0)
+        or driver.cuDeviceGet(ctypes.byref(gpu), number)
+        or driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), gpu)
+    )
+    return None if status else (driver, context)
 
 
 def _no_gpu(reason: str) -> GraphferryError:

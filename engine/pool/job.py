@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from engine.errors import GraphferryError
+from engine.errors import Code, GraphferryError
 from engine.tensors.ports import Datum
 
 
@@ -33,6 +33,10 @@ class Servable(NamedTuple):
 class Answer(NamedTuple):
     outputs: dict[str, Datum]
     device: str
+    waited: float = 0.0
+    """Seconds in the queue."""
+    ran: float = 0.0
+    """Seconds from leaving the queue to the worker's answer."""
 
 
 Outcome = Answer | GraphferryError
@@ -67,8 +71,8 @@ class Job:
     """One request. `done` is called once, unless it is cancelled. With no inputs, the model is only loaded."""
 
     __slots__ = (
-        "alone", "arrived", "deadline", "done", "inputs", "layout", "model", "outputs", "requests", "rows", "size",
-        "suspect",
+        "alone", "arrived", "deadline", "done", "has_evicted", "has_rows", "inputs", "layout", "model", "outputs",
+        "requests", "rows", "size", "suspect",
     )  # fmt: skip
 
     def __init__(
@@ -88,7 +92,11 @@ class Job:
         """More if another front has merged them."""
         self.suspect = False
         """A worker died under it, so it gets the next one to itself."""
+        self.has_evicted = False
+        """Other models have made way for it. They do so once, since they may be back before it runs again."""
         self.layout, self.size, self.rows, self.alone = footprint or measure(model, inputs or {}, outputs)
+        self.has_rows = not self.alone
+        """They are independent, even if it is later made to run alone."""
 
     def finish(self, outcome: Outcome) -> None:
         done, self.done = self.done, None
@@ -101,6 +109,15 @@ def weigh(value: Datum) -> int:
     if isinstance(value, np.ndarray):
         return value.nbytes + (sum(map(len, value.flat)) if value.dtype.hasobject else 0)
     return sum(map(weigh, value.values() if isinstance(value, dict) else value or ()))
+
+
+def check_size(outputs: Mapping[str, Datum], most_mb: int) -> None:
+    if (size := sum(map(weigh, outputs.values()))) > most_mb << 20:
+        detail = (
+            f"The result has {math.ceil(size / 2**20)} MiB of tensors, and the limit is {most_mb}. "
+            "Send less, ask for fewer outputs, or raise --max-output-mb."
+        )
+        raise GraphferryError(Code.LIMIT_EXCEEDED, detail)
 
 
 class Runner(Protocol):

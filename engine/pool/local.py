@@ -16,6 +16,7 @@ import orjson
 
 from engine.errors import Code, GraphferryError
 from engine.pool import wire
+from engine.pool.config import PoolConfig
 from engine.pool.devices import Share
 from engine.pool.job import Answer, Servable
 from engine.pool.seats import Report
@@ -24,6 +25,8 @@ from engine.processes import crashed, ending, spawn
 from engine.runtimes.setup import Setup
 
 _PROGRAMS = {"onnxruntime": ("engine.pool.worker", "ONNX Runtime"), "torch": ("engine.pool.torch_worker", "PyTorch")}
+_FRAMING = 8
+"""Strings and small tensors take this many times their size in a message, at most."""
 _BUFFER_BYTES = 1 << 20
 """An image then crosses in one write. The system may grant less."""
 
@@ -31,16 +34,23 @@ _BUFFER_BYTES = 1 << 20
 class LocalWorker:
     """Each lane has a socket for messages, and one for the descriptors of models."""
 
-    def __init__(self, share: Share, on_report: Callable[[LocalWorker, int, Report], None]) -> None:
+    def __init__(
+        self, share: Share, on_report: Callable[[LocalWorker, int, Report], None], config: PoolConfig | None = None
+    ) -> None:
         self.share, self._on_report = share, on_report
+        config = config or PoolConfig()
         self.up_since = math.inf
+        self.free_memory: int | None = None
         self._started: asyncio.Future[Message | None] = asyncio.get_running_loop().create_future()
         self._open_lanes, self._closed = share.lanes, asyncio.Event()
         ours, theirs = zip(*(socket.socketpair() for _ in range(2 * share.lanes)), strict=True)
         for each in (*ours[::2], *theirs[::2]):
             each.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
-        self._process = spawn(_PROGRAMS[share.runtime][0], list(theirs), share.device)
-        self._channels = [Channel(each, partial(self._received, n), self._lost) for n, each in enumerate(ours[::2])]
+        self._process = spawn(_PROGRAMS[share.runtime][0], list(theirs), orjson.dumps(config).decode(), share.device)
+        most = _FRAMING * config.max_output_mb << 20  # a model may have taken the worker over
+        self._channels = [
+            Channel(each, partial(self._received, n), self._lost, most) for n, each in enumerate(ours[::2])
+        ]
         self._descriptors = ours[1::2]
 
     async def started(self) -> None:
@@ -55,6 +65,12 @@ class LocalWorker:
         """Waits for its end, and gives the error for the request that it was running."""
         await self._closed.wait()
         exit_code = await self.stop()
+        if exit_code == wire.DEVICE_LOST:
+            detail = (
+                f"The model made {self.share.device} fail with a device assert or an illegal access, most often from "
+                "an index that is out of range. Check the input; on the CPU, the error says more."
+            )
+            return GraphferryError(Code.MODEL_FAILED, detail)
         if crashed(exit_code):
             runtime = _PROGRAMS[self.share.runtime][1]
             return GraphferryError(
@@ -106,12 +122,15 @@ class LocalWorker:
         self._channels[lane].send(wire.plain(wire.DROP, session))
 
     def _received(self, lane: int, message: Message) -> None:
+        seconds, grown, loaded, short_of_memory, free = wire.MEASURES.unpack(message.label)
+        if free >= 0:
+            self.free_memory = free
         if not self._started.done():
             self.up_since = time.monotonic()
             self._started.set_result(message)
             return
         outcome = message.error() if message.kind == wire.FAILED else Answer(*message.values())
-        self._on_report(self, lane, Report(outcome, *wire.MEASURES.unpack(message.label)))
+        self._on_report(self, lane, Report(outcome, seconds, grown, loaded, short_of_memory))
 
     def _lost(self) -> None:
         self.kill()

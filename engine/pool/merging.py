@@ -21,21 +21,22 @@ def merge(jobs: Sequence[Job]) -> Any:
     return {name: np.concatenate([each[name] for each in inputs]) for name in inputs[0]}
 
 
-def split(jobs: Sequence[Job], outcome: Outcome) -> Sequence[Outcome] | None:
+def split(jobs: Sequence[Job], outcome: Outcome, sent: float, ran: float) -> Sequence[Outcome] | None:
     """None if each must run again alone: one of them may be at fault, or the result has other rows than theirs."""
-    if len(jobs) == 1:
-        return (outcome,)
     if not isinstance(outcome, Answer):
-        return None
+        return (outcome,) if len(jobs) == 1 else None
+    device = outcome.device
+    if len(jobs) == 1:
+        return (Answer(outcome.outputs, device, sent - jobs[0].arrived, ran),)
     outputs: Any = outcome.outputs.items()
     rows = (sum([job.rows for job in jobs]),)
     if any(not isinstance(value, np.ndarray) or value.shape[:1] != rows for _, value in outputs):
         return None
-    answers, start, device = [], 0, outcome.device
+    answers, start = [], 0
     for job in jobs:
         end, own = start + job.rows, {}
         for name, value in outputs:
             own[name] = value[start:end]
-        answers.append(Answer(own, device))
+        answers.append(Answer(own, device, sent - job.arrived, ran))
         start = end
     return answers

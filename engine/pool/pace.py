@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import deque
 
+from engine.pool.merging import MOST_ROWS
+
 QUICK_SECONDS = 0.001
 """Below this, the trip to a worker costs about as much as the run."""
 _TRIP_SECONDS = 0.00005
@@ -17,6 +19,8 @@ class Pace:
     def __init__(self) -> None:
         self.row_seconds: float | None = None
         """A slowly fading maximum."""
+        self.most_rows = MOST_ROWS
+        """In a merged run. It is halved when one runs out of memory."""
         self._alone: deque[float] = deque(maxlen=_SAMPLES)
         self._merged: deque[float] = deque(maxlen=_SAMPLES)
         self._choices = 0

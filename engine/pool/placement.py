@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 
-from engine.pool.job import Job
+from engine.pool.job import Job, Servable
 from engine.pool.pace import QUICK_SECONDS
 from engine.pool.residency import Residency
 from engine.pool.seats import Seat, Trip
+from engine.pool.waiting import Line
 
 _MOST_THREADS = 8
 _SLOW_BYTES = 1 << 20
@@ -16,6 +17,12 @@ _HUGE_BYTES = 1 << 30
 """A model this large is loaded once, with every core, and not on each CPU worker."""
 _OVERTAKING = 4
 """A request may run beside one that takes this many times as long."""
+_LONGEST_TO_FOLLOW = 0.5
+"""Seconds. Behind a longer run there is little to gain, and another worker may be free sooner."""
+_LOAD_SECONDS, _LOAD_BYTES_A_SECOND = 0.05, 500e6
+"""A guess at what it takes to bring a model to a GPU, or to another machine."""
+
+Choice = tuple[Seat, int]
 
 
 def wide_threads(cores: int) -> int:
@@ -23,48 +30,111 @@ def wide_threads(cores: int) -> int:
 
 
 class Placement:
-    def __init__(self, seats: Collection[Seat], residency: Residency, cores: int) -> None:
-        self._seats, self._residency, self._cores = seats, residency, cores
+    """`recruit` starts a PyTorch worker, of which each machine may have `most_recruits`."""
 
-    def choose(self, job: Job, expected: float | None, is_lone: bool, now: float) -> tuple[Seat, int] | None:
-        """None if it must wait."""
-        model = job.model
-        seats = [seat for seat in self._seats if seat.worker.share.runtime == model.runtime and not seat.closed]
-        free = [seat for seat in seats if not any(seat.lanes)]
-        if not free and not job.suspect:
-            free = [seat for seat in seats if _may_overtake(seat, model.key, expected or 0, now)]
+    def __init__(
+        self,
+        seats: Collection[Seat],
+        residency: Residency,
+        cores: int,
+        recruit: Callable[[], Seat | None],
+        most_recruits: int,
+    ) -> None:
+        self._seats, self._residency, self._cores = seats, residency, cores
+        self._recruit, self._most_recruits = recruit, most_recruits
+
+    def choose(self, line: Line, waiting: int, now: float) -> Choice | None:
+        """For the first of the line, with `waiting` requests in all lines. None if it must wait."""
+        job = line.jobs[0]
+        runtime = job.model.runtime
+        seats = [seat for seat in self._seats if seat.worker.share.runtime == runtime and not seat.closed]
+        choice = self._own_worker(job.model, seats) if runtime == "torch" else self._shared(line, seats, waiting, now)
+        # The second lane is for other models, if any are waiting.
+        return choice or (_behind(job, seats) if waiting == len(line.jobs) else None)
+
+    def _shared(self, line: Line, seats: list[Seat], waiting: int, now: float) -> Choice | None:
+        job = line.jobs[0]
+        model, expected = job.model, line.expected(job)
+        free = [seat for seat in seats if not any(seat.lanes)] or _overtaking(job, seats, expected, now)
         if not free:
             return None
-        share = free[0].worker.share
-        threads = share.threads
-        is_huge = model.size >= _HUGE_BYTES and share.device == "cpu"
         is_slow = model.size >= _SLOW_BYTES if expected is None else expected >= QUICK_SECONDS
-        if is_huge:
-            threads = self._cores
-        elif is_lone and is_slow and share.device == "cpu" and self._idle_cores() >= wide_threads(self._cores):
-            threads = max(threads, wide_threads(self._cores))
         for seat in free:
-            if (model.key, threads) in seat.sessions:
+            if (model.key, threads := self._threads(seat, model, is_slow and waiting == 1)) in seat.sessions:
                 return seat, threads
-        # Another copy is only for speed, which is no reason to push a different model out.
-        if (is_huge or not self._residency.has_room(model)) and (copies := self._residency.sessions(model.key)):
-            if not job.suspect:
-                free += [seat for seat in seats if _may_overtake(seat, model.key, expected or 0, now)]
+        seat = max(free, key=lambda seat: (self._residency.room(seat, model), -_memory_of(seat)))
+        if (copies := self._residency.sessions(model.key)) and not self._is_worth_a_copy(seat, line, now):
+            free += _overtaking(job, seats, expected, now)
             return next(((seat, copy.threads) for seat in free for copy in copies if copy.seat is seat), None)
-        return min(free, key=lambda seat: sum(session.memory for session in seat.sessions.values())), threads
+        return seat, self._threads(seat, model, is_slow and waiting == 1)
+
+    def _threads(self, seat: Seat, model: Servable, could_use_more: bool) -> int:
+        share = seat.worker.share
+        if share.is_far:
+            return share.threads
+        if model.size >= _HUGE_BYTES:
+            return self._cores
+        if could_use_more and self._idle_cores() >= wide_threads(self._cores):
+            return max(share.threads, wide_threads(self._cores))
+        return share.threads
+
+    def _is_worth_a_copy(self, seat: Seat, line: Line, now: float) -> bool:
+        """Another copy is only for speed, which is no reason to push a different model out."""
+        job = line.jobs[0]
+        if self._residency.room(seat, job.model) < 0:
+            return False
+        if not seat.worker.share.is_far:
+            return job.model.size < _HUGE_BYTES
+        # Once its requests have waited as long as loading takes, at most twice the least possible has been lost.
+        return line.delay + now - job.arrived >= _LOAD_SECONDS + job.model.size / _LOAD_BYTES_A_SECOND
+
+    def _own_worker(self, model: Servable, seats: list[Seat]) -> Choice | None:
+        """It is started if there is room for one."""
+        seat = next((seat for seat in seats if (model.key, seat.worker.share.threads) in seat.sessions), None)
+        if seat is None:
+            if len(seats) >= self._most_recruits * (len({seat.worker.share.host for seat in self._seats}) or 1):
+                idle = [each for seat in seats for each in seat.sessions.values() if not each.trips]
+                if not idle:
+                    return None
+                self._residency.unload(min(idle, key=lambda each: each.used))
+            seat = self._recruit()
+        return None if seat is None or any(seat.lanes) else (seat, seat.worker.share.threads)
 
     def _idle_cores(self) -> int:
         return self._cores - sum(trip.session.threads for seat in self._seats for trip in seat.lanes if trip)
 
 
-def _may_overtake(seat: Seat, key: str, expected: float, now: float) -> bool:
+def _memory_of(seat: Seat) -> int:
+    return sum(session.memory for session in seat.sessions.values())
+
+
+def _behind(job: Job, seats: Iterable[Seat]) -> Choice | None:
+    """A far worker gets its next run while it computes, so that it does not stand idle while data travels."""
+    if job.suspect or job.model.unbounded:
+        return None
+    ahead = [
+        trip
+        for seat in seats
+        if seat.worker.share.is_far and None in seat.lanes
+        for trip in seat.lanes
+        if trip and trip.session.model.key == job.model.key and 0 < trip.expected < _LONGEST_TO_FOLLOW
+        if not (trip.session.fresh or trip.session.unwanted or trip.is_suspect)
+    ]
+    first = min(ahead, key=lambda trip: trip.sent + trip.expected, default=None)
+    return first and (first.session.seat, first.session.threads)
+
+
+def _overtaking(job: Job, seats: Iterable[Seat], expected: float | None, now: float) -> list[Seat]:
     """A second lane keeps a quick model from waiting for the end of a slow one."""
-    return None in seat.lanes and all(_is_much_slower(trip, key, expected, now) for trip in seat.lanes if trip)
+    if job.suspect:
+        return []
+    key, least = job.model.key, _OVERTAKING * max(expected or 0, QUICK_SECONDS)
+    return [
+        seat
+        for seat in seats
+        if None in seat.lanes and all(_is_much_slower(trip, key, least, now) for trip in seat.lanes if trip)
+    ]
 
 
-def _is_much_slower(trip: Trip, key: str, expected: float, now: float) -> bool:
-    return (
-        trip.session.model.key != key
-        and max(trip.expected, now - trip.sent) > _OVERTAKING * max(expected, QUICK_SECONDS)
-        and not (trip.runs and trip.runs[0][0].suspect)
-    )
+def _is_much_slower(trip: Trip, key: str, least: float, now: float) -> bool:
+    return trip.session.model.key != key and max(trip.expected, now - trip.sent) > least and not trip.is_suspect

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 import socket
+import struct
 from collections.abc import Callable, Hashable
 from functools import lru_cache, partial
 
@@ -17,8 +18,8 @@ from engine.pool.merging import MOST_ROWS, merge, split
 from engine.pool.scheduler import Scheduler
 from engine.pool.wire import Channel, Message
 
-_MERGE = b"merge"
-"""The label of an answer whose like should be merged before they are sent."""
+_LABEL = struct.Struct("<?dd")
+"""Of an answer: whether its like should be merged before they are sent, and the seconds that it waited and ran."""
 _MOST_HINTS = 1024
 
 
@@ -69,9 +70,11 @@ class RemotePool:
         self._tickets.pop(jobs[0], None)
         if len(self._worth_merging) >= _MOST_HINTS:
             self._worth_merging.clear()
-        hint = self._worth_merging.add if message.label == _MERGE else self._worth_merging.discard
+        is_worth_merging, waited, ran = _LABEL.unpack(message.label)
+        hint = self._worth_merging.add if is_worth_merging else self._worth_merging.discard
         hint((jobs[0].model.key, jobs[0].layout))
-        outcomes = split(jobs, message.error() if message.kind == wire.FAILED else Answer(*message.values()))
+        outcome = message.error() if message.kind == wire.FAILED else Answer(*message.values())
+        outcomes = split(jobs, outcome, jobs[-1].arrived + waited, ran)
         for position, job in enumerate(jobs):
             if outcomes:
                 job.finish(outcomes[position])
@@ -103,10 +106,10 @@ class Relay:
     def _answer(self, ticket: int, outcome: Outcome) -> None:
         job = self._jobs.pop(ticket)
         if isinstance(outcome, GraphferryError):
-            self._channel.send_soon(wire.failed(ticket, outcome))
+            self._channel.send_soon(wire.failed(ticket, outcome, _LABEL.pack(False, 0, 0)))
         else:
-            label = _MERGE if self._scheduler.is_worth_merging(job) else b""
-            self._channel.send_soon(wire.tensors(wire.RESULT, ticket, label, *outcome))
+            label = _LABEL.pack(self._scheduler.is_worth_merging(job), outcome.waited, outcome.ran)
+            self._channel.send_soon(wire.tensors(wire.RESULT, ticket, label, outcome.outputs, outcome.device))
 
     def _closed(self) -> None:
         for job in self._jobs.values():

@@ -1,12 +1,14 @@
-"""Which models are loaded where. Past a limit, the least recently used goes."""
+"""Which models are loaded where. Each device has a budget, past which the least recently used goes."""
 
 from __future__ import annotations
 
+import math
 from collections import OrderedDict
+from dataclasses import dataclass, field
 from itertools import count
 
 from engine.pool.config import PoolConfig
-from engine.pool.devices import usable_memory
+from engine.pool.devices import GPU_SHARE, usable_memory
 from engine.pool.job import Servable
 from engine.pool.seats import Loaded, Seat
 
@@ -15,69 +17,111 @@ _SESSION_BYTES = 1 << 18
 """About what the smallest model takes."""
 _PYTORCH_BYTES = 250 << 20
 """A PyTorch worker exists for its one model, so the whole process is counted."""
+_CPU_CACHE_MB = 4096
+
+
+@dataclass(slots=True)
+class Memory:
+    """Of one device, which several workers may share."""
+
+    budget: int
+    used: int = 0
+    sessions: OrderedDict[Loaded, None] = field(default_factory=OrderedDict)
+    """Least recently used first."""
+
+    def idle(self) -> list[Loaded]:
+        return [session for session in self.sessions if not session.trips]
 
 
 class Residency:
     def __init__(self, config: PoolConfig) -> None:
-        self._budget = config.memory_mb << 20 if config.memory_mb else usable_memory() // 2
-        self._worker_budget = config.cache_mb << 20
-        self._sessions: OrderedDict[Loaded, None] = OrderedDict()
+        self._config = config
+        self.places: dict[str, Memory] = {}
         self._numbers = count(1)
-        self._memory = 0
+
+    def memory(self, seat: Seat) -> Memory:
+        if seat.place not in self.places:
+            half = (seat.worker.share.host_memory or usable_memory()) // 2
+            self.places[seat.place] = Memory(self._config.memory_mb << 20 if self._config.memory_mb else half)
+        return self.places[seat.place]
+
+    def look(self, seat: Seat) -> None:
+        """Other programs may use a GPU too, so its budget follows what its worker last found free."""
+        memory = self.memory(seat)
+        if (free := seat.worker.free_memory) is not None:
+            memory.budget = int(GPU_SHARE * (memory.used + free))
 
     def sessions(self, key: str | None = None) -> list[Loaded]:
-        """Least recently used first."""
-        return [session for session in self._sessions if key in (None, session.model.key)]
+        return [each for memory in self.places.values() for each in memory.sessions if key in (None, each.model.key)]
 
-    def has_room(self, model: Servable) -> bool:
-        return self._memory + _estimate(model) <= self._budget
+    def room(self, seat: Seat, model: Servable) -> int:
+        """What the device would have left with the model loaded."""
+        memory = self.memory(seat)
+        return memory.budget - memory.used - _estimate(model)
 
     def load(self, seat: Seat, lane: int, model: Servable, threads: int) -> Loaded:
         """Models that are running stay, so one that is larger than the budget still runs."""
-        self.make_room(_estimate(model))
-        idle = sorted((each for each in seat.sessions.values() if not each.busy), key=lambda each: -each.used)
-        while idle and (
-            len(seat.sessions) >= _MOST_SESSIONS
-            or sum(each.model.size for each in seat.sessions.values()) + model.size > self._worker_budget
-        ):
+        memory = self.memory(seat)
+        self._make_room(memory, _estimate(model))
+        idle = sorted((each for each in seat.sessions.values() if not each.trips), key=lambda each: -each.used)
+        while idle and not self._worker_holds(seat, model):
             self.unload(idle.pop())
         session = Loaded(seat, next(self._numbers) % 2**32, model, threads, _estimate(model))
         seat.worker.load(lane, session.number, model, threads)
         seat.sessions[model.key, threads] = session
-        self._sessions[session] = None
-        self._memory += session.memory
+        memory.sessions[session] = None
+        memory.used += session.memory
         return session
+
+    def _worker_holds(self, seat: Seat, model: Servable) -> bool:
+        config, loaded, on_cpu = self._config, seat.sessions.values(), seat.worker.share.device == "cpu"
+        files_mb = config.cache_mb or (_CPU_CACHE_MB if on_cpu else math.inf)
+        memory_mb = math.inf if on_cpu else config.gpu_memory_mb or math.inf
+        return (
+            len(loaded) < _MOST_SESSIONS
+            and sum(each.model.size for each in loaded) + model.size <= files_mb * 2**20
+            and sum(each.memory for each in loaded) + _estimate(model) <= memory_mb * 2**20
+        )
 
     def use(self, session: Loaded, now: float) -> None:
         session.used = now
-        self._sessions.move_to_end(session)
+        self.places[session.seat.place].sessions.move_to_end(session)
 
     def measured(self, session: Loaded, grown: int) -> None:
         """A file can be much smaller than what it loads as."""
-        memory = max(session.memory, grown + (_PYTORCH_BYTES if session.model.runtime == "torch" else 0))
-        self._memory += memory - session.memory
-        session.memory = memory
-        self.make_room(0)
+        memory = self.memory(session.seat)
+        size = max(session.memory, grown + (_PYTORCH_BYTES if session.model.runtime == "torch" else 0))
+        memory.used += size - session.memory
+        session.memory = size
+        self.look(session.seat)
+        self._make_room(memory, 0)
 
-    def make_room(self, needed: int) -> None:
-        while self._memory + needed > self._budget and (idle := next((s for s in self._sessions if not s.busy), None)):
-            self.unload(idle)
+    def _make_room(self, memory: Memory, needed: int) -> None:
+        while memory.used + needed > memory.budget and (idle := memory.idle()):
+            self.unload(idle[0])
+
+    def clear_around(self, session: Loaded) -> bool:
+        """Unloads the other idle models on its device, and says whether there were any."""
+        others = [each for each in self.memory(session.seat).idle() if each is not session]
+        for each in others:
+            self.unload(each)
+        return bool(others)
 
     def unload(self, session: Loaded) -> None:
         seat = session.seat
-        if session.busy:
+        if session.trips:
             session.unwanted = True
             return
         self.lost(session)
         if session.model.runtime == "torch":
-            seat.closed = True
-            seat.worker.kill()
+            seat.close()
         else:
             seat.worker.unload(seat.free_lane(), session.number)
 
     def lost(self, session: Loaded) -> None:
-        del self._sessions[session], session.seat.sessions[session.model.key, session.threads]
-        self._memory -= session.memory
+        memory = self.memory(session.seat)
+        del memory.sessions[session], session.seat.sessions[session.model.key, session.threads]
+        memory.used -= session.memory
 
 
 def _estimate(model: Servable) -> int:

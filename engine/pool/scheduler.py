@@ -2,45 +2,67 @@
 
 from __future__ import annotations
 
+import logging
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 
 from engine.errors import Code, GraphferryError
 from engine.pool.config import PoolConfig
+from engine.pool.halves import can_be_halved, run_in_halves
 from engine.pool.job import Answer, Job, Outcome, Servable
-from engine.pool.merging import merge, split
+from engine.pool.merging import MOST_ROWS, merge, split
 from engine.pool.pace import QUICK_SECONDS
 from engine.pool.placement import Placement
+from engine.pool.quarantine import Quarantine
 from engine.pool.residency import Residency
 from engine.pool.seats import Report, Seat, Trip, Worker
+from engine.pool.snapshot import DeviceState, Snapshot, Usage
 from engine.pool.tally import Tally
 from engine.pool.waiting import Line, Waiting
 
+log = logging.getLogger("graphferry")
 _LONE_TRIPS = 8
 """After this many requests in a row without company, the next does not look for any."""
 
 
 class Scheduler:
-    """`soon` calls a function once the requests that have arrived together are in. `recruit` starts PyTorch."""
+    """`soon` calls a function once the requests that have arrived together are in.
+
+    `recruit` starts a PyTorch worker, or gives None if there is nowhere to start one yet.
+    """
 
     def __init__(
         self,
         config: PoolConfig,
         cores: int,
         soon: Callable[[Callable[[], None]], object],
-        recruit: Callable[[], Worker],
+        recruit: Callable[[], Worker | None],
     ) -> None:
-        self._config, self._soon, self._recruit = config, soon, recruit
+        self._config, self._soon = config, soon
         self._seats: dict[Worker, Seat] = {}
-        self._waiting, self._residency = Waiting(config), Residency(config)
-        self._placement = Placement(self._seats.values(), self._residency, cores)
+        self._waiting, self._residency, self._quarantine = Waiting(config), Residency(config), Quarantine(config)
+        self._placement = Placement(
+            self._seats.values(),
+            self._residency,
+            cores,
+            lambda: self._seat(worker) if (worker := recruit()) else None,
+            config.torch_workers,
+        )
+        self._usage: dict[str, Usage] = {}
+        self._batches: Counter[int] = Counter()
         self._dispatch_is_due = False
         self._lone_trips = 0
         self.workers = 0
         """How many ONNX Runtime workers are up."""
 
+    @property
+    def backlog(self) -> int:
+        return self._waiting.count
+
     def submit(self, job: Job) -> None:
+        if self._quarantine.held and (refusal := self._quarantine.refusal(job.model.key, job.arrived)):
+            raise refusal
         while not self._waiting.add(job):
             waiting = self._waiting.count
             if self._dispatch_is_due:
@@ -58,6 +80,7 @@ class Scheduler:
         self._waiting.remove(job)
 
     def unload(self, model: Servable, *, for_good: bool) -> None:
+        self._quarantine.release(model.key)
         for session in self._residency.sessions(model.key):
             self._residency.unload(session)
         if for_good:
@@ -67,6 +90,15 @@ class Scheduler:
 
     def tally(self, model: Servable) -> Tally:
         return (self._waiting.lines.get(model.key) or Line()).tally
+
+    def snapshot(self) -> Snapshot:
+        devices = {}
+        for place, usage in self._usage.items():
+            seats, memory = [s for s in self._seats.values() if s.place == place], self._residency.places[place]
+            busy = sum(any(seat.lanes) for seat in seats)
+            devices[place] = DeviceState(len(seats), busy, len(memory.sessions), memory.used, memory.budget, usage)
+        waiting = self._waiting
+        return Snapshot(waiting.count, waiting.bytes, len(self._quarantine.held), dict(self._batches), devices)
 
     def is_worth_merging(self, job: Job) -> bool:
         """Whether it is so quick that a front should merge its like before sending them."""
@@ -83,58 +115,111 @@ class Scheduler:
         trip = seat.lanes[lane]
         if trip is None or not trip.runs:  # its request has been failed for taking too long
             return
-        jobs = trip.runs.popleft()
-        outcomes = split(jobs, report.outcome)
+        jobs, now = trip.runs.popleft(), time.monotonic()
+        if report.short_of_memory and self._retry_with_more_memory(trip, jobs, report):
+            outcomes: Sequence[Outcome] | None = ()
+        elif (outcomes := split(jobs, report.outcome, trip.sent, now - trip.sent)) is None:
+            self._waiting.add_again(trip.line, jobs)
         # Whoever waits comes first: a worker, if there is more for it to do, or else the callers.
-        if outcomes is None or self._waiting.count:
-            self._account(seat, lane, trip, jobs, report, must_repeat=outcomes is None)
-            self._dispatch()
-            _deliver(trip.line, jobs, outcomes or ())
-        else:
+        if outcomes and not self._waiting.count:
             _deliver(trip.line, jobs, outcomes)
-            self._account(seat, lane, trip, jobs, report, must_repeat=False)
+            undelivered: Sequence[Outcome] = ()
+        else:
+            undelivered = outcomes or ()
+        trip.line.running -= len(jobs)
+        if outcomes:
+            self._account(trip, jobs, report)
+        self._free(lane, trip, report, now)
+        if self._waiting.count:
+            self._dispatch()
+        _deliver(trip.line, jobs, undelivered)
 
-    def _account(
-        self, seat: Seat, lane: int, trip: Trip, jobs: list[Job], report: Report, *, must_repeat: bool
-    ) -> None:
+    def _retry_with_more_memory(self, trip: Trip, jobs: list[Job], report: Report) -> bool:
+        """First without the other models, then with fewer rows. False if neither is left to try."""
+        line, seat = trip.line, trip.session.seat
+        seat.usage.shortages += 1
+        log.warning("%s ran out of memory, on %d row(s).", seat.place, sum(job.rows for job in jobs))
+        # On the CPU it is a worker's own cap that was hit, which other models should not pay for.
+        may_evict = seat.worker.share.device != "cpu" and not jobs[0].has_evicted
+        if may_evict and self._residency.clear_around(trip.session):
+            jobs[0].has_evicted = True
+            self._waiting.add_again(line, jobs, alone=False)
+        elif not report.loaded:
+            return False
+        elif len(jobs) > 1:
+            line.pace(jobs[0]).most_rows = sum(job.rows for job in jobs) // 2
+            self._waiting.add_again(line, jobs, alone=False)
+        elif can_be_halved(jobs[0]):
+            run_in_halves(jobs[0], lambda half: self._run_next(line, half), self._config.max_output_mb)
+        else:
+            return False
+        return True
+
+    def _run_next(self, line: Line, job: Job) -> None:
+        self._waiting.add_again(line, [job])
+        self._soon(self._dispatch)
+
+    def _account(self, trip: Trip, jobs: list[Job], report: Report) -> None:
+        if not isinstance(report.outcome, Answer) or jobs[0].inputs is None:
+            return
         line, session = trip.line, trip.session
-        line.running -= len(jobs)
-        if must_repeat:
-            self._waiting.add_again(line, jobs)
-        elif isinstance(report.outcome, Answer) and jobs[0].inputs is not None:
-            rows = line.tally.ran(jobs, trip.sent, report.seconds / session.threads)
-            if not session.fresh:  # a first run is much slower than the rest
-                comparable = session.threads == seat.worker.share.threads
-                merged = len(jobs) > 1 or jobs[0].requests > 1
-                line.pace(jobs[0]).record(report.seconds, rows, merged=merged, comparable=comparable)
+        share, usage = session.seat.worker.share, session.seat.usage
+        seconds = report.seconds / session.threads if share.device == "cpu" else report.seconds
+        rows = line.tally.ran(jobs, trip.sent, seconds)
+        requests = len(jobs) + jobs[0].requests - 1
+        usage.runs += 1
+        usage.seconds += seconds
+        self._batches[min(requests, MOST_ROWS)] += 1
+        self._quarantine.succeeded(session.model.key)
+        if not session.fresh:  # a first run is much slower than the rest
+            comparable = session.threads == share.threads
+            line.pace(jobs[0]).record(report.seconds, rows, merged=requests > 1, comparable=comparable)
+
+    def _free(self, lane: int, trip: Trip, report: Report, now: float) -> None:
+        session = trip.session
         if session.fresh:
             session.fresh, session.unwanted = False, session.unwanted or not report.loaded
             self._residency.measured(session, report.grown)
         if not trip.runs:
-            now = time.monotonic()
-            seat.lanes[lane], session.busy = None, False
+            session.seat.lanes[lane] = None
+            session.trips -= 1
             trip.settle(now)
             self._residency.use(session, now)
             if session.unwanted:
                 self._residency.unload(session)
 
     def left(self, worker: Worker, error: GraphferryError) -> None:
-        """A request fails only if it was the worker's only one. If it was not to blame, it gets one more try."""
-        seat = self._seats.pop(worker)
+        """A request fails only if it was the worker's only one. If it was not to blame, it gets one more try.
+
+        With `device_unavailable`, the machine itself has gone, and no request is under suspicion.
+        """
+        seat, now = self._seats.pop(worker), time.monotonic()
         self.workers -= worker.share.runtime != "torch"
+        seat.usage.restarts += worker.share.runtime != "torch" or any(seat.lanes)
         for session in list(seat.sessions.values()):
             self._residency.lost(session)
+        if worker.share.host and all(other.place != seat.place for other in self._seats.values()):
+            del self._usage[seat.place], self._residency.places[seat.place]  # machines come and go without end
         for ended in filter(None, seat.lanes):
-            ended.settle(time.monotonic())
+            ended.settle(now)
         lost = [(trip.line, job) for trip in seat.lanes if trip for jobs in trip.runs for job in jobs]
         for line, job in reversed(lost):
             line.running -= 1
-            if len(lost) == 1 and (error.code != Code.WORKER_CRASHED or job.suspect):
-                line.fail(job, error)
+            if error.code == Code.DEVICE_UNAVAILABLE:
+                self._waiting.add_again(line, [job], alone=False)
+            elif len(lost) == 1 and (error.code != Code.WORKER_CRASHED or job.suspect):
+                self._blame(line, job, error, now)
             else:
                 job.suspect = True
                 self._waiting.add_again(line, [job])
         self._dispatch()
+
+    def _blame(self, line: Line, job: Job, error: GraphferryError, now: float) -> None:
+        if job.requests == 1:  # those that a front has merged come again, one by one
+            self._quarantine.strike(job.model.key, error, now)
+        line.fail(job, error)
+        if refusal := self._quarantine.refusal(job.model.key, now):
+            self._waiting.fail_line(line, refusal)
 
     def fail_waiting(self, error: GraphferryError) -> None:
         self._waiting.fail(error)
@@ -142,29 +227,32 @@ class Scheduler:
     def tick(self) -> None:
         """Does what the passing of time calls for."""
         now = time.monotonic()
+        self._quarantine.expire(now)
         for seat in list(self._seats.values()):
-            for trip in seat.lanes:
-                if trip and not seat.closed and now - max(trip.sent, seat.worker.up_since) > self._config.run_timeout:
-                    self._stop(seat, trip)
+            oldest = min(filter(None, seat.lanes), key=lambda trip: trip.sent, default=None)
+            if oldest and not seat.closed and now - max(oldest.sent, seat.worker.up_since) > self._config.run_timeout:
+                self._stop(seat, oldest, now)
             if seat.worker.share.runtime == "torch" and not any(seat.lanes):
                 for session in list(seat.sessions.values()):
                     if now - session.used > self._config.torch_idle:
                         self._residency.unload(session)
         self._dispatch()
 
-    def _stop(self, seat: Seat, trip: Trip) -> None:
-        seat.closed = True
-        seat.worker.kill()
+    def _stop(self, seat: Seat, trip: Trip, now: float) -> None:
+        seat.close()
         if sum(map(len, trip.runs)) == 1:
             detail = (
                 f"The model ran for more than {self._config.run_timeout} s and was stopped. "
                 "Send a smaller input, or raise --run-timeout."
             )
             trip.line.running -= 1
-            trip.line.fail(trip.runs.pop()[0], GraphferryError(Code.LIMIT_EXCEEDED, detail))
+            self._blame(trip.line, trip.runs.pop()[0], GraphferryError(Code.LIMIT_EXCEEDED, detail), now)
 
     def _seat(self, worker: Worker) -> Seat:
-        seat = self._seats[worker] = Seat(worker, [None] * worker.share.lanes)
+        share = worker.share
+        usage = self._usage.setdefault(share.place, Usage())
+        seat = self._seats[worker] = Seat(worker, [None] * share.lanes, share.place, usage)
+        self._residency.look(seat)
         return seat
 
     def _dispatch(self) -> None:
@@ -173,29 +261,11 @@ class Scheduler:
             now = time.monotonic()
             self._waiting.expire(now)
             for line in self._waiting.in_turn():
-                job = line.jobs[0]
-                if job.model.runtime == "torch":
-                    place = self._pytorch_place(job.model)
-                else:
-                    place = self._placement.choose(job, line.expected(job), self._waiting.count == 1, now)
-                if place:
-                    self._send(line, *place, now)
+                if choice := self._placement.choose(line, self._waiting.count, now):
+                    self._send(line, *choice, now)
                     break
             else:
                 return
-
-    def _pytorch_place(self, model: Servable) -> tuple[Seat, int] | None:
-        """The model's own worker, which is started if there is room for one."""
-        seats = [seat for seat in self._seats.values() if seat.worker.share.runtime == "torch" and not seat.closed]
-        seat = next((seat for seat in seats if (model.key, seat.worker.share.threads) in seat.sessions), None)
-        if seat is None:
-            if len(seats) >= self._config.torch_workers:
-                idle = next((s for s in self._residency.sessions() if s.seat in seats and not s.busy), None)
-                if idle is None:
-                    return None
-                self._residency.unload(idle)
-            seat = self._seat(self._recruit())
-        return None if any(seat.lanes) else (seat, seat.worker.share.threads)
 
     def _send(self, line: Line, seat: Seat, threads: int, now: float) -> None:
         model, lane = line.jobs[0].model, seat.free_lane()
@@ -204,16 +274,19 @@ class Scheduler:
             session = seat.sessions.get((model.key, threads)) or self._residency.load(seat, lane, model, threads)
         except GraphferryError as error:
             if model.runtime == "torch":
-                seat.closed = True
-                seat.worker.kill()
+                seat.close()
             for job in (job for jobs in runs for job in jobs):
                 line.fail(job, error)
             return
         seat.worker.run(lane, session.number, [(merge(jobs), jobs[0].outputs) for jobs in runs])
         count = sum(map(len, runs))
         expected = (line.expected(runs[0][0]) or 0) * count
+        if seat.worker.share.is_far:
+            ahead = sum(trip.expected for trip in seat.lanes if trip and trip.session is session)
+            line.delay = 0 if session.fresh else line.delay + now - runs[0][0].arrived + ahead
         seat.lanes[lane] = Trip(line, session, deque(runs), now, expected)
-        session.busy, line.tally.unloaded = True, False
+        session.trips += 1
+        line.tally.unloaded = False
         line.running += count
         line.promised += expected
         self._lone_trips = self._lone_trips + 1 if line.running == 1 and not self._waiting.count else 0

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from engine.pool.devices import Share
 from engine.pool.job import Job, Outcome, Servable
+from engine.pool.snapshot import Usage
 from engine.pool.waiting import Line
 
 
@@ -21,6 +22,7 @@ class Report(NamedTuple):
     grown: int = 0
     """The memory that loading took, if this is the session's first run."""
     loaded: bool = True
+    short_of_memory: bool = False
 
 
 class Worker(Protocol):
@@ -29,6 +31,8 @@ class Worker(Protocol):
     share: Share
     up_since: float
     """Infinite while it starts, which no request's time limit pays for."""
+    free_memory: int | None
+    """What its device had free when it last loaded a model. None leaves the budget to --memory-mb."""
 
     def load(self, lane: int, session: int, model: Servable, threads: int) -> None:
         """Raises `GraphferryError` if the files cannot be had. Other failures come in the next report."""
@@ -53,9 +57,9 @@ class Loaded:
     memory: int
     used: float = 0.0
     fresh: bool = True
-    busy: bool = False
+    trips: int = 0
     unwanted: bool = False
-    """It goes when its trip ends."""
+    """It goes when its trips end."""
 
 
 @dataclass(eq=False, slots=True)
@@ -65,6 +69,10 @@ class Trip:
     runs: deque[list[Job]]
     sent: float
     expected: float
+
+    @property
+    def is_suspect(self) -> bool:
+        return bool(self.runs) and self.runs[0][0].suspect
 
     def settle(self, now: float) -> None:
         """Charges its line what it took, in place of what was expected."""
@@ -76,10 +84,16 @@ class Trip:
 class Seat:
     worker: Worker
     lanes: list[Trip | None]
+    place: str
+    usage: Usage
     sessions: dict[tuple[str, int], Loaded] = field(default_factory=dict)
     """By the model's key and the threads."""
     closed: bool = False
     """It has been killed, and takes nothing more."""
+
+    def close(self) -> None:
+        self.closed = True
+        self.worker.kill()
 
     def free_lane(self) -> int:
         return self.lanes.index(None) if None in self.lanes else 0

@@ -30,6 +30,8 @@ class Line:
         """Seconds of the workers' time."""
         self.promised = 0.0
         """What its running requests are expected to add. A guess can be far out, so it never moves the clock."""
+        self.delay = 0.0
+        """Seconds that it has waited for far workers since its model was last loaded."""
         self.tally = Tally()
         self._paces: dict[Hashable, Pace] = {}
 
@@ -59,7 +61,7 @@ class Line:
         is_quick = pace.row_seconds * first.rows < QUICK_SECONDS
         fair_share = math.ceil((len(self.jobs) + 1 + self.running) / workers)
         if not first.alone and pace.should_merge():
-            most_rows = min(MOST_ROWS, _BATCH_SECONDS / max(pace.row_seconds, 1e-9))
+            most_rows = min(pace.most_rows, _BATCH_SECONDS / max(pace.row_seconds, 1e-9))
             return [self._like(first, MOST_ROWS if is_quick else fair_share, most_rows, merging=True)]
         if not is_quick or first.model.unbounded:
             return [[first]]
@@ -88,20 +90,20 @@ class Waiting:
         self._config, self._most_bytes = config, config.max_queue_mb << 20
         self.lines: dict[str, Line] = {}
         self._active: dict[Line, None] = {}
-        self.count = self._bytes = 0
+        self.count = self.bytes = 0
         self._clock = 0.0
         self._next_expiry = math.inf
 
     def add(self, job: Job) -> bool:
         """Whether there was room."""
-        if self.count and (self.count >= self._config.max_queue or self._bytes + job.size > self._most_bytes):
+        if self.count and (self.count >= self._config.max_queue or self.bytes + job.size > self._most_bytes):
             return False
         line = self.lines.get(job.model.key) or self.lines.setdefault(job.model.key, Line())
         if not line.jobs:
             self._activate(line)
         line.jobs.append(job)
         self.count += 1
-        self._bytes += job.size
+        self.bytes += job.size
         if (limit := job.arrived + self._config.queue_timeout) < job.deadline:
             job.deadline = limit
         if job.deadline < self._next_expiry:
@@ -110,21 +112,21 @@ class Waiting:
 
     def full(self) -> GraphferryError:
         detail = (
-            f"The queue is full ({self.count} requests, {self._bytes >> 20} MiB). "
+            f"The queue is full ({self.count} requests, {self.bytes >> 20} MiB). "
             "Retry shortly, or raise --max-queue and --max-queue-mb."
         )
         return GraphferryError(Code.OVERLOADED, detail)
 
-    def add_again(self, line: Line, jobs: Sequence[Job]) -> None:
-        """At the head of their line, each to run alone. They met their deadline when they first left."""
+    def add_again(self, line: Line, jobs: Sequence[Job], *, alone: bool = True) -> None:
+        """At the head of their line. They met their deadline when they first left."""
         for job in reversed(jobs):
             if job.done:
-                job.alone, job.deadline = True, time.monotonic() + self._config.queue_timeout
+                job.alone, job.deadline = job.alone or alone, time.monotonic() + self._config.queue_timeout
                 self._next_expiry = min(self._next_expiry, job.deadline)
                 self._activate(line)
                 line.jobs.appendleft(job)
                 self.count += 1
-                self._bytes += job.size
+                self.bytes += job.size
 
     def remove(self, job: Job) -> None:
         if (line := self.lines.get(job.model.key)) and job in line.jobs:
@@ -161,6 +163,12 @@ class Waiting:
             )
             self.fail(GraphferryError(Code.TIMEOUT, detail), now)
 
+    def fail_line(self, line: Line, error: GraphferryError) -> None:
+        jobs, line.jobs = line.jobs, deque()
+        self._left(line, jobs)
+        for job in jobs:
+            line.fail(job, error)
+
     def fail(self, error: GraphferryError, due_by: float = math.inf) -> None:
         failed: list[tuple[Line, Job]] = []
         for line in list(self._active):
@@ -179,6 +187,6 @@ class Waiting:
     def _left(self, line: Line, jobs: Sequence[Job]) -> None:
         self.count -= len(jobs)
         for job in jobs:
-            self._bytes -= job.size
+            self.bytes -= job.size
         if not line.jobs:
             self._active.pop(line, None)

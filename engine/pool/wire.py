@@ -20,8 +20,8 @@ from engine.tensors.ports import Datum
 
 HEAD = struct.Struct("<BIIQ")
 """Kind, ticket, and the lengths of the label and the payload."""
-MEASURES = struct.Struct("<dq?")
-"""The label of a worker's answer: seconds, memory grown, and whether the model loaded."""
+MEASURES = struct.Struct("<dq??q")
+"""The label of a worker's message: a `Report`'s figures, and its GPU's free memory or -1."""
 LARGE = 1 << 16
 """Bytes from which a copy costs more than a further call."""
 _LENGTH = struct.Struct("<I")
@@ -29,6 +29,8 @@ _ALIGNMENT = 16
 _LONGEST_KEPT = 2048
 _NUMERIC = {dtype: name for name, dtype in DTYPES.items() if name != "string"}
 
+DEVICE_LOST = 69
+"""The exit code of a worker whose GPU only a new process can use."""
 RUN, RESULT, FAILED, LOAD, DROP, READY = range(6)
 """RUN and RESULT carry tensors, and FAILED an error. DROP ends a session, or a request."""
 
@@ -110,26 +112,36 @@ def tensors(kind: int, ticket: int, label: bytes, values: Mapping[str, Datum], n
 
 
 class Splitter:
-    """Cuts a stream of bytes into messages."""
+    """Cuts a stream of bytes into messages. It raises `ValueError` for one that claims more than `most` bytes."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: float = math.inf) -> None:
+        self._most = most
         self._held = b""
         self._large: Message | None = None
         """Its payload is filled in as it arrives, so that there is never one long copy."""
         self._filled = 0
+
+    def space(self) -> memoryview | None:
+        """The rest of a large payload, which may be read into directly. `filled` is then told how much."""
+        return self._large.payload[self._filled :] if self._large else None
+
+    def filled(self, count: int) -> list[Message]:
+        self._filled += count
+        if (large := self._large) is None or self._filled < len(large.payload):
+            return []
+        self._large = None
+        return [large]
 
     def feed(self, data: bytes) -> list[Message]:
         messages, start = [], 0
         if self._held:
             data, self._held = self._held + data, b""
         while start < len(data):
-            if large := self._large:
-                piece = memoryview(data)[start : start + len(large.payload) - self._filled]
-                large.payload[self._filled : self._filled + len(piece)] = piece
-                start, self._filled = start + len(piece), self._filled + len(piece)
-                if self._filled == len(large.payload):
-                    messages.append(large)
-                    self._large = None
+            if self._large and (space := self.space()):
+                piece = memoryview(data)[start : start + len(space)]
+                space[: len(piece)] = piece
+                start += len(piece)
+                messages += self.filled(len(piece))
                 continue
             if (label_start := start + HEAD.size) > len(data):
                 break
@@ -138,6 +150,8 @@ class Splitter:
             if middle + length <= len(data):
                 start = middle + length
                 messages.append(Message(kind, ticket, data[label_start:middle], data[middle:start]))
+            elif label_length + length > self._most:
+                raise ValueError(f"A message claims {label_length + length} bytes")
             elif length >= LARGE and middle <= len(data):
                 self._large = Message(kind, ticket, data[label_start:middle], np.empty(length, np.uint8).data)
                 start, self._filled = middle, 0
@@ -151,10 +165,14 @@ class Channel(asyncio.Protocol):
     """Messages over a socket, in an event loop. It can be written to at once."""
 
     def __init__(
-        self, connection: socket.socket, on_message: Callable[[Message], None], on_close: Callable[[], None]
+        self,
+        connection: socket.socket,
+        on_message: Callable[[Message], None],
+        on_close: Callable[[], None],
+        most: float = math.inf,
     ) -> None:
         self._on_message, self._on_close = on_message, on_close
-        self._splitter = Splitter()
+        self._splitter = Splitter(most)
         self._transport: Any = None
         self._unsent: list[Any] = []
         self._loop = asyncio.get_running_loop()

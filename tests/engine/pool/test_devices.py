@@ -42,7 +42,7 @@ def test_a_reply_names_the_device_that_really_ran_it(device, tmp_path):
         finally:
             await pool.stop()
 
-    outputs, ran_on = asyncio.run(run())
+    outputs, ran_on, *_ = asyncio.run(run())
     assert outputs["y"].tolist() == [[-2, -1], [1, 2]]
     assert ran_on == (device if device != "auto" else "cpu" if why_no_gpu() else "cuda:0")
 

@@ -1,117 +1,12 @@
-"""The scheduler, with workers that only record what they are told, and a clock that the test moves."""
-
-import time
-from collections import deque
+"""The order of requests, merging, and what stays loaded."""
 
 import numpy as np
 import pytest
 
 from engine.errors import Code, GraphferryError
-from engine.pool.config import PoolConfig
-from engine.pool.devices import Share
-from engine.pool.job import Answer, Job, Servable
-from engine.pool.scheduler import Scheduler
+from engine.pool.job import Answer
 from engine.pool.seats import Report
-
-MB = 1 << 20
-KILLED, CRASHED = (GraphferryError(code, "gone") for code in (Code.WORKER_CRASHED, Code.MODEL_FAILED))
-
-
-def model(key="model", size=0, mergeable=False, runtime="onnxruntime"):
-    return Servable(key, runtime, {}, size, mergeable)
-
-
-PLAIN, MERGEABLE = model(), model("mergeable", mergeable=True)
-
-
-class Recorder:
-    def __init__(self, runtime="onnxruntime"):
-        self.share, self.killed, self.up_since = Share("cpu", 1, runtime), False, 0
-        self.sessions, self.lanes = {}, (deque(), deque())
-
-    def load(self, lane, session, model, threads):
-        self.sessions[session] = model.key, threads
-
-    def run(self, lane, session, runs):
-        self.lanes[lane].extend((self.sessions[session], inputs["x"]) for inputs, _ in runs)
-
-    def unload(self, lane, session):
-        del self.sessions[session]
-
-    def kill(self):
-        self.killed = True
-
-    def running(self, lane=0):
-        """The first column of each run."""
-        return [x[:, 0].tolist() for _, x in self.lanes[lane]]
-
-
-class Rig:
-    """Its models negate their input, and refuse zero."""
-
-    def __init__(self, workers=2, **config):
-        self.now, self.due, self.outcomes = 0.0, [], {}
-        self.workers = [Recorder() for _ in range(workers)]
-        self.scheduler = Scheduler(PoolConfig(**config), workers, self.due.append, self.recruit)
-        for worker in self.workers:
-            self.scheduler.joined(worker)
-
-    def recruit(self):
-        self.workers.append(Recorder("torch"))
-        return self.workers[-1]
-
-    def submit(self, *numbers, model=PLAIN, shape=(1, 1), timeout=None):
-        jobs = [
-            Job(model, {"x": np.full(shape, n)}, None, lambda outcome, n=n: self.outcomes.update({n: outcome}), timeout)
-            for n in numbers
-        ]
-        try:
-            for job in jobs:
-                self.scheduler.submit(job)
-        finally:
-            while self.due:
-                self.due.pop()()
-        return jobs
-
-    def finish(self, worker, lane=0, seconds=lambda rows: 0.5, grown=0):
-        _, x = worker.lanes[lane].popleft()
-        self.now += seconds(len(x))
-        outcome = Answer({"y": -x}, "cpu") if x.all() else GraphferryError(Code.MODEL_FAILED, "zero")
-        self.scheduler.finished(worker, lane, Report(outcome, seconds(len(x)), grown))
-        return len(x)
-
-    def drain(self, **how):
-        """The rows of each run."""
-        rows = []
-        while busy := [(worker, lane) for worker in self.workers for lane in (0, 1) if worker.lanes[lane]]:
-            rows += [self.finish(*each, **how) for each in busy]
-        return rows
-
-    def teach(self, model, seconds):
-        for _ in range(8):
-            self.submit(*range(100, 108), model=model)
-            self.drain(seconds=seconds)
-        self.outcomes.clear()
-
-    def held(self):
-        return sorted(key for worker in self.workers if not worker.killed for key, _ in worker.sessions.values())
-
-    def codes(self):
-        return {n: outcome.code for n, outcome in self.outcomes.items() if isinstance(outcome, GraphferryError)}
-
-
-@pytest.fixture
-def rig(monkeypatch):
-    def make(*arguments, **config):
-        made = Rig(*arguments, **config)
-        monkeypatch.setattr(time, "monotonic", lambda: made.now)
-        return made
-
-    return make
-
-
-def quick(rows):
-    return 0.00002
+from tests.engine.pool.rig import CRASHED, KILLED, MB, MERGEABLE, PLAIN, Recorder, model, quick
 
 
 def test_a_slow_request_goes_to_an_idle_worker_and_never_waits_at_a_busy_one(rig):
