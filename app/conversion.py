@@ -21,10 +21,8 @@ RUNTIMES = ("onnxruntime", "torch", "auto")
 _SWITCH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
 
-async def convert_form(
-    catalogue: Catalogue, form: Form, staged: ModelFolder, ranks: str = "", runtime: str = "onnxruntime"
-) -> StoredModel:
-    """`ranks` are those of a one-step inference's inputs. `runtime` holds unless the form names one."""
+def check_form(form: Form, runtime: str = "onnxruntime") -> tuple[Order, str | None, bool | None]:
+    """The order, the name and the choice of batching. `runtime` holds unless the form names one."""
     if form.model_sha256 is None:
         got = f"the text {excerpt(text)}" if (text := form.text("model")) else "none"
         raise bad_request(f"Expected a file in the field 'model', but got {got}. With curl, use -F model=@model.pt.")
@@ -35,13 +33,21 @@ async def convert_form(
         raise bad_request(f"'batching' must be true or false, not {excerpt(batching)}.")
     if name:
         check_name(name)
+    return Order(form.model_sha256, form.example_sha256s, options), name, _SWITCH.get(batching)
+
+
+async def convert_form(
+    catalogue: Catalogue, form: Form, staged: ModelFolder, ranks: str = "", runtime: str = "onnxruntime"
+) -> StoredModel:
+    """`ranks` are those of a one-step inference's inputs."""
+    order, name, batching = check_form(form, runtime)
     if not form.example_sha256s and "inputs" in form.fields:
         # They serve as the example, but only their names and ranks go into the id: other values reuse the model.
         staged.example(0).write_bytes(form.fields["inputs"])
-        form.example_sha256s.append(hashlib.sha256(ranks.encode()).hexdigest())
-    model = await catalogue.add(Order(form.model_sha256, form.example_sha256s, options), staged, name)
-    if batching:
-        catalogue.store.set_batching(model.id, _SWITCH[batching])
+        order.example_sha256s.append(hashlib.sha256(ranks.encode()).hexdigest())
+    model = await catalogue.add(order, staged, name)
+    if batching is not None:
+        catalogue.store.set_batching(model.id, batching)
     return catalogue.store.find(model.id)
 
 
