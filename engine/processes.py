@@ -2,46 +2,95 @@
 
 from __future__ import annotations
 
-import ctypes
+import json
 import logging
 import os
 import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-_PR_SET_PDEATHSIG = 1
+from engine.confine.environment import without_secrets
+from engine.confine.kernel import PR_SET_PDEATHSIG, prctl
+from engine.confine.policy import Policy
+from engine.confine.relay import relay
+
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT)
 LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
 
 
 def spawn(module: str, sockets: list[socket.socket], *arguments: str) -> subprocess.Popen[bytes]:
     """Runs `module` with the sockets' descriptors as its first arguments, and closes them here."""
+    return _start("", module, sockets, arguments, os.environ, None, None)
+
+
+def spawn_guarded(
+    module: str, sockets: list[socket.socket], *arguments: str, cell: str = ""
+) -> subprocess.Popen[bytes]:
+    """For a process that will meet uploads: it gets no secrets, and none of our output streams."""
+    environment = without_secrets(os.environ)
+    # A model may print, and LAPACK does for each probe that it dislikes.
+    process = _start(cell, module, sockets, arguments, environment, subprocess.DEVNULL, subprocess.PIPE)
+    assert process.stderr
+    relay(process.stderr, f"{module}[{process.pid}]")
+    return process
+
+
+def cell_for(policy: Policy, folder: Path, device: str) -> str:
+    """Makes a child confine itself as it starts, with only `folder` to read."""
+    return json.dumps([policy.to_text(), str(folder), device != "cpu"])
+
+
+def _start(
+    cell: str,
+    module: str,
+    sockets: list[socket.socket],
+    arguments: tuple[str, ...],
+    environment: Mapping[str, str],
+    stdout: int | None,
+    stderr: int | None,
+) -> subprocess.Popen[bytes]:
     descriptors = [each.fileno() for each in sockets]
-    environment = dict(os.environ)
     root = Path(__file__).resolve().parent.parent
     if not root.name.endswith("-packages"):  # a checkout, which may not be installed
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root), environment.get("PYTHONPATH")]))
+        search_path = os.pathsep.join(filter(None, [str(root), environment.get("PYTHONPATH")]))
+        environment = {**environment, "PYTHONPATH": search_path}
     try:
         # -P keeps an app.py or engine.py in the working folder from shadowing ours. In a session of its own,
         # the child does not get the terminal's Ctrl-C, and so keeps working while the server drains.
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", module, *map(str, descriptors), *arguments],
-            pass_fds=descriptors, env=environment, stdin=subprocess.DEVNULL, start_new_session=True,
+            [sys.executable, "-P", "-m", "engine.launch", str(os.getpid()), cell, module, *map(str, descriptors),
+             *arguments],
+            pass_fds=descriptors, env=environment, start_new_session=True,
+            stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr,
         )  # fmt: skip
     finally:
         for each in sockets:
             each.close()
 
 
+def tie_to(parent: int) -> None:
+    """Children leave when their socket closes. On Linux, a busy one and its forks are also killed with the parent."""
+
+    def tie() -> None:
+        nonlocal parent
+        prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:  # it has gone already
+            os._exit(1)
+        parent = os.getpid()
+
+    if sys.platform == "linux":
+        tie()
+        os.register_at_fork(after_in_child=tie)
+
+
 def begin_child() -> None:
-    """Children leave when their socket closes. On Linux, a busy one is also killed along with its parent."""
     logging.basicConfig(level=logging.WARNING, format=LOG_FORMAT)
     logging.getLogger("graphferry").setLevel(logging.INFO)
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         # A child that wakes then lets the sender finish its turn, so that messages travel in groups.
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

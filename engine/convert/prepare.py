@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import multiprocessing
 import os
 import shutil
-from contextlib import suppress
+import signal
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import orjson
 
+from engine.convert.job import run_job
 from engine.errors import GraphferryError
-from engine.processes import begin_child
 from engine.runtimes.onnx_runtime import Session
 from engine.runtimes.prepared import PREPARED_GRAPH, prepared_folder, save_prepared, use_prepared
-from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, SERVED_FILE, WEIGHTS_FILE
+from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, SERVED_FILE, WEIGHTS_FILE, ModelFolder
 from engine.tensors.ports import Port
 from engine.tune.samples import Sampler, agree
 
@@ -25,27 +24,33 @@ _SIZES = range(1 << 20, 1 << 30)
 _MOST_SECONDS = 60
 
 
+def convert_and_prepare(folder: Path, build: Path) -> None:
+    """A converter's usual task."""
+    run_job(ModelFolder(folder), build)
+    prepare(build)
+
+
 def prepare(build: Path) -> None:
     """In a process of its own, so that nothing here can fail a conversion: workers then load the plain file."""
     graph = next((path for path in (build / SERVED_FILE, build / ONNX_FILE) if path.exists()), None)
     name = prepared_folder()
     if not name or not graph or graph.stat().st_size not in _SIZES or (build / WEIGHTS_FILE).exists():
         return
-    child = multiprocessing.get_context("fork").Process(target=_save, args=(graph, build / name))
-    with suppress(OSError):
-        child.start()
-        child.join(_MOST_SECONDS)
-        child.kill()
-        child.join()
-    if child.exitcode != 0:
+    try:
+        child = os.fork()
+    except OSError:
+        return
+    if child == 0:
+        _save(graph, build / name)
+    if os.waitpid(child, 0)[1] != 0:
         shutil.rmtree(build / name, ignore_errors=True)
 
 
-def _save(graph: Path, folder: Path) -> None:
+def _save(graph: Path, folder: Path) -> NoReturn:
     """Exits with 0 if the saved copy loads, and answers a made-up input as the plain one does."""
     is_same = False
     try:
-        begin_child()
+        signal.alarm(_MOST_SECONDS)
         folder.mkdir()
         inputs = orjson.loads(graph.with_name(DESCRIPTION_FILE).read_bytes())["inputs"]
         feed = Sampler([Port.from_json(entry) for entry in inputs if not entry.get("optional")], []).draw(1)

@@ -11,12 +11,15 @@ from typing import Any
 
 import orjson
 
+from engine.confine.policy import DEFAULT_POLICY, Policy
+from engine.convert.outputs import DISK_FULL_EXIT, ERROR_FILE, check_build, check_folder, check_growth  # noqa: F401
 from engine.convert.revision import revision
-from engine.errors import Code, GraphferryError
-from engine.processes import crashed, ending, spawn
+from engine.errors import Code, GraphferryError, disk_full
+from engine.processes import crashed, ending, spawn_guarded
 from engine.store.folder import ModelFolder
 
-ERROR_FILE = "error.json"
+MAX_WAITING = 64
+_CHECK_SECONDS, _DYING_SECONDS = 0.5, 10
 
 
 class Converters:
@@ -25,7 +28,16 @@ class Converters:
     `memo` is a file that keeps the list of operators, so that a restart needs no template to learn it.
     """
 
-    def __init__(self, at_once: int, timeout: float, idle_seconds: float, memo: Path) -> None:
+    def __init__(
+        self,
+        at_once: int,
+        timeout: float,
+        idle_seconds: float,
+        memo: Path,
+        policy: Policy = DEFAULT_POLICY,
+        max_waiting: int = MAX_WAITING,
+    ) -> None:
+        self._policy, self._at_once, self._max_waiting = policy, at_once, max_waiting
         self._slots = asyncio.Semaphore(at_once)
         self._timeout, self._idle_seconds = timeout, idle_seconds
         self._starting = asyncio.Lock()
@@ -44,7 +56,7 @@ class Converters:
             if self._template is None or self._template[0].poll() is not None:
                 self.stop()
                 control, theirs = socket.socketpair()
-                self._template = spawn("engine.convert.template", [theirs]), control
+                self._template = spawn_guarded("engine.convert.template", [theirs], self._policy.to_text()), control
                 try:
                     self.operators = orjson.loads(await _read_line(control))
                 except BaseException as error:
@@ -72,48 +84,66 @@ class Converters:
                 process.kill()
                 process.wait()
 
+    def check_room(self) -> None:
+        if self._jobs >= self._at_once + self._max_waiting:
+            detail = f"{self._max_waiting} conversions are waiting already. Retry, or raise --max-conversion-queue."
+            raise GraphferryError(Code.OVERLOADED, detail)
+
     async def run(self, folder: ModelFolder, build: Path) -> None:
-        """Converts `folder`'s source into `build`, which is the only place that the converter writes to."""
-        build.mkdir()
+        """Converts `folder`'s source into `build`."""
+        await self.run_task("engine.convert.prepare:convert_and_prepare", folder.path, build)
+        await asyncio.to_thread(check_build, build)
+
+    async def run_task(self, function: str, source: Path, output: Path, *arguments: Any) -> None:
+        """Calls `module:function` with the other arguments, in a converter that can reach only those two folders.
+
+        `output` is made here, and is the only place that it can write to. Cancelling this kills the converter.
+        """
+        self.check_room()
+        output.mkdir()
         self._jobs += 1
         try:
             async with self._slots:
-                exit_code = await self._job(folder, build)
+                order = orjson.dumps([function, str(source.resolve()), str(output.resolve()), arguments])
+                exit_code = await self._job(order, output)
         finally:
             self._jobs -= 1
             self._rest()
-        if exit_code == 0 and (build / ERROR_FILE).exists():
-            raise GraphferryError.from_json(orjson.loads((build / ERROR_FILE).read_bytes()))
-        if crashed(exit_code):
-            detail = (
-                f"The model crashed PyTorch or ONNX Runtime ({ending(exit_code)}). The file may be damaged: "
-                "save it again."
-            )
-            raise GraphferryError(Code.INVALID_MODEL, detail)
         if exit_code != 0:
-            how = f" ({ending(exit_code)})" if exit_code else ""
-            raise GraphferryError(
-                Code.WORKER_CRASHED, f"The converter was stopped{how}, perhaps for lack of memory. Retry."
-            )
+            raise _stopped(exit_code)
+        await asyncio.to_thread(check_folder, output, self._policy)
 
-    async def _job(self, folder: ModelFolder, build: Path) -> int | None:
+    async def _job(self, order: bytes, output: Path) -> int | None:
         control = await self.warm()
         ours, theirs = socket.socketpair()
-        try:
-            with ours:
+        with ours:
+            try:
                 with theirs:
-                    ours.sendall(orjson.dumps([str(folder.path), str(build)]))
+                    ours.sendall(order)
                     socket.send_fds(control, [b"."], [theirs.fileno()])
-                line = await asyncio.wait_for(_read_line(ours), self._timeout)
+                line = await self._watch(ours, output)
+            except ConnectionError:
+                return None
+        return int(line) if line else None
+
+    async def _watch(self, job: socket.socket, output: Path) -> bytes:
+        """The template's answer. However this ends, the converter has ended first."""
+        answer = asyncio.create_task(_read_line(job))
+        try:
+            async with asyncio.timeout(self._timeout):
+                while not (await asyncio.wait([answer], timeout=_CHECK_SECONDS))[0]:
+                    await asyncio.to_thread(check_growth, output, self._policy)
+            return answer.result()
         except TimeoutError:
             detail = (
                 f"The conversion took more than {self._timeout:.0f} s. Use a smaller "
                 "example, or raise --convert-timeout."
             )
             raise GraphferryError(Code.LIMIT_EXCEEDED, detail) from None
-        except ConnectionError:
-            return None
-        return int(line) if line else None
+        finally:
+            with suppress(OSError):
+                job.shutdown(socket.SHUT_WR)
+                await asyncio.wait_for(answer, _DYING_SECONDS)
 
     def _rest(self) -> None:
         if self._idle_timer:
@@ -123,6 +153,18 @@ class Converters:
     def _leave_if_idle(self) -> None:
         if self._jobs == 0 and not self._starting.locked():
             self.stop()
+
+
+def _stopped(exit_code: int | None) -> GraphferryError:
+    if exit_code == DISK_FULL_EXIT:
+        return disk_full()
+    if crashed(exit_code):
+        detail = (
+            f"The model crashed PyTorch or ONNX Runtime ({ending(exit_code)}). The file may be damaged: save it again."
+        )
+        return GraphferryError(Code.INVALID_MODEL, detail)
+    how = f" ({ending(exit_code)})" if exit_code else ""
+    return GraphferryError(Code.WORKER_CRASHED, f"The converter was stopped{how}, perhaps for lack of memory. Retry.")
 
 
 async def _read_line(connection: socket.socket) -> bytes:

@@ -1,0 +1,1 @@
+"""What keeps an uploaded model inside its process. docs/security.md says what is defended."""

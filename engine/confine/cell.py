@@ -1,0 +1,62 @@
+"""Confines the calling process, for good."""
+
+from __future__ import annotations
+
+import os
+import resource
+import struct
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from engine.confine import landlock, seccomp
+from engine.confine.kernel import PR_SET_NO_NEW_PRIVS, call, prctl
+from engine.confine.landlock import Right
+from engine.confine.libraries import common_grants, gpu_grants
+from engine.confine.policy import Policy, in_force
+
+_CAPABILITIES_VERSION = 0x20080522
+_PAST_FILE_MODES = 0b110
+"""CAP_DAC_OVERRIDE and CAP_DAC_READ_SEARCH. Root may have its libraries in a user's home, and Landlock binds it."""
+
+
+def confine(
+    policy: Policy, read: Sequence[Path], write: Sequence[Path] = (), *, forks: bool = False, gpu: bool = False
+) -> None:
+    """Where the policy has an obstacle, only the caps apply. Any other failure raises, so nothing runs unconfined."""
+    in_force.set(policy)
+    _cap(policy)
+    if policy.obstacle():
+        return
+    grants = [*common_grants(policy.data_dir), *(gpu_grants() if gpu else ())]
+    grants += [(path, Right.READ) for path in read] + [(path, Right.OWN) for path in write]
+    os.chdir("/")
+    prctl(PR_SET_NO_NEW_PRIVS, 1)
+    _drop_capabilities()
+    abi = landlock.version()
+    landlock.restrict(grants, abi)
+    seccomp.restrict(forks=forks, gpu=gpu, signals_are_scoped=abi >= landlock.SCOPES_SINCE)
+
+
+def _cap(policy: Policy) -> None:
+    _lower(resource.RLIMIT_CORE, 0)
+    _lower(resource.RLIMIT_FSIZE, policy.max_build_mb << 20)
+    if sys.platform == "linux":
+        # Unlike RLIMIT_AS, it leaves out files that are only read, and the vast ranges that CUDA reserves.
+        inherited = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
+        _lower(resource.RLIMIT_DATA, inherited + policy.memory)
+        with suppress(OSError):  # when the machine runs out, the kernel kills this and not the server
+            Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def _lower(kind: int, most: int) -> None:
+    if (present := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+        most = min(most, present)
+    resource.setrlimit(kind, (most, most))
+
+
+def _drop_capabilities() -> None:
+    held = int(Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0], 16)
+    kept = held & _PAST_FILE_MODES
+    call("capset", struct.pack("Ii", _CAPABILITIES_VERSION, 0), struct.pack("6I", kept, kept, 0, 0, 0, 0))

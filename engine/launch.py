@@ -1,0 +1,26 @@
+"""How every child starts: `python -m engine.launch PARENT CELL MODULE ARGUMENT...`.
+
+It comes before the module's imports, which take seconds and may start threads that Landlock would miss.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import runpy
+import sys
+from pathlib import Path
+
+from engine.confine.cell import confine
+from engine.confine.policy import Policy
+from engine.processes import tie_to
+
+if __name__ == "__main__":
+    parent, cell = sys.argv[1:3]
+    del sys.argv[:3]
+    tie_to(int(parent))
+    if cell:
+        logging.basicConfig(format="%(message)s")  # the server's log adds the rest
+        policy, folder, gpu = json.loads(cell)
+        confine(Policy.from_text(policy), [Path(folder)], gpu=gpu)
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
