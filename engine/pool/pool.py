@@ -1,51 +1,75 @@
-"""The pool on this machine: it starts the workers and keeps them alive. It lives in the main process's event loop."""
+"""The pool: it starts the workers and keeps them alive. It lives in the main process's event loop.
+
+This one's workers are on this machine. engine/cluster/pool.py puts them on others.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Coroutine
-from typing import Any
+from collections.abc import Callable, Coroutine
+from typing import Any, Protocol
 
-from engine.errors import GraphferryError
+from engine.errors import Code, GraphferryError
 from engine.pool.config import PoolConfig
 from engine.pool.devices import Share, count_gpus, cpu_shares, gpu_shares, usable_cores
 from engine.pool.job import Answer, Job, Outcome, Servable
 from engine.pool.local import LocalWorker
 from engine.pool.placement import wide_threads
 from engine.pool.scheduler import Scheduler
+from engine.pool.seats import Worker
 
 log = logging.getLogger("graphferry")
-_LONGEST_PAUSE = 30.0
+LONGEST_PAUSE = 30.0
+"""Between tries to start something that keeps failing."""
 _TICK = 0.02
+
+
+class Kept(Worker, Protocol):
+    """A worker's life, which the scheduler does not see."""
+
+    async def started(self) -> None:
+        """Waits until it has run a model on its device, or raises the reason why it cannot."""
+
+    async def ended(self) -> GraphferryError:
+        """Waits for its end, and gives the error for the request that it was running."""
+
+    async def stop(self) -> object: ...
+
+
+Hire = Callable[[Share], Kept]
 
 
 class Pool:
     def __init__(self, config: PoolConfig) -> None:
         self._config, self._cores = config, usable_cores()
         self.scheduler = Scheduler(config, self._cores, asyncio.get_running_loop().call_soon, self._recruit)
-        self._workers: set[LocalWorker] = set()
+        self._workers: set[Kept] = set()
         self._devices: list[str] = []
         self._tasks: set[asyncio.Task[object]] = set()
 
     async def start(self) -> None:
         """Returns once the workers are up, or raises why they cannot be."""
-        workers = await self._first_workers()
-        shares = Counter(worker.share for worker in workers)
-        self._devices = [share.device for share in shares]
-        log.info(
-            "Workers: %s", ", ".join(f"{n} on {s.device} with {s.threads} thread(s) each" for s, n in shares.items())
+        config = self._config
+        workers = await self._first_workers(
+            self._hire,
+            lambda: gpu_shares(config.device, config.workers, self._cores, count_gpus()),
+            cpu_shares(config.workers, self._cores),
         )
+        self._devices = list(dict.fromkeys(worker.share.device for worker in workers))
         for worker in workers:
-            self.scheduler.joined(worker)
-            self._begin(self._keep(worker))
+            self._begin(self._keep(self._hire, worker))
         self._begin(self._keep_time())
 
     async def stop(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*(worker.stop() for worker in self._workers))
+
+    def trouble(self) -> str | None:
+        """Why it is not ready, if it is not."""
+        return None if self.scheduler.workers else "A worker is still starting. Retry shortly."
 
     async def run(self, model: Servable, inputs: Any) -> Answer:
         """With None for inputs, it only loads the model."""
@@ -65,63 +89,79 @@ class Pool:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def _first_workers(self) -> list[LocalWorker]:
-        config = self._config
-        if config.device != "cpu":
+    def _hire(self, share: Share) -> Kept:
+        return LocalWorker(share, self.scheduler.finished, self._config)
+
+    async def _first_workers(
+        self, hire: Hire, on_gpus: Callable[[], list[Share]] | None, on_the_cpu: list[Share]
+    ) -> list[Kept]:
+        workers = None
+        if on_gpus and self._config.device != "cpu":
             try:
-                return await self._start(gpu_shares(config.device, config.workers, self._cores, count_gpus()))
+                workers = await self._start(hire, on_gpus())
             except GraphferryError as error:
-                if config.device != "auto":
+                if self._config.device != "auto":
                     raise
                 log.info("%s Using the CPU.", error.detail)
-        return await self._start(cpu_shares(config.workers, self._cores))
+        workers = workers or await self._start(hire, on_the_cpu)
+        shares = Counter(worker.share for worker in workers)
+        log.info(
+            "Workers: %s", ", ".join(f"{n} on {s.place} with {s.threads} thread(s) each" for s, n in shares.items())
+        )
+        return workers
 
-    async def _start(self, shares: list[Share]) -> list[LocalWorker]:
+    async def _start(self, hire: Hire, shares: list[Share]) -> list[Kept]:
         """All of them, or none."""
-        workers = [LocalWorker(share, self.scheduler.finished) for share in shares]
+        workers = [hire(share) for share in shares]
         self._workers.update(workers)
         outcomes = await asyncio.gather(*(worker.started() for worker in workers), return_exceptions=True)
         if error := next(filter(None, outcomes), None):
             await asyncio.gather(*(worker.stop() for worker in workers))
             self._workers.difference_update(workers)
             raise error
+        for worker in workers:
+            self.scheduler.joined(worker)
         return workers
 
-    async def _keep(self, worker: LocalWorker) -> None:
-        while True:
-            error = await self._bury(worker)
-            log.warning("Replacing a worker on %s. %s", worker.share.device, error.detail)
-            worker = await self._replacement(worker.share)
-            self.scheduler.joined(worker)
+    async def _keep(self, hire: Hire, worker: Kept) -> None:
+        """Until its machine goes."""
+        while (error := await self._bury(worker)).code != Code.DEVICE_UNAVAILABLE:
+            log.warning("Replacing a worker on %s. %s", worker.share.place, error.detail)
+            worker = await self._replacement(hire, worker.share)
 
-    async def _bury(self, worker: LocalWorker) -> GraphferryError:
+    async def _bury(self, worker: Kept) -> GraphferryError:
         error = await worker.ended()
         self._workers.discard(worker)
         self.scheduler.left(worker, error)
         return error
 
-    async def _replacement(self, share: Share) -> LocalWorker:
+    async def _replacement(self, hire: Hire, share: Share) -> Kept:
         pause = 0.1
         while True:
             try:
-                return (await self._start([share]))[0]
+                return (await self._start(hire, [share]))[0]
             except GraphferryError as error:
                 log.warning("%s", error.detail)
                 if not self.scheduler.workers:
                     self.scheduler.fail_waiting(error)
             await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
+            pause = min(2 * pause, LONGEST_PAUSE)
 
-    def _recruit(self) -> LocalWorker:
+    def _recruit(self) -> Kept | None:
         """A PyTorch worker, on the device that has fewest. It is not replaced: the next request starts another."""
-        taken = Counter(worker.share.device for worker in self._workers if worker.share.runtime == "torch")
-        share = Share(min(self._devices, key=taken.__getitem__), wide_threads(self._cores), "torch")
-        worker = LocalWorker(share, self.scheduler.finished)
-        self._workers.add(worker)
-        self._begin(self._bury(worker))
+        taken = Counter(worker.share.place for worker in self._workers if worker.share.runtime == "torch")
+        if worker := self._hire_for_pytorch(taken):
+            self._workers.add(worker)
+            self._begin(self._bury(worker))
         return worker
+
+    def _hire_for_pytorch(self, taken: Counter[str]) -> Kept | None:
+        return self._hire(Share(min(self._devices, key=taken.__getitem__), wide_threads(self._cores), "torch"))
 
     async def _keep_time(self) -> None:
         while True:
             await asyncio.sleep(_TICK)
-            self.scheduler.tick()
+            self._tick()
+
+    def _tick(self) -> None:
+        self.scheduler.tick()
