@@ -26,7 +26,7 @@ def confine(
 ) -> None:
     """Where the policy has an obstacle, only the caps apply. Any other failure raises, so nothing runs unconfined."""
     in_force.set(policy)
-    _cap(policy)
+    _cap(policy, gpu)
     if policy.obstacle():
         return
     grants = [*common_grants(policy.data_dir), *(gpu_grants() if gpu else ())]
@@ -39,13 +39,13 @@ def confine(
     seccomp.restrict(forks=forks, gpu=gpu, signals_are_scoped=abi >= landlock.SCOPES_SINCE)
 
 
-def _cap(policy: Policy) -> None:
+def _cap(policy: Policy, gpu: bool) -> None:
     _lower(resource.RLIMIT_CORE, 0)
     _lower(resource.RLIMIT_FSIZE, policy.max_build_mb << 20)
     if sys.platform == "linux":
-        # Unlike RLIMIT_AS, it leaves out files that are only read, and the vast ranges that CUDA reserves.
         inherited = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
-        _lower(resource.RLIMIT_DATA, inherited + policy.memory)
+        if not gpu or policy.process_memory_mb:  # CUDA's driver may map far more than it uses
+            _lower(resource.RLIMIT_DATA, inherited + policy.memory)  # unlike RLIMIT_AS, it leaves out files only read
         with suppress(OSError):  # when the machine runs out, the kernel kills this and not the server
             Path("/proc/self/oom_score_adj").write_text("1000")
 

@@ -119,4 +119,5 @@ def _servable(folder: ModelFolder, build: Path, description: dict[str, Any]) -> 
     mergeable = description.get("batching", {}).get("possible", False) and not folder.no_batching.exists()
     paths = {role: str(path) for role, path in files.items()}
     unbounded = any(node["op_type"] in _LOOPS for node in description["graph"]["nodes"])
-    return Servable(str(build), description["runtime"], paths, size, mergeable, unbounded)
+    tf32 = description.get("precision") == "tf32"
+    return Servable(str(build), description["runtime"], paths, size, mergeable, unbounded, tf32=tf32)
