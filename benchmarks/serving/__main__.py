@@ -97,9 +97,7 @@ def main() -> None:
             results.turnover = measure_turnover(options.stored, _folder(Path(scratch)))
     judged = list(outcomes(results))
     text = markdown(results, judged, options.rounds, options.seconds)
-    print(text)
-    if options.write:
-        write_page(options.write, results, text)
+    write_page(options.write, results, text)
     sys.exit("A target was missed." if any(outcome.verdict == "MISSED" for outcome in judged) else 0)
 
 

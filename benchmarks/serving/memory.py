@@ -27,13 +27,13 @@ _WEIGHTS = (512, 1024)
 _CONVERTER_LEAVES_WITHIN = 60
 
 
-def _family(pid: int) -> list[psutil.Process]:
+def family(pid: int) -> list[psutil.Process]:
     return [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
 
 
 def footprint(pid: int) -> Footprint:
     figures = []
-    for process in _family(pid):
+    for process in family(pid):
         with suppress(psutil.NoSuchProcess):
             figures.append(process.memory_full_info())
     return Footprint(sum(each.pss for each in figures) / _MEGABYTE, sum(each.rss for each in figures) / _MEGABYTE)
@@ -44,7 +44,7 @@ def await_idle_converter(pid: int) -> None:
     deadline = time.monotonic() + _CONVERTER_LEAVES_WITHIN
     while time.monotonic() < deadline:
         with suppress(psutil.NoSuchProcess):
-            if not any("engine.convert.template" in process.cmdline() for process in _family(pid)):
+            if not any("engine.convert.template" in process.cmdline() for process in family(pid)):
                 return
         time.sleep(0.5)
 

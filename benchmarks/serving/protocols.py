@@ -25,8 +25,13 @@ class Request:
     body: bytes
 
     def send(self, client: httpx.Client) -> Array:
+        return self.read(self.post(client))
+
+    def post(self, client: httpx.Client) -> httpx.Response:
+        return client.post(self.url, headers=self.headers, content=self.body)
+
+    def read(self, reply: httpx.Response) -> Array:
         """Gives the one output, which is float32."""
-        reply = client.post(self.url, headers=self.headers, content=self.body)
         if reply.status_code != httpx.codes.OK:
             raise RuntimeError(f"{self.url} answered {reply.status_code}: {reply.text[:500]}")
         length = int(reply.headers.get(_HEADER_LENGTH, len(reply.content)))

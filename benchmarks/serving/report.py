@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import platform
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 
-import psutil
-
+from benchmarks.pages import figure, hardware, publish, table
 from benchmarks.serving.entrants import BARE, OURS
 from benchmarks.serving.environments import MLSERVER, TRITON_WHEEL, runtime_version
 from benchmarks.serving.load import CONNECTIONS
@@ -18,18 +16,8 @@ from benchmarks.serving.results import Results, Row, Series
 from benchmarks.serving.servers import CORES
 from benchmarks.serving.targets import Outcome
 
-_START, _END = "<!-- results -->", "<!-- end of results -->"
 _COLOURS = {OURS: "#1f6fb2", BARE: "#d0d0d0"}
 _PEER_COLOUR = "#8a8a8a"
-
-
-def _figure(number: float) -> str:
-    return f"{number:,.0f}" if abs(number) >= 100 else f"{number:.3g}"
-
-
-def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    body = [f"| {' | '.join(row)} |" for row in rows]
-    return "\n".join([f"| {' | '.join(head)} |", "|---" * len(head) + "|", *body]) if body else ""
 
 
 def _rows(series: Series) -> list[Row]:
@@ -37,8 +25,8 @@ def _rows(series: Series) -> list[Row]:
 
 
 def _medians(title: str, series: Series, models: Sequence[str]) -> str:
-    rows = ([str(row), *(_figure(median(series[row, model])) for model in models)] for row in _rows(series))
-    return _table([title, *(TITLES[model] for model in models)], rows)
+    rows = ([str(row), *(figure(median(series[row, model])) for model in models)] for row in _rows(series))
+    return table([title, *(TITLES[model] for model in models)], rows)
 
 
 def _target(outcome: Outcome) -> list[str]:
@@ -49,21 +37,19 @@ def _target(outcome: Outcome) -> list[str]:
 
 
 def markdown(results: Results, outcomes: Sequence[Outcome], rounds: int, seconds: int) -> str:
-    details = Path("/proc/cpuinfo").read_text() if platform.system() == "Linux" else ""
-    processor = re.findall(r"model name\s*: (.*)", details) or [platform.machine()]
     setting = (
-        f"Medians of {rounds} rounds of {seconds} s, on {CORES} cores of {processor[0]} with "
-        f"{psutil.virtual_memory().total / 2**30:.0f} GB and no GPU in use. Python {platform.python_version()},\n"
+        f"Medians of {rounds} rounds of {seconds} s, on {hardware()} and no GPU in use. "
+        f"Python {platform.python_version()},\n"
         f"ONNX Runtime {runtime_version()}, `{TRITON_WHEEL}` and `{MLSERVER}`."
     )
-    memory = ([str(row), *map(_figure, sizes)] for row, sizes in results.memory.items())
+    memory = ([str(row), *map(figure, sizes)] for row, sizes in results.memory.items())
     parts = [
         setting,
         _medians(f"requests/s at {CONNECTIONS} connections", results.throughput, results.models),
         _medians("p50 of one connection, ms", results.latency, results.models),
         _medians("CPU time on one thread, ms", results.cpu, results.models),
-        _table(["memory after the rounds, MB", "proportional", "sum of resident"], memory),
-        _table(["target", "measured", "range of the rounds", "wanted", ""], map(_target, outcomes)),
+        table(["memory after the rounds, MB", "proportional", "sum of resident"], memory),
+        table(["target", "measured", "range of the rounds", "wanted", ""], map(_target, outcomes)),
     ]
     return "\n\n".join(filter(None, parts))
 
@@ -73,28 +59,27 @@ def _draw(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure  # noqa: PLC0415
 
     rows = _rows(results.throughput)
-    figure = Figure(figsize=(3 + 2.6 * len(results.models), 1.1 + 0.3 * len(rows)), layout="constrained")
-    panels = figure.subplots(1, len(results.models), sharey=True, squeeze=False)[0]
+    chart = Figure(figsize=(3 + 2.6 * len(results.models), 1.1 + 0.3 * len(rows)), layout="constrained")
+    panels = chart.subplots(1, len(results.models), sharey=True, squeeze=False)[0]
     for panel, model in zip(panels, results.models, strict=True):
         values = [median(results.throughput[row, model]) for row in rows]
         served = max((value for row, value in zip(rows, values, strict=True) if row.server != BARE), default=values[0])
         widths = [min(value, 1.25 * served) for value in values]  # with no HTTP, the MLP would dwarf the rest
         bars = panel.barh(list(map(str, rows)), widths, color=[_COLOURS.get(row.server, _PEER_COLOUR) for row in rows])
-        labels = [_figure(value) + " (cut)" * (value > width) for value, width in zip(values, widths, strict=True)]
+        labels = [figure(value) + " (cut)" * (value > width) for value, width in zip(values, widths, strict=True)]
         panel.bar_label(bars, labels, padding=3, fontsize=8)
         panel.set(title=TITLES[model], xticks=[], xlim=(0, 1.5 * max(widths)), ylim=(len(rows) - 0.4, -0.6))
         panel.spines[["top", "right", "bottom"]].set_visible(False)
         panel.tick_params(length=0)
-    figure.suptitle(f"Requests a second at {CONNECTIONS} connections, on {CORES} cores")
+    chart.suptitle(f"Requests a second at {CONNECTIONS} connections, on {CORES} cores")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "graphferry"}):
-        figure.savefig(path, metadata={"Date": None})
+        chart.savefig(path, metadata={"Date": None})
 
 
-def write_page(page: Path, results: Results, text: str) -> None:
-    """Replaces the marked part of `page`, or adds one, and puts the chart beside it."""
-    if results.throughput:
+def write_page(page: Path | None, results: Results, text: str) -> None:
+    """Publishes the text, and puts the chart beside the page."""
+    if page and results.throughput:
         chart = page.with_suffix(".svg")
         _draw(results, chart)
         text = f"![Throughput of each server, as in the first table]({chart.name})\n\n{text}"
-    before, _, rest = (page.read_text() if page.exists() else "").partition(_START)
-    page.write_text(f"{before}{_START}\n{text}\n{_END}{rest.partition(_END)[2] or chr(10)}")
+    publish(text, page)

@@ -208,14 +208,15 @@ class Scheduler:
             if error.code == Code.DEVICE_UNAVAILABLE:
                 self._waiting.add_again(line, [job], alone=False)
             elif len(lost) == 1 and (error.code != Code.WORKER_CRASHED or job.suspect):
-                self._blame(line, job, error, now)
+                self._blame(line, job, error, has_run=worker.up_since <= now)
             else:
                 job.suspect = True
                 self._waiting.add_again(line, [job])
         self._dispatch()
 
-    def _blame(self, line: Line, job: Job, error: GraphferryError, now: float) -> None:
-        if job.requests == 1:  # those that a front has merged come again, one by one
+    def _blame(self, line: Line, job: Job, error: GraphferryError, *, has_run: bool = True) -> None:
+        now = time.monotonic()
+        if has_run and job.requests == 1:  # those that a front has merged come again, one by one
             self._quarantine.strike(job.model.key, error, now)
         line.fail(job, error)
         if refusal := self._quarantine.refusal(job.model.key, now):
@@ -231,14 +232,14 @@ class Scheduler:
         for seat in list(self._seats.values()):
             oldest = min(filter(None, seat.lanes), key=lambda trip: trip.sent, default=None)
             if oldest and not seat.closed and now - max(oldest.sent, seat.worker.up_since) > self._config.run_timeout:
-                self._stop(seat, oldest, now)
+                self._stop(seat, oldest)
             if seat.worker.share.runtime == "torch" and not any(seat.lanes):
                 for session in list(seat.sessions.values()):
                     if now - session.used > self._config.torch_idle:
                         self._residency.unload(session)
         self._dispatch()
 
-    def _stop(self, seat: Seat, trip: Trip, now: float) -> None:
+    def _stop(self, seat: Seat, trip: Trip) -> None:
         seat.close()
         if sum(map(len, trip.runs)) == 1:
             detail = (
@@ -246,7 +247,7 @@ class Scheduler:
                 "Send a smaller input, or raise --run-timeout."
             )
             trip.line.running -= 1
-            self._blame(trip.line, trip.runs.pop()[0], GraphferryError(Code.LIMIT_EXCEEDED, detail), now)
+            self._blame(trip.line, trip.runs.pop()[0], GraphferryError(Code.LIMIT_EXCEEDED, detail))
 
     def _seat(self, worker: Worker) -> Seat:
         share = worker.share
