@@ -55,7 +55,12 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
         store = Store(settings.data_dir)
         stack.callback(store.close)
         converters = Converters(
-            settings.conversions, settings.convert_timeout, settings.converter_idle, store.root / "operators.json"
+            settings.conversions,
+            settings.convert_timeout,
+            settings.converter_idle,
+            store.root / "operators.json",
+            settings.policy,
+            settings.max_conversion_queue,
         )
         pool = Pool(settings.pool)
         catalogue = Catalogue(store, converters, pool)

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from engine.confine.policy import Policy
+from engine.convert.runner import MAX_WAITING
 from engine.pool.config import PoolConfig
 from engine.pool.devices import DEVICE_PATTERN
 
@@ -29,6 +31,12 @@ def _device(text: str) -> str:
     if not DEVICE_PATTERN.fullmatch(device):
         raise ArgumentTypeError(f"expected auto, cpu, cuda or a list such as cuda:0,1, got {text!r}")
     return device
+
+
+def _on_or_off(text: str) -> bool:
+    if (word := text.strip().lower()) not in ("on", "true", "1", "off", "false", "0"):
+        raise ArgumentTypeError(f"expected on or off, got {text!r}")
+    return word in ("on", "true", "1")
 
 
 def _setting(default: Any, parse: Callable[[str], Any], meaning: str) -> Any:
@@ -63,6 +71,21 @@ class Settings:
     conversions: int = _setting(2, _whole(1), "conversions that run at once; others wait")
     convert_timeout: int = _setting(900, _whole(1), "seconds that one conversion may take")
     converter_idle: int = _setting(15, _whole(1), "idle seconds after which the converter frees its memory")
+    max_conversion_queue: int = _setting(MAX_WAITING, _whole(0), "most conversions that wait for their turn")
+    max_store_mb: int | None = _setting(None, _whole(1), "total size of the stored models; by default the disk's")
+    confine: bool = _setting(True, _on_or_off, "on or off: whether converters and workers are confined")
+    process_memory_mb: int | None = _setting(
+        None, _whole(1), "memory for one converter or worker; by default three quarters of what there is"
+    )
+    max_build_mb: int = _setting(Policy.max_build_mb, _whole(1), "most that one conversion may write")
+    max_expanded_mb: int = _setting(Policy.max_expanded_mb, _whole(1), "most that a compressed upload may expand to")
+    max_entries: int = _setting(Policy.max_entries, _whole(1), "most entries in an uploaded archive")
+    max_nodes: int = _setting(Policy.max_nodes, _whole(1), "most nodes in an uploaded model")
+    max_nesting: int = _setting(Policy.max_nesting, _whole(1), "deepest nesting of a model's branches and loops")
+
+    @property
+    def policy(self) -> Policy:
+        return Policy(**{entry.name: getattr(self, entry.name) for entry in fields(Policy)})
 
     @property
     def pool(self) -> PoolConfig:

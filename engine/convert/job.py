@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import errno
-import logging
 import os
-import tempfile
 from pathlib import Path
 
 import orjson
@@ -13,9 +10,7 @@ import orjson
 from engine.convert.pipeline import convert
 from engine.convert.recognise import recognise
 from engine.convert.revision import revision
-from engine.convert.runner import ERROR_FILE
 from engine.convert.stages import Stage, enter, reporting_to
-from engine.errors import Code, GraphferryError, disk_full, summarise
 from engine.options import Options
 from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, SERVED_FILE, WEIGHTS_FILE, ModelFolder
 from engine.tune.aside import tune_aside
@@ -23,28 +18,11 @@ from engine.tune.tuner import Tuner
 
 
 def run_job(folder: ModelFolder, build: Path) -> None:
-    try:
-        with reporting_to(build):
-            _write_build(folder, build)
-        return
-    except GraphferryError as error:
-        failure = error
-    except MemoryError:
-        failure = GraphferryError(Code.LIMIT_EXCEEDED, "The conversion ran out of memory. Use a smaller example.")
-    except Exception as error:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            failure = disk_full()
-        else:
-            logging.getLogger("graphferry").exception("A conversion failed")
-            failure = GraphferryError(
-                Code.INTERNAL_ERROR, f"The converter failed: {summarise(error)}. Please report it."
-            )
-    (build / ONNX_FILE).unlink(missing_ok=True)
-    (build / ERROR_FILE).write_bytes(orjson.dumps(failure.to_json()))
+    with reporting_to(build):
+        _write_build(folder, build)
 
 
 def _write_build(folder: ModelFolder, build: Path) -> None:
-    tempfile.tempdir = str(build)  # on the store's disk, and swept with the job
     request = folder.read_request()
     examples = [folder.example(number).read_bytes() for number in range(len(request["examples"]))]
     converted = convert(folder.source, Options.from_json(request["options"]), examples)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from engine.confine.policy import DEFAULT_POLICY, Policy
+
 
 @dataclass(frozen=True)
 class PoolConfig:
@@ -21,3 +23,4 @@ class PoolConfig:
     quarantine_seconds: int = 300
     torch_workers: int = 4
     torch_idle: int = 300
+    policy: Policy = DEFAULT_POLICY

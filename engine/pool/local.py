@@ -14,6 +14,7 @@ from typing import Any
 
 import orjson
 
+from engine.confine.hatch import Hatch
 from engine.errors import Code, GraphferryError
 from engine.pool import wire
 from engine.pool.config import PoolConfig
@@ -21,7 +22,7 @@ from engine.pool.devices import Share
 from engine.pool.job import Answer, Servable
 from engine.pool.seats import Report
 from engine.pool.wire import Channel, Message
-from engine.processes import crashed, ending, spawn
+from engine.processes import cell_for, crashed, ending, spawn_guarded
 from engine.runtimes.setup import Setup
 
 _PROGRAMS = {"onnxruntime": ("engine.pool.worker", "ONNX Runtime"), "torch": ("engine.pool.torch_worker", "PyTorch")}
@@ -46,7 +47,10 @@ class LocalWorker:
         ours, theirs = zip(*(socket.socketpair() for _ in range(2 * share.lanes)), strict=True)
         for each in (*ours[::2], *theirs[::2]):
             each.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
-        self._process = spawn(_PROGRAMS[share.runtime][0], list(theirs), orjson.dumps(config).decode(), share.device)
+        self._hatch = Hatch(config.policy)
+        cell = cell_for(config.policy, self._hatch.path, share.device)
+        told = orjson.dumps({name: value for name, value in vars(config).items() if name != "policy"}).decode()
+        self._process = spawn_guarded(_PROGRAMS[share.runtime][0], list(theirs), told, share.device, cell=cell)
         most = _FRAMING * config.max_output_mb << 20  # a model may have taken the worker over
         self._channels = [
             Channel(each, partial(self._received, n), self._lost, most) for n, each in enumerate(ours[::2])
@@ -89,13 +93,14 @@ class LocalWorker:
         exit_code = await asyncio.to_thread(self._process.wait)
         for each in self._descriptors:
             each.close()
+        self._hatch.close()
         return exit_code
 
     def load(self, lane: int, session: int, model: Servable, threads: int) -> None:
         with ExitStack() as stack:
             descriptors = []
             try:
-                for path in model.files.values():
+                for path in self._hatch.lend(session, model.files):
                     descriptors.append(os.open(path, os.O_RDONLY))
                     stack.callback(os.close, descriptors[-1])
             except FileNotFoundError:
@@ -119,6 +124,7 @@ class LocalWorker:
         self._channels[lane].send(buffers)
 
     def unload(self, lane: int, session: int) -> None:
+        self._hatch.take_back(session)
         self._channels[lane].send(wire.plain(wire.DROP, session))
 
     def _received(self, lane: int, message: Message) -> None:
