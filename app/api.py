@@ -16,6 +16,7 @@ from starlette.types import ASGIApp
 from app.exchange import Inference
 from app.fronts import Fronts
 from app.inference import InferenceRoutes
+from app.jobs import router as jobs_router
 from app.problems import problem
 from app.routes import router
 from app.schemas import PROBLEM
@@ -23,6 +24,7 @@ from app.settings import Settings
 from app.v2.routes import router as v2_router
 from engine.catalogue import Catalogue
 from engine.errors import GraphferryError
+from engine.jobs import Jobs
 
 
 async def _answer(request: Request, error: Exception) -> Response:
@@ -43,6 +45,7 @@ def _api() -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     api.include_router(router)
+    api.include_router(jobs_router)
     api.include_router(v2_router)
     _finish_document(api.openapi())
     return api
@@ -59,10 +62,10 @@ def _finish_document(document: dict[str, Any]) -> None:
             del operation["responses"]["422"]
 
 
-def create_app(catalogue: Catalogue, settings: Settings, inference: Inference, fronts: Fronts) -> ASGIApp:
+def create_app(catalogue: Catalogue, settings: Settings, inference: Inference, fronts: Fronts, jobs: Jobs) -> ASGIApp:
     api = _api()
     api.state.catalogue, api.state.settings = catalogue, settings
-    api.state.inference, api.state.fronts = inference, fronts
+    api.state.inference, api.state.fronts, api.state.jobs = inference, fronts, jobs
     return InferenceRoutes(api, inference)
 
 

@@ -7,6 +7,7 @@ import gc
 import logging
 import signal
 import socket
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 
 import uvloop
@@ -19,6 +20,7 @@ from app.settings import Settings
 from engine.catalogue import Catalogue
 from engine.convert.runner import Converters
 from engine.errors import GraphferryError
+from engine.jobs import Jobs
 from engine.pool import heap
 from engine.pool.devices import usable_cores
 from engine.pool.pool import Pool
@@ -29,14 +31,14 @@ log = logging.getLogger("graphferry")
 _CORES_FOR_A_FRONT, _MOST_FRONTS = 4, 8
 
 
-def serve(settings: Settings) -> str | None:
-    """Runs until SIGTERM or Ctrl-C. Gives the reason if it cannot start."""
+def serve(settings: Settings, listener: socket.socket | None = None, load: Sequence[str] = ()) -> str | None:
+    """Runs until SIGTERM or Ctrl-C, with the models in `load` loaded first. Gives the reason if it cannot start."""
     logging.basicConfig(level=logging.WARNING, format=LOG_FORMAT)
     log.setLevel(logging.INFO)
     heap.keep_freed_memory()
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
-        listener = socket.create_server((settings.host, settings.port), family=family, backlog=2048)
+        listener = listener or socket.create_server((settings.host, settings.port), family=family, backlog=2048)
     except OSError as error:
         return (
             f"graphferry: cannot listen on {settings.host}:{settings.port}: {error.strerror}. "
@@ -44,13 +46,13 @@ def serve(settings: Settings) -> str | None:
         )
     try:
         with listener:
-            uvloop.run(_serve(settings, listener))
+            uvloop.run(_serve(settings, listener, load))
     except (GraphferryError, StoreError) as error:
         return f"graphferry: {error}"
     return None
 
 
-async def _serve(settings: Settings, listener: socket.socket) -> None:
+async def _serve(settings: Settings, listener: socket.socket, load: Sequence[str]) -> None:
     async with AsyncExitStack() as stack:
         store = Store(settings.data_dir)
         stack.callback(store.close)
@@ -66,7 +68,8 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
         catalogue = Catalogue(store, converters, pool)
         inference = Inference(store, pool.scheduler, settings.max_body_mb)
         fronts = Fronts(store.root, pool.scheduler, settings.max_body_mb)
-        server = HttpServer(create_app(catalogue, settings, inference, fronts), inference, fronts, fronts.drain)
+        jobs = Jobs(store.root / "jobs", settings.max_jobs, settings.keep_jobs)
+        server = HttpServer(create_app(catalogue, settings, inference, fronts, jobs), inference, fronts, fronts.drain)
         # uvicorn raises the signal again after draining. With the default handler, that would skip our clean-up.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
@@ -76,7 +79,10 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
         stack.callback(preparing.cancel)
         await pool.start()
         stack.push_async_callback(pool.stop)
+        stack.push_async_callback(jobs.stop)
         stack.callback(inference.codecs.stop)
+        for reference in load:
+            await pool.run(store.find(reference).servable, None)
         count = settings.fronts or min(max(1, usable_cores() // _CORES_FOR_A_FRONT), _MOST_FRONTS)
         fronts.start(count - 1, server.adopt)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host

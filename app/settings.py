@@ -70,6 +70,8 @@ class Settings:
     run_timeout: int = _setting(PoolConfig.run_timeout, _whole(1), "seconds that one inference may take")
     conversions: int = _setting(2, _whole(1), "conversions that run at once; others wait")
     convert_timeout: int = _setting(900, _whole(1), "seconds that one conversion may take")
+    max_jobs: int = _setting(64, _whole(1), "most unfinished jobs")
+    keep_jobs: int = _setting(86400, _whole(1), "seconds for which a finished job is kept")
     converter_idle: int = _setting(15, _whole(1), "idle seconds after which the converter frees its memory")
     max_conversion_queue: int = _setting(MAX_WAITING, _whole(0), "most conversions that wait for their turn")
     max_store_mb: int | None = _setting(None, _whole(1), "total size of the stored models; by default the disk's")

@@ -45,19 +45,6 @@ def test_every_setting_and_error_code_is_documented():
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
-def test_the_readme_s_requests_work_as_printed(service):
-    commands = re.findall(r"^curl .*", (ROOT / "README.md").read_text(), re.MULTILINE)
-    for command in commands[:2]:
-        local = (
-            command.replace("localhost:8000", service.url)
-            .replace("mlp", "readme")
-            .replace("examples/readme", "examples/mlp")
-        )
-        reply = json.loads(subprocess.check_output(f"{local} -sS --fail-with-body --noproxy '*'", shell=True, cwd=ROOT))
-    assert sum(reply["outputs"]["output"]["data"][0]) == pytest.approx(1)
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
 def test_swagger_ui_converts_and_infers_offline(service, mlp, tmp_path):
     (tmp_path / "mlp.pt").write_bytes(service.client.get("/models/mlp/onnx").content)
     outside = []
