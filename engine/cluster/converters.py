@@ -1,0 +1,69 @@
+"""Conversions on the cluster's nodes."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import shutil
+from pathlib import Path
+
+from engine.cluster.node import Node
+from engine.cluster.peer import LostError
+from engine.cluster.pool import ClusterPool
+from engine.cluster.terms import Terms
+from engine.confine.policy import Policy
+from engine.convert.outputs import check_build
+from engine.convert.runner import Converters
+from engine.errors import Code, GraphferryError
+from engine.store.folder import ModelFolder
+
+log = logging.getLogger("graphferry")
+_TRIES = 3
+_LOOK_SECONDS = 0.1
+
+
+class ClusterConverters(Converters):
+    """`--conversions` counts for each node. Other tasks, such as listing the operators, still run on this machine."""
+
+    def __init__(self, pool: ClusterPool, terms: Terms, memo: Path, policy: Policy) -> None:
+        super().__init__(
+            terms.conversions, terms.convert_timeout, terms.converter_idle, memo, policy, terms.max_conversion_queue
+        )
+        self._pool, self._turn = pool, asyncio.Lock()
+
+    async def run(self, folder: ModelFolder, build: Path) -> None:
+        self.check_room()
+        await self._convert(folder, build)
+        await asyncio.to_thread(check_build, build)
+
+    def _is_full(self) -> bool:
+        free = sum(self._at_once - node.conversions for node in self._pool.nodes())
+        return self._pool.waiting_conversions >= free + self._max_waiting or super()._is_full()
+
+    async def _convert(self, folder: ModelFolder, build: Path) -> None:
+        for _ in range(_TRIES):
+            build.mkdir()
+            node = await self._free_node()
+            try:
+                return await node.convert(folder, build)
+            except LostError:
+                log.warning("The node %s went during a conversion, which starts again.", node.member.name)
+            finally:
+                node.conversions -= 1
+            await asyncio.to_thread(shutil.rmtree, build)
+        raise GraphferryError(Code.WORKER_CRASHED, f"{_TRIES} nodes in turn were lost while converting this. Retry.")
+
+    async def _free_node(self) -> Node:
+        """The least busy. Among equals the first, whose converter is most likely warm."""
+        self._pool.waiting_conversions += 1
+        try:
+            async with self._turn:
+                while not (free := [node for node in self._pool.nodes() if node.conversions < self._at_once]):
+                    if refusal := self._pool.refusal():
+                        raise refusal
+                    await asyncio.sleep(_LOOK_SECONDS)
+        finally:
+            self._pool.waiting_conversions -= 1
+        node = min(free, key=lambda node: node.conversions)
+        node.conversions += 1
+        return node

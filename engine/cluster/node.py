@@ -1,0 +1,137 @@
+"""The server's handle on one node: its actors, and the files that it is lent."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+from engine.cluster.census import Member
+from engine.cluster.connection import Connection
+from engine.cluster.digests import Digests
+from engine.cluster.peer import Handlers, LostError, OnMessage, Peer
+from engine.cluster.terms import Terms, config_to_json
+from engine.cluster.transfer import fetch, place_in, read_piece
+from engine.convert.stages import STAGE_FILE
+from engine.errors import Code, GraphferryError, disk_full
+from engine.pool.config import PoolConfig
+from engine.pool.job import Servable
+from engine.runtimes.prepared import PREPARED_GRAPH
+from engine.store.folder import ModelFolder
+
+_PREPARED = "prepared"
+
+
+class Node:
+    def __init__(self, member: Member, connection: Connection, digests: Digests) -> None:
+        self.member, self._connection, self._digests = member, connection, digests
+        self._peers: list[Peer] = []
+        self._leases = count(1)
+        self._offers: list[dict[str, Path]] = []
+        """All that the node may read, by digest: the files of the models that are on their way to it."""
+        self._builds: dict[int, Path] = {}
+        self._prepared_folder: str | None = None
+        self.folder, self.memory = "", 0
+        self.conversions = 0
+        self.used = time.monotonic()
+        self.steward = self.open({}, {"read": self._read, "stage": self._note_stage})
+
+    def open(self, resources: dict[str, int], handlers: Handlers, on_message: OnMessage | None = None) -> Peer:
+        """Starts an actor."""
+        if self._peers and self.steward.closed.is_set():
+            raise LostError
+        peer = Peer(self._connection.open(self.member.id, resources), handlers, on_message)
+        self._peers = [*(each for each in self._peers if not each.closed.is_set()), peer]
+        return peer
+
+    def close(self) -> None:
+        for peer in self._peers:
+            peer.close()
+
+    async def begin(self, terms: Terms, config: PoolConfig) -> None:
+        must_confine = not config.policy.obstacle()  # a server that cannot has already said so
+        facts = await self.steward.call("begin", tuple(terms), config_to_json(config), must_confine)
+        self.folder, self._prepared_folder, self.memory = facts
+
+    def lease(self) -> int:
+        return next(self._leases)
+
+    def release(self, lease: int) -> None:
+        self.steward.tell("release", lease)
+
+    async def lend(self, lease: int, model: Servable, device: str) -> Servable:
+        """The model with its files on the node, where they stay until the lease is released."""
+        files = {role: Path(path) for role, path in model.files.items() if not role.startswith(_PREPARED)}
+        paths = {role: role for role in files}
+        # The server's own prepared copy is no use here. One that a node with this CPU made may lie beside it.
+        if device == "cpu" and self._prepared_folder and "graph" in files:
+            folder = files["graph"].parent / self._prepared_folder
+            if (folder / PREPARED_GRAPH).exists():
+                files |= {f"{_PREPARED}/{path.name}": path for path in folder.glob("*")}
+                paths |= {"prepared": f"{_PREPARED}/{PREPARED_GRAPH}", "prepared_folder": _PREPARED}
+        there = await self._send(lease, files)
+        return model._replace(files={role: f"{there}/{path}" for role, path in paths.items()})
+
+    async def convert(self, folder: ModelFolder, build: Path) -> None:
+        """Fills `build`, and keeps its stage file in step with the node's."""
+        with self._leased() as source, self._leased() as result:
+            await self._send(source, {path.name: path for path in folder.path.glob("*") if path.is_file()})
+            self._builds[result] = build
+            try:
+                manifest = await self.steward.call("convert", source, result)
+                for name, (digest, size) in manifest.items():
+                    await fetch(self.steward, digest, size, place_in(build, name))
+            except OSError as error:
+                raise disk_full() if error.errno in (errno.ENOSPC, errno.EDQUOT) else error from None
+            finally:
+                self.used = time.monotonic()
+                del self._builds[result]
+                (build / STAGE_FILE).unlink(missing_ok=True)
+
+    @contextmanager
+    def _leased(self) -> Iterator[int]:
+        lease = self.lease()
+        try:
+            yield lease
+        finally:
+            self.release(lease)
+
+    async def _send(self, lease: int, files: Mapping[str, Path]) -> str:
+        with _reading():
+            manifest = {name: await self._digests.of(path) for name, path in files.items()}
+        self._offers.append(offer := {manifest[name][0]: path for name, path in files.items()})
+        try:
+            return str(await self.steward.call("assemble", lease, manifest))
+        finally:
+            self._offers.remove(offer)
+
+    async def _read(self, digest: str, offset: int) -> bytes:
+        # Two models may share a file, and one of them may have been deleted.
+        path = next((offer[digest] for offer in self._offers if digest in offer and offer[digest].exists()), None)
+        if path is None:
+            raise _deleted()
+        with _reading():
+            return await asyncio.to_thread(read_piece, path, offset)
+
+    async def _note_stage(self, lease: int, stage: str) -> None:
+        if build := self._builds.get(lease):
+            with suppress(OSError):
+                (build / STAGE_FILE).write_text(stage)
+
+
+def _deleted() -> GraphferryError:
+    return GraphferryError(Code.MODEL_NOT_FOUND, "The model was deleted while this request waited.")
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise _deleted() from None
+    except OSError as error:
+        raise GraphferryError(Code.INTERNAL_ERROR, f"The model cannot be read: {error.strerror}.") from None
