@@ -22,6 +22,7 @@ from engine.pool.tally import Tally
 from engine.pool.waiting import Line, Waiting
 
 log = logging.getLogger("graphferry")
+_SHORT_TICK, _LONG_TICK = 0.02, 0.1
 _LONE_TRIPS = 8
 """After this many requests in a row without company, the next does not look for any."""
 
@@ -224,6 +225,12 @@ class Scheduler:
 
     def fail_waiting(self, error: GraphferryError) -> None:
         self._waiting.fail(error)
+
+    def until_next_tick(self) -> float:
+        """Waking takes a core's caches from a model, so it is rare unless a request may soon overtake or expire."""
+        lines = (trip.line for seat in self._seats.values() for trip in seat.lanes if trip)
+        is_mixed = any(len(line.jobs) < self._waiting.count for line in lines)
+        return _SHORT_TICK if is_mixed or self._waiting.next_expiry < time.monotonic() + _LONG_TICK else _LONG_TICK
 
     def tick(self) -> None:
         """Does what the passing of time calls for."""

@@ -92,7 +92,7 @@ class Waiting:
         self._active: dict[Line, None] = {}
         self.count = self.bytes = 0
         self._clock = 0.0
-        self._next_expiry = math.inf
+        self.next_expiry = math.inf
 
     def add(self, job: Job) -> bool:
         """Whether there was room."""
@@ -106,8 +106,8 @@ class Waiting:
         self.bytes += job.size
         if (limit := job.arrived + self._config.queue_timeout) < job.deadline:
             job.deadline = limit
-        if job.deadline < self._next_expiry:
-            self._next_expiry = job.deadline
+        if job.deadline < self.next_expiry:
+            self.next_expiry = job.deadline
         return True
 
     def full(self) -> GraphferryError:
@@ -122,7 +122,7 @@ class Waiting:
         for job in reversed(jobs):
             if job.done:
                 job.alone, job.deadline = job.alone or alone, time.monotonic() + self._config.queue_timeout
-                self._next_expiry = min(self._next_expiry, job.deadline)
+                self.next_expiry = min(self.next_expiry, job.deadline)
                 self._activate(line)
                 line.jobs.appendleft(job)
                 self.count += 1
@@ -155,8 +155,8 @@ class Waiting:
         return runs
 
     def expire(self, now: float) -> None:
-        if now >= self._next_expiry:
-            self._next_expiry = math.inf
+        if now >= self.next_expiry:
+            self.next_expiry = math.inf
             detail = (
                 "The request's deadline passed while it waited for a worker. "
                 "Retry, or raise its timeout or --queue-timeout."
@@ -174,7 +174,7 @@ class Waiting:
         for line in list(self._active):
             due = [job for job in line.jobs if job.deadline <= due_by]
             line.jobs = deque(job for job in line.jobs if job.deadline > due_by)
-            self._next_expiry = min([self._next_expiry, *(job.deadline for job in line.jobs)])
+            self.next_expiry = min([self.next_expiry, *(job.deadline for job in line.jobs)])
             self._left(line, due)
             failed += [(line, job) for job in due]
         for line, job in failed:  # last, since a caller who hears of it may submit again

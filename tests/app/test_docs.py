@@ -39,12 +39,11 @@ def test_replies_follow_their_schemas(service, mlp):
 
 
 def test_every_setting_and_error_code_is_documented():
-    serving, errors = ((ROOT / "docs" / name).read_text() for name in ("serving.md", "errors.md"))
-    assert all(f"`--{name.replace('_', '-')}`" in serving for name in Settings.__dataclass_fields__)
+    manual, errors = "".join(map(Path.read_text, ROOT.glob("docs/*.md"))), (ROOT / "docs" / "errors.md").read_text()
+    assert [name for name in Settings.__dataclass_fields__ if f"`--{name.replace('_', '-')}`" not in manual] == []
     assert all(f"`{code}`" in errors for code in Code)
 
 
-@pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
 def test_swagger_ui_converts_and_infers_offline(service, mlp, tmp_path):
     (tmp_path / "mlp.pt").write_bytes(service.client.get("/models/mlp/onnx").content)
     outside = []
