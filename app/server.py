@@ -9,6 +9,7 @@ import signal
 import socket
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from pathlib import Path
 
 import uvloop
 
@@ -18,6 +19,9 @@ from app.fronts import Fronts
 from app.http_server import HttpServer
 from app.settings import Settings
 from engine.catalogue import Catalogue
+from engine.cluster.converters import ClusterConverters
+from engine.cluster.pool import ClusterPool
+from engine.cluster.terms import Terms
 from engine.convert.runner import Converters
 from engine.errors import GraphferryError
 from engine.jobs import Jobs
@@ -56,15 +60,7 @@ async def _serve(settings: Settings, listener: socket.socket, load: Sequence[str
     async with AsyncExitStack() as stack:
         store = Store(settings.data_dir)
         stack.callback(store.close)
-        converters = Converters(
-            settings.conversions,
-            settings.convert_timeout,
-            settings.converter_idle,
-            store.root / "operators.json",
-            settings.policy,
-            settings.max_conversion_queue,
-        )
-        pool = Pool(settings.pool)
+        pool, converters = _back_end(settings, store.root / "operators.json")
         catalogue = Catalogue(store, converters, pool)
         inference = Inference(store, pool.scheduler, settings.max_body_mb)
         fronts = Fronts(store.root, pool.scheduler, settings.max_body_mb)
@@ -91,6 +87,15 @@ async def _serve(settings: Settings, listener: socket.socket, load: Sequence[str
         await server.serve([listener])
 
 
+def _back_end(settings: Settings, memo: Path) -> tuple[Pool, Converters]:
+    if settings.ray:
+        terms = Terms(*(getattr(settings, name) for name in Terms._fields))
+        cluster = ClusterPool(settings.pool, terms)
+        return cluster, ClusterConverters(cluster, terms, memo, settings.policy)
+    limits = settings.conversions, settings.convert_timeout, settings.converter_idle
+    return Pool(settings.pool), Converters(*limits, memo, settings.policy, settings.max_conversion_queue)
+
+
 async def _prepare(catalogue: Catalogue) -> None:
     while not catalogue.converters.operators:
         try:
@@ -98,5 +103,7 @@ async def _prepare(catalogue: Catalogue) -> None:
         except GraphferryError as error:
             log.warning("%s", error.detail)
             await asyncio.sleep(1)
+    while catalogue.pool.trouble():  # a cluster converts on its nodes, which may come much later
+        await asyncio.sleep(0.1)
     log.info("Ready to convert")
     await catalogue.rebuild_stale()

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from engine.cluster.address import parse_address
 from engine.confine.policy import Policy
 from engine.convert.runner import MAX_WAITING
 from engine.pool.config import PoolConfig
@@ -84,6 +85,9 @@ class Settings:
     max_entries: int = _setting(Policy.max_entries, _whole(1), "most entries in an uploaded archive")
     max_nodes: int = _setting(Policy.max_nodes, _whole(1), "most nodes in an uploaded model")
     max_nesting: int = _setting(Policy.max_nesting, _whole(1), "deepest nesting of a model's branches and loops")
+    ray: str | None = _setting(None, parse_address, "HOST:PORT of a Ray cluster's head, or auto, to work on its nodes")
+    ray_cache_mb: int = _setting(20480, _whole(1), "disk for the models that each Ray node keeps")
+    ray_idle: int = _setting(600, _whole(1), "idle seconds after which a Ray node is left to the autoscaler")
 
     @property
     def policy(self) -> Policy:
