@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import os
-from argparse import ArgumentParser, ArgumentTypeError
-from collections.abc import Callable
+from argparse import SUPPRESS, ArgumentTypeError, _ActionsContainer
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from engine.cluster.address import parse_address
 from engine.confine.policy import Policy
-from engine.convert.runner import MAX_WAITING
 from engine.pool.config import PoolConfig
 from engine.pool.devices import DEVICE_PATTERN
 
@@ -74,7 +73,7 @@ class Settings:
     max_jobs: int = _setting(64, _whole(1), "most unfinished jobs")
     keep_jobs: int = _setting(86400, _whole(1), "seconds for which a finished job is kept")
     converter_idle: int = _setting(15, _whole(1), "idle seconds after which the converter frees its memory")
-    max_conversion_queue: int = _setting(MAX_WAITING, _whole(0), "most conversions that wait for their turn")
+    max_conversion_queue: int = _setting(64, _whole(0), "most conversions that wait for their turn")
     max_store_mb: int | None = _setting(None, _whole(1), "total size of the stored models; by default the disk's")
     confine: bool = _setting(True, _on_or_off, "on or off: whether converters and workers are confined")
     process_memory_mb: int | None = _setting(
@@ -98,13 +97,13 @@ class Settings:
         return PoolConfig(**{entry.name: getattr(self, entry.name) for entry in fields(PoolConfig)})
 
 
-def add_flags(parser: ArgumentParser) -> None:
-    for entry in fields(Settings):
+def add_flags(parser: _ActionsContainer, only: Collection[str] = (), *, hidden: bool = False) -> None:
+    for entry in (entry for entry in fields(Settings) if entry.name in only or not only):
         variable = f"GRAPHFERRY_{entry.name.upper()}"
         default = "" if entry.default is None else f"default: {entry.default}; "
         parser.add_argument(
             f"--{entry.name.replace('_', '-')}",
             type=entry.metadata["parse"],
             default=os.environ.get(variable) or entry.default,
-            help=f"{entry.metadata['meaning']} ({default}{variable})".replace("%", "%%"),
+            help=SUPPRESS if hidden else f"{entry.metadata['meaning']} ({default}{variable})".replace("%", "%%"),
         )
