@@ -1,0 +1,1 @@
+"""The web page. Its files are under `static/`, and are served as they are."""

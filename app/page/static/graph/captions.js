@@ -1,0 +1,44 @@
+// What is written on items and edges, and the room that it takes. The fonts are those of styles/graph.css.
+
+import { compact, count, shapeText, shorten } from "../format.js";
+
+const TITLE_FONT = '600 13px "Inter", sans-serif';
+const NOTE_FONT = '11px "Inter", sans-serif';
+const LABEL_FONT = '10.5px "Inter", sans-serif';
+const ruler = new OffscreenCanvas(1, 1).getContext("2d");
+
+export const fontsLoaded = () => document.fonts.load(TITLE_FONT).catch(() => {});
+
+function widthOf(text, font) {
+  ruler.font = font;
+  return Math.ceil(ruler.measureText(text).width);
+}
+
+function noteOf(item) {
+  if (item.children) {
+    const weights = item.weights >= 100 ? ` · ${compact(item.weights)} weights` : "";
+    return count(item.nodes - Boolean(item.node), "node") + weights;
+  }
+  if (!item.node) return (item.writes[0] ?? item.reads[0])?.dtype ?? "";
+  const scope = item.path.at(-1);
+  const isOwnScope = scope && !item.parent.title.endsWith(scope);
+  const origin = item.node.source?.op ?? item.node.name.split("/").at(-1);
+  return isOwnScope ? scope : origin === item.title ? "" : origin;
+}
+
+/** An item's two lines, with the size of its box, and the least width of its frame when it is unfolded. */
+export function captionOf(item) {
+  if (item.caption) return item.caption;
+  const [title, note] = [shorten(item.title, 36), shorten(noteOf(item), 36)];
+  const [titleWidth, noteWidth] = [widthOf(title, TITLE_FONT), widthOf(note, NOTE_FONT)];
+  const text = Math.max(titleWidth, noteWidth);
+  const [width, height] = item.children ? [Math.max(200, text + 56), 56] : [Math.max(120, text + 32), note ? 42 : 32];
+  return (item.caption = { title, note, width, height, frameWidth: titleWidth + 52 });
+}
+
+/** For an edge that carries these values. Under the PyTorch runtime, most have no known shape. */
+export function labelOf(values) {
+  const [{ shape }] = values;
+  const text = values.size > 1 ? count(values.size, "tensor") : shape ? shorten(shapeText(shape, 18), 64) : "";
+  return { text, width: text && widthOf(text, LABEL_FONT) + 12 };
+}

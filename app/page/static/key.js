@@ -1,0 +1,32 @@
+// The API key. It is kept for as long as the tab, and is sent only in the Authorization header.
+
+import { ask } from "./dialog.js";
+import { field, html } from "./dom.js";
+
+const SLOT = "graphferry.key";
+let question = null;
+
+export const currentKey = () => sessionStorage.getItem(SLOT) ?? "";
+
+/** Resolves to whether the user answered. Requests that are refused together share one dialog. */
+export function askForKey(refusal = "") {
+  question ??= prompt(refusal).finally(() => (question = null));
+  return question;
+}
+
+function prompt(refusal) {
+  const input = html("input", {
+    type: "password", autocomplete: "off", value: currentKey(), pattern: "[ -~]*", title: "Plain ASCII characters",
+  });
+  const answer = ask({
+    title: "API key",
+    body: [
+      refusal && html("p.refusal", { role: "alert" }, refusal),
+      field("Key", input, "The service's --api-key or --infer-key. It is forgotten when you close this tab."),
+    ],
+    confirm: "Use this key",
+    action: () => sessionStorage.setItem(SLOT, input.value.trim().replace(/^Bearer\s+/i, "")),
+  });
+  input.select();
+  return answer;
+}

@@ -1,0 +1,42 @@
+// Shows the current call as curl or Python, to copy or save.
+
+import { button, fill, html } from "../dom.js";
+import { bytes } from "../format.js";
+import { tabs } from "../tabs.js";
+import { copyButton, save } from "../takeaway.js";
+import { curlOf, pythonOf } from "./calls.js";
+
+const LANGUAGES = { curl: [curlOf, "infer.sh"], Python: [pythonOf, "infer.py"] };
+const [LONGEST_SHOWN, KEPT] = [4000, 160];
+
+const abridged = (line) => (line.length > LONGEST_SHOWN ? `${line.slice(0, KEPT)} … ${line.slice(-KEPT / 4)}` : line);
+
+/** `callOf` gives the call, or throws what stands in its way. */
+export function snippets(callOf) {
+  const panels = { curl: html("pre", { tabindex: 0 }), Python: html("pre", { tabindex: 0 }) };
+  const switcher = tabs("Language", panels, { onChoose: refresh });
+  const note = html("small");
+  let source = "";
+  const takers = html("span.row", {},
+    copyButton("Copy", () => source),
+    button("Save", () => save(new Blob([`${source}\n`]), LANGUAGES[switcher.current][1]), { symbol: "download", look: "quiet" }));
+
+  function refresh() {
+    const panel = panels[switcher.current];
+    try {
+      source = LANGUAGES[switcher.current][0](callOf());
+    } catch (error) {
+      takers.hidden = true;
+      fill(note);
+      return fill(panel, `# ${error.message}`);
+    }
+    const shown = source.split("\n", LONGEST_SHOWN).map(abridged).join("\n");
+    takers.hidden = false;
+    fill(note, shown !== source && `The values are cut short here. Copy and Save take all ${bytes(source.length)}.`);
+    fill(panel, shown);
+  }
+
+  const element = html("section.card.stack", { "aria-label": "The same call in code" },
+    html("header.row", {}, html("h2", {}, "The same call"), switcher.list, takers), Object.values(panels), note);
+  return { element, refresh };
+}
