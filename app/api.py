@@ -17,6 +17,7 @@ from app.exchange import Inference
 from app.fronts import Fronts
 from app.inference import InferenceRoutes
 from app.jobs import router as jobs_router
+from app.page.routes import router as page_router
 from app.problems import problem
 from app.routes import router
 from app.schemas import PROBLEM
@@ -44,6 +45,7 @@ def _api() -> FastAPI:
         ),
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
+    api.include_router(page_router)
     api.include_router(router)
     api.include_router(jobs_router)
     api.include_router(v2_router)

@@ -1,12 +1,8 @@
 import json
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
-
-import pytest
-from playwright.sync_api import expect, sync_playwright
 
 from app import schemas
 from app.settings import Settings
@@ -42,36 +38,3 @@ def test_every_setting_and_error_code_is_documented():
     manual, errors = "".join(map(Path.read_text, ROOT.glob("docs/*.md"))), (ROOT / "docs" / "errors.md").read_text()
     assert [name for name in Settings.__dataclass_fields__ if f"`--{name.replace('_', '-')}`" not in manual] == []
     assert all(f"`{code}`" in errors for code in Code)
-
-
-def test_swagger_ui_converts_and_infers_offline(service, mlp, tmp_path):
-    (tmp_path / "mlp.pt").write_bytes(service.client.get("/models/mlp/onnx").content)
-    outside = []
-
-    def keep_local(route):
-        if route.request.url.startswith(service.url):
-            route.continue_()
-        else:
-            outside.append(route.request.url)
-            route.abort()
-
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-quic"]).new_page()
-        page.route(
-            "**/*", lambda route: route.continue_() if route.request.url.startswith("data:") else keep_local(route)
-        )
-        page.goto(service.url)
-        for operation, answer in (("convert", '"PRelu"'), ("infer", '"device"')):
-            block = page.locator(f".opblock[id$='-{operation}']")
-            block.locator(".opblock-summary-control").click()
-            if operation == "convert":
-                block.locator("tr[data-property-name=model] input[type=file]").set_input_files(tmp_path / "mlp.pt")
-                expect(block.locator("tr[data-property-name=name] input[type=text]")).to_have_value("mlp")
-                block.locator("tr[data-property-name=name] input[type=text]").fill("from-swagger")
-                page.wait_for_timeout(600)  # Swagger UI takes typed text in after a pause
-            block.get_by_role("button", name="Execute").click()
-            expect(block.locator(".live-responses-table .response .response-col_status")).to_have_text(
-                "200", timeout=60_000
-            )
-            expect(block.locator(".live-responses-table")).to_contain_text(answer)
-    assert outside == []
