@@ -23,7 +23,6 @@ from engine.pool.seats import Worker
 log = logging.getLogger("graphferry")
 LONGEST_PAUSE = 30.0
 """Between tries to start something that keeps failing."""
-_TICK = 0.02
 
 
 class Kept(Worker, Protocol):
@@ -160,7 +159,7 @@ class Pool:
 
     async def _keep_time(self) -> None:
         while True:
-            await asyncio.sleep(_TICK)
+            await asyncio.sleep(self.scheduler.until_next_tick())
             self._tick()
 
     def _tick(self) -> None:
