@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import shutil
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
@@ -18,6 +17,7 @@ from engine.errors import Code, GraphferryError
 from engine.pool.pool import Pool
 from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, ModelFolder, Order, flush_tree
 from engine.store.shelf import StoredModel
+from engine.store.space import remove_tree
 from engine.store.store import Store
 from engine.tensors.ports import Port
 
@@ -46,13 +46,14 @@ class Catalogue:
             await self._rebuild_if_stale(model_id)
             if not self.store.has(model_id):
                 staged.write_request(order)
+                self.store.space.check_room(staged.path)
                 await self.converters.run(staged, staged.build(1))
                 if (staged.build(1) / ONNX_FILE).exists():
                     model_id = settled.id
                     staged.write_request(settled)
                 await asyncio.to_thread(flush_tree, staged.path)
-                self.store.add(model_id, staged)
-            if name:
+                self.store.add(model_id, staged, name)
+            elif name:
                 self.store.add_name(name, model_id)
             return self.store.find(model_id)
 
@@ -82,7 +83,8 @@ class Catalogue:
                     self.store.add_build(model_id, staged.build(1))
                     self.pool.scheduler.unload(old.servable, for_good=True)
         except (GraphferryError, OSError) as error:
-            self._failed_rebuilds.add(model_id)
+            if not (isinstance(error, GraphferryError) and error.code == Code.OVERLOADED):
+                self._failed_rebuilds.add(model_id)
             log.warning("Model %s could not be rebuilt, so its earlier build keeps serving: %r", model_id, str(error))
 
 
@@ -100,4 +102,4 @@ def _check_compatible(old: StoredModel, new: Mapping[str, Any]) -> None:
 
 
 def _discard(folder: ModelFolder) -> None:
-    asyncio.get_running_loop().run_in_executor(None, shutil.rmtree, folder.path, True)
+    asyncio.get_running_loop().run_in_executor(None, remove_tree, folder.path)

@@ -44,8 +44,9 @@ def _library_folders() -> set[Path]:
     prefixes = [Path(sys.prefix), Path(sys.base_prefix)]
     folders = [Path(__file__).parent.parent, *(prefix / "lib" for prefix in prefixes), *map(Path, _SYSTEM_LIBRARIES)]
     for entry in map(Path, sys.path):
-        if entry.is_relative_to(Path(os.__file__).parent) or any(entry.glob("*.dist-info")):
-            folders.append(entry)
+        with suppress(OSError):
+            if entry.is_relative_to(Path(os.__file__).parent) or any(entry.glob("*.dist-info")):
+                folders.append(entry)
     folders += [Path(entry) for entry in os.environ.get("LD_LIBRARY_PATH", "").split(":") if entry.startswith("/")]
     with suppress(OSError):
         known = set(re.findall(rb"\0(/[^\0]+)/[^/\0]+\.so", _LOADER_CACHE.read_bytes()))

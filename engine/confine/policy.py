@@ -22,9 +22,9 @@ class Policy:
     process_memory_mb: int | None = None
     max_build_mb: int = 65536
     max_expanded_mb: int = 8192
-    max_entries: int = 100_000
+    max_entries: int = 50_000
     max_nodes: int = 250_000
-    max_nesting: int = 24
+    max_nesting: int = 50
 
     def obstacle(self) -> str | None:
         """Why converters and workers are not confined, or None if they are."""

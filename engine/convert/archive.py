@@ -18,6 +18,7 @@ from itertools import product
 from pathlib import Path
 from typing import IO, Self
 
+from engine.confine.caps import leaves_its_folder, read_directory
 from engine.errors import Code, GraphferryError, excerpt, summarise
 
 _REZIP = "Zip the files again with: python -m zipfile -c model.zip model.onnx model.onnx.data"
@@ -40,6 +41,7 @@ def is_zip(path: Path) -> bool:
 class Archive:
     def __init__(self, path: Path) -> None:
         try:
+            self.expanded = sum(entry.file_size for entry in read_directory(path))
             self._zip = zipfile.ZipFile(path)
         except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError, OSError, ValueError):
             raise GraphferryError(
@@ -102,7 +104,7 @@ class Archive:
 
     def data_file(self, location: str) -> zipfile.ZipInfo | None:
         """The entry that the ONNX file means by `location`."""
-        if re.match(r"[/\\]|[A-Za-z]:", location) or _tidy(location).split("/")[0] == "..":
+        if leaves_its_folder(location):
             raise GraphferryError(
                 Code.INVALID_MODEL,
                 f"The model looks for its weights at {excerpt(location, 200)}, outside its own folder. Save it again "

@@ -6,6 +6,7 @@ import io
 import re
 from pathlib import Path
 
+from engine.confine.caps import check_expansion
 from engine.convert import wrong_files
 from engine.convert.archive import Archive
 from engine.convert.pickles import sketch
@@ -28,7 +29,9 @@ def recognise(path: Path) -> str:
         raise _not_a_model(what)
     if head.startswith(b"PK"):
         with Archive(path) as archive:
-            return _recognise_zip(archive)
+            kind = _recognise_zip(archive)
+        check_expansion(archive.expanded, path.stat().st_size, is_pytorch=kind != "onnx")
+        return kind
     if _PICKLE_START.match(head):
         raise _not_a_model(_describe_pickle(path))
     _refuse_unless_onnx(head)

@@ -12,7 +12,7 @@ from typing import Any
 import orjson
 
 from engine.confine.policy import DEFAULT_POLICY, Policy
-from engine.convert.outputs import DISK_FULL_EXIT, ERROR_FILE, check_build, check_folder, check_growth  # noqa: F401
+from engine.convert.outputs import DISK_FULL_EXIT, check_build, check_folder, check_growth
 from engine.convert.revision import revision
 from engine.errors import Code, GraphferryError, disk_full
 from engine.processes import crashed, ending, spawn_guarded
@@ -85,9 +85,12 @@ class Converters:
                 process.wait()
 
     def check_room(self) -> None:
-        if self._jobs >= self._at_once + self._max_waiting:
+        if self._is_full():
             detail = f"{self._max_waiting} conversions are waiting already. Retry, or raise --max-conversion-queue."
             raise GraphferryError(Code.OVERLOADED, detail)
+
+    def _is_full(self) -> bool:
+        return self._jobs >= self._at_once + self._max_waiting
 
     async def run(self, folder: ModelFolder, build: Path) -> None:
         """Converts `folder`'s source into `build`."""

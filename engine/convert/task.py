@@ -52,6 +52,9 @@ def _explain(error: Exception, policy: Policy) -> GraphferryError:
                 "Use a smaller example, or raise --process-memory-mb.",
             )
         cause = cause.__context__
+    if isinstance(error, RecursionError):
+        detail = "The model's calls or values nest too deeply to follow, whatever --max-nesting is. Flatten them."
+        return GraphferryError(Code.LIMIT_EXCEEDED, detail)
     if isinstance(error, GraphferryError):
         return error
     logging.getLogger("graphferry").error("A conversion failed", exc_info=error)

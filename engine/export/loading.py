@@ -12,6 +12,7 @@ from engine.errors import Code, GraphferryError, summarise
 from engine.export.archives import devices, kernels, mobile, upgrades  # noqa: F401 - kernels registers itself
 from engine.export.archives.classes import declare_classes
 from engine.export.archives.code import Archive
+from engine.export.archives.size import check_code, check_graphs
 from engine.torch_private import load_from_memory, load_script
 
 _RELEASE = torch.__version__.partition("+")[0]
@@ -22,6 +23,7 @@ _MOST_NAMED = 20
 def load(path: Path, device: str = "cpu") -> tuple[Any, Any]:
     """The module, on `device`, and the compilation unit that holds the functions that its graphs call."""
     archive = Archive(path)
+    check_code(archive)
     try:
         declare_classes(archive)
         if archive.mentions("ops.prepacked."):
@@ -30,6 +32,7 @@ def load(path: Path, device: str = "cpu") -> tuple[Any, Any]:
             module, unit = load_script(str(path), device)
     except _FAILURES as error:
         raise _unreadable(archive, error) from None
+    check_graphs(unit)
     if archive.mentions("torch.to_mkldnn("):
         upgrades.make_dense(module, unit)
     if archive.is_old:

@@ -27,6 +27,7 @@ class Names:
 
     def __init__(self, path: Path) -> None:
         self._database = sqlite3.connect(path, isolation_level=None)
+        self._database.execute("PRAGMA synchronous = EXTRA")  # removing the journal is the commit, so flush that too
         self._database.execute(
             "CREATE TABLE IF NOT EXISTS versions (name TEXT NOT NULL, version INTEGER NOT NULL, "
             "id TEXT, PRIMARY KEY (name, version))"

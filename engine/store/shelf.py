@@ -36,7 +36,10 @@ class StoredModel:
     servable: Servable
 
     def description(self) -> dict[str, Any]:
-        return dict(orjson.loads((self.build / DESCRIPTION_FILE).read_bytes()))
+        try:
+            return dict(orjson.loads((self.build / DESCRIPTION_FILE).read_bytes()))
+        except FileNotFoundError:
+            raise _deleted(self.id) from None
 
 
 class Shelf:
@@ -102,9 +105,13 @@ class Shelf:
             description = orjson.loads((build / DESCRIPTION_FILE).read_bytes())
             servable = _servable(folder, build, description)
         except (FileNotFoundError, IndexError):
-            raise GraphferryError(Code.MODEL_NOT_FOUND, f"The model {model_id} has been deleted. {_REMEDY}") from None
+            raise _deleted(model_id) from None
         inputs, outputs = ([Port.from_json(entry) for entry in description[side]] for side in ("inputs", "outputs"))
         return StoredModel(model_id, build, description["revision"], inputs, outputs, servable)
+
+
+def _deleted(model_id: str) -> GraphferryError:
+    return GraphferryError(Code.MODEL_NOT_FOUND, f"The model {model_id} has been deleted. {_REMEDY}")
 
 
 def _servable(folder: ModelFolder, build: Path, description: dict[str, Any]) -> Servable:

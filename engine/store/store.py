@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import fcntl
-import shutil
+import sqlite3
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from engine.store.folder import ModelFolder, flush
 from engine.store.shelf import CHANGES_FILE, Shelf, StoredModel
+from engine.store.space import Space, remove_tree
 
 FORMAT = 2
 """It only adds to format 1, whose readers would rebuild a model without its `method`."""
@@ -21,24 +23,37 @@ class StoreError(Exception):
 class Store(Shelf):
     """The one process that changes a data folder."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, limit_mb: int | None = None) -> None:
         root = root.expanduser().resolve()
         self._staging = root / "staging"
         try:
             self._claim(root)
-            shutil.rmtree(self._staging, ignore_errors=True)
-            self._staging.mkdir()
+            self._staging.mkdir(exist_ok=True)
+            self._sweep()
             (root / "models").mkdir(exist_ok=True)
             with (root / CHANGES_FILE).open("ab") as changes:
                 changes.write(bytes(max(0, 8 - changes.tell())))
             super().__init__(root)
-        except OSError as error:
+            flush(root)
+            with suppress(PermissionError):
+                flush(root.parent)
+        except (OSError, sqlite3.Error) as error:
+            reason = error.strerror if isinstance(error, OSError) else error
             raise StoreError(
-                f"The data folder {root} cannot be used: {error.strerror}. Choose another with --data-dir."
+                f"The data folder {root} cannot be used: {reason}. Choose another with --data-dir."
             ) from None
         for folder in map(self.folder, self.ids()):
             for number in folder.builds()[:-1]:
-                shutil.rmtree(folder.build(number))
+                remove_tree(folder.build(number))
+        self.space = Space(root, limit_mb)
+        self.space.hold_reserve()
+
+    def _sweep(self) -> None:
+        for leftover in self._staging.iterdir():
+            if leftover.is_dir() and not leftover.is_symlink():
+                remove_tree(leftover)
+            else:
+                leftover.unlink()
 
     def _claim(self, root: Path) -> None:
         marker = root / "format"
@@ -73,15 +88,26 @@ class Store(Shelf):
         """An empty folder. What is left in it is removed at the next start."""
         return ModelFolder(Path(tempfile.mkdtemp(dir=self._staging)))
 
-    def add(self, model_id: str, staged: ModelFolder) -> None:
-        """`staged` is complete, and flushed to disk."""
-        staged.path.rename(self.folder(model_id).path)
-        flush(self._models)
+    def add(self, model_id: str, staged: ModelFolder, name: str | None) -> None:
+        """`staged` is complete, and flushed to disk. If this fails, the store is as it was."""
+        self.space.check_room(staged.path)
+        self.space.hold_reserve()
+        stored = staged.path.rename(self.folder(model_id).path)
+        try:
+            flush(self._models)
+            if name:
+                self.add_name(name, model_id)
+        except Exception:
+            stored.rename(staged.path)
+            self.changes[0] += 1
+            raise
+        self.space.count(stored, +1)
 
     def add_build(self, model_id: str, build: Path) -> None:
         """The earlier build stays until the next start, for the requests that still use it."""
+        self.space.check_room(build)
         folder = self.folder(model_id)
-        build.rename(folder.build(folder.builds()[-1] + 1))
+        self.space.count(build.rename(folder.build(folder.builds()[-1] + 1)), +1)
         flush(folder.path)
         self.changes[0] += 1
 
@@ -101,13 +127,17 @@ class Store(Shelf):
     def delete(self, reference: str) -> list[tuple[StoredModel, ModelFolder]]:
         """Gives each model that went with its last name, and the staging folder that now holds its files."""
         name, version, ids = self._resolve(reference)
-        if name is None:
-            self._names.drop_model(reference)
-        else:
-            self._names.drop(name, version)
-        gone = [(self.find(each), self.stage()) for each in set(ids.values()) if not self._names.of(each)]
-        for model, bin_folder in gone:
-            self.folder(model.id).path.rename(bin_folder.path)
-        flush(self._models)
-        self.changes[0] += 1
+        self.space.release_reserve()  # the names' journal needs room, and so does the bin
+        try:
+            if name is None:
+                self._names.drop_model(reference)
+            else:
+                self._names.drop(name, version)
+            gone = [(self.find(each), self.stage()) for each in set(ids.values()) if not self._names.of(each)]
+            for model, bin_folder in gone:
+                self.space.count(self.folder(model.id).path.rename(bin_folder.path), -1)
+            flush(self._models)
+        finally:
+            self.changes[0] += 1
+            self.space.hold_reserve()
         return gone

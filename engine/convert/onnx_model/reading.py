@@ -20,6 +20,7 @@ from onnx_ir.passes import common as passes
 from engine.convert.archive import Archive, is_zip
 from engine.convert.onnx_model.maps import HiddenMaps
 from engine.convert.onnx_model.refusals import MALFORMED, invalid, malformed, unsupported
+from engine.convert.onnx_model.size import check_size
 from engine.convert.onnx_model.weights import Weights
 from engine.errors import Code, GraphferryError
 from engine.lower.finish import ONE_FILE_LIMIT
@@ -67,7 +68,13 @@ def _parse(path: Path, archive: Archive | None) -> onnx.ModelProto:
     with archive.open(entry) if archive and entry else path.open("rb") as file:
         try:
             proto = onnx.load_model_from_string(file.read())
-        except DecodeError:
+        except DecodeError as error:
+            if "MaxDepth" in str(error):
+                detail = (
+                    "The model's branches and loops nest deeper than the 30 or so levels that ONNX's libraries read, "
+                    "whatever --max-nesting is. Flatten them."
+                )
+                raise GraphferryError(Code.LIMIT_EXCEEDED, detail) from None
             raise invalid(
                 f"The file starts like an ONNX model, but its {size} bytes are not a whole one: "
                 "it is truncated or damaged. Copy or download it again."
@@ -82,6 +89,7 @@ def _parse(path: Path, archive: Archive | None) -> onnx.ModelProto:
 
 def _skeleton(proto: onnx.ModelProto, weights: Weights) -> onnx.ModelProto:
     proto.ClearField("training_info")
+    check_size(proto)
     _densify(proto, weights)
     weights.set_aside(_all(proto, onnx.TensorProto))
     return onnx.load_model_from_string(proto.SerializeToString())  # a message frees no memory while it lives
@@ -132,7 +140,10 @@ def _densify(proto: onnx.ModelProto, weights: Weights) -> None:
     constants = [attribute for attribute in _all(proto, onnx.AttributeProto) if attribute.name == "sparse_value"]
     sparse = _all(proto, onnx.SparseTensorProto)
     sizes = (math.prod(t.dims) * ir.DataType(t.values.data_type).numpy().itemsize for t in sparse)
-    weights.check_size(sum(map(abs, sizes)), ONE_FILE_LIMIT)
+    weights.check_size(size := sum(map(abs, sizes)))
+    if size > ONE_FILE_LIMIT:
+        detail = "The model's sparse tensors expand to more than ONNX's limit of 2 GiB. Send them dense, in a zip."
+        raise GraphferryError(Code.TOO_LARGE, detail)
     weights.set_aside([part for tensor in sparse for part in (tensor.values, tensor.indices)], keep_inside=True)
     for graph in graphs:
         graph.initializer.extend(map(_dense, graph.sparse_initializer))
@@ -175,7 +186,7 @@ def _check(proto: onnx.ModelProto) -> None:
 
 
 def _is_known(node: onnx.NodeProto) -> bool:
-    if node.op_type == "EPContext":  # it carries a program for ONNX Runtime to load
+    if node.op_type in ("EPContext", "Snpe"):  # each carries a program for ONNX Runtime to load
         return False
     return bool(onnx.defs.has(node.op_type, node.domain)) or (
         node.domain in ("", "com.microsoft") and (node.domain, node.op_type) in own_operators()
@@ -186,8 +197,8 @@ def _refuse_foreign_operators(proto: onnx.ModelProto) -> None:
     nodes = _all(proto, onnx.NodeProto)
     if not all(isinstance(text, str) for node in nodes for text in (node.name, node.domain, node.op_type)):
         raise invalid("A node's name is not UTF-8 text, so the file is damaged. Copy or export it again.")
-    local = {(function.domain, function.name) for function in proto.functions}
-    if foreign := [node for node in nodes if (node.domain, node.op_type) not in local and not _is_known(node)]:
+    local = {(function.domain, function.name, function.overload) for function in proto.functions}
+    if foreign := [n for n in nodes if (n.domain, n.op_type, n.overload) not in local and not _is_known(n)]:
         raise unsupported(
             foreign, "operators that are not standard", "They need an extension: export it with standard ones."
         )

@@ -13,12 +13,11 @@ from zipfile import ZipInfo
 import onnx
 import onnx_ir as ir
 
+from engine.confine.caps import check_expansion
 from engine.convert.archive import Archive
 from engine.convert.onnx_model.refusals import invalid
-from engine.errors import Code, GraphferryError, excerpt
+from engine.errors import excerpt
 
-MOST_BYTES = 8 << 30
-"""What an upload may expand to, unless it is itself more than a quarter of this."""
 _SMALLEST_ASIDE = 1024
 """Elements."""
 
@@ -28,17 +27,12 @@ class Weights:
 
     def __init__(self, upload: Path, archive: Archive | None, scratch: Path) -> None:
         self._archive, self._scratch = archive, scratch
-        self._limit = max(MOST_BYTES, 4 * upload.stat().st_size)
+        self._packed = upload.stat().st_size
         self._numbers = itertools.count()
         self._aside: dict[str, ir.TensorProtocol] = {}
 
-    def check_size(self, size: int, limit: int | None = None) -> None:
-        if size > (limit := limit or self._limit):
-            raise GraphferryError(
-                Code.TOO_LARGE,
-                f"The upload's weights expand to {size / 2**30:.1f} GiB, and the limit for it is "
-                f"{limit / 2**30:.1f} GiB. Send them uncompressed and dense, or send a smaller model.",
-            )
+    def check_size(self, size: int) -> None:
+        check_expansion(size, self._packed)
 
     def set_aside(self, tensors: Sequence[onnx.TensorProto], *, keep_inside: bool = False) -> None:
         """Afterwards each tensor holds its data, or refers to it by a key. None names a file."""

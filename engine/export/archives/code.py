@@ -51,6 +51,11 @@ class Archive:
     def mentions(self, text: str) -> bool:
         return any(text in code for code in self.code.values())
 
+    def operators(self) -> list[str]:
+        """One for each call."""
+        calls = (call for code in self.code.values() for call in _CALL.findall(code))
+        return [f"{namespace or 'aten'}::{name}" for namespace, name, _, _ in calls if name]
+
     def missing(self) -> list[dict[str, Any]]:
         """Each operator and C++ class that the code names and this PyTorch lacks, as entries of `unsupported`."""
         found: dict[str, dict[str, Any]] = {}

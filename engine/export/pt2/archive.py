@@ -8,15 +8,17 @@ import mmap
 import pickle
 import struct
 import zipfile
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from engine.confine.caps import check_expansion, check_nesting, check_nodes, is_allowed, refuse_operators
 from engine.errors import Code, GraphferryError, excerpt
 from engine.export.operators import DTYPES
+from engine.torch_private import is_operator
 
 SCALAR_TYPES = dict(enumerate(DTYPES[:12], 1)) | {
     13: torch.bfloat16,
@@ -26,8 +28,6 @@ SCALAR_TYPES = dict(enumerate(DTYPES[:12], 1)) | {
 }
 RESAVE = "Export and save it again with torch.export.save(torch.export.export(model, example), 'model.pt2')."
 _OLD_PROGRAM = "serialized_exported_program.json"
-_MOST_EXPANSION = 1 << 30
-"""What compressed records may expand to, beyond 20 times the file."""
 _LOCAL_HEADER = struct.Struct("<26xHH")
 
 
@@ -36,14 +36,16 @@ class Archive:
         self._file = path.open("rb")
         self._zip = zipfile.ZipFile(self._file)
         entries = self._zip.infolist()
-        if sum(entry.file_size for entry in entries) > _MOST_EXPANSION + 20 * path.stat().st_size:
-            raise GraphferryError(Code.TOO_LARGE, f"The archive expands to far more than its size. {RESAVE}")
         is_old = any(entry.filename == _OLD_PROGRAM for entry in entries)
         self._records = {entry.filename if is_old else entry.filename.partition("/")[2]: entry for entry in entries}
         self._name = "" if is_old else self._choose(method)
         self.program: dict[str, Any] = json.loads(
             self._read(f"models/{self._name}.json" if self._name else _OLD_PROGRAM)
         )
+        targets = list(_targets(self.program["graph_module"]["graph"], 0))
+        check_nodes(len(targets))
+        names = ("::".join(target.split(".")[2:4]) for target in targets if target.startswith("torch.ops."))
+        refuse_operators(name for name in names if not is_allowed(name) and is_operator(name))
 
     def _choose(self, method: str | None) -> str:
         names = [name[7:-5] for name in self._records if name.startswith("models/") and name.endswith(".json")]
@@ -100,8 +102,9 @@ class Archive:
         )
         if entry.compress_type != zipfile.ZIP_STORED or start % 16 or entry.file_size < 1 << 24:
             return torch.frombuffer(bytearray(self._read(name)), dtype=torch.uint8)
-        mapped = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY)
-        return torch.frombuffer(mapped, dtype=torch.uint8, count=entry.file_size, offset=start)
+        lead = start % mmap.ALLOCATIONGRANULARITY  # only this record, since all that is mapped counts against the cap
+        mapped = mmap.mmap(self._file.fileno(), lead + entry.file_size, access=mmap.ACCESS_COPY, offset=start - lead)
+        return torch.frombuffer(mapped, dtype=torch.uint8, offset=lead)
 
     def sample_inputs(self, containers: Collection[str]) -> Any:
         """`(args, kwargs)`, or None. `containers` are the classes that the program's own inputs are said to have."""
@@ -111,14 +114,26 @@ class Archive:
     def _unpickle(self, name: str, skip_for: Collection[str] = ()) -> Any:
         if not (content := self._read(name)):
             return None
+        if is_zip := content.startswith(b"PK"):
+            with zipfile.ZipFile(io.BytesIO(content)) as inner:
+                check_expansion(sum(entry.file_size for entry in inner.infolist()), len(content), is_pytorch=True)
         try:
             return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
         except pickle.UnpicklingError:
-            is_zip = content.startswith(b"PK")
             names = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(content)) if is_zip else []
         if names and {name.rpartition(".")[2] for name in names} <= {name.rpartition(".")[2] for name in skip_for}:
             return None
         raise _not_plain(f"a pickle of {', '.join(names)[:200] or 'other objects'}")
+
+
+def _targets(graph: Mapping[str, Any], depth: int) -> Iterator[str]:
+    """What each node calls, in the bodies of branches and loops too."""
+    check_nesting(depth)
+    for node in graph["nodes"]:
+        yield node["target"]
+        for entry in node["inputs"]:
+            if "as_graph" in entry["arg"]:
+                yield from _targets(entry["arg"]["as_graph"]["graph"], depth + 1)
 
 
 def _not_plain(what: str) -> GraphferryError:

@@ -7,7 +7,6 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from engine.convert.onnx_model import weights
 from engine.errors import Code, GraphferryError
 from engine.lower import finish
 from tests.onnx_models import converted, parsed, run, zipped
@@ -98,7 +97,7 @@ REFUSED = {
     "short": (zipped({"m.onnx": graph("w"), "w": DATA[:-1]}), "'w' has .* cut off"),
     "length": (zipped({"m.onnx": graph("w", length=8), "w": DATA}), "said to be 8 bytes"),
     "offset": (zipped({"m.onnx": graph("w", offset=-4), "w": DATA}), "offset -4"),
-    "parent": (zipped({"m.onnx": graph("a/../../w"), "../w": DATA}), "outside its own folder"),
+    "parent": (zipped({"m.onnx": graph("a/../../w"), "w": DATA}), "outside its own folder"),
     "drive": (zipped({"m.onnx": graph("C:\\w"), "w": DATA}), "outside its own folder"),
     "link": (zipped({"m.onnx": graph("w"), link("w"): DATA}), "symbolic link"),
     "two models": (zipped({"a.onnx": graph("w"), "b.onnx": graph("w"), "w": DATA}), "2 ONNX files.*'b.onnx'"),
@@ -121,10 +120,3 @@ def test_a_file_on_this_machine_is_never_read(tmp_path, monkeypatch):
         for file in (graph(location), zipped({"m.onnx": graph(location)})):
             with pytest.raises(GraphferryError, match=r"separate data file|outside its own folder"):
                 converted(file)
-
-
-def test_expansion_is_capped(monkeypatch):
-    monkeypatch.setattr(weights, "MOST_BYTES", 0)
-    with pytest.raises(GraphferryError, match="expand to") as raised:
-        converted(zipped({"m.onnx": graph("w"), "w": bytes(len(DATA))}))
-    assert raised.value.code == Code.TOO_LARGE
