@@ -58,7 +58,7 @@ def serve(settings: Settings, listener: socket.socket | None = None, load: Seque
 
 async def _serve(settings: Settings, listener: socket.socket, load: Sequence[str]) -> None:
     async with AsyncExitStack() as stack:
-        store = Store(settings.data_dir)
+        store = Store(settings.data_dir, settings.max_store_mb)
         stack.callback(store.close)
         pool, converters = _back_end(settings, store.root / "operators.json")
         catalogue = Catalogue(store, converters, pool)
