@@ -114,6 +114,29 @@ def converts(function, example, *others, tolerance=None, opset=None):
     return local
 
 
+def autograd(function, tensors):
+    """Random upstream gradients for the floating-point results, and those that PyTorch finds for such inputs."""
+    leaves = [t.detach().requires_grad_() if t.is_floating_point() else t for t in tensors]
+    results = [y for y in tree_leaves(function(*(t.clone() for t in leaves))) if y.is_floating_point()]
+    upstream = [torch.randn_like(y) for y in results]
+    total = sum((y * dy).sum() for y, dy in zip(results, upstream, strict=True))
+    return upstream, torch.autograd.grad(total, [t for t in leaves if t.requires_grad], materialize_grads=True)
+
+
+def gradient_of(file, *examples, inputs=None, outputs=None, **options):
+    return Local(file, *examples, gradient={"inputs": inputs, "outputs": outputs}, **options)
+
+
+def differentiates(function, example, *others, file=None, tolerance=None):
+    """Compares the gradient model of `file`, or else of the traced `function`, with autograd on `function` itself."""
+    sets = [tensors if isinstance(tensors, tuple) else (tensors,) for tensors in (example, *others)]
+    local = gradient_of(file or traced(function, *sets[0]), sets[0])
+    for tensors in sets:
+        upstream, expected = autograd(function, tensors)
+        assert_same(local(*tensors, *upstream), expected, tolerance)
+    return local
+
+
 def served(service, file, example, *others, tolerance=None):
     """Converts over HTTP, then compares both /infer and the download in ONNX Runtime on every set."""
     sets = [tensors if isinstance(tensors, tuple) else (tensors,) for tensors in (example, *others)]

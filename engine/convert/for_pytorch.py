@@ -17,6 +17,7 @@ from engine.export.arguments import Type
 from engine.export.course import Recorder
 from engine.export.interface import PYTORCH_ERRORS, Input, Interface
 from engine.export.listing import list_graph
+from engine.export.refusals import finding
 from engine.export.results import EACH, Path, children, free_name, name_outputs, pick
 from engine.export.script import Node
 from engine.export.slots import NUMBERS, Slot
@@ -100,7 +101,7 @@ def _labels(value: Any, kind: Type | None, label: str, path: Path) -> Iterator[t
             Code.UNSUPPORTED_OP,
             f"A {what} cannot be sent in a reply. "
             "Return tensors, numbers and text, or lists, tuples and dicts of those.",
-            unsupported=[{"op": what, "count": 1, "module": "", "source": ""}],
+            unsupported=[finding(what)],
         )
 
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from engine.convert.result import Converted
+from engine.convert.stages import Stage, enter
 from engine.describe import describe
 from engine.errors import Code, GraphferryError
 from engine.export.axes import FreeAxis, candidates
+from engine.export.gradient import Wanted
 from engine.export.interface import Interface
 from engine.lower.assemble import assemble
 from engine.lower.finish import serialise
@@ -19,20 +21,20 @@ from engine.verify.verifier import OtherSizeFailedError, Verifier
 _RETRIED = (Code.UNSUPPORTED_OP, Code.VERIFICATION_FAILED)
 
 
-def convert_program(interface: Interface, opset: int) -> Converted:
+def convert_program(interface: Interface, opset: int, gradient: Wanted | None = None) -> Converted:
     """As freely as it converts. Arguments other than plain tensors are fixed only where nothing else helps."""
-    freedoms = [Freedom.FULL]
+    target, freedoms = Target(opset, gradient=gradient), [Freedom.FULL]
     if any(entry.optional or entry.kind not in ("tensor", "str") for entry in interface.inputs):
         freedoms.append(Freedom.SIZES)
     if any(entry.kind == "sequence" for entry in interface.inputs):
         freedoms.append(Freedom.NONE)
     for freedom in freedoms[:-1]:
         try:
-            return _with_most_axes(interface, Target(opset, freedom=freedom), give_up_axes=False)
+            return _with_most_axes(interface, replace(target, freedom=freedom), give_up_axes=False)
         except GraphferryError as error:
             if error.code not in (*_RETRIED, Code.SHAPE_NOT_DYNAMIC):
                 raise
-    return _with_most_axes(interface, Target(opset, freedom=freedoms[-1]), give_up_axes=True)
+    return _with_most_axes(interface, replace(target, freedom=freedoms[-1]), give_up_axes=True)
 
 
 def _with_most_axes(interface: Interface, target: Target, *, give_up_axes: bool) -> Converted:
@@ -85,6 +87,7 @@ def _with_most_branches(
 def _finish(interface: Interface, trace: Trace, axis_warnings: list[dict[str, str]]) -> Converted:
     lowered = assemble(trace, axis_names(trace))
     model = serialise(lowered.model)
+    enter(Stage.VERIFY)
     try:
         verdict = Verifier(trace, lowered, model).verify()
     except GraphferryError:

@@ -116,6 +116,9 @@ class Attributes:
                 self._restore(self._replaceable | state.keys())
 
     def _restore(self, paths: Collection[str]) -> None:
+        for tensor, _ in (*self._copies, *self._counts.values()):
+            if tensor.grad_fn:  # a call under autograd wrote to it
+                tensor.detach_()
         for tensor, copy in self._copies:
             if tensor.shape == copy.shape and all(tensor.stride()):
                 tensor.copy_(copy)

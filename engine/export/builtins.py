@@ -203,7 +203,7 @@ BUILTINS: dict[str, Callable[..., Any]] = {
     "aten::to": _to,
     "aten::cpu": _same,
     "aten::cuda": _same,
-    "prim::data": _same,
+    "prim::data": lambda tensor: tensor.detach(),
     # Containers and strings
     "prim::ListConstruct": lambda *items: list(items),
     "prim::DictConstruct": lambda *items: dict(zip(items[::2], items[1::2], strict=True)),
@@ -248,8 +248,8 @@ BUILTINS: dict[str, Callable[..., Any]] = {
     "prim::RaiseException": _raise,
     "prim::Print": _ignore,
     "aten::warn": _ignore,
-    "aten::is_grad_enabled": _never,
-    "aten::set_grad_enabled": _ignore,
+    "aten::is_grad_enabled": torch.is_grad_enabled,
+    "aten::set_grad_enabled": torch.set_grad_enabled,
     "aten::is_autocast_enabled": _never,
     "aten::is_autocast_cpu_enabled": _never,
     "aten::is_scripting": lambda: True,
@@ -277,6 +277,6 @@ PROPERTIES: dict[str, Callable[..., Any]] = {
     "prim::is_quantized": _never,
     "prim::is_mkldnn": _never,
     "prim::is_meta": _never,
-    "prim::requires_grad": _never,
+    "prim::requires_grad": lambda tensor: tensor.requires_grad,
 }
 """Questions about a tensor. These win over a PyTorch operator of the same name."""

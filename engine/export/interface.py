@@ -62,8 +62,8 @@ class Interface:
         pairs = zip(self.slots, self.script.arguments, strict=True)
         return [slot.fill(named, argument.default) for slot, argument in pairs]
 
-    def run(self, given: Sequence[Any], state: Mapping[str, Any] | None = None) -> Any:
-        with self.script.attributes.holding(state or {}):
+    def run(self, given: Sequence[Any]) -> Any:
+        with self.script.attributes.holding({}):
             return self.script.run(self.arguments(given))
 
     @cached_property

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from engine.errors import Code, GraphferryError
 from engine.export.arguments import Argument, Type
+from engine.export.refusals import finding
 from engine.export.slots import NUMBERS, Slot
 from engine.tensors.ports import invalid_input
 
@@ -110,5 +111,5 @@ def _slot(kind: Type, name: str, mentioned: Mapping[str, Any]) -> Slot:
         Code.UNSUPPORTED_OP,
         f"Argument {name!r} is a {kind.text}, which a request cannot carry. Give it a default, or wrap the model in "
         "a module that takes tensors, numbers and text, or lists, tuples and dicts of those.",
-        unsupported=[{"op": f"argument {name}: {kind.text}", "count": 1, "module": "", "source": ""}],
+        unsupported=[finding(f"argument {name}: {kind.text}")],
     )

@@ -16,6 +16,7 @@ from torch import Tensor
 from engine.export import operators
 from engine.export.builtins import BUILTINS, PROPERTIES, SYMBOLIC, ModelRaisedError
 from engine.export.optimised import STAND_INS
+from engine.export.refusals import place
 from engine.export.script import Block, Node, Script, class_name
 from engine.torch_private import Op, in_dispatcher, tree_leaves
 
@@ -63,8 +64,7 @@ class Origin:
 
     @property
     def place(self) -> str:
-        module = f"module {self.module!r}" if self.module else "the top module"
-        return module + (f" ({self.source})" if self.source else "")
+        return place(self.module, self.source)
 
     def __str__(self) -> str:
         return f"{self.op} in {self.place}"

@@ -13,7 +13,7 @@ import torch
 
 from engine.export.archives.classes import Record
 from engine.export.arguments import Argument, Type
-from engine.export.attributes import Attributes
+from engine.export.attributes import Attributes, cloned
 from engine.torch_private import Op, in_dispatcher
 
 _INSIDE_TORCH = re.compile(r"(^|/)torch/")
@@ -104,9 +104,14 @@ class Script(ABC):
     has_loops: bool
     """Whether an input might keep it running for ever."""
 
-    @abstractmethod
     def run(self, arguments: Sequence[Any]) -> Any:
         """PyTorch's own answer. Call it inside `attributes.holding`, which undoes what it changes."""
+        with torch.no_grad():
+            return cloned(self.call(cloned(list(arguments))))  # a result may be an attribute, which is put back
+
+    @abstractmethod
+    def call(self, arguments: Sequence[Any]) -> Any:
+        """Like `run`, but on these very tensors, and with autograd as it is."""
 
     @abstractmethod
     def function(self, qualified_name: str) -> Block | None:

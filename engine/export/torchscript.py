@@ -14,7 +14,7 @@ import torch
 from engine.errors import Code, GraphferryError, excerpt
 from engine.export import operators
 from engine.export.arguments import Argument, Type
-from engine.export.attributes import Attributes, cloned
+from engine.export.attributes import Attributes
 from engine.export.loading import load
 from engine.export.recorded import recorded_inputs
 from engine.export.script import Block, Node, Script, authors_line, class_name
@@ -76,9 +76,9 @@ class TorchScript(Script):
             for entry, value in zip(declared, [*recorded, *[None] * len(declared)], strict=False)
         ]
 
-    def run(self, arguments: Sequence[Any]) -> Any:
-        with torch.no_grad(), unfused():
-            return cloned(self._entry(*cloned(list(arguments))))  # a result may be an attribute, which is put back
+    def call(self, arguments: Sequence[Any]) -> Any:
+        with unfused():
+            return self._entry(*arguments)
 
     def function(self, qualified_name: str) -> Block | None:
         if qualified_name not in self._blocks and qualified_name in self._functions:

@@ -59,7 +59,7 @@ def assemble(trace: Trace, names: dict[str, str], least_sizes: Mapping[FreeAxis,
 
     taken = set(trace.entries.values)
     labels = {path: label for path, (label, *_) in trace.results.items()}
-    outputs = name_outputs(labels, trace.interface.example_result, taken)
+    outputs = name_outputs(labels, trace.example_result, taken)
     taken |= {output.name for output in outputs}
     state_outputs = {name: free_name(name, taken) for name in trace.state_results}
     results = {output.name: trace.results[output.path][1:] for output in outputs}
@@ -116,10 +116,10 @@ def _write_shapes(trace: Trace, names: dict[str, str]) -> None:
             sizes = map(settle, shape)
             value.shape = ir.Shape([show(expression(n), names) if isinstance(n, torch.SymInt) else n for n in sizes])
     # A formula of the graph's inner symbols would tell nobody anything.
-    for output in graph.outputs:
-        for index, size in enumerate(shapes.get(output, ())):
-            if output.shape and size is not None and trace.facts.is_local(expression(size)):
-                output.shape[index] = f"{output.name}_{index}"
+    for port in (*(value for value in graph.inputs if value not in declared), *graph.outputs):
+        for index, size in enumerate(shapes.get(port, ())):
+            if port.shape and size is not None and trace.facts.is_local(expression(size)):
+                port.shape[index] = f"{port.name}_{index}"
     # An input's axis needs a name of its own, even if it follows from others.
     for axis in filter(trace.is_derived, trace.axes):
         for position, index in axis.places:

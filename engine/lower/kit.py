@@ -251,6 +251,22 @@ def widened(function: Function) -> Function:
     return run  # type: ignore[return-value]
 
 
+def primitive(function: Function) -> Function:
+    """Makes a function that builds ONNX nodes one step for a gradient. It needs a `derivative`."""
+
+    @functools.wraps(function)
+    def run(*args: Any) -> Any:
+        tape = current().tape
+        return tape.record(run, list(args), lambda: function(*args)) if tape else function(*args)
+
+    return run  # type: ignore[return-value]
+
+
+def is_taped() -> bool:
+    """Whether a gradient will go back through the rule's own steps, which must then be operators or primitives."""
+    return current().tape is not None
+
+
 def per_axis(values: Sequence[Size] | Size, count: int) -> list[Size]:
     """A kernel size, stride or padding, which may be given once for all axes."""
     values = list(values) if isinstance(values, Sequence) else [values]

@@ -29,14 +29,15 @@ RULES: dict[Op, Rule] = {}
 COMPLEX_RULES: dict[Op, Rule] = {}
 QUANTISED_RULES: dict[Op, Rule] = {}
 INVERSES: dict[Op, Callable[..., Any]] = {}
+DERIVATIVES: dict[Any, Callable[..., Any]] = {}
 
 
 def _register(
-    table: dict[Op, Any], names: tuple[str, ...], entry: Callable[[Any], Any]
+    table: dict[Op, Any], names: tuple[Any, ...], entry: Callable[[Any], Any]
 ) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
         for name in names:
-            op = operators.find(name)
+            op = operators.find(name) if isinstance(name, str) else name
             if op is None or op in table:
                 raise LookupError(f"{name} is no operator, or already has a rule")
             table[op] = entry(function)
@@ -68,3 +69,11 @@ def quantised_rule(*names: str) -> Callable[[Function], Function]:
 def inverse(*names: str) -> Callable[[Function], Function]:
     """Registers `function(parent, new, *arguments)`: the parent after `new` is written to this view of it."""
     return _register(INVERSES, names, lambda function: function)
+
+
+def derivative(*calls: str | Callable[..., Any]) -> Callable[[Function], Function]:
+    """Registers `function(upstream, wanted, *arguments)`, for operators or for functions that are marked `primitive`.
+
+    `upstream` has a gradient for each result, and `wanted` says which arguments need one. It lists theirs in order.
+    """
+    return _register(DERIVATIVES, calls, lambda function: function)

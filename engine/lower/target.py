@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+from engine.export.gradient import Wanted
 from engine.export.script import Node
 from engine.lower.flow.forms import Form
 
@@ -31,3 +32,5 @@ class Target:
     """The attributes that one call leaves for the next, each with the form that a call leaves in it."""
     changed_constants: frozenset[str] = frozenset()
     """Constants of the graph that a call writes to. They are traced as unknown, to see whether that matters."""
+    gradient: Wanted | None = None
+    """Makes it the model's gradient model."""

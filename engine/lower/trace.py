@@ -15,15 +15,18 @@ from engine.describe import SOURCE_MODULE, SOURCE_OP
 from engine.errors import Code, GraphferryError
 from engine.export.axes import FreeAxis
 from engine.export.builtins import ModelRaisedError
+from engine.export.gradient import Wiring
 from engine.export.interface import Interface
+from engine.export.refusals import finding
 from engine.export.replay import UnsupportedError
-from engine.export.results import free_name
+from engine.export.results import free_name, name_outputs
 from engine.export.script import Node
 from engine.lower.bindings import binding_of
 from engine.lower.builder import Builder
 from engine.lower.edges.arguments import Arguments
 from engine.lower.edges.entries import Entries
 from engine.lower.edges.exits import Shape, emit, flatten
+from engine.lower.edges.gradients import Backward
 from engine.lower.edges.state import State, changed_attributes, lasting_form
 from engine.lower.flow.forms import Form, join
 from engine.lower.program import Program
@@ -31,7 +34,7 @@ from engine.lower.reach import upstream
 from engine.lower.target import Target
 from engine.lower.tracer import Tracer
 from engine.lower.translation import unsupported
-from engine.torch_private import expression
+from engine.torch_private import expression, untraced
 
 _MOST_STATE_PASSES = 8
 
@@ -60,6 +63,10 @@ class Trace:
         self.fixed_by_model: set[FreeAxis] = set()
         """Filled in by `trace_freely`. PyTorch is not asked about these: some kernels would read out of bounds."""
         self.state: list[State] = []
+        self.wiring: Wiring | None = None
+        """Of a gradient model."""
+        self.example_result = interface.example_result
+        """It decides the order of the outputs."""
         try:
             with tracer.tracing():
                 self._run()
@@ -72,6 +79,7 @@ class Trace:
         with self._refusing("an argument"):
             free = {place: size for axis, size in self._sizes.items() for place in axis.places}
             self.arguments.declare(interface, free)
+            backward = self.target.gradient and Backward(interface, entries, self.target.gradient)
             pairs = zip(interface.slots, interface.script.arguments, strict=True)
             arguments = [entries.read(slot, program.adopt(argument.default, argument.name)) for slot, argument in pairs]
             taken = {entry.name for entry in interface.inputs}
@@ -81,7 +89,7 @@ class Trace:
                 owner.attributes[name] = self.state[-1].enter(entries)
         self.tracer.memory.stamp(arguments)
         with self._refusing("its course"):
-            result = program.run(arguments)
+            result = self._differentiate(backward, arguments) if backward else program.run(arguments)
         program.raise_unsupported()
         self.tracer.origin = None
         self.tracer.builder.metadata = {SOURCE_OP: "prim::Return", SOURCE_MODULE: ""}
@@ -92,14 +100,23 @@ class Trace:
         with self._refusing("state"):
             self._leave_state()
 
+    def _differentiate(self, backward: Backward, arguments: list[Any]) -> dict[str, Any]:
+        program, self.wiring = self.program, backward.wiring
+        results = backward.run(lambda: program.run(arguments))
+        program.raise_unsupported()
+        labels = {path: label for path, (label, _) in results.items()}
+        with untraced():
+            outputs = name_outputs(labels, self.example_result, self.entries.values)
+        self.example_result = None
+        return backward.gradients({o: results[o.path][1] for o in outputs}, program.note_unsupported)
+
     @contextmanager
     def _refusing(self, what: str) -> Iterator[None]:
         try:
             yield
         except (UnsupportedError, ModelRaisedError) as error:
             self.program.raise_unsupported()
-            entry = {"op": what, "count": 1, "module": "", "source": "", "reason": str(error)}
-            raise unsupported(f"{what}: {error}", [entry]) from None
+            raise unsupported([finding(what, reason=str(error))]) from None
 
     def _leave_state(self) -> None:
         known, memory = self.target.state, self.tracer.memory
@@ -129,7 +146,7 @@ class Trace:
             needed = found
         if names := [name for value, name in self.program.unknown_constants.items() if value in reached]:
             what = "it changes a constant that tracing recorded, so each call depends on the last. Make that a buffer"
-            raise unsupported(what, [{"op": f"state {n}", "count": 1, "module": "", "source": ""} for n in names])
+            raise unsupported([finding(f"state {name}", reason=what) for name in names])
         return {state.path: self.target.state[state.path] for state in needed}
 
     def size_of(self, axis: FreeAxis) -> sympy.Expr:
@@ -160,8 +177,7 @@ def trace_with_state(interface: Interface, axes: Sequence[FreeAxis], target: Tar
             needed = replace(target, state=trace.needed_state() if trace is not first else {})
             return trace if needed == trace.target else Trace(interface, axes, needed) if needed.state else first
         trace = Trace(interface, axes, wider)
-    entry = {"op": "state", "count": 1, "module": "", "source": ""}
-    raise unsupported("state that has another rank or kind after each call", [entry])
+    raise unsupported([finding("state", reason="it has another rank or kind after each call")])
 
 
 def new_tracer(target: Target) -> Tracer:

@@ -16,6 +16,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from engine.describe import SOURCE_MODULE, SOURCE_OP
 from engine.export import operators
 from engine.export.builtins import SYMBOLIC
 from engine.export.replay import Origin, UnsupportedError
@@ -29,6 +30,7 @@ from engine.lower.numbers import compute_number
 from engine.lower.quantised import Quantised, is_quantised
 from engine.lower.sizes import Size, Sizes, settle
 from engine.lower.table import COMPLEX_RULES, QUANTISED_RULES, RULES, Rule
+from engine.lower.tape import Tape
 from engine.tensors.torch_arrays import onnx_dtype, to_array, torch_dtype
 from engine.torch_private import (
     FakeTensor,
@@ -77,6 +79,7 @@ class Tracer(TorchDispatchMode):
         self.calls: list[Op] = []
         """The operators being converted, outermost first."""
         self.origin: Origin | None = None
+        self.tape: Tape | None = None
         self.warnings: dict[str, str] = {}
         self._metas: dict[tuple[Any, ...], Tensor] = {}
         self._fake_mode = FakeTensorMode(shape_env=self.shape_env, allow_fallback_kernels=False)
@@ -91,11 +94,24 @@ class Tracer(TorchDispatchMode):
         finally:
             _CURRENT.reset(token)
 
+    @contextmanager
+    def taping(self, tape: Tape | None) -> Iterator[None]:
+        outer, self.tape = self.tape, tape
+        try:
+            yield
+        finally:
+            self.tape = outer
+
     def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operators.base_name(func) in _ASKS_FOR_METADATA:
             return func(*args, **(kwargs or {}))
         with self:
             return self.apply(func, operators.bind(func, args, kwargs or {}))
+
+    def move_to(self, origin: Origin | None) -> None:
+        """Says which of the model's operators the next nodes and messages are for."""
+        if origin:
+            self.origin, self.builder.metadata = origin, {SOURCE_OP: origin.op, SOURCE_MODULE: origin.module}
 
     def locate(self, message: str) -> str:
         return f"{message}, at {self.origin}" if self.origin else message
@@ -103,7 +119,8 @@ class Tracer(TorchDispatchMode):
     # Making tensors
 
     def make(self, shape: Sequence[Size], dtype: torch.dtype, content: Content) -> Tensor:
-        key = (dtype, *(expression(size) if isinstance(size, torch.SymInt) else size for size in shape))
+        sizes = (expression(size) if isinstance(size, torch.SymInt) else size for size in shape)
+        key = (dtype, torch.is_inference_mode_enabled(), *sizes)  # autograd takes no tensor made in inference mode
         with untraced():
             if key not in self._metas:  # symbolic strides are slow to work out
                 with self.shape_env.suppress_guards():  # the rule knows that its sizes are not negative
@@ -134,6 +151,8 @@ class Tracer(TorchDispatchMode):
 
     def value(self, tensor: Tensor) -> ir.Value:
         content = writes.read(self, binding_of(tensor if isinstance(tensor, FakeTensor) else self.lift(tensor)))
+        if self.tape:
+            self.tape.check_read(content)
         if isinstance(content, Quantised):
             if self.calls:  # a rule for quantised tensors takes their steps instead
                 raise UnsupportedError("on a quantised tensor")
@@ -181,7 +200,9 @@ class Tracer(TorchDispatchMode):
                 if operators.functional_form(op) is None:
                     return self._decompose(op, args)
                 return writes.apply_in_place(self, op, args)
-            return self._apply_functional(op, args)
+            if self.tape and _is_one_step(op):
+                return self.tape.record(op, args, lambda: self.convert(op, args))
+            return self.convert(op, args)
         finally:
             self.calls.pop()
 
@@ -197,7 +218,8 @@ class Tracer(TorchDispatchMode):
         """The same tensor, with sizes that have become known written as numbers."""
         return attach(self.make(shape, tensor.dtype, Content()), binding_of(tensor))
 
-    def _apply_functional(self, op: Op, args: list[Any]) -> Any:
+    def convert(self, op: Op, args: list[Any]) -> Any:
+        """For an operator that writes to no argument, or has a rule."""
         leaves = [leaf for arg in args for leaf in (arg if isinstance(arg, list) else [arg])]
         rule = (QUANTISED_RULES if any(map(is_quantised, leaves)) else RULES).get(op)
         result = self._fold(op, args, leaves) if rule is None or rule.fold else NotImplemented
@@ -273,6 +295,13 @@ class Tracer(TorchDispatchMode):
             if failures
             else UnsupportedError("on complex numbers" if op in RULES and any(map(_is_complex, tensors)) else "")
         )
+
+
+def _is_one_step(op: Op) -> bool:
+    """For a gradient. Where the result may be made of views and writes, those are the steps."""
+    if any(parameter.written for parameter in operators.parameters(op)):
+        return False
+    return op in RULES or not (is_composite(op) or operators.is_view(op))
 
 
 def _is_complex(leaf: Any) -> bool:

@@ -8,10 +8,10 @@ from typing import Any
 import onnx_ir as ir
 from torch import Tensor
 
-from engine.describe import SOURCE_MODULE, SOURCE_OP
 from engine.errors import Code, GraphferryError, summarise
 from engine.export import operators
 from engine.export.builtins import BUILTINS, PROPERTIES, ModelRaisedError, Vague
+from engine.export.refusals import by_operator, finding, listed
 from engine.export.replay import Instance, Origin, Replay, Scope, UnsupportedError
 from engine.export.script import Node, Script
 from engine.lower.bindings import Content, binding_of
@@ -101,8 +101,7 @@ class Translation(Replay):
         super().set_attribute(instance, name, value)
 
     def evaluate(self, node: Node, args: list[Any], scope: Scope) -> Sequence[Any]:
-        origin = self.tracer.origin = self.origin(node)
-        self.tracer.builder.metadata = {SOURCE_OP: origin.op, SOURCE_MODULE: origin.module}
+        self.tracer.move_to(origin := self.origin(node))
         if node.kind == "prim::RaiseException":
             message = args[0].strip().rstrip(":") if isinstance(args[0], str) else ""
             kind = str(args[1]).rpartition(".")[2] if args[1:] and args[1] else "an exception"
@@ -127,6 +126,8 @@ class Translation(Replay):
         """Evaluates a node whose arguments are known."""
         if node.kind not in _MAKES_MESSAGES and any(isinstance(arg, Vague) for arg in args):
             raise UnsupportedError("it uses text that is made of a value that only the request knows")
+        if node.kind == "prim::requires_grad" and self.tracer.tape:
+            return [self.tracer.tape.follows(args[0])]
         if node.kind in CHANGES_A_CONTAINER and isinstance(args[0], list | dict):
             self.tracer.memory.write(self.tracer.memory.container(args[0]))
         try:
@@ -191,25 +192,16 @@ class Translation(Replay):
         return self.tracer.wrap(self.tracer.builder.placeholder(onnx_dtype(like.dtype)), like.shape)
 
     def raise_unsupported(self) -> None:
-        found: dict[str, dict[str, Any]] = {}
-        for origin, reason in dict.fromkeys(self.unsupported):
-            entry = found.setdefault(
-                origin.op, {"op": origin.op, "count": 0, "module": origin.module, "source": origin.source}
-            )
-            entry["count"] += 1
-            entry.setdefault("text", str(origin) + (f": {reason}" if reason else ""))
-            if reason:
-                entry.setdefault("reason", reason)
-        if found:
-            raise unsupported("; ".join(entry.pop("text") for entry in found.values()), list(found.values()))
+        if places := dict.fromkeys(self.unsupported):
+            raise unsupported(by_operator(finding(at.op, at.module, at.source, reason) for at, reason in places))
 
 
-def unsupported(what: str, entries: list[dict[str, Any]]) -> GraphferryError:
+def unsupported(findings: list[dict[str, Any]]) -> GraphferryError:
     return GraphferryError(
         Code.UNSUPPORTED_OP,
-        f"The model uses what cannot be converted to ONNX: {what}. "
+        f"The model uses what cannot be converted to ONNX: {listed(findings)}. "
         "Rewrite those parts with other operators, or send runtime=auto to have PyTorch run the model.",
-        unsupported=entries,
+        unsupported=findings,
     )
 
 

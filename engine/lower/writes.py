@@ -42,6 +42,8 @@ def _look(tracer: Tracer, view: View, tensor: Tensor) -> Tensor:
 def write(tracer: Tracer, binding: Binding, new: Tensor) -> None:
     """`new` has the shape and dtype of the tensor that it replaces."""
     new = tracer.copy(new)
+    if tracer.tape:
+        tracer.tape.check_write(binding)
     if (view := binding.view) is not None:
         _refuse_if_in_doubt(view)
         write(tracer, view.parent, _put_back(tracer, view, new))

@@ -11,9 +11,10 @@ import onnx_ir as ir
 from torch import Tensor
 
 from engine.export.course import Course, EndlessError
-from engine.export.interface import PYTORCH_ERRORS, Given, Interface
+from engine.export.interface import PYTORCH_ERRORS, Given
 from engine.export.results import pick
 from engine.lower.assemble import Lowered
+from engine.lower.trace import Trace
 from engine.runtimes.onnx_runtime import Session
 from engine.tensors.ports import show_shape
 from engine.tensors.torch_arrays import to_array, to_tensor
@@ -35,6 +36,8 @@ class Call:
     course: Course | None
     expected: Results
     state_after: dict[str, Any]
+    upstream: Mapping[str, Tensor]
+    """The further inputs of a gradient model."""
 
     def __str__(self) -> str:
         shown = (
@@ -48,9 +51,10 @@ class Call:
 class Reference:
     """PyTorch, in the terms of the graph's inputs and outputs."""
 
-    def __init__(self, interface: Interface, lowered: Lowered, *, follow_course: bool) -> None:
-        self.interface, self._lowered = interface, lowered
-        self._follow_course = follow_course or interface.script.has_loops
+    def __init__(self, trace: Trace, lowered: Lowered) -> None:
+        self.interface, self._lowered = trace.interface, lowered
+        self._follow_course = not trace.program.follows_example or trace.interface.script.has_loops
+        self._made_up = {output.name for output in trace.wiring.upstream} if trace.wiring else set()
 
     def first_accepted(self, probe: Probe, state: Mapping[str, Any]) -> Call | None:
         return next(filter(None, (self.call(probe, given, state) for given in probe.tries)), None)
@@ -61,11 +65,14 @@ class Reference:
         try:
             course = interface.course(given, state) if self._follow_course else None
             with attributes.holding(state):
-                result = interface.script.run(interface.arguments(given))
+                result, upstream = self._answer(probe, given)
                 after = {path: attributes.read(path) for path in self._lowered.state}
         except (KeyError, EndlessError, *PYTORCH_ERRORS):
             return None
-        return Call(probe, given, state, course, self.results(result, after), after)
+        return Call(probe, given, state, course, self.results(result, after), after, upstream)
+
+    def _answer(self, probe: Probe, given: Given) -> tuple[Any, Mapping[str, Tensor]]:
+        return self.interface.script.run(self.interface.arguments(given)), {}
 
     def results(self, result: Any, state: Mapping[str, Any]) -> Results:
         found = _spread({output.name: pick(result, output.path) for output in self._lowered.outputs})
@@ -74,14 +81,14 @@ class Reference:
         return found | _spread({self._lowered.state_outputs[name]: datum for name, datum in self._state(state).items()})
 
     def feed(self, call: Call) -> dict[str, Any]:
-        named = self.interface.by_name(call.given) | self._state(call.state)
+        named = self.interface.by_name(call.given) | self._state(call.state) | dict(call.upstream)
         return {value.name: named[value.name] for value in self._lowered.model.graph.inputs if value.name in named}
 
     def takes(self, given: Given) -> bool:
         """Whether the graph has an input for all that is given, and is given all that it needs."""
         named, inputs = self.interface.by_name(given), self._lowered.model.graph.inputs
         needed = {value.name for value in inputs if not isinstance(value.type, ir.OptionalType)}
-        return needed <= named.keys() <= {value.name for value in inputs}
+        return needed - self._made_up <= named.keys() <= {value.name for value in inputs}
 
     def _state(self, state: Mapping[str, Any]) -> dict[str, Any]:
         slots = self._lowered.state

@@ -34,7 +34,7 @@ class Inquiry:
         self._is_plain = trace.program.follows_example and only_tensors and not lowered.state
         """Whether one tapped graph does for every call, and is the served graph but for its outputs."""
         self._tapped: tuple[Tapped, Session] | None = None
-        self.nan_dropped: Origin | None = None
+        self.nan_dropped: Origin | str | None = None
 
     def is_rounding(self, call: Call, ours: Results, symptom: tuple[str, Difference]) -> bool:
         """False where it is an open result or a dropped NaN. Any other cause raises."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -93,7 +94,7 @@ def within_rounding(
 
 
 class Jittered(Recorder):
-    """PyTorch, with each operator's result rounded a little differently."""
+    """PyTorch, with each operator's result, and any gradient for it, rounded a little differently."""
 
     def __init__(self, script: Script, limits: Limits, generator: torch.Generator) -> None:
         super().__init__(script, limits)
@@ -104,7 +105,10 @@ class Jittered(Recorder):
         if not operators.is_view(op):
             for tensor in _tensors(result):
                 if all(tensor.stride()) and (_writes(op) or not any(tensor is arg for arg in args)):
-                    tensor.copy_(jitter(tensor, self._generator, spread=torch.Tag.pointwise not in op.tags))
+                    shake = partial(jitter, generator=self._generator, spread=torch.Tag.pointwise not in op.tags)
+                    tensor.data.copy_(shake(tensor.data))
+                    if tensor.requires_grad:
+                        tensor.register_hook(shake)
         return result
 
 

@@ -22,6 +22,7 @@ from engine.runtimes.failures import CheckFailedError
 from engine.runtimes.onnx_runtime import OnnxFiles, Session
 from engine.verify.calls import Call, Reference, first_difference, run
 from engine.verify.compare import largest_error
+from engine.verify.gradients import GradientInquiry, GradientReference
 from engine.verify.inquiry import REMEDY, Inquiry
 from engine.verify.probes import Probe, next_calls, probes, small_probes
 
@@ -48,8 +49,9 @@ class Verifier:
     def __init__(self, trace: Trace, lowered: Lowered, model: OnnxFiles) -> None:
         self._trace, self._lowered, self._interface = trace, lowered, trace.interface
         self._narrowed = any(warning["code"] == "precision_reduced" for warning in lowered.warnings)
-        self._reference = Reference(trace.interface, lowered, follow_course=not trace.program.follows_example)
-        self._inquiry = Inquiry(trace, lowered, self._reference, narrowed=self._narrowed)
+        reference, inquiry = (GradientReference, GradientInquiry) if trace.wiring else (Reference, Inquiry)
+        self._reference = reference(trace, lowered)
+        self._inquiry = inquiry(trace, lowered, self._reference, narrowed=self._narrowed)
         self._unreached = dict(trace.program.sides)
         self._state: dict[str, Any] = {}
         """What the first example leaves."""

@@ -166,7 +166,13 @@ class GraphReader:
                 return self._scan(graphs[0], *groups[:3])
             case "wrap_with_autocast" if arguments[2].get("as_bool") and arguments[0].get("as_string") == "cpu":
                 return None
-            case "wrap_with_set_grad_enabled" | "wrap_with_autocast" | "invoke_subgraph":
+            case "wrap_with_set_grad_enabled":
+                before = self.one("aten::is_grad_enabled")
+                self.add("aten::set_grad_enabled", [self._argument(arguments[0], names)], 0)
+                results = self.inline(graphs[0], [value for group in groups for value in group])
+                self.add("aten::set_grad_enabled", [before], 0)
+                return results
+            case "wrap_with_autocast" | "invoke_subgraph":
                 return self.inline(
                     graphs[0], [value for group in groups for value in group][-len(graphs[0]["inputs"]) :]
                 )

@@ -13,12 +13,13 @@ from torch import Tensor
 
 from engine.errors import Code, GraphferryError, summarise
 from engine.export.arguments import Argument, Type
-from engine.export.attributes import Attributes, cloned
+from engine.export.attributes import Attributes
 from engine.export.builtins import ModelRaisedError
 from engine.export.pt2.archive import RESAVE, SCALAR_TYPES, Archive
 from engine.export.pt2.formulas import conditions
 from engine.export.pt2.graphs import GraphReader, name_of
 from engine.export.pt2.trees import Tree
+from engine.export.refusals import by_operator, finding
 from engine.export.replay import Replay, UnsupportedError
 from engine.export.script import Block, Module, Script
 from engine.torch_private import tree_leaves
@@ -150,10 +151,9 @@ class Exported(Script):
                 yield False, f"it was exported for {dtype}"
         yield from conditions(self._program, list(zip(self._expected, given, strict=True)), named)
 
-    def run(self, arguments: Sequence[Any]) -> Any:
+    def call(self, arguments: Sequence[Any]) -> Any:
         try:
-            with torch.no_grad():
-                return cloned(Replay(self).run(cloned(list(arguments))))
+            return Replay(self).run(arguments)
         except (ModelRaisedError, UnsupportedError, KeyError) as error:
             raise RuntimeError(str(error)) from None
 
@@ -197,13 +197,11 @@ def _type(tree: Tree, example: Any) -> Type:
 
 
 def _lacking(missing: Mapping[tuple[str, str, str], int]) -> GraphferryError:
-    found: dict[str, dict[str, Any]] = {}
-    for (name, module, source), count in missing.items():
-        found.setdefault(name, {"op": name, "count": 0, "module": module, "source": source})["count"] += count
+    found = by_operator(finding(*where, count=count) for where, count in missing.items())
     return GraphferryError(
         Code.UNSUPPORTED_OP,
-        f"The model needs {', '.join(found)}, which cannot be run here under either runtime. "
+        f"The model needs {', '.join(entry['op'] for entry in found)}, which cannot be run here under either runtime. "
         "Write those parts in PyTorch's built-in operators, or move them out of the model, and export it again. "
         "Saving program.run_decompositions() may be enough.",
-        unsupported=list(found.values()),
+        unsupported=found,
     )

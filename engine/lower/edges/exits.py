@@ -63,7 +63,7 @@ def _flatten_choice(choice: Choice, label: str, path: Path) -> dict[Path, tuple[
 def emit(leaf: Any) -> tuple[ir.Value, Shape]:
     """One of `flatten`'s values in the graph, with its shape."""
     ends = _ends(leaf)
-    kinds, shapes = zip(*(_describe(end) for end in ends if end is not None), strict=True)
+    kinds, shapes = zip(*(describe_leaf(end) for end in ends if end is not None), strict=True)
     if any(kind != kinds[0] for kind in kinds):
         raise UnsupportedError("its dtype depends on a branch")
     # ONNX's checker wants a rank on every output but an optional one.
@@ -87,7 +87,7 @@ def _ends(leaf: Any) -> list[Any]:
     return [end for _, option in leaf.possible() for end in _ends(option)] if isinstance(leaf, Choice) else [leaf]
 
 
-def _describe(leaf: Any) -> tuple[ir.TypeProtocol, Shape]:
+def describe_leaf(leaf: Any) -> tuple[ir.TypeProtocol, Shape]:
     if isinstance(leaf, Unknown):
         raise UnsupportedError(leaf.reason)
     if isinstance(leaf, (int, float, *SYMBOLIC)):

@@ -14,6 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from engine.errors import Code, GraphferryError
+from engine.export.refusals import finding
 from engine.lower.builder import Builder
 from engine.lower.legalise.functions import inline_definitions
 from engine.lower.legalise.replace import Rewrites, attributes_of, by_operator, infer_shapes, replace_nodes
@@ -73,7 +74,7 @@ def dilated_same_padding(b: Builder, node: ir.Node) -> Values:
                 Code.UNSUPPORTED_OP,
                 f"ONNX Runtime miscomputes {node.op_type} with auto_pad and dilations, and the padding here depends "
                 "on a free axis. Fix that axis in 'signature', or export the model with explicit pads.",
-                unsupported=[{"op": node.op_type, "count": 1, "module": "", "source": node.name or ""}],
+                unsupported=[finding(node.op_type, source=node.name or "")],
             )
         totals.append(max(0, (width - 1) * gap - ((size - 1) % stride if stride > 1 else 0)))
     before = [(total + (how["auto_pad"] == "SAME_LOWER")) // 2 for total in totals]

@@ -21,6 +21,7 @@ from engine.lower.kit import (
     broadcast,
     check,
     is_filled,
+    is_taped,
     known,
     rule,
     same_size,
@@ -43,9 +44,9 @@ def attention(
     if mask is None:
         return F.dropout(scores.softmax(-1), dropout) @ value
     scores = scores + (_bias(mask, query.dtype) if mask.dtype == torch.bool else mask.to(query.dtype))
-    result = F.dropout(scores.softmax(-1), dropout) @ value
-    # A row that is wholly masked gives zeros, not NaN.
+    # A row that is wholly masked gives zeros, not NaN. So does its gradient.
     open_rows = (mask if mask.dtype == torch.bool else mask != -INF).any(-1, keepdim=True)
+    result = F.dropout((torch.where(open_rows, scores, 0) if is_taped() else scores).softmax(-1), dropout) @ value
     return result if is_filled(open_rows, True) else torch.where(open_rows, result, 0)
 
 
@@ -81,7 +82,13 @@ def multi_head_attention(
 
 
 @rule("_transformer_encoder_layer_fwd")
-def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
+def encoder_layer(x: Tensor, *rest: Any) -> Tensor:
+    if (present := binding_of(x).content.present) is None:
+        return dense_encoder_layer(x, *rest)
+    return _nested(dense_encoder_layer(x, *rest[:-2], ~present, _KEY_PADDING), present)
+
+
+def dense_encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     projections, (use_gelu, norm_first, eps), norms, dense, (mask, mask_type) = (
         rest[:4],
         rest[4:7],
@@ -89,9 +96,6 @@ def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
         rest[11:15],
         rest[15:],
     )
-
-    if (present := binding_of(x).content.present) is not None:
-        mask, mask_type = ~present, _KEY_PADDING
 
     def attend(x: Tensor) -> Tensor:
         weight, bias, out_weight, out_bias = projections
@@ -106,7 +110,7 @@ def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     for block, (scale, shift) in ((attend, norms[:2]), (feed_forward, norms[2:])):
         normalise = partial(F.layer_norm, normalized_shape=[width], weight=scale, bias=shift, eps=eps)
         x = x + block(normalise(x)) if norm_first else normalise(x + block(x))
-    return x if present is None else _nested(x, present)
+    return x
 
 
 def _nested(x: Tensor, present: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from engine.lower.kit import (
     is_static,
     op,
     per_axis,
+    primitive,
     require,
     rule,
     same_size,
@@ -29,7 +30,8 @@ def window_count(size: Size, extent: Size, stride: Size, padding: Size) -> Size:
     return (size + padding - extent) // stride + 1
 
 
-def _convolve(
+@primitive
+def convolve(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -47,7 +49,8 @@ def _convolve(
     return wrap(result, [x.shape[0], weight.shape[0], *sizes])
 
 
-def _transposed(
+@primitive
+def convolve_transposed(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: list[Size], padding: list[Size], dilation: list[Size],
     extra: list[Size], groups: Size,
 ) -> Tensor:  # fmt: skip
@@ -66,7 +69,7 @@ def _transposed(
     for axis, step in enumerate(stride, 2):
         x = F.pad(x.unsqueeze(axis + 1), [0, 0] * (x.ndim - axis - 1) + [0, step - 1]).flatten(axis, axis + 1)
     kernel = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, weight.ndim)))
-    full = _convolve(
+    full = convolve(
         x, kernel, bias, [1] * len(stride), reach + [r + e for r, e in zip(reach, extra, strict=True)], dilation, groups
     )
     for axis, (start, size) in enumerate(zip(padding, sizes, strict=True), 2):
@@ -87,12 +90,14 @@ def convolution(
     stride, dilation = per_axis(stride, rank), per_axis(dilation, rank)
     if isinstance(padding, str):
         total = [d * (k - 1) if padding == "same" else 0 for d, k in zip(dilation, weight.shape[2:], strict=True)]
-        return _convolve(
+        return convolve(
             x, weight, bias, stride, [n // 2 for n in total] + [n - n // 2 for n in total], dilation, groups
         )
     if transposed:
-        return _transposed(x, weight, bias, stride, per_axis(padding, rank), dilation, per_axis(extra, rank), groups)
-    return _convolve(x, weight, bias, stride, per_axis(padding, rank) * 2, dilation, groups)
+        return convolve_transposed(
+            x, weight, bias, stride, per_axis(padding, rank), dilation, per_axis(extra, rank), groups
+        )
+    return convolve(x, weight, bias, stride, per_axis(padding, rank) * 2, dilation, groups)
 
 
 @rule(*(f"conv{rank}d{overload}" for rank in (1, 2, 3) for overload in ("", ".padding")), "_convolution_mode")

@@ -20,6 +20,7 @@ from engine.lower.kit import (
     like,
     new_size,
     op,
+    primitive,
     rule,
     same_size,
     static,
@@ -52,6 +53,7 @@ def take(x: Tensor, index: Tensor) -> Tensor:
     return take_along(x.reshape(-1), 0, checked_index(index, math.prod(x.shape), negative=True))
 
 
+@primitive
 def pick(x: Tensor, dim: int, index: Tensor) -> Tensor:
     """`gather`, for positions that are known to be in range."""
     return like(op.GatherElements(x, index, axis=dim), index)

@@ -13,6 +13,7 @@ from engine.lower.kit import (
     Size,
     along,
     as_tensor,
+    is_taped,
     known,
     like,
     op,
@@ -67,8 +68,8 @@ def batch_norm(
             )
         return _from_input(x, [0, *range(2, x.ndim)], weight, bias, mean, variance, momentum, eps)
     same_size(x.shape[1], mean.shape[0])
-    if x.dtype == torch.float64:  # ONNX's epsilon is a float32
-        return _affine(_affine(x, None, -mean) * along((variance + eps).rsqrt(), 1, x.ndim), weight, bias)
+    if x.dtype == torch.float64 or is_taped():  # ONNX's epsilon is a float32
+        return _affine(_affine(x, None, -mean) * along((variance + eps).rsqrt(), 1, x.ndim), weight, bias).to(x.dtype)
     factors = [torch.ones_like(mean) if weight is None else weight, torch.zeros_like(mean) if bias is None else bias]
     wide = x.to(torch.promote_types(x.dtype, mean.dtype))
     return like(op.BatchNormalization(wide, *factors, mean, variance, epsilon=float(eps)), x).to(x.dtype)
@@ -81,7 +82,7 @@ def instance_norm(
 ) -> Tensor:  # fmt: skip
     if not from_input:
         return batch_norm(x, weight, bias, mean, variance, False, momentum, eps)
-    if x.dtype != torch.float32 or mean is not None:
+    if x.dtype != torch.float32 or mean is not None or is_taped():
         return _from_input(x, list(range(2, x.ndim)), weight, bias, mean, variance, momentum, eps)
     scale = x.new_ones(x.shape[1]) if weight is None else weight
     shift = x.new_zeros(x.shape[1]) if bias is None else bias

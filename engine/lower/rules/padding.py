@@ -10,7 +10,9 @@ from engine.lower.kit import (
     Size,
     Value,
     as_tensor,
+    aten,
     is_static,
+    is_taped,
     known,
     op,
     require,
@@ -23,6 +25,8 @@ from engine.lower.tracer import current
 
 def _pad(mode: str, x: Tensor, pads: list[Size], value: Scalar | None = None) -> Tensor:
     """One `Pad`, then a `Slice` for negative pads: PyTorch pads before it crops, and ONNX Runtime after."""
+    if is_taped():
+        return aten.constant_pad_nd(x, pads, value) if mode == "constant" else _repeat_edges(mode, x, pads)
     outer = [0] * (x.ndim - len(pads) // 2)
     before, after = [*outer, *pads[-2::-2]], [*outer, *pads[::-2]]
     grow = [size if known(size >= 0) else torch.sym_max(size, 0) for size in (*before, *after)]
@@ -35,6 +39,14 @@ def _pad(mode: str, x: Tensor, pads: list[Size], value: Scalar | None = None) ->
         ends = [_end(crop[axis], shape[axis], crop[x.ndim + axis]) for axis in axes]
         result = op.Slice(result, [crop[axis] for axis in axes], ends, axes)
     return wrap(result, shape) if isinstance(result, Value) else result
+
+
+def _repeat_edges(mode: str, x: Tensor, pads: list[Size]) -> Tensor:
+    for position, (before, after) in enumerate(zip(pads[::2], pads[1::2], strict=True)):
+        last = x.shape[-1 - position] - 1
+        source = torch.arange(last + 1 + before + after) - before
+        x = take(x, -1 - position, last - (last - source.abs()).abs() if mode == "reflect" else source.clamp(0, last))
+    return x
 
 
 def _end(start: Size, length: Size, dropped: Size) -> Size:

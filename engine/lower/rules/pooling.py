@@ -15,6 +15,7 @@ from engine.lower.kit import (
     INF,
     Size,
     is_static,
+    is_taped,
     known,
     made_by,
     op,
@@ -58,6 +59,7 @@ class Windows:
     def is_native(self) -> bool:
         return (
             self.x.dtype in (torch.float32, *HALVES)
+            and not is_taped()
             and is_static(*self.kernel, *self.stride, *self.before)
             and all(pad < size for pad, size in zip(self.after, self.kernel, strict=True))  # as ONNX Runtime demands
         )
@@ -159,7 +161,7 @@ def _even_kernel(x: Tensor, sizes: list[Size]) -> list[Size] | None:
 def _adaptive_avg_pool(rank: int, x: Tensor, sizes: list[Size]) -> Tensor:
     sizes = per_axis(sizes, rank)
     if all(known(size == 1) for size in sizes):
-        if x.ndim == rank + 2 and x.dtype == torch.float32:
+        if x.ndim == rank + 2 and x.dtype == torch.float32 and not is_taped():
             return wrap(op.GlobalAveragePool(x), [*x.shape[:2], *sizes])
         return x.mean(list(range(-rank, 0)), keepdim=True)
     if kernel := _even_kernel(x, sizes):

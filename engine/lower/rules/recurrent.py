@@ -15,11 +15,13 @@ from engine.lower.kit import (
     Scalar,
     Size,
     check,
+    is_taped,
     known,
     like,
     loop,
     new_size,
     op,
+    primitive,
     require,
     rule,
     same_size,
@@ -93,21 +95,31 @@ def _looped_direction(
     cell: Cell, x: Tensor, lengths: Tensor | None, state: list[Tensor], direction: Direction, backward: bool
 ) -> list[Tensor]:
     """What ONNX's nodes lack: projections, float64 and int8. Gives the output of every step, then the last state."""
-    from_input = direction.on_input(x)
 
-    def step(index: Tensor, *state: Tensor) -> list[Tensor]:
-        time = x.shape[0] - 1 - index if backward else index
-
+    def step(time: Tensor, from_input: Tensor, *state: Tensor) -> list[Tensor]:
         def where_running(value: Tensor, otherwise: Tensor | float) -> Tensor:
             return value if lengths is None else torch.where((time < lengths)[:, None], value, otherwise)
 
         # Rows past their sequence's end are zero throughout, so that they widen no dynamically chosen scale.
-        new = cell.step(take(from_input, 0, time), direction.on_state(where_running(state[0], 0)), state)
+        new = cell.step(from_input, direction.on_state(where_running(state[0], 0)), state)
         if direction.projection is not None:
             new[0] = F.linear(new[0], direction.projection)
         return [*map(where_running, new, state), where_running(new[0], 0)]
 
-    *last, steps = loop(x.shape[0], step, *state)
+    return scan(step, direction.weights, backward, direction.on_input(x), *state)
+
+
+@primitive
+def scan(
+    step: Callable[..., list[Tensor]], _weights: Sequence[Tensor], backward: bool, rows: Tensor, *state: Tensor
+) -> list[Tensor]:
+    """`step(time, row, *state)` gives the next state and an output. A tape must be shown the weights that it uses."""
+
+    def body(index: Tensor, *state: Tensor) -> list[Tensor]:
+        time = rows.shape[0] - 1 - index if backward else index
+        return step(time, take(rows, 0, time), *state)
+
+    *last, steps = loop(rows.shape[0], body, *state)
     return [steps.flip(0) if backward else steps, *last]
 
 
@@ -128,7 +140,7 @@ def _layers(
         x = F.dropout(x, dropout, training) if layer else x
         state = [tensor[layer * count : (layer + 1) * count] for tensor in initial]
         own = directions[layer * count : (layer + 1) * count]
-        if x.dtype == torch.float64 or not weights or own[0].projection is not None:
+        if x.dtype == torch.float64 or not weights or own[0].projection is not None or is_taped():
             runs = [_looped_direction(cell, x, lengths, [s[d] for s in state], own[d], d == 1) for d in range(count)]
             steps, *ends = zip(*runs, strict=True)
             x, last = torch.cat(steps, 2), [torch.stack(end) for end in ends]
@@ -150,7 +162,7 @@ def packed_layers(
     batch = (initial[0] if isinstance(initial, list) else initial).shape[1]
     x, present = _unpack(data, batch_sizes, batch, 0)
     steps, *state = _layers(cell, x, present.sum(0), initial, *how)
-    return wrap(op.Compress(steps.flatten(0, 1), present.flatten(), axis=0), [data.shape[0], steps.shape[2]]), *state
+    return keep_rows(steps, present, data.shape[0]), *state
 
 
 def _directions(weights: list[Tensor], biased: bool, layers: int, bidirectional: bool) -> list[Direction]:
@@ -189,8 +201,18 @@ for _name, _cell in {
 def _unpack(data: Tensor, batch_sizes: Tensor, batch: Size, filler: Scalar) -> tuple[Tensor, Tensor]:
     """The padded sequences, time first, and which of their steps are real."""
     present = torch.arange(batch) < batch_sizes[:, None]
+    return unpack_rows(data, present, filler), present
+
+
+def unpack_rows(data: Tensor, present: Tensor, filler: Scalar) -> Tensor:
     rows = torch.cat([data.new_full([1, *data.shape[1:]], filler), data])
-    return take(rows, 0, torch.where(present, present.flatten().cumsum(0).reshape(present.shape), 0)), present
+    return take(rows, 0, torch.where(present, present.flatten().cumsum(0).reshape(present.shape), 0))
+
+
+@primitive
+def keep_rows(x: Tensor, present: Tensor, count: Size) -> Tensor:
+    """The `count` places along the first two axes where `present` holds."""
+    return wrap(op.Compress(x.flatten(0, 1), present.flatten(), axis=0), [count, *x.shape[2:]])
 
 
 @rule("_pack_padded_sequence")
@@ -200,7 +222,7 @@ def pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]
     check((lengths > 0) & (lengths <= x.shape[0]), "each length must be at least 1 and at most the padded length")
     check(lengths[1:] <= lengths[:-1], "lengths must be sorted in decreasing order")
     present = torch.arange(x.shape[0])[:, None] < lengths
-    data = wrap(op.Compress(x.flatten(0, 1), present.flatten(), axis=0), [new_size(), *x.shape[2:]])
+    data = keep_rows(x, present, new_size())
     return data, wrap(op.Compress(present.sum(1), present[:, 0], axis=0), [new_size()])
 
 

@@ -16,6 +16,7 @@ from engine.lower.kit import (
     along,
     as_tensor,
     is_static,
+    is_taped,
     known,
     op,
     opset,
@@ -50,7 +51,7 @@ def _whole_factors(x: Tensor, sizes: list[Size], scales: list[float | None]) -> 
 
 
 def _nearest(offset: float, x: Tensor, sizes: list[Size], _corners: bool, scales: list[float | None]) -> Tensor:
-    if x.dtype in (torch.float32, torch.float16) and (factors := _whole_factors(x, sizes, scales)):
+    if x.dtype in (torch.float32, torch.float16) and not is_taped() and (factors := _whole_factors(x, sizes, scales)):
         result = op.Resize(x, None, factors, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
         return wrap(result, [*x.shape[:2], *sizes])
     for dim, (count, scale) in enumerate(zip(sizes, scales, strict=True), 2):
@@ -81,7 +82,8 @@ def _blend(x: Tensor, dim: int, positions: Tensor, weights: Tensor) -> Tensor:
 def _smooth(taps: int, x: Tensor, sizes: list[Size], corners: bool, scales: list[float | None]) -> Tensor:
     """Linear interpolation with 2 taps, and cubic with 4."""
     factors = _whole_factors(x, sizes, scales)
-    if taps == 2 and x.ndim == 4 and x.dtype == torch.float32 and (factors or corners or not any(scales)):
+    is_native = taps == 2 and x.ndim == 4 and x.dtype == torch.float32 and not is_taped()
+    if is_native and (factors or corners or not any(scales)):
         shape = [*x.shape[:2], *sizes]
         how = "align_corners" if corners else "half_pixel"
         return wrap(
@@ -148,7 +150,7 @@ def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool)
     if opset() < 20 and x.ndim != 4:
         raise UnsupportedError("in three dimensions, below opset 20")
     modes = ("linear", "nearest", "cubic") if opset() >= 20 else ("bilinear", "nearest", "bicubic")
-    if modes[mode].endswith("cubic"):
+    if modes[mode].endswith("cubic") or is_taped():
         return NotImplemented  # type: ignore[no-any-return]  # ONNX pads the coordinate, and PyTorch each of the taps
     if padding == _REFLECTION and corners:  # on an axis of size 1, ONNX Runtime would divide by zero
         grid = grid * torch.stack([as_tensor(size > 1, grid.dtype) for size in reversed(x.shape[2:])])

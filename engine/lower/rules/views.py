@@ -23,6 +23,7 @@ from engine.lower.kit import (
     made_by,
     op,
     per_axis,
+    primitive,
     require,
     rule,
     same_size,
@@ -180,6 +181,10 @@ def slice_(x: Tensor, dim: int, start: Size | None, end: Size | None, step: Size
 
 
 @inverse("slice.Tensor")
+def unslice(parent: Tensor, new: Tensor, *where: Any) -> Tensor:
+    return parent.slice_scatter(new, *where)
+
+
 @rule("slice_scatter")
 def slice_scatter(x: Tensor, new: Tensor, dim: int, start: Size | None, end: Size | None, step: Size) -> Tensor:
     new = new.to(x.dtype)
@@ -193,6 +198,7 @@ def slice_scatter(x: Tensor, new: Tensor, dim: int, start: Size | None, end: Siz
     return like(op.Concat(*before, new, *after, axis=dim), x)
 
 
+@primitive
 def take_range(x: Tensor, dim: int, start: Size, length: Size) -> Tensor:
     """`narrow`, for a range that is known to fit."""
     if known(start == 0) and known(length == x.shape[dim]):
@@ -282,6 +288,7 @@ def unfold(x: Tensor, dim: int, size: Size, step: Size) -> Tensor:
     return take(x, dim, starts[:, None] + torch.arange(size)).movedim(dim + 1, -1)
 
 
+@primitive
 def take(x: Tensor, dim: int, index: Tensor) -> Tensor:
     """`x` at positions of any shape along one axis. The positions are known to be in range."""
     dim %= x.ndim

@@ -1,0 +1,32 @@
+"""The entries of an `unsupported_op` error."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+
+def finding(op: str, module: str = "", source: str = "", reason: str = "", count: int = 1) -> dict[str, Any]:
+    return {"op": op, "count": count, "module": module, "source": source} | ({"reason": reason} if reason else {})
+
+
+def by_operator(findings: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """One entry for each, with the first place and the first reason."""
+    found: dict[str, dict[str, Any]] = {}
+    for entry in findings:
+        first = found.get(entry["op"], entry | {"count": 0})
+        found[entry["op"]] = entry | first | {"count": first["count"] + entry["count"]}
+    return list(found.values())
+
+
+def place(module: str, source: str) -> str:
+    return (f"module {module!r}" if module else "the top module") + (f" ({source})" if source else "")
+
+
+def listed(findings: Iterable[Mapping[str, Any]]) -> str:
+    return "; ".join(
+        entry["op"]
+        + (f" in {place(entry['module'], entry['source'])}" if "::" in entry["op"] else "")
+        + (f": {entry['reason']}" if "reason" in entry else "")
+        for entry in findings
+    )

@@ -1,0 +1,45 @@
+"""Back through time, as a loop, so that the length of the sequence stays free."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from engine.lower.backward.sweep import Gradients, pull
+from engine.lower.kit import loop
+from engine.lower.rules.recurrent import scan
+from engine.lower.rules.views import take
+from engine.lower.table import derivative
+
+
+@derivative(scan)
+def scan_back(
+    upstream: Gradients, _wanted: list[bool], step: Callable[..., list[Tensor]], _weights: Sequence[Tensor],
+    backward: bool, rows: Tensor, *state: Tensor,
+) -> list[Tensor | None]:  # fmt: skip
+    count, last = rows.shape[0], rows.shape[0] - 1
+
+    def remember(index: Tensor, *state: Tensor) -> list[Tensor]:
+        time = last - index if backward else index
+        return [*step(time, take(rows, 0, time), *state)[:-1], *state]
+
+    history = loop(count, remember, *state)[len(state) :]
+
+    def go_back(index: Tensor, *later: Tensor) -> list[Tensor]:
+        time = index if backward else last - index
+        sources = [take(rows, 0, time), *(take(states, 0, last - index) for states in history)]
+        direct = None if upstream[0] is None else take(upstream[0], 0, time)
+        row, *earlier = _or_zeros(pull(partial(step, time), sources, sources, [*later, direct]), sources)
+        return [*earlier, row]
+
+    *first, gradients = loop(count, go_back, *_or_zeros(upstream[1:], state))
+    return [None, None, None, gradients if backward else gradients.flip(0), *first]
+
+
+def _or_zeros(gradients: Gradients, tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [
+        torch.zeros_like(t) if gradient is None else gradient for gradient, t in zip(gradients, tensors, strict=True)
+    ]

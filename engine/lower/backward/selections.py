@@ -1,0 +1,43 @@
+"""The derivatives of what rules move data with. Pooling, padding and interpolation are made of these."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from engine.lower.kit import Size, along, like, op
+from engine.lower.rules.indexing import pick
+from engine.lower.rules.recurrent import keep_rows, unpack_rows
+from engine.lower.rules.scatter import put
+from engine.lower.rules.views import take, take_range
+from engine.lower.table import derivative
+
+
+@derivative(take)
+def take_back(upstream: Sequence[Tensor], _wanted: list[bool], x: Tensor, dim: int, index: Tensor) -> list[Tensor]:
+    dim %= x.ndim
+    rows = upstream[0].reshape(*x.shape[:dim], math.prod(index.shape), *x.shape[dim + 1 :])
+    positions = along(index.reshape(-1), dim, x.ndim).expand(rows.shape)
+    return [put(torch.zeros_like(x), dim, positions, rows, "add")]
+
+
+@derivative(pick)
+def pick_back(upstream: Sequence[Tensor], _wanted: list[bool], x: Tensor, dim: int, index: Tensor) -> list[Tensor]:
+    return [put(torch.zeros_like(x), dim, index, upstream[0], "add")]
+
+
+@derivative(take_range)
+def take_range_back(
+    upstream: Sequence[Tensor], _wanted: list[bool], x: Tensor, dim: int, start: Size, length: Size
+) -> list[Tensor]:
+    return [like(op.Pad(upstream[0], [start, x.shape[dim] - start - length], None, [dim]), x)]
+
+
+@derivative(keep_rows)
+def keep_rows_back(
+    upstream: Sequence[Tensor], _wanted: list[bool], _x: Tensor, present: Tensor, _count: Size
+) -> list[Tensor]:
+    return [unpack_rows(upstream[0], present, 0)]

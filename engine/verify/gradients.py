@@ -1,0 +1,113 @@
+"""Holds a gradient model to PyTorch's autograd on the original."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.errors import summarise
+from engine.export import operators
+from engine.export.attributes import cloned
+from engine.export.gradient import differentiate
+from engine.export.interface import PYTORCH_ERRORS, Given
+from engine.export.refusals import finding
+from engine.lower.assemble import Lowered
+from engine.lower.rules.attention import dense_encoder_layer, multi_head_attention
+from engine.lower.trace import Trace
+from engine.lower.translation import unsupported
+from engine.torch_private import Op, tree_leaves
+from engine.verify.calls import Call, Reference, Results, first_difference
+from engine.verify.compare import Difference
+from engine.verify.inquiry import Inquiry, mismatch
+from engine.verify.locate import Jittered, jitter, within_rounding
+from engine.verify.probes import Probe
+
+_ROUNDS = 6
+"""Where rounding puts a value on the other side of a kink, it may take several trials to do so again."""
+_FUSED = {
+    torch.ops.aten._native_multi_head_attention.default: multi_head_attention,
+    torch.ops.aten._transformer_encoder_layer_fwd.default: dense_encoder_layer,
+}
+"""Tracing a stock transformer under `no_grad` records these. They have no derivative, so their steps stand in."""
+
+
+class GradientReference(Reference):
+    def __init__(self, trace: Trace, lowered: Lowered) -> None:
+        super().__init__(trace, lowered)
+        assert trace.wiring
+        self._wiring = trace.wiring
+
+    def _answer(self, probe: Probe, given: Given) -> tuple[Any, Mapping[str, Tensor]]:
+        try:
+            return self.autograd(self.interface.script.call, given, torch.clone)
+        except PYTORCH_ERRORS as error:
+            if not probe.is_example:
+                raise
+            named = re.search(r"derivative for '?(?:aten::)?(\w+)", str(error))
+            reason = f"PyTorch's autograd fails: {summarise(error, 200)}"
+            raise unsupported([finding(f"aten::{named[1]}" if named else "autograd", reason=reason)]) from None
+
+    def autograd(
+        self, call: Callable[[list[Any]], Any], given: Given, keep: Callable[[Tensor], Tensor]
+    ) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """The gradients, and the upstream ones. `keep` copies what is saved, so that the model may write to it."""
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda tensor: keep(tensor.detach()), lambda tensor: tensor)
+        with hooks, _unfused():
+            return differentiate(call, self.interface, given, self._wiring)
+
+
+class GradientInquiry(Inquiry):
+    _reference: GradientReference
+
+    def is_rounding(self, call: Call, ours: Results, symptom: tuple[str, Difference]) -> bool:
+        if _only_non_finite(call, ours, self._narrowed):
+            self.nan_dropped = "a derivative"
+            return False
+        rerun = partial(self._jittered, call, torch.Generator().manual_seed(0))
+        if any(within_rounding(ours, call.expected, rerun, self._narrowed) for _ in range(_ROUNDS)):
+            return True
+        follower, _ = self._follow(call, symptom)  # raises if an operator is wrong on the way forward
+        if follower and follower.open_result:
+            return False
+        raise mismatch(call, None, *symptom)
+
+    def _jittered(self, call: Call, generator: torch.Generator) -> Results:
+        script = self._interface.script
+        replay = Jittered(script, self._interface.limits, generator)
+        with script.attributes.holding(call.state):
+            gradients, _ = self._reference.autograd(
+                replay.run, call.given, lambda saved: jitter(saved, generator, spread=False).clone()
+            )
+            state = {path: replay.get_attribute(*replay.locate(path)) for path in self._lowered.state}
+            return self._reference.results(gradients, cloned(state))
+
+
+@contextmanager
+def _unfused() -> Iterator[None]:
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        for op, steps in _FUSED.items():
+            library.impl(op, partial(_bound, op, steps), "AutogradCPU")
+        yield
+    finally:
+        del library  # which takes its kernels out again
+
+
+def _bound(op: Op, function: Callable[..., Any], *args: Any) -> Any:
+    return function(*operators.bind(op, args, {}))
+
+
+def _only_non_finite(call: Call, ours: Results, narrowed: bool) -> bool:
+    """Backward kernels differ, among PyTorch's own too, in whether a zero gradient times NaN is left out."""
+    if not all(leaf.isfinite().all() for leaf in tree_leaves(call.given) if isinstance(leaf, Tensor)):
+        return all(name in ours and ours[name].shape == theirs.shape for name, theirs in call.expected.items())
+    if ours.keys() != call.expected.keys() or any(ours[name].shape != call.expected[name].shape for name in ours):
+        return False
+    defined = {name: torch.where(theirs.isfinite(), ours[name], theirs) for name, theirs in call.expected.items()}
+    return first_difference(defined, call.expected, narrowed=narrowed) is None
