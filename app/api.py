@@ -15,6 +15,7 @@ from starlette.types import ASGIApp
 
 from app.exchange import Inference
 from app.fronts import Fronts
+from app.gradient import router as gradient_router
 from app.inference import InferenceRoutes
 from app.jobs import router as jobs_router
 from app.page.routes import router as page_router
@@ -47,6 +48,7 @@ def _api() -> FastAPI:
     )
     api.include_router(page_router)
     api.include_router(router)
+    api.include_router(gradient_router)
     api.include_router(jobs_router)
     api.include_router(v2_router)
     _finish_document(api.openapi())

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from engine.convert.for_pytorch import describe_for_pytorch
+from engine.convert.gradient import convert_gradient
 from engine.convert.onnx_upload import convert_onnx
 from engine.convert.recognise import recognise
 from engine.convert.result import Converted
@@ -34,6 +35,9 @@ def convert(path: Path, options: Options | None = None, examples: Sequence[bytes
         raise GraphferryError(Code.BAD_REQUEST, f"'opset' must be from {OPSETS[0]} to {OPSETS[-1]}, not {opset}.")
     enter(Stage.EXPORT)
     interface = discover(open_script(path, file_format, options.method), options.signature, examples)
+    if options.gradient:
+        enter(Stage.LOWER)
+        return convert_gradient(interface, opset, options.gradient)
     if options.runtime == "torch":
         return describe_for_pytorch(interface)
     enter(Stage.LOWER)
