@@ -15,11 +15,13 @@ from starlette.types import ASGIApp
 
 from app.exchange import Inference
 from app.fronts import Fronts
+from app.gate_schema import describe_gate
 from app.gradient import router as gradient_router
 from app.inference import InferenceRoutes
 from app.jobs import router as jobs_router
+from app.metrics import router as metrics_router
 from app.page.routes import router as page_router
-from app.problems import problem
+from app.problems import is_v2, problem
 from app.routes import router
 from app.schemas import PROBLEM
 from app.settings import Settings
@@ -30,7 +32,7 @@ from engine.jobs import Jobs
 
 
 async def _answer(request: Request, error: Exception) -> Response:
-    return problem(error, v2=request.scope["path"].split("/")[1:2] == ["v2"])
+    return problem(error, v2=is_v2(request.scope["path"]))
 
 
 def _api() -> FastAPI:
@@ -50,6 +52,7 @@ def _api() -> FastAPI:
     api.include_router(router)
     api.include_router(gradient_router)
     api.include_router(jobs_router)
+    api.include_router(metrics_router)
     api.include_router(v2_router)
     _finish_document(api.openapi())
     return api
@@ -64,6 +67,7 @@ def _finish_document(document: dict[str, Any]) -> None:
     for operation in (operation for path in document["paths"].values() for operation in path.values()):
         if "application/json" in operation["responses"].get("422", {}).get("content", {}):
             del operation["responses"]["422"]
+    describe_gate(document)
 
 
 def create_app(catalogue: Catalogue, settings: Settings, inference: Inference, fronts: Fronts, jobs: Jobs) -> ASGIApp:

@@ -19,6 +19,8 @@ MOST_BULK_BYTES = 4 << 20
 MOST_PLAIN_BYTES = 1 << 18
 MOST_WRITTEN_BYTES = 1 << 20
 
+HEADERS = (b"content-type", b"content-encoding", b"accept-encoding", b"inference-header-content-length")
+"""All that `envelope_of` reads."""
 _CODINGS = ("gzip", "deflate")
 _V2_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
 
@@ -31,7 +33,6 @@ class Envelope(NamedTuple):
     """All of a request but its body."""
 
     dialect: str
-    limit_mb: int
     model: str = ""
     version: str | None = None
     json_length: str | None = None
@@ -39,6 +40,12 @@ class Envelope(NamedTuple):
     coding: str | None = None
     reply_coding: str | None = None
     outputs: str | None = None
+
+    @property
+    def route(self) -> str:
+        if self.dialect != "v2":
+            return "/infer"
+        return "/v2/models/{name}/versions/{version}/infer" if self.version else "/v2/models/{name}/infer"
 
 
 class Call(NamedTuple):
@@ -58,6 +65,9 @@ class Reply(NamedTuple):
 
 
 class Dialect(Protocol):
+    def guess_model(self, shelf: Shelf, envelope: Envelope, body: bytes) -> StoredModel | None:
+        """Without parsing the body."""
+
     def decode(self, shelf: Shelf, envelope: Envelope, body: bytes, hurry: bool) -> Call: ...
 
     def encode(self, style: Any, answer: Answer, hurry: bool) -> Reply: ...
@@ -66,7 +76,7 @@ class Dialect(Protocol):
 JSON_FIELDS = b"content-type: application/json\r\n"
 
 
-def envelope_of(raw_path: bytes, headers: Mapping[bytes, bytes], limit_mb: int) -> Envelope | None:
+def envelope_of(raw_path: bytes, headers: Mapping[bytes, bytes]) -> Envelope | None:
     """Of a POST, if it is an inference other than a form. Header names are in lower case."""
 
     def header(name: bytes) -> str | None:
@@ -76,12 +86,17 @@ def envelope_of(raw_path: bytes, headers: Mapping[bytes, bytes], limit_mb: int) 
     coding = None if header(b"content-encoding") == "identity" else header(b"content-encoding")
     if path == "/infer":
         is_form = (header(b"content-type") or "").startswith("multipart/")
-        return None if is_form else Envelope("native", limit_mb, coding=coding if coding in _CODINGS else None)
+        return None if is_form else Envelope("native", coding=coding if coding in _CODINGS else None)
     if not (match := _V2_PATH.fullmatch(path)):
         return None
     # Most clients list several codings unasked, and compressing tensors usually takes longer than sending them.
     wanted = header(b"accept-encoding") if header(b"accept-encoding") in _CODINGS else None
-    return Envelope("v2", limit_mb, match[1], match[2], header(b"inference-header-content-length"), coding, wanted)
+    return Envelope("v2", match[1], match[2], header(b"inference-header-content-length"), coding, wanted)
+
+
+def header_pairs(fields: bytes) -> list[tuple[bytes, bytes]]:
+    """Header lines, as ASGI takes them."""
+    return [(name, value) for line in fields.splitlines() for name, _, value in [line.partition(b": ")]]
 
 
 def check_outputs(model: StoredModel, wanted: Sequence[Any]) -> None:

@@ -10,29 +10,35 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from app.calls import Call, Dialect, Envelope, Reply
-from app.native import FormField, Json, ranks_of
+from app.calls import Call, Dialect, Envelope, Reply, TooSlowError
+from app.front_config import FrontConfig
+from app.native import FormField, Json
 from app.problems import as_ours
 from app.v2.inference import V2
 from engine.errors import Code, GraphferryError
+from engine.logs import start_logging
 from engine.pool import wire
 from engine.pool.job import Answer
 from engine.pool.wire import Channel, Message, Splitter
 from engine.processes import begin_child, inherited_socket, spawn
 from engine.store.shelf import Shelf
 
-DIALECTS: dict[str, Dialect] = {"native": Json(), "form": FormField(), "v2": V2()}
 _IDLE_SECONDS = 10
 
 
+def dialects(config: FrontConfig) -> dict[str, Dialect]:
+    return {"native": Json(config), "form": FormField(config), "v2": V2(config)}
+
+
 class CodecProcess:
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf = shelf
+    def __init__(self, shelf: Shelf, config: FrontConfig) -> None:
+        self._shelf, self._config = shelf, config
         self._turn = asyncio.Lock()
         self._running: tuple[subprocess.Popen[bytes], Channel, asyncio.Queue[Message | None]] | None = None
         self._idle_timer: asyncio.TimerHandle | None = None
@@ -45,8 +51,11 @@ class CodecProcess:
         values, (status, fields) = await self._ask(b"encode", answer.outputs, (dialect, style, answer.device))
         return Reply(status, fields.encode(), [values["body"].data])
 
-    async def ranks(self, field: bytes, limit_mb: int) -> str:
-        return str((await self._ask(b"ranks", _as_values(field), limit_mb))[1])
+    async def ranks(self, field: bytes) -> str:
+        try:
+            return FormField(self._config).ranks(field, True)
+        except TooSlowError:
+            return str((await self._ask(b"ranks", _as_values(field), None))[1])
 
     def stop(self) -> None:
         if self._running:
@@ -79,7 +88,7 @@ class CodecProcess:
     def _start(self) -> tuple[subprocess.Popen[bytes], Channel, asyncio.Queue[Message | None]]:
         ours, theirs = socket.socketpair()
         answers: asyncio.Queue[Message | None] = asyncio.Queue()
-        process = spawn("app.codec_process", [theirs], str(self._shelf.root))
+        process = spawn("app.codec_process", [theirs], str(self._shelf.root), *map(str, astuple(self._config)))
         return process, Channel(ours, answers.put_nowait, lambda: answers.put_nowait(None)), answers
 
 
@@ -87,24 +96,24 @@ def _as_values(body: bytes) -> dict[str, Any]:
     return {"body": np.frombuffer(body, np.uint8)}
 
 
-def _do(shelf: Shelf, task: bytes, values: Any, note: Any) -> tuple[Any, Any]:
+def _do(shelf: Shelf, config: FrontConfig, task: bytes, values: Any, note: Any) -> tuple[Any, Any]:
     if task == b"ranks":
-        return {}, ranks_of(values["body"].tobytes(), note)
+        return {}, FormField(config).ranks(values["body"].tobytes(), False)
     if task == b"decode":
         envelope = Envelope(*note)
-        call = DIALECTS[envelope.dialect].decode(shelf, envelope, values["body"].tobytes(), False)
+        call = dialects(config)[envelope.dialect].decode(shelf, envelope, values["body"].tobytes(), False)
         return call.inputs, (call.model.id, *call[2:])
     dialect, style, device = note
-    reply = DIALECTS[dialect].encode(style, Answer(values, device), False)
+    reply = dialects(config)[dialect].encode(style, Answer(values, device), False)
     return _as_values(b"".join(reply.parts)), (reply.status, reply.fields.decode())
 
 
-def _serve(connection: socket.socket, shelf: Shelf) -> None:
+def _serve(connection: socket.socket, shelf: Shelf, config: FrontConfig) -> None:
     splitter = Splitter()
     while data := connection.recv(1 << 18):
         for message in splitter.feed(data):
             try:
-                answer = wire.tensors(wire.RESULT, 0, b"", *_do(shelf, message.label, *message.values()))
+                answer = wire.tensors(wire.RESULT, 0, b"", *_do(shelf, config, message.label, *message.values()))
             except Exception as error:
                 answer = wire.failed(0, as_ours(error))
             wire.send_all(connection, answer)
@@ -112,5 +121,6 @@ def _serve(connection: socket.socket, shelf: Shelf) -> None:
 
 if __name__ == "__main__":
     begin_child()
+    start_logging()
     with suppress(ConnectionError):
-        _serve(inherited_socket(1), Shelf(Path(sys.argv[2])))
+        _serve(inherited_socket(1), Shelf(Path(sys.argv[2])), FrontConfig(*map(int, sys.argv[3:])))

@@ -1,44 +1,27 @@
 """An HTTP connection: uvicorn's, with a shortcut for ordinary inference requests.
 
 For a small model, ASGI's task, scope and messages cost more than decoding and running it. Anything that is at all
-unusual (chunks, `Expect`, multipart, a closing connection) is left to uvicorn, and gets the same answer there.
+unusual (chunks, `Expect`, multipart, a closing connection, a bad key) is left to uvicorn, with the same
+answer there.
 """
 
 from __future__ import annotations
 
-import re
-from functools import lru_cache
+from time import monotonic
 from typing import Any, Protocol
 
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
-from app.calls import MOST_BULK_BYTES, Envelope, Reply, envelope_of
+from app.buffers import Claim
+from app.calls import Reply
 from app.exchange import Exchange, Inference
+from app.gate import Gate
+from app.guarded import GuardedProtocol
+from app.heads import Heads
+from app.journal import CLIENT_LEFT, Target, stamp
+from app.patience import Wait
+from engine.errors import GraphferryError
 from engine.pool.wire import LARGE
-
-_REQUEST_LINE = re.compile(rb"POST (/[A-Za-z0-9._:/-]+) HTTP/1\.1")
-_HEADER = re.compile(rb"([A-Za-z0-9-]+):[ \t]*([\x20-\x7e]*)")
-_LONGEST_HEAD = 4096
-
-
-@lru_cache(maxsize=1024)
-def _shortcut(head: bytes, limit_mb: int) -> tuple[Envelope, int] | None:
-    """The envelope and the body's length, if the shortcut may take a request with this head."""
-    first, *lines = head.split(b"\r\n")
-    if not (request := _REQUEST_LINE.fullmatch(first)):
-        return None
-    matches = [_HEADER.fullmatch(line) for line in lines]
-    headers = {match[1].lower(): match[2].lower() for match in matches if match}
-    length = headers.get(b"content-length", b"")
-    is_ordinary = (
-        len(headers) == len(matches)
-        and not headers.keys() & {b"transfer-encoding", b"expect", b"upgrade"}
-        and headers.get(b"connection", b"keep-alive") == b"keep-alive"
-        and length.isdigit()
-        and int(length) <= min(MOST_BULK_BYTES, limit_mb << 20)
-    )
-    envelope = envelope_of(request[1], headers, limit_mb) if is_ordinary else None
-    return (envelope, int(length)) if envelope else None
 
 
 class Mover(Protocol):
@@ -49,19 +32,23 @@ class Mover(Protocol):
     def before_uvicorn(self, transport: Any, data: bytes) -> bool: ...
 
 
-class Connection(HttpToolsProtocol):
-    def __init__(self, inference: Inference, mover: Mover, **uvicorns: Any) -> None:
-        super().__init__(**uvicorns)
-        self._inference, self._mover = inference, mover
+class Connection(GuardedProtocol):
+    def __init__(self, gate: Gate, heads: Heads, inference: Inference, mover: Mover, **uvicorns: Any) -> None:
+        super().__init__(gate, **uvicorns)
+        self._journal, self._heads, self._inference, self._mover = gate.journal, heads, inference, mover
         self._held = b""
         """What has arrived of later requests."""
         self._exchange: Exchange | None = None
         """While a request is being read or answered."""
         self._last_exchange: Exchange | None = None
+        self._target, self._began = Target("", "", ""), 0.0
         self._chunks: list[bytes] = []
+        self._claim = Claim(gate.buffers)
+        self._no_room: GraphferryError | None = None
+        """The answer to a body that is being read only to be dropped."""
         self._missing = 0
         """Of the exchange's body."""
-        self._parsing = self._draining = self._was_used = self._is_placed = False
+        self._draining = self._was_used = self._is_placed = False
 
     def adopted(self, data: bytes) -> None:
         """Another front has read this much."""
@@ -73,18 +60,22 @@ class Connection(HttpToolsProtocol):
             self.data_received(b"")
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if self._exchange:
-            self._exchange.cancel()
+        if exchange := self._exchange:
+            exchange.cancel()
+            if not self._is_refused:
+                seconds = monotonic() - self._began
+                self._journal.record(self._target, CLIENT_LEFT, seconds, exchange.request_id, self.client, b"")
+        self._claim.hold(0)
         self._exchange, self._last_exchange, self._held, self._chunks = None, None, b"", []
         super().connection_lost(exc)
 
-    def on_message_begin(self) -> None:
-        self._parsing = True
-        super().on_message_begin()
+    def _waits_for(self) -> Wait | None:
+        if not self._exchange or self.transport.get_write_buffer_size():
+            return super()._waits_for()
+        return Wait.BODY if self._missing and not self.flow.read_paused and not self._is_refused else None
 
-    def on_message_complete(self) -> None:
-        self._parsing = False
-        super().on_message_complete()
+    def _being_read(self) -> tuple[Target, bytes]:
+        return (self._target, self._exchange.request_id) if self._exchange else super()._being_read()
 
     def shutdown(self) -> None:
         self._draining = True
@@ -106,11 +97,16 @@ class Connection(HttpToolsProtocol):
             return
         if self._held:
             data, self._held = self._held + data, b""
-        if self._parsing or (self.cycle and not self.cycle.response_complete):
+        if (
+            self._parsing
+            or self._is_refused
+            or not self._is_welcome
+            or (self.cycle and not self.cycle.response_complete)
+        ):
             super().data_received(data)
             return
-        start = data.find(b"\r\n\r\n", 0, _LONGEST_HEAD)
-        found = start > 0 and not self.flow.write_paused and _shortcut(data[:start], self._inference.limit_mb)
+        start = data.find(b"\r\n\r\n", 0, self._heads.longest)
+        found = start > 0 and not self.flow.write_paused and self._heads.read(data[:start])
         if not found:
             self._is_placed = False
             if not self._mover.before_uvicorn(self.transport, data):
@@ -120,42 +116,61 @@ class Connection(HttpToolsProtocol):
             self._is_placed = True
             if self._mover.before_shortcut(self.transport, data):
                 return
-        envelope, length = found
+        envelope, self._target, length, request_id = found
         if (exchange := self._last_exchange) is None or exchange.envelope != envelope:
             exchange = self._last_exchange = Exchange(self._inference, envelope, self._send)
-        self._exchange = exchange
+        self._exchange, self._began, exchange.request_id = exchange, monotonic(), request_id or self._journal.new_id()
         if len(data) == start + 4 + length:
             exchange.start(data[start + 4 :])
         elif length:
-            self._missing = length
+            self._missing, self._patience.wait = length, None
             self._continue(exchange, data[start + 4 :])
         else:
             self._held = data[start + 4 :]
             exchange.start(b"")
 
     def _continue(self, exchange: Exchange, data: bytes) -> None:
+        if self._is_refused:
+            return
         if not self._missing:  # a pipelined request waits its turn
             self._held += data
             self.flow.pause_reading()
         elif len(data) < self._missing:
-            self._chunks.append(data)
             self._missing -= len(data)
+            self._body_bytes += len(data)
+            if self._no_room is None:
+                self._keep(data)
         else:
             body = b"".join([*self._chunks, data[: self._missing]])
             self._chunks, self._held, self._missing = [], data[self._missing :], 0
-            exchange.start(body)
+            self._claim.hold(0)
+            if error := self._no_room:
+                self._no_room = None
+                exchange.refuse(error)
+            else:
+                exchange.start(body)
+
+    def _keep(self, data: bytes) -> None:
+        try:
+            self._claim.hold(self._claim.size + len(data))
+            self._chunks.append(data)
+        except GraphferryError as error:
+            self._chunks, self._no_room = [], error
+            self._claim.hold(0)
 
     def _send(self, reply: Reply) -> None:
         status, fields, parts = reply
-        self._exchange, self._was_used, transport = None, True, self.transport
-        if transport.is_closing():
+        exchange, self._exchange, self._was_used, transport = self._exchange, None, True, self.transport
+        if exchange is None or transport.is_closing():
             return
-        length = sum(map(len, parts))
-        head = b"%b%bcontent-length: %d\r\n\r\n" % (STATUS_LINE[status], fields, length)
+        length, seconds = sum(map(len, parts)), monotonic() - self._began
+        ours = stamp(exchange.request_id, seconds, exchange.timing)
+        head = b"%b%b%bcontent-length: %d\r\n\r\n" % (STATUS_LINE[status], fields, ours, length)
         if length < LARGE:
             transport.write(b"".join((head, *parts)))
         else:
             transport.writelines((head, *parts))
+        self._journal.record(self._target, status, seconds, exchange.request_id, self.client, parts[0])
         if self._draining:
             transport.close()
         elif self._held:
@@ -166,7 +181,7 @@ class Connection(HttpToolsProtocol):
             self.on_response_complete()
 
     def _take_held(self) -> None:
-        if not self.transport.is_closing():
+        if self._held and not self._exchange and not self.transport.is_closing():
+            self.data_received(b"")
+        if not self._held and not self.transport.is_closing():  # or a client could send faster than it is answered
             self.flow.resume_reading()
-            if self._held and not self._exchange:
-                self.data_received(b"")

@@ -7,13 +7,20 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
+from http import HTTPStatus
 from typing import Any
 
+from app.buffers import Buffers, Claim
 from app.calls import Call, Envelope, Reply, TooSlowError
-from app.codec_process import DIALECTS, CodecProcess
+from app.codec_process import CodecProcess, dialects
 from app.compression import compress, expand
-from app.problems import problem
+from app.front_config import FrontConfig
+from app.problems import refusal
+from app.shedding import Shedding
 from app.stencils import ReplyStencil, RequestStencil, cut_reply, cut_request
+from engine.errors import Code, GraphferryError
+from engine.logs import REQUEST_ID
 from engine.pool.job import Answer, Footprint, Job, Outcome, Runner, measure
 from engine.store.shelf import Shelf
 from engine.tensors.ports import Datum
@@ -25,9 +32,10 @@ _FIRST_STENCIL = 4
 class Inference:
     """What a front needs for inference."""
 
-    def __init__(self, shelf: Shelf, runner: Runner, limit_mb: int) -> None:
-        self.shelf, self.runner, self.limit_mb = shelf, runner, limit_mb
-        self.codecs = CodecProcess(shelf)
+    def __init__(self, shelf: Shelf, runner: Runner, config: FrontConfig) -> None:
+        self.shelf, self.runner, self.config = shelf, runner, config
+        self.dialects, self.codecs = dialects(config), CodecProcess(shelf, config)
+        self.buffers, self.shedding = Buffers(config.max_buffered_mb), Shedding()
 
 
 class Exchange:
@@ -37,15 +45,18 @@ class Exchange:
     """
 
     __slots__ = (
-        "_changes", "_dialect", "_footprint", "_inference", "_job", "_misses", "_reader", "_respond", "_style", "_task",
-        "_writer", "envelope",
+        "_changes", "_dialect", "_footprint", "_inference", "_job", "_misses", "_model_id", "_reader", "_respond",
+        "_shedding", "_style", "_task", "_writer", "envelope", "request_id", "timing",
     )  # fmt: skip
 
     def __init__(self, inference: Inference, envelope: Envelope, respond: Callable[[Reply], None]) -> None:
         self._inference, self.envelope, self._respond = inference, envelope, respond
-        self._dialect = DIALECTS[envelope.dialect]
+        self._dialect, self._shedding = inference.dialects[envelope.dialect], inference.shedding
+        self.request_id, self._model_id = b"", ""
+        self.timing: tuple[float, float] | None = None
+        """Of the latest request, if it ran: its seconds in the queue and in a worker."""
         self._job: Job | None = None
-        self._task: asyncio.Task[None] | None = None
+        self._task: asyncio.Task[None] | asyncio.TimerHandle | None = None
         self._style: Any = None
         self._reader: RequestStencil | None = None
         self._writer: tuple[Any, ReplyStencil | None] = None, None
@@ -54,6 +65,8 @@ class Exchange:
         self._changes = self._misses = 0
 
     def start(self, body: bytes) -> None:
+        if self._shedding.full and self._is_shed(body):
+            return
         reader, shelf = self._reader, self._inference.shelf
         try:
             if reader and self._changes == shelf.changes[0] and (inputs := reader.read(body)):
@@ -64,7 +77,24 @@ class Exchange:
         except TooSlowError:
             self._task = asyncio.create_task(self._start_slowly(body))
         except Exception as error:
-            self._respond(refusal(error, self.envelope))
+            self.refuse(error)
+
+    def _is_shed(self, body: bytes) -> bool:
+        model = None
+        with suppress(GraphferryError):  # decoding says what is wrong
+            model = self._dialect.guess_model(self._inference.shelf, self.envelope, body)
+        if error := self._shedding.refusal(model.id if model else None):
+            self.refuse(error)
+        return error is not None
+
+    def refuse(self, error: Exception) -> None:
+        token = REQUEST_ID.set(self.request_id.decode())
+        self.timing, reply = None, refusal(error, v2=self.envelope.dialect == "v2")
+        REQUEST_ID.reset(token)
+        if reply.status == HTTPStatus.SERVICE_UNAVAILABLE and (pause := self._shedding.pause()):
+            self._task = asyncio.get_running_loop().call_later(pause, self._respond, reply)
+        else:
+            self._respond(reply)
 
     def _decode(self, body: bytes) -> Call:
         if self.envelope.coding:
@@ -85,41 +115,55 @@ class Exchange:
     def cancel(self) -> None:
         if self._job:
             self._inference.runner.cancel(self._job)
+            self._shedding.has_left(self._model_id)
         if self._task:
             self._task.cancel()
 
     async def _start_slowly(self, body: bytes) -> None:
         envelope, inference = self.envelope, self._inference
+        claim = Claim(inference.buffers)
         try:
+            claim.hold(len(body))
             if envelope.coding:
-                body = await asyncio.to_thread(expand, body, envelope.coding, envelope.limit_mb)
+                body = await asyncio.to_thread(expand, body, envelope.coding, inference.config.max_body_mb)
+                claim.hold(len(body))
             try:
                 call = self._dialect.decode(inference.shelf, envelope, body, True)
             except TooSlowError:
                 call = await inference.codecs.decode(envelope, body)
             self._submit(call, call.inputs)
         except Exception as error:
-            self._respond(refusal(error, envelope))
+            self.refuse(error)
+        finally:
+            claim.hold(0)
 
     def _submit(self, call: Call, inputs: dict[str, Datum], footprint: Footprint | None = None) -> None:
         model, _, outputs, timeout, self._style = call
         job = Job(model.servable, inputs, outputs, self._answered, timeout, footprint)
-        self._inference.runner.submit(job)
-        self._job = job
+        self._job, self._model_id = job, model.id
+        try:
+            self._inference.runner.submit(job)
+        except GraphferryError as error:
+            self._answered(error)
 
     def _answered(self, outcome: Outcome) -> None:
         self._job, (style, writer) = None, self._writer
+        if self._shedding.full:
+            self._shedding.has_left(self._model_id)
         if not isinstance(outcome, Answer):
-            self._respond(refusal(outcome, self.envelope))
+            if outcome.code == Code.OVERLOADED:
+                self._shedding.was_refused(self._model_id, outcome)
+            self.refuse(outcome)
             return
+        self.timing = outcome.waited, outcome.ran
         try:
             reply = (writer and style is self._style and writer.write(outcome)) or self._encode(outcome)
         except TooSlowError:
             self._task = asyncio.create_task(self._answer_slowly(outcome))
-            return
         except Exception as error:
-            reply = refusal(error, self.envelope)
-        self._respond(reply)
+            self.refuse(error)
+        else:
+            self._respond(reply)
 
     def _encode(self, answer: Answer) -> Reply:
         if self.envelope.reply_coding:
@@ -139,11 +183,6 @@ class Exchange:
             if envelope.reply_coding:
                 reply = await asyncio.to_thread(compress, reply, envelope.reply_coding)
         except Exception as error:
-            reply = refusal(error, envelope)
-        self._respond(reply)
-
-
-def refusal(error: Exception, envelope: Envelope) -> Reply:
-    response = problem(error, v2=envelope.dialect == "v2")
-    fields = b"".join(b"%b: %b\r\n" % field for field in response.raw_headers if field[0] != b"content-length")
-    return Reply(response.status_code, fields, [response.body])
+            self.refuse(error)
+        else:
+            self._respond(reply)

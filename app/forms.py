@@ -14,13 +14,14 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import Request
 
+from app.access import needs_full_key
+from app.json_depth import check_depth
 from app.problems import bad_request, too_large
 from app.settings import Settings
-from engine.errors import excerpt
+from engine.errors import Code, GraphferryError, excerpt
 from engine.store.folder import ModelFolder
 
 _BATCH_BYTES = 1 << 21
-_MOST_PARTS = 256
 _LONGEST_REFERENCE = 256
 _TEXT_MB = 1
 
@@ -47,7 +48,7 @@ async def read_form(request: Request, staged: ModelFolder, names: Collection[str
     refusal = too_large("The upload", settings.max_upload_mb, "--max-upload-mb")
     if int(request.headers.get("content-length", 0)) > settings.max_upload_mb << 20:
         raise refusal
-    parts = _Parts(staged, names, settings.max_body_mb)
+    parts = _Parts(staged, names, settings, request.state.may_upload)
     writing: asyncio.Future[Any] = asyncio.ensure_future(asyncio.sleep(0))
     try:
         parser = MultipartParser(options[b"boundary"], parts.callbacks())
@@ -58,6 +59,7 @@ async def read_form(request: Request, staged: ModelFolder, names: Collection[str
             received += len(chunk)
             if received > settings.max_upload_mb << 20:
                 raise refusal
+            request.state.claim.hold(parts.in_memory + received - flushed)
             if received - flushed >= _BATCH_BYTES or not chunk:  # a thread hashes and writes while more arrives
                 await writing
                 writing = asyncio.ensure_future(asyncio.to_thread(_feed, parser, batch))
@@ -70,6 +72,9 @@ async def read_form(request: Request, staged: ModelFolder, names: Collection[str
         parts.close()
     if not parts.complete:
         raise bad_request("The multipart body ends before its closing boundary, so it was cut off. Send it again.")
+    request.state.claim.hold(parts.in_memory)
+    for name in ("signature", "outputs"):
+        check_depth(parts.form.fields.get(name, b""), repr(name), settings.max_json_depth)
     return parts.form
 
 
@@ -79,10 +84,11 @@ def _feed(parser: MultipartParser, chunks: list[bytes]) -> None:
 
 
 class _Parts:
-    def __init__(self, staged: ModelFolder, names: Collection[str], inputs_mb: int) -> None:
+    def __init__(self, staged: ModelFolder, names: Collection[str], settings: Settings, may_upload: bool) -> None:
         self.form = Form()
         self.complete = False
-        self._staged, self._names, self._inputs_mb = staged, names, inputs_mb
+        self.in_memory = 0
+        self._staged, self._names, self._settings, self._may_upload = staged, names, settings, may_upload
         self._seen: list[str] = []
         self._headers = bytearray()
         self._sink: BinaryIO = BytesIO()
@@ -114,8 +120,9 @@ class _Parts:
             raise bad_request(f"There is no field {excerpt(name)}. The fields are {', '.join(self._names)}.")
         if name in self._seen and name != "example":
             raise bad_request(f"The field {name!r} was sent twice. Send it once.")
-        if len(self._seen) >= _MOST_PARTS:
-            raise bad_request(f"The form has more than {_MOST_PARTS} parts. Send fewer examples.")
+        if len(self._seen) >= (most := self._settings.max_form_parts):
+            detail = f"The form has more than {most} parts. Send fewer examples, or raise --max-form-parts."
+            raise GraphferryError(Code.TOO_LARGE, detail)
         self._seen.append(name)
         self._is_file = bool(options.get(b"filename") or options.get(b"filename*"))
         self._digest = hashlib.sha256()
@@ -125,11 +132,15 @@ class _Parts:
 
     def _write(self, data: bytes, start: int, end: int) -> None:
         view = memoryview(data)[start:end]
+        name, inputs_mb = self._seen[-1], self._settings.max_body_mb
+        is_upload = name == "example" or self._is_file or self._sink.tell() + len(view) > _LONGEST_REFERENCE
+        if self._path and is_upload and not self._may_upload:
+            raise needs_full_key("upload one")
         self._digest.update(view)
         self._sink.write(view)
-        name = self._seen[-1]
-        if name in ("inputs", "example") and self._sink.tell() > self._inputs_mb << 20:
-            raise too_large(f"The field {name!r}", self._inputs_mb, "--max-body-mb")
+        self.in_memory += 0 if self._path else len(view)
+        if name in ("inputs", "example") and self._sink.tell() > inputs_mb << 20:
+            raise too_large(f"The field {name!r}", inputs_mb, "--max-body-mb")
         if name not in ("inputs", "example", "model") and self._sink.tell() > _TEXT_MB << 20:
             raise bad_request(f"The field {name!r} is text of at most {_TEXT_MB} MiB, but more was sent.")
 

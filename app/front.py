@@ -8,14 +8,18 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import orjson
 import uvloop
 from starlette.types import Receive, Scope, Send
 
+from app.access import Access
 from app.exchange import Inference
-from app.handover import Handover
+from app.front_config import FrontConfig
+from app.handover import REPORT, Handover
 from app.http_server import HttpServer
 from app.inference import InferenceRoutes
-from app.problems import problem
+from app.log_writer import start_front_logging
+from app.problems import is_v2, problem
 from engine.errors import Code, GraphferryError
 from engine.pool import heap
 from engine.pool.remote import RemotePool
@@ -25,16 +29,17 @@ from engine.store.shelf import Shelf
 
 class Front:
     def __init__(
-        self, pool: socket.socket, messages: socket.socket, descriptors: socket.socket, shelf: Shelf, limit_mb: int
+        self, pool: socket.socket, messages: socket.socket, descriptors: socket.socket, shelf: Shelf, brief: bytes
     ) -> None:
-        inference = Inference(shelf, RemotePool(pool, self._leave), limit_mb)
-        self._server = HttpServer(InferenceRoutes(_stranded, inference), inference, self)
+        config, access = orjson.loads(brief)
+        inference = Inference(shelf, RemotePool(pool, self._leave), FrontConfig(**config))
+        self._server = HttpServer(InferenceRoutes(_stranded, inference), inference, Access(**access), self)
         self._server.config.load()
-        self._handover = Handover(messages, descriptors, self._server.adopt, self._leave)
+        self._handover = Handover(messages, descriptors, self._server.adopt, self._hear)
 
     async def serve(self) -> None:
         gc.freeze()
-        self._handover.say()
+        self._hear(REPORT)
         await self._server.serve([])
 
     def before_shortcut(self, transport: Any, data: bytes) -> bool:
@@ -42,6 +47,12 @@ class Front:
 
     def before_uvicorn(self, transport: Any, data: bytes) -> bool:
         return self._handover.give(transport, data)
+
+    def _hear(self, word: bytes) -> None:
+        if word == REPORT:
+            self._handover.say(orjson.dumps(tuple(self._server.gate.report())))
+        else:
+            self._leave()
 
     def _leave(self) -> None:
         self._server.should_exit = True
@@ -51,19 +62,22 @@ async def _stranded(scope: Scope, receive: Receive, send: Send) -> None:
     """For a request whose connection could not be given back, since an earlier reply was still being sent."""
     response = problem(
         GraphferryError(Code.OVERLOADED, "This connection is busy with earlier replies. Retry on a new one."),
-        v2=scope["path"].startswith("/v2"),
+        v2=is_v2(scope["path"]),
     )
     response.headers["connection"] = "close"
     await response(scope, receive, send)
 
 
 async def _main() -> None:
-    pool, messages, descriptors = map(inherited_socket, (1, 2, 3))
-    await Front(pool, messages, descriptors, Shelf(Path(sys.argv[4])), int(sys.argv[5])).serve()
+    pool, messages, descriptors, briefing = map(inherited_socket, (1, 2, 3, 4))
+    with briefing, briefing.makefile("rb") as stream:
+        brief = stream.read()
+    await Front(pool, messages, descriptors, Shelf(Path(sys.argv[5])), brief).serve()
 
 
 if __name__ == "__main__":
     begin_child()
+    start_front_logging()
     wake_promptly()
     heap.keep_freed_memory()
     uvloop.run(_main())

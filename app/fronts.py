@@ -8,24 +8,37 @@ import socket
 import subprocess
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from app.handover import Handover
+import orjson
+
+from app.access import Access
+from app.front_config import FrontConfig
+from app.handover import DRAIN, REPORT, Handover
+from app.journal import Report
 from engine.pool.remote import Relay
 from engine.pool.scheduler import Scheduler
 from engine.processes import ending, spawn
 
 log = logging.getLogger("graphferry")
+_REPORT_SECONDS = 2
 
 
 class Fronts:
-    def __init__(self, root: Path, scheduler: Scheduler, limit_mb: int) -> None:
-        self._arguments, self._scheduler = (str(root), str(limit_mb)), scheduler
+    def __init__(self, root: Path, scheduler: Scheduler, config: FrontConfig, access: Access) -> None:
+        self._root, self._scheduler = root, scheduler
+        self._brief = orjson.dumps([config, access])
+        """It goes by socket, since any user of the machine can read a process's arguments."""
         self._turns: deque[Handover | None] = deque([None])
         """None is the main process's own turn."""
         self._keepers: list[asyncio.Task[None]] = []
-        self._handovers: set[Handover] = set()
+        self._handovers: dict[Handover, asyncio.Event] = {}
+        """With the sign that it has reported."""
+        self._reports: dict[Handover, Report] = {}
+        self._ended: list[Report] = []
+        """Their counts stay in the sums, which must never fall."""
         self._draining = False
 
     def start(self, count: int, adopt: Callable[[socket.socket, bytes], None]) -> None:
@@ -35,10 +48,26 @@ class Fronts:
     def are_up(self) -> bool:
         return len(self._turns) > len(self._keepers)
 
+    @property
+    def restarts(self) -> int:
+        return len(self._ended)
+
+    async def reports(self) -> list[Report]:
+        """A front that does not answer in time counts with its last."""
+        for handover, reported in self._handovers.items():
+            reported.clear()
+            handover.say(REPORT)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_REPORT_SECONDS):
+                for handover in filter(None, list(self._turns)):
+                    if reported := self._handovers.get(handover):
+                        await reported.wait()
+        return [*self._ended, *self._reports.values()]
+
     async def drain(self) -> None:
         self._draining, self._turns = True, deque([None])
         for handover in self._handovers:
-            handover.say()
+            handover.say(DRAIN)
         await asyncio.gather(*self._keepers)
 
     def before_shortcut(self, transport: Any, data: bytes) -> bool:
@@ -60,15 +89,26 @@ class Fronts:
 
     async def _serve(self, adopt: Callable[[socket.socket, bytes], None]) -> subprocess.Popen[bytes]:
         """Returns when the front that it starts has gone."""
-        (pool, messages, descriptors), theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
-        process, gone = spawn("app.front", list(theirs), *self._arguments), asyncio.Event()
+        (pool, messages, descriptors, briefing), theirs = zip(*(socket.socketpair() for _ in range(4)), strict=True)
+        process, gone = spawn("app.front", list(theirs), str(self._root)), asyncio.Event()
+        with briefing, suppress(ConnectionError):
+            briefing.setblocking(False)
+            await asyncio.get_running_loop().sock_sendall(briefing, self._brief)
         Relay(pool, self._scheduler, gone.set)
-        handover = Handover(
-            messages, descriptors, adopt, lambda: None if self._draining else self._turns.append(handover)
-        )
-        self._handovers.add(handover)
+        handover: Handover = Handover(messages, descriptors, adopt, lambda word: self._hear(handover, word))
+        self._handovers[handover] = asyncio.Event()
+        if self._draining:
+            handover.say(DRAIN)
         await gone.wait()
-        self._handovers.remove(handover)
+        self._handovers.pop(handover).set()
+        self._ended.append(Report(self._reports.pop(handover, Report([])).latencies))
         if handover in self._turns:
             self._turns.remove(handover)
         return process
+
+    def _hear(self, handover: Handover, report: bytes) -> None:
+        if reported := self._handovers.get(handover):
+            if handover not in self._reports and not self._draining:
+                self._turns.append(handover)
+            self._reports[handover] = Report(*orjson.loads(report))
+            reported.set()

@@ -9,6 +9,8 @@ from typing import Any
 from engine.pool import wire
 from engine.pool.wire import Channel, Message
 
+DRAIN, REPORT = b"drain", b"report"
+
 
 class Handover:
     """One socket carries each connection's descriptor, and the other what has been read from it."""
@@ -18,7 +20,7 @@ class Handover:
         messages: socket.socket,
         descriptors: socket.socket,
         adopt: Callable[[socket.socket, bytes], None],
-        on_word: Callable[[], None],
+        on_word: Callable[[bytes], None],
     ) -> None:
         self._descriptors, self._adopt, self._on_word = descriptors, adopt, on_word
         self._channel = Channel(messages, self._received, descriptors.close)
@@ -36,13 +38,13 @@ class Handover:
         transport.close()
         return True
 
-    def say(self) -> None:
-        """From a further front, that it is ready. From the main one, that it is time to drain."""
-        self._channel.send(wire.plain(wire.READY))
+    def say(self, word: bytes) -> None:
+        """From the main front, `DRAIN` or `REPORT`. From a further one its report, and the first says that it is up."""
+        self._channel.send(wire.plain(wire.READY, payload=word))
 
     def _received(self, message: Message) -> None:
         if message.kind == wire.READY:
-            self._on_word()
+            self._on_word(bytes(message.payload))
             return
         for descriptor in socket.recv_fds(self._descriptors, 1, 1)[1]:  # none, if this process has run out of them
             self._adopt(socket.socket(fileno=descriptor), bytes(message.payload))

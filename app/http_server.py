@@ -5,19 +5,24 @@ from __future__ import annotations
 import asyncio
 import socket
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
+from itertools import count
+from types import FrameType
 from typing import Any, cast
 
 import uvicorn
 from starlette.types import ASGIApp
 
+from app.access import Access
 from app.connection import Connection, Mover
 from app.exchange import Inference
+from app.gate import Gate
+from app.heads import Heads
 from engine.pool import heap
 
 _DRAIN_SECONDS = 30
-_TICKS_BETWEEN_TRIMS = 10
-"""uvicorn ticks ten times a second."""
+_TICKS_A_SECOND, _TICKS_BETWEEN_TRIMS = 10, 300
 
 
 class HttpServer(uvicorn.Server):
@@ -27,14 +32,17 @@ class HttpServer(uvicorn.Server):
         self,
         app: ASGIApp,
         inference: Inference,
+        access: Access,
         mover: Mover,
         drain_others: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        self._connection, self._drain_others = partial(Connection, inference, mover), drain_others
+        self.gate = Gate(app, inference.config, access, inference.buffers, lambda: len(self.server_state.connections))
+        self._connection = partial(Connection, self.gate, Heads(inference.config, access), inference, mover)
+        self._drain_others, self._inferred = drain_others, 0.0
         self._adopting: set[asyncio.Task[None]] = set()
         super().__init__(
             uvicorn.Config(
-                app,
+                self.gate,
                 http=cast("Any", self._connection),
                 ws="none",
                 lifespan="off",
@@ -42,17 +50,48 @@ class HttpServer(uvicorn.Server):
                 access_log=False,
                 server_header=False,
                 proxy_headers=False,
-                timeout_graceful_shutdown=_DRAIN_SECONDS,
+                timeout_graceful_shutdown=1,
             )
         )
 
     async def on_tick(self, counter: int) -> bool:
-        if counter % _TICKS_BETWEEN_TRIMS == 0:
-            heap.give_back()
+        if counter % _TICKS_A_SECOND == 0:
+            self._trim(counter)
+            self.gate.journal.next_second()
+            for connection in self._connections():
+                connection.check_pace()
         return await super().on_tick(counter)
 
+    def _trim(self, tick: int) -> None:
+        """Under load only now and then, since the next large body has to fault those pages in again."""
+        before, self._inferred = self._inferred, self.gate.journal.seconds_in_inference()
+        if before == self._inferred or tick % _TICKS_BETWEEN_TRIMS == 0:
+            heap.give_back()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.gate.is_draining = True
+        super().handle_exit(sig, frame)
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        await asyncio.gather(super().shutdown(sockets), *([self._drain_others()] if self._drain_others else []))
+        """It listens until its requests have ended, so that /healthz and /readyz can say how things stand."""
+        self.gate.is_draining = True
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_DRAIN_SECONDS):
+                await asyncio.gather(self._drain(), *([self._drain_others()] if self._drain_others else []))
+        await super().shutdown(sockets)
+
+    async def _drain(self) -> None:
+        earlier = self._connections()
+        for connection in earlier:
+            connection.shutdown()
+        for counter in count(1):
+            if self.force_exit or self.server_state.connections.isdisjoint(earlier):
+                return
+            await asyncio.sleep(1 / _TICKS_A_SECOND)
+            await self.on_tick(counter)
+
+    def _connections(self) -> list[Connection]:
+        return cast("list[Connection]", list(self.server_state.connections))
 
     def adopt(self, client: socket.socket, data: bytes) -> None:
         """Takes over a connection from another front, which has read `data` from it."""

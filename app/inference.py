@@ -9,10 +9,12 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from app.calls import MOST_BULK_BYTES, Envelope, Reply, envelope_of
-from app.exchange import Exchange, Inference, refusal
-from app.problems import too_large
+from app.calls import MOST_BULK_BYTES, Envelope, Reply, envelope_of, header_pairs
+from app.departure import unless_gone
+from app.exchange import Exchange, Inference
+from app.problems import refusal, too_large
 from engine.errors import GraphferryError
+from engine.logs import REQUEST_ID
 
 
 @dataclass
@@ -23,15 +25,13 @@ class InferenceRoutes:
     inference: Inference
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = dict(scope["headers"])
-        if scope["method"] != "POST" or not (
-            envelope := envelope_of(scope["raw_path"], headers, self.inference.limit_mb)
-        ):
+        if scope["method"] != "POST" or not (envelope := envelope_of(scope["raw_path"], dict(scope["headers"]))):
             return await self.app(scope, receive, send)
+        scope["state"]["route"] = envelope.route
         try:
-            body = await read_body(receive, int(headers.get(b"content-length", 0)), envelope.limit_mb)
+            body = await read_body(scope, receive, self.inference.config.max_body_mb, "--max-body-mb")
         except (GraphferryError, ClientDisconnect) as error:
-            return await _send(refusal(error, envelope), send)
+            return await _send(refusal(error, v2=envelope.dialect == "v2"), send)
         return await InferenceResponse(self.inference, envelope, body)(scope, receive, send)
 
 
@@ -44,18 +44,22 @@ class InferenceResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         inference, envelope, body = self._request
         reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
-        exchange = Exchange(inference, envelope, reply.set_result)
+        exchange = Exchange(inference, envelope, lambda made: None if reply.done() else reply.set_result(made))
+        exchange.request_id = (REQUEST_ID.get() or "").encode()
         exchange.start(body)
-        gone = asyncio.ensure_future(receive())  # after the body, the only message is the client's leaving
         try:
-            await asyncio.wait([reply, gone], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+            await unless_gone(receive, reply)
+        except ClientDisconnect:
+            return
         finally:
             exchange.cancel()
-            gone.cancel()
-        await _send(reply.result() if reply.done() else refusal(ClientDisconnect(), envelope), send)
+        scope["state"]["timing"] = exchange.timing
+        await _send(reply.result(), send)
 
 
-async def read_body(receive: Receive, declared: int, limit_mb: int) -> bytes:
+async def read_body(scope: Scope, receive: Receive, limit_mb: int, flag: str | None) -> bytes:
+    """`flag` sets the limit."""
+    declared, claim = int(dict(scope["headers"]).get(b"content-length", 0)), scope["state"]["claim"]
     chunks, size = [], 0
     while max(size, declared) <= limit_mb << 20:
         message = await receive()
@@ -63,14 +67,14 @@ async def read_body(receive: Receive, declared: int, limit_mb: int) -> bytes:
             raise ClientDisconnect
         chunks.append(message["body"])
         size += len(message["body"])
+        claim.hold(size)
         if not message["more_body"] and size <= limit_mb << 20:
             return b"".join(chunks) if size <= MOST_BULK_BYTES else await asyncio.to_thread(b"".join, chunks)
-    raise too_large("The request body", limit_mb, "--max-body-mb")
+    raise too_large("The request body", limit_mb, flag)
 
 
 async def _send(reply: Reply, send: Send) -> None:
-    fields = [tuple(line.split(b": ", 1)) for line in reply.fields.splitlines()]
-    fields.append((b"content-length", b"%d" % sum(map(len, reply.parts))))
+    fields = [*header_pairs(reply.fields), (b"content-length", b"%d" % sum(map(len, reply.parts)))]
     await send({"type": "http.response.start", "status": reply.status, "headers": fields})
     for position, part in enumerate(reply.parts, 1):
         await send({"type": "http.response.body", "body": part, "more_body": position < len(reply.parts)})

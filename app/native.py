@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import re
+from dataclasses import dataclass
 from typing import Any
 
 import orjson
 
 from app import calls
 from app.calls import Call, Envelope, Reply, TooSlowError, check_outputs
+from app.front_config import FrontConfig
+from app.json_depth import check_depth
 from app.problems import bad_request
-from engine.errors import excerpt
+from engine.errors import Code, GraphferryError, excerpt
 from engine.pool.job import Answer, weigh
 from engine.store.shelf import Shelf, StoredModel
-from engine.tensors.files import read_arguments
+from engine.tensors.files import NUMPY_MAGIC, read_arguments
 from engine.tensors.json_bulk import parse_bulk
 from engine.tensors.json_in import parse_json, read_inputs
 from engine.tensors.json_out import write_datum
@@ -20,12 +24,25 @@ from engine.tensors.ports import check_shapes
 
 _KEYS = frozenset(("model", "inputs", "outputs", "timeout"))
 _EXAMPLE = '{"model": "net", "inputs": {"x": [[1, 2, 3, 4]]}}'
+_MODEL = re.compile(rb'"model"\s*:\s*"([\w.:-]+)"')
+_SEARCHED = 512
+"""At each end of a body, for its model."""
+_QUICKLY_EXPANDED_MB = calls.MOST_BULK_BYTES >> 20
 
 
+@dataclass
 class Json:
+    config: FrontConfig
+
+    def guess_model(self, shelf: Shelf, envelope: Envelope, body: bytes) -> StoredModel | None:
+        named = _MODEL.search(body[:_SEARCHED]) or _MODEL.search(body[-_SEARCHED:])
+        return shelf.find(named[1].decode()) if named else None
+
     def decode(self, shelf: Shelf, envelope: Envelope, body: bytes, hurry: bool) -> Call:
         request = _parse_long(shelf, body, hurry) if len(body) > calls.BULK_BYTES else None
-        request = request or parse_json(body, "The request body")
+        if not request:
+            check_depth(body, "The request body", self.config.max_json_depth)
+            request = parse_json(body, "The request body")
         if not isinstance(request, dict):
             raise bad_request(f"Expected an object such as {_EXAMPLE}, but got {excerpt(request)}.")
         if not isinstance(request.get("model"), str) or "inputs" not in request or not _KEYS.issuperset(request):
@@ -37,7 +54,7 @@ class Json:
         timeout = request.get("timeout")
         if timeout is not None and not (type(timeout) in (int, float) and 0 < timeout < 1e9):
             raise bad_request(f"'timeout' must be a positive number of seconds, not {excerpt(timeout)}.")
-        return _call(shelf.find(request["model"]), request["inputs"], request.get("outputs"), timeout)
+        return self._call(shelf.find(request["model"]), request["inputs"], request.get("outputs"), timeout)
 
     def encode(self, style: Any, answer: Answer, hurry: bool) -> Reply:
         if hurry and weigh(answer.outputs) > calls.MOST_WRITTEN_BYTES:
@@ -46,29 +63,40 @@ class Json:
         text = orjson.dumps({"model": style[0], "runtime": style[1], "device": answer.device, "outputs": written})
         return Reply(200, calls.JSON_FIELDS, (text,))
 
+    def _call(self, model: StoredModel, inputs: Any, outputs: Any, timeout: float | None = None) -> Call:
+        values = read_inputs(model.inputs, inputs, self.config.max_tensor_mb)
+        check_shapes(model.inputs, values)
+        wanted = None if outputs is None else _wanted(model, outputs)
+        return Call(model, values, wanted, timeout, (model.id, model.servable.runtime))
+
 
 class FormField(Json):
     """The body is a form's `inputs`, and the envelope has the rest."""
 
+    def guess_model(self, shelf: Shelf, envelope: Envelope, body: bytes) -> StoredModel | None:
+        return shelf.find(envelope.model)
+
     def decode(self, shelf: Shelf, envelope: Envelope, body: bytes, hurry: bool) -> Call:
-        if hurry and not is_quick_to_read(body):
-            raise TooSlowError
         model, outputs = shelf.find(envelope.model), envelope.outputs
-        inputs = read_arguments(body, [port.name for port in model.inputs], "'inputs'", envelope.limit_mb)
-        return _call(model, inputs, parse_json(outputs, "'outputs'") if outputs and outputs[0] == "[" else outputs)
+        inputs = self._read(body, [port.name for port in model.inputs], hurry)
+        return self._call(model, inputs, parse_json(outputs, "'outputs'") if outputs and outputs[0] == "[" else outputs)
 
+    def ranks(self, field: bytes, hurry: bool) -> str:
+        """The names and ranks of its inputs."""
+        return ascii(_ranks(self._read(field, [], hurry)))
 
-def is_quick_to_read(field: bytes) -> bool:
-    is_compressed = field.startswith(b"PK") and field[8:10] != bytes(2)
-    is_binary = field.startswith((b"\x93NUMPY", b"PK"))
-    return len(field) <= (
-        calls.BULK_BYTES if is_compressed else calls.MOST_BULK_BYTES if is_binary else calls.MOST_PLAIN_BYTES
-    )
-
-
-def ranks_of(field: bytes, limit_mb: int) -> str:
-    """The names and ranks of a form's `inputs`."""
-    return ascii(_ranks(read_arguments(field, [], "'inputs'", limit_mb)))
+    def _read(self, field: bytes, names: list[str], hurry: bool) -> Any:
+        is_binary, limit_mb = field.startswith(NUMPY_MAGIC), self.config.max_body_mb
+        if hurry and len(field) > (calls.MOST_BULK_BYTES if is_binary else calls.MOST_PLAIN_BYTES):
+            raise TooSlowError
+        if not is_binary:
+            check_depth(field, "'inputs'", self.config.max_json_depth)
+        try:
+            return read_arguments(field, names, "'inputs'", min(limit_mb, _QUICKLY_EXPANDED_MB) if hurry else limit_mb)
+        except GraphferryError as error:
+            if hurry and error.code == Code.TOO_LARGE and limit_mb > _QUICKLY_EXPANDED_MB:
+                raise TooSlowError from None
+            raise
 
 
 def _ranks(value: Any, depth: int = 0) -> Any:
@@ -89,13 +117,6 @@ def _parse_long(shelf: Shelf, body: bytes, hurry: bool) -> dict[str, Any] | None
     if hurry and request is None and len(body) > calls.MOST_PLAIN_BYTES:
         raise TooSlowError
     return request
-
-
-def _call(model: StoredModel, inputs: Any, outputs: Any, timeout: float | None = None) -> Call:
-    values = read_inputs(model.inputs, inputs)
-    check_shapes(model.inputs, values)
-    wanted = None if outputs is None else _wanted(model, outputs)
-    return Call(model, values, wanted, timeout, (model.id, model.servable.runtime))
 
 
 def _wanted(model: StoredModel, outputs: Any) -> list[str]:

@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
+from app.calls import Reply
 from engine.errors import Code, GraphferryError, disk_full
 
 MEDIA_TYPE = "application/problem+json"
@@ -29,6 +30,7 @@ _STATUSES = {
     Code.TIMEOUT: 504,
     Code.STORE_FULL: 507,
 }
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
 def status_of(code: Code) -> int:
@@ -39,19 +41,24 @@ def bad_request(detail: str) -> GraphferryError:
     return GraphferryError(Code.BAD_REQUEST, detail)
 
 
-def too_large(what: str, limit_mb: int, flag: str) -> GraphferryError:
-    return GraphferryError(Code.TOO_LARGE, f"{what} is larger than {limit_mb} MiB. Send less, or raise {flag}.")
+def too_large(what: str, limit_mb: int, flag: str | None) -> GraphferryError:
+    remedy = f"Send less, or raise {flag}" if flag else "Send less"
+    return GraphferryError(Code.TOO_LARGE, f"{what} is larger than {limit_mb} MiB. {remedy}.")
 
 
-def problem(error: Exception, *, v2: bool = False) -> Response:
+def is_v2(path: str) -> bool:
+    return path.split("/")[1:2] == ["v2"]
+
+
+def problem(error: Exception, *, v2: bool = False, status: int | None = None) -> Response:
     """The Open Inference Protocol has a body of its own, and its clients expect 400 for any bad request."""
     if isinstance(error, HTTPException):
         detail = f"{error.detail}. /docs lists the routes and their methods."
         status, fields, headers = error.status_code, bad_request(detail).to_json(), dict(error.headers or {})
     else:
         ours = as_ours(error)
-        status, fields = status_of(ours.code), ours.to_json()
-        headers = {"Retry-After": "1"} if status == HTTPStatus.SERVICE_UNAVAILABLE else {}
+        status, fields = int(status or status_of(ours.code)), ours.to_json()
+        headers = _HEADERS.get(status, {})
     # A lone surrogate that a user sent is the one thing that JSON cannot carry back.
     fields["detail"] = fields["detail"].encode(errors="replace").decode()
     if v2:
@@ -59,6 +66,13 @@ def problem(error: Exception, *, v2: bool = False) -> Response:
         return Response(body, 400 if status == HTTPStatus.UNPROCESSABLE_ENTITY else status, headers, "application/json")
     body = orjson.dumps({"status": status, "title": HTTPStatus(status).phrase, **fields})
     return Response(body, status, headers, MEDIA_TYPE)
+
+
+def refusal(error: Exception, *, v2: bool, status: int | None = None) -> Reply:
+    """The same, for sending without ASGI."""
+    response = problem(error, v2=v2, status=status)
+    fields = b"".join(b"%b: %b\r\n" % field for field in response.raw_headers if field[0] != b"content-length")
+    return Reply(response.status_code, fields, [response.body])
 
 
 def as_ours(error: Exception) -> GraphferryError:

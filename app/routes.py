@@ -8,14 +8,15 @@ import orjson
 from fastapi import APIRouter, Path, Request
 from starlette.responses import FileResponse, Response
 
-from app import schemas
+from app import jobs, schemas
+from app.access import needs_full_key
 from app.calls import Envelope
 from app.conversion import CONVERT_FIELDS, convert_form, model_json
 from app.departure import unless_gone
 from app.download import download
 from app.forms import read_form
 from app.inference import InferenceResponse, read_body
-from app.native import is_quick_to_read, ranks_of
+from app.json_depth import check_depth
 from app.problems import bad_request
 from app.schemas import problems
 from engine.catalogue import Catalogue
@@ -39,7 +40,8 @@ def json_response(content: Any) -> Response:
 
 async def json_object(request: Request) -> dict[str, Any]:
     """An empty body counts as an empty object."""
-    body = await read_body(request.receive, int(request.headers.get("content-length", 0)), 1)
+    body = await read_body(request.scope, request.receive, 1, None)
+    check_depth(body, "The request body", request.app.state.settings.max_json_depth)
     fields = parse_json(body, "The request body") if body.strip() else {}
     if not isinstance(fields, dict):
         raise bad_request(f"Expected a JSON object, but got {excerpt(fields)}.")
@@ -47,22 +49,24 @@ async def json_object(request: Request) -> dict[str, Any]:
 
 
 def check_ready(request: Request) -> None:
+    if request.state.gate.is_draining:
+        raise GraphferryError(Code.DEVICE_UNAVAILABLE, "The server is shutting down.")
     catalogue = catalogue_of(request)
-    parts = {
-        "A worker": catalogue.pool.scheduler.workers,
-        "The converter": catalogue.converters.operators,
-        "A front": request.app.state.fronts.are_up,
-    }
+    if trouble := catalogue.pool.trouble():
+        raise GraphferryError(Code.DEVICE_UNAVAILABLE, trouble)
+    parts = {"The converter": catalogue.converters.operators, "A front": request.app.state.fronts.are_up}
     if missing := [part for part, is_up in parts.items() if not is_up]:
-        raise GraphferryError(Code.DEVICE_UNAVAILABLE, f"{missing[0]} is still starting. Retry shortly.")
+        raise GraphferryError(Code.DEVICE_UNAVAILABLE, f"{missing[0]} is starting. Retry shortly.")
 
 
 @router.post(
-    "/convert", tags=["convert and run"], response_model=schemas.Model, responses=problems(400, 413, 422, 503, 507),
-    openapi_extra=schemas.CONVERT_BODY,
+    "/convert", tags=["convert and run"], response_model=schemas.Model,
+    responses=jobs.ACCEPTED | problems(400, 413, 422, 503, 507), openapi_extra=jobs.CONVERT_OR_START,
 )  # fmt: skip
 async def convert(request: Request) -> Response:
     """Converts a model to ONNX, verifies it against PyTorch, stores it, and returns its graph."""
+    if jobs.wants_job(request):
+        return await jobs.start_job(request)
     catalogue = catalogue_of(request)
     async with catalogue.staging() as staged:
         form = await read_form(request, staged, CONVERT_FIELDS, request.app.state.settings)
@@ -82,10 +86,11 @@ async def infer_form(request: Request) -> Response:
         if not (inputs := form.fields.get("inputs")):
             raise bad_request("Expected the field 'inputs', as JSON text or an .npz or .npy file, but got none.")
         if not (reference := form.text("model")):
-            limit = settings.max_body_mb
-            ranks = ranks_of(inputs, limit) if is_quick_to_read(inputs) else await inference.codecs.ranks(inputs, limit)
+            if not request.state.may_upload:
+                raise needs_full_key("upload one")
+            ranks = await inference.codecs.ranks(inputs)
             reference = (await unless_gone(request.receive, convert_form(catalogue, form, staged, ranks, "auto"))).id
-    envelope = Envelope("form", settings.max_body_mb, reference, outputs=form.text("outputs"))
+    envelope = Envelope("form", reference, outputs=form.text("outputs"))
     return InferenceResponse(inference, envelope, inputs)
 
 

@@ -15,8 +15,10 @@ import uvloop
 
 from app.api import create_app
 from app.exchange import Inference
+from app.exposure import decide_access, within_descriptors
 from app.fronts import Fronts
 from app.http_server import HttpServer
+from app.log_writer import start_front_logging
 from app.settings import Settings
 from engine.catalogue import Catalogue
 from engine.cluster.converters import ClusterConverters
@@ -28,7 +30,6 @@ from engine.jobs import Jobs
 from engine.pool import heap
 from engine.pool.devices import usable_cores
 from engine.pool.pool import Pool
-from engine.processes import LOG_FORMAT
 from engine.store.store import Store, StoreError
 
 log = logging.getLogger("graphferry")
@@ -37,8 +38,7 @@ _CORES_FOR_A_FRONT, _MOST_FRONTS = 4, 8
 
 def serve(settings: Settings, listener: socket.socket | None = None, load: Sequence[str] = ()) -> str | None:
     """Runs until SIGTERM or Ctrl-C, with the models in `load` loaded first. Gives the reason if it cannot start."""
-    logging.basicConfig(level=logging.WARNING, format=LOG_FORMAT)
-    log.setLevel(logging.INFO)
+    start_front_logging()
     heap.keep_freed_memory()
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
@@ -60,12 +60,15 @@ async def _serve(settings: Settings, listener: socket.socket, load: Sequence[str
     async with AsyncExitStack() as stack:
         store = Store(settings.data_dir, settings.max_store_mb)
         stack.callback(store.close)
+        access = decide_access(settings, listener.getsockname()[0], store.root)
+        front = within_descriptors(settings.front)
         pool, converters = _back_end(settings, store.root / "operators.json")
         catalogue = Catalogue(store, converters, pool)
-        inference = Inference(store, pool.scheduler, settings.max_body_mb)
-        fronts = Fronts(store.root, pool.scheduler, settings.max_body_mb)
+        inference = Inference(store, pool.scheduler, front)
+        fronts = Fronts(store.root, pool.scheduler, front, access)
         jobs = Jobs(store.root / "jobs", settings.max_jobs, settings.keep_jobs)
-        server = HttpServer(create_app(catalogue, settings, inference, fronts, jobs), inference, fronts, fronts.drain)
+        app = create_app(catalogue, settings, inference, fronts, jobs)
+        server = HttpServer(app, inference, access, fronts, fronts.drain)
         # uvicorn raises the signal again after draining. With the default handler, that would skip our clean-up.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))

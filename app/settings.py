@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from argparse import SUPPRESS, ArgumentTypeError, _ActionsContainer
+from argparse import SUPPRESS, Action, ArgumentParser, ArgumentTypeError, Namespace, _ActionsContainer
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from app.front_config import FrontConfig
 from engine.cluster.address import parse_address
 from engine.confine.policy import Policy
 from engine.pool.config import PoolConfig
@@ -39,23 +40,64 @@ def _on_or_off(text: str) -> bool:
     return word in ("on", "true", "1")
 
 
-def _setting(default: Any, parse: Callable[[str], Any], meaning: str) -> Any:
-    return field(default=default, metadata={"parse": parse, "meaning": meaning})
+def _items(text: str) -> tuple[str, ...]:
+    if not (items := tuple(filter(None, map(str.strip, text.split(","))))):
+        raise ArgumentTypeError("expected a value, but it is empty")
+    return items
+
+
+class _Extend(Action):
+    """Like argparse's own, but the first flag replaces what the variable gave."""
+
+    def __call__(self, _: ArgumentParser, namespace: Namespace, values: Any, flag: str | None = None) -> None:
+        earlier = getattr(namespace, self.dest)
+        setattr(namespace, self.dest, values if earlier is self.default else earlier + values)
+
+
+def _setting(default: Any, parse: Callable[[str], Any], meaning: str, **argparses: Any) -> Any:
+    return field(default=default, metadata={"parse": parse, "meaning": meaning, "argparses": argparses})
+
+
+def _several(meaning: str) -> Any:
+    return _setting((), _items, f"{meaning}; repeat it, or separate several by commas", action=_Extend)
+
+
+def _switch(meaning: str) -> Any:
+    return _setting(False, _on_or_off, meaning, nargs="?", const=True, metavar="on|off")
 
 
 _DATA_DIR = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "graphferry"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)  # it holds keys
 class Settings:
     host: str = _setting("127.0.0.1", str, "address to listen on")
     port: int = _setting(8000, _whole(0, 65535), "port to listen on; 0 picks a free one")
     data_dir: Path = _setting(_DATA_DIR, Path, "where models are stored")  # noqa: RUF009
+    api_key: tuple[str, ...] = _several("a key that may do everything")
+    api_key_file: Path | None = _setting(None, Path, "a file of such keys, one a line")  # noqa: RUF009
+    infer_key: tuple[str, ...] = _several("a key that may only run stored models")
+    infer_key_file: Path | None = _setting(None, Path, "a file of such keys, one a line")  # noqa: RUF009
+    make_key: bool = _switch("without --api-key, make one at the first start and print it once")
+    allow_anonymous: bool = _switch("listen beyond loopback without a key")
+    allow_unconfined: bool = _switch("listen beyond loopback even if models cannot be confined")
+    allowed_hosts: tuple[str, ...] = _several("a further host name to answer to, such as a proxy's")
+    allowed_origins: tuple[str, ...] = _several("the origin under which a proxy publishes this server")
     device: str = _setting(PoolConfig.device, _device, "auto, cpu, cuda, or a list such as cuda:0,1")
     workers: int | None = _setting(None, _whole(1), "worker processes; by default one for each GPU, or for each core")
     fronts: int | None = _setting(None, _whole(1), "processes that speak HTTP; by default one for every 4 cores")
     max_upload_mb: int = _setting(16384, _whole(1), "largest multipart request")
-    max_body_mb: int = _setting(128, _whole(1), "largest JSON request, or set of inputs")
+    max_form_parts: int = _setting(256, _whole(2), "most parts in one")
+    max_body_mb: int = _setting(FrontConfig.max_body_mb, _whole(1), "largest JSON request, or set of inputs")
+    max_tensor_mb: int = _setting(FrontConfig.max_tensor_mb, _whole(1), "largest input tensor, in the model's dtype")
+    max_json_depth: int = _setting(FrontConfig.max_json_depth, _whole(8, 512), "deepest nesting of a request's JSON")
+    max_header_kb: int = _setting(FrontConfig.max_header_kb, _whole(1), "largest URL and headers of a request")
+    max_connections: int = _setting(FrontConfig.max_connections, _whole(1), "most open connections of one front")
+    max_buffered_mb: int = _setting(FrontConfig.max_buffered_mb, _whole(1), "most body data that one front holds")
+    header_timeout: int = _setting(FrontConfig.header_timeout, _whole(1), "seconds that a request's headers may take")
+    body_timeout: int = _setting(FrontConfig.body_timeout, _whole(1), "seconds that a body or a reply may stall")
+    min_bytes_per_second: int = _setting(FrontConfig.min_bytes_per_second, _whole(1), "a slower client is stalling")
+    log_requests: int = _setting(FrontConfig.log_requests, _whole(0), "successes, and failures, logged each second")
     max_queue: int = _setting(PoolConfig.max_queue, _whole(1), "most requests that wait for a worker")
     max_queue_mb: int = _setting(PoolConfig.max_queue_mb, _whole(1), "most tensor data that waits for a worker")
     queue_timeout: int = _setting(PoolConfig.queue_timeout, _whole(1), "seconds that a request may wait for a worker")
@@ -93,6 +135,10 @@ class Settings:
         return Policy(**{entry.name: getattr(self, entry.name) for entry in fields(Policy)})
 
     @property
+    def front(self) -> FrontConfig:
+        return FrontConfig(**{entry.name: getattr(self, entry.name) for entry in fields(FrontConfig)})
+
+    @property
     def pool(self) -> PoolConfig:
         return PoolConfig(**{entry.name: getattr(self, entry.name) for entry in fields(PoolConfig)})
 
@@ -100,10 +146,11 @@ class Settings:
 def add_flags(parser: _ActionsContainer, only: Collection[str] = (), *, hidden: bool = False) -> None:
     for entry in (entry for entry in fields(Settings) if entry.name in only or not only):
         variable = f"GRAPHFERRY_{entry.name.upper()}"
-        default = "" if entry.default is None else f"default: {entry.default}; "
+        default = "" if entry.default in (None, ()) else f"default: {entry.default}; "
         parser.add_argument(
             f"--{entry.name.replace('_', '-')}",
             type=entry.metadata["parse"],
             default=os.environ.get(variable) or entry.default,
             help=SUPPRESS if hidden else f"{entry.metadata['meaning']} ({default}{variable})".replace("%", "%%"),
+            **entry.metadata["argparses"],
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ import simdjson
 
 from app import calls
 from app.calls import Call, Envelope, Reply, TooSlowError
+from app.front_config import FrontConfig
+from app.json_depth import check_depth
 from app.problems import bad_request
 from app.v2.plans import Plan, plan_for
 from app.v2.tensors import DATATYPES, classify, read_binary, write_binary
@@ -35,12 +38,19 @@ def find(shelf: Shelf, name: str, version: str | None) -> tuple[StoredModel, int
     return shelf.find_version(name if is_whole else f"{name}:{version}")
 
 
+@dataclass
 class V2:
+    config: FrontConfig
+
+    def guess_model(self, shelf: Shelf, envelope: Envelope, body: bytes) -> StoredModel | None:
+        return find(shelf, envelope.model, envelope.version)[0]
+
     def decode(self, shelf: Shelf, envelope: Envelope, body: bytes, hurry: bool) -> Call:
         model, version = find(shelf, envelope.model, envelope.version)
         end = len(body) if envelope.json_length is None else _json_length(envelope.json_length, len(body))
-        outline, data, request_id = _take_apart(body if end == len(body) else body[:end], hurry)
-        plan = plan_for(model, outline)
+        text, config = body if end == len(body) else body[:end], self.config
+        outline, data, request_id = _take_apart(text, config.max_json_depth, hurry)
+        plan = plan_for(model, outline, config.max_json_depth, config.max_tensor_mb)
         if plan.binary_size != len(body) - end:
             raise bad_request(
                 f"The inputs declare {plan.binary_size} bytes of binary data, but {len(body) - end} follow the JSON. "
@@ -85,7 +95,7 @@ def _json_length(header: str, most: int) -> int:
     return int(header)
 
 
-def _take_apart(text: bytes, hurry: bool) -> tuple[bytes, list[Any], str | None]:
+def _take_apart(text: bytes, most_depth: int, hurry: bool) -> tuple[bytes, list[Any], str | None]:
     """What a client repeats, and what it does not: each input's `data`, and the id."""
     if hurry and len(text) > calls.MOST_BULK_BYTES:
         raise TooSlowError
@@ -95,6 +105,7 @@ def _take_apart(text: bytes, hurry: bool) -> tuple[bytes, list[Any], str | None]
     if request is None:
         if hurry and len(text) > calls.MOST_PLAIN_BYTES:
             raise TooSlowError
+        check_depth(text, "The request body", most_depth)
         request = parse_json(text, "The request body")
     try:
         data = [entry.pop("data", None) for entry in request["inputs"]]

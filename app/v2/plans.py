@@ -8,13 +8,14 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from app.calls import check_outputs
+from app.json_depth import check_depth
 from app.problems import bad_request
 from app.v2.tensors import DATATYPES, is_expressible
 from engine.errors import excerpt
 from engine.store.shelf import StoredModel
 from engine.tensors.dtypes import DTYPES
 from engine.tensors.json_in import MAX_RANK, parse_json
-from engine.tensors.ports import Port, check_names, check_shapes, invalid_input, show_shape
+from engine.tensors.ports import Port, check_names, check_shapes, check_size, invalid_input, show_shape
 
 EXAMPLE = '{"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [1, 2]}]}'
 _LONGEST_KEPT = 2048
@@ -36,12 +37,13 @@ class Plan(NamedTuple):
     id: str | None
 
 
-def plan_for(model: StoredModel, outline: bytes) -> Plan:
+def plan_for(model: StoredModel, outline: bytes, most_depth: int, tensor_mb: int) -> Plan:
     """`outline` is the request's JSON, without any `data`."""
-    return _kept_plan(model, outline) if len(outline) <= _LONGEST_KEPT else _plan(model, outline)
+    return (_kept_plan if len(outline) <= _LONGEST_KEPT else _plan)(model, outline, most_depth, tensor_mb)
 
 
-def _plan(model: StoredModel, outline: bytes) -> Plan:
+def _plan(model: StoredModel, outline: bytes, most_depth: int, tensor_mb: int) -> Plan:
+    check_depth(outline, "The request body", most_depth)
     request = parse_json(outline, "The request body")
     if not isinstance(request, dict) or not _is_named_list(request.get("inputs")):
         raise bad_request(f"Expected 'inputs' as a list of objects that each have a 'name', as in {EXAMPLE}.")
@@ -52,7 +54,7 @@ def _plan(model: StoredModel, outline: bytes) -> Plan:
         raise bad_request("The server keeps no sequences. Send a model's state outputs back as its state inputs.")
     check_names(model.inputs, _distinct(request["inputs"], "input"))
     ports = {port.name: port for port in model.inputs}
-    inputs = [_input(ports[entry["name"]], entry) for entry in request["inputs"]]
+    inputs = [_input(ports[entry["name"]], entry, tensor_mb) for entry in request["inputs"]]
     check_shapes(model.inputs, {each.name: SimpleNamespace(shape=each.shape) for each in inputs})
     outputs = _outputs(model, request.get("outputs"), bool(parameters.get("binary_data_output")))
     microseconds = _whole(parameters, "timeout")
@@ -69,7 +71,7 @@ def _plan(model: StoredModel, outline: bytes) -> Plan:
 _kept_plan = lru_cache(maxsize=1024)(_plan)
 
 
-def _input(port: Port, entry: dict[str, Any]) -> Input:
+def _input(port: Port, entry: dict[str, Any], limit_mb: int) -> Input:
     name = port.name
     shape: Any = entry.get("shape")
     _check_expressible(port)
@@ -81,6 +83,7 @@ def _input(port: Port, entry: dict[str, Any]) -> Input:
     if not is_shape or math.prod(filter(None, shape)) >= 2**56:
         raise invalid_input(f"The shape of input {name!r} must list its sizes, as in [1, 4].")
     sizes = tuple(shape)
+    check_size(name, sizes, port.dtype, limit_mb)
     size, needed = _whole(_parameters(entry), "binary_data_size"), math.prod(sizes) * DTYPES[port.dtype].itemsize
     if size not in (None, needed) and port.dtype != "string":
         raise invalid_input(

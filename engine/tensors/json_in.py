@@ -17,13 +17,14 @@ import orjson
 from engine.errors import Code, GraphferryError, excerpt
 from engine.tensors.dtypes import DTYPES, Array, is_float, is_integer, name_of, parse_dtype
 from engine.tensors.nesting import unnest
-from engine.tensors.ports import Datum, Port, check_names, invalid_input, show_shape
+from engine.tensors.ports import Datum, Port, check_names, check_size, invalid_input, show_shape
 
 MAX_RANK = 32
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _NUMBERS = {int, float}
 _TENSOR_KEYS = {"dtype", "shape", "data"}
 _EXACT_IN_FLOAT = 2**53
+_LONGEST_SEQUENCE = 1 << 17
 _HINTS = {
     r"'?[\s\[]*\{\s*\w+\s*:": "Its names have no quotes, which a Windows shell removes: send it from a file.",
     r"[\s\[]*\{\s*'": "JSON needs double quotes: in Python, write it with json.dumps.",
@@ -77,20 +78,23 @@ def by_name(ports: Sequence[Port], inputs: Any) -> dict[str, Any]:
     return {needed[0].name: inputs}
 
 
-def read_inputs(ports: Sequence[Port], inputs: Any) -> dict[str, Datum]:
+def read_inputs(ports: Sequence[Port], inputs: Any, limit_mb: int | None = None) -> dict[str, Datum]:
+    """`limit_mb` is for each tensor."""
     given = by_name(ports, inputs)
     return {
-        port.name: _read_datum(port, given[port.name])
+        port.name: _read_datum(port, given[port.name], limit_mb)
         for port in ports
         if port.name in given and not (port.optional and given[port.name] is None)
     }
 
 
-def _read_datum(port: Port, value: Any) -> Datum:
+def _read_datum(port: Port, value: Any, limit_mb: int | None) -> Datum:
     if port.kind == "tensor":
-        return _read_item(port, port.name, value)
+        return _read_item(port, port.name, value, limit_mb)
     if port.kind == "sequence" and (isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim > 0)):
-        return [_read_item(port, f"{port.name}[{i}]", item) for i, item in enumerate(_items(value))]
+        return [
+            _read_item(port, f"{port.name}[{i}]", item, limit_mb) for i, item in enumerate(_items(port.name, value))
+        ]
     if port.kind == "map" and isinstance(value, dict):
         try:
             keys = list(value) if port.key == "string" else [int(key) for key in value]
@@ -100,13 +104,16 @@ def _read_datum(port: Port, value: Any) -> Datum:
     raise invalid_input(f"Input {port.name!r} expects a {port.kind} of {port.dtype} but got {excerpt(value)}.")
 
 
-def _items(sequence: list[Any] | Array) -> list[Any]:
-    """A NumPy file can hold a sequence only stacked along a first axis."""
+def _items(name: str, sequence: list[Any] | Array) -> list[Any]:
+    """A NumPy file can hold a sequence only stacked along a first axis, where empty tensors take no bytes."""
+    if len(sequence) > _LONGEST_SEQUENCE:
+        detail = f"Input {name!r} is a sequence of {len(sequence)} tensors. Send at most {_LONGEST_SEQUENCE}."
+        raise GraphferryError(Code.TOO_LARGE, detail)
     return sequence if isinstance(sequence, list) else [sequence[i, ...] for i in range(len(sequence))]
 
 
-def _read_item(port: Port, name: str, value: Any) -> Array:
-    array = read_tensor(name, value, port.dtype)
+def _read_item(port: Port, name: str, value: Any, limit_mb: int | None) -> Array:
+    array = read_tensor(name, value, port.dtype, limit_mb)
     if array.size == 0 and not isinstance(value, dict) and port.shape and array.ndim < len(port.shape):
         # Nested lists cannot spell the axes that follow an empty one.
         rest = [axis if isinstance(axis, int) else 0 for axis in port.shape[array.ndim :]]
@@ -114,16 +121,16 @@ def _read_item(port: Port, name: str, value: Any) -> Array:
     return array
 
 
-def read_tensor(name: str, value: Any, dtype: str | None) -> Array:
+def read_tensor(name: str, value: Any, dtype: str | None, limit_mb: int | None = None) -> Array:
     """A nested list, a scalar or a `{"dtype", "shape", "data"}` object. Without a dtype, the values choose one."""
     declared = None
     if isinstance(value, dict):
         dtype, declared, value = _unwrap(name, value, dtype)
-    if isinstance(value, np.ndarray):  # json_bulk has already read the numbers
-        shape, array = list(value.shape), convert(name, value, dtype or name_of(value.dtype))
-    else:
-        shape, flat = _flatten(name, value)
-        array = _to_array(name, flat, dtype)
+    is_read = isinstance(value, np.ndarray)  # by json_bulk, or from a NumPy file
+    shape, flat = (list(value.shape), []) if is_read else _flatten(name, value)
+    if dtype:
+        check_size(name, max(shape, declared or shape, key=math.prod), dtype, limit_mb)
+    array = convert(name, value, dtype or name_of(value.dtype)) if is_read else _to_array(name, flat, dtype)
     if declared is not None and -1 in declared:
         declared[declared.index(-1)] = array.size // -math.prod(declared)
     if declared is not None and declared != shape:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from engine.errors import Code, GraphferryError, excerpt
-from engine.tensors.dtypes import Array
+from engine.tensors.dtypes import DTYPES, Array
 
 Axis: TypeAlias = int | str | None
 Datum: TypeAlias = "Array | list[Datum] | dict[Any, Datum] | None"
@@ -54,6 +55,15 @@ def show_shape(shape: Sequence[Axis]) -> str:
 
 def invalid_input(detail: str) -> GraphferryError:
     return GraphferryError(Code.INVALID_INPUT, detail)
+
+
+def check_size(name: str, shape: Sequence[int], dtype: str, limit_mb: int | None) -> None:
+    if limit_mb and math.prod(shape) * DTYPES[dtype].itemsize > limit_mb << 20:
+        raise GraphferryError(
+            Code.TOO_LARGE,
+            f"Input {name!r} has shape {show_shape(shape)}, which as {dtype} is larger than {limit_mb} MiB. "
+            "Send less, or raise --max-tensor-mb.",
+        )
 
 
 def check_names(ports: Sequence[Port], given: Collection[str]) -> None:

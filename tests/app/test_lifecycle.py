@@ -3,9 +3,11 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import numpy as np
 import psutil
 import pytest
@@ -95,7 +97,17 @@ def test_sigterm_drains_and_the_store_survives_restarts_and_upgrades(tmp_path):
         family = psutil.Process(service.process.pid).children(recursive=True)
         running = threads.submit(service.outputs, counter, [np.array(1_500_000)])
         wait_until_busy(*children(service, "engine.pool.worker"))
-        service.process.terminate()
+        with socket.create_connection(("127.0.0.1", service.client.base_url.port)) as unfinished:
+            unfinished.sendall(b"POST /infer HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 2\r\n\r\n")
+            assert b"100 Continue" in unfinished.recv(100)
+            service.process.terminate()
+
+            def get(path):
+                return httpx.get(service.url + path, trust_env=False, timeout=60)
+
+            eventually(lambda: get("/readyz").status_code == 503)
+            assert "shutting down" in refusal(get("/models"), 503, "device_unavailable")
+            assert get("/healthz").is_success
         assert running.result()[0] == sum(range(1_500_000))
         assert service.process.wait() == 0
         assert all(map(is_gone, family))

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from app.calls import Envelope
-from app.codec_process import DIALECTS
+from app.codec_process import dialects
+from app.front_config import FrontConfig
 from app.stencils import cut_reply, cut_request
 from engine.pool.job import Answer, Servable
 from engine.store.shelf import StoredModel
@@ -32,11 +33,9 @@ def codecs(form, dtype):
     entry = {"name": "x", "shape": [1, 2], "datatype": DATATYPES[dtype]}
     binary = {"inputs": [entry | {"parameters": {"binary_data_size": 2 * np.dtype(dtype).itemsize}}], "parameters": {"binary_data_output": True}}  # fmt: skip
     body = json.dumps({"native": {"model": "m", "inputs": [[1, 2]]}, "v2": {"inputs": [entry | {"data": [1, 2]}]}, "binary": binary}[form]).encode()  # fmt: skip
-    envelope = Envelope(
-        "native" if form == "native" else "v2", 1, "m", None, str(len(body)) if form == "binary" else None
-    )
+    envelope = Envelope("native" if form == "native" else "v2", "m", None, str(len(body)) if form == "binary" else None)
     body += np.array([1, 2], dtype).tobytes() * (form == "binary")
-    dialect = DIALECTS[envelope.dialect]
+    dialect = dialects(FrontConfig())[envelope.dialect]
     style = dialect.decode(shelf, envelope, body, False).style
     return (
         body,

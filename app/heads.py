@@ -1,0 +1,56 @@
+"""Which requests the shortcut may take, from their heads alone."""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+
+from app import access, calls
+from app.access import Access
+from app.calls import MOST_BULK_BYTES, Envelope, envelope_of
+from app.front_config import FrontConfig
+from app.journal import REQUEST_ID, Target
+from engine.errors import GraphferryError
+
+_UNUSUAL = frozenset((b"transfer-encoding", b"expect", b"upgrade"))
+_READ = (*access.HEADERS, *calls.HEADERS, *_UNUSUAL, b"connection")
+_HEAD = re.compile(rb"POST (/[A-Za-z0-9._:/-]+) HTTP/1\.1(?:\r\n[A-Za-z0-9-]+:[\t\x20-\x7e]*)*")
+_FIELD = re.compile(rb"\n(%b):([^\r]*)" % b"|".join(_READ), re.IGNORECASE)
+_LENGTH = re.compile(rb"\ncontent-length:[ \t]*([^\r]*)", re.IGNORECASE)
+_ID = re.compile(rb"\nx-request-id:[ \t]*(%b)[ \t]*(?:\r|$)" % REQUEST_ID.pattern, re.IGNORECASE)
+_KEPT = 1024
+
+
+class Heads:
+    """A client mostly repeats its head. Where ids or lengths differ, it still repeats the fields that decide."""
+
+    def __init__(self, config: FrontConfig, rules: Access) -> None:
+        self._most_bytes, self._access = min(MOST_BULK_BYTES, config.max_body_mb << 20), rules
+        self.longest = min(4096, config.max_header_kb << 9)
+        self.read = lru_cache(maxsize=_KEPT)(self._read)
+        self._judged = lru_cache(maxsize=_KEPT)(self._judge)
+
+    def _read(self, head: bytes) -> tuple[Envelope, Target, int, bytes | None] | None:
+        """The last two are the body's length and the request's id."""
+        if not (request := _HEAD.fullmatch(head)) or not (found := self._judged(request[1], *_FIELD.findall(head))):
+            return None
+        lengths = _LENGTH.findall(head)
+        if len(lengths) != 1 or not lengths[0].isdigit() or len(lengths[0]) > 9 or int(lengths[0]) > self._most_bytes:
+            return None
+        sent = _ID.search(head)
+        return *found, int(lengths[0]), sent[1] if sent else None
+
+    def _judge(self, path: bytes, *fields: tuple[bytes, bytes]) -> tuple[Envelope, Target] | None:
+        headers = {name.lower(): value.strip() for name, value in fields}
+        is_ordinary = (
+            len(headers) == len(fields)
+            and _UNUSUAL.isdisjoint(headers)
+            and headers.get(b"connection", b"keep-alive").lower() == b"keep-alive"
+        )
+        if not is_ordinary or not (envelope := envelope_of(path, headers)):
+            return None
+        try:
+            self._access.check("POST", path.decode(), headers)
+        except GraphferryError:
+            return None  # the gate words the refusal
+        return envelope, Target("POST", envelope.route, path.decode())
