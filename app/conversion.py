@@ -16,8 +16,10 @@ from engine.store.shelf import StoredModel
 from engine.store.store import Store
 from engine.tensors.json_in import parse_json
 
-CONVERT_FIELDS = ("model", "example", "signature", "name", "opset", "runtime", "method", "batching")
+CONVERT_FIELDS = ("model", "example", "signature", "name", "opset", "runtime", "method", "precision", "batching")
 RUNTIMES = ("onnxruntime", "torch", "auto")
+PRECISIONS = ("float32", "tf32", "float16", "int8")
+_PRECISION_ALIASES = {"fp32": "float32", "fp16": "float16", "half": "float16"}
 _SWITCH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
 
@@ -65,12 +67,22 @@ def _options(form: Form, default_runtime: str) -> Options:
         int(opset) if opset else None,
         None if method == "forward" else method,
         None if runtime == "onnxruntime" else runtime,
+        _precision(form),
     )
+
+
+def _precision(form: Form) -> str | None:
+    given = (form.text("precision") or "float32").lower()
+    precision = _PRECISION_ALIASES.get(given, given)
+    if precision not in PRECISIONS:
+        raise bad_request(f"'precision' must be float32, tf32, float16 or int8, not {excerpt(given)}.")
+    return None if precision == "float32" else precision
 
 
 def model_json(store: Store, model: StoredModel, *, graph: bool = True) -> dict[str, Any]:
     hidden = ("call",) if graph else ("call", "graph")
     description = {key: value for key, value in model.description().items() if key not in hidden}
+    description.setdefault("precision", "float32")
     if "batching" in description:
         description["batching"]["enabled"] = model.servable.mergeable
     return {"id": model.id, "names": store.names(model.id), **description}

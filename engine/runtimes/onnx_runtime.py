@@ -56,6 +56,8 @@ class Session:
         options.intra_op_num_threads = threads
         # Idle threads would otherwise spin, on cores that other workers need.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        if device == "cpu":  # that kernel takes about five times as long as the two that it replaces
+            options.add_session_config_entry("optimization.disable_specified_optimizers", "SkipLayerNormFusion")
         if not optimise:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         self._weights = None if files.weights is None else _map_weights(files.weights, files.graph, options)

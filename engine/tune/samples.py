@@ -69,8 +69,8 @@ def _has_rows(port: Port) -> bool:
     return port.shape is not None and len(port.shape) > 0 and not isinstance(port.shape[0], int)
 
 
-def agree(got: object, expected: object) -> bool:
-    """To rounding, judged against each element and the tensor's scale. NaN and infinities must match."""
+def agree(got: object, expected: object, slack: float = 0.0) -> bool:
+    """To rounding and `slack`, judged against each element and the tensor's scale. NaN and infinities must match."""
     if not isinstance(got, np.ndarray) or not isinstance(expected, np.ndarray):
         return False
     if (got.dtype, got.shape) != (expected.dtype, expected.shape):
@@ -80,4 +80,4 @@ def agree(got: object, expected: object) -> bool:
     got, expected = got.astype(np.float64), expected.astype(np.float64)
     finite = np.abs(expected[np.isfinite(expected)])
     scale = float(finite.mean()) if finite.size else 0.0
-    return bool(np.isclose(got, expected, tolerance, tolerance * scale, equal_nan=True).all())
+    return bool(np.isclose(got, expected, tolerance, tolerance * scale + slack, equal_nan=True).all())

@@ -31,10 +31,10 @@ def _outcome(session: Session, feed: Feed) -> Outcome:
         return error
 
 
-def _same(got: Outcome, expected: Outcome) -> bool:
+def _same(got: Outcome, expected: Outcome, slack: float) -> bool:
     if isinstance(got, GraphferryError) or isinstance(expected, GraphferryError):
         return isinstance(got, GraphferryError) and isinstance(expected, GraphferryError) and got.code == expected.code
-    return all(agree(got[name], array) for name, array in expected.items())
+    return all(agree(got[name], array, slack) for name, array in expected.items())
 
 
 class Trials:
@@ -62,7 +62,7 @@ class Trials:
             return None
         return next((name for name, array in alone.items() if not agree(merged[name][1:], array)), None)
 
-    def matched_by(self, copy: bytes) -> bool:
+    def matched_by(self, copy: bytes, slack: float) -> bool:
         """Whether another graph answers and refuses as the model does. One answer at least must have been compared."""
         plain = self._plain[0]
         runs = [self._plain, self._hostile]
@@ -75,4 +75,4 @@ class Trials:
             runs.append(self._try(plain | indices))
         session = _session(copy)
         answered = not isinstance(self._plain[1], GraphferryError)
-        return answered and all(_same(_outcome(session, feed), expected) for feed, expected in runs)
+        return answered and all(_same(_outcome(session, feed), expected, slack) for feed, expected in runs)

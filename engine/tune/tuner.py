@@ -15,7 +15,6 @@ from engine.errors import excerpt
 from engine.runtimes.onnx_runtime import OnnxFiles
 from engine.tensors.ports import Port
 from engine.tune.attention import fuse_attention
-from engine.tune.layer_norm import keep_sums_apart
 from engine.tune.ports import port_obstacle
 from engine.tune.rows.walk import obstacle, shapes_of
 from engine.tune.trials import Trials
@@ -68,11 +67,14 @@ class Tuner:
         model = self._model
         del self._model  # it is about to change
         has_softmax = any(node.op_type == "Softmax" for node in model.graph)
-        if not (fuse_attention(model, shapes_of(model, inputs)) if has_softmax else 0) + keep_sums_apart(model):
+        if not has_softmax or not fuse_attention(model, shapes_of(model, inputs)):
             return None
         passes.RemoveUnusedNodesPass()(model)
         copy: bytes = ir.to_proto(model).SerializeToString()
-        return copy if self._trials.matched_by(copy) else None
+        # In int8 the smallest difference may round to the next step, so the two agree only to the measured error.
+        is_int8 = self._description.get("precision") == "int8"
+        slack = self._description["precision_error"]["max_abs_error"] if is_int8 else 0
+        return copy if self._trials.matched_by(copy, 2 * (slack or 0)) else None
 
     def _ports(self, side: str) -> list[Port]:
         return [Port.from_json(entry) for entry in self._description[side]]

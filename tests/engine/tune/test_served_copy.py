@@ -75,7 +75,7 @@ def optimised(content, path):
 
 def test_attention_is_fused_and_the_slow_layer_norm_is_avoided(encoder, copy, tmp_path):
     before, after = (optimised(content, tmp_path / "optimised.onnx") for content in (encoder.onnx, copy))
-    assert before["Softmax"] == 3 and before["SkipLayerNormalization"]
+    assert before["Softmax"] == 3 and not before["SkipLayerNormalization"]
     assert (after["Attention"], after["MultiHeadAttention"], after["LayerNormalization"]) == (1, 2, 3)
     assert not after["Softmax"] and not after["Transpose"] and not after["SkipLayerNormalization"]
 
@@ -115,13 +115,13 @@ def test_the_copy_refuses_what_the_model_refuses(copy):
 
 
 def test_a_copy_that_differs_is_dropped(encoder, monkeypatch):
-    def spoil(model):
+    def spoil(model, _shapes):
         next(
             node for node in model.graph if node.op_type == "Add" and node.outputs[0].dtype.is_floating_point()
         ).op_type = "Sub"
         return 1
 
-    monkeypatch.setattr(tuner, "keep_sums_apart", spoil)
+    monkeypatch.setattr(tuner, "fuse_attention", spoil)
     assert Tuner(OnnxFiles(encoder.onnx), encoder.model).served_copy() is None
 
 

@@ -1,0 +1,1 @@
+"""Makes a converted model compute with fewer digits, and measures what that costs."""

@@ -1,0 +1,65 @@
+"""A finished model, opened again to be rewritten."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from engine.convert.onnx_model.maps import HiddenMaps
+from engine.describe import describe
+from engine.lower.finish import serialise
+from engine.lower.legalise.replace import Replacement, infer_shapes, replace_nodes
+from engine.runtimes.onnx_runtime import OnnxFiles
+from engine.tensors.dtypes import Array
+
+_FREE_INITIALIZERS = 4
+"""Before this IR version, each initializer had to be an input too."""
+
+
+class Draft:
+    def __init__(self, files: OnnxFiles) -> None:
+        proto = onnx.load_model_from_string(files.graph)
+        self._maps = HiddenMaps.hide(proto)
+        self.model = ir.from_proto(proto)
+        self.model.ir_version = max(self.model.ir_version, _FREE_INITIALIZERS)
+        passes.RemoveInitializersFromInputsPass()(self.model)
+        passes.LiftConstantsToInitializersPass(size_limit=0)(self.model)
+        if files.weights:
+            _read_from(Path(files.weights.name), self.model)
+
+    def rewrite(self, replacement: Replacement) -> bool:
+        """Offers it each standard node that is there now. Gives whether it replaced any."""
+        offered = {node for node in self.model.graph.all_nodes() if not node.domain}
+        return replace_nodes(self.model, lambda build, node: replacement(build, node) if node in offered else [])
+
+    def finish(self) -> tuple[OnnxFiles, dict[str, Any]]:
+        """The files, and the description of their graph."""
+        passes.RemoveUnusedNodesPass()(self.model)
+        passes.NameFixPass()(self.model)
+        infer_shapes(self.model)
+        self._maps.restore_nodes(self.model)
+        description = describe(self.model)
+        return self._maps.restore_ports(serialise(self.model), description), description["graph"]
+
+
+def _read_from(path: Path, model: ir.Model) -> None:
+    for name, value in model.graph.initializers.items():
+        if isinstance(old := value.const_value, ir.ExternalTensor):
+            value.const_value = ir.ExternalTensor(
+                path.name, old.offset, old.length, old.dtype, shape=old.shape, name=name, base_dir=path.parent
+            )
+
+
+def float_constant(value: ir.Value | None) -> Array | None:
+    """Its numbers, if it is a float32 constant or the transpose of one."""
+    if value is None:
+        return None
+    if (node := value.producer()) and node.op_identifier() == ("", "Transpose", ""):
+        inner = float_constant(node.inputs[0])
+        return None if inner is None else inner.transpose(node.attributes.get_ints("perm"))
+    tensor = value.const_value
+    return tensor.numpy() if tensor is not None and tensor.dtype == ir.DataType.FLOAT and tensor.size else None

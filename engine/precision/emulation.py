@@ -1,0 +1,70 @@
+"""The rounding of a GPU, done on the CPU, so that its error can be measured wherever the converter runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from engine.lower.builder import Builder
+from engine.lower.legalise.replace import attributes_of
+from engine.precision.editing import Draft
+from engine.precision.float16 import WEIGHTED
+from engine.torch_private import TorchDispatchMode, tree_map
+
+_HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
+_SPLITTER = 2.0**13 + 1
+"""Veltkamp's: `s*x - (s*x - x)` is `x` without the last 13 bits, which leaves TF32's 10."""
+_TORCH_PRODUCTS = frozenset(
+    ("mm", "addmm", "bmm", "baddbmm", "addbmm", "convolution", "_convolution", "mkldnn_rnn_layer")
+)
+
+
+def round_every_half(draft: Draft) -> bool:
+    """The CPU provider computes float16 nodes in float32, and neither rounds nor overflows between them."""
+
+    def widened(build: Builder, node: ir.Node) -> Sequence[ir.Value]:
+        computes = node.op_type not in ("Cast", "CastLike", "Gather", "If", "Loop", "Scan")
+        values = [value for value in (*node.inputs, *node.outputs) if value is not None]
+        if not computes or not all(isinstance(value.type, ir.TensorType) for value in values):
+            return []
+        if not any(x is not None and x.dtype == _HALF for x in node.inputs):
+            return []
+        inputs = [build.cast(x, _FLOAT) if x is not None and x.dtype == _HALF else x for x in node.inputs]
+        results = build.node(node.op_type, inputs, attributes_of(node), len(node.outputs))
+        return [build.cast(new, old.dtype or _HALF) for new, old in zip(results, node.outputs, strict=True)]
+
+    return draft.rewrite(widened)
+
+
+def round_to_tf32(draft: Draft) -> bool:
+    """The two factors of each product."""
+
+    def rounded(build: Builder, node: ir.Node) -> Sequence[ir.Value]:
+        if node.op_type not in WEIGHTED or node.inputs[0] is None or node.inputs[0].dtype != _FLOAT:
+            return []
+        inputs = list(node.inputs)
+        for position, x in enumerate(inputs[:2]):
+            scaled = build.Mul(x, _SPLITTER)
+            short = build.Sub(scaled, build.Sub(scaled, x))
+            inputs[position] = build.Where(build.IsNaN(short), x, short)
+        return build.node(node.op_type, inputs, attributes_of(node), len(node.outputs))
+
+    return draft.rewrite(rounded)
+
+
+class RoundingToTf32(TorchDispatchMode):
+    """The same, for a model that PyTorch runs."""
+
+    def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_product = op.overloadpacket.__name__ in _TORCH_PRODUCTS
+        return op(*(tree_map(_rounded_tensor, args) if is_product else args), **kwargs or {})
+
+
+def _rounded_tensor(x: Any) -> Any:
+    if not isinstance(x, torch.Tensor) or x.dtype != torch.float32 or x.ndim < 2 or x.layout != torch.strided:
+        return x
+    short = x * _SPLITTER - (x * _SPLITTER - x)
+    return torch.where(short.isnan(), x, short)

@@ -1,0 +1,56 @@
+"""The inputs that the error is measured on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from engine.export.interface import Interface
+from engine.tensors.files import read_arguments
+from engine.tensors.json_in import read_inputs
+from engine.tensors.ports import Port
+from engine.tensors.torch_arrays import to_array
+from engine.torch_private import tree_map
+from engine.tune.samples import Sampler
+
+Feed = Mapping[str, Any]
+_ROWS = (4, 1)
+
+
+def example_feeds(ports: Sequence[Port], examples: Sequence[bytes], interface: Interface | None) -> list[Feed]:
+    """The examples as the graph's inputs. A PyTorch file's have been read already, or made up."""
+    names = [port.name for port in ports]
+    if interface is None:
+        return [read_inputs(ports, read_arguments(example, names, "Example")) for example in examples]
+    named = (tree_map(_as_array, interface.by_name(given)) for given in interface.examples)
+    return [{name: value for name, value in feed.items() if name in names} for feed in named]
+
+
+def _as_array(leaf: Any) -> Any:
+    return to_array(leaf) if isinstance(leaf, Tensor) else np.array(leaf, object)
+
+
+def made_up_feeds(ports: Sequence[Port]) -> list[Feed]:
+    sampler = Sampler([port for port in ports if not port.optional], [])
+    return [sampler.draw(rows) for rows in _ROWS]
+
+
+def variations(feeds: Sequence[Feed], count: int) -> Iterator[Feed]:
+    """Inputs like these, so that the error is not that of one lucky example."""
+    random = np.random.default_rng(0)
+
+    def varied(array: Any) -> Any:
+        if not isinstance(array, np.ndarray) or not array.ndim or not array.size:
+            return array
+        if array.dtype.kind != "f":
+            return random.permuted(array, axis=-1)
+        if (array == array.flat[0]).all():  # a placeholder, such as zeros
+            return (array + random.standard_normal(array.shape)).astype(array.dtype)
+        # Each element keeps its sign and its order of magnitude, since features may have units of their own.
+        return (array * random.uniform(0.25, 1.75, array.shape)).astype(array.dtype)
+
+    for number in range(count):
+        yield tree_map(varied, dict(feeds[number % len(feeds)]))

@@ -1,0 +1,150 @@
+"""Weights in int8, and linear layers that quantise their input as it arrives, in standard operators.
+
+ONNX Runtime's `quantize_dynamic` makes the same layers, but has no answer to outliers, gives up a bit of every weight
+to avoid saturation, and turns convolutions into a kernel that is slower than float32's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from engine.lower.builder import Builder
+from engine.lower.legalise.replace import attributes_of
+from engine.precision.editing import Draft, float_constant
+from engine.precision.float16 import WEIGHTED
+from engine.tensors.dtypes import Array
+
+_FLOAT = ir.DataType.FLOAT
+_TOP = 127
+_DYNAMIC_OPSET, _AXES_AS_INPUT = 11, 18
+_MOST_OUTLIERS, _OUTLIER_SHARE, _OUTLIER_RATIO = 8, 16, 3.0
+"""At most 8 features, and one in 16, count as outliers, and only where one is three times all the others."""
+_SHIFTED = 0.6
+
+
+def tap_peaks(draft: Draft) -> dict[str, str]:
+    """Adds an output with each feature's largest magnitude, for each input of a linear layer. Gives their names."""
+    graph = draft.model.graph
+    build = Builder(graph, draft.model.opset_imports.get("", 0), "peak_")
+    peaks = {}
+    for node in graph:
+        if (x := node.inputs[0] if node.inputs else None) and (weight := _matrix(node)) is not None:
+            rows = build.Abs(build.Reshape(x, [-1, len(weight)]))
+            as_input = build.opset >= _AXES_AS_INPUT
+            peaks[str(x.name)] = build.ReduceMax(rows, [0]) if as_input else build.ReduceMax(rows, axes=[0])
+    graph.extend(build.nodes)
+    graph.outputs.extend(peaks.values())
+    return {name: str(peak.name) for name, peak in peaks.items()}
+
+
+def compute_in_int8(draft: Draft, peaks: Mapping[str, Array]) -> bool:
+    """`peaks` has each feature's largest magnitude, by the name of a linear layer's input."""
+    return draft.rewrite(_Quantiser(peaks).replace)
+
+
+def store_in_int8(draft: Draft) -> bool:
+    """Only the weights. ONNX Runtime widens them once, as it loads the model."""
+    return draft.rewrite(_Quantiser(None).replace)
+
+
+class _Quantiser:
+    def __init__(self, peaks: Mapping[str, Array] | None) -> None:
+        self._peaks = peaks
+        self._stored: dict[tuple[ir.Value, int], tuple[ir.Value, ir.Value]] = {}
+
+    def replace(self, build: Builder, node: ir.Node) -> Sequence[ir.Value]:
+        attributes = attributes_of(node)
+        if node.op_type == "Gather" and not attributes.get("axis") and (table := self._store(build, node.inputs[0], 0)):
+            steps, scales = (build.Gather(part, node.inputs[1]) for part in table)
+            return [build.Mul(build.cast(steps, _FLOAT), scales)]
+        if self._peaks is not None and build.opset >= _DYNAMIC_OPSET and (weight := _matrix(node)) is not None:
+            return [self._linear(build, node, weight, self._peaks)]
+        if node.op_type not in WEIGHTED:
+            return []
+        # A bias is left alone: it is small, and its error would reach every result.
+        count = {"LSTM": 3, "GRU": 3, "RNN": 3, "Einsum": len(node.inputs)}.get(node.op_type, 2)
+        stored = {at: self._store(build, x, _feature_axis(node, at)) for at, x in enumerate(node.inputs[:count])}
+        widened = {at: build.Mul(build.cast(parts[0], _FLOAT), parts[1]) for at, parts in stored.items() if parts}
+        inputs = [widened.get(at, x) for at, x in enumerate(node.inputs)]
+        return build.node(node.op_type, inputs, attributes, len(node.outputs)) if widened else []
+
+    def _store(self, build: Builder, value: ir.Value | None, axis: int) -> tuple[ir.Value, ir.Value] | None:
+        """A weight's steps, and a scale for each entry along `axis`."""
+        if value is None or (weight := float_constant(value)) is None or not _is_quantisable(weight):
+            return None
+        if (value, axis) not in self._stored:
+            others = tuple(each for each in range(weight.ndim) if each != axis % weight.ndim)
+            self._stored[value, axis] = _constants(build, value, weight, np.abs(weight).max(others, keepdims=True))
+        return self._stored[value, axis]
+
+    def _linear(self, build: Builder, node: ir.Node, weight: Array, peaks: Mapping[str, Array]) -> ir.Value:
+        x, source, *bias = node.inputs
+        assert x is not None
+        assert source is not None
+        weight = weight * np.float32(node.attributes.get_float("alpha", 1.0))
+        terms = []
+        excess = _excess(peaks.get(str(x.name), np.zeros(0)))
+        if excess is not None and weight.shape[1] >= len(weight):
+            # The weights take a share of the outliers' size. That costs a pass over the input alone.
+            shifted = (excess**_SHIFTED).astype(np.float32)
+            x, weight = build.Mul(x, 1 / shifted), weight * shifted[:, None]
+        elif excess is not None:
+            # The outliers are multiplied in float32, which costs two passes over the smaller output.
+            outliers, usual = np.flatnonzero(excess > 1), (excess == 1).astype(np.float32)
+            terms.append(build.MatMul(build.Gather(x, outliers, axis=-1), weight[outliers]))
+            x, weight = build.Mul(x, usual), weight * usual[:, None]
+        if bias and bias[0] is not None:
+            beta = node.attributes.get_float("beta", 1.0)
+            terms.insert(0, bias[0] if beta == 1 else build.Mul(bias[0], beta))
+        steps, scales = _constants(build, source, weight, _unsaturating_range(weight))
+        x_steps, x_scale, x_zero = build.node("DynamicQuantizeLinear", [x], {}, 3)
+        result = build.Mul(build.cast(build.MatMulInteger(x_steps, steps, x_zero), _FLOAT), build.Mul(x_scale, scales))
+        for term in terms:
+            result = build.Add(result, term)
+        return result
+
+
+def _is_quantisable(weight: Array) -> bool:
+    return weight.ndim >= 2 and bool(np.isfinite(weight).all())
+
+
+def _matrix(node: ir.Node) -> Array | None:
+    """The weight of a linear layer, as [inputs, outputs]."""
+    if node.domain or node.op_type not in ("MatMul", "Gemm") or node.attributes.get_int("transA"):
+        return None
+    weight = float_constant(node.inputs[1])
+    if weight is None or weight.ndim != 2 or not _is_quantisable(weight) or float_constant(node.inputs[0]) is not None:
+        return None
+    return weight.T if node.attributes.get_int("transB") else weight
+
+
+def _feature_axis(node: ir.Node, position: int) -> int:
+    if node.op_type in ("MatMul", "Gemm") and position == 1:
+        return 0 if node.attributes.get_int("transB") else -1
+    return 1 if node.op_type in ("LSTM", "GRU", "RNN") else 0
+
+
+def _excess(peaks: Array) -> Array | None:
+    """How many times each feature is beyond the usual range, from 1 up. None where there are no outliers.
+
+    A transformer has a few features that are many times the others, which would leave those only a few steps.
+    """
+    count = min(_MOST_OUTLIERS, len(peaks) // _OUTLIER_SHARE)
+    if not count or not np.isfinite(peaks).all() or not (usual := np.sort(peaks)[-1 - count]):
+        return None
+    return np.maximum(peaks / usual, 1) if peaks.max() > _OUTLIER_RATIO * usual else None
+
+
+def _unsaturating_range(weight: Array) -> Array:
+    """Without VNNI, x86 adds each two neighbouring products in 16 bits. That is exact up to 128 steps for the pair."""
+    pairs = np.abs(weight[:-1:2] + weight[1::2]).max(0, initial=0)
+    return np.asarray(np.maximum(np.abs(weight).max(0), pairs))
+
+
+def _constants(build: Builder, source: ir.Value, weight: Array, reach: Array) -> tuple[ir.Value, ir.Value]:
+    scales = np.maximum(reach / np.float32(_TOP), np.finfo(np.float32).tiny)
+    steps = np.rint(weight / scales).astype(np.int8, order="C")
+    return build.constant(steps, name=f"{source.name}.int8"), build.constant(scales, name=f"{source.name}.scale")
