@@ -70,6 +70,16 @@ class Batching(BaseModel):
     enabled: bool = Field(description="It is possible, and has not been turned off.")
 
 
+class PrecisionError(BaseModel):
+    """Against the float32 graph. The figures are null for a model whose results are random."""
+
+    max_abs_error: float | None
+    relative_error: float | None = Field(description="Root mean square, over that of the result, of the worst output.")
+    mismatched: float | None = Field(description="The share of integers, flags, texts and shapes that changed.")
+    runs: int
+    detail: str
+
+
 class ModelSummary(BaseModel):
     id: str = Field(examples=["9f2c41d07be35a68"])
     names: list[str] = Field(examples=[["mlp:1"]])
@@ -79,6 +89,8 @@ class ModelSummary(BaseModel):
     outputs: list[Port]
     constraints: list[str] = Field(description="Further conditions on the free axes.", examples=[["sequence <= 512"]])
     verification: Verification
+    precision: Literal["float32", "tf32", "float16", "int8"]
+    precision_error: PrecisionError | None = None
     warnings: list[ModelWarning]
     batching: Batching | None = None
     revision: str = Field(description="Of the converter that made it.")
@@ -156,6 +168,11 @@ _CONVERT_FIELDS = {
         "type": "string",
         "enum": ["onnxruntime", "torch", "auto"],
         "description": "`auto` is ONNX Runtime where the model converts, else PyTorch. It is /infer's default.",
+    },
+    "precision": {
+        "type": "string",
+        "enum": ["float32", "tf32", "float16", "int8"],
+        "description": "Inputs and outputs keep their types. The reply has the measured error.",
     },
     "method": {"type": "string", "default": "", "description": "The method to serve, if not `forward`."},
     "batching": {"type": "string", "enum": ["true", "false"], "description": "With false, requests are never merged."},

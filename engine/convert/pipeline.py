@@ -14,8 +14,10 @@ from engine.convert.stages import Stage, enter
 from engine.convert.to_onnx import convert_program
 from engine.errors import Code, GraphferryError
 from engine.export.inputs import discover
+from engine.export.interface import Interface
 from engine.export.opening import open_script
 from engine.options import DEFAULT_OPSET, OPSETS, Options
+from engine.precision.reduce import at_precision
 
 _ONLY_PYTORCH_CAN = (Code.UNSUPPORTED_OP, Code.VERIFICATION_FAILED, Code.SHAPE_NOT_DYNAMIC)
 
@@ -29,7 +31,7 @@ def convert(path: Path, options: Options | None = None, examples: Sequence[bytes
             field = "'method'" if options.method else "runtime=torch"
             raise GraphferryError(Code.BAD_REQUEST, f"{field} is for PyTorch's files, and this is ONNX. Leave it out.")
         enter(Stage.LOWER)
-        return convert_onnx(path, options, examples)
+        return at_precision(convert_onnx(path, options, examples), options.precision, examples)
     opset = DEFAULT_OPSET if options.opset is None else options.opset
     if opset not in OPSETS:
         raise GraphferryError(Code.BAD_REQUEST, f"'opset' must be from {OPSETS[0]} to {OPSETS[-1]}, not {opset}.")
@@ -38,6 +40,10 @@ def convert(path: Path, options: Options | None = None, examples: Sequence[bytes
     if options.gradient:
         enter(Stage.LOWER)
         return convert_gradient(interface, opset, options.gradient)
+    return at_precision(_for_runtime(interface, options, opset), options.precision, examples, interface)
+
+
+def _for_runtime(interface: Interface, options: Options, opset: int) -> Converted:
     if options.runtime == "torch":
         return describe_for_pytorch(interface)
     enter(Stage.LOWER)
@@ -46,4 +52,7 @@ def convert(path: Path, options: Options | None = None, examples: Sequence[bytes
     except GraphferryError as error:
         if options.runtime != "auto" or error.code not in _ONLY_PYTORCH_CAN:
             raise
+        if options.precision not in (None, "tf32"):
+            remedy = f"PyTorch could run it, but not in {options.precision}: leave 'precision' out for that."
+            raise GraphferryError(error.code, f"{error.detail} {remedy}", **error.extra) from None
         return describe_for_pytorch(interface, error)

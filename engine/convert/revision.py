@@ -8,7 +8,15 @@ from importlib import metadata
 from pathlib import Path
 
 _ENGINE = Path(__file__).resolve().parent.parent
-_SOURCES = ("convert/**/*.py", "export/**/*.py", "lower/**/*.py", "verify/**/*.py", "tune/**/*.py", "describe.py")
+_SOURCES = (
+    "convert/**/*.py",
+    "export/**/*.py",
+    "lower/**/*.py",
+    "verify/**/*.py",
+    "tune/**/*.py",
+    "precision/*.py",
+    "describe.py",
+)
 _LIBRARIES = ("torch", "onnx", "onnx-ir", "onnxruntime", "onnxruntime-gpu")
 
 
