@@ -28,6 +28,10 @@ export function fill(element, ...children) {
   return element;
 }
 
+/** A name or a path, which wraps after its dots and underscores. It is null if there is no text. */
+export const code = (text) =>
+  text ? html("code", {}, text.split(/(?<=[._/])(?=[a-z])/i).map((part, index) => [index > 0 && html("wbr"), part])) : null;
+
 /** One of the symbols in index.html. */
 export const icon = (name) => svg("svg.icon", { "aria-hidden": "true" }, svg("use", { href: `#icon-${name}` }));
 

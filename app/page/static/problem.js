@@ -1,6 +1,6 @@
 // A failure: its cause, the operators at fault, and the ways forward.
 
-import { facts, html, icon } from "./dom.js";
+import { code, facts, html, icon } from "./dom.js";
 
 const HEADINGS = {
   bad_request: "The request needs a change",
@@ -20,8 +20,6 @@ const HEADINGS = {
   overloaded: "The service is busy",
   unreachable: "The service cannot be reached",
 };
-
-const code = (text) => text && html("code", {}, text);
 
 function operatorTable(entries) {
   const row = (entry) => html("tr", {},

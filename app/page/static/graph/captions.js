@@ -4,7 +4,6 @@ import { compact, count, shapeText, shorten } from "../format.js";
 
 const TITLE_FONT = '600 13px "Inter", sans-serif';
 const NOTE_FONT = '11px "Inter", sans-serif';
-const LABEL_FONT = '10.5px "Inter", sans-serif';
 const ruler = new OffscreenCanvas(1, 1).getContext("2d");
 
 export const fontsLoaded = () => document.fonts.load(TITLE_FONT).catch(() => {});
@@ -20,10 +19,9 @@ function noteOf(item) {
     return count(item.nodes - Boolean(item.node), "node") + weights;
   }
   if (!item.node) return (item.writes[0] ?? item.reads[0])?.dtype ?? "";
-  const scope = item.path.at(-1);
-  const isOwnScope = scope && !item.parent.title.endsWith(scope);
+  if (item.parent.kind === "origin") return "";
   const origin = item.node.source?.op ?? item.node.name.split("/").at(-1);
-  return isOwnScope ? scope : origin === item.title ? "" : origin;
+  return item.ownScope || (origin === item.title ? "" : origin);
 }
 
 /** An item's two lines, with the size of its box, and the least width of its frame when it is unfolded. */
@@ -40,5 +38,5 @@ export function captionOf(item) {
 export function labelOf(values) {
   const [{ shape }] = values;
   const text = values.size > 1 ? count(values.size, "tensor") : shape ? shorten(shapeText(shape, 18), 64) : "";
-  return { text, width: text && widthOf(text, LABEL_FONT) + 12 };
+  return { text, width: text && widthOf(text, NOTE_FONT) + 12 };
 }

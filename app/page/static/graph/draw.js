@@ -2,26 +2,25 @@
 
 import { svg } from "../dom.js";
 import { captionOf } from "./captions.js";
+import { lineageOf } from "./tree.js";
 
 const HEADER = 30;
+const ARROW = "m-3.5 -5l3.5 4.5l3.5 -4.5";
 
 function curve([first, ...rest]) {
-  let last = first;
-  const steps = rest.map((point) => {
-    const [from, middle] = [last, (last.y + point.y) / 2];
-    last = point;
-    return from.x === point.x ? `V${point.y}` : `C${from.x} ${middle} ${point.x} ${middle} ${point.x} ${point.y}`;
+  const steps = rest.map((to, index) => {
+    const from = rest[index - 1] ?? first;
+    const middle = (from.y + to.y) / 2;
+    return from.x === to.x ? `V${to.y}` : `C${from.x} ${middle} ${to.x} ${middle} ${to.x} ${to.y}`;
   });
   return `M${first.x} ${first.y}${steps.join("")}`;
 }
 
-function edgePath({ points, head }) {
-  return svg("path.edge", { d: curve(points) + (head.port ? "" : "m-3.5 -5l3.5 4.5l3.5 -4.5") });
-}
+const edgePath = ({ points, head }) => svg("path.edge", { d: curve(points) + (head.port ? "" : ARROW) });
 
 function edgeLabel({ label, middle }) {
   return svg("g.edge-label", { transform: `translate(${middle.x} ${middle.y})` },
-    svg("rect", { x: -label.width / 2, y: -8, width: label.width, height: 16, rx: 8 }),
+    svg("rect", { x: -label.width / 2, y: -7, width: label.width, height: 14 }),
     svg("text", { y: 3.5 }, label.text));
 }
 
@@ -90,7 +89,8 @@ export function draw(layout, items) {
     const parts = isOpen
       ? [svg("rect.box", { width: box.width, height: box.height, rx: 12 }), contents(box, place.x, place.y), header(item, box)]
       : (item.children ? foldedFace : leafFace)(item, box);
-    return (place.element = svg(`g.item.${state}.${item.family ?? item.kind}`, attributes, parts));
+    const shade = isOpen && lineageOf(item).length % 2 ? ".inner" : "";
+    return (place.element = svg(`g.item.${state}.${item.family ?? item.kind}${shade}`, attributes, parts));
   }
 
   const element = svg("g", {}, contents(layout, 0, 0));

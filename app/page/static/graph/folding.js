@@ -35,15 +35,19 @@ function byScope(operators, depth) {
     calls[index].push(operator);
     callOf.set(operator, index);
   }
-  return calls.map((call) => (call.length > 1 ? moduleOf(call, depth) : call[0]));
+  // A module of one node is drawn as that node, with the module's name on it.
+  const alone = ([operator]) => Object.assign(operator, { ownScope: titleOf(operator.path, depth) });
+  return calls.map((call) => (call.length > 1 ? moduleOf(call, depth) : alone(call)));
 }
+
+/** A bare index says little, so it keeps the name before it. */
+const titleOf = (path, start, end) => path.slice(start > 0 && /^\d+$/.test(path[start]) ? start - 1 : start, end).join(".");
 
 function moduleOf(operators, depth) {
   const { path } = operators[0];
-  const start = depth > 0 && /^\d+$/.test(path[depth]) ? depth - 1 : depth;
-  const isShared = (level) => level < path.length && operators.every((other) => other.path[level] === path[level]);
-  while (isShared(depth)) depth++;
-  return group("module", path.slice(start, depth).join("."), level(operators, depth));
+  let end = depth;
+  while (end < path.length && operators.every((other) => other.path[end] === path[end])) end++;
+  return group("module", titleOf(path, depth, end), level(operators, end));
 }
 
 /** Gathers the ONNX nodes that one PyTorch operator became. */
@@ -105,7 +109,4 @@ function level(operators, depth) {
 }
 
 /** Each operator has a `path` of scopes, and `needs` the items whose results it reads. */
-export function fold(operators) {
-  const items = level(operators, 0);
-  return items.length === 1 && items[0].kind === "module" ? items[0].children : items;
-}
+export const fold = (operators) => (operators.length ? moduleOf(operators, 0).children : []);

@@ -1,6 +1,6 @@
 // The details of one item: where it came from, its attributes, and what it reads and writes.
 
-import { facts, html, iconButton } from "../dom.js";
+import { button, code, facts, html, iconButton } from "../dom.js";
 import { count, shapeText, typeText } from "../format.js";
 import { isGraph } from "./tree.js";
 
@@ -14,11 +14,11 @@ function attributeText(value) {
 }
 
 function valueEntry(value, target, onVisit) {
-  const name = target ? html("button.link", { type: "button", onclick: () => onVisit(target) }, value.name) : value.name;
+  const name = target ? button(code(value.name), () => onVisit(target), { look: "link" }) : code(value.name);
   const type = value.dtype && `${typeText(value)} · ${shapeText(value.shape)}`;
   const constant = "constant" in value && (value.constant === null ? "constant" : `= ${attributeText(value.constant)}`);
-  const notes = [constant || type, value.isWeight && "stored"].filter(Boolean);
-  return html("li", {}, html("code", {}, name), html("small", {}, notes.join(" · ")));
+  const notes = [constant || type, value.isWeight && "initializer"].filter(Boolean);
+  return html("li", {}, name, html("small", {}, notes.join(" · ")));
 }
 
 function section(title, entries, list) {
@@ -29,7 +29,6 @@ function section(title, entries, list) {
 /** A value's name leads to the item at its other end, through `onVisit`. */
 export function details(item, { onVisit, onClose }) {
   const { node } = item;
-  const code = (text) => text && html("code", {}, text);
   const values = (targetOf) => (list) => html("ul", {}, list.map((value) => valueEntry(value, targetOf(value), onVisit)));
   const origin = node?.source;
   return [

@@ -5,6 +5,7 @@
 
 import { captionOf, labelOf } from "./captions.js";
 import { lineageOf } from "./tree.js";
+import { withTrunks } from "./trunks.js";
 
 /** A border with more ports than this gets one for them all. */
 const MOST_PORTS = 12;
@@ -85,7 +86,7 @@ export function planOf(items, open) {
   function boxOf(item) {
     const { width, height, frameWidth } = captionOf(item);
     if (!open.has(item)) return { id: item.id, width, height };
-    const edges = [...(pieces.get(item)?.values() ?? [])].map(edgeOf);
+    const edges = withTrunks(item.children, [...(pieces.get(item)?.values() ?? [])]).map(edgeOf);
     return { id: item.id, width: frameWidth, children: item.children.map(boxOf), edges };
   }
   return boxOf(items[0]);

@@ -2,7 +2,7 @@
 
 const [LEAST_SCALE, MOST_SCALE] = [0.005, 3];
 /** Below the first, a new picture starts at its top instead of fitting. Below the second, text is not drawn. */
-const [READABLE_SCALE, LEGIBLE_SCALE] = [0.72, 0.28];
+const [READABLE_SCALE, LEGIBLE_SCALE] = [0.9, 0.28];
 const MARGIN = 24;
 /** A pointer that has moved less than this many pixels is still clicking. */
 const SLACK = 4;

@@ -1,0 +1,61 @@
+// The course of each edge in one group that dagre has laid out. An edge goes straight down through each rank and
+// through its label, and bends only in between, so it never crosses a box.
+
+export const LABEL_HEIGHT = 12;
+const [PIN_GAP, ARROW_LENGTH] = [16, 5];
+
+/** An edge's end is a child, which has an id, or else a port in the group's own border. */
+export const nodeOf = (end) => String(end.id ?? end.port);
+
+/** Where edges meet their boxes: at a port if they go through, or else side by side in the order of their courses. */
+function pins(graph, children, ends) {
+  const portsOf = new Map(children.map(({ id, ports }) => [id, ports]));
+  const loose = Map.groupBy(ends.filter((end) => end && !end.port).sort((a, b) => a.toward - b.toward), ({ id }) => id);
+  return ends.map((end) => {
+    if (!end) return null;
+    const { x, width } = graph.node(nodeOf(end));
+    if (end.port) return end.id === undefined ? x : x - width / 2 + portsOf.get(end.id)[end.port];
+    const peers = loose.get(end.id);
+    return x + (peers.indexOf(end) - (peers.length - 1) / 2) * Math.min(PIN_GAP, (width - 40) / peers.length);
+  });
+}
+
+/** For the middle of each rank that has boxes, how far the tallest reaches above and below it. */
+function reachOf(graph, children) {
+  const reach = new Map();
+  for (const { id, height } of children) {
+    const { y } = graph.node(String(id));
+    reach.set(y, Math.max(reach.get(y) ?? 0, height / 2));
+  }
+  return reach;
+}
+
+/** Each course has its `points`, and the `middle` of its label if it has one. */
+export function coursesOf(graph, children, edges) {
+  const reach = reachOf(graph, children);
+  const laidOut = (index) => graph.edge(nodeOf(edges[index].tail), nodeOf(edges[index].head), String(index));
+  const ways = edges.map(({ trunk, head }, index) => {
+    if (trunk === undefined) return laidOut(index).points;
+    const to = graph.node(nodeOf(head));
+    const fork = laidOut(trunk).points.findLast(({ y }) => y < to.y && reach.has(y));
+    return [{ x: fork.x, y: fork.y + reach.get(fork.y) }, to];
+  });
+  const tails = edges.map(({ tail, trunk }, index) => trunk === undefined && { ...tail, toward: ways[index][1].x });
+  const heads = edges.map(({ head }, index) => ({ ...head, toward: ways[index].at(-2).x }));
+  const [starts, ends] = [pins(graph, children, tails), pins(graph, children, heads)];
+
+  return edges.map(({ tail, head, label, trunk }, index) => {
+    const [from, to] = [graph.node(nodeOf(tail)), graph.node(nodeOf(head))];
+    const middle = label?.text ? { x: laidOut(index).x, y: laidOut(index).y } : null;
+    const upright = (x, ...heights) => heights.map((y) => ({ x, y }));
+    const passes = ways[index].slice(1, -1).flatMap(({ x, y }) => {
+      const half = reach.get(y) ?? (y === middle?.y ? LABEL_HEIGHT / 2 : 0);
+      return half ? upright(x, y - half, y + half) : [];
+    });
+    const leaving = trunk === undefined
+      ? upright(starts[index], from.y + from.height / 2, from.y + (reach.get(from.y) ?? 0))
+      : [ways[index][0]];
+    const arriving = upright(ends[index], to.y - (reach.get(to.y) ?? 0) - ARROW_LENGTH, to.y - to.height / 2);
+    return { middle, points: [...leaving, ...passes, ...arriving] };
+  });
+}
