@@ -142,3 +142,11 @@ def unfused() -> Iterator[None]:
         yield
     finally:
         _C._jit_set_num_profiled_runs(before)
+
+
+def frozen_method(module: Any, name: str) -> Callable[..., Any]:
+    """What `torch.jit.freeze` does, for a module that has no Python wrapper. The weights are shared."""
+    frozen = _C._freeze_module(module, [] if name == "forward" else [name])
+    method: Any = frozen._get_method(name)
+    _C._jit_pass_optimize_frozen_graph(method.graph, True)
+    return lambda *arguments, _keep=frozen: method(*arguments)  # a method does not keep its module alive
