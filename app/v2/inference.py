@@ -132,7 +132,7 @@ def _parse_bulk(text: bytes) -> dict[str, Any] | None:
                 code = "d" if "FP" in fields["datatype"] else "i"
                 fields["data"] = np.frombuffer(entry["data"].as_buffer(of_type=code), "f8" if code == "d" else "i8")
                 lists += 1
-    except (ValueError, TypeError, KeyError, RuntimeError, AttributeError):
+    except (ValueError, TypeError, LookupError, OverflowError, RuntimeError, AttributeError):
         return None
     return None if hides_a_list(text, lists) else request
 

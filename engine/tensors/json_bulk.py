@@ -25,7 +25,7 @@ def parse_bulk(body: bytes, ports_of: Callable[[str], Sequence[Port]]) -> dict[s
     """
     try:
         return _Reader().request(body, ports_of)
-    except (ValueError, TypeError, KeyError, RuntimeError, AttributeError):
+    except (ValueError, TypeError, LookupError, OverflowError, RuntimeError, AttributeError):
         return None
 
 
