@@ -15,7 +15,7 @@ import orjson
 
 from engine.errors import GraphferryError
 from engine.tensors.dtypes import DTYPES
-from engine.tensors.frames import pack, unpack
+from engine.tensors.frames import MALFORMED, count_of, pack, unpack
 from engine.tensors.ports import Datum
 
 HEAD = struct.Struct("<BIIQ")
@@ -45,7 +45,13 @@ class Message(NamedTuple):
         return GraphferryError.from_json(orjson.loads(self.payload))
 
     def values(self) -> tuple[dict[str, Datum], Any]:
-        """What `tensors` was given."""
+        """What `tensors` was given. It raises `ValueError` for anything else."""
+        try:
+            return self._values()
+        except MALFORMED as error:
+            raise ValueError(f"A message is malformed: {error!r}") from None
+
+    def _values(self) -> tuple[dict[str, Datum], Any]:
         payload = self.payload
         start = _LENGTH.size + _LENGTH.unpack_from(payload)[0]
         header = bytes(payload[_LENGTH.size : start])
@@ -63,9 +69,11 @@ def _contents(header: bytes) -> tuple[Any, list[tuple[str, Any, Any, int]], int]
     note, entries = orjson.loads(header)
     arrays, offset = [], _LENGTH.size + len(header)
     for name, dtype, shape in entries:
+        if type(name) is not str or dtype == "string":  # NumPy would take the sender's bytes as pointers to objects
+            raise ValueError("Only named, numeric arrays travel as raw bytes")
         arrays.append((name, DTYPES.get(dtype), shape, offset))
         if dtype:
-            offset += -(-math.prod(shape) * DTYPES[dtype].itemsize // _ALIGNMENT) * _ALIGNMENT
+            offset += -(-count_of(shape) * DTYPES[dtype].itemsize // _ALIGNMENT) * _ALIGNMENT
     return note, arrays, offset
 
 
