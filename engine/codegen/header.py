@@ -1,0 +1,199 @@
+"""The header's text. No name or other text from the model goes into it, not even into a comment."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from engine.codegen.expressions import Buffer, Role, type_name, variables
+from engine.codegen.indices import BATCH, ROW
+from engine.codegen.kernels import Kernel
+from engine.codegen.ports import Parameter
+from engine.codegen.printing import Printer, indented, number
+from engine.codegen.program import Program
+from engine.codegen.schedule import Stage, plan_memory
+from engine.codegen.tensors import Rows
+
+_SUPPORT = Path(__file__).with_name("support.hpp").read_text().strip().split("\n\n")[1:]
+_DEFINED = re.compile(r"^(?:using|inline) [^=(\n]*?(\w+)(?: =|\()", re.MULTILINE)
+_INCLUDES = ("cmath", "cstddef", "cstdint", "cstring", "limits", "type_traits")
+_LARGEST_INLINE = 64 << 10
+"""Bytes of scratch. More goes on the heap, so that a Model fits on any thread's stack."""
+_NUMBERS_IN_A_LINE = 8
+
+
+def header_text(program: Program, namespace: str) -> str:
+    writer = _Writer(program)
+    steps, model = "\n".join(writer.steps()), "\n".join(writer.model())
+    detail = [*_support_for(f"{steps} {model} {writer.special_numbers()}"), *writer.weights(), steps]
+    inner = "\n\n".join(["namespace detail {", *filter(None, detail), "}  // namespace detail", model])
+    body = f"namespace {namespace} {{\n{inner}\n\n}}  // namespace {namespace}"
+    # By content, so that two models under one namespace are an error, and not a quiet choice of the first.
+    guard = f"GRAPHFERRY_{hashlib.sha256(body.encode()).hexdigest()[:16].upper()}"
+    includes = "\n".join(f"#include <{name}>" for name in (*_INCLUDES, *["vector"] * writer.on_heap))
+    opening = "\n".join(f"// {line}".rstrip() for line in writer.manual(namespace))
+    return f"{opening}\n\n#ifndef {guard}\n#define {guard}\n\n{includes}\n\n{body}\n\n#endif\n"
+
+
+def _support_for(code: str) -> list[str]:
+    """The paragraphs of support.hpp that `code` needs."""
+    needed: list[str] = []
+    words = _words(code)
+    for paragraph in reversed(_SUPPORT):
+        if words.intersection(_DEFINED.findall(paragraph)):
+            needed.insert(0, paragraph)
+            words |= _words(paragraph)
+    return needed
+
+
+def _words(code: str) -> set[str]:
+    return set(re.findall(r"\w+", re.sub(r"//.*|std::\w+", "", code)))
+
+
+class _Writer:
+    def __init__(self, program: Program) -> None:
+        self._stages, self._inputs, self._outputs = program.stages, program.inputs, program.outputs
+        self._is_free = any(each.rows for each in program.inputs)
+        self._is_repeated = not self._is_free and all(p.shape[:1] == (1,) for p in (*self._inputs, *self._outputs))
+        """A model that is fixed at batch 1 is run once for each row."""
+        self._kernels = {kernel: "" for stage in program.stages for kernel in stage.kernels}
+        self._kernels = {kernel: f"step{at}" for at, kernel in enumerate(self._kernels)}
+        self._offsets, self._lengths = plan_memory(program.stages)
+        if self._is_repeated:
+            self._inputs, self._outputs = (
+                [replace(p, rows=Rows(0)) for p in side] for side in (self._inputs, self._outputs)
+            )
+            self._stages = [Stage(True, list(self._kernels))]
+        self._parameters = {each.buffer: each for each in (*self._inputs, *self._outputs)}
+        sources = dict.fromkeys(buffer for kernel in self._kernels for buffer in kernel.sources)
+        self._weights = [buffer for buffer in sources if buffer.role == Role.WEIGHT]
+        groups = ([p.buffer for p in self._inputs], [p.buffer for p in self._outputs], self._weights, self._offsets)
+        self._names = {buffer: f"{buffer.role.value}{at}" for group in groups for at, buffer in enumerate(group)}
+        self._scratch_bytes = sum(dtype.itemsize * length for dtype, length in self._lengths.items())
+        self.on_heap = self._scratch_bytes > _LARGEST_INLINE
+
+    def manual(self, namespace: str) -> Iterator[str]:
+        pointers = "".join(f", {self._names[buffer]}" for buffer in self._parameters)
+        yield from ("A model as C++17, written by graphferry. It needs only the standard library.", "")
+        yield from (f"    {namespace}::Model model;", f"    bool ok = model.infer(batch{pointers});", "")
+        yield "The pointers are row-major, in the order of the model's signature. An output may overlap no other."
+        for buffer, each in self._parameters.items():
+            line = f"    {self._names[buffer]:9} {type_name(buffer.dtype):13} {_shape(each)}"
+            axes = " and ".join(map(str, each.fixed))
+            yield line + (f"  (free in the model, and fixed here as in its example: axis {axes})" if axes else "")
+        if not self._is_free and not self._is_repeated:
+            yield f"The model has no free batch axis, so `batch` must be {' or '.join(map(str, self._batches()))}."
+        yield ""
+        yield "infer() gives false for inputs that the model refuses, such as an index out of range. The outputs then"
+        yield "hold NaN, or their type's lowest value. It allocates nothing and never throws."
+        place = "allocates once, when it is made," if self.on_heap else "holds"
+        yield f"A Model {place} {self._scratch_bytes} bytes of working memory: give each thread its own."
+        yield "Compile with -O3, and -march=native where you can. -ffast-math changes what NaN and infinities give."
+
+    def _batches(self) -> list[int]:
+        return sorted({1, *(size for each in self._inputs[:1] for size in each.shape[:1])})
+
+    def special_numbers(self) -> str:
+        arrays = (buffer.array for buffer in self._weights if buffer.array is not None and buffer.dtype.kind == "f")
+        return "infinity not_a_number" if any(not np.isfinite(array).all() for array in arrays) else ""
+
+    def weights(self) -> Iterator[str]:
+        for buffer in self._weights:
+            assert buffer.array is not None
+            texts = [number(value, buffer.dtype) for value in buffer.array.flat]
+            lines = (", ".join(texts[at : at + _NUMBERS_IN_A_LINE]) for at in range(0, len(texts), _NUMBERS_IN_A_LINE))
+            head = f"alignas(32) inline constexpr {type_name(buffer.dtype)} {self._names[buffer]}[{buffer.size}]"
+            yield f"// {list(buffer.array.shape)}\n{head} = {{\n    " + ",\n    ".join(lines) + "\n};"
+
+    def steps(self) -> Iterator[str]:
+        for at, (kernel, name) in enumerate(self._kernels.items()):
+            pointers = [
+                f"{'const ' * (buffer is not kernel.target)}{type_name(buffer.dtype)}* __restrict {self._names[buffer]}"
+                for buffer in _pointers(kernel)
+            ]
+            parameters = ", ".join([*(f"Index {size}" for size in _sizes(kernel)), *pointers])
+            body = [line for statement in kernel.statements for line in Printer(statement, self._names).lines()]
+            if kernel.target is None:
+                body = ["bool ok = true;", *body, "return ok;"]
+            yield from [""] * bool(at)
+            yield f"// {'A check: ' * (kernel.target is None)}{', '.join(kernel.ops) or 'A copy'}"
+            yield from (f"inline {'void' if kernel.target else 'bool'} {name}({parameters}) {{", *indented(body), "}")
+
+    def model(self) -> Iterator[str]:
+        yield from ("class Model {", "public:")
+        for buffer, each in self._parameters.items():
+            what = "in one row" if each.rows else "in all"
+            yield f"    static constexpr std::size_t {self._names[buffer]}_size = {buffer.size};  // elements {what}"
+        body = list(self._infer())
+        used = _words("\n".join(body))
+        declared = {"batch": "std::size_t"} | {
+            self._names[buffer]: f"{'const ' * (buffer.role == Role.INPUT)}{type_name(buffer.dtype)}*"
+            for buffer in self._parameters
+        }
+        parameters = ", ".join(
+            f"{'[[maybe_unused]] ' * (name not in used)}{kind} {name}" for name, kind in declared.items()
+        )
+        yield from ("", *indented([f"bool infer({parameters}) noexcept {{", *indented(body), "}"]))
+        if self._lengths:
+            arrays = [f"alignas(32) {type_name(dtype)} {dtype.name}s[{size}];" for dtype, size in self._lengths.items()]
+            member = (
+                "std::vector<Scratch> scratch_ = std::vector<Scratch>(1);" if self.on_heap else "Scratch scratch_{};"
+            )
+            yield from ("", "private:", *indented(["struct Scratch {", *indented(arrays), "};", member]))
+        yield "};"
+
+    def _infer(self) -> Iterator[str]:
+        has_rows = self._is_free or self._is_repeated
+        has_checks = any(kernel.target is None for kernel in self._kernels)
+        if not has_rows:
+            yield f"if ({' && '.join(f'batch != {size}' for size in self._batches())}) return batch == 0;"
+        elif all(each.rows for each in self._outputs):
+            yield "if (batch == 0) return true;"
+        calls = [line for stage in self._stages for line in self._stage(stage)]
+        if has_checks:
+            spoils = (
+                f"detail::spoil({self._names[each.buffer]}, {'rows * ' * bool(each.rows)}{each.buffer.size});"
+                for each in self._outputs
+            )
+            calls = ["bool ok = true;", *calls, "if (!ok) {", *indented(spoils), "}"]
+        if "rows" in _words(" ".join(calls)):
+            yield "const auto rows = static_cast<detail::Index>(batch);"
+        if self._lengths:
+            yield f"Scratch& scratch = scratch_{'.front()' * self.on_heap};"
+        yield from (*calls, f"return {'ok' if has_checks else 'true'};")
+
+    def _stage(self, stage: Stage) -> list[str]:
+        calls = []
+        for kernel in stage.kernels:
+            sizes = ["rows" if size == BATCH.kind else size for size in _sizes(kernel)]
+            arguments = ", ".join([*sizes, *map(self._argument, _pointers(kernel))])
+            calls.append(f"{'ok &= ' * (kernel.target is None)}detail::{self._kernels[kernel]}({arguments});")
+        return ["for (detail::Index row = 0; row < rows; ++row) {", *indented(calls), "}"] if stage.per_row else calls
+
+    def _argument(self, buffer: Buffer) -> str:
+        if buffer.role == Role.SCRATCH:
+            return f"scratch.{buffer.dtype.name}s + {self._offsets[buffer]}"
+        each = self._parameters[buffer]
+        return self._names[buffer] + (f" + row * {each.row_size}" if each.rows else "")
+
+
+def _pointers(kernel: Kernel) -> list[Buffer]:
+    return [buffer for buffer in (*kernel.sources, kernel.target) if buffer and buffer.role != Role.WEIGHT]
+
+
+def _sizes(kernel: Kernel) -> list[str]:
+    used = variables(*kernel.expressions)
+    return [atom.kind for atom in (BATCH, ROW) if atom in used]
+
+
+def _shape(parameter: Parameter) -> str:
+    sizes = list(map(str, parameter.shape))
+    if rows := parameter.rows:
+        factors = (rows.outer, "batch", parameter.shape[rows.axis] // rows.outer)
+        sizes[rows.axis] = " * ".join(str(factor) for factor in factors if factor != 1)
+    return f"[{', '.join(sizes)}]"

@@ -1,0 +1,100 @@
+"""The inputs and outputs as `infer` takes them: which axis is the batch, and what size the other free axes get."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from engine.codegen.expressions import Buffer, Load, Role
+from engine.codegen.indices import Index, flatten, times_batch
+from engine.codegen.refusals import Refusals
+from engine.codegen.tensors import Rows, Tensor
+from engine.errors import excerpt
+from engine.tensors.ports import Axis, Port
+
+_DTYPES = ("float32", "int64", "int32", "bool")
+_FIX_AXIS = (
+    "Only the batch axis can be free: convert with a 'signature' that gives each other axis a number, "
+    'such as [{"shape": ["batch", 3, 32, 32]}].'
+)
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One of `infer`'s pointers. `fixed` lists the axes that are free in the model."""
+
+    buffer: Buffer
+    shape: tuple[int, ...]
+    rows: Rows | None
+    fixed: tuple[int, ...] = ()
+
+    @property
+    def row_size(self) -> int:
+        """How far apart the rows start."""
+        return math.prod(self.shape[self.rows.axis :]) // self.rows.outer if self.rows else 0
+
+    def element(self, index: Index) -> Load:
+        """Counted from the start of the current row."""
+        position, size = flatten(index, self.shape), self.row_size
+        if size not in (0, self.buffer.size):
+            position = times_batch(position // size) * size + position % size
+        return Load(self.buffer, position)
+
+    def tensor(self) -> Tensor:
+        return Tensor(self.buffer.dtype, self.shape, self.element, self.rows)
+
+
+def is_supported(port: Port, side: str, refusals: Refusals) -> bool:
+    if port.kind != "tensor":
+        fault = f"is a {port.kind}"
+    elif port.dtype not in _DTYPES:
+        fault = f"is {port.dtype}, and not float32"
+    elif port.shape is None and side == "input":
+        fault = "has no fixed rank"
+    else:
+        return True
+    refusals.add(f"{side} {excerpt(port.name)}", fault, source=port.name)
+    return False
+
+
+def input_parameters(
+    ports: Sequence[Port], usual: Mapping[str, Sequence[int | None]], refusals: Refusals
+) -> dict[str, Parameter]:
+    """`usual` holds the sizes that free axes may be fixed at, by input."""
+    shapes = {port.name: port.shape or () for port in ports}
+    named = {
+        axis: size
+        for name, sizes in usual.items()
+        for axis, size in zip(shapes.get(name, ()), sizes, strict=False)
+        if isinstance(axis, str) and size is not None
+    }
+    batch, parameters = _batch_names(list(shapes.values())), {}
+    for port in ports:
+        if not is_supported(port, "input", refusals):
+            continue
+        axes, sizes = shapes[port.name], dict(enumerate(usual.get(port.name, ())))
+        place = next((at for at, axis in enumerate(axes) if axis in batch and (axis or not at)), None)
+        fixed = {
+            at: named.get(axis) if axis else sizes.get(at)
+            for at, axis in enumerate(axes)
+            if not isinstance(axis, int) and at != place
+        }
+        if loose := [at for at, size in fixed.items() if size is None or (axes[at] and axes[at] in batch)]:
+            fault = f"leaves {'axis' if len(loose) == 1 else 'axes'} {' and '.join(map(str, loose))} free"
+            refusals.add(f"input {excerpt(port.name)}", fault, source=port.name, remedy=_FIX_AXIS)
+            continue
+        shape = tuple(axis if isinstance(axis, int) else fixed.get(at, 1) or 0 for at, axis in enumerate(axes))
+        buffer = Buffer(Role.INPUT, np.dtype(port.dtype), math.prod(shape))
+        parameters[port.name] = Parameter(buffer, shape, None if place is None else Rows(place), tuple(fixed))
+    return parameters
+
+
+def _batch_names(shapes: Sequence[Sequence[Axis]]) -> set[Axis]:
+    """An axis called "batch", wherever it is, and free first axes of the other inputs that nothing ties elsewhere."""
+    inner = {axis for shape in shapes for axis in shape[1:] if isinstance(axis, str)}
+    firsts = [shape[0] for shape in shapes if shape and not isinstance(shape[0], int) and "batch" not in shape]
+    main = ["batch"] if any("batch" in shape for shape in shapes) else firsts[:1]
+    return {*main, *(axis for axis in firsts if axis not in inner)}

@@ -1,0 +1,66 @@
+"""Writes a stored model's header. A stored graph is untrusted, so this runs in a converter process."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import orjson
+import torch
+
+from engine.codegen.header import header_text
+from engine.codegen.program import MOST_WEIGHT_BYTES, program_of, refuse_weights
+from engine.codegen.refusals import Refusals
+from engine.convert.recognise import recognise
+from engine.errors import GraphferryError
+from engine.export.inputs import discover
+from engine.export.opening import open_script
+from engine.options import Options
+from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, WEIGHTS_FILE, ModelFolder
+from engine.tensors.files import read_arguments
+from engine.tensors.json_in import read_inputs
+from engine.tensors.ports import Port
+
+_LARGEST_READ = 16 * MOST_WEIGHT_BYTES
+"""Up to here a graph is read though it is too large, so that the refusal lists its other faults too."""
+
+
+def write_header(source: Path, output: Path, build: str, namespace: str, filename: str) -> None:
+    folder = ModelFolder(source)
+    graph, weights = source / build / ONNX_FILE, source / build / WEIGHTS_FILE
+    if (size := sum(path.stat().st_size for path in (graph, weights) if path.exists())) > _LARGEST_READ:
+        refusals = Refusals()
+        refuse_weights(size, refusals)
+        refusals.raise_any()
+    description = orjson.loads((source / build / DESCRIPTION_FILE).read_bytes())
+    inputs, outputs = ([Port.from_json(entry) for entry in description[side]] for side in ("inputs", "outputs"))
+    needs_sizes = any(not isinstance(axis, int) for port in inputs for axis in (port.shape or ())[1:])
+    model = ir.from_proto(onnx.load_model_from_string(graph.read_bytes()))
+    program = program_of(model, inputs, outputs, _usual_sizes(folder, inputs) if needs_sizes else {})
+    (output / filename).write_text(header_text(program, namespace))
+
+
+def _usual_sizes(folder: ModelFolder, inputs: Sequence[Port]) -> dict[str, Sequence[int | None]]:
+    """The shapes of the example, or those that the file was traced with. An axis that was asked to be free has none."""
+    request = folder.read_request()
+    options = Options.from_json(request["options"])
+    examples = [folder.example(0).read_bytes()] if request["examples"] else []
+    if (file_format := recognise(folder.source)) == "onnx":
+        return _of_example(examples[0], inputs) if examples else {}
+    interface = discover(open_script(folder.source, file_format, options.method), options.signature, examples)
+    sizes: dict[str, Sequence[int | None]] = {}
+    for entry, example in zip(interface.inputs, interface.examples[0], strict=True):
+        if isinstance(example, torch.Tensor):
+            sizes[entry.name] = [axis if isinstance(axis, int) else None for axis in entry.axes or example.shape]
+    return sizes
+
+
+def _of_example(content: bytes, inputs: Sequence[Port]) -> dict[str, Sequence[int | None]]:
+    with suppress(GraphferryError):
+        given = read_inputs(inputs, read_arguments(content, [port.name for port in inputs], "Example"))
+        return {name: value.shape for name, value in given.items() if isinstance(value, np.ndarray)}
+    return {}

@@ -1,0 +1,150 @@
+"""Goes through a graph, giving each node to its rule, and decides which results are stored."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from engine.codegen.expressions import type_name, value_of
+from engine.codegen.kernels import Recording, store, stored
+from engine.codegen.refusals import Refusals, UnsupportedError
+from engine.codegen.rules import RULES
+from engine.codegen.rules.step import POINTWISE, Step
+from engine.codegen.tensors import MOST_LISTED, Tensor, constant, listed
+from engine.describe import SOURCE_MODULE, SOURCE_OP
+from engine.errors import GraphferryError
+from engine.lower.builder import RANDOM_OPS
+from engine.runtimes.onnx_runtime import Session
+
+_READ_SIZES = ("Shape", "Size")
+_REPEAT = ("Expand", "Tile", "ConstantOfShape")
+"""Folding these would put copies of numbers in the header."""
+_LARGEST_TABLE = 1 << 14
+"""Elements. A constant may grow to this by folding; past it, the header computes it."""
+_DEEPEST = 48
+"""Operators in one fused expression."""
+
+
+class Walk:
+    """A value that is missing from `tensors` comes from a refused node."""
+
+    def __init__(self, model: ir.Model, inputs: Mapping[ir.Value, Tensor], recording: Recording, refusals: Refusals):
+        self._model, self._recording, self._refusals = model, recording, refusals
+        self.tensors = dict(inputs)
+
+    def graph(self, graph: ir.Graph) -> None:
+        for value in graph.initializers.values():
+            if value.const_value is not None:
+                self.tensors[value] = constant(value.const_value.numpy())
+        shared = _shared_values(graph)
+        for node in graph:
+            try:
+                results = self._node(node)
+            except UnsupportedError as error:
+                self._refuse(node, str(error), error.remedy)
+                continue
+            for value, x in zip(node.outputs, results, strict=False):
+                self.tensors[value] = store(x) if x.depth > _DEEPEST else stored(x) if value in shared else x
+        self._recording.op = ""
+
+    def _refuse(self, node: ir.Node, reason: str = "", remedy: str = "") -> None:
+        op, origin = f"{node.domain}::{node.op_type}" if node.domain else node.op_type, node.metadata_props
+        source = origin.get(SOURCE_OP) or node.name or ""
+        self._refusals.add(op, reason, module=origin.get(SOURCE_MODULE, ""), source=source, remedy=remedy)
+        for inner in _nested(node):
+            if inner.op_type != "Constant" and not _has_rule(inner):
+                self._refuse(inner)
+
+    def _node(self, node: ir.Node) -> Sequence[Tensor]:
+        if node.op_type in RANDOM_OPS:
+            raise UnsupportedError("draws random numbers")
+        if any(value and value not in self.tensors for value in node.inputs):
+            if not _has_rule(node):
+                raise UnsupportedError
+            return []
+        step = Step(node, [value and self.tensors[value] for value in node.inputs], self._model.opset_imports[""])
+        if node.op_type == "If" and not node.domain:
+            return self._branch(step)
+        if node.op_type == "Constant" and (tensor := ir.convenience.get_const_tensor(node.outputs[0])) is not None:
+            return [constant(tensor.numpy())]
+        foldable = not node.domain and not _nested(node) and all(x.array is not None for x in step.tensors)
+        try:
+            return self._apply(step, foldable)
+        except UnsupportedError:
+            if not foldable or node.op_type == "Dropout":
+                raise
+            return self._fold(step)
+
+    def _apply(self, step: Step, foldable: bool) -> Sequence[Tensor]:
+        if not _has_rule(step.node):
+            raise UnsupportedError
+        self._recording.op = step.op
+        result = RULES[step.op](step)
+        results = [result] if isinstance(result, Tensor) else result
+        if all(x.array is not None for x in results):
+            return results
+        limit = MOST_LISTED if step.op in _REPEAT else max([_LARGEST_TABLE, *(x.size for x in step.tensors)])
+        if foldable and all(x.size <= limit for x in results):
+            return self._fold(step)
+        for x in (*step.tensors, *results):
+            type_name(x.dtype)
+        if all(x.known for x in step.tensors):
+            return [listed(x.elements(), x.shape, x.dtype) if _is_listable(x) else x for x in results]
+        return results
+
+    def _branch(self, step: Step) -> Sequence[Tensor]:
+        if step[0].rows or (condition := value_of(step[0].elements()[0])) is None:
+            raise UnsupportedError("chooses its branch at run time")
+        body = step.attribute("then_branch" if condition else "else_branch")
+        self.graph(body)
+        results = [self.tensors[value] for value in body.outputs if value in self.tensors]
+        return results if len(results) == len(body.outputs) else []
+
+    def _fold(self, step: Step) -> list[Tensor]:
+        """By ONNX Runtime, so that any operator on constants will do, and gives what the service gives."""
+        arrays: dict[str, Any] = {f"x{at}": x.array for at, x in enumerate(step.inputs) if x}
+        weights = {name: ir.Value(name=name, const_value=ir.tensor(array)) for name, array in arrays.items()}
+        outputs = [ir.Value(name=f"y{at}") for at in range(len(step.node.outputs))]
+        inputs = [weights.get(f"x{at}") for at in range(len(step.inputs))]
+        node = ir.Node("", step.op, inputs, step.node.attributes.values(), outputs=outputs)
+        graph = ir.Graph([], outputs, nodes=[node], initializers=[*weights.values()], opset_imports={"": step.opset})
+        content = ir.to_proto(ir.Model(graph, ir_version=max(self._model.ir_version, 4))).SerializeToString()
+        try:
+            results = Session(content, threads=1, optimise=False).run({})
+        except GraphferryError:
+            raise UnsupportedError("fails at these sizes") from None
+        if len(folded := [constant(x) for x in results.values() if isinstance(x, np.ndarray)]) < len(results):
+            raise UnsupportedError
+        return folded
+
+
+def _has_rule(node: ir.Node) -> bool:
+    return not node.domain and node.op_type in RULES
+
+
+def _is_listable(x: Tensor) -> bool:
+    return x.size <= MOST_LISTED and not x.rows
+
+
+def _nested(node: ir.Node) -> list[ir.Node]:
+    bodies = (attribute.value for attribute in node.attributes.values() if attribute.type == ir.AttributeType.GRAPH)
+    return [inner for body in bodies for inner in body]
+
+
+def _shared_values(graph: ir.Graph) -> set[ir.Value]:
+    """Those that more than one kernel reads. An element-wise chain is one kernel, however it forks and joins."""
+    kernel_of: dict[ir.Node, ir.Node] = {}
+    shared = set()
+    for node in reversed(graph):
+        kernel_of[node] = node
+        for value in node.outputs:
+            users = [user for user in value.consumers() if user.op_type not in _READ_SIZES]
+            kernels = {kernel_of.get(user, user) for user in users}
+            if len(kernels) + value.is_graph_output() > 1:
+                shared.add(value)
+            elif kernels and node.op_type in POINTWISE:
+                kernel_of[node] = kernels.pop()
+    return shared
