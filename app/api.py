@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
+from app.cpp import router as cpp_router
 from app.exchange import Inference
 from app.fronts import Fronts
 from app.gate_schema import describe_gate
@@ -51,6 +52,7 @@ def _api() -> FastAPI:
     api.include_router(page_router)
     api.include_router(router)
     api.include_router(gradient_router)
+    api.include_router(cpp_router)
     api.include_router(jobs_router)
     api.include_router(metrics_router)
     api.include_router(v2_router)
