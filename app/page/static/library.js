@@ -10,7 +10,10 @@ const byName = new Intl.Collator("en", { numeric: true }).compare;
 let [models, current] = [[], null];
 
 export const linkTo = (reference) => `#/models/${encodeURIComponent(reference)}`;
-export const isNameTaken = (name) => models.some(({ names }) => names.some((taken) => taken.startsWith(`${name}:`)));
+
+/** The name, or "" if it is in use. The page proposes no such name, since its callers would get another model. */
+export const freeName = (name) =>
+  models.some(({ names }) => names.some((taken) => taken.startsWith(`${name}:`))) ? "" : name;
 
 function entry(model) {
   const { name, version } = titleOf(model);

@@ -3,17 +3,16 @@
 import { holdsArrays } from "../arrays.js";
 import { announce, fill, html, icon } from "../dom.js";
 import { bytes } from "../format.js";
-import { isNameTaken, linkTo, refreshLibrary } from "../library.js";
+import { freeName, linkTo, refreshLibrary } from "../library.js";
 import { problemCard } from "../problem.js";
 import { failureCard } from "./failure.js";
 import { cancelJob, followJob, startJob, unfinishedJob } from "./job.js";
 import { filledIn, nameFrom, optionsForm } from "./options.js";
 import { progressCard } from "./progress.js";
 
-/** A name in use is not taken unasked, since that would change which model its callers get. */
 function bodyOf(form, { file, changes }) {
-  const [body, name] = [filledIn(form), nameFrom(file.name)];
-  if (!body.has("name") && name && !isNameTaken(name)) body.set("name", name);
+  const [body, name] = [filledIn(form), freeName(nameFrom(file.name))];
+  if (!body.has("name") && name) body.set("name", name);
   for (const [field, values] of Object.entries(changes)) {
     body.delete(field);
     for (const value of [values].flat()) body.append(field, value);

@@ -34,9 +34,10 @@ export function captionOf(item) {
   return (item.caption = { title, note, width, height, frameWidth: titleWidth + 52 });
 }
 
-/** For an edge that carries these values. Under the PyTorch runtime, most have no known shape. */
+/** For an edge: the shape of the last of its values, and how many more it has. PyTorch's graphs tell few shapes. */
 export function labelOf(values) {
-  const [{ shape }] = values;
-  const text = values.size > 1 ? count(values.size, "tensor") : shape ? shorten(shapeText(shape, 18), 64) : "";
+  const { shape } = [...values].reduce((last, value) => (value.producer.id > last.producer.id ? value : last));
+  const more = values.size > 1 ? `, +${values.size - 1} more` : "";
+  const text = shape ? shorten(shapeText(shape, 18), 64) + more : more && count(values.size, "tensor");
   return { text, width: text && widthOf(text, NOTE_FONT) + 12 };
 }

@@ -20,9 +20,9 @@ function pins(graph, children, ends) {
   });
 }
 
-/** For the middle of each rank that has boxes, how far the tallest reaches above and below it. */
-function reachOf(graph, children) {
-  const reach = new Map();
+/** For the middle of each rank that has boxes or labels, how far the tallest reaches above and below it. */
+function reachOf(graph, children, labels) {
+  const reach = new Map(labels.map(({ y }) => [y, LABEL_HEIGHT / 2]));
   for (const { id, height } of children) {
     const { y } = graph.node(String(id));
     reach.set(y, Math.max(reach.get(y) ?? 0, height / 2));
@@ -32,8 +32,9 @@ function reachOf(graph, children) {
 
 /** Each course has its `points`, and the `middle` of its label if it has one. */
 export function coursesOf(graph, children, edges) {
-  const reach = reachOf(graph, children);
   const laidOut = (index) => graph.edge(nodeOf(edges[index].tail), nodeOf(edges[index].head), String(index));
+  const labels = edges.flatMap(({ label }, index) => (label?.text ? laidOut(index) : []));
+  const reach = reachOf(graph, children, labels);
   const ways = edges.map(({ trunk, head }, index) => {
     if (trunk === undefined) return laidOut(index).points;
     const to = graph.node(nodeOf(head));
@@ -46,12 +47,16 @@ export function coursesOf(graph, children, edges) {
 
   return edges.map(({ tail, head, label, trunk }, index) => {
     const [from, to] = [graph.node(nodeOf(tail)), graph.node(nodeOf(head))];
-    const middle = label?.text ? { x: laidOut(index).x, y: laidOut(index).y } : null;
+    const bends = ways[index].slice(1, -1).filter(({ y }) => reach.has(y));
+    // dagre knows nothing of ports, so it may set a bend aside of both ends.
+    const isAlone = label?.text && bends.length === 1 && labels.filter(({ y }) => y === bends[0].y).length === 1;
+    if (isAlone && (tail.port || head.port)) {
+      const [least, most] = [starts[index], ends[index]].sort((a, b) => a - b);
+      bends[0] = { ...bends[0], x: Math.min(Math.max(bends[0].x, least), most) };
+    }
+    const middle = label?.text ? bends.find(({ y }) => y === laidOut(index).y) : null;
     const upright = (x, ...heights) => heights.map((y) => ({ x, y }));
-    const passes = ways[index].slice(1, -1).flatMap(({ x, y }) => {
-      const half = reach.get(y) ?? (y === middle?.y ? LABEL_HEIGHT / 2 : 0);
-      return half ? upright(x, y - half, y + half) : [];
-    });
+    const passes = bends.flatMap(({ x, y }) => upright(x, y - reach.get(y), y + reach.get(y)));
     const leaving = trunk === undefined
       ? upright(starts[index], from.y + from.height / 2, from.y + (reach.get(from.y) ?? 0))
       : [ways[index][0]];

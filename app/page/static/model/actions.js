@@ -4,7 +4,7 @@ import { modelPath, postJson, request, requestJson } from "../api.js";
 import { ask } from "../dialog.js";
 import { announce, button, field, fill, html, icon, iconButton } from "../dom.js";
 import { titleOf } from "../format.js";
-import { linkTo, refreshLibrary } from "../library.js";
+import { freeName, linkTo, refreshLibrary } from "../library.js";
 import { problemCard } from "../problem.js";
 import { save } from "../takeaway.js";
 
@@ -54,16 +54,17 @@ function checklist(legend, ports) {
 
 function askForGradient(model) {
   const [outputs, inputs] = [checklist("Of these outputs", model.outputs), checklist("By these inputs", model.inputs)];
+  const name = html("input", { value: freeName(`${titleOf(model).name.slice(0, 100)}-gradient`), spellcheck: "false" });
   ask({
     title: "Gradient model",
     body: [
       html("p.muted", {}, "A new ONNX model. It takes the inputs and an upstream gradient for each output, and returns the inputs' gradients."),
-      outputs.element, inputs.element,
+      outputs.element, inputs.element, field("Name", name),
     ],
     confirm: "Make the gradient model",
     working: "Differentiating and verifying…",
     async action(signal) {
-      const wanted = JSON.stringify({ inputs: inputs.chosen(), outputs: outputs.chosen() });
+      const wanted = JSON.stringify({ inputs: inputs.chosen(), outputs: outputs.chosen(), name: name.value });
       const { id } = await requestJson(`${modelPath(model.id)}/gradient`, { ...postJson(wanted), signal });
       refreshLibrary();
       location.hash = linkTo(id);
