@@ -1,21 +1,48 @@
-"""The `graphferry` command."""
+"""The `graphferry` command. It imports a command's module only to run it, so that --help is quick."""
 
 from __future__ import annotations
 
+import os
+import signal
 import sys
-from argparse import ArgumentParser
-from importlib.metadata import version
+from collections.abc import Sequence
+from importlib import import_module
 
-from app.settings import Settings, add_flags
+from app.commands.failures import CommandError, Exit, from_os_error
+from app.commands.flags import parse
+from engine.errors import GraphferryError
 
 
 def main() -> None:
-    parser = ArgumentParser(prog="graphferry", description="Converts TorchScript and ONNX models, and serves them.")
-    parser.add_argument("--version", action="version", version=f"graphferry {version('graphferry')}")
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    add_flags(commands.add_parser("serve", help="start the service"))
-    settings = Settings(**vars(parser.parse_args()))
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, lambda number, _: sys.exit(128 + number))  # unwinds, and so cleans up
+    try:
+        code = run(sys.argv[1:])
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        code = Exit.INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it leaves
+        code = Exit.PIPE_CLOSED
+    sys.exit(code)
 
-    from app.server import serve  # noqa: PLC0415 - so that --help is quick
 
-    sys.exit(serve(settings))
+def run(words: Sequence[str]) -> Exit:
+    arguments = parse(words)
+    try:
+        code: Exit = import_module(f"app.commands.{arguments.command}").run(arguments)
+        return code
+    except BrokenPipeError:
+        raise
+    except CommandError as error:
+        failure = error
+    except GraphferryError as error:
+        failure = CommandError(Exit.USAGE, error.code, error.detail)
+    except OSError as error:
+        failure = from_os_error(error)
+
+    from app.commands.reports import report_failure  # noqa: PLC0415
+
+    report_failure(failure, as_json=getattr(arguments, "json", False))
+    return failure.exit_code

@@ -63,6 +63,7 @@ async def start_job(request: Request) -> Response:
     """What is wrong with the form itself is refused at once. What is wrong with the model fails the job."""
     catalogue, jobs = request.app.state.catalogue, _jobs(request)
     jobs.check_room()
+    catalogue.converters.check_room()
     async with AsyncExitStack() as held:
         staged = await held.enter_async_context(catalogue.staging())
         form = await read_form(request, staged, CONVERT_FIELDS, request.app.state.settings)

@@ -1,0 +1,40 @@
+"""Which server a command talks to."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from app.commands.private import private_server
+from app.settings import add_flags
+
+if TYPE_CHECKING:
+    from app.commands.client import Client
+
+_EVERY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+@contextmanager
+def connect(arguments: Namespace, *, needs_store: bool = False, data_dir: Path | None = None) -> Iterator[Client]:
+    """To --url if there is one. Else to a private server or, for stored models, to this machine's."""
+    with ExitStack() as stack:
+        if (url := getattr(arguments, "url", None)) or needs_store:
+            url, key = url or _local_url(), arguments.api_key
+        else:
+            url, key = stack.enter_context(private_server(arguments, data_dir))
+
+        from app.commands.client import Client  # noqa: PLC0415 - httpx loads while the private server starts
+
+        yield stack.enter_context(closing(Client(url, key)))
+
+
+def _local_url() -> str:
+    """Where `graphferry serve` listens, given this environment and no flags."""
+    parser = ArgumentParser(prog="graphferry")
+    add_flags(parser, ("host", "port"))
+    address = parser.parse_args([])
+    host = _EVERY_ADDRESS.get(address.host, address.host)
+    return f"http://{f'[{host}]' if ':' in host else host}:{address.port}"

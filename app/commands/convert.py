@@ -1,0 +1,130 @@
+"""`graphferry convert`."""
+
+from __future__ import annotations
+
+import os
+from argparse import Namespace
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from app.commands.batch import Result, convert_all, exit_code, report_all
+from app.commands.connecting import connect
+from app.commands.failures import Exit, usage
+from app.commands.folders import gather
+from app.commands.outputs import Outputs
+from app.commands.reports import report_model, report_written
+from app.commands.sources import Source
+from app.commands.terminal import Progress, print_json, progress, say
+from app.commands.uploads import weights_of
+
+if TYPE_CHECKING:
+    from app.commands.client import Client
+
+_SUFFIXES = {"onnx": ".onnx", "cpp": ".hpp"}
+_HEADERS = (".hpp", ".h", ".hh", ".hxx")
+
+
+@dataclass(frozen=True)
+class _Wanted:
+    kind: str
+    namespace: str | None
+    gradient: dict[str, Any] | None
+    file: Path | None
+    folder: Path | None
+    """With neither this nor a file, the model is only stored."""
+
+    def place(self, source: Source) -> Path | None:
+        ending = ("" if self.gradient is None else "-gradient") + _SUFFIXES[self.kind]
+        return self.file or (self.folder and self.folder / f"{source.stem}{ending}")
+
+
+def run(arguments: Namespace) -> Exit:
+    several = len(arguments.models) > 1 or os.path.isdir(arguments.models[0])  # noqa: PTH112 - a name may be too long
+    wanted = _wanted(arguments, several=several)
+    sources = gather(arguments.models, arguments, named=several and bool(arguments.url), output=wanted.folder)
+    outputs = Outputs(path for source in sources for path in _files(source))
+    if not several and (place := wanted.place(sources[0])):
+        outputs.check(place)
+    needs_store = any(source.path is None and not source.obstacle for source in sources)
+    stored = needs_store or bool(arguments.url)
+    with connect(arguments, needs_store=needs_store) as client:
+        convert = partial(_convert, client, wanted, outputs)
+        if several:
+            results = convert_all(sources, convert)
+        else:
+            with progress(sources[0].label) as report:
+                results = [convert(sources[0], report)]
+    if several and arguments.json:
+        print_json({"results": [result.to_json() for result in results]})
+    elif several:
+        report_all(results, stored=stored)
+    else:
+        _report(results[0], client.url if stored else None, as_json=arguments.json)
+    return exit_code(results)
+
+
+def _wanted(arguments: Namespace, *, several: bool) -> _Wanted:
+    output = Path(arguments.output) if arguments.output else None
+    if arguments.output == "-":
+        raise usage("-o needs a file's name, since standard output carries the report.")
+    is_header = output is not None and output.suffix.lower() in _HEADERS
+    kind = arguments.to or ("cpp" if is_header else "onnx")
+    if arguments.namespace and kind != "cpp":
+        raise usage("--namespace is for a C++ header. Add -o net.hpp, or --to cpp.")
+    narrowed = {key: names for key, names in (("inputs", arguments.wrt), ("outputs", arguments.of)) if names}
+    wanted = _Wanted(kind, arguments.namespace, narrowed if arguments.gradient or narrowed else None, None, None)
+    if wanted.gradient is not None and arguments.precision:
+        raise usage("A gradient model keeps its source's precision. Leave --precision out.")
+    if output is None:
+        if arguments.url and not arguments.to:
+            return wanted
+        return replace(wanted, folder=Path("converted" if several else ""))
+    if output.is_dir() or arguments.output.endswith("/"):
+        return replace(wanted, folder=output)
+    if several and (is_header or output.suffix.lower() == ".onnx" or output.exists()):
+        raise usage(f"For a folder or several models, -o names a folder, and {output} is a file's name.")
+    return replace(wanted, folder=output) if several else replace(wanted, file=output)
+
+
+def _files(source: Source) -> list[Path]:
+    files = [*source.examples, *filter(None, [source.path])]
+    with suppress(OSError):  # converting it reports that
+        files += weights_of(source.path).values() if source.path and not source.obstacle else ()
+    return files
+
+
+def _convert(client: Client, wanted: _Wanted, outputs: Outputs, source: Source, report: Progress) -> Result:
+    if place := wanted.place(source):
+        outputs.check(place)
+    if wanted.gradient is None:
+        model = client.convert(source, report)
+    else:
+        fields = dict(source.fields)
+        name = {"name": fields.pop("name")} if "name" in fields else {}
+        forward = client.convert(replace(source, fields=fields), report)
+        report("differentiating")
+        model = client.gradient(forward["id"], wanted.gradient | name)
+    if place:
+        report("writing")
+        query = {"namespace": wanted.namespace} if wanted.namespace else {}
+        with client.download(model["id"], wanted.kind, query) as (media_type, pieces):
+            if media_type == "application/zip" and place.suffix == ".onnx":  # past 2 GB, with its weights
+                place = place.with_suffix(".zip")
+            with outputs.writing(place) as file:
+                file.writelines(pieces)
+    return Result(source, model, place)
+
+
+def _report(result: Result, url: str | None, *, as_json: bool) -> None:
+    model = result.model or {}
+    if as_json:
+        print_json(model | {"output": result.output and str(result.output)})
+        return
+    report_model(result.source.label, model)
+    if url:
+        say("Stored as ", (", ".join([*model["names"], model["id"]]), "bold"), f" at {url}")
+    if result.output:
+        report_written(result.output)

@@ -1,0 +1,38 @@
+"""How a command ends."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import Any
+
+
+class Exit(IntEnum):
+    OK = 0
+    MODEL = 1
+    USAGE = 2
+    SERVER = 3
+    KEY = 4
+    INTERRUPTED = 130
+    PIPE_CLOSED = 141
+
+
+class CommandError(Exception):
+    """`problem` is what --json prints: the server's own, or one with its `code` and `detail`."""
+
+    def __init__(self, exit_code: Exit, code: str, detail: str, /, **extra: Any) -> None:
+        super().__init__(detail)
+        self.exit_code, self.code, self.detail = exit_code, code, detail
+        self.problem = {**extra, "code": code, "detail": detail}
+
+
+def usage(detail: str) -> CommandError:
+    return CommandError(Exit.USAGE, "bad_request", detail)
+
+
+def from_os_error(error: OSError) -> CommandError:
+    return usage(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}.")
+
+
+def from_problem(status: int, problem: dict[str, Any]) -> CommandError:
+    exit_code = Exit.SERVER if status >= 500 else {401: Exit.KEY, 403: Exit.KEY, 422: Exit.MODEL}.get(status)
+    return CommandError(exit_code or Exit.USAGE, str(problem["code"]), str(problem["detail"]), **problem)
