@@ -16,7 +16,7 @@ from engine.codegen.kernels import Kernel
 from engine.codegen.ports import Parameter
 from engine.codegen.printing import Printer, indented, number
 from engine.codegen.program import Program
-from engine.codegen.schedule import Stage, plan_memory
+from engine.codegen.schedule import Stage
 from engine.codegen.tensors import Rows
 
 _SUPPORT = Path(__file__).with_name("support.hpp").read_text().strip().split("\n\n")[1:]
@@ -61,20 +61,20 @@ class _Writer:
         self._is_free = any(each.rows for each in program.inputs)
         self._is_repeated = not self._is_free and all(p.shape[:1] == (1,) for p in (*self._inputs, *self._outputs))
         """A model that is fixed at batch 1 is run once for each row."""
-        self._kernels = {kernel: "" for stage in program.stages for kernel in stage.kernels}
-        self._kernels = {kernel: f"step{at}" for at, kernel in enumerate(self._kernels)}
-        self._offsets, self._lengths = plan_memory(program.stages)
+        kernels = dict.fromkeys(kernel for stage in program.stages for kernel in stage.kernels)
+        self._kernels = {kernel: f"step{at}" for at, kernel in enumerate(kernels)}
+        self._offsets, self._lengths = program.memory.offsets, program.memory.lengths
         if self._is_repeated:
             self._inputs, self._outputs = (
                 [replace(p, rows=Rows(0)) for p in side] for side in (self._inputs, self._outputs)
             )
             self._stages = [Stage(True, list(self._kernels))]
         self._parameters = {each.buffer: each for each in (*self._inputs, *self._outputs)}
-        sources = dict.fromkeys(buffer for kernel in self._kernels for buffer in kernel.sources)
-        self._weights = [buffer for buffer in sources if buffer.role == Role.WEIGHT]
+        self._weights = list(dict.fromkeys(program.weights.values()))
         groups = ([p.buffer for p in self._inputs], [p.buffer for p in self._outputs], self._weights, self._offsets)
         self._names = {buffer: f"{buffer.role.value}{at}" for group in groups for at, buffer in enumerate(group)}
-        self._scratch_bytes = sum(dtype.itemsize * length for dtype, length in self._lengths.items())
+        self._names |= {buffer: self._names[first] for buffer, first in program.weights.items()}
+        self._scratch_bytes = program.memory.size
         self.on_heap = self._scratch_bytes > _LARGEST_INLINE
 
     def manual(self, namespace: str) -> Iterator[str]:

@@ -169,6 +169,17 @@ def stored(x: Tensor) -> Tensor:
     return done[x]
 
 
+def contiguous(x: Tensor) -> Buffer:
+    """A buffer that holds `x` in row-major order: the one that it is in already, or else a new one."""
+    index = loops_over(x.shape)[1]
+    element = x.at(index)
+    if isinstance(element, Load) and not (element.index - flatten(index, x.shape)).terms and not element.index.offset:
+        return element.buffer
+    layout = Layout(x, x.shape, range(x.rank))
+    emit([layout.copy(x)], [x], per_row=x.rows is not None)
+    return layout.buffer
+
+
 def assemble(
     shape: Sequence[int], pieces: Sequence[tuple[Tensor, dict[int, range]]], order: Sequence[int] | None = None
 ) -> Tensor:

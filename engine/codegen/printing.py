@@ -70,7 +70,7 @@ class Printer:
         loops = self._merged(statement.loops)
         body = self._product(statement) if isinstance(statement, Product) else self._assignment(statement)
         if not loops:
-            return ["{", *indented(body), "}"] if self._locals else body
+            return ["{", *indented(body), "}"] if len(body) > 1 else body
         for at, (name, size) in enumerate(reversed(loops)):
             head = f"for (Index {name} = 0; {name} < {size}; ++{name})"
             body = [f"{head} {{", *indented(body), "}"] if not at and len(body) > 1 else [head, *indented(body)]
@@ -94,13 +94,13 @@ class Printer:
         if not statement.fold or not statement.target:
             return [*self._locals, f"{target} = {value};" if target else f"ok &= {value};"]
         kind = type_name(statement.target.buffer.dtype)
-        combine = f"[]({kind} a, {kind} b) {{ return {statement.fold.combine.format('a', 'b')}; }}"
+        combine = f"const auto combine = []({kind} a, {kind} b) {{ return {statement.fold.combine.format('a', 'b')}; }};"
         start, body = self._spell(statement.fold.start), [*self._locals, f"return {value};"]
         for at, (name, size) in enumerate(reversed(folds), 1):
             counter = f"Index {name}" if re.search(rf"\b{name}\b", " ".join(body)) else "Index"
             use = f"{target} =" if at == len(folds) else "return"
-            body = [f"{use} fold<{size}, {kind}>({start}, {combine}, [&]({counter}) {{", *indented(body), "});"]
-        return body
+            body = [f"{use} fold<{size}, {kind}>({start}, combine, [&]({counter}) {{", *indented(body), "});"]
+        return [combine, *body]
 
     def _product(self, product: Product) -> list[str]:
         left, right, target = (self._pointer(each) for each in (product.left, product.right, product.target))
@@ -154,7 +154,8 @@ class Printer:
             return number(linear.offset, INT64)
         if linear.offset:
             texts.append((linear.offset, str(abs(linear.offset))))
-        return "".join(f" {'-' if sign < 0 else '+'} {text}" for sign, text in texts).removeprefix(" + ").strip()
+        joined = "".join(f" {'-' if sign < 0 else '+'} {text}" for sign, text in texts)
+        return f"-{joined[3:]}" if texts[0][0] < 0 else joined[3:]
 
     def _atom(self, atom: Atom) -> str:
         if atom.operand is None:

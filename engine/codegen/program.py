@@ -12,7 +12,7 @@ from engine.codegen.expressions import Buffer, Role
 from engine.codegen.kernels import Assignment, emit, loops_over, recording
 from engine.codegen.ports import Parameter, input_parameters, is_supported
 from engine.codegen.refusals import Refusals
-from engine.codegen.schedule import Stage, schedule
+from engine.codegen.schedule import Memory, Stage, plan_memory, schedule
 from engine.codegen.tensors import Tensor
 from engine.codegen.walk import Walk
 from engine.lower.legalise.functions import inline_definitions
@@ -20,6 +20,7 @@ from engine.tensors.ports import Port
 
 MOST_WEIGHT_BYTES = 16 << 20
 """A compiler needs some hundred bytes of memory for each number in an initialiser."""
+_MOST_SCRATCH_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,9 @@ class Program:
     inputs: list[Parameter]
     outputs: list[Parameter]
     stages: list[Stage]
+    weights: dict[Buffer, Buffer]
+    """For each, the first with the same numbers."""
+    memory: Memory
 
 
 def program_of(
@@ -37,8 +41,7 @@ def program_of(
     inline_definitions(model, lambda node: node.op_type == "Attention")
     passes.RemoveUnusedNodesPass()(model)
     refusals = Refusals()
-    weights = {value.name for value in model.graph.initializers.values()}
-    parameters = input_parameters([port for port in inputs if port.name not in weights], usual, refusals)
+    parameters = input_parameters(inputs, usual, refusals)
     for port in outputs:
         is_supported(port, "output", refusals)
     given = {value: parameters[value.name].tensor() for value in model.graph.inputs if value.name in parameters}
@@ -48,11 +51,22 @@ def program_of(
         values = {value.name: walk.tensors[value] for value in model.graph.outputs if value in walk.tensors}
         results = [_output(values[port.name]) for port in outputs if port.name in values]
     stages = schedule(recorded.kernels)
-    used = {buffer for stage in stages for kernel in stage.kernels for buffer in kernel.sources}
-    size = sum(buffer.array.nbytes for buffer in used if buffer.array is not None)
+    weights, memory = _distinct_weights(stages), plan_memory(stages)
+    size = sum(buffer.array.nbytes for buffer in set(weights.values()) if buffer.array is not None)
     refuse_weights(size if len(results) == len(outputs) else _stored_bytes(model), refusals)
+    if memory.size > _MOST_SCRATCH_BYTES:
+        refusals.add("one row", f"needs {memory.size >> 20} MiB to work in, and the limit is {_MOST_SCRATCH_BYTES >> 20} MiB")
     refusals.raise_any()
-    return Program(list(parameters.values()), results, stages)
+    return Program(list(parameters.values()), results, stages, weights, memory)
+
+
+def _distinct_weights(stages: Sequence[Stage]) -> dict[Buffer, Buffer]:
+    firsts: dict[object, Buffer] = {}
+    return {
+        buffer: firsts.setdefault((buffer.dtype, buffer.size, buffer.array.tobytes()), buffer)
+        for buffer in dict.fromkeys(each for stage in stages for kernel in stage.kernels for each in kernel.sources)
+        if buffer.array is not None
+    }
 
 
 def refuse_weights(size: int, refusals: Refusals) -> None:

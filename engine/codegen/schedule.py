@@ -21,6 +21,18 @@ class Stage:
     kernels: list[Kernel]
 
 
+@dataclass(frozen=True)
+class Memory:
+    """There is one array for each dtype, and each scratch buffer is at an offset in it."""
+
+    offsets: dict[Buffer, int]
+    lengths: dict[Dtype, int]
+
+    @property
+    def size(self) -> int:
+        return sum(dtype.itemsize * length for dtype, length in self.lengths.items())
+
+
 def schedule(kernels: Sequence[Kernel]) -> list[Stage]:
     """What reads a total over the batch waits for the next pass, which computes again the row's values that it needs.
 
@@ -51,8 +63,7 @@ def schedule(kernels: Sequence[Kernel]) -> list[Stage]:
     return [stage for stage in stages if stage.kernels]
 
 
-def plan_memory(stages: Sequence[Stage]) -> tuple[dict[Buffer, int], dict[Dtype, int]]:
-    """Each scratch buffer's offset in the array for its dtype, and the arrays' lengths."""
+def plan_memory(stages: Sequence[Stage]) -> Memory:
     offsets: dict[Buffer, int] = {}
     lengths: dict[Dtype, int] = defaultdict(int)
     lives, alive = _lifetimes(stages), list[Buffer]()
@@ -66,7 +77,7 @@ def plan_memory(stages: Sequence[Stage]) -> tuple[dict[Buffer, int], dict[Dtype,
         offsets[buffer] = offset
         lengths[buffer.dtype] = max(lengths[buffer.dtype], offset + buffer.size)
         alive.append(buffer)
-    return offsets, lengths
+    return Memory(offsets, lengths)
 
 
 def _lifetimes(stages: Sequence[Stage]) -> dict[Buffer, tuple[int, int]]:

@@ -31,6 +31,8 @@ from engine.tensors.dtypes import Array
 
 MOST_LISTED = 32
 """Elements. Tensors up to this size are followed one by one where they come from sizes, since they may be shapes."""
+_REGROUPING_DEPTH = 10
+"""A reshape counts as this many operators, since each may multiply the length of an index's text."""
 
 
 class Rows(NamedTuple):
@@ -52,6 +54,7 @@ class Tensor:
     pending: tuple[str, ...] = ()
     """The operators that each read of an element computes."""
     depth: int = 0
+    """The length of the longest chain of operators and views since a buffer."""
 
     def __post_init__(self) -> None:
         self.at = cache(self.at) if self.size else lambda _: literal(0, self.dtype)
@@ -157,7 +160,10 @@ def reshape(x: Tensor, shape: Sequence[int], batch_axis: int | None = None) -> T
         rows = Rows(batch_axis, outer)
     if tuple(shape) == x.shape:
         return x.with_rows(rows)
-    return x.view(shape, lambda index: unflatten(flatten(index, shape), x.shape), rows)
+    result = x.view(shape, lambda index: unflatten(flatten(index, shape), x.shape), rows)
+    if [size for size in shape if size != 1] != [size for size in x.shape if size != 1]:
+        result.depth += _REGROUPING_DEPTH
+    return result
 
 
 def transpose(x: Tensor, order: Sequence[int]) -> Tensor:

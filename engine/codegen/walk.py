@@ -82,7 +82,10 @@ class Walk:
         if not _has_rule(step.node):
             raise UnsupportedError
         self._recording.op = step.op
-        result = RULES[step.op](step)
+        try:
+            result = RULES[step.op](step)
+        except (ValueError, IndexError):  # ONNX Runtime loads graphs whose sizes turn out not to fit
+            raise UnsupportedError("fails at these sizes") from None
         results = [result] if isinstance(result, Tensor) else result
         if all(x.array is not None for x in results):
             return results

@@ -192,9 +192,9 @@ def padded(x: Tensor, margins: dict[int, tuple[int, int]], value: Tensor, order:
     shape = [size + sum(margins.get(axis, ())) for axis, size in enumerate(x.shape)]
     x = sliced(x, {axis: range(max(0, -a), x.shape[axis] + min(0, b)) for axis, (a, b) in margins.items()})
     pieces = [(x, {axis: range(max(0, before), shape[axis]) for axis, (before, _) in margins.items()})]
-    if tuple(shape) != x.shape:
-        return assemble(shape, [(broadcast(reshape(value, ()), shape, None), {}), *pieces], order)
-    return x if order is None else assemble(shape, pieces, order)
+    if tuple(shape) == x.shape:
+        return x
+    return assemble(shape, [(broadcast(reshape(value, ()), shape, None), {}), *pieces], order)
 
 
 @rule("Trilu")

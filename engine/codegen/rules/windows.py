@@ -9,14 +9,14 @@ import numpy as np
 
 from engine.codegen.expressions import as_index
 from engine.codegen.indices import ZERO, Index, flatten, unflatten
-from engine.codegen.kernels import assemble, stored
+from engine.codegen.kernels import assemble, contiguous, stored
 from engine.codegen.operations import apply, multiply, reduce
 from engine.codegen.refusals import UnsupportedError
 from engine.codegen.rules.layout import padded
 from engine.codegen.rules.normalisation import per_channel
 from engine.codegen.rules.reductions import mean
 from engine.codegen.rules.step import Step, rule
-from engine.codegen.tensors import Tensor, constant, filled, reshape, sliced, squeeze, transpose
+from engine.codegen.tensors import Tensor, constant, filled, in_buffer, reshape, sliced, squeeze, transpose
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ def _as_product(x: Tensor, weight: Tensor, axes: list[_Axis], groups: int) -> Te
     counts, image = [axis.count for axis in axes], [*x.shape[2:], x.shape[1]]
     taps = np.ix_(*(np.arange(axis.kernel) * axis.dilation for axis in axes), np.arange(depth))
     offsets = constant(np.ravel_multi_index(taps, image).ravel())
-    flat = reshape(transpose(x, _channels_last(x)), [images, math.prod(image)], x.rows and 0)
+    flat = in_buffer(contiguous(transpose(x, _channels_last(x))), [images, math.prod(image)])
 
     def source(index: Index) -> Index:
         number, group, window, tap = index
