@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-from collections import deque
+from queue import Empty, SimpleQueue
+from threading import Thread
 
 import ray
+import uvloop
 
 from engine.cluster.release import release
 from engine.cluster.steward import Steward
@@ -15,41 +17,62 @@ from engine.pool import heap
 
 
 class Actor:
-    async def release(self) -> str:
+    """Its calls wait in Ray's threads, beside an event loop of its own. Ray's asynchronous actors cost more."""
+
+    def release(self) -> str:
         """Every version must answer this one call, so that a wrong one can be named."""
         return release()
 
-    async def open(self, is_steward: bool) -> None:
+    def open(self, is_steward: bool) -> None:
         heap.keep_freed_memory()
+        self._loop, self._inside = uvloop.new_event_loop(), _Inside()
+        Thread(target=self._loop.run_forever, daemon=True).start()  # workers are killed when this thread ends
+        gpu = next(map(str, ray.get_gpu_ids()), None)
+        asyncio.run_coroutine_threadsafe(self._inside.begin(is_steward, gpu), self._loop).result()
+
+    def exchange(self, parcel: Parcel | None) -> Parcel | None:
+        """The call that brings one batch stays to take back the answer to another, so each costs one call."""
+        self._loop.call_soon_threadsafe(self._inside.arrive, parcel)
+        try:
+            return self._inside.replies.get(timeout=LONGEST_WAIT)
+        except Empty:
+            self._loop.call_soon_threadsafe(self._inside.give_up)
+            return None
+
+
+class _Inside:
+    """All but `replies` belongs to the event loop."""
+
+    def __init__(self) -> None:
+        self.replies: SimpleQueue[Parcel | None] = SimpleQueue()
+        self._waiting = 0
+        """Calls, less the replies that have been put out for them."""
+        self._someone_waits = asyncio.Event()
+
+    async def begin(self, is_steward: bool, gpu: str | None) -> None:
         ours, theirs = socket_pair()
         self._end = await End.of(ours)
-        gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
-        self._role = Steward(theirs) if is_steward else Supervisor(theirs, gpus[0] if gpus else None)
-        self._waiting: deque[asyncio.Future[Parcel | None]] = deque()
-        self._someone_waits = asyncio.Event()
+        self._role = Steward(theirs) if is_steward else Supervisor(theirs, gpu)
         self._returning = asyncio.create_task(self._return_parcels())
 
-    async def exchange(self, parcel: Parcel | None) -> Parcel | None:
-        """The call that brings one batch stays to take back the answer to another, so each costs one call."""
+    def arrive(self, parcel: Parcel | None) -> None:
         if parcel:
             self._end.deliver(parcel)
-        loop = asyncio.get_running_loop()
-        self._waiting.append(reply := loop.create_future())
+        self._waiting += 1
         self._someone_waits.set()
-        if len(self._waiting) > MOST_WAITING:
+        if self._waiting > MOST_WAITING:
             self._reply(None)
-        timer = loop.call_later(LONGEST_WAIT, lambda: reply.done() or self._reply(None))
-        try:
-            return await reply
-        finally:
-            timer.cancel()
+
+    def give_up(self) -> None:
+        self._waiting -= 1
 
     async def _return_parcels(self) -> None:
         while parcel := await self._end.take():
-            while not self._waiting:
+            while self._waiting <= 0:
                 self._someone_waits.clear()
                 await self._someone_waits.wait()
             self._reply(parcel)
 
     def _reply(self, parcel: Parcel | None) -> None:
-        self._waiting.popleft().set_result(parcel)
+        self._waiting -= 1
+        self.replies.put(parcel)

@@ -97,6 +97,7 @@ class _Link:
             num_cpus=resources.get("CPU", 0),
             num_gpus=resources.get("GPU", 0),
             scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
+            max_concurrency=_MOST_CALLS,
             enable_task_events=False,
         ).remote()
         try:

@@ -50,7 +50,7 @@ class End:
         return (self._taken - 1, data) if data else None
 
     def deliver(self, parcel: Parcel) -> None:
-        """Ray keeps no order among an asynchronous actor's calls, or among their results."""
+        """Ray keeps no order among an actor's concurrent calls, or among their results."""
         self._early[parcel[0]] = parcel[1]
         while self.delivered in self._early and not self.writer.is_closing():
             self.writer.write(self._early.pop(self.delivered))
