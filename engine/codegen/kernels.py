@@ -15,7 +15,7 @@ from engine.codegen.refusals import UnsupportedError
 from engine.codegen.tensors import Rows, Tensor, in_buffer, transpose
 
 SLACK = 8
-"""Elements after a product's right-hand matrix, since its last vector may reach that far."""
+"""Elements after a product's right-hand matrix and its result, since their last vector may reach that far."""
 
 
 class Fold(NamedTuple):

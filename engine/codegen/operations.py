@@ -136,7 +136,7 @@ def multiply(a: Tensor, b: Tensor) -> Tensor:
     left = _split_address(stored(a), index) or _split_address(store(a, range(a.rank)), index)
     assert left is not None
     right = Load(_with_slack(b), flatten(within(b.shape[:-2], index), b.shape[:-2]) * (k * n))
-    result = Buffer(Role.SCRATCH, FLOAT, math.prod(stack) * m * n)
+    result = Buffer(Role.SCRATCH, FLOAT, math.prod(stack) * m * n + SLACK)
     target = Load(result, flatten(index, stack) * (m * n))
     emit([Product(loops, target, (m, k, n), *left, right)], [], per_row=bool(a.rows or b.rows))
     return in_buffer(result, (*stack, m, n))

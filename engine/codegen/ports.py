@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import numpy as np
 
@@ -64,24 +65,13 @@ def input_parameters(
     ports: Sequence[Port], usual: Mapping[str, Sequence[int | None]], refusals: Refusals
 ) -> dict[str, Parameter]:
     """`usual` holds the sizes that free axes may be fixed at, by input."""
-    shapes = {port.name: port.shape or () for port in ports}
-    named = {
-        axis: size
-        for name, sizes in usual.items()
-        for axis, size in zip(shapes.get(name, ()), sizes, strict=False)
-        if isinstance(axis, str) and size is not None
-    }
-    batch, parameters = _batch_names(list(shapes.values())), {}
+    batch, parameters = _batch_names(ports, usual), {}
     for port in ports:
         if not is_supported(port, "input", refusals):
             continue
-        axes, sizes = shapes[port.name], dict(enumerate(usual.get(port.name, ())))
+        axes, sizes = port.shape or (), dict(enumerate(usual.get(port.name, ())))
         place = next((at for at, axis in enumerate(axes) if axis in batch and (axis or not at)), None)
-        fixed = {
-            at: named.get(axis) if axis else sizes.get(at)
-            for at, axis in enumerate(axes)
-            if not isinstance(axis, int) and at != place
-        }
+        fixed = {at: sizes.get(at) for at, axis in enumerate(axes) if not isinstance(axis, int) and at != place}
         if loose := [at for at, size in fixed.items() if size is None or (axes[at] and axes[at] in batch)]:
             fault = f"leaves {'axis' if len(loose) == 1 else 'axes'} {' and '.join(map(str, loose))} free"
             refusals.add(f"input {excerpt(port.name)}", fault, source=port.name, remedy=_FIX_AXIS)
@@ -92,9 +82,17 @@ def input_parameters(
     return parameters
 
 
-def _batch_names(shapes: Sequence[Sequence[Axis]]) -> set[Axis]:
-    """An axis called "batch", wherever it is, and free first axes of the other inputs that nothing ties elsewhere."""
-    inner = {axis for shape in shapes for axis in shape[1:] if isinstance(axis, str)}
-    firsts = [shape[0] for shape in shapes if shape and not isinstance(shape[0], int) and "batch" not in shape]
-    main = ["batch"] if any("batch" in shape for shape in shapes) else firsts[:1]
-    return {*main, *(axis for axis in firsts if axis not in inner)}
+def _batch_names(ports: Sequence[Port], usual: Mapping[str, Sequence[int | None]]) -> set[Axis]:
+    """The axis called "batch", or else the first free first axis; and other free first axes that may be the same."""
+    free = [
+        (axis, at, size)
+        for port in ports
+        for at, (axis, size) in enumerate(zip_longest(port.shape or (), usual.get(port.name, ())))
+        if not isinstance(axis, int) and (axis == "batch" or "batch" not in (port.shape or ()) or at)
+    ]
+    candidates = [each for each in free if each[0] == "batch"] or [each for each in free if each[1] == 0]
+    if not candidates:
+        return set()
+    (name, _, rows), inner = candidates[0], {axis for axis, at, _ in free if at and axis}
+    alike = (axis for axis, at, size in free if not at and axis not in inner and (size == rows or None in (size, rows)))
+    return {name, *alike}

@@ -94,7 +94,9 @@ class Printer:
         if not statement.fold or not statement.target:
             return [*self._locals, f"{target} = {value};" if target else f"ok &= {value};"]
         kind = type_name(statement.target.buffer.dtype)
-        combine = f"const auto combine = []({kind} a, {kind} b) {{ return {statement.fold.combine.format('a', 'b')}; }};"
+        combine = (
+            f"const auto combine = []({kind} a, {kind} b) {{ return {statement.fold.combine.format('a', 'b')}; }};"
+        )
         start, body = self._spell(statement.fold.start), [*self._locals, f"return {value};"]
         for at, (name, size) in enumerate(reversed(folds), 1):
             counter = f"Index {name}" if re.search(rf"\b{name}\b", " ".join(body)) else "Index"

@@ -55,7 +55,9 @@ def program_of(
     size = sum(buffer.array.nbytes for buffer in set(weights.values()) if buffer.array is not None)
     refuse_weights(size if len(results) == len(outputs) else _stored_bytes(model), refusals)
     if memory.size > _MOST_SCRATCH_BYTES:
-        refusals.add("one row", f"needs {memory.size >> 20} MiB to work in, and the limit is {_MOST_SCRATCH_BYTES >> 20} MiB")
+        refusals.add(
+            "one row", f"needs {memory.size >> 20} MiB to work in, and the limit is {_MOST_SCRATCH_BYTES >> 20} MiB"
+        )
     refusals.raise_any()
     return Program(list(parameters.values()), results, stages, weights, memory)
 

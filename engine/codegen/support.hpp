@@ -172,32 +172,27 @@ inline constexpr Index lane_count = 8;
 #else
 inline constexpr Index lane_count = 4;
 #endif
-// A block of c, kept in registers. It reads whole vectors of b, which has room for that at its end.
+// A block of c, kept in registers. It reads and writes whole vectors, for which b and c have room at their ends.
 template <Index Height, Index Width, Index K, Index N, class Row, class Column>
 inline void multiply_block(const float* a, Index top, Row row, Column column, const float* b, float* c) {
-    typedef float Lanes __attribute__((vector_size(lane_count * sizeof(float))));
+    typedef float Lanes __attribute__((vector_size(lane_count * sizeof(float)), aligned(4), may_alias));
     constexpr Index vectors = (Width + lane_count - 1) / lane_count;
     Lanes sums[Height][vectors] = {};
-    Index starts[Height];
-    for (Index m = 0; m < Height; ++m) starts[m] = row(top + m);
+    const float* rows[Height];
+    for (Index m = 0; m < Height; ++m) rows[m] = a + row(top + m);
     for (Index k = 0; k < K; ++k) {
+        const Lanes* weights = reinterpret_cast<const Lanes*>(b + k * N);
         const Index offset = column(k);
 #pragma GCC unroll 8
-        for (Index v = 0; v < vectors; ++v) {
-            Lanes weights;
-            std::memcpy(&weights, b + k * N + v * lane_count, sizeof weights);
+        for (Index m = 0; m < Height; ++m) {
 #pragma GCC unroll 8
-            for (Index m = 0; m < Height; ++m) sums[m][v] += a[starts[m] + offset] * weights;
+            for (Index v = 0; v < vectors; ++v) sums[m][v] += rows[m][offset] * weights[v];
         }
     }
 #pragma GCC unroll 8
     for (Index m = 0; m < Height; ++m) {
 #pragma GCC unroll 8
-        for (Index v = 0; v < vectors; ++v) {
-            const Lanes sum = sums[m][v];
-            const Index count = v + 1 < vectors ? lane_count : Width - v * lane_count;
-            std::memcpy(c + (top + m) * N + v * lane_count, &sum, static_cast<std::size_t>(count) * sizeof(float));
-        }
+        for (Index v = 0; v < vectors; ++v) reinterpret_cast<Lanes*>(c + (top + m) * N)[v] = sums[m][v];
     }
 }
 template <Index M, Index Width, Index K, Index N, class Row, class Column>
@@ -210,9 +205,10 @@ inline void multiply_strip(const float* a, Row row, Column column, const float* 
 template <Index M, Index K, Index N, class Row, class Column>
 inline void multiply(const float* a, Row row, Column column, const float* b, float* c) {
     constexpr Index width = lane_count * (M == 1 ? 8 : M == 2 ? 4 : 2), whole = N / width * width;
+    // The last columns go first, because their vectors spill into the next row.
+    if constexpr (whole < N) multiply_strip<M, N - whole, K, N>(a, row, column, b + whole, c + whole);
     if constexpr (whole > 0)
         for (Index n = 0; n < whole; n += width) multiply_strip<M, width, K, N>(a, row, column, b + n, c + n);
-    if constexpr (whole < N) multiply_strip<M, N - whole, K, N>(a, row, column, b + whole, c + whole);
 }
 #else
 template <Index M, Index K, Index N, class Row, class Column>

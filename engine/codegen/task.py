@@ -17,8 +17,12 @@ from engine.codegen.program import MOST_WEIGHT_BYTES, program_of, refuse_weights
 from engine.codegen.refusals import Refusals
 from engine.convert.recognise import recognise
 from engine.errors import GraphferryError
+from engine.export.gradient import gradient_name
 from engine.export.inputs import discover
+from engine.export.interface import Interface
 from engine.export.opening import open_script
+from engine.export.results import name_outputs, pick
+from engine.lower.edges.exits import flatten
 from engine.options import Options
 from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, WEIGHTS_FILE, ModelFolder
 from engine.tensors.files import read_arguments
@@ -38,7 +42,8 @@ def write_header(source: Path, output: Path, build: str, namespace: str, filenam
         refusals.raise_any()
     description = orjson.loads((source / build / DESCRIPTION_FILE).read_bytes())
     inputs, outputs = ([Port.from_json(entry) for entry in description[side]] for side in ("inputs", "outputs"))
-    needs_sizes = any(not isinstance(axis, int) for port in inputs for axis in (port.shape or ())[1:])
+    free = {(at, axis) for port in inputs for at, axis in enumerate(port.shape or ()) if not isinstance(axis, int)}
+    needs_sizes = len(free) > 1 or any(at for at, _ in free)
     model = ir.from_proto(onnx.load_model_from_string(graph.read_bytes()))
     program = program_of(model, inputs, outputs, _usual_sizes(folder, inputs) if needs_sizes else {})
     (output / filename).write_text(header_text(program, namespace))
@@ -56,7 +61,15 @@ def _usual_sizes(folder: ModelFolder, inputs: Sequence[Port]) -> dict[str, Seque
     for entry, example in zip(interface.inputs, interface.examples[0], strict=True):
         if isinstance(example, torch.Tensor):
             sizes[entry.name] = [axis if isinstance(axis, int) else None for axis in entry.axes or example.shape]
-    return sizes
+    return (_of_upstream_gradients(interface) if options.gradient else {}) | sizes
+
+
+def _of_upstream_gradients(interface: Interface) -> dict[str, Sequence[int | None]]:
+    result = interface.example_result
+    labels = {path: label for path, (label, _) in flatten(result).items()}
+    outputs = name_outputs(labels, result, [entry.name for entry in interface.inputs])
+    values = {gradient_name(output.name): pick(result, output.path) for output in outputs}
+    return {name: value.shape for name, value in values.items() if isinstance(value, torch.Tensor)}
 
 
 def _of_example(content: bytes, inputs: Sequence[Port]) -> dict[str, Sequence[int | None]]:
