@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import fcntl
 import os
-import shutil
 from collections.abc import Awaitable, Callable
 from itertools import count
 from pathlib import Path
@@ -13,6 +12,7 @@ from weakref import WeakValueDictionary
 
 from engine.cluster.transfer import Manifest, identify, place_in
 from engine.store.folder import flush
+from engine.store.space import remove_tree
 
 Fetch = Callable[[str, int, Path], Awaitable[None]]
 """Writes the file with a digest and a size to a path."""
@@ -30,9 +30,9 @@ class Cache:
         self._most_bytes, self._fetch = most_bytes, fetch
         self.root = _claim(root)
         self._files, self._in_use = self.root / "files", self.root / "staging"  # workers' folders are there too
-        shutil.rmtree(self._in_use, ignore_errors=True)
-        self._in_use.mkdir()
-        self._files.mkdir(exist_ok=True)
+        remove_tree(self._in_use)
+        for folder in (self._files, self._in_use):
+            folder.mkdir(exist_ok=True)
         self._arriving: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._promised = 0
         self._make_room()
@@ -72,7 +72,7 @@ class Cache:
         return manifest
 
     async def release(self, lease: int) -> None:
-        await asyncio.to_thread(shutil.rmtree, self.folder(lease), ignore_errors=True)
+        await asyncio.to_thread(remove_tree, self.folder(lease))
         self._make_room()
 
     async def _keep(self, path: Path, digest: str) -> None:

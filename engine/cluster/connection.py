@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from engine.cluster.address import AUTO
 from engine.cluster.census import CENSUS_SECONDS, Member
 from engine.cluster.peer import LostError, Peer
 from engine.cluster.tunnel import socket_pair
@@ -30,6 +31,19 @@ _LOST_SECONDS = 15
 """After this much, the link is replaced. A head that has lost its state would never take the old one back."""
 _JOIN_SECONDS = 90
 _FAREWELL_SECONDS = 2
+
+
+async def knock(address: str) -> str | None:
+    """Why the head's port cannot be reached, if it cannot. Ray itself would keep trying for minutes without a word."""
+    if address == AUTO:
+        return None
+    host, _, port = address.rpartition(":")
+    try:
+        _, writer = await asyncio.wait_for(asyncio.open_connection(host.strip("[]"), int(port)), _DOUBT_SECONDS)
+    except OSError as error:
+        return f"Its port cannot be reached ({error.strerror or 'no answer'}). Start the head, or correct --ray."
+    writer.close()
+    return None
 
 
 class Connection:

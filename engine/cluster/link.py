@@ -11,7 +11,6 @@ import logging
 import os
 import socket
 import sys
-import time
 from contextlib import suppress
 from typing import Any
 
@@ -22,7 +21,6 @@ from ray.exceptions import AuthenticationError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from engine.cluster.actor import Actor
-from engine.cluster.address import AUTO
 from engine.cluster.census import CENSUS_SECONDS, Member
 from engine.cluster.peer import REFUSED, LostError, Peer
 from engine.cluster.release import release
@@ -32,7 +30,6 @@ from engine.pool import heap, wire
 from engine.processes import begin_child, inherited_socket, wake_promptly
 
 _FEWEST_CALLS, _MOST_CALLS = 2, MOST_WAITING + 4
-_KNOCKS = 5
 _PATIENCE = 6 * LONGEST_WAIT
 """Ray takes much longer to give up on a machine that has lost its power or its network."""
 
@@ -134,25 +131,8 @@ def _member(node: dict[str, Any]) -> Member:
     return Member(node["NodeID"], node["NodeManagerAddress"], cpus, gpus)
 
 
-def _knock(address: str) -> str | None:
-    """Waits for the head's port to open, for a while. Ray itself would keep trying for minutes without a word."""
-    if address == AUTO:
-        return None
-    host, _, port = address.rpartition(":")
-    for _ in range(_KNOCKS):
-        try:
-            socket.create_connection((host.strip("[]"), int(port)), CENSUS_SECONDS).close()
-            return None
-        except OSError as error:
-            cause = error.strerror or "no answer"
-        time.sleep(CENSUS_SECONDS)
-    return f"Its port cannot be reached ({cause}). Start the head, or correct --ray."
-
-
 def _join(address: str) -> str | None:
     """Gives the reason if it cannot."""
-    if refusal := _knock(address):
-        return refusal
     os.chdir("/")  # Ray puts this folder first on every actor's path, where a user's engine.py would shadow ours
     try:
         ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import time
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 
 from engine.cluster.census import CENSUS_SECONDS, Claim, Member, claims
-from engine.cluster.connection import Connection
+from engine.cluster.connection import Connection, knock
 from engine.cluster.demand import Bundle, Demand
 from engine.cluster.digests import Digests
 from engine.cluster.node import Node
@@ -23,6 +24,7 @@ from engine.pool.devices import Share
 from engine.pool.pool import LONGEST_PAUSE, Kept, Pool
 
 log = logging.getLogger("graphferry")
+_REFUSED_PAUSE = 5
 _GRACE_SECONDS = 30
 """For this long after the last worker went, requests wait for another. After that they are refused."""
 
@@ -102,12 +104,18 @@ class ClusterPool(Pool):
 
     async def _stay_connected(self) -> None:
         while True:
+            if reason := await knock(self._terms.ray):
+                self._complain("", reason)
+                if self._connection:  # the head has gone, and no worker will come soon
+                    self._last_staffed = -math.inf
+                await asyncio.sleep(CENSUS_SECONDS)
+                continue
             self._connection = connection = Connection(self._terms.ray, self._follow)
             self._asked = None
             self._complain("", await connection.lost())
             self._follow([])
             await connection.stop()
-            await asyncio.sleep(CENSUS_SECONDS)
+            await asyncio.sleep(_REFUSED_PAUSE if connection.link.refusal else 0.1)
 
     def _follow(self, members: list[Member]) -> None:
         """Brings the nodes in use, and the demand for more, into line with a census."""
