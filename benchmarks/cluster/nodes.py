@@ -7,7 +7,7 @@ import secrets
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +18,20 @@ from benchmarks.service import free_port
 from engine.cluster.connection import QUIET
 
 _CHECKOUT = Path(__file__).resolve().parents[2]
+
+
+@contextmanager
+def suspended(processes: Sequence[psutil.Process]) -> Iterator[None]:
+    def each(action: Callable[[psutil.Process], None]) -> None:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                action(process)
+
+    each(psutil.Process.suspend)
+    try:
+        yield
+    finally:
+        each(psutil.Process.resume)
 
 
 @dataclass
@@ -35,11 +49,10 @@ class RayNode:
 
     def kill(self) -> None:
         """All of its processes at one moment, as if its power had failed."""
-        family = self.family()
-        for action in (psutil.Process.suspend, psutil.Process.kill):
+        with suspended(family := self.family()):
             for process in family:
                 with suppress(psutil.NoSuchProcess):
-                    action(process)
+                    process.kill()
         self.process.communicate()
 
 

@@ -1,0 +1,139 @@
+"""How the pool follows a census. The actors' insides run in this process, so that the test can be Ray and its clock."""
+
+import asyncio
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from engine.cluster import pool as cluster_pool
+from engine.cluster.census import Member
+from engine.cluster.steward import Steward
+from engine.cluster.supervisor import Supervisor
+from engine.cluster.terms import Terms
+from engine.cluster.tunnel import socket_pair
+from engine.errors import GraphferryError
+from engine.pool.config import PoolConfig
+from engine.pool.job import Servable
+from engine.runtimes.prepared import prepared_folder
+from tests.models import one_node
+
+IDLE_SECONDS = 1000
+
+
+class Rig:
+    """Stands in for the connection."""
+
+    is_answering = True
+
+    def __init__(self, tmp_path):
+        self.link, self.members, self.actors, self.skipped = SimpleNamespace(tell=lambda *_: None), [], [], 0
+        (graph := tmp_path / "model.onnx").write_bytes(one_node("Neg", "float32", ["n"]))
+        self.model = Servable("key", "onnxruntime", {"graph": str(graph)}, 100)
+
+    def connect(self, _, on_census):
+        self.census = lambda: on_census(self.members)
+        return self
+
+    def open(self, node, resources):
+        ours, theirs = socket_pair()
+        self.actors.append((node, Supervisor(theirs, None) if resources else Steward(theirs)))
+        return ours
+
+    async def lost(self):
+        await asyncio.Event().wait()
+
+    async def stop(self):
+        while asyncio.all_tasks() - {asyncio.current_task(), self.test}:  # the workers are being killed
+            await asyncio.sleep(0.01)
+
+    async def until(self, workers, *names):
+        self.members = [Member(name, "here", 1, 0) for name in names] or self.members
+        async with asyncio.timeout(120):
+            while True:
+                await asyncio.sleep(0.02)
+                self.census()
+                if self.pool.scheduler.workers == workers:
+                    return
+
+    async def negates(self):
+        answer = await self.pool.run(self.model, {"x": np.float32([1, 2])})
+        return answer.outputs["y"].tolist() == [-1, -2]
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    rig = Rig(tmp_path)
+    monkeypatch.setenv("GRAPHFERRY_NODE_DIR", str(tmp_path / "nodes"))
+    monkeypatch.setattr(cluster_pool, "Connection", rig.connect)
+    monkeypatch.setattr(cluster_pool, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + rig.skipped))
+
+    async def life(story):
+        rig.test = asyncio.current_task()
+        rig.pool = cluster_pool.ClusterPool(PoolConfig(), Terms("auto", 100, IDLE_SECONDS, 1, 60, 60, 1))
+        await rig.pool.start()
+        try:
+            await story(rig)
+        finally:
+            await rig.pool.stop()
+
+    return lambda story: asyncio.run(life(story))
+
+
+def test_idle_nodes_but_one_are_let_go_and_taken_back_when_they_are_needed(run):
+    async def story(rig):
+        await rig.until(2, "a", "b")
+        assert await rig.negates()
+        (used,) = (place for place, state in rig.pool.scheduler.snapshot().devices.items() if state.sessions)
+        rig.skipped = 2 * IDLE_SECONDS
+        await rig.until(1)
+        for _ in range(5):
+            await rig.until(1)
+        assert list(rig.pool.scheduler.snapshot().devices) == [used]
+        rig.skipped, rig.pool.waiting_conversions = 0, 1
+        await rig.until(2)
+
+    run(story)
+
+
+def test_an_actor_that_dies_alone_is_replaced_and_its_request_answered(run):
+    async def story(rig):
+        await rig.until(1, "a")
+        request = asyncio.create_task(rig.negates())
+        await asyncio.sleep(0)
+        rig.actors[-1][1]._server.close()
+        assert await request
+        assert [type(actor) for _, actor in rig.actors] == [Steward, Supervisor, Supervisor]
+
+    run(story)
+
+
+def test_requests_wait_a_while_for_a_node_and_are_then_refused(run):
+    async def story(rig):
+        early = asyncio.create_task(rig.negates())
+        await rig.until(1, "a")
+        assert await early
+        rig.members = [Member("head", "here", 0, 0)]
+        await rig.until(0)
+        rig.skipped = 60
+        with pytest.raises(GraphferryError, match="no node with CPUs"):
+            await rig.negates()
+
+    run(story)
+
+
+def test_a_prepared_copy_goes_only_to_the_kind_of_cpu_that_made_it(run, tmp_path):
+    async def story(rig):
+        await rig.until(1, "a")
+        (node,) = rig.pool.nodes()
+        for name in ("cpu-000000000000", prepared_folder()):
+            (tmp_path / name).mkdir()
+            (tmp_path / name / "model.onnx").write_text(name)
+            model = rig.model._replace(files=rig.model.files | {"prepared": str(tmp_path / "cpu-000000000000/model.onnx")})  # fmt: skip
+            assert list((await node.lend(node.lease(), model, "cuda:0")).files) == ["graph"]
+            there = await node.lend(node.lease(), model, "cpu")
+            assert ("prepared" in there.files) == (name == prepared_folder())
+        assert [path.read_text() for path in tmp_path.glob("nodes/*/staging/*/prepared/*")] == [prepared_folder()]
+
+    run(story)

@@ -1,0 +1,99 @@
+"""A server on each back end, and what tests of both need."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import numpy as np
+import orjson
+import psutil
+from onnx import helper
+
+from benchmarks.cluster.nodes import Cluster
+from benchmarks.service import Service, succeeded
+from engine.convert.revision import revision
+from tests.app.processes import eventually
+from tests.models import from_source, onnx_file, port
+
+WORKER, TORCH_WORKER, TEMPLATE = "engine.pool.worker", "engine.pool.torch_worker", "engine.convert.template"
+TRIPLE = onnx_file(
+    [helper.make_node("Gather", ["table", "x"], ["y"])],
+    [port("x", "int64", ["n"])], [port("y", "int64", ["n"])], table=np.arange(50_000) * 3,
+)  # fmt: skip
+"""Looks up three times its input, and fails past the end of its table."""
+
+
+def named(processes, word):
+    found = []
+    for process in processes:
+        with suppress(psutil.Error):
+            found += [process] if any(part.startswith(word) for part in process.cmdline()) else []
+    return found
+
+
+def know_the_operators(store):
+    """Spares a server the converter that it would start only to list them."""
+    (store / "operators.json").write_bytes(orjson.dumps({revision(): [{"op": "aten::add"}]}))
+
+
+@dataclass
+class BackEnd:
+    service: Service
+    cluster: Cluster | None = None
+
+    def own(self):
+        return psutil.Process(self.service.process.pid).children(recursive=True)
+
+    def processes(self, word):
+        """On Ray, only those of the nodes."""
+        family = [each for node in self.cluster.nodes for each in node.family()] if self.cluster else self.own()
+        return named(family, word)
+
+    def workers(self, count):
+        """Waits until the server has that many, and gives their processes."""
+
+        def found():
+            lines = self.service.client.get("/metrics").text.splitlines()
+            up = sum(float(line.split()[-1]) for line in lines if line.startswith("graphferry_workers{"))
+            workers = self.processes(WORKER)
+            return up == count + len(self.processes(TORCH_WORKER)) and len(workers) == count and workers
+
+        return eventually(found)
+
+    def converters(self):
+        return [child for template in self.processes(TEMPLATE) for child in named(template.children(), TEMPLATE)]
+
+    def post(self, model, inputs, **more):
+        return self.service.client.post("/infer", json={"model": model, "inputs": inputs, **more})
+
+    def result(self, model, inputs):
+        return succeeded(self.post(model, inputs))["outputs"]["y"]["data"]
+
+    def start_endless_conversion(self, number=0):
+        """Gives the path of its job."""
+        file = from_source(f"while bool(x.sum() > 0):\n    x = x + {number}\nreturn x")
+        files, headers = {"model": file, "example": b"[1.0]"}, {"Prefer": "respond-async"}
+        return self.service.client.post("/convert", files=files, headers=headers).headers["Location"]
+
+    def job(self, path):
+        return succeeded(self.service.client.get(path))
+
+    @contextmanager
+    def load(self, model, callers=8):
+        """Callers that check every answer from TRIPLE, and count them in the list that is given."""
+        answered, stop = [], []
+
+        def call(number):
+            while not stop:
+                x = [number % 50_000] * (1 + number % 3)
+                assert self.result(model, x) == [3 * each for each in x]
+                answered.append(number := number + callers)
+
+        with ThreadPoolExecutor(callers) as threads:
+            calls = [threads.submit(call, number) for number in range(callers)]
+            try:
+                yield answered
+            finally:
+                stop.append(True)
+            for each in calls:
+                each.result()
