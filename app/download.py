@@ -5,10 +5,12 @@ from __future__ import annotations
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from starlette.responses import FileResponse, Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
 
 from engine.errors import Code, GraphferryError
 from engine.store.folder import ONNX_FILE, WEIGHTS_FILE
@@ -26,9 +28,22 @@ def download(model: StoredModel, stem: str) -> Response:
         )
     graph, weights = model.build / ONNX_FILE, model.build / WEIGHTS_FILE
     if not weights.exists():
-        return FileResponse(graph, media_type="application/octet-stream", filename=f"{stem}.onnx")
+        return _HeldFile(graph, f"{stem}.onnx")
     headers = {"content-disposition": f'attachment; filename="{stem}.zip"'}
-    return StreamingResponse(_zipped([graph, weights]), media_type="application/zip", headers=headers)
+    pieces = _zipped([graph, weights])
+    return StreamingResponse(chain([next(pieces)], pieces), media_type="application/zip", headers=headers)
+
+
+class _HeldFile(FileResponse):
+    """Opened at once, so that deleting the model does not cut the download short."""
+
+    def __init__(self, path: Path, filename: str) -> None:
+        self._file = path.open("rb")
+        super().__init__(f"/dev/fd/{self._file.fileno()}", media_type="application/octet-stream", filename=filename)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._file:
+            await super().__call__(scope, receive, send)
 
 
 class _Pipe(list[bytes]):
