@@ -23,6 +23,7 @@ RUN find /opt/graphferry -type d -path '*/site-packages/nvidia/*/lib' > /etc/ld.
 ENV PATH=/opt/graphferry/bin:$PATH \
     GRAPHFERRY_HOST=0.0.0.0 \
     GRAPHFERRY_PORT=8000 \
+    GRAPHFERRY_MAKE_KEY=on \
     GRAPHFERRY_DATA_DIR=/data \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     ORT_DISABLE_TELEMETRY=1

@@ -1,5 +1,6 @@
 # On the CPU:  docker compose up graphferry
 # On GPUs:     docker compose up graphferry-gpu
+# The first start prints an API key: docker compose logs
 services:
   graphferry: &service
     build: .
@@ -8,7 +9,7 @@ services:
     restart: unless-stopped
     stop_grace_period: 40s
     ports:
-      - "127.0.0.1:8000:8000" # there is no authentication, so it is published on loopback only
+      - "127.0.0.1:8000:8000" # there is no TLS, so put a proxy in front before publishing it further
     volumes:
       - models:/data
 
