@@ -22,7 +22,7 @@ from engine.pool.job import Answer, weigh
 from engine.store.names import ID_PATTERN
 from engine.store.shelf import Shelf, StoredModel
 from engine.tensors.dtypes import name_of
-from engine.tensors.json_bulk import hides_a_list
+from engine.tensors.json_bulk import fields_of, hides_a_list
 from engine.tensors.json_in import parse_json, read_tensor
 from engine.tensors.json_out import write_data
 from engine.tensors.ports import Datum, invalid_input
@@ -123,9 +123,11 @@ def _parse_bulk(text: bytes) -> dict[str, Any] | None:
     """The request with each flat list of numbers as an array, or None where anything is unusual."""
     try:
         document: Any = simdjson.Parser().parse(text)
-        request = {key: _plain(document[key]) for key in document if key != "inputs"}
+        request = {key: _plain(value) for key, value in fields_of(document) if key != "inputs"}
         entries = list(document["inputs"])
-        request["inputs"] = [{key: _plain(entry[key]) for key in entry if key != "data"} for entry in entries]
+        request["inputs"] = [
+            {key: _plain(item) for key, item in fields_of(entry) if key != "data"} for entry in entries
+        ]
         lists = orjson.dumps(request).count(b"[")
         for entry, fields in zip(entries, request["inputs"], strict=True):
             if "data" in entry:

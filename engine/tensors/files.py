@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import math
+import sys
 import zipfile
 from collections.abc import Sequence
 from typing import IO, Any
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from engine.errors import Code, GraphferryError, summarise
-from engine.tensors.dtypes import Array
+from engine.tensors.dtypes import Array, name_of
 from engine.tensors.json_in import parse_json
 from engine.tensors.ports import invalid_input, show_shape
 
@@ -71,7 +72,11 @@ def _read_array(file: IO[bytes], file_size: int, what: str, limit_mb: int | None
         raise ValueError(f"it declares shape {show_shape(shape)}, but is cut off before that many values")
     file.seek(0)
     array = npy.read_array(file, allow_pickle=False)
-    return np.asarray(array, dtype=array.dtype.newbyteorder("="), order="C")
+    array = np.asarray(array, dtype=array.dtype.newbyteorder("="), order="C")
+    word, most = {"U": (np.uint32, sys.maxunicode), "b": (np.uint8, 1)}.get(dtype.kind, (None, 0))
+    if word and array.nbytes and array.ravel().view(word).max() > most:
+        raise ValueError(f"it holds bytes that are no {name_of(dtype)}")
+    return array
 
 
 def _check_expansion(size: int, what: str, limit_mb: int | None) -> None:

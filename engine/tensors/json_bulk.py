@@ -48,10 +48,10 @@ class _Reader:
         if not isinstance(document["model"], str):
             return None
         ports = {port.name: port for port in ports_of(document["model"])}
-        request = {key: self.plain(value) for key, value in _fields(document) if key != "inputs"}
+        request = {key: self.plain(value) for key, value in fields_of(document) if key != "inputs"}
         inputs = document["inputs"]
         if isinstance(inputs, simdjson.Object) and set(inputs) <= ports.keys():
-            request["inputs"] = {name: self.tensor(value, ports[name]) for name, value in _fields(inputs)}
+            request["inputs"] = {name: self.tensor(value, ports[name]) for name, value in fields_of(inputs)}
         else:
             (port,) = [port for port in ports.values() if not port.optional] or ports.values()
             request["inputs"] = self.tensor(inputs, port)
@@ -64,7 +64,9 @@ class _Reader:
         if port.kind != "tensor" and value is not None:
             raise TypeError
         if isinstance(value, simdjson.Object):
-            return {key: self.tensor(item, port) if key == "data" else self.plain(item) for key, item in _fields(value)}
+            return {
+                key: self.tensor(item, port) if key == "data" else self.plain(item) for key, item in fields_of(value)
+            }
         return self.numbers(value, port.dtype) if isinstance(value, simdjson.Array) else value
 
     def numbers(self, array: Any, dtype: str) -> Array:
@@ -92,8 +94,8 @@ class _Reader:
         return value.as_dict() if isinstance(value, simdjson.Object) else value
 
 
-def _fields(document: Any) -> list[tuple[str, Any]]:
-    """Like `items()`, which would turn every array into Python lists."""
+def fields_of(document: Any) -> list[tuple[str, Any]]:
+    """Like `items()`, which would turn every array into Python lists. Parsers differ on a repeated key."""
     keys = list(document)
     if len(set(keys)) != len(keys):
         raise ValueError

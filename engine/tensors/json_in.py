@@ -96,12 +96,22 @@ def _read_datum(port: Port, value: Any, limit_mb: int | None) -> Datum:
             _read_item(port, f"{port.name}[{i}]", item, limit_mb) for i, item in enumerate(_items(port.name, value))
         ]
     if port.kind == "map" and isinstance(value, dict):
-        try:
-            keys = list(value) if port.key == "string" else [int(key) for key in value]
-        except ValueError:
-            raise invalid_input(f"Input {port.name!r} is a map whose keys must be integers.") from None
+        keys = _map_keys(port, list(value))
         return {key: read_tensor(port.name, item, port.dtype) for key, item in zip(keys, value.values(), strict=True)}
     raise invalid_input(f"Input {port.name!r} expects a {port.kind} of {port.dtype} but got {excerpt(value)}.")
+
+
+def _map_keys(port: Port, texts: list[str]) -> list[Any]:
+    if port.key == "string":
+        return list(_strings(port.name, texts))
+    try:
+        keys = [int(text) for text in texts]
+    except ValueError:
+        raise invalid_input(f"Input {port.name!r} is a map whose keys must be integers.") from None
+    if len(set(keys)) < len(keys):
+        raise invalid_input(f"Input {port.name!r} is a map with one key spelt in two ways. Send each key once.")
+    _to_integers(port.name, keys, port.key or "int64", has_floats=False)
+    return keys
 
 
 def _items(name: str, sequence: list[Any] | Array) -> list[Any]:
