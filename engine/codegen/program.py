@@ -6,16 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
-from onnx_ir.passes import common as passes
 
 from engine.codegen.expressions import Buffer, Role
 from engine.codegen.kernels import Assignment, emit, loops_over, recording
 from engine.codegen.ports import Parameter, input_parameters, is_supported
 from engine.codegen.refusals import Refusals
 from engine.codegen.schedule import Memory, Stage, plan_memory, schedule
+from engine.codegen.simplify import simplify
 from engine.codegen.tensors import Tensor
 from engine.codegen.walk import Walk
-from engine.lower.legalise.functions import inline_definitions
 from engine.tensors.ports import Port
 
 MOST_WEIGHT_BYTES = 16 << 20
@@ -37,9 +36,7 @@ def program_of(
     model: ir.Model, inputs: Sequence[Port], outputs: Sequence[Port], usual: Mapping[str, Sequence[int | None]]
 ) -> Program:
     """`usual` holds the sizes that free axes may be fixed at, by input. `model` is changed."""
-    passes.InlinePass()(model)
-    inline_definitions(model, lambda node: node.op_type == "Attention")
-    passes.RemoveUnusedNodesPass()(model)
+    simplify(model)
     refusals = Refusals()
     parameters = input_parameters(inputs, usual, refusals)
     for port in outputs:

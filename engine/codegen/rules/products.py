@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from engine.codegen.operations import apply, multiply, over_rows
-from engine.codegen.refusals import AcrossBatchError
+from engine.codegen.refusals import AcrossBatchError, UnsupportedError
 from engine.codegen.rules.step import Step, rule
 from engine.codegen.tensors import Rows, Tensor, common_shape, filled, reshape, squeeze, transpose, unsqueeze
 
@@ -33,6 +33,8 @@ def matmul(step: Step) -> Tensor:
 
 @rule("Gemm")
 def gemm(step: Step) -> Tensor:
+    if (step[0].rank, step[1].rank) != (2, 2):
+        raise UnsupportedError("has an input that is not a matrix")
     a, b = (transpose(step[at], [1, 0]) if step.attribute(f"trans{side}") else step[at] for at, side in enumerate("AB"))
     result, alpha, beta = _matrix_product(a, b), step.attribute("alpha", 1), step.attribute("beta", 1)
     if alpha != 1:
