@@ -1,0 +1,164 @@
+"""Real converters, given small tasks that misbehave."""
+
+import asyncio
+import os
+from contextlib import suppress
+
+import orjson
+import psutil
+import pytest
+
+from engine.confine.policy import Policy
+from engine.convert.outputs import check_build, check_folder
+from engine.convert.runner import Converters
+from engine.errors import GraphferryError
+from tests.app.processes import eventually, is_gone
+
+TASKS = """
+import os, time
+
+def echo(source, output, text):
+    (output / "echo").write_text(text + os.environ.get("SOME_SECRET", ""))
+
+def read(source, output, path):
+    open(path).close()
+
+def linger(source, output):
+    os.fork()
+    os.fork()
+    (output / str(os.getpid())).touch()
+    time.sleep(600)
+
+def write(source, output, count, size, seconds):
+    for number in range(count):
+        (output / str(number)).write_bytes(bytes(size))
+    time.sleep(seconds)
+
+def allocate(source, output):
+    bytearray(600 << 20)
+"""
+
+
+@pytest.fixture(scope="module")
+def converting(tmp_path_factory):
+    """The runner, and converters that can import `tasks` as they do an installed library."""
+    library = tmp_path_factory.mktemp("library")
+    (library / "tasks.py").write_text(TASKS)
+    (library / "tasks-1.dist-info").mkdir()
+    converters = Converters(1, 600, 600, library / "memo", Policy(process_memory_mb=512, max_build_mb=2), 1)
+    with asyncio.Runner() as runner:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PYTHONPATH", str(library))
+            patch.setenv("SOME_SECRET", "secret")
+            runner.run(converters.warm())
+        yield runner, converters
+        converters.stop()
+
+
+@pytest.fixture
+def task(converting, tmp_path):
+    (tmp_path / "source").mkdir()
+
+    def start(name, *arguments, output="output"):
+        return converting[1].run_task(f"tasks:{name}", tmp_path / "source", tmp_path / output, *arguments)
+
+    return start
+
+
+async def lingering(task, output):
+    running = asyncio.create_task(task("linger"))
+    pids = await asyncio.to_thread(eventually, lambda: len(found := list(output.glob("*"))) == 4 and found)
+    return running, [psutil.Process(int(path.name)) for path in pids]
+
+
+def test_a_task_gets_its_arguments_and_no_secret(converting, task, tmp_path):
+    converting[0].run(task("echo", "hello"))
+    assert (tmp_path / "output/echo").read_text() == "hello"
+
+
+@pytest.mark.skipif(bool(Policy().obstacle()), reason="this platform cannot confine")
+def test_a_task_is_confined(converting, task, tmp_path):
+    (tmp_path / "other").touch()
+    with pytest.raises(GraphferryError, match="Permission denied"):
+        converting[0].run(task("read", str(tmp_path / "other")))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "setting"),
+    [
+        (("write", 1, 3 << 20, 0), "--max-build-mb"),
+        (("write", 3, 1 << 20, 0), "--max-build-mb"),
+        (("write", 3, 1 << 20, 600), "--max-build-mb"),
+        (("allocate",), "--process-memory-mb"),
+    ],
+)
+def test_a_cap_names_its_setting(converting, task, arguments, setting):
+    with pytest.raises(GraphferryError, match=setting) as raised:
+        converting[0].run(task(*arguments))
+    assert raised.value.code == "limit_exceeded"
+
+
+def test_the_queue_is_bounded_and_cancelling_kills_a_converter_with_its_forks(converting, task, tmp_path):
+    async def scenario():
+        running, processes = await lingering(task, tmp_path / "output")
+        waiting = asyncio.create_task(task("echo", "later", output="second"))
+        await asyncio.sleep(0)
+        with pytest.raises(GraphferryError, match="--max-conversion-queue") as raised:
+            await task("echo", "never", output="third")
+        assert raised.value.code == "overloaded"
+        running.cancel()
+        with suppress(asyncio.CancelledError):
+            await running
+        assert not any(process.is_running() for process in processes)
+        await waiting
+
+    converting[0].run(scenario())
+
+
+def test_forks_end_even_if_the_template_is_killed(converting, task, tmp_path):
+    async def scenario():
+        running, processes = await lingering(task, tmp_path / "output")
+        psutil.Process(os.getpgid(processes[0].pid)).parent().kill()
+        with pytest.raises(GraphferryError, match="was stopped"):
+            await running
+        eventually(lambda: all(map(is_gone, processes)))
+
+    converting[0].run(scenario())
+
+
+LEFT = {
+    "symbolic link": lambda build, other: (build / "model.json").symlink_to(other),
+    "link to a folder": lambda build, other: (build / "cpu-0").symlink_to(other.parent),
+    "hard link": lambda build, other: os.link(other, build / "model.onnx"),
+    "FIFO": lambda build, other: os.mkfifo(build / "error.json"),
+    "unreadable file": lambda build, other: (build / "model.onnx").touch(0),
+    "many files": lambda build, other: [(build / str(number)).touch() for number in range(300)],
+    "cut-off error": lambda build, other: (build / "error.json").write_text('{"code": '),
+    "error as a list": lambda build, other: (build / "error.json").write_text("[]"),
+    "error with a status": lambda build, other: (build / "error.json").write_text('{"code": "bad_request", "detail": "", "status": 200}'),
+    "huge error": lambda build, other: (build / "error.json").write_bytes(bytes(5 << 20)),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("kind", LEFT)
+def test_what_a_converter_leaves_is_checked(tmp_path, kind):
+    (build := tmp_path / "build").mkdir()
+    (other := tmp_path / "other").touch()
+    check_folder(build, Policy())
+    LEFT[kind](build, other)
+    with pytest.raises(GraphferryError, match="The conversion left") as raised:
+        check_folder(build, Policy())
+    assert raised.value.code == "invalid_model"
+
+
+def test_a_description_must_be_sound(tmp_path):
+    port = {"name": "x", "dtype": "float32", "shape": [1]}
+    sound = {"runtime": "torch", "revision": "", "source": {"format": "pt2"}, "inputs": [port], "outputs": [], "graph": {"nodes": []}, "batching": {"possible": False}}  # fmt: skip
+    (tmp_path / "model.json").write_bytes(orjson.dumps(sound))
+    check_build(tmp_path)
+    changes = [{"runtime": "onnxruntime"}, {"id": "0" * 16}, {"inputs": [port | {"shape": [[]]}]}, {"graph": {"nodes": [1]}}]  # fmt: skip
+    texts = [orjson.dumps(sound | change) for change in (*changes, *({key: None} for key in sound))]
+    for text in (*texts, b"", b"[]", orjson.dumps(sound)[:-1] + b',"a":' + b"[" * 300 + b"]" * 300 + b"}"):
+        (tmp_path / "model.json").write_bytes(text)
+        with pytest.raises(GraphferryError, match="no sound description"):
+            check_build(tmp_path)
