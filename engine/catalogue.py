@@ -13,6 +13,7 @@ import orjson
 
 from engine.convert.revision import revision
 from engine.convert.runner import Converters
+from engine.convert.tally import ConversionTally
 from engine.errors import Code, GraphferryError
 from engine.pool.pool import Pool
 from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, ModelFolder, Order, flush_tree
@@ -27,6 +28,7 @@ log = logging.getLogger("graphferry")
 class Catalogue:
     def __init__(self, store: Store, converters: Converters, pool: Pool) -> None:
         self.store, self.converters, self.pool = store, converters, pool
+        self.conversions = ConversionTally()
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._failed_rebuilds: set[str] = set()
 
@@ -47,7 +49,8 @@ class Catalogue:
             if not self.store.has(model_id):
                 staged.write_request(order)
                 self.store.space.check_room(staged.path)
-                await self.converters.run(staged, staged.build(1))
+                with self.conversions.counting():
+                    await self.converters.run(staged, staged.build(1))
                 if (staged.build(1) / ONNX_FILE).exists():
                     model_id = settled.id
                     staged.write_request(settled)
@@ -76,7 +79,8 @@ class Catalogue:
             if (old := self.store.find(model_id)).revision == revision():
                 return
             async with self.staging() as staged:
-                await self.converters.run(self.store.folder(model_id), staged.build(1))
+                with self.conversions.counting():
+                    await self.converters.run(self.store.folder(model_id), staged.build(1))
                 _check_compatible(old, orjson.loads((staged.build(1) / DESCRIPTION_FILE).read_bytes()))
                 await asyncio.to_thread(flush_tree, staged.path)
                 if self.store.has(model_id):

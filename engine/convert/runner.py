@@ -12,10 +12,11 @@ from typing import Any
 import orjson
 
 from engine.confine.policy import DEFAULT_POLICY, Policy
+from engine.convert.head_start import Template, start_template
 from engine.convert.outputs import DISK_FULL_EXIT, check_build, check_folder, check_growth
 from engine.convert.revision import revision
 from engine.errors import Code, GraphferryError, disk_full
-from engine.processes import crashed, ending, spawn_guarded
+from engine.processes import crashed, ending
 from engine.store.folder import ModelFolder
 
 MAX_WAITING = 64
@@ -41,7 +42,7 @@ class Converters:
         self._slots = asyncio.Semaphore(at_once)
         self._timeout, self._idle_seconds = timeout, idle_seconds
         self._starting = asyncio.Lock()
-        self._template: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._template: Template | None = None
         self._idle_timer: asyncio.TimerHandle | None = None
         self._jobs = 0
         self.operators: list[dict[str, Any]] = []
@@ -55,11 +56,11 @@ class Converters:
         async with self._starting:
             if self._template is None or self._template[0].poll() is not None:
                 self.stop()
-                control, theirs = socket.socketpair()
-                self._template = spawn_guarded("engine.convert.template", [theirs], self._policy.to_text()), control
+                self._template = process, control = start_template(self._policy)
                 try:
                     self.operators = orjson.loads(await _read_line(control))
                 except BaseException as error:
+                    process.kill()  # it has no converters yet, and would not notice its socket close
                     self.stop()
                     if not isinstance(error, orjson.JSONDecodeError):
                         raise
