@@ -85,7 +85,7 @@ class Tape:
             return result  # it gave its argument back
         contents = [_set_apart(binding_of(tensor)) for tensor in tensors]
         if torch.is_grad_enabled() and not _ends_gradients(call):
-            self._followed.update(c for c, tensor in zip(contents, tensors, strict=True) if is_continuous(tensor))
+            self._followed.update(c for c, tensor in zip(contents, tensors, strict=True) if _is_continuous(tensor))
             self.steps.append(Step(call, before, list(map(tracer.copy, tensors)), origin))
         return result
 
@@ -96,15 +96,25 @@ class Tape:
                 "its derivative is not converted" if self._tracer.calls else "it depends on the inputs how long it is"
             )
 
-    def check_write(self, binding: Binding) -> None:
-        """Autograd does not see such a write, and goes back through the value that it replaced."""
-        view = binding.view
-        is_hidden = not torch.is_grad_enabled() or (view is not None and _ends_gradients(view.op))
-        if is_hidden and binding.root.content in self._followed:
-            raise UnsupportedError("it changes a tensor in place where autograd does not look (no_grad, detach, .data)")
+    @contextmanager
+    def writing(self, binding: Binding) -> Iterator[None]:
+        """Autograd does not see a write under `no_grad`, so the gradient passes to the value that it replaces."""
+        root = binding.root
+        before = self._tracer.copy(root.tensor) if root.content in self._followed else None
+        if before is not None and _is_detached(binding):
+            raise UnsupportedError("it writes through detach() or .data, which changes what autograd has saved")
+        yield
+        if before is not None and not torch.is_grad_enabled():
+            after = self.watch(root.tensor)
+            self.steps.append(Step(torch.ops.aten.clone.default, [before, None], [after], self._tracer.origin))
 
 
-def is_continuous(tensor: Tensor) -> bool:
+def _is_detached(binding: Binding) -> bool:
+    view = binding.view
+    return view is not None and (_ends_gradients(view.op) or _is_detached(view.parent))
+
+
+def _is_continuous(tensor: Tensor) -> bool:
     return tensor.dtype.is_floating_point or tensor.dtype.is_complex
 
 

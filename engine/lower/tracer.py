@@ -192,10 +192,7 @@ class Tracer(TorchDispatchMode):
             [self._admit(item) for item in arg] if isinstance(arg, list | tuple) else self._admit(arg) for arg in args
         ]
         args[: len(reshaped)] = reshaped
-        if self.calls.count(op) > 8:
-            raise UnsupportedError
-        self.calls.append(op)
-        try:
+        with self.calling(op):
             if any(parameter.written for parameter in operators.parameters(op)) and op not in RULES:
                 if operators.functional_form(op) is None:
                     return self._decompose(op, args)
@@ -203,6 +200,14 @@ class Tracer(TorchDispatchMode):
             if self.tape and _is_one_step(op):
                 return self.tape.record(op, args, lambda: self.convert(op, args))
             return self.convert(op, args)
+
+    @contextmanager
+    def calling(self, op: Op) -> Iterator[None]:
+        if self.calls.count(op) > 8:
+            raise UnsupportedError
+        self.calls.append(op)
+        try:
+            yield
         finally:
             self.calls.pop()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -25,7 +26,8 @@ def read(tracer: Tracer, binding: Binding) -> Content:
         _refuse_if_in_doubt(view)
         tracer.memory.note(binding)
         binding.made_from = source
-        binding.content = binding_of(_look(tracer, view, view.parent.tensor)).content
+        with torch.set_grad_enabled(tracer.tape is not None):  # also where it is first read under `no_grad`
+            binding.content = binding_of(_look(tracer, view, view.parent.tensor)).content
     return binding.content
 
 
@@ -42,8 +44,6 @@ def _look(tracer: Tracer, view: View, tensor: Tensor) -> Tensor:
 def write(tracer: Tracer, binding: Binding, new: Tensor) -> None:
     """`new` has the shape and dtype of the tensor that it replaces."""
     new = tracer.copy(new)
-    if tracer.tape:
-        tracer.tape.check_write(binding)
     if (view := binding.view) is not None:
         _refuse_if_in_doubt(view)
         write(tracer, view.parent, _put_back(tracer, view, new))
@@ -86,7 +86,8 @@ def apply_in_place(tracer: Tracer, op: Op, args: list[Any]) -> Any:
             refuse_if_outer(tracer, target)
             become(target, new.to(target.dtype))
         else:
-            write(tracer, binding_of(target), new.to(target.dtype).reshape(target.shape))
+            with tracer.tape.writing(binding_of(target)) if tracer.tape else nullcontext():
+                write(tracer, binding_of(target), new.to(target.dtype).reshape(target.shape))
     returned = results[: -len(targets)] or targets
     return returned[0] if len(returned) == 1 else tuple(returned)
 

@@ -1,6 +1,11 @@
 """POST /models/{ref}/gradient, against autograd and finite differences."""
 
+import json
 import math
+import re
+import shutil
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -112,3 +117,13 @@ def test_models_that_have_no_gradient(service):
     on_ids = succeeded(service.convert(from_source("return x.float()"), npz([np.zeros(2, np.int64)])))
     assert "needs floating-point inputs" in refusal(ask(service, on_ids["id"]), 422, "invalid_model")
     refusal(ask(service, "nobody"), 404, "model_not_found")
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
+def test_the_example_in_the_manual(service, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/gradients.md").read_text()
+    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL))
+    monkeypatch.chdir(tmp_path)
+    exec(blocks["python"], {"__name__": "chain"})
+    commands = blocks["sh"].replace("localhost:8000", f"--noproxy '*' {service.url}")
+    assert json.loads(subprocess.check_output(["sh", "-ec", commands]))["outputs"] == json.loads(blocks["json"])

@@ -114,7 +114,8 @@ def _go_back(step: Step, sources: list[Tensor], upstream: Gradients) -> Gradient
 
 
 def _opened(op: Any, *args: Any) -> Any:
-    return current().convert(op, list(args))
+    with current().calling(op):
+        return current().convert(op, list(args))
 
 
 def _by_autograd(op: Any, args: list[Any], sources: list[Tensor], upstream: Gradients) -> Gradients:

@@ -67,6 +67,10 @@ def test_detach_and_no_grad_end_a_gradient(save):
     differentiates(Stops(), X, torch.randn(4, 3), file=save(Stops()))
 
 
+def test_a_write_under_no_grad_lets_the_gradient_through():
+    script_matches(from_source("y = x * 2\nwith torch.no_grad():\n    y[0].round_()\nreturn y * y"), X)
+
+
 def test_a_frozen_file():
     model = nn.Sequential(nn.Conv1d(2, 3, 2), nn.BatchNorm1d(3), nn.ReLU(inplace=True)).eval()
     differentiates(model, X[None], torch.randn(3, 2, 5), file=saved(torch.jit.freeze(torch.jit.script(model))))
@@ -147,7 +151,7 @@ def test_every_operator_without_a_derivative_is_named_unless_no_gradient_needs_i
     ("body", "op", "reason"),
     [
         ("while bool(x.abs().sum() > 1):\n    x = x / 2\nreturn x", "prim::Loop", "depends on the inputs"),
-        ("y = x * 2\ny.data.clamp_(0, 1)\nreturn y", "aten::clamp_", "autograd does not look"),
+        ("y = x * 2\ny.data.clamp_(0, 1)\nreturn y", "aten::clamp_", "writes through detach()"),
         ("return torch.dropout(x, 0.5, True)", "aten::dropout", "eval()"),
         ("return torch.quantize_per_tensor(x, 0.1, 9, torch.quint8).dequantize()", "aten::dequantize", "no derivative"),
     ],
