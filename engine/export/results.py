@@ -67,7 +67,7 @@ def pick(value: Any, path: Sequence[Any]) -> Any:
         return [pick(item, path[1:]) for item in value]
     try:
         return pick(value[path[0]], path[1:]) if isinstance(value, dict | list | tuple) else None
-    except (KeyError, IndexError):
+    except (KeyError, IndexError, TypeError):
         return None
 
 

@@ -70,6 +70,11 @@ def like(value: Value, tensor: Tensor) -> Tensor:
     return wrap(value, tensor.shape)
 
 
+def number_kind(dtype: torch.dtype) -> type:
+    """The type of Python number that `item` gives."""
+    return bool if dtype == torch.bool else float if dtype.is_floating_point else int
+
+
 def new_size() -> Size:
     """A size that depends on tensor data. It is read from the first value that is wrapped with it."""
     return cast("Size", current().shape_env.computed_number(int, natural=True))

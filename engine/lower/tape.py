@@ -7,7 +7,7 @@ contents, so views and writes need no derivatives of their own.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -50,6 +50,10 @@ class Tape:
     def follows(self, leaf: Any) -> bool:
         return isinstance(leaf, FakeTensor) and self.content(leaf) in self._followed
 
+    def renew(self, structure: Any) -> bool:
+        """Computes the views in it that are out of date, while that is recorded. Says whether any is followed."""
+        return sum(map(self.follows, tree_leaves(structure))) > 0
+
     def watch(self, tensor: Tensor) -> Tensor:
         """Follows `tensor` from here on, apart from others with the same data. Gives it as it is now."""
         self._followed.add(_set_apart(binding_of(tensor)))
@@ -60,19 +64,19 @@ class Tape:
         with self._tracer.taping(self), torch.enable_grad():
             yield
 
-    @contextmanager
-    def collecting(self, steps: list[Step]) -> Iterator[None]:
-        """The steps of a body are kept apart."""
-        outer, self.steps = self.steps, steps
-        try:
-            yield
-        finally:
-            self.steps = outer
+    def add(self, call: Any, args: list[Any], results: Iterable[Tensor]) -> None:
+        """A step that has been traced already. Later writes must not reach `args`."""
+        self.steps.append(Step(call, args, list(map(self.watch, results)), self._tracer.origin))
+
+    def equate(self, tensor: Tensor, source: Tensor) -> None:
+        """The gradient for `tensor` goes to `source` as it is."""
+        if self.follows(source):
+            self.add(torch.ops.aten.clone.default, [self._tracer.copy(source), None], [tensor])
 
     def record(self, call: Any, args: list[Any], run: Callable[[], Any]) -> Any:
         """`run()`, as one step whose inner calls are not recorded."""
         tracer = self._tracer
-        is_followed = any([self.follows(leaf) for leaf in tree_leaves(args)])  # noqa: C419 - it renews each view
+        is_followed = self.renew(args)
         before = tree_map(lambda leaf: tracer.copy(leaf) if isinstance(leaf, FakeTensor) else leaf, args)
         origin = tracer.origin
         with tracer.taping(None):
@@ -85,7 +89,7 @@ class Tape:
             return result  # it gave its argument back
         contents = [_set_apart(binding_of(tensor)) for tensor in tensors]
         if torch.is_grad_enabled() and not _ends_gradients(call):
-            self._followed.update(c for c, tensor in zip(contents, tensors, strict=True) if _is_continuous(tensor))
+            self._followed.update(c for c, tensor in zip(contents, tensors, strict=True) if tensor.is_floating_point())
             self.steps.append(Step(call, before, list(map(tracer.copy, tensors)), origin))
         return result
 
@@ -93,7 +97,9 @@ class Tape:
         """Call where data goes into an ONNX node outside any step, which would lose its gradient."""
         if content in self._followed:
             raise UnsupportedError(
-                "its derivative is not converted" if self._tracer.calls else "it depends on the inputs how long it is"
+                "its derivative is not converted"
+                if self._tracer.calls
+                else "it must carry real tensors of one shape, in lists that are only appended to, outside any branch"
             )
 
     @contextmanager
@@ -105,17 +111,12 @@ class Tape:
             raise UnsupportedError("it writes through detach() or .data, which changes what autograd has saved")
         yield
         if before is not None and not torch.is_grad_enabled():
-            after = self.watch(root.tensor)
-            self.steps.append(Step(torch.ops.aten.clone.default, [before, None], [after], self._tracer.origin))
+            self.equate(root.tensor, before)
 
 
 def _is_detached(binding: Binding) -> bool:
     view = binding.view
     return view is not None and (_ends_gradients(view.op) or _is_detached(view.parent))
-
-
-def _is_continuous(tensor: Tensor) -> bool:
-    return tensor.dtype.is_floating_point or tensor.dtype.is_complex
 
 
 def _set_apart(binding: Binding) -> Content:

@@ -197,7 +197,7 @@ class Tracer(TorchDispatchMode):
                 if operators.functional_form(op) is None:
                     return self._decompose(op, args)
                 return writes.apply_in_place(self, op, args)
-            if self.tape and _is_one_step(op):
+            if self.tape and _is_one_step(op, args):
                 return self.tape.record(op, args, lambda: self.convert(op, args))
             return self.convert(op, args)
 
@@ -302,11 +302,13 @@ class Tracer(TorchDispatchMode):
         )
 
 
-def _is_one_step(op: Op) -> bool:
-    """For a gradient. Where the result may be made of views and writes, those are the steps."""
-    if any(parameter.written for parameter in operators.parameters(op)):
+def _is_one_step(op: Op, args: list[Any]) -> bool:
+    """For a tape. Otherwise the steps are the views and writes that it is made of, or the calls on complex parts."""
+    if any(parameter.written for parameter in operators.parameters(op)) or any(map(_is_complex, tree_leaves(args))):
         return False
-    return op in RULES or not (is_composite(op) or operators.is_view(op))
+    if op in RULES:
+        return RULES[op].family not in ("complex_numbers", "fourier")
+    return not (is_composite(op) or operators.is_view(op))
 
 
 def _is_complex(leaf: Any) -> bool:

@@ -17,6 +17,7 @@ from engine.export.attributes import cloned
 from engine.export.gradient import differentiate
 from engine.export.interface import PYTORCH_ERRORS, Given
 from engine.export.refusals import finding
+from engine.export.script import Node
 from engine.lower.assemble import Lowered
 from engine.lower.rules.attention import dense_encoder_layer, multi_head_attention
 from engine.lower.trace import Trace
@@ -26,10 +27,12 @@ from engine.verify.calls import Call, Reference, Results, first_difference
 from engine.verify.compare import Difference
 from engine.verify.inquiry import Inquiry, mismatch
 from engine.verify.locate import Jittered, jitter, within_rounding
+from engine.verify.open_results import stem
 from engine.verify.probes import Probe
 
 _ROUNDS = 6
 """Where rounding puts a value on the other side of a kink, it may take several trials to do so again."""
+_PICKS_AMONG_TIES = re.compile(r"m?sort|topk|kthvalue|(nan)?(median|quantile)|mode|_?linalg_(eig|svd).*|svd")
 _FUSED = {
     torch.ops.aten._native_multi_head_attention.default: multi_head_attention,
     torch.ops.aten._transformer_encoder_layer_fwd.default: dense_encoder_layer,
@@ -62,6 +65,16 @@ class GradientReference(Reference):
             return differentiate(call, self.interface, given, self._wiring)
 
 
+class _Untied(Jittered):
+    """Where PyTorch leaves open which of several equal values it picks, the gradient may go to any of them."""
+
+    def apply(self, node: Node, op: Op, args: list[Any]) -> Any:
+        if _PICKS_AMONG_TIES.fullmatch(stem(node.kind)) and args[0].is_floating_point():
+            x, scale = args[0], args[0].detach().abs().nan_to_num(0, 0, 0) + 1
+            args = [x + (jitter(scale, self._generator, spread=False) - scale), *args[1:]]
+        return super().apply(node, op, args)
+
+
 class GradientInquiry(Inquiry):
     _reference: GradientReference
 
@@ -79,7 +92,7 @@ class GradientInquiry(Inquiry):
 
     def _jittered(self, call: Call, generator: torch.Generator) -> Results:
         script = self._interface.script
-        replay = Jittered(script, self._interface.limits, generator)
+        replay = _Untied(script, self._interface.limits, generator)
         with script.attributes.holding(call.state):
             gradients, _ = self._reference.autograd(
                 replay.run, call.given, lambda saved: jitter(saved, generator, spread=False).clone()

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from engine.lower.kit import Size, aten
 from engine.lower.rules.convolution import convolve, convolve_transposed
+from engine.lower.rules.fourier import dft
 from engine.lower.rules.scatter import put
 from engine.lower.rules.views import take_range
 from engine.lower.table import derivative
@@ -63,6 +64,12 @@ def convolve_transposed_back(
         _for_kernel(gradient, x, weight, stride, pads, dilation, groups) if wanted[1] else None,
         _for_bias(gradient),
     ]
+
+
+@derivative(dft)
+def dft_back(upstream: Sequence[Tensor], _wanted: list[bool], _rows: Tensor) -> list[Tensor]:
+    """The transform the other way, which is the same with the two parts swapped."""
+    return [dft(upstream[0].flip(-1)).flip(-1)]
 
 
 def _max_pool_back(

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import torch
 from torch import Tensor
 
-from engine.lower.backward.sweep import Gradients, pull
+from engine.lower.backward.sweep import Gradients, or_zeros, pull
 from engine.lower.kit import loop
 from engine.lower.rules.recurrent import scan
 from engine.lower.rules.views import take
@@ -32,14 +31,8 @@ def scan_back(
         time = index if backward else last - index
         sources = [take(rows, 0, time), *(take(states, 0, last - index) for states in history)]
         direct = None if upstream[0] is None else take(upstream[0], 0, time)
-        row, *earlier = _or_zeros(pull(partial(step, time), sources, sources, [*later, direct]), sources)
+        row, *earlier = or_zeros(pull(partial(step, time), sources, sources, [*later, direct]), sources)
         return [*earlier, row]
 
-    *first, gradients = loop(count, go_back, *_or_zeros(upstream[1:], state))
+    *first, gradients = loop(count, go_back, *or_zeros(upstream[1:], state))
     return [None, None, None, gradients if backward else gradients.flip(0), *first]
-
-
-def _or_zeros(gradients: Gradients, tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [
-        torch.zeros_like(t) if gradient is None else gradient for gradient, t in zip(gradients, tensors, strict=True)
-    ]

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from engine.lower.kit import Size, along, like, op
-from engine.lower.rules.indexing import pick
-from engine.lower.rules.recurrent import keep_rows, unpack_rows
+from engine.lower.kit import Size, UnsupportedError, along, like, op
+from engine.lower.rules.indexing import keep_rows, pick, unpack_rows
 from engine.lower.rules.scatter import put
 from engine.lower.rules.views import take, take_range
 from engine.lower.table import derivative
@@ -41,3 +40,13 @@ def keep_rows_back(
     upstream: Sequence[Tensor], _wanted: list[bool], _x: Tensor, present: Tensor, _count: Size
 ) -> list[Tensor]:
     return [unpack_rows(upstream[0], present, 0)]
+
+
+@derivative(put)
+def put_back(
+    upstream: Sequence[Tensor], _wanted: list[bool], _x: Tensor, dim: int, index: Tensor, _source: Tensor,
+    reduction: str | None = None,
+) -> list[Tensor | None]:  # fmt: skip
+    if reduction != "add":
+        raise UnsupportedError("its derivative is not converted")
+    return [upstream[0], None, None, pick(upstream[0], dim, index)]

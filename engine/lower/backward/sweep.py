@@ -26,7 +26,7 @@ Report = Callable[[Origin, Exception], None]
 _QUANTISED = re.compile(r"quantized|fbgemm")
 _BY_RULE = re.compile(
     r"::_?conv|avg_pool|upsample|grid_sampler|affine_grid|::(batch|instance|group|rms)_norm|attention|transformer"
-    r"|::(lstm|gru|rnn_\w+)\.|_sequence|::_?pad|_pad\dd|embedding_bag"
+    r"|::(lstm|gru|rnn_\w+)\.|_sequence|::_?pad|_pad\dd|embedding_bag|::copy$|dist"
 )
 """These go back through the steps of their rules. Their own backward kernels have no conversion, or fix axes."""
 
@@ -57,7 +57,7 @@ def sweep(
 
     def add(tensor: Tensor, gradient: Tensor | None) -> None:
         if gradient is not None and tape.follows(tensor):
-            content, gradient = tape.content(tensor), fitted(gradient, tensor)
+            content, gradient = tape.content(tensor), _fitted(gradient, tensor)
             found[content] = found[content] + gradient if content in found else gradient
 
     for tensor, gradient in seeds:
@@ -82,10 +82,16 @@ def sweep(
     return found
 
 
-def fitted(gradient: Tensor, tensor: Tensor) -> Tensor:
+def or_zeros(gradients: Gradients, tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [
+        torch.zeros_like(t) if gradient is None else gradient for gradient, t in zip(gradients, tensors, strict=True)
+    ]
+
+
+def _fitted(gradient: Tensor, tensor: Tensor) -> Tensor:
     """A size that depends on data gets another symbol each time it is computed."""
     gradient = gradient.to(tensor.dtype)
-    if all(known(a == b) for a, b in zip(gradient.shape, tensor.shape, strict=True)) or gradient.is_complex():
+    if all(known(a == b) for a, b in zip(gradient.shape, tensor.shape, strict=True)):
         return gradient
     return like(current().value(gradient), tensor)
 
@@ -126,7 +132,7 @@ def _by_autograd(op: Any, args: list[Any], sources: list[Tensor], upstream: Grad
         leaves = [copies[id(source)].requires_grad_() for source in sources]
         results = _tensors(operators.invoke(op, tree_map(lambda leaf: copies.get(id(leaf), leaf), args)))
         pairs = [
-            (result, tracer.copy(fitted(gradient, result)))
+            (result, tracer.copy(_fitted(gradient, result)))
             for result, gradient in zip(results, upstream, strict=True)
             if gradient is not None and result.requires_grad
         ]

@@ -16,7 +16,7 @@ from engine.export.interface import Interface
 from engine.export.refusals import by_operator, finding
 from engine.export.replay import UnsupportedError
 from engine.export.results import Output, free_name
-from engine.lower.backward.sweep import Report, sweep
+from engine.lower.backward.sweep import Report, or_zeros, sweep
 from engine.lower.builder import RANDOM_OPS
 from engine.lower.edges.entries import Entries
 from engine.lower.edges.exits import describe_leaf, flatten
@@ -60,8 +60,7 @@ class Backward:
         """The label and the value of each of the original's outputs, by path."""
         with self._tape.recording():
             results = flatten(forward())
-            for _, leaf in results.values():
-                self._tape.follows(leaf)  # a view that is out of date is computed again here
+            self._tape.renew(results)
         return results
 
     def gradients(self, results: dict[Output, Any], report: Report) -> dict[str, Any]:
@@ -77,8 +76,7 @@ class Backward:
         _refuse_draws(found.values())
 
         def gradient(source: Tensor) -> Tensor:
-            content = self._tape.content(source)
-            return found[content] if content in found else torch.zeros_like(source)
+            return or_zeros([found.get(self._tape.content(source))], [source])[0]
 
         return {gradient_name(name): tree_map(gradient, source) for name, source in self._sources.items()}
 

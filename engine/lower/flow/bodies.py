@@ -35,6 +35,13 @@ class Side:
     def is_empty(self) -> bool:
         return not self.body.nodes[0] and not self.frame.written
 
+    @property
+    def graph(self) -> ir.Graph:
+        """Once its node is built."""
+        graph = self.body.nodes[0][0].graph
+        assert graph is not None
+        return graph
+
     def zero(self, *more: ir.Value) -> ir.Value:
         """A result that depends on every check of the body."""
         build: Builder = current().builder

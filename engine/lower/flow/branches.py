@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import sympy
 import torch
+from torch import Tensor
 
 from engine.export.builtins import ModelRaisedError
 from engine.lower.flow import forms
@@ -17,24 +16,13 @@ from engine.lower.flow.bodies import Side, if_node
 from engine.lower.flow.changes import held_in, place_form, put
 from engine.lower.flow.forms import Edge, Form, Number, form_of, join
 from engine.lower.flow.packing import as_value, from_value, parts, put_together, take_apart
+from engine.lower.flow.taping import TapedBody, collecting, from_outside, taped
 from engine.lower.flow.values import Choice
 from engine.lower.kit import likely
-from engine.lower.tape import Step, Tape
 from engine.lower.tracer import current
-from engine.torch_private import expression, tree_leaves
+from engine.torch_private import expression
 
 Run = Callable[[], Sequence[Any]]
-
-
-@dataclass(frozen=True)
-class Taped:
-    """A branch, as its derivative needs it. The lists have an entry for each side."""
-
-    tape: Tape
-    condition: Any
-    sides: list[Side]
-    steps: list[list[Step]]
-    results: list[list[Any]]
 
 
 def choose(condition: Any, then: Run, otherwise: Run) -> Sequence[Any]:
@@ -44,10 +32,10 @@ def choose(condition: Any, then: Run, otherwise: Run) -> Sequence[Any]:
         return then() if holds else otherwise()
     edge, origin, metadata = Edge.here(), tracer.origin, tracer.builder.metadata
     sides, results = [Side(condition), Side(condition, False)], []
-    steps: list[list[Step]] = [[], []]
-    for side, own, run in zip(sides, steps, (then, otherwise), strict=True):
+    bodies = list(map(taped, sides))
+    for side, body, run in zip(sides, bodies, (then, otherwise), strict=True):
         try:
-            with side.entered(), _taped_in(own):
+            with side.entered(), collecting(body):
                 results.append(run())
         except ModelRaisedError as error:
             tracer.origin, tracer.builder.metadata = origin, metadata
@@ -64,17 +52,18 @@ def choose(condition: Any, then: Run, otherwise: Run) -> Sequence[Any]:
     pairs = zip(*(seen[::-1] if likely(condition) is False else seen), strict=True)  # the likely side's sizes lead
     joined = [join(a, b, growing=position >= count) for position, (a, b) in enumerate(pairs)]
     apart = []
-    for side, own, values in zip(sides, steps, results, strict=True):
-        with side.entered(), _taped_in(own):
+    for side, body, values in zip(sides, bodies, results, strict=True):
+        with side.entered(), collecting(body):
             both = zip(joined, [*values, *map(held_in, places)], strict=True)
             apart.append([item for form, value in both for item in take_apart(form, value)])
-            if tape := tracer.tape:
-                apart[-1] = [tracer.copy(item) if tape.follows(item) else item for item in apart[-1]]
+            if body:
+                apart[-1] = [tracer.copy(item) if isinstance(item, Tensor) else item for item in apart[-1]]
 
-    with tracer.taping(None):
+    is_complex = any(isinstance(item, Tensor) and item.is_complex() for item in apart[0])
+    with tracer.taping(tracer.tape if is_complex else None):  # the tape refuses what is not recorded below
         finals = _merged(condition, sides, joined, apart)
-    if tape:
-        _record(Taped(tape, condition, sides, steps, apart), finals)
+    if tracer.tape:
+        _record(condition, list(filter(None, bodies)), apart, finals)
     items = iter(finals)
     merged = [put_together(form, items) for form in joined]
     tracer.memory.frame.spoilt |= sides[0].frame.spoilt | sides[1].frame.spoilt
@@ -83,20 +72,12 @@ def choose(condition: Any, then: Run, otherwise: Run) -> Sequence[Any]:
     return merged[:count]
 
 
-def _taped_in(steps: list[Step]) -> AbstractContextManager[None]:
-    return tape.collecting(steps) if (tape := current().tape) else nullcontext()
-
-
-def _record(branch: Taped, finals: list[Any]) -> None:
-    """As one step, from the followed tensors that its sides take from outside."""
-    tape = branch.tape
-    followed = [i for i, pair in enumerate(zip(*branch.results, strict=True)) if any(map(tape.follows, pair))]
-    results = [[items[i] for i in followed] for items in branch.results]
-    inner = [step for steps in branch.steps for step in steps]
-    made = {tape.content(result) for step in inner for result in step.results}
-    used = {tape.content(x): x for x in tree_leaves([results, [step.args for step in inner]]) if tape.follows(x)}
-    args = [replace(branch, results=results), *(x for content, x in used.items() if content not in made)]
-    tape.steps.append(Step(choose, args, [tape.watch(finals[i]) for i in followed], current().origin))
+def _record(condition: Any, bodies: list[TapedBody], apart: list[list[Any]], finals: list[Any]) -> None:
+    tape = bodies[0].tape
+    followed = [i for i, pair in enumerate(zip(*apart, strict=True)) if any(map(tape.follows, pair))]
+    for body, items in zip(bodies, apart, strict=True):
+        body.results = [items[i] for i in followed]
+    tape.add(choose, [condition, bodies, *from_outside(bodies)], [finals[i] for i in followed])
 
 
 def _merged(condition: Any, sides: list[Side], joined: list[Form], apart: list[list[Any]]) -> list[Any]:
@@ -117,11 +98,7 @@ def _is_plain_truth(part: Form, item: Any) -> bool:
 
 
 def for_each_option(choice: Choice, use: Callable[[Any], Sequence[Any]]) -> Sequence[Any]:
-    def among(options: list[tuple[int, Any]]) -> Sequence[Any]:
-        (tag, first), *rest = options
-        return choose(choice.tag == tag, lambda: use(first), lambda: among(rest)) if rest else use(first)
-
-    return among(choice.possible())
+    return choice.among(choose, use)
 
 
 def collapsed(value: Any) -> Any:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -31,9 +32,23 @@ from engine.lower.flow.forms import (
 )
 from engine.lower.flow.loops import for_each
 from engine.lower.flow.packing import as_many, as_value, from_value, new_many, pack, unpack
+from engine.lower.flow.stacks import stack_of, with_item
 from engine.lower.flow.values import Choice, Many, many_of, narrowed
-from engine.lower.kit import NUMBER_DTYPES, Function, is_static, known, likely, op, require, static, wrap
-from engine.lower.rules.views import bounds
+from engine.lower.kit import (
+    NUMBER_DTYPES,
+    Function,
+    as_tensor,
+    is_static,
+    is_taped,
+    known,
+    likely,
+    number_kind,
+    op,
+    require,
+    static,
+    wrap,
+)
+from engine.lower.rules.views import bounds, take
 from engine.lower.scalars import as_read
 from engine.lower.tracer import current
 
@@ -59,13 +74,33 @@ def _operator(*kinds: str) -> Callable[[Function], Function]:
     return register
 
 
-def _many(items: Sequence[Any], *new: Any) -> Many:
-    """In a form that takes the `new` items too."""
+def _item_form(items: Sequence[Any], *new: Any) -> Form:
     edge = Edge.here()
     item: Form = many.item if (many := many_of(items)) else NOTHING
     for value in (*(() if many else items), *new):
         item = join(item, beyond(form_of(value, edge), edge), growing=True)
-    return as_many(list(items), item)
+    return item
+
+
+def _many(items: Sequence[Any], *new: Any) -> Many:
+    """In a form that takes the `new` items too."""
+    return as_many(list(items), _item_form(items, *new))
+
+
+@contextmanager
+def _by_its_stack(items: Sequence[Any], *new: Any) -> Iterator[Tensor | None]:
+    """The list's stack, if it has one. The tape is then off, and the caller tells it what has become of the stack."""
+    tracer, stack = current(), None
+    if tape := tracer.tape:
+        tape.renew(new)
+        stack = stack_of(items, _item_form(items, *new))
+    with tracer.taping(tracer.tape if stack is None else None):
+        yield stack
+
+
+def _equate(tensor: Tensor, source: Tensor) -> None:
+    if tape := current().tape:
+        tape.equate(tensor, source)
 
 
 def _store(items: list[Any], many: Many, length: Any, op_type: str, *arguments: Sequence[ir.Value | None]) -> None:
@@ -100,8 +135,12 @@ def item_at(items: Sequence[Any], index: Any) -> Any:
         return items[int(position)]
     if not many_of(items) and len(items) <= _FEW:
         return Choice(position, list(items))
-    many = _many(items)
-    return unpack(many.item, list(map(op.SequenceAt, many.columns, _everywhere(many, position))))
+    with _by_its_stack(items) as stack:
+        many = _many(items)
+        item = unpack(many.item, list(map(op.SequenceAt, many.columns, _everywhere(many, position))))
+    if stack is not None:
+        _equate(item, take(stack, 0, as_tensor(position, torch.int64)))
+    return item
 
 
 @_operator("aten::append")
@@ -109,9 +148,12 @@ def append(items: list[Any], item: Any) -> list[Any]:
     if not many_of(items):
         current().memory.write(current().memory.container(items))
         items.append(item)
-    else:
+        return items
+    with _by_its_stack(items, item) as stack:
         many = _many(items, item)
         _store(items, many, many.length + 1, "SequenceInsert", pack(many.item, item))
+    if stack is not None:
+        items[0].stack = with_item(stack, item)
     return items
 
 
@@ -208,7 +250,15 @@ def times(items: Any, count: Any) -> list[Any]:
 
 
 def _joined(items: list[Any], dim: int, *, new_axis: bool) -> Tensor:
-    many = _many(items)
+    with _by_its_stack(items) as stack:
+        result = _concatenated(_many(items), dim, new_axis=new_axis)
+    if stack is not None:
+        dim %= result.ndim
+        _equate(result, stack.movedim(0, dim) if new_axis else stack.movedim(0, dim).flatten(dim, dim + 1))
+    return result
+
+
+def _concatenated(many: Many, dim: int, *, new_axis: bool) -> Tensor:
     if not isinstance(many.item, Dense):
         raise UnsupportedError("the tensors of a list of varying length differ in dtype or rank")
     current().checks.assert_number(many.length > 0, current().locate("expected a non-empty list of tensors"))
@@ -287,7 +337,11 @@ def spelled_out(items: list[Any], count: int | None = None) -> list[Any]:
 
 def rows(x: Tensor, dim: int) -> list[Any]:
     """`unbind` along a free axis."""
-    return _pieces(x, dim, x.shape[dim], [], _sequence("SplitToSequence", as_value(x), axis=dim, keepdims=0))
+    stack = x.movedim(dim, 0).clone() if is_taped() and x.is_floating_point() else None
+    with current().taping(None):
+        pieces = _pieces(x, dim, x.shape[dim], [], _sequence("SplitToSequence", as_value(x), axis=dim, keepdims=0))
+    pieces[0].stack = stack
+    return pieces
 
 
 def chunks(x: Tensor, size: Any, dim: int) -> list[Any]:
@@ -325,6 +379,6 @@ def _pieces(x: Tensor, dim: int, count: Any, sizes: list[Form], column: ir.Value
 
 def numbers_of(x: Tensor) -> list[Any]:
     """`tolist` of a vector with a free axis."""
-    kind = bool if x.dtype == torch.bool else float if x.is_floating_point() else int
-    (many,) = rows(x.to(NUMBER_DTYPES[kind]), 0)
+    kind = number_kind(x.dtype)
+    (many,) = rows(x.detach().to(NUMBER_DTYPES[kind]), 0)
     return [new_many(Number(kind), many.length, many.columns)]

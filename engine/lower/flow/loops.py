@@ -9,6 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
+from torch import Tensor
 
 from engine.export.builtins import ModelRaisedError
 from engine.export.replay import UnsupportedError
@@ -16,6 +17,8 @@ from engine.lower.flow.bodies import Side
 from engine.lower.flow.changes import held_in, place_form, put
 from engine.lower.flow.forms import Edge, Form, Number, form_of, join, walk
 from engine.lower.flow.packing import Part, as_value, from_value, parts, placeholder, put_together, take_apart
+from engine.lower.flow.stacks import is_steady
+from engine.lower.flow.taping import TapedBody, carried_floats, collecting, from_outside, taped
 from engine.lower.flow.values import Unknown
 from engine.lower.memory import Place
 from engine.lower.sizes import known, settle
@@ -37,6 +40,8 @@ class _Pass:
     side: Side
     inputs: list[ir.Value]
     entering: list[Any]
+    taped: TapedBody | None
+    node: ir.Node | None = None
     going: Any = None
     results: list[Any] = field(default_factory=list)
 
@@ -72,12 +77,27 @@ def repeat(limit: Any, going: Any, carried: Sequence[Any], body: Round) -> Seque
     else:
         raise UnsupportedError("what it carries has another rank or kind in each round")
 
-    items = iter(_finish(latest, joined, limit, going, [*carried, *map(held_in, places)], places, edge))
+    initial = [*carried, *map(held_in, places)]
+    steps = latest.taped if latest.taped and all(map(is_steady, joined)) else None
+    if steps:
+        sources = list(map(tracer.copy, carried_floats(joined, initial)))
+        with latest.side.entered(), collecting(steps):
+            leaving = carried_floats(joined, [*latest.results, *map(held_in, places)])
+            steps.results = list(map(tracer.copy, leaving))
+    with tracer.taping(None if steps else tracer.tape):
+        items = iter(_finish(latest, joined, limit, going, initial, places, edge))
     finals = [put_together(form, items) for form in joined]
+    if steps and steps.results:
+        _record(steps, latest.node, [*sources, *from_outside([steps])], list(carried_floats(joined, finals)))
     memory.frame.spoilt |= spoilt
     for place, value in zip(places, finals[len(carried) :], strict=True):
         put(place, value)
     return finals[: len(carried)]
+
+
+def _record(body: TapedBody, node: ir.Node | None, sources: list[Tensor], finals: list[Tensor]) -> None:
+    if any(map(body.tape.follows, sources)):
+        body.tape.add(repeat, [node, body, [list(final.shape) for final in finals], *sources], finals)
 
 
 def for_each(count: Any, body: Callable[[Any], object]) -> None:
@@ -99,13 +119,16 @@ def _trace(shapes: list[Form], places: list[Place], spoilt: set[Hashable], body:
     side.frame.spoilt |= spoilt
     with side.entered():
         inputs = list(map(placeholder, [_INDEX, _TRUTH, *_all_parts(shapes)]))
-        latest = _Pass(side, inputs, list(map(from_value, _all_parts(shapes), inputs[2:])))
+        latest = _Pass(side, inputs, list(map(from_value, _all_parts(shapes), inputs[2:])), taped(side))
         items = iter(latest.entering)
         values = [put_together(form, items) for form in shapes]
         count = len(values) - len(places)
+        if latest.taped and all(map(is_steady, shapes)):
+            latest.taped.entering = list(map(latest.taped.tape.watch, carried_floats(shapes, values)))
         for place, value in zip(places, values[count:], strict=True):
             put(place, value)
-        latest.going, *latest.results = body(from_value(_INDEX, inputs[0]), *values[:count])
+        with collecting(latest.taped):
+            latest.going, *latest.results = body(from_value(_INDEX, inputs[0]), *values[:count])
     return latest
 
 
@@ -141,6 +164,7 @@ def _finish(
             len(graph.outputs) - 1,
         )
     )
+    latest.node = finals[0].producer()
     if has_checks:
         finals[-1].dtype = ir.DataType.INT64
         tracer.checks.passed.append(finals.pop())

@@ -81,10 +81,7 @@ def take_apart(form: Form, value: Any) -> list[Any]:
         return by_option(value, lambda option: pack(form, option))
     match form:
         case Group(items=items):
-            held = getattr(value, "attributes", value)
-            pairs = zip(
-                items, [held.get(key, ABSENT) for key in form.keys] if isinstance(held, dict) else held, strict=True
-            )
+            pairs = zip(items, members(form, value), strict=True)
             return [part for item, own in pairs for part in take_apart(item, own)]
         case OneOf(options=options):
             own = forms.form_of(value, Edge.here())
@@ -101,14 +98,14 @@ def take_apart(form: Form, value: Any) -> list[Any]:
     return [value]
 
 
+def members(form: Group, value: Any) -> Sequence[Any]:
+    held = getattr(value, "attributes", value)
+    return [held.get(key, ABSENT) for key in form.keys] if isinstance(held, dict) else held
+
+
 def by_option(choice: Choice, convert: Callable[[Any], Sequence[ir.Value]]) -> list[ir.Value]:
     """What `convert` makes of the option that the running graph finds."""
-
-    def among(options: list[tuple[int, Any]]) -> list[ir.Value]:
-        (tag, first), *rest = options
-        return select(choice.tag == tag, lambda: convert(first), lambda: among(rest)) if rest else list(convert(first))
-
-    return among(choice.possible())
+    return list(choice.among(select, convert))
 
 
 def _filler(part: Part) -> Any:
@@ -126,6 +123,8 @@ def as_many(items: list[Any], item: Form) -> Many:
     build = current().builder
     if many := many_of(items):
         current().memory.check(many)
+        if many.stack is not None and (tape := current().tape):
+            tape.check_read(tape.content(many.stack))
         if not _same_layout(many.item, item):
             raise UnsupportedError("a list of varying length holds items of several kinds, dtypes or ranks")
         return new_many(item, many.length, many.columns)

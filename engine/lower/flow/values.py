@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
+from torch import Tensor
 
 from engine.export.builtins import UNSET
 from engine.lower.tracer import current
@@ -40,6 +42,15 @@ class Choice:
         pairs = [(tag, option) for tag, option in enumerate(self.options) if option is not UNSET]
         return [(tag, option) for tag, option in pairs if facts.allows(self.tag, tag)] or [(0, UNSET)]
 
+    def among(self, branch: Callable[..., Sequence[Any]], use: Callable[[Any], Sequence[Any]]) -> Sequence[Any]:
+        """`use(option)`, through one `branch(condition, then, otherwise)` after another."""
+
+        def chain(options: list[tuple[int, Any]]) -> Sequence[Any]:
+            (tag, first), *rest = options
+            return branch(self.tag == tag, lambda: use(first), lambda: chain(rest)) if rest else use(first)
+
+        return chain(self.possible())
+
 
 def narrowed(value: Any) -> Any:
     while isinstance(value, Choice) and len(possible := value.possible()) == 1:
@@ -58,6 +69,8 @@ class Many:
     length: Any
     columns: list[ir.Value]
     """An ONNX sequence for each of the item's parts."""
+    stack: Tensor | None = None
+    """What a tape follows in its place."""
 
     def __eq__(self, other: object) -> bool:
         if other is not self:  # code that takes the list for an ordinary one must not get an answer

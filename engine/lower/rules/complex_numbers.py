@@ -19,6 +19,7 @@ from engine.lower.kit import (
     complex_rule,
     constant_of,
     inverse,
+    is_taped,
     promote,
     rule,
     same_size,
@@ -192,6 +193,8 @@ def divide(z: Tensor, w: Tensor | Scalar) -> Tensor:
 @complex_rule("abs")
 def absolute(z: Tensor) -> Tensor:
     real, imaginary = parts(z)
+    if is_taped():  # the norm's gradient at zero is zero too
+        return torch.linalg.vector_norm(view_as_real(z).double(), 2, -1).to(real.dtype)  # type: ignore[no-any-return]
     if real.dtype == torch.float64:
         return real.hypot(imaginary)
     return (real.double() ** 2 + imaginary.double() ** 2).sqrt().to(real.dtype)

@@ -19,6 +19,7 @@ from engine.lower.kit import (
     check,
     known,
     like,
+    number_kind,
     number_of,
     op,
     promote,
@@ -59,7 +60,7 @@ def scalar_tensor(number: Scalar, dtype: torch.dtype | None, *_: Any) -> Tensor:
 def item(x: Tensor) -> Scalar:
     if (number := binding_of(x).content.number) is not None:
         return number
-    kind = bool if x.dtype == torch.bool else float if x.is_floating_point() else int
+    kind = number_kind(x.dtype)
     return number_of(current().value(x.reshape(()).to(NUMBER_DTYPES[kind])), kind)
 
 
@@ -89,6 +90,9 @@ for _value, _plain, _like, _new in (
     rule(_plain, fold=False)(partial(_filled, _value))
     rule(_like, fold=False)(partial(_filled_like, _value))
     rule(_new, fold=False)(partial(_new_filled, _value))
+
+
+rule("_efficientzerotensor", fold=False)(partial(_filled, 0))  # which some of autograd's derivatives give
 
 
 @rule("empty_strided", "empty_permuted", fold=False)

@@ -8,11 +8,10 @@ from torch import Tensor
 from engine.lower.kit import (
     Promotion,
     check,
-    op,
     promote,
     rule,
-    wrap,
 )
+from engine.lower.rules.indexing import keep_rows
 
 
 @rule("cdist", "_cdist_forward", "_euclidean_dist")
@@ -31,8 +30,7 @@ def cdist(a: Tensor, b: Tensor, order: float = 2, _mode: int | None = None) -> T
 @rule("pdist", "_pdist_forward")
 def pdist(x: Tensor, order: float) -> Tensor:
     count = x.shape[0]
-    above = (torch.arange(count)[:, None] < torch.arange(count)).flatten()
-    return wrap(op.Compress(cdist(x, x, order).flatten(), above), [count * (count - 1) // 2])
+    return keep_rows(cdist(x, x, order), torch.arange(count)[:, None] < torch.arange(count), count * (count - 1) // 2)
 
 
 @rule("cov")

@@ -21,6 +21,7 @@ from engine.lower.kit import (
     like,
     op,
     opset,
+    primitive,
     rule,
     static,
 )
@@ -42,6 +43,12 @@ def _matrices(length: int, count: int, forward: bool, dtype: torch.dtype) -> tup
     return real, imaginary
 
 
+@primitive
+def dft(rows: Tensor) -> Tensor:
+    """Along axis 1. Axis 2 holds the real and the imaginary part."""
+    return like(op.DFT(rows, None, 1) if opset() >= 20 else op.DFT(rows, axis=1), rows)
+
+
 def _transform(z: Tensor, dim: int, forward: bool, count: Size | None = None) -> Tensor:
     """The first `count` terms of the unscaled transform along one axis."""
     real, imaginary = (part.transpose(dim, -1) for part in parts(z))
@@ -56,8 +63,7 @@ def _transform(z: Tensor, dim: int, forward: bool, count: Size | None = None) ->
     # In float32 the kernel loses three digits or more. The inverse is the transform with the two parts swapped.
     pair = torch.stack([real, imaginary] if forward else [imaginary, real], -1).double()
     rows = pair.reshape(math.prod(real.shape[:-1]), length, 2)
-    transformed = op.DFT(rows, None, 1) if opset() >= 20 else op.DFT(rows, axis=1)
-    first, second = take_range(like(transformed, rows).reshape(pair.shape), -2, 0, count).to(real.dtype).unbind(-1)
+    first, second = take_range(dft(rows).reshape(pair.shape), -2, 0, count).to(real.dtype).unbind(-1)
     real, imaginary = (first, second) if forward else (second, first)
     if not z.is_complex():  # these terms are real, and the sign of a rounding error would decide their angle
         imaginary = torch.where(torch.arange(count) * 2 % length == 0, 0, imaginary)

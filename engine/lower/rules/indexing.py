@@ -86,6 +86,18 @@ def masked_select(x: Tensor, mask: Tensor) -> Tensor:
     return take_along(x.reshape(-1), 0, mask.reshape(-1).nonzero()[:, 0])
 
 
+def unpack_rows(data: Tensor, present: Tensor, filler: Scalar) -> Tensor:
+    """Undoes `keep_rows`."""
+    rows = torch.cat([data.new_full([1, *data.shape[1:]], filler), data])
+    return take_along(rows, 0, torch.where(present, present.flatten().cumsum(0).reshape(present.shape), 0))
+
+
+@primitive
+def keep_rows(x: Tensor, present: Tensor, count: Size) -> Tensor:
+    """The `count` places along the first two axes where `present` holds."""
+    return wrap(op.Compress(x.flatten(0, 1), present.flatten(), axis=0), [count, *x.shape[2:]])
+
+
 class Selection:
     """An advanced index, as one position along a first axis that joins all the indexed axes."""
 

@@ -28,6 +28,7 @@ from engine.lower.kit import (
     static,
     wrap,
 )
+from engine.lower.rules.indexing import keep_rows, unpack_rows
 from engine.lower.rules.views import take
 
 _GATE_ORDERS = {"LSTM": [0, 3, 1, 2], "GRU": [1, 0, 2], "RNN": [0]}
@@ -202,17 +203,6 @@ def _unpack(data: Tensor, batch_sizes: Tensor, batch: Size, filler: Scalar) -> t
     """The padded sequences, time first, and which of their steps are real."""
     present = torch.arange(batch) < batch_sizes[:, None]
     return unpack_rows(data, present, filler), present
-
-
-def unpack_rows(data: Tensor, present: Tensor, filler: Scalar) -> Tensor:
-    rows = torch.cat([data.new_full([1, *data.shape[1:]], filler), data])
-    return take(rows, 0, torch.where(present, present.flatten().cumsum(0).reshape(present.shape), 0))
-
-
-@primitive
-def keep_rows(x: Tensor, present: Tensor, count: Size) -> Tensor:
-    """The `count` places along the first two axes where `present` holds."""
-    return wrap(op.Compress(x.flatten(0, 1), present.flatten(), axis=0), [count, *x.shape[2:]])
 
 
 @rule("_pack_padded_sequence")

@@ -19,6 +19,7 @@ from engine.lower.kit import (
     known,
     like,
     op,
+    primitive,
     rule,
     widened,
 )
@@ -36,6 +37,7 @@ _REDUCTIONS = {
 }
 
 
+@primitive
 @widened
 def put(x: Tensor, dim: int, index: Tensor, source: Tensor, reduction: str | None = None) -> Tensor:
     """`scatter`, for positions that are known to be in range and a source of the index's shape."""

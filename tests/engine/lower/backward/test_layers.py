@@ -113,6 +113,14 @@ def test_the_fused_layer_of_a_traced_transformer_which_autograd_itself_refuses()
     assert "aten::_transformer_encoder_layer_fwd" in {node["source"]["op"] for node in local.model["graph"]["nodes"]}
 
 
+def test_spectra():
+    def model(x):
+        spectrum = torch.stft(x, 16, window=torch.hann_window(16), return_complex=True)
+        return spectrum.abs(), torch.istft(spectrum * 1j, 16, window=torch.hann_window(16)), torch.fft.rfft(x).imag
+
+    differentiates(model, torch.randn(2, 40), torch.randn(3, 52))
+
+
 def test_ties_and_kinks_fall_as_in_autograd():
     model = each(
         torch.relu, torch.abs, nn.PReLU(), nn.LeakyReLU(), nn.Hardtanh(), nn.MaxPool1d(2, 1), lambda x: x.clamp(0, 1),

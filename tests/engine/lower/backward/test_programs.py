@@ -90,8 +90,35 @@ return z * y"""
     assert op_types(local.model).count("If") == 2
 
 
-def test_a_loop_over_an_axis_is_unrolled_and_fixes_it():
-    file = from_source("h = x[:, 0]\nfor t in range(x.size(1)):\n    h = (h + x[:, t]).tanh()\nreturn h")
+LOOPS = {
+    "over an axis": """h, outs = x[:, 0], [x[:, 0] * 2]
+for t in range(x.size(1)):
+    h = (h * outs[-1] + x[:, t]).tanh()
+    outs.append(h)
+return torch.stack(outs, 1), torch.cat(outs), h""",
+    "over rows, with a write": """y, t = torch.zeros_like(x), 0
+for row in x.unbind(0):
+    if bool(row.sum() > 0):
+        row = row.sin()
+    y[t] = row * y.sum(0).cos()
+    t += 1
+return y""",
+    "until the data says, nested": """y = x
+while bool(y.abs().sum() > 1):
+    for t in range(x.size(0)):
+        y = y.sin() * x[t].cos()
+return y""",
+}
+
+
+@pytest.mark.parametrize("kind", LOOPS)
+def test_loops_go_back_through_as_many_rounds_as_they_took(kind):
+    local = script_matches(from_source(LOOPS[kind]), X, torch.randn(4, 5), X[:1] / 100)
+    assert (local.model["inputs"][0]["shape"], local.model["warnings"]) == (["batch", "x_1"], [])
+
+
+def test_a_loop_whose_tensors_grow_is_unrolled_and_fixes_its_axis():
+    file = from_source("h = x\nfor t in range(x.size(1)):\n    h = torch.cat([h, h[:, :1] * x], 1).tanh()\nreturn h")
     local = script_matches(file, X, torch.randn(4, 3))
     assert (local.model["inputs"][0]["shape"], warning_codes(local.model)) == (["batch", 3], ["axis_fixed"])
 
@@ -150,7 +177,7 @@ def test_every_operator_without_a_derivative_is_named_unless_no_gradient_needs_i
 @pytest.mark.parametrize(
     ("body", "op", "reason"),
     [
-        ("while bool(x.abs().sum() > 1):\n    x = x / 2\nreturn x", "prim::Loop", "depends on the inputs"),
+        ("while bool(x.abs().max() > 1):\n    x = x.repeat(2, 1) / 2\nreturn x", "prim::Loop", "one shape"),
         ("y = x * 2\ny.data.clamp_(0, 1)\nreturn y", "aten::clamp_", "writes through detach()"),
         ("return torch.dropout(x, 0.5, True)", "aten::dropout", "eval()"),
         ("return torch.quantize_per_tensor(x, 0.1, 9, torch.quint8).dequantize()", "aten::dequantize", "no derivative"),
