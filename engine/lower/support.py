@@ -18,6 +18,7 @@ _DEAD_ENDS = re.compile(
     r"|cauchy.*|exponential.*|geometric.*|log_normal.*|multinomial|poisson|set_.*|resize_as.*|sym_.*|is_.*|stride|size|data)"
 )
 """Decompositions that are internal, or that lead to a kernel with no rule."""
+_NAMESPACES = ("aten::", "quantized::")
 _ONLY_QUANTISED = re.compile(r"quantize|::q_|int_repr")
 
 
@@ -42,7 +43,7 @@ def listing() -> list[dict[str, str]]:
     found = {name: "decomposition" for name in names if not _DEAD_ENDS.fullmatch(name)}
     found |= dict.fromkeys(_families().keys(), "rule")
     found |= {name: found.get(name.removesuffix("_"), how) for name, how in found.items()}  # in place, as not in place
-    return [{"op": name, "by": how} for name, how in sorted(found.items()) if name.startswith("aten::")]
+    return [{"op": name, "by": how} for name, how in sorted(found.items()) if name.startswith(_NAMESPACES)]
 
 
 def page() -> str:
@@ -54,8 +55,8 @@ def page() -> str:
         sections[title].append(f"`{name.removeprefix('aten::')}`")
     parts = [
         "# Operators",
-        "Generated from the rule tables by `make generated`; `GET /ops` gives the same list. Each name is in `aten::`.",
-        "[torchscript-files.md](torchscript-files.md#quantised-models) lists those in `quantized::`.",
+        "Generated from the rule tables by `make generated`; `GET /ops` gives the same list.",
+        "A name is in `aten::` unless it says otherwise.",
         "An operator under a family has a rule of ours. The last section holds those "
         "that PyTorch rewrites into others:\n"
         "they convert when their parts do. [converting.md](converting.md#operators) lists the exceptions.",
