@@ -15,13 +15,14 @@ import threading
 import time
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 from app.commands.failures import CommandError, Exit
 from app.commands.flags import PRIVATE_SETTINGS
 from app.commands.terminal import say
 from app.settings import Settings
+from engine.convert.head_start import head_start
 
 _PATIENCE_SECONDS = 15
 _LOG_LINES = 20
@@ -64,7 +65,7 @@ def private_server(arguments: Namespace, data_dir: Path | None = None) -> Iterat
             log.seek(0)
             lines = [line for entry in log for line in _complaint(entry).splitlines()][-_LOG_LINES:]
             if error.code == "unreachable" and lines:
-                raise CommandError(Exit.SERVER, error.code, lines[-1].removeprefix("graphferry: ")) from None
+                raise CommandError(Exit.SERVER, "not_started", lines[-1].removeprefix("graphferry: ")) from None
             error.problem["log"] = lines
             raise
 
@@ -89,10 +90,11 @@ def _serve(
     signal.signal(signal.SIGINT, _leave)
     try:
         threading.Thread(target=_watch, args=lifeline[1:], daemon=True).start()
+        # A store that has been used before may need no converter.
+        with nullcontext() if settings.data_dir.expanduser().exists() else head_start(settings.policy):
+            from app.server import serve  # noqa: PLC0415 - it loads while the converter and the command load theirs
 
-        from app.server import serve  # noqa: PLC0415 - here, it loads while the command loads its own libraries
-
-        sys.exit(serve(settings, listener))
+            sys.exit(serve(settings, listener))
     finally:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         shutil.rmtree(scratch, ignore_errors=True)  # the command cannot, if it was killed
