@@ -8,6 +8,7 @@ import warnings
 import orjson
 
 from engine.pool.lanes import work
+from engine.runtimes.gpu.torch_session import TunedTorchSession
 from engine.runtimes.pytorch import TorchSession
 from engine.runtimes.setup import Setup
 
@@ -15,7 +16,8 @@ from engine.runtimes.setup import Setup
 def open_session(files: dict[str, int], setup: Setup) -> TorchSession:
     """The roles are `source` and `description`."""
     source, description = (os.fdopen(files[role], "rb", closefd=False) for role in ("source", "description"))
-    return TorchSession(source, orjson.loads(description.read()), setup.device, setup.threads)
+    kind = TorchSession if setup.device == "cpu" else TunedTorchSession
+    return kind(source, orjson.loads(description.read()), setup)
 
 
 if __name__ == "__main__":

@@ -8,25 +8,27 @@ from typing import Any, BinaryIO
 
 from engine.errors import GraphferryError
 from engine.pool.lanes import work
+from engine.runtimes.gpu.onnx_session import BoundSession
 from engine.runtimes.onnx_runtime import OnnxFiles, Session, prove
 from engine.runtimes.prepared import use_prepared
 from engine.runtimes.setup import Setup
 
 
-def open_session(files: dict[str, int], setup: Setup) -> Session:
+def open_session(files: dict[str, int], setup: Setup) -> Session | BoundSession:
     """The roles are `graph` and `weights`, and for the CPU `served` and `prepared`, which are quicker."""
-    device, threads = setup.device, setup.threads
-    if device == "cpu" and "prepared" in files:
+    weights = _opened(files["weights"]) if "weights" in files else None
+    if setup.device != "cpu":
+        return BoundSession(_opened(files["graph"]), weights, setup)
+    if "prepared" in files:
 
         def configure(options: Any) -> None:
             _without_arena(options)
             use_prepared(options, files["prepared_folder"])
 
         with suppress(GraphferryError):
-            return Session(_opened(files["prepared"]).read(), device, threads, optimise=False, configure=configure)
-    graph = _opened(files.get("served", files["graph"]) if device == "cpu" else files["graph"]).read()
-    weights = _opened(files["weights"]) if "weights" in files else None
-    return Session(OnnxFiles(graph, weights), device, threads, configure=_without_arena)
+            return Session(_opened(files["prepared"]).read(), "cpu", setup.threads, optimise=False, configure=configure)
+    graph = _opened(files.get("served", files["graph"])).read()
+    return Session(OnnxFiles(graph, weights), "cpu", setup.threads, configure=_without_arena)
 
 
 def _opened(descriptor: int) -> BinaryIO:

@@ -1,13 +1,25 @@
-"""How a graph's own checks are named, and how ONNX Runtime's errors become ours."""
+"""How a graph's own checks are named, and how the runtimes' errors become ours."""
 
 from __future__ import annotations
 
 import re
 
-from engine.errors import Code, GraphferryError, summarise
+from engine.errors import Code, DeviceLostError, GraphferryError, OutOfMemoryError, summarise
 
 _CHECK = re.compile(r"Name:'check_\d+ (invalid_input|model_failed): (.*?)' Status Message:", re.DOTALL)
 _NODE = re.compile(r".*while running (\w+) node\. Name:'(.*?)' Status Message: (.*)", re.DOTALL)
+_CHECK_NAME = re.compile(r"check_\d+ (invalid_input|model_failed): ")
+# CUDA's errors that stick to a process, as cudaGetErrorString words them, and what its libraries say after one.
+_LOST = re.compile(
+    r"device-side assert triggered|an illegal (?:memory access|instruction) was encountered|misaligned address"
+    r"|unspecified launch failure|hardware stack error|invalid program counter|uncorrectable ECC error"
+    r"|the launch timed out|not supported on global/shared address space|CU(?:BLAS|DNN)_STATUS_EXECUTION_FAILED"
+)
+_NO_MEMORY = re.compile(
+    r"Failed to allocate memory|bad_alloc|can't allocate memory|Available memory of \d+ is smaller than requested"
+)
+_NO_GPU_MEMORY = re.compile(r"CUDA[\w :]{0,20} out of memory|CU(?:BLAS|DNN)_STATUS_\w*ALLOC(?:ATION)?_FAILED")
+_CUDA_WHEREABOUTS = re.compile(r" ; GPU=-?\d+ ; hostname=.*", re.DOTALL)
 
 
 class CheckFailedError(GraphferryError):
@@ -18,16 +30,42 @@ def check_name(unique: str, code: Code, message: str) -> str:
     return f"{unique} {code.value}: {message}"
 
 
-def explain(error: Exception) -> GraphferryError:
+def is_check(node_name: str) -> bool:
+    return bool(_CHECK_NAME.match(node_name))
+
+
+def device_failure(error: Exception, device: str) -> GraphferryError | None:
+    """For either runtime: the error that the pool recovers from, if this is one."""
+    text = str(error)
+    if device != "cpu" and (lost := _LOST.search(text)):
+        return DeviceLostError(f"The model made {device} fail: {lost[0]}.")
+    if device != "cpu" and (_NO_GPU_MEMORY.search(text) or _NO_MEMORY.search(text)):
+        return OutOfMemoryError(
+            f"The model ran out of memory on {device} with this input. Send a smaller one, or raise --gpu-memory-mb."
+        )
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(text):
+        return OutOfMemoryError(
+            "The model ran out of memory on this input. Send a smaller one, or raise --process-memory-mb."
+        )
+    return None
+
+
+def brief(message: str) -> str:
+    """One of ONNX Runtime's, which for CUDA names the machine too."""
+    return summarise(RuntimeError(_CUDA_WHEREABOUTS.sub("", message)))
+
+
+def explain(error: Exception, device: str = "cpu") -> GraphferryError:
+    """An error of ONNX Runtime's."""
     text = str(error)
     if check := _CHECK.search(text):
         return CheckFailedError(Code(check[1]), f"The model refused this input: {check[2].rstrip('.')}.")
-    if isinstance(error, MemoryError) or re.search(r"Failed to allocate memory|bad_alloc", text):
-        return GraphferryError(Code.LIMIT_EXCEEDED, "The model ran out of memory on this input. Send a smaller one.")
+    if failure := device_failure(error, device):
+        return failure
     where = ""
     if node := _NODE.match(text):
-        where, error = f" at the {node[1]} node {node[2]!r}", RuntimeError(node[3])
+        where, text = f" at the {node[1]} node {node[2]!r}", node[3]
     return GraphferryError(
         Code.MODEL_FAILED,
-        f"The model failed{where}: {summarise(error)}. Check the input's sizes and values against the model.",
+        f"The model failed{where}: {brief(text)}. Check the input's sizes and values against the model.",
     )

@@ -4,27 +4,25 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import redirect_stdout
-from functools import cache
-from io import StringIO
 from threading import Timer
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 import onnxruntime as ort
 
-from engine.errors import Code, GraphferryError, summarise
-from engine.runtimes.failures import explain
+from engine.errors import Code, GraphferryError
+from engine.runtimes.cuda_provider import CUDA, load_libraries, providers
+from engine.runtimes.failures import brief, device_failure, explain
 from engine.runtimes.narrow_dtypes import NARROW_DTYPES, to_feed, wide_name, with_wide_outputs
 from engine.tensors.ports import Datum
 
 DATA_FILE = "model.onnx.data"
 """What a graph calls its data file."""
-_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FATAL_ONLY = 4
-# One Neg node on a float32 scalar, at opset 13. Workers do not import onnx, so it is spelled out.
+# Conv(x, x) on one float32, at opset 13, since cuDNN is loaded only when it is needed. Workers do not import onnx.
 _SMALLEST_MODEL = bytes.fromhex(
-    "08083a2a0a0b0a017812017922034e65671201675a0b0a017812060a0408011200620b0a017912060a040801120042040a00100d"
+    "08083a500a110a01780a01781201792204436f6e763a001201675a1b0a017812160a14080112100a0208010a0208010a0208010a020801"
+    "621b0a017912160a14080112100a0208010a0208010a0208010a02080142040a00100d"
 )
 
 ort.set_default_logger_severity(_FATAL_ONLY)  # errors reach the caller as exceptions
@@ -39,7 +37,7 @@ class OnnxFiles(NamedTuple):
 
 
 class Session:
-    """`device` is `cpu` or `cuda:N`. With `threads=0`, ONNX Runtime takes every core."""
+    """`device` is `cpu` or `cuda:N`. With `threads=0`, ONNX Runtime takes every core. `cuda` has provider options."""
 
     def __init__(
         self,
@@ -49,6 +47,7 @@ class Session:
         *,
         optimise: bool = True,
         configure: Callable[[Any], None] | None = None,
+        cuda: Mapping[str, object] | None = None,
     ) -> None:
         files = OnnxFiles(model) if isinstance(model, bytes) else model
         options = ort.SessionOptions()
@@ -65,22 +64,27 @@ class Session:
             configure(options)
         graph, self._narrow = with_wide_outputs(files.graph)
         try:
-            self._session = ort.InferenceSession(graph, options, _providers(device), enable_fallback=False)
+            self.native = ort.InferenceSession(graph, options, providers(device, **cuda or {}), enable_fallback=False)
         except Exception as error:  # ONNX Runtime's exceptions share no base class
-            raise GraphferryError(
-                Code.INVALID_MODEL, f"ONNX Runtime cannot load the graph on {device}: {summarise(error)}."
+            raise device_failure(error, device) or GraphferryError(
+                Code.INVALID_MODEL, f"ONNX Runtime cannot load the graph on {device}: {brief(str(error))}."
             ) from None
-        self._session._model_bytes = None  # it keeps them only to rebuild the session with other providers
+        self.native._model_bytes = None  # it keeps them only to rebuild the session with other providers
         self._on_trial = files.on_trial
         self._release_weights()  # pages that were only copied, as to a GPU, need not stay
-        self.device = device if _CUDA in self._session.get_providers() else "cpu"
+        self.device = device if CUDA in self.native.get_providers() else "cpu"
         """Where it really runs: ONNX Runtime moves to the CPU without an error."""
-        outputs = self._session.get_outputs()
-        self._outputs = [output.name for output in outputs[: len(outputs) - len(self._narrow)]]
+        outputs = self.native.get_outputs()
+        self.outputs = [output.name for output in outputs[: len(outputs) - len(self._narrow)]]
         self._plain = all(
             port.type.startswith("tensor(") and port.type[7:-1] not in NARROW_DTYPES.values()
-            for port in (*self._session.get_inputs(), *outputs)
+            for port in (*self.native.get_inputs(), *outputs)
         )
+        self.binds = self._plain and not any("string" in output.type for output in outputs)
+        """Whether its inputs and outputs can be bound to buffers."""
+
+    def stage(self, inputs: Mapping[str, Datum]) -> Mapping[str, Datum]:
+        return inputs
 
     def run_within(self, seconds: float, inputs: Mapping[str, Datum]) -> dict[str, Datum]:
         """Fails where a loop has not ended by then."""
@@ -96,11 +100,11 @@ class Session:
     def run(
         self, inputs: Mapping[str, Datum], outputs: Sequence[str] | None = None, options: Any = None
     ) -> dict[str, Datum]:
-        names = outputs or self._outputs
+        names = outputs or self.outputs
         try:
-            results = (self._session.run if self._plain else self._run_any)(names, inputs, options)
+            results = (self.native.run if self._plain else self._run_any)(names, inputs, options)
         except Exception as error:
-            raise explain(error) from None
+            raise explain(error, self.device) from None
         if self._on_trial:
             self._release_weights()
         return dict(zip(names, results, strict=True))
@@ -111,7 +115,7 @@ class Session:
 
     def _run_any(self, names: Sequence[str], inputs: Mapping[str, Datum], options: Any) -> list[Datum]:
         feed = {name: _to_feed(value) for name, value in inputs.items() if value is not None}
-        values = self._session.run([wide_name(name) if name in self._narrow else name for name in names], feed, options)
+        values = self.native.run([wide_name(name) if name in self._narrow else name for name in names], feed, options)
         return [
             value.astype(self._narrow[name]) if name in self._narrow else _to_datum(value)
             for name, value in zip(names, values, strict=True)
@@ -128,38 +132,18 @@ def _map_weights(file: IO[bytes], graph: bytes, options: Any) -> mmap.mmap:
     return mapped
 
 
-def _providers(device: str) -> list[Any]:
-    if device == "cpu":
-        return [_CPU]
-    _load_cuda_libraries()
-    # TF32 changes answers, and the exhaustive convolution search stalls each new shape.
-    options = {"device_id": device.partition(":")[2], "use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
-    return [(_CUDA, options), _CPU]
-
-
-@cache
-def _load_cuda_libraries() -> str:
-    """Loads CUDA and cuDNN from the wheels that come with PyTorch, and gives ONNX Runtime's complaints."""
-    with redirect_stdout(StringIO()) as complaints:
-        ort.preload_dlls()
-    return " ".join(complaints.getvalue().split())[:400]
-
-
 def prove(device: str) -> None:
     """Runs a small model on `device`, or raises the reason why that cannot be done."""
     try:
-        if device != "cpu" and _CUDA not in ort.get_available_providers():
+        if device != "cpu" and CUDA not in ort.get_available_providers():
             reason = "this build of ONNX Runtime has no CUDA provider; install onnxruntime-gpu"
         elif (session := Session(_SMALLEST_MODEL, device, 1)).device != device:
-            reason = (
-                "ONNX Runtime cannot start its CUDA provider, which needs CUDA 13 and cuDNN 9. "
-                f"{_load_cuda_libraries()}"
-            )
+            reason = f"ONNX Runtime cannot start its CUDA provider, which needs CUDA 13 and cuDNN 9. {load_libraries()}"
         else:
-            session.run({"x": np.ones((), np.float32)})
+            session.run({"x": np.ones((1, 1, 1, 1), np.float32)})
             return
     except GraphferryError as error:
-        reason = error.detail
+        reason = error.detail.partition(". Check the input")[0]
     raise GraphferryError(Code.DEVICE_UNAVAILABLE, f"{device} cannot be used: {reason.rstrip('. ')}.")
 
 

@@ -1,0 +1,1 @@
+"""Benchmarks and tools for GPUs. The benchmark runs on the CPU too."""
