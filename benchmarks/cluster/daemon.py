@@ -26,17 +26,18 @@ _TRIMMED = {
 
 
 class _WithoutDashboard(Node):
-    def start_api_server(self, **_: Any) -> None:  # type: ignore[override]
+    def start_api_server(self, **_: Any) -> None:
         """Usage reports and the search for a cloud's metadata service both run in that process."""
 
 
 def _start(is_head: bool, port: int, cpus: int, gpus: int) -> Node:
-    role: dict[str, Any] = {"gcs_server_port": port, "_system_config": _TRIMMED, "no_monitor": True}
+    head = {"gcs_server_port": port, "_system_config": _TRIMMED, "no_monitor": True}
+    role: dict[str, Any] = head if is_head else {"gcs_address": f"127.0.0.1:{port}"}
     parameters = RayParams(
         node_ip_address="127.0.0.1", num_cpus=cpus, num_gpus=gpus, resources={"TPU": 0},  # a TPU's type is metadata
         object_store_memory=100 << 20, min_worker_port=0, max_worker_port=0, dashboard_agent_listen_port=None,
-        include_dashboard=False, include_log_monitor=False, temp_dir=os.environ["RAY_TMPDIR"],
-        **role if is_head else {"gcs_address": f"127.0.0.1:{port}"},
+        include_dashboard=False, temp_dir=os.environ["RAY_TMPDIR"], **role,
+        include_log_monitor=False,  # type: ignore[arg-type]  # Ray annotates it as text
     )  # fmt: skip
     return _WithoutDashboard(parameters, head=is_head, spawn_reaper=False)
 

@@ -44,7 +44,8 @@ class RayNode:
     def family(self) -> list[psutil.Process]:
         with suppress(psutil.NoSuchProcess):
             if self.process.poll() is None:
-                return [daemon := psutil.Process(self.process.pid), *daemon.children(recursive=True)]
+                daemon = psutil.Process(self.process.pid)
+                return [daemon, *daemon.children(recursive=True)]
         return []
 
     def kill(self) -> None:

@@ -70,7 +70,7 @@ class _Tunnel:
 class _Link:
     def __init__(self, control: socket.socket, descriptors: socket.socket) -> None:
         self._descriptors = descriptors
-        self._actor_class = ray.remote(Actor)
+        self._actor_class: Any = ray.remote(Actor)
         self._server = Peer(control, {"open": self._open, "demand": self._demand})
 
     async def serve(self) -> None:

@@ -28,4 +28,5 @@ def config_to_json(config: PoolConfig) -> dict[str, Any]:
 
 def config_from_json(fields: dict[str, Any], node_folder: Path) -> PoolConfig:
     """The node's folder is hidden from its workers and converters, as the store is from the server's."""
-    return PoolConfig(**fields | {"policy": replace(Policy.from_text(fields["policy"]), data_dir=node_folder)})
+    fields["policy"] = replace(Policy.from_text(fields["policy"]), data_dir=node_folder)
+    return PoolConfig(**fields)

@@ -53,18 +53,14 @@ class RemoteWorker:
     def __init__(self, post: Post, number: int, share: Share) -> None:
         self.share, self._post, self._number = share, post, number
         self.free_memory: int | None = None
-        self._up_since = math.inf
+        self.up_since, self._is_up = math.inf, False
         self._outboxes: list[deque[list[Any] | asyncio.Task[list[Any]]]] = [deque() for _ in range(share.lanes)]
         self._unanswered = [0] * share.lanes
         self._leases: dict[int, int] = {}
         self._excused: asyncio.Task[list[Any]] | None = None
+        """A model's journey that no request's time limit pays for, as none does for the worker's start."""
         self._life = asyncio.create_task(self._live())
         self._start = asyncio.create_task(self._begin())
-
-    @property
-    def up_since(self) -> float:
-        """No request's time limit pays for a model's journey either."""
-        return math.inf if self._excused else self._up_since
 
     @property
     def is_busy(self) -> bool:
@@ -89,7 +85,7 @@ class RemoteWorker:
         journey = asyncio.create_task(self._bring(lease, [lane, session], model, threads))
         journey.add_done_callback(self._arrived)
         if not self.is_busy:  # or loads in one lane could keep an endless run going in the other
-            self._excused = journey
+            self._excused, self.up_since = journey, math.inf
         self._outboxes[lane].append(journey)
 
     def run(self, lane: int, session: int, runs: Sequence[tuple[Any, Sequence[str] | None]]) -> None:
@@ -127,7 +123,7 @@ class RemoteWorker:
             self.free_memory = await self._post.peer.call("started", self._number)
         except (GraphferryError, LostError) as error:
             return error
-        self._up_since = time.monotonic()
+        self._is_up = True
         self._flush()
         return None
 
@@ -162,12 +158,13 @@ class RemoteWorker:
     def _arrived(self, journey: asyncio.Task[list[Any]]) -> None:
         if journey is self._excused:
             self._excused = None
-            self._up_since = max(self._up_since, time.monotonic())
         self._flush()
 
     def _flush(self) -> None:
-        if self._up_since == math.inf or self._life.done():
+        if not self._is_up or self._life.done():
             return
+        if self.up_since == math.inf and not self._excused:
+            self.up_since = time.monotonic()
         for outbox in self._outboxes:
             while outbox and (isinstance(first := outbox[0], list) or first.done()):
                 self._post.peer.send(first if isinstance(first, list) else first.result())
