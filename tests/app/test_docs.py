@@ -23,7 +23,7 @@ def test_the_operator_page_is_current_and_agrees_with_the_route(service):
         entry["op"]: entry["by"]
         for entry in schemas.OperatorList(**service.client.get("/ops").json()).model_dump()["ops"]
     }
-    assert {name.removeprefix("aten::") for name in listed} <= set(re.findall(r"`(\w+)`", page))
+    assert {name.removeprefix("aten::") for name in listed} <= set(re.findall(r"`([\w:]+)`", page))
     assert (listed["aten::prelu"], listed["aten::mish"]) == ("rule", "decomposition")
     assert not {"aten::special_airy_ai", "aten::linalg_eigvals", "aten::save"} & listed.keys()
 
