@@ -22,23 +22,27 @@ _KEPT = 1024
 
 
 class Heads:
-    """A client mostly repeats its head. Where ids or lengths differ, it still repeats the fields that decide."""
+    """A client mostly repeats its head, or all of it but the id, or at least the fields that decide. Each is kept."""
 
     def __init__(self, config: FrontConfig, rules: Access) -> None:
         self._most_bytes, self._access = min(MOST_BULK_BYTES, config.max_body_mb << 20), rules
         self.longest = min(4096, config.max_header_kb << 9)
         self.read = lru_cache(maxsize=_KEPT)(self._read)
-        self._judged = lru_cache(maxsize=_KEPT)(self._judge)
+        self._parsed, self._judged = lru_cache(maxsize=_KEPT)(self._parse), lru_cache(maxsize=_KEPT)(self._judge)
 
     def _read(self, head: bytes) -> tuple[Envelope, Target, int, bytes | None] | None:
         """The last two are the body's length and the request's id."""
+        sent = _ID.search(head)
+        found = self._parsed(head[: sent.start(1)] + head[sent.end(1) :] if sent else head)
+        return (*found, sent[1] if sent else None) if found else None
+
+    def _parse(self, head: bytes) -> tuple[Envelope, Target, int] | None:
         if not (request := _HEAD.fullmatch(head)) or not (found := self._judged(request[1], *_FIELD.findall(head))):
             return None
         lengths = _LENGTH.findall(head)
-        if len(lengths) != 1 or not lengths[0].isdigit() or len(lengths[0]) > 9 or int(lengths[0]) > self._most_bytes:
+        if len(lengths) != 1 or not lengths[0].isdigit() or int(lengths[0]) > self._most_bytes:
             return None
-        sent = _ID.search(head)
-        return *found, int(lengths[0]), sent[1] if sent else None
+        return *found, int(lengths[0])
 
     def _judge(self, path: bytes, *fields: tuple[bytes, bytes]) -> tuple[Envelope, Target] | None:
         headers = {name.lower(): value.strip() for name, value in fields}

@@ -18,6 +18,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from app.journal import BOUNDS, Report
 from app.routes import catalogue_of
+from engine.convert.tally import ConversionTally
 from engine.pool.snapshot import Snapshot
 
 router = APIRouter()
@@ -48,6 +49,7 @@ async def metrics(request: Request) -> Response:
         *_of_fronts(reports),
         _counter("front_restarts", "Further fronts that ended and were replaced.", fronts.restarts),
         *_of_pool(catalogue.pool.scheduler.snapshot()),
+        *_of_conversions(catalogue.conversions),
     ]
     return Response(await asyncio.to_thread(_text, families), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
@@ -94,6 +96,14 @@ def _of_pool(pool: Snapshot) -> Iterator[Metric]:
         (_counter, "worker_restarts", "Workers that ended unasked.", "usage.restarts"),
     ):
         yield make(name, meaning, {place: attrgetter(field)(state) for place, state in pool.devices.items()}, "device")
+
+
+def _of_conversions(tally: ConversionTally) -> Iterator[Metric]:
+    counts = {outcome: total.count for outcome, total in tally.ended.items()}
+    seconds = {outcome: total.seconds for outcome, total in tally.ended.items()}
+    yield _gauge("conversions_under_way", "Conversions that run or wait for their turn.", tally.under_way)
+    yield _counter("conversions", "Conversions that have ended.", counts, "outcome")
+    yield _counter("conversion_seconds", "The time that they took, waiting included.", seconds, "outcome")
 
 
 def _memory() -> Counter[str]:

@@ -73,6 +73,7 @@ def test_the_metrics_cover_the_server_and_outlast_a_front(guarded):
     guarded.every_way(bearer(FULL[0]))
     assert all(guarded.metric("memory_bytes", role=role) > 10 << 20 for role in ("main", "front", "worker"))
     assert guarded.metric("workers", device="cpu") == 1
+    assert guarded.metric("conversions_total", outcome="succeeded") == 2
     assert guarded.metric("batch_size_sum") >= guarded.metric("batch_size_count") > 0
     before = guarded.metric("requests_total", method="POST")
     children(guarded, "app.front")[0].kill()

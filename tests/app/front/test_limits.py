@@ -172,6 +172,7 @@ def test_a_client_that_leaves_cancels_its_conversion(guarded):
         converters = eventually(lambda: [each for template in children(guarded, "engine.convert.template") for each in template.children()])  # fmt: skip
     eventually(lambda: all(map(is_gone, converters)))
     eventually(lambda: guarded.metric("requests_total", route="/convert", status="499"))
+    assert (guarded.metric("conversions_total", outcome="cancelled"), guarded.metric("conversions_under_way")) == (1, 0)
 
 
 def test_a_full_queue_refuses_without_decoding_and_recovers(guarded):
