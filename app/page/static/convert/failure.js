@@ -13,7 +13,7 @@ const EXAMPLES_MAY_HELP = ["inputs_required", "invalid_input", "model_failed"];
  */
 export function failureCard(error, attempt, retry) {
   if (error.signature) {
-    attempt.signatureForm = signatureForm(error, (signature) => retry({ signature }));
+    attempt.signatureForm ??= signatureForm(error, (signature) => retry({ signature }));
     error.message = error.message.replace(/'signature': \[.*/s, "signature:");
   }
   const examples = arraysInput({ multiple: true, onchange: () => retry({ example: [...examples.files], signature: [] }) });

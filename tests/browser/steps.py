@@ -1,0 +1,42 @@
+"""What a user does on the page."""
+
+import json
+
+from playwright.sync_api import expect
+
+from benchmarks.service import succeeded
+
+MARKUP = """<img src=x onerror="alert('1')">&amp;$(false)`false`\\é😀"""
+"""Would break HTML, a shell's quotes and a Python string alike."""
+
+
+def file(name, content):
+    return {"name": name, "mimeType": "application/octet-stream", "buffer": content}
+
+
+def choose(page, name, content):
+    page.get_by_label("Model file").set_input_files(file(name, content))
+
+
+def press(scope, name):
+    scope.get_by_role("button", name=name, exact=True).click()
+
+
+def show(page, service, content, tab="", **fields):
+    model = succeeded(service.convert(content, **fields))
+    page.goto(f"/#/models/{model['id']}{tab}")
+    return model
+
+
+def downloaded(page, button):
+    with page.expect_download() as waiting:
+        page.get_by_role("button", name=button).click()
+    return waiting.value.suggested_filename, waiting.value.path().read_bytes()
+
+
+def run(page):
+    """The outputs, as the page saves them."""
+    press(page, "Run")
+    expect(page.get_by_role("region", name="Results").or_(page.get_by_role("alert"))).to_be_visible()
+    assert page.get_by_role("alert").all_inner_texts() == []
+    return json.loads(downloaded(page, "Save JSON")[1])["outputs"]
