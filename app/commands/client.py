@@ -59,6 +59,10 @@ class Client:
         """As a job, which is cancelled if the command is interrupted."""
         if source.path is None:
             return self.model(source.label)
+        if source.is_superseded and (name := source.fields.get("name")):
+            model = self.convert(source.nameless(), progress)
+            if any(each.startswith(f"{name}:") for each in model["names"]):
+                return model  # to name it again would make it the newest version
         with _form(source, progress, "starting") as form:
             reply = self._send("POST", "/convert", headers={"Prefer": "respond-async"}, **form)
         job = self._json(reply)

@@ -32,6 +32,7 @@ class _Wanted:
     kind: str
     namespace: str | None
     gradient: dict[str, Any] | None
+    is_named: bool
     file: Path | None
     folder: Path | None
     """With neither this nor a file, the model is only stored."""
@@ -75,7 +76,8 @@ def _wanted(arguments: Namespace, *, several: bool) -> _Wanted:
     if arguments.namespace and kind != "cpp":
         raise usage("--namespace is for a C++ header. Add -o net.hpp, or --to cpp.")
     narrowed = {key: names for key, names in (("inputs", arguments.wrt), ("outputs", arguments.of)) if names}
-    wanted = _Wanted(kind, arguments.namespace, narrowed if arguments.gradient or narrowed else None, None, None)
+    gradient = narrowed if arguments.gradient or narrowed else None
+    wanted = _Wanted(kind, arguments.namespace, gradient, bool(arguments.name), None, None)
     if wanted.gradient is not None and arguments.precision:
         raise usage("A gradient model keeps its source's precision. Leave --precision out.")
     if output is None:
@@ -102,11 +104,12 @@ def _convert(client: Client, wanted: _Wanted, outputs: Outputs, source: Source, 
     if wanted.gradient is None:
         model = client.convert(source, report)
     else:
-        fields = dict(source.fields)
-        name = {"name": fields.pop("name")} if "name" in fields else {}
-        forward = client.convert(replace(source, fields=fields), report)
+        forward = client.convert(source.nameless(), report)
+        # In a folder, the file's own name stays free for the model itself.
+        name = source.fields.get("name")
+        name = f"{name}-gradient" if name and not wanted.is_named else name
         report("differentiating")
-        model = client.gradient(forward["id"], wanted.gradient | name)
+        model = client.gradient(forward["id"], wanted.gradient | {"name": name})
     if place:
         report("writing")
         query = {"namespace": wanted.namespace} if wanted.namespace else {}

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 from importlib.metadata import version
 from pathlib import Path
+from typing import NoReturn
 
 from app.settings import Settings, add_flags
 
@@ -33,8 +34,14 @@ exit codes:
 _MODEL = "a TorchScript, .pt2 or ONNX file, or a server's model by id, name or name:version"
 
 
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """A shell's wildcard can put any file's name into the message."""
+        super().error(message if message.isprintable() else ascii(message)[1:-1])
+
+
 def parse(words: Sequence[str]) -> Namespace:
-    parser = ArgumentParser(
+    parser = _Parser(
         prog="graphferry",
         description="Converts TorchScript, .pt2 and ONNX models, verifies them, and serves them.",
         epilog=_OVERVIEW,

@@ -6,7 +6,7 @@ from argparse import Namespace
 
 from app.commands.connecting import connect
 from app.commands.failures import Exit
-from app.commands.terminal import count, print_json, progress, say, table
+from app.commands.terminal import count, print_json, progress, remark, table
 
 
 def run(arguments: Namespace) -> Exit:
@@ -18,5 +18,5 @@ def run(arguments: Namespace) -> Exit:
         print_json({"ops": found})
     else:
         table([entry["op"], (entry["by"], "dim")] for entry in found)
-        say((f"{len(found)} of " * bool(text) + count(len(operators), "operator"), "dim"), aside=True)
+        remark(f"{len(found)} of " * bool(text) + count(len(operators), "operator"))
     return Exit.OK if found else Exit.MODEL

@@ -13,7 +13,7 @@ import numpy as np
 
 from app.commands.failures import usage
 from app.commands.reports import show_axes
-from app.commands.terminal import say
+from app.commands.terminal import remark, say
 from engine.tensors.dtypes import Array, name_of
 from engine.tensors.json_in import read_tensor
 
@@ -29,7 +29,7 @@ def report_results(reply: dict[str, Any], values: Literal["none", "some", "all"]
             for line in np.array2string(_portable(array), threshold=most, separator=", ").splitlines():
                 say(line)
     engine = "PyTorch" if reply["runtime"] == "torch" else "ONNX Runtime"
-    say((f"Ran with {engine} on {reply['device']}", "dim"), aside=True)
+    remark(f"Ran with {engine} on {reply['device']}")
 
 
 def save_results(reply: dict[str, Any], suffix: str, file: IO[bytes]) -> None:

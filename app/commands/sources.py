@@ -35,6 +35,11 @@ class Source:
     is_model: bool = True
     version_of: Path | None = None
     """The Triton model whose versions share its name."""
+    is_superseded: bool = False
+    """It is not the newest of those versions."""
+
+    def nameless(self) -> Source:
+        return replace(self, fields={field: value for field, value in self.fields.items() if field != "name"})
 
     def with_flags(self, arguments: Namespace, *, named: bool) -> Source:
         """Flags win over what a folder or a config.pbtxt says."""

@@ -27,6 +27,12 @@ def say(*pieces: Piece, aside: bool = False) -> None:
     _console(sys.stderr if aside else sys.stdout).print(_text(*pieces), soft_wrap=True)
 
 
+def remark(text: str) -> None:
+    """A footnote for a person, which a script is spared."""
+    if sys.stderr.isatty():
+        say((text, "dim"), aside=True)
+
+
 def table(rows: Iterable[Sequence[Piece]], header: Sequence[str] = (), *, indent: int = 0, aside: bool = False) -> None:
     """On a narrow terminal, cells fold. In a pipe, a row is always one line."""
     grid = Table(box=None, pad_edge=False, show_header=bool(header), header_style="dim")

@@ -7,7 +7,7 @@ import pickletools
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -52,8 +52,12 @@ _PLATFORMS = {"pytorch_libtorch": "pytorch", "torch_aoti": "AOTInductor", "onnxr
 
 
 def is_model(folder: Path) -> bool:
-    """Triton needs no config.pbtxt for some back ends."""
-    return (folder / _CONFIG).is_file() or any(any(version.glob("model.*")) for version in _version_folders(folder))
+    """Triton needs no config.pbtxt for some back ends. The folder then holds only versions, and perhaps labels."""
+    if (folder / _CONFIG).is_file():
+        return True
+    found = _version_folders(folder)
+    others = [path for path in {*folder.iterdir()} - {*found} if path.suffix != ".txt" and path.name[0] != "."]
+    return not others and any(any(version.glob("model.*")) for version in found)
 
 
 def versions(folder: Path, place: Path) -> Iterator[Source]:
@@ -76,15 +80,15 @@ def versions(folder: Path, place: Path) -> Iterator[Source]:
     elif not (folders := _version_folders(folder)):
         yield replace(whole, obstacle="It has no version folder, such as 1/.")
     else:
-        names = _FILES.get(backend) or [name for each in _FILES.values() for name in each]
+        usual = _FILES.get(backend) or [name for each in _FILES.values() for name in each]
+        names = [config.default_model_filename] if config.default_model_filename else usual
         for version in folders:
             source = replace(whole, label=str(version), stem=place / version.name / "model")
-            yield _version(
-                source, version, config, [config.default_model_filename] if config.default_model_filename else [*names]
-            )
+            source = replace(source, is_superseded=version != folders[-1])
+            yield _version(source, version, config, names)
 
 
-def _version(source: Source, folder: Path, config: Any, names: list[str]) -> Source:
+def _version(source: Source, folder: Path, config: Any, names: Sequence[str]) -> Source:
     entries = {path.name: path for path in folder.iterdir()}  # so a name from the config cannot lead elsewhere
     found = [entries[name] for name in names if name in entries]
     found = [path / "model.onnx" if path.is_dir() else path for path in found]  # as a large ONNX model is laid out

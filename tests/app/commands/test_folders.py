@@ -68,6 +68,7 @@ def test_a_triton_repository_converts_with_its_configs_as_signatures(graphferry)
         "sneak/config.pbtxt": 'default_model_filename: "../../scaler/2/model.pt"',
         "sneak/1/model.pt": "",
     })  # fmt: skip
+    graphferry("convert", "repository/scaler")  # doing it again must add no versions
     ran = graphferry("convert", "repository/", "-o", "out", "--json")
     results = {result["source"].removeprefix("repository/"): result for result in ran.json["results"]}
     assert ran.code == 1
