@@ -13,7 +13,7 @@ import struct
 from typing import NamedTuple
 
 from engine.confine.kernel import PR_SET_PDEATHSIG, syscall
-from engine.confine.syscalls import CONNECT, FIRST_RECENT, MACHINES, NUMBERS
+from engine.confine.syscalls import CONNECT, FIRST_RECENT, MACHINES, NUMBERS, SECCOMP
 
 _LOAD, _AND, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
 _NUMBER_AT, _MACHINE_AT, _ARGUMENTS_AT = 0, 4, 16
@@ -52,7 +52,7 @@ _Cases = list[list[_Test]]
 
 def is_available() -> bool:
     try:
-        syscall(_number(NUMBERS["seccomp"]), _IS_ACTION_AVAILABLE, 0, struct.pack("I", _KILL))
+        syscall(SECCOMP[_column()], _IS_ACTION_AVAILABLE, 0, struct.pack("I", _KILL))
     except OSError:
         return False
     return True
@@ -60,7 +60,8 @@ def is_available() -> bool:
 
 def restrict(*, forks: bool, gpu: bool, signals_are_scoped: bool) -> None:
     """For every thread of this process, and its forks."""
-    rules = {name: [[]] for name in NUMBERS} | _on_files(gpu) | _on_sockets(gpu) | _on_processes(forks)
+    rules: dict[str, _Cases] = {name: [[]] for name in NUMBERS}
+    rules |= _on_files(gpu) | _on_sockets(gpu) | _on_processes(forks)
     if not signals_are_scoped:
         rules["kill"] = rules["tgkill"] = [[_Test(0, (os.getpid(),))]]
     if not gpu:
@@ -69,7 +70,7 @@ def restrict(*, forks: bool, gpu: bool, signals_are_scoped: bool) -> None:
     instructions = _program(rules)
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in instructions))
     program = struct.pack("HP", len(instructions), ctypes.addressof(code))
-    if syscall(_number(NUMBERS["seccomp"]), _SET_FILTER, _ALL_THREADS | _KEEP_SPECULATION, program):
+    if syscall(SECCOMP[_column()], _SET_FILTER, _ALL_THREADS | _KEEP_SPECULATION, program):
         raise RuntimeError("A running thread could not be given the seccomp filter.")
 
 
@@ -104,7 +105,6 @@ def _on_processes(forks: bool) -> dict[str, _Cases]:
         "prlimit64": [[itself]],
         "sched_setscheduler": [[itself]],
         "setpriority": [[_Test(0, (os.PRIO_PROCESS,)), _Test(1, (0,))]],
-        "seccomp": [],
     }
 
 
@@ -113,11 +113,11 @@ def _program(rules: dict[str, _Cases]) -> list[_Instruction]:
     program = [(_LOAD, 0, 0, _MACHINE_AT), (_IF_EQUAL, 1, 0, MACHINES[os.uname().machine]), _return(_KILL)]
     program.append((_LOAD, 0, 0, _NUMBER_AT))
     for name, cases in rules.items():
-        if (number := _number(NUMBERS[name])) is not None:
+        if (number := NUMBERS[name][_column()]) is not None:
             body = [each for tests in cases for each in _case(tests)] + [_return(_FAIL | errno.EPERM)]
             program += [(_IF_EQUAL, 0, len(body), number), *body]
     # CUDA looks for its multi-process service, and goes on if there is none.
-    program += [(_IF_EQUAL, 0, 1, _number(CONNECT) or 0), _return(_FAIL | errno.ENOENT)]
+    program += [(_IF_EQUAL, 0, 1, CONNECT[_column()]), _return(_FAIL | errno.ENOENT)]
     return [*program, (_IF_AT_LEAST, 0, 1, FIRST_RECENT), _return(_FAIL | errno.ENOSYS), _return(_FAIL | errno.EPERM)]
 
 
@@ -140,5 +140,5 @@ def _return(action: int) -> _Instruction:
     return _RETURN, 0, 0, action
 
 
-def _number(numbers: tuple[int, int | None]) -> int | None:
-    return numbers[list(MACHINES).index(os.uname().machine)]
+def _column() -> int:
+    return list(MACHINES).index(os.uname().machine)

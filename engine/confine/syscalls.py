@@ -36,7 +36,7 @@ NUMBERS: dict[str, tuple[int, int | None]] = {
     "rt_sigsuspend": (130, 133), "rt_sigtimedwait": (128, 137), "sched_get_priority_max": (146, 125),
     "sched_get_priority_min": (147, 126), "sched_getaffinity": (204, 123), "sched_getparam": (143, 121),
     "sched_getscheduler": (145, 120), "sched_setaffinity": (203, 122), "sched_setscheduler": (144, 119),
-    "sched_yield": (24, 124), "seccomp": (317, 277), "select": (23, None), "sendfile": (40, 71),
+    "sched_yield": (24, 124), "select": (23, None), "sendfile": (40, 71),
     "sendmsg": (46, 211), "sendto": (44, 206), "set_mempolicy": (238, 237), "set_robust_list": (273, 99),
     "set_tid_address": (218, 96), "setitimer": (38, 103), "setpriority": (141, 140), "setrlimit": (160, 164),
     "setsockopt": (54, 208), "shutdown": (48, 210), "sigaltstack": (131, 132), "socket": (41, 198),
@@ -47,6 +47,6 @@ NUMBERS: dict[str, tuple[int, int | None]] = {
 }  # fmt: skip
 """On each machine, in that order. aarch64 lacks the older calls."""
 
-CONNECT = (42, 203)
+CONNECT, SECCOMP = (42, 203), (317, 277)
 FIRST_RECENT = 424
 """From here on the machines agree. The C library does without these calls if it is told that they do not exist."""

@@ -4,6 +4,7 @@ import asyncio
 import os
 from contextlib import suppress
 
+import numpy as np
 import orjson
 import psutil
 import pytest
@@ -12,7 +13,11 @@ from engine.confine.policy import Policy
 from engine.convert.outputs import check_build, check_folder
 from engine.convert.runner import Converters
 from engine.errors import GraphferryError
+from engine.options import Options
+from engine.store.folder import ModelFolder, Order
 from tests.app.processes import eventually, is_gone
+from tests.models import one_node
+from tests.onnx_models import zipped
 
 TASKS = """
 import os, time
@@ -33,6 +38,12 @@ def write(source, output, count, size, seconds):
     for number in range(count):
         (output / str(number)).write_bytes(bytes(size))
     time.sleep(seconds)
+
+def convert_as_if_large(source, output):
+    from engine.convert.prepare import convert_and_prepare
+    from engine.lower import finish
+    finish.ONE_FILE_LIMIT = 1
+    convert_and_prepare(source, output)
 
 def allocate(source, output):
     bytearray(600 << 20)
@@ -81,6 +92,15 @@ def test_a_task_is_confined(converting, task, tmp_path):
     (tmp_path / "other").touch()
     with pytest.raises(GraphferryError, match="Permission denied"):
         converting[0].run(task("read", str(tmp_path / "other")))
+
+
+def test_a_model_with_a_data_file_converts_while_confined(converting, task, tmp_path):
+    folder = ModelFolder(tmp_path / "source")
+    folder.source.write_bytes(zipped({"m.onnx": one_node("Add", "float32", [2000], np.ones(2000, np.float32))}))
+    folder.write_request(Order("", [], Options()))
+    converting[0].run(task("convert_as_if_large"))
+    check_build(tmp_path / "output")
+    assert {path.name for path in (tmp_path / "output").iterdir()} == {"model.json", "model.onnx", "model.onnx.data"}
 
 
 @pytest.mark.parametrize(
