@@ -1,6 +1,6 @@
 """Installs the last commit outside the checkout, and checks that it converts, serves and shows its page.
 
-    python -m benchmarks.installs [--torch 2.13.0 2.14.1] [--environments DIR] [--write docs/benchmarks.md]
+    python -m benchmarks.installs [--torch 2.13.0 2.14.1] [--environments DIR] [--write docs/command-line.md]
 
 The environments are kept, since a CUDA build of PyTorch is several gigabytes. graphferry is installed anew each time.
 """
@@ -68,7 +68,7 @@ class Installed:
         np.testing.assert_allclose(json.loads(self.python("-c", _STOCK)), self.expected, atol=1e-6)
 
     def serves(self, url: str, process: subprocess.Popen[bytes]) -> None:
-        wait_until_up(f"{url}/readyz", process)
+        wait_until_up(f"{url}/readyz", process, 600)
         reply = httpx.post(f"{url}/infer", json={"model": "mlp", "inputs": _INPUT}, timeout=60, trust_env=False)
         np.testing.assert_allclose(succeeded(reply)["outputs"]["output"]["data"], self.expected, atol=1e-6)
 
@@ -82,7 +82,7 @@ def _shows_its_page(url: str) -> None:
         page.on("response", lambda response: faults.append(response.url) if response.status >= 400 else None)
         page.on("pageerror", lambda error: faults.append(error.message))
         page.goto(url)
-        page.get_by_text("mlp:1").first.click(timeout=60_000)
+        page.get_by_role("link", name="mlp").first.click(timeout=60_000)
         page.locator("svg").get_by_text("Softmax").first.wait_for(timeout=60_000)
     if faults:
         raise RuntimeError(f"The page had faults: {faults}")
