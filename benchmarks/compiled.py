@@ -37,8 +37,7 @@ class Compiled:
         models = ", ".join(f"{namespace}::Model" for namespace in headers)
         (folder / "models.hpp").write_text(f"{includes}#define MODELS {models}\n")
         (folder / "second.cpp").write_text(includes)  # a header must link when two files include it
-        command = ["g++", *STRICT, *flags, f"-I{folder}", _DRIVER, folder / "second.cpp", "-o", self._program]
-        _run(command)
+        _run(["g++", *STRICT, *flags, f"-I{folder}", _DRIVER, folder / "second.cpp", "-o", self._program])
 
     def run(self, namespace: str, batch: int, inputs: Sequence[Array], like: Sequence[Array], *, calls: int = 1) -> Run:
         """The outputs get the shapes and dtypes of `like`. Each pointer has just its own bytes, for the sanitizers."""

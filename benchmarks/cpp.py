@@ -1,6 +1,6 @@
 """Times generated headers against ONNX Runtime's `session.run`, at batch 1 on one thread.
 
-    python -m benchmarks.cpp --write docs/cpp.md
+python -m benchmarks.cpp --write docs/cpp.md
 """
 
 from __future__ import annotations

@@ -65,7 +65,8 @@ class Walk:
             if not _has_rule(node):
                 raise UnsupportedError
             return []
-        step = Step(node, [value and self.tensors[value] for value in node.inputs], self._model.opset_imports[""])
+        inputs = [self.tensors[value] if value else None for value in node.inputs]
+        step = Step(node, inputs, self._model.opset_imports.get("", 0))
         if node.op_type == "If" and not node.domain:
             return self._branch(step)
         if node.op_type == "Constant" and (tensor := ir.convenience.get_const_tensor(node.outputs[0])) is not None:

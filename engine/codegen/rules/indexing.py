@@ -17,7 +17,7 @@ from engine.codegen.rules.step import Step, rule
 from engine.codegen.tensors import Tensor, constant, reshape, sliced, squeeze
 
 _OUT_OF_RANGE = "has an index out of range"
-_REDUCTIONS = {"add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
+_REDUCTIONS = {"none": None, "add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
 
 
 def _checked(indices: Tensor, x: Tensor, axis: int) -> Tensor:
@@ -78,7 +78,9 @@ def take_points(step: Step) -> Tensor:
 
 @rule("ScatterElements")
 def scatter(step: Step) -> Tensor:
-    x, updates, axis = step[0], step[2], step.axis(0)
+    x, updates, axis, reduction = step[0], step[2], step.axis(0), step.attribute("reduction", "none")
+    if reduction not in _REDUCTIONS:
+        raise UnsupportedError("has a reduction other than add, mul, max and min")
     indices = _checked(step[1], x, axis)
     _check_aligned(x, indices, axis)
     if not x.rows == indices.rows == updates.rows:
@@ -88,7 +90,7 @@ def scatter(step: Step) -> Tensor:
     if indices.size:
         target, value = layout.tensor(x.rows).at(_moved(index, axis, indices, x.shape[axis])), updates.at(index)
         assert isinstance(target, Load)
-        if op := _REDUCTIONS.get(step.attribute("reduction")):
+        if op := _REDUCTIONS[reduction]:
             value = compute(op, x.dtype, target, value)
         statements.append(Assignment(loops, target, value))
     emit(statements, [x, updates], per_row=x.rows is not None)

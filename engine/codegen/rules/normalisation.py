@@ -86,7 +86,7 @@ def rms_norm(step: Step) -> Tensor:
 @rule("MeanVarianceNormalization")
 def mean_variance_norm(step: Step) -> Tensor:
     x, axes = stored(step[0]), step.axes(1, step[0].rank) or [0, 2, 3]
-    return _standardise(x, axes, 0.0)[0]
+    return _standardise(x, axes, 1e-18)[0]  # the standard adds 1e-9 to the root of the variance
 
 
 @rule("LpNormalization")
