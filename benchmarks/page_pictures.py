@@ -6,10 +6,8 @@ With `--url`, it uses a running service that has them as `all-MiniLM-L6-v2` and 
 from __future__ import annotations
 
 import argparse
-import io
 from pathlib import Path
 
-from PIL import Image
 from playwright.sync_api import Page, expect
 
 from benchmarks.browser import chromium, item, laid_out
@@ -18,27 +16,24 @@ from benchmarks.service import serving, succeeded
 FOLDER = Path(__file__).parents[1] / "docs/pictures"
 
 
-def save(page: Page, name: str) -> None:
-    """A palette makes the file a third of the size."""
-    picture = Image.open(io.BytesIO(page.screenshot())).convert("RGB")
-    picture.quantize(method=Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(FOLDER / name, optimize=True)
-
-
 def photograph(url: str) -> None:
     with chromium() as browser:
-        page = browser.new_page(base_url=url, viewport={"width": 1440, "height": 860}, device_scale_factor=1.5)
+        page = browser.new_page(base_url=url, viewport={"width": 1440, "height": 940}, device_scale_factor=1.25)
         page.goto("/#/models/all-MiniLM-L6-v2")
-        for title in ("layer.0", "attention", "self"):
+        item(page, "layer.1").dispatch_event("click")
+        for title in ("output", "intermediate", "LayerNormalization"):
             item(page, title).dispatch_event("click")
-        item(page, "Transpose").dispatch_event("click")
-        laid_out(page)
-        save(page, "page.png")
+        frame = item(page, "layer.1").bounding_box()
+        assert frame
+        laid_out(page).dispatch_event("wheel", {"deltaX": frame["x"] - 390, "deltaY": frame["y"] - 176})
+        page.screenshot(path=FOLDER / "page.png")
 
         page.emulate_media(color_scheme="dark")
         page.goto("/#/models/resnet-50/try")
-        page.get_by_role("button", name="Run").click()
-        expect(page.get_by_role("region", name="Results")).to_be_visible()
-        save(page, "trying.png")
+        for _ in range(2):  # the first run also loads the model
+            page.get_by_role("button", name="Run").click()
+            expect(page.get_by_role("region", name="Results")).to_be_visible()
+        page.screenshot(path=FOLDER / "trying.png")
 
 
 def main() -> None:

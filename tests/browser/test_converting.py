@@ -1,3 +1,4 @@
+# ruff: noqa: RUF001 - the page writes shapes with a multiplication sign
 import io
 import re
 
@@ -123,7 +124,7 @@ def test_a_wrong_file_and_a_mismatch_are_explained(page):
 def test_a_job_shows_its_stage_outlives_a_reload_and_is_cancelled(page, service):
     page.goto("/")
     page.get_by_text("Options").click()
-    page.get_by_label("Signature").fill('[{"shape": [2]}]')
+    page.get_by_label("Example inputs").set_input_files(file("x.json", b"[1.5]"))
     choose(page, "endless.pt", from_source("while bool(x.sum() == x.sum()):\n    x = -x\nreturn x"))
     expect(page.locator("[aria-current=step]")).to_have_text("Export")
     page.reload()

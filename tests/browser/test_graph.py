@@ -1,3 +1,4 @@
+# ruff: noqa: RUF001 - the page writes shapes with a multiplication sign
 import itertools
 import re
 

@@ -30,7 +30,13 @@ export function fill(element, ...children) {
 
 /** A name or a path, which wraps after its dots and underscores. It is null if there is no text. */
 export const code = (text) =>
-  text ? html("code", {}, text.split(/(?<=[._/])(?=[a-z])/i).map((part, index) => [index > 0 && html("wbr"), part])) : null;
+  text
+    ? html(
+        "code",
+        {},
+        text.split(/(?<=[._/])(?=[a-z])/i).map((part, index) => [index > 0 && html("wbr"), part]),
+      )
+    : null;
 
 /** One of the symbols in index.html. */
 export const icon = (name) => svg("svg.icon", { "aria-hidden": "true" }, svg("use", { href: `#icon-${name}` }));
@@ -53,13 +59,21 @@ export function field(label, control, hint) {
 
 /** `options` maps each value to its label. */
 export const select = (attributes, options) =>
-  html("select", attributes, Object.entries(options).map(([value, label]) => html("option", { value }, label)));
+  html(
+    "select",
+    attributes,
+    Object.entries(options).map(([value, label]) => html("option", { value }, label)),
+  );
 
 /** A description list of `[term, value]` pairs, without those that have no value. */
 export const facts = (pairs) =>
-  html("dl.facts", {}, pairs
-    .filter(([, value]) => !isAbsent(value) && value !== "")
-    .map(([term, value]) => [html("dt", {}, term), html("dd", {}, value)]));
+  html(
+    "dl.facts",
+    {},
+    pairs
+      .filter(([, value]) => !isAbsent(value) && value !== "")
+      .map(([term, value]) => [html("dt", {}, term), html("dd", {}, value)]),
+  );
 
 export const busy = (text) => html("p.busy", { role: "status" }, html("span.spinner"), text);
 

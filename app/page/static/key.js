@@ -16,7 +16,11 @@ export function askForKey(refusal = "") {
 
 function prompt(refusal) {
   const input = html("input", {
-    type: "password", autocomplete: "off", value: currentKey(), pattern: "[ -~]*", title: "Plain ASCII characters",
+    type: "password",
+    autocomplete: "off",
+    value: currentKey(),
+    pattern: "[ -~]*",
+    title: "Plain ASCII characters",
   });
   const answer = ask({
     title: "API key",

@@ -18,9 +18,17 @@ export const freeName = (name) =>
 function entry(model) {
   const { name, version } = titleOf(model);
   const [first] = model.inputs;
-  return html("li", {}, html("a", { href: linkTo(model.id), "aria-current": model.id === current && "page" },
-    html("span.name", {}, name), version && html("span.version", {}, `v${version}`),
-    html("small", {}, first ? shapeText(first.shape) : "no inputs")));
+  return html(
+    "li",
+    {},
+    html(
+      "a",
+      { href: linkTo(model.id), "aria-current": model.id === current && "page" },
+      html("span.name", {}, name),
+      version && html("span.version", {}, `v${version}`),
+      html("small", {}, first ? shapeText(first.shape) : "no inputs"),
+    ),
+  );
 }
 
 function draw() {

@@ -22,33 +22,44 @@ const HEADINGS = {
 };
 
 function operatorTable(entries) {
-  const row = (entry) => html("tr", {},
-    html("th", { scope: "row" }, code(entry.op), entry.reason && html("small", {}, entry.reason)),
-    html("td", {}, entry.count),
-    html("td", {}, code(entry.module) || "–"),
-    html("td", {}, code(entry.source) || "–"));
+  const row = (entry) =>
+    html(
+      "tr",
+      {},
+      html("th", { scope: "row" }, code(entry.op), entry.reason && html("small", {}, entry.reason)),
+      html("td", {}, entry.count),
+      html("td", {}, code(entry.module) || "–"),
+      html("td", {}, code(entry.source) || "–"),
+    );
   const headings = ["Operator", "Uses", "Module", "Source"].map((text) => html("th", { scope: "col" }, text));
-  return html("div.scroller", { tabindex: 0, role: "region", "aria-label": "Operators at fault" },
-    html("table.operators", {}, html("thead", {}, html("tr", {}, headings)), html("tbody", {}, entries.map(row))));
+  return html(
+    "div.scroller",
+    { tabindex: 0, role: "region", "aria-label": "Operators at fault" },
+    html("table.operators", {}, html("thead", {}, html("tr", {}, headings)), html("tbody", {}, entries.map(row))),
+  );
 }
 
-const mismatchFacts = (mismatch) => facts([
-  ["Operator", code(mismatch.op)],
-  ["Module", code(mismatch.module)],
-  ["Source", code(mismatch.source)],
-  ["Probe", mismatch.probe],
-  ["At index", mismatch.index && code(JSON.stringify(mismatch.index))],
-  ["PyTorch gave", code(mismatch.expected)],
-  ["ONNX gave", code(mismatch.got)],
-]);
+const mismatchFacts = (mismatch) =>
+  facts([
+    ["Operator", code(mismatch.op)],
+    ["Module", code(mismatch.module)],
+    ["Source", code(mismatch.source)],
+    ["Probe", mismatch.probe],
+    ["At index", mismatch.index && code(JSON.stringify(mismatch.index))],
+    ["PyTorch gave", code(mismatch.expected)],
+    ["ONNX gave", code(mismatch.got)],
+  ]);
 
 /** `remedies` are shown under the cause. */
 export function problemCard(error, ...remedies) {
   const heading = HEADINGS[error.code] ?? "That did not work";
-  return html("section.problem.stack", { role: "alert" },
+  return html(
+    "section.problem.stack",
+    { role: "alert" },
     html("header.row", {}, icon("alert"), html("h3", {}, heading), typeof error.code === "string" && code(error.code)),
     html("p", {}, error.message),
     error.unsupported?.length > 0 && operatorTable(error.unsupported),
     error.mismatch && mismatchFacts(error.mismatch),
-    remedies);
+    remedies,
+  );
 }

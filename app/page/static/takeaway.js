@@ -22,7 +22,10 @@ async function copy(text) {
 export function copyButton(label, textOf) {
   const element = button(label, onclick, { symbol: "copy", look: "quiet" });
   async function onclick() {
-    const [symbol, outcome] = await copy(textOf()).then(() => ["check", "Copied"], () => ["alert", "Not allowed"]);
+    const [symbol, outcome] = await copy(textOf()).then(
+      () => ["check", "Copied"],
+      () => ["alert", "Not allowed"],
+    );
     fill(element, icon(symbol), outcome);
     announce(outcome);
     setTimeout(() => fill(element, icon("copy"), label), 1500);

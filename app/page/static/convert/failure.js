@@ -16,14 +16,22 @@ export function failureCard(error, attempt, retry) {
     attempt.signatureForm ??= signatureForm(error, (signature) => retry({ signature }));
     error.message = error.message.replace(/'signature': \[.*/s, "signature:");
   }
-  const examples = arraysInput({ multiple: true, onchange: () => retry({ example: [...examples.files], signature: [] }) });
+  const examples = arraysInput({
+    multiple: true,
+    onchange: () => retry({ example: [...examples.files], signature: [] }),
+  });
   const needsInputs = EXAMPLES_MAY_HELP.includes(error.code);
   const pytorchCan = error.code === "verification_failed" || error.message.includes("runtime=auto");
-  return problemCard(error,
+  return problemCard(
+    error,
     attempt.signatureForm,
     needsInputs && field("Or convert with example inputs", examples, ".npz, .npy or JSON"),
-    html("div.row", {},
+    html(
+      "div.row",
+      {},
       pytorchCan && button("Run it in PyTorch instead", () => retry({ runtime: "auto" }), { look: "primary" }),
       button("Try again", () => retry({})),
-      html("small", {}, "with the options below")));
+      html("small", {}, "with the options below"),
+    ),
+  );
 }

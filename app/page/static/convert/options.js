@@ -12,14 +12,17 @@ export function optionsForm(onsubmit) {
   const text = (name, placeholder, more) => html("input", { name, placeholder, spellcheck: "false", ...more });
   const nameRule = { pattern: NAME, title: "Letters, digits, dots, dashes and underscores" };
   const signature = html("textarea", { name: "signature", rows: 2, placeholder: SIGNATURE, spellcheck: "false" });
-  return html("form.options", { onsubmit, autocomplete: "off" },
+  return html(
+    "form.options",
+    { onsubmit, autocomplete: "off" },
     field("Name", text("name", "From the file's name", nameRule), "A name in use gets its next version."),
     field("Example inputs", arraysInput({ multiple: true, name: "example" }), ".npz, .npy or JSON. All are verified."),
     field("Runtime", select({ name: "runtime" }, RUNTIMES)),
     field("Precision", select({ name: "precision" }, PRECISIONS)),
     field("Opset", text("opset", "Default", { inputmode: "numeric" })),
     field("Method", text("method", "forward")),
-    field("Signature", signature, "A number fixes an axis, and a name frees it."));
+    field("Signature", signature, "A number fixes an axis, and a name frees it."),
+  );
 }
 
 /** What was filled in, as the body of a request. */
@@ -31,7 +34,13 @@ export function filledIn(form) {
 
 /** A model's name that the service takes, or "" if the file's name gives none. */
 export function nameFrom(filename) {
-  const stem = filename.replace(/\.[^.]*$/, "").normalize("NFD").replace(/\p{M}/gu, "");
-  const name = stem.replace(/[^\w.-]+/g, "-").replace(/^[._-]+|-+$/g, "").slice(0, 128);
+  const stem = filename
+    .replace(/\.[^.]*$/, "")
+    .normalize("NFD")
+    .replace(/\p{M}/gu, "");
+  const name = stem
+    .replace(/[^\w.-]+/g, "-")
+    .replace(/^[._-]+|-+$/g, "")
+    .slice(0, 128);
   return /^[0-9a-f]{16}$/i.test(name) ? "" : name;
 }

@@ -15,10 +15,13 @@ const WAITING = { queued: "Waiting for a free converter", running: "Starting the
 export function progressCard(filename, onCancel) {
   const steps = Object.values(STAGES).map(([label]) => html("li", {}, html("span.mark", {}, icon("check")), label));
   const [activity, clock, started] = [html("span"), html("span.clock"), performance.now()];
-  const element = html("section.card.progress.stack", { "aria-label": "Progress" },
+  const element = html(
+    "section.card.progress.stack",
+    { "aria-label": "Progress" },
     html("header.row", {}, html("h2", {}, filename), button("Cancel", onCancel)),
     html("ol.stages", {}, steps),
-    html("p.row.muted", {}, activity, clock));
+    html("p.row.muted", {}, activity, clock),
+  );
   let reached = null;
 
   /** `stage` is the job's stage or, where it has none, its status. `share` is that of the upload. */

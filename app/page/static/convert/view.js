@@ -25,16 +25,34 @@ export function convertView() {
   let [attempt, isBusy] = [null, false];
   const outcome = html("div.outcome", { tabindex: -1 });
   const form = optionsForm((event) => event.preventDefault());
-  const options = html("details.card", {}, html("summary", {}, "Options",
-    html("small", {}, "name, examples, signature, runtime, precision, opset")), form);
+  const options = html(
+    "details.card",
+    {},
+    html("summary", {}, "Options", html("small", {}, "name, examples, signature, runtime, precision, opset")),
+    form,
+  );
   const picker = html("input.unseen", { type: "file", multiple: true, "aria-label": "Model file", onchange: pick });
-  const zone = html("label.dropzone", {}, picker, icon("upload"),
+  const zone = html(
+    "label.dropzone",
+    {},
+    picker,
+    icon("upload"),
     html("strong", {}, "Drop a model here, or ", html("span.link", {}, "choose a file")),
-    html("small", {}, "TorchScript, .pt2, ONNX, or a zip of ONNX with its data"));
-  const element = html("div.converter.stack", {},
-    html("header", {}, html("h1", { tabindex: -1 }, "Convert a model"),
-      html("p.lead", {}, "It becomes ONNX, is checked against PyTorch, and is served at once.")),
-    zone, outcome, options);
+    html("small", {}, "TorchScript, .pt2, ONNX, or a zip of ONNX with its data"),
+  );
+  const element = html(
+    "div.converter.stack",
+    {},
+    html(
+      "header",
+      {},
+      html("h1", { tabindex: -1 }, "Convert a model"),
+      html("p.lead", {}, "It becomes ONNX, is checked against PyTorch, and is served at once."),
+    ),
+    zone,
+    outcome,
+    options,
+  );
 
   function pick() {
     take([...picker.files]);
@@ -57,7 +75,9 @@ export function convertView() {
   function convert(changes) {
     Object.assign(attempt.changes, changes);
     const { file } = attempt;
-    watch(`${file.name} · ${bytes(file.size)}`, (signal, onUpload) => startJob(bodyOf(form, attempt), signal, onUpload));
+    watch(`${file.name} · ${bytes(file.size)}`, (signal, onUpload) =>
+      startJob(bodyOf(form, attempt), signal, onUpload),
+    );
   }
 
   /** `start` resolves to a job's id. */

@@ -10,7 +10,10 @@ export const nodeOf = (end) => String(end.id ?? end.port);
 /** Where edges meet their boxes: at a port if they go through, or else side by side in the order of their courses. */
 function pins(graph, children, ends) {
   const portsOf = new Map(children.map(({ id, ports }) => [id, ports]));
-  const loose = Map.groupBy(ends.filter((end) => end && !end.port).sort((a, b) => a.toward - b.toward), ({ id }) => id);
+  const loose = Map.groupBy(
+    ends.filter((end) => end && !end.port).sort((a, b) => a.toward - b.toward),
+    ({ id }) => id,
+  );
   return ends.map((end) => {
     if (!end) return null;
     const { x, width } = graph.node(nodeOf(end));
@@ -57,9 +60,10 @@ export function coursesOf(graph, children, edges) {
     const middle = label?.text ? bends.find(({ y }) => y === laidOut(index).y) : null;
     const upright = (x, ...heights) => heights.map((y) => ({ x, y }));
     const passes = bends.flatMap(({ x, y }) => upright(x, y - reach.get(y), y + reach.get(y)));
-    const leaving = trunk === undefined
-      ? upright(starts[index], from.y + from.height / 2, from.y + (reach.get(from.y) ?? 0))
-      : [ways[index][0]];
+    const leaving =
+      trunk === undefined
+        ? upright(starts[index], from.y + from.height / 2, from.y + (reach.get(from.y) ?? 0))
+        : [ways[index][0]];
     const arriving = upright(ends[index], to.y - (reach.get(to.y) ?? 0) - ARROW_LENGTH, to.y - to.height / 2);
     return { middle, points: [...leaving, ...passes, ...arriving] };
   });

@@ -19,9 +19,12 @@ function curve([first, ...rest]) {
 const edgePath = ({ points, head }) => svg("path.edge", { d: curve(points) + (head.port ? "" : ARROW) });
 
 function edgeLabel({ label, middle }) {
-  return svg("g.edge-label", { transform: `translate(${middle.x} ${middle.y})` },
+  return svg(
+    "g.edge-label",
+    { transform: `translate(${middle.x} ${middle.y})` },
     svg("rect", { x: -label.width / 2, y: -7, width: label.width, height: 14 }),
-    svg("text", { y: 3.5 }, label.text));
+    svg("text", { y: 3.5 }, label.text),
+  );
 }
 
 /** A bar of the families in a folded group, each as long as its share of the nodes. */
@@ -73,7 +76,11 @@ export function draw(layout, items) {
     const labels = box.edges.filter(({ middle }) => middle).map(edgeLabel);
     return [
       svg("g", { "aria-hidden": "true" }, paths, labels),
-      svg("g", { role: box === layout ? "none" : "group" }, box.children.map((child) => drawItem(child, x, y))),
+      svg(
+        "g",
+        { role: box === layout ? "none" : "group" },
+        box.children.map((child) => drawItem(child, x, y)),
+      ),
     ];
   }
 
@@ -83,11 +90,19 @@ export function draw(layout, items) {
     places.set(item.id, place);
     const state = isOpen ? "open" : item.children ? "folded" : "leaf";
     const attributes = {
-      id: `item-${item.id}`, "data-item": item.id, transform: `translate(${box.x} ${box.y})`, role: "treeitem",
-      "aria-label": `${item.title}, ${captionOf(item).note}`, "aria-expanded": item.children && String(isOpen),
+      id: `item-${item.id}`,
+      "data-item": item.id,
+      transform: `translate(${box.x} ${box.y})`,
+      role: "treeitem",
+      "aria-label": `${item.title}, ${captionOf(item).note}`,
+      "aria-expanded": item.children && String(isOpen),
     };
     const parts = isOpen
-      ? [svg("rect.box", { width: box.width, height: box.height, rx: 12 }), contents(box, place.x, place.y), header(item, box)]
+      ? [
+          svg("rect.box", { width: box.width, height: box.height, rx: 12 }),
+          contents(box, place.x, place.y),
+          header(item, box),
+        ]
       : (item.children ? foldedFace : leafFace)(item, box);
     const shade = isOpen && lineageOf(item).length % 2 ? ".inner" : "";
     return (place.element = svg(`g.item.${state}.${item.family ?? item.kind}${shade}`, attributes, parts));

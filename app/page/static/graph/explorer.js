@@ -65,7 +65,8 @@ export class Explorer {
   async visit(item) {
     this.select(item);
     for (const group of lineageOf(item.parent)) this.#open.add(group);
-    if (this.#places.has(item.id) || (await this.#redraw())) this.viewport.reveal(this.#places.get(item.id), this.inspector);
+    if (this.#places.has(item.id) || (await this.#redraw()))
+      this.viewport.reveal(this.#places.get(item.id), this.inspector);
   }
 
   /** Visits the drawn item that is so many after the current one. */

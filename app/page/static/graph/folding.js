@@ -41,7 +41,8 @@ function byScope(operators, depth) {
 }
 
 /** A bare index says little, so it keeps the name before it. */
-const titleOf = (path, start, end) => path.slice(start > 0 && /^\d+$/.test(path[start]) ? start - 1 : start, end).join(".");
+const titleOf = (path, start, end) =>
+  path.slice(start > 0 && /^\d+$/.test(path[start]) ? start - 1 : start, end).join(".");
 
 function moduleOf(operators, depth) {
   const { path } = operators[0];
@@ -60,9 +61,10 @@ function byOrigin(items) {
 
 function rangeOf(items) {
   const [first, last] = [operatorsOf(items[0])[0], operatorsOf(items.at(-1)).at(-1)];
-  const [from, to] = items[0].kind === "module" && items.at(-1).kind === "module"
-    ? [items[0].title, items.at(-1).title]
-    : [first, last].map(({ node }) => (node.source ? node.op_type : node.name.split("/").at(-1) || node.op_type));
+  const [from, to] =
+    items[0].kind === "module" && items.at(-1).kind === "module"
+      ? [items[0].title, items.at(-1).title]
+      : [first, last].map(({ node }) => (node.source ? node.op_type : node.name.split("/").at(-1) || node.op_type));
   return group("range", `${from} … ${to}`, inRanges(items));
 }
 

@@ -23,26 +23,52 @@ function valueEntry(value, target, onVisit) {
 
 function section(title, entries, list) {
   const more = entries.length > MOST_LISTED && html("small", {}, `and ${entries.length - MOST_LISTED} more`);
-  return entries.length > 0 && html("section", {}, html("h3.eyebrow", {}, title), list(entries.slice(0, MOST_LISTED)), more);
+  return (
+    entries.length > 0 && html("section", {}, html("h3.eyebrow", {}, title), list(entries.slice(0, MOST_LISTED)), more)
+  );
 }
 
 /** A value's name leads to the item at its other end, through `onVisit`. */
 export function details(item, { onVisit, onClose }) {
   const { node } = item;
-  const values = (targetOf) => (list) => html("ul", {}, list.map((value) => valueEntry(value, targetOf(value), onVisit)));
+  const values = (targetOf) => (list) =>
+    html(
+      "ul",
+      {},
+      list.map((value) => valueEntry(value, targetOf(value), onVisit)),
+    );
   const origin = node?.source;
   return [
-    html("header.row", {}, html(`span.swatch.${item.family ?? item.kind}`), html("h2", {}, item.title),
-      iconButton("close", "Close the details", onClose)),
-    node && html("section", {}, facts([
-      ["PyTorch op", code(origin?.op)],
-      ["Module", origin && (code(origin.module) || "the top module")],
-      ["Name", code(node.name)],
-      ["Domain", code(node.domain)],
-    ])),
+    html(
+      "header.row",
+      {},
+      html(`span.swatch.${item.family ?? item.kind}`),
+      html("h2", {}, item.title),
+      iconButton("close", "Close the details", onClose),
+    ),
+    node &&
+      html(
+        "section",
+        {},
+        facts([
+          ["PyTorch op", code(origin?.op)],
+          ["Module", origin && (code(origin.module) || "the top module")],
+          ["Name", code(node.name)],
+          ["Domain", code(node.domain)],
+        ]),
+      ),
     section("Attributes", Object.entries(node?.attributes ?? {}), (pairs) =>
-      facts(pairs.map(([name, value]) => [name, html("code", {}, attributeText(value))]))),
-    section(node ? "Inputs" : "Output", item.reads, values(({ producer }) => producer)),
-    section(node ? "Outputs" : "Input", item.writes, values(({ consumers }) => consumers[0])),
+      facts(pairs.map(([name, value]) => [name, html("code", {}, attributeText(value))])),
+    ),
+    section(
+      node ? "Inputs" : "Output",
+      item.reads,
+      values(({ producer }) => producer),
+    ),
+    section(
+      node ? "Outputs" : "Input",
+      item.writes,
+      values(({ consumers }) => consumers[0]),
+    ),
   ];
 }

@@ -11,7 +11,9 @@ const isOnBorder = (end) => end.id === undefined;
 
 /** Edges that fork need room to bend, and those of a plain chain do not. */
 function arranged(children, edges) {
-  const isChain = ["tail", "head"].every((side) => new Set(edges.map((edge) => nodeOf(edge[side]))).size === edges.length);
+  const isChain = ["tail", "head"].every(
+    (side) => new Set(edges.map((edge) => nodeOf(edge[side]))).size === edges.length,
+  );
   const graph = new Graph({ multigraph: true }).setGraph({ nodesep: 24, edgesep: 14, ranksep: isChain ? 28 : 42 });
   for (const { id, width, height } of children) graph.setNode(String(id), { width, height });
   // A heavy edge to one hidden node keeps all the ports of a border in one rank.
@@ -29,10 +31,32 @@ function arranged(children, edges) {
   return graph;
 }
 
+/** Whether an open child's ports lie, on the whole, on the far side from what their edges lead to. */
+function facesAway({ id, ports, width }, graph, edges) {
+  const pull = (end, other) =>
+    end.id === id && end.port
+      ? (ports[end.port] - width / 2) * (graph.node(nodeOf(other)).x - graph.node(nodeOf(end)).x)
+      : 0;
+  return edges.reduce((sum, { tail, head }) => sum + pull(tail, head) + pull(head, tail), 0) < 0;
+}
+
+function mirror(box) {
+  const across = (point) => point && { ...point, x: box.width - point.x };
+  for (const port of Object.keys(box.ports)) box.ports[port] = box.width - box.ports[port];
+  for (const edge of box.edges) Object.assign(edge, { points: edge.points.map(across), middle: across(edge.middle) });
+  for (const child of box.children) {
+    child.x = box.width - child.x - child.width;
+    if (child.ports) mirror(child);
+  }
+}
+
 function boundsOf(rectangles) {
   const least = (of) => rectangles.reduce((found, rectangle) => Math.min(found, of(rectangle)), Infinity);
   const [left, top] = [least(({ x, width = 0 }) => x - width / 2), least(({ y, height = 0 }) => y - height / 2)];
-  const [right, bottom] = [-least(({ x, width = 0 }) => -x - width / 2), -least(({ y, height = 0 }) => -y - height / 2)];
+  const [right, bottom] = [
+    -least(({ x, width = 0 }) => -x - width / 2),
+    -least(({ y, height = 0 }) => -y - height / 2),
+  ];
   return { left, top, width: right - left, height: bottom - top };
 }
 
@@ -41,20 +65,25 @@ function place(box) {
   if (!box.children.length) return { ...box, height: HEADER + PADDING };
   const children = box.children.map(place);
   const graph = arranged(children, box.edges);
+  for (const child of children) if (child.ports && facesAway(child, graph, box.edges)) mirror(child);
   const courses = coursesOf(graph, children, box.edges);
+  const boxes = boundsOf(children.map(({ id }) => graph.node(String(id))));
   const bounds = boundsOf([
-    ...children.map(({ id }) => graph.node(String(id))),
+    { ...boxes, x: boxes.left + boxes.width / 2, y: boxes.top + boxes.height / 2 },
     ...courses.flatMap(({ points }) => points),
     ...courses.flatMap(({ middle }, index) => (middle ? { ...middle, width: box.edges[index].label.width } : [])),
   ]);
-  const [hasEntry, hasExit] = [graph.hasNode(TOP), graph.hasNode(BOTTOM)];
-  const [above, below] = [hasEntry ? HEADER - PADDING : HEADER + 6, hasExit ? 0 : PADDING];
+  const [above, below] = [
+    Math.max(HEADER - PADDING, HEADER + 6 - (boxes.top - bounds.top)),
+    Math.max(0, PADDING - (bounds.top + bounds.height - boxes.top - boxes.height)),
+  ];
   const [width, height] = [Math.max(box.width, bounds.width + 2 * PADDING), above + bounds.height + below];
   const moved = ({ x, y }) => ({ x: x - bounds.left + (width - bounds.width) / 2, y: y - bounds.top + above });
   const ports = {};
   const edges = box.edges.map((edge, index) => {
     const [points, { middle }] = [courses[index].points.map(moved), courses[index]];
-    if (isOnBorder(edge.tail) && edge.trunk === undefined) points.unshift({ x: (ports[edge.tail.port] = points[0].x), y: 0 });
+    if (isOnBorder(edge.tail) && edge.trunk === undefined)
+      points.unshift({ x: (ports[edge.tail.port] = points[0].x), y: 0 });
     if (isOnBorder(edge.head)) points.push({ x: (ports[edge.head.port] = points.at(-1).x), y: height });
     return { ...edge, points, middle: middle && moved(middle) };
   });

@@ -62,7 +62,11 @@ function piecesOf(wires) {
   const [exitOf, entryOf] = [endFinder(wires, "leaves"), endFinder(wires, "enters")];
   function add(group, tail, head, { from, to }) {
     const key = `${tail.id} ${tail.port} ${head.id} ${head.port}`;
-    const piece = ensure(ensure(groups, group, () => new Map()), key, () => ({ tail, head, ends: new Set() }));
+    const piece = ensure(
+      ensure(groups, group, () => new Map()),
+      key,
+      () => ({ tail, head, ends: new Set() }),
+    );
     piece.ends.add(from.id).add(to.id);
     return piece;
   }

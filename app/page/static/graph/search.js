@@ -12,11 +12,19 @@ export function searchBox(items, onMatches, onVisit) {
   let [texts, matches, position] = [null, [], -1];
   const tally = html("span.tally", { role: "status" });
   const input = html("input", {
-    type: "search", "aria-label": "Search the graph", placeholder: "Search nodes, modules, tensors",
-    spellcheck: "false", oninput, onkeydown,
+    type: "search",
+    "aria-label": "Search the graph",
+    placeholder: "Search nodes, modules, tensors",
+    spellcheck: "false",
+    oninput,
+    onkeydown,
   });
-  const steppers = html("span.row", { hidden: true },
-    iconButton("up", "Previous match", () => step(-1)), iconButton("down", "Next match", () => step(1)));
+  const steppers = html(
+    "span.row",
+    { hidden: true },
+    iconButton("up", "Previous match", () => step(-1)),
+    iconButton("down", "Next match", () => step(1)),
+  );
 
   function oninput() {
     const words = input.value.toLowerCase().split(/\s+/).filter(Boolean);

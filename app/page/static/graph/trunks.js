@@ -23,7 +23,10 @@ function ancestryOf(children, edges) {
 export function withTrunks(children, edges) {
   const [ancestry, trunks] = [ancestryOf(children, edges), new Map()];
   const cargoOf = ({ tail, values = [] }) => JSON.stringify([tail, [...values].map(({ name }) => name).sort()]);
-  for (const alike of Map.groupBy(edges.filter(({ head }) => head.id !== undefined), cargoOf).values()) {
+  for (const alike of Map.groupBy(
+    edges.filter(({ head }) => head.id !== undefined),
+    cargoOf,
+  ).values()) {
     const trunk = alike.reduce((longest, edge) => (edge.head.id > longest.head.id ? edge : longest));
     const isOnTheWay = ({ tail, head }) =>
       ancestry.get(nodeOf(head)).distant.has(nodeOf(tail)) && ancestry.get(nodeOf(trunk.head)).all.has(nodeOf(head));

@@ -12,7 +12,8 @@ function keysOf(explorer) {
   const { viewport, current } = explorer;
   const isFolded = current?.children && !explorer.isOpen(current);
   const toggle = () => current?.children && explorer.toggle(current);
-  const outwards = () => (explorer.isOpen(current) ? toggle() : current?.parent.parent && explorer.visit(current.parent));
+  const outwards = () =>
+    explorer.isOpen(current) ? toggle() : current?.parent.parent && explorer.visit(current.parent);
   return {
     ArrowDown: () => explorer.step(1),
     ArrowUp: () => explorer.step(-1),
@@ -37,7 +38,11 @@ function keysOf(explorer) {
 export function graphView(items, signal) {
   const explorer = new Explorer(items, signal);
   const { canvas, viewport, inspector } = explorer;
-  const search = searchBox(items, (matches) => explorer.highlight(matches), (item) => explorer.visit(item));
+  const search = searchBox(
+    items,
+    (matches) => explorer.highlight(matches),
+    (item) => explorer.visit(item),
+  );
 
   canvas.addEventListener("click", ({ target }) => {
     const item = items[target.closest("[data-item]")?.dataset.item];
@@ -64,12 +69,15 @@ export function graphView(items, signal) {
     }
   }
 
-  const tools = html("div.tools", { role: "group", "aria-label": "View" },
+  const tools = html(
+    "div.tools",
+    { role: "group", "aria-label": "View" },
     iconButton("plus", "Zoom in", () => viewport.zoom(ZOOM)),
     iconButton("minus", "Zoom out", () => viewport.zoom(1 / ZOOM)),
     iconButton("fit", "Fit to the window", () => viewport.fit()),
     iconButton("unfold", "Unfold all", () => explorer.unfold(allUnfolded(items))),
-    iconButton("fold", "Fold all", () => explorer.unfold(new Set([items[0]]))));
+    iconButton("fold", "Fold all", () => explorer.unfold(new Set([items[0]]))),
+  );
   const hint = html("p.hint", { id: "graph-hint" }, HINT);
   canvas.setAttribute("aria-describedby", hint.id);
   const element = html("div.graph", { onkeydown }, search.element, canvas, inspector, tools, hint, explorer.status);

@@ -32,7 +32,11 @@ function askForHeader(model) {
   ask({
     title: "C++ header",
     body: [
-      html("p.muted", {}, "One C++17 file with no dependency, for small float32 models whose only free axis is the batch."),
+      html(
+        "p.muted",
+        {},
+        "One C++17 file with no dependency, for small float32 models whose only free axis is the batch.",
+      ),
       field("Namespace", namespace),
     ],
     confirm: "Download the header",
@@ -47,7 +51,12 @@ function checklist(legend, ports) {
   const boxes = names.map(() => html("input", { type: "checkbox", checked: true }));
   const rows = names.map((name, index) => html("label.row", {}, boxes[index], html("code", {}, name)));
   return {
-    element: html("fieldset", {}, html("legend", {}, legend), rows.length ? rows : html("small", {}, "None is a float.")),
+    element: html(
+      "fieldset",
+      {},
+      html("legend", {}, legend),
+      rows.length ? rows : html("small", {}, "None is a float."),
+    ),
     chosen: () => (boxes.every((box) => box.checked) ? undefined : names.filter((_, index) => boxes[index].checked)),
   };
 }
@@ -58,8 +67,14 @@ function askForGradient(model) {
   ask({
     title: "Gradient model",
     body: [
-      html("p.muted", {}, "A new ONNX model. It takes the inputs and an upstream gradient for each output, and returns the inputs' gradients."),
-      outputs.element, inputs.element, field("Name", name),
+      html(
+        "p.muted",
+        {},
+        "A new ONNX model. It takes the inputs and an upstream gradient for each output, and returns the inputs' gradients.",
+      ),
+      outputs.element,
+      inputs.element,
+      field("Name", name),
     ],
     confirm: "Make the gradient model",
     working: "Differentiating and verifying…",
@@ -92,9 +107,12 @@ function askToDelete(model) {
 /** A failed download is shown in `notices`. */
 export function actionsOf(model, notices) {
   const hasOnnx = model.runtime === "onnxruntime";
-  return html("div.row.actions", {},
+  return html(
+    "div.row.actions",
+    {},
     hasOnnx && onnxButton(model, notices),
     hasOnnx && button("C++ header", () => askForHeader(model), { symbol: "code" }),
     model.source.format !== "onnx" && button("Gradient", () => askForGradient(model), { symbol: "gradient" }),
-    iconButton("trash", "Delete the model", () => askToDelete(model)));
+    iconButton("trash", "Delete the model", () => askToDelete(model)),
+  );
 }

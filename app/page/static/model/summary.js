@@ -21,31 +21,59 @@ function axes(shape) {
 
 function portList(ports) {
   if (!ports.length) return html("p.muted", {}, "None");
-  return html("ul.ports", {}, ports.map((port) => html("li", {},
-    html("code", {}, port.name),
-    html("small", {}, [typeText(port), port.role, port.optional && "optional"].filter(Boolean).join(" · ")),
-    html("span.shape", {}, axes(port.shape)))));
+  return html(
+    "ul.ports",
+    {},
+    ports.map((port) =>
+      html(
+        "li",
+        {},
+        html("code", {}, port.name),
+        html("small", {}, [typeText(port), port.role, port.optional && "optional"].filter(Boolean).join(" · ")),
+        html("span.shape", {}, axes(port.shape)),
+      ),
+    ),
+  );
 }
 
 function verdict({ status, runs, max_abs_error: error, detail }) {
   const [tone, symbol, heading] = VERDICTS[status];
   const figures = status !== "skipped" && `Compared with PyTorch in ${count(runs, "run")}.`;
-  return html(`section.verdict.${tone}`, { "aria-label": "Verification" }, icon(symbol), html("div", {},
-    html("h2", {}, heading),
-    html("p", {}, [figures, figures && measured(error) && `Largest error: ${rounded(error)}.`, detail].filter(Boolean).join(" "))));
+  return html(
+    `section.verdict.${tone}`,
+    { "aria-label": "Verification" },
+    icon(symbol),
+    html(
+      "div",
+      {},
+      html("h2", {}, heading),
+      html(
+        "p",
+        {},
+        [figures, figures && measured(error) && `Largest error: ${rounded(error)}.`, detail].filter(Boolean).join(" "),
+      ),
+    ),
+  );
 }
 
-const precisionError = (precision, error) => section(`Error at ${precision}`,
-  facts([
-    ["Largest", measured(error.max_abs_error)],
-    ["Relative (RMS)", measured(error.relative_error, percent)],
-    ["Integers changed", measured(error.mismatched, percent)],
-    ["Runs", error.runs],
-  ]),
-  error.detail && html("p.muted", {}, error.detail));
+const precisionError = (precision, error) =>
+  section(
+    `Error at ${precision}`,
+    facts([
+      ["Largest", measured(error.max_abs_error)],
+      ["Relative (RMS)", measured(error.relative_error, percent)],
+      ["Integers changed", measured(error.mismatched, percent)],
+      ["Runs", error.runs],
+    ]),
+    error.detail && html("p.muted", {}, error.detail),
+  );
 
-const warningList = (warnings) => html("ul.warnings", {}, warnings.map(({ code, detail }) =>
-  html("li", {}, html("code", {}, code), html("p", {}, detail))));
+const warningList = (warnings) =>
+  html(
+    "ul.warnings",
+    {},
+    warnings.map(({ code, detail }) => html("li", {}, html("code", {}, code), html("p", {}, detail))),
+  );
 
 function serving({ batching, cuda }) {
   const onCpu = cuda?.cpu_nodes?.map(({ op_type }) => op_type).join(", ");
@@ -58,12 +86,15 @@ function serving({ batching, cuda }) {
 
 export function summaryOf(model) {
   const constraints = (model.constraints ?? []).map((text) => html("li", {}, html("code", {}, text)));
-  return html("aside.summary", { "aria-label": "Summary", tabindex: 0 },
+  return html(
+    "aside.summary",
+    { "aria-label": "Summary", tabindex: 0 },
     verdict(model.verification),
     model.warnings.length > 0 && section("Warnings", warningList(model.warnings)),
     model.precision_error && precisionError(model.precision, model.precision_error),
     section("Inputs", portList(model.inputs)),
     section("Outputs", portList(model.outputs)),
     constraints.length > 0 && section("Constraints", html("ul", {}, constraints)),
-    serving(model));
+    serving(model),
+  );
 }

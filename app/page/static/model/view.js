@@ -19,13 +19,20 @@ function heading(model, root) {
     `${FORMATS[model.source.format]}, ${bytes(model.source.bytes)}`,
     model.runtime === "torch" ? "runs in PyTorch" : `opset ${model.graph.opset}`,
     model.precision_error && model.precision,
-    count(model.graph.nodes.length, "node"),
+    count(Math.max(model.graph.nodes.length, root.nodes), "node"),
     root.weights > 0 && `${compact(root.weights)} weights`,
     model.names.length > 1 && `also ${model.names.slice(1).join(", ")}`,
   ];
-  return html("div.identity", {},
+  return html(
+    "div.identity",
+    {},
     html("div.row", {}, html("h1", { tabindex: -1 }, name), version && html("span.version", {}, `v${version}`)),
-    html("ul.notes", {}, notes.filter(Boolean).map((note) => html("li", {}, note))));
+    html(
+      "ul.notes",
+      {},
+      notes.filter(Boolean).map((note) => html("li", {}, note)),
+    ),
+  );
 }
 
 /** `tab` is from the address. `signal` tells that the user has left. */
@@ -35,8 +42,12 @@ export function modelView(model, tab, signal) {
   const onChoose = (label) => history.replaceState(null, "", linkTo(model.id) + (label === "Graph" ? "" : "/try"));
   const switcher = tabs("View", panels, { look: "tabs", onChoose });
   if (tab === "try") switcher.show("Try it");
-  return html("div.model", {},
+  return html(
+    "div.model",
+    {},
     html("header", {}, heading(model, items[0]), actionsOf(model, notices), notices),
     summaryOf(model),
-    switcher.list, Object.values(panels));
+    switcher.list,
+    Object.values(panels),
+  );
 }

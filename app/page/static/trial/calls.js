@@ -35,7 +35,9 @@ function literal(value) {
   if (typeof value === "boolean") return value ? "True" : "False";
   if (Array.isArray(value)) return `[${value.map(literal).join(", ")}]`;
   if (typeof value !== "object") return JSON.stringify(value);
-  return `{${Object.entries(value).map((pair) => pair.map(literal).join(": ")).join(", ")}}`;
+  return `{${Object.entries(value)
+    .map((pair) => pair.map(literal).join(": "))
+    .join(", ")}}`;
 }
 
 export function pythonOf({ model, inputs, text, file }) {
@@ -50,7 +52,10 @@ export function pythonOf({ model, inputs, text, file }) {
   return [
     currentKey() ? "import os\n\nimport httpx\n" : "import httpx\n",
     `inputs = ${given}`,
-    `reply = httpx.post(\n${parts.filter(Boolean).map((part) => `    ${part},\n`).join("")})`,
+    `reply = httpx.post(\n${parts
+      .filter(Boolean)
+      .map((part) => `    ${part},\n`)
+      .join("")})`,
     "print(reply.json())",
   ].join("\n");
 }

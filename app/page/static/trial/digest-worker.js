@@ -51,7 +51,10 @@ function digestOf({ data, keys, ...tensor }) {
   }
   const isScores = dtype.includes("float") && values.length === width && width > MOST_RANKED;
   return {
-    ...tensor, rows, length: values.length, keys: keys?.slice(0, MOST_COLUMNS),
+    ...tensor,
+    rows,
+    length: values.length,
+    keys: keys?.slice(0, MOST_COLUMNS),
     statistics: /int|float/.test(dtype) ? statistics(values, dtype) : {},
     largest: isScores ? largest(values) : [],
   };

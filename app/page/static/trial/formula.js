@@ -3,20 +3,43 @@
 const modulo = (a, b) => ((a % b) + b) % b;
 /** Each operator's precedence and meaning. */
 const BINARY = {
-  "|": [1, (a, b) => a || b], "&": [2, (a, b) => a && b],
-  "==": [3, (a, b) => a === b], "!=": [3, (a, b) => a !== b],
-  "<=": [3, (a, b) => a <= b], ">=": [3, (a, b) => a >= b], "<": [3, (a, b) => a < b], ">": [3, (a, b) => a > b],
-  "+": [4, (a, b) => a + b], "-": [4, (a, b) => a - b],
-  "*": [5, (a, b) => a * b], "/": [5, (a, b) => a / b], "//": [5, (a, b) => Math.floor(a / b)], "%": [5, modulo],
+  "|": [1, (a, b) => a || b],
+  "&": [2, (a, b) => a && b],
+  "==": [3, (a, b) => a === b],
+  "!=": [3, (a, b) => a !== b],
+  "<=": [3, (a, b) => a <= b],
+  ">=": [3, (a, b) => a >= b],
+  "<": [3, (a, b) => a < b],
+  ">": [3, (a, b) => a > b],
+  "+": [4, (a, b) => a + b],
+  "-": [4, (a, b) => a - b],
+  "*": [5, (a, b) => a * b],
+  "/": [5, (a, b) => a / b],
+  "//": [5, (a, b) => Math.floor(a / b)],
+  "%": [5, modulo],
   "**": [7, Math.pow],
 };
 const UNARY = { "-": (a) => -a, "~": (a) => !a };
 const UNARY_PRECEDENCE = 6;
-const FUNCTIONS = new Map(Object.entries({
-  Mod: modulo, Max: Math.max, Min: Math.min, Abs: Math.abs, Eq: BINARY["=="][1], Ne: BINARY["!="][1],
-  floor: Math.floor, FloorToInt: Math.floor, ceiling: Math.ceil, CeilToInt: Math.ceil, Int: Math.trunc,
-  Float: Number, TrueDiv: BINARY["/"][1], IntTrueDiv: BINARY["/"][1], sqrt: Math.sqrt,
-}));
+const FUNCTIONS = new Map(
+  Object.entries({
+    Mod: modulo,
+    Max: Math.max,
+    Min: Math.min,
+    Abs: Math.abs,
+    Eq: BINARY["=="][1],
+    Ne: BINARY["!="][1],
+    floor: Math.floor,
+    FloorToInt: Math.floor,
+    ceiling: Math.ceil,
+    CeilToInt: Math.ceil,
+    Int: Math.trunc,
+    Float: Number,
+    TrueDiv: BINARY["/"][1],
+    IntTrueDiv: BINARY["/"][1],
+    sqrt: Math.sqrt,
+  }),
+);
 
 /** An axis's name may hold anything, so the known names are tried first. */
 function tokensOf(text, names) {

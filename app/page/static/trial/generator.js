@@ -36,7 +36,10 @@ export function generator(model, items, onChange) {
 
   function describe() {
     for (const { port, shape } of rows) fill(shape, `${port.dtype} · ${shapeText(shapeOf(port, sizes))}`);
-    fill(caution, unmet(conditions, sizes).map(({ text }) => `The model needs ${text}. `));
+    fill(
+      caution,
+      unmet(conditions, sizes).map(({ text }) => `The model needs ${text}. `),
+    );
   }
 
   function renew() {
@@ -54,15 +57,24 @@ export function generator(model, items, onChange) {
       const detail = `The page generates up to ${count(MOST_VALUES, "value")}. Choose smaller sizes, or upload a file.`;
       throw new Problem({ code: "too_large", detail });
     }
-    return Object.fromEntries(sent().map(({ port, choice, rows }) => [port.name, valueOf(port, sizes, choice.value, rows)]));
+    return Object.fromEntries(
+      sent().map(({ port, choice, rows }) => [port.name, valueOf(port, sizes, choice.value, rows)]),
+    );
   }
 
   describe();
   return {
-    element: html("div.stack", {},
+    element: html(
+      "div.stack",
+      {},
       sizes.size > 0 && html("div.sizes", {}, [...sizes].map(sizeField)),
       caution,
-      html("ul.generated", {}, rows.map(({ element }) => element))),
+      html(
+        "ul.generated",
+        {},
+        rows.map(({ element }) => element),
+      ),
+    ),
     shuffle: button("New values", renew, { look: "quiet" }),
     inputs,
     /** The inputs as JSON, if they are few enough to edit. */

@@ -54,6 +54,7 @@ function repaired(conditions, sizes) {
 export function chooseSizes(model) {
   let sizes = usualSizes(model.inputs);
   const conditions = (model.constraints ?? []).flatMap((text) => parseCondition(text, new Set(sizes.keys())) ?? []);
-  for (let repairs = 0, better; repairs < MOST_REPAIRS && (better = repaired(conditions, sizes)); repairs++) sizes = better;
+  for (let repairs = 0, better; repairs < MOST_REPAIRS && (better = repaired(conditions, sizes)); repairs++)
+    sizes = better;
   return { sizes, conditions };
 }

@@ -17,9 +17,15 @@ export function snippets(callOf) {
   const switcher = tabs("Language", panels, { onChoose: refresh });
   const note = html("small");
   let source = "";
-  const takers = html("span.row", {},
+  const takers = html(
+    "span.row",
+    {},
     copyButton("Copy", () => source),
-    button("Save", () => save(new Blob([`${source}\n`]), LANGUAGES[switcher.current][1]), { symbol: "download", look: "quiet" }));
+    button("Save", () => save(new Blob([`${source}\n`]), LANGUAGES[switcher.current][1]), {
+      symbol: "download",
+      look: "quiet",
+    }),
+  );
 
   function refresh() {
     const panel = panels[switcher.current];
@@ -36,7 +42,12 @@ export function snippets(callOf) {
     fill(panel, shown);
   }
 
-  const element = html("section.card.stack", { "aria-label": "The same call in code" },
-    html("header.row", {}, html("h2", {}, "The same call"), switcher.list, takers), Object.values(panels), note);
+  const element = html(
+    "section.card.stack",
+    { "aria-label": "The same call in code" },
+    html("header.row", {}, html("h2", {}, "The same call"), switcher.list, takers),
+    Object.values(panels),
+    note,
+  );
   return { element, refresh };
 }

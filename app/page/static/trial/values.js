@@ -25,7 +25,8 @@ export function tableRows(input) {
   const [reached, rows] = [new Set([input]), []];
   for (const item of reached) {
     const [table] = item.reads;
-    if (/^(Gather|aten::embedding)$/.test(item.title) && table.isWeight && table.shape.length > 1) rows.push(table.shape[0]);
+    if (/^(Gather|aten::embedding)$/.test(item.title) && table.isWeight && table.shape.length > 1)
+      rows.push(table.shape[0]);
     else if (reached.size < MOST_STEPS_TO_TABLE && !/^(Shape|aten::size)$/.test(item.title)) {
       for (const consumer of item.writes.flatMap(({ consumers }) => consumers)) reached.add(consumer);
     }
@@ -40,7 +41,8 @@ function drawer(dtype, fill, rows) {
   if (dtype === "bool") return () => Boolean(fixed ?? below(2));
   if (fixed !== undefined) return () => fixed;
   if (dtype.includes("int")) {
-    const limit = fill === "positive" ? 2 : Math.min(rows ?? (dtype === "uint8" ? 256 : 2), dtype === "int8" ? 128 : 2 ** 15);
+    const limit =
+      fill === "positive" ? 2 : Math.min(rows ?? (dtype === "uint8" ? 256 : 2), dtype === "int8" ? 128 : 2 ** 15);
     return () => below(limit);
   }
   const draw = fill === "positive" ? () => 0.001 + 0.998 * Math.random() : normal;
@@ -50,7 +52,8 @@ function drawer(dtype, fill, rows) {
 function tensor(shape, draw) {
   const length = product(shape);
   if (length === 0 || length > MOST_NESTED) return { shape, data: Array.from({ length }, draw) };
-  const nested = (depth) => (depth < shape.length ? Array.from({ length: shape[depth] }, () => nested(depth + 1)) : draw());
+  const nested = (depth) =>
+    depth < shape.length ? Array.from({ length: shape[depth] }, () => nested(depth + 1)) : draw();
   return nested(0);
 }
 

@@ -25,7 +25,11 @@ function inputSources(model, items, onChange) {
   const file = arraysInput({ onchange: onChange });
   const panels = {
     Generate: generated.element,
-    Paste: html("div", {}, field("Inputs as JSON", text, "Nested lists by input name. NaN and long integers are kept.")),
+    Paste: html(
+      "div",
+      {},
+      field("Inputs as JSON", text, "Nested lists by input name. NaN and long integers are kept."),
+    ),
     Upload: html("div", {}, field("A file of inputs", file, ".npz with arrays by input name, .npy, or JSON.")),
   };
   const parts = {
@@ -86,12 +90,19 @@ export function trialView(model, items, signal) {
 
   const onkeydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && run();
   signal.addEventListener("abort", stop);
-  const element = html("div.trial.stack", { onkeydown, ondrop: sources.ondrop },
-    html("section.card.stack", { "aria-label": "Inputs to try" },
+  const element = html(
+    "div.trial.stack",
+    { onkeydown, ondrop: sources.ondrop },
+    html(
+      "section.card.stack",
+      { "aria-label": "Inputs to try" },
       html("header.row", {}, html("h2", {}, "Inputs"), sources.switcher.list),
       Object.values(sources.panels),
-      html("div.row", {}, button("Run", run, { symbol: "play", look: "primary" }), sources.shuffle)),
-    outcome, code.element);
+      html("div.row", {}, button("Run", run, { symbol: "play", look: "primary" }), sources.shuffle),
+    ),
+    outcome,
+    code.element,
+  );
   whenShown(element, code.refresh);
   return element;
 }
