@@ -161,7 +161,9 @@ class _Lane:
         except GraphferryError as error:
             session = error.with_traceback(None)
         except MemoryError:
-            session = OutOfMemoryError("The model does not fit in memory. Lower --memory-mb.")
+            session = OutOfMemoryError(
+                "The model does not fit in memory. Raise --process-memory-mb, or lower --memory-mb."
+            )
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
@@ -187,7 +189,9 @@ class _Lane:
         except GraphferryError as error:
             return self._failed(error)
         except MemoryError:
-            return self._failed(OutOfMemoryError("The result does not fit in memory. Send less."))
+            return self._failed(
+                OutOfMemoryError("The result does not fit in memory. Send less, or raise --process-memory-mb.")
+            )
 
     def _failed(self, error: GraphferryError, *, loaded: bool = True) -> list[Any]:
         short = isinstance(error, OutOfMemoryError)
