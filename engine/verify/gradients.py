@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -12,32 +11,26 @@ import torch
 from torch import Tensor
 
 from engine.errors import summarise
-from engine.export import operators
 from engine.export.attributes import cloned
 from engine.export.gradient import differentiate
 from engine.export.interface import PYTORCH_ERRORS, Given
 from engine.export.refusals import finding
 from engine.export.script import Node
 from engine.lower.assemble import Lowered
-from engine.lower.rules.attention import dense_encoder_layer, multi_head_attention
 from engine.lower.trace import Trace
 from engine.lower.translation import unsupported
 from engine.torch_private import Op, tree_leaves
 from engine.verify.calls import Call, Reference, Results, first_difference
 from engine.verify.compare import Difference
+from engine.verify.fused import transformers_in_steps
 from engine.verify.inquiry import Inquiry, mismatch
 from engine.verify.locate import Jittered, jitter, within_rounding
 from engine.verify.open_results import stem
 from engine.verify.probes import Probe
 
-_ROUNDS = 6
+_MOST_TRIALS = 24
 """Where rounding puts a value on the other side of a kink, it may take several trials to do so again."""
 _PICKS_AMONG_TIES = re.compile(r"m?sort|topk|kthvalue|(nan)?(median|quantile)|mode|_?linalg_(eig|svd).*|svd")
-_FUSED = {
-    torch.ops.aten._native_multi_head_attention.default: multi_head_attention,
-    torch.ops.aten._transformer_encoder_layer_fwd.default: dense_encoder_layer,
-}
-"""Tracing a stock transformer under `no_grad` records these. They have no derivative, so their steps stand in."""
 
 
 class GradientReference(Reference):
@@ -61,7 +54,7 @@ class GradientReference(Reference):
     ) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """The gradients, and the upstream ones. `keep` copies what is saved, so that the model may write to it."""
         hooks = torch.autograd.graph.saved_tensors_hooks(lambda tensor: keep(tensor.detach()), lambda tensor: tensor)
-        with hooks, _unfused():
+        with hooks, transformers_in_steps():
             return differentiate(call, self.interface, given, self._wiring)
 
 
@@ -83,10 +76,10 @@ class GradientInquiry(Inquiry):
             self.nan_dropped = "a derivative"
             return False
         rerun = partial(self._jittered, call, torch.Generator().manual_seed(0))
-        if any(within_rounding(ours, call.expected, rerun, self._narrowed) for _ in range(_ROUNDS)):
+        if within_rounding(ours, call.expected, rerun, self._narrowed, _MOST_TRIALS):
             return True
         follower, _ = self._follow(call, symptom)  # raises if an operator is wrong on the way forward
-        if follower and follower.open_result:
+        if follower and follower.open_result and not call.probe.is_example:
             return False
         raise mismatch(call, None, *symptom)
 
@@ -99,21 +92,6 @@ class GradientInquiry(Inquiry):
             )
             state = {path: replay.get_attribute(*replay.locate(path)) for path in self._lowered.state}
             return self._reference.results(gradients, cloned(state))
-
-
-@contextmanager
-def _unfused() -> Iterator[None]:
-    library = torch.library.Library("aten", "IMPL")
-    try:
-        for op, steps in _FUSED.items():
-            library.impl(op, partial(_bound, op, steps), "AutogradCPU")
-        yield
-    finally:
-        del library  # which takes its kernels out again
-
-
-def _bound(op: Op, function: Callable[..., Any], *args: Any) -> Any:
-    return function(*operators.bind(op, args, {}))
 
 
 def _only_non_finite(call: Call, ours: Results, narrowed: bool) -> bool:

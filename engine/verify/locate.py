@@ -27,6 +27,7 @@ from engine.verify.open_results import JUDGES, only_non_finite, stem
 
 _TRIALS = 4
 _ULPS = 2
+_SAMPLE = 1 << 14
 _MARGIN = 8
 """How many times PyTorch's own observed spread an error may be."""
 
@@ -56,7 +57,7 @@ def jitter(tensor: Any, generator: torch.Generator, *, spread: bool) -> Any:
     if not isinstance(tensor, Tensor) or not (tensor.is_floating_point() or tensor.is_complex()) or not tensor.numel():
         return tensor
     size = tensor.abs().double().nan_to_num(0, 0, 0)
-    size = size + size.median() if spread else size
+    size = size + size.flatten()[:: size.numel() // _SAMPLE | 1].median() if spread else size
     noise = (
         torch.randn(tensor.shape, generator=generator, dtype=torch.float64)
         * size
@@ -66,13 +67,22 @@ def jitter(tensor: Any, generator: torch.Generator, *, spread: bool) -> Any:
 
 
 def within_rounding(
-    ours: Mapping[Any, Tensor], theirs: Mapping[Any, Tensor], rerun: Callable[[], Mapping[Any, Tensor]], narrowed: bool
-) -> bool:
+    ours: Mapping[Any, Tensor], theirs: Mapping[Any, Tensor], rerun: Callable[[], Mapping[Any, Tensor]], narrowed: bool,
+    most_trials: int = _TRIALS,
+) -> bool:  # fmt: skip
     """Whether PyTorch's own results move as far as ours are off, when `rerun` rounds differently."""
     trials = []
-    for _ in range(_TRIALS):
+    for _ in range(most_trials):
         with contextlib.suppress(EndlessError, ModelRaisedError, *PYTORCH_ERRORS):
             trials.append(rerun())
+        if _within_spread(ours, theirs, trials, narrowed):
+            return True
+    return False
+
+
+def _within_spread(
+    ours: Mapping[Any, Tensor], theirs: Mapping[Any, Tensor], trials: Sequence[Mapping[Any, Tensor]], narrowed: bool
+) -> bool:
     if ours.keys() != theirs.keys():
         return any(trial.keys() != theirs.keys() for trial in trials)
     for key, expected in theirs.items():

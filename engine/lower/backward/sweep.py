@@ -26,7 +26,7 @@ Report = Callable[[Origin, Exception], None]
 _QUANTISED = re.compile(r"quantized|fbgemm")
 _BY_RULE = re.compile(
     r"::_?conv|avg_pool|upsample|grid_sampler|affine_grid|::(batch|instance|group|rms)_norm|attention|transformer"
-    r"|::(lstm|gru|rnn_\w+)\.|_sequence|::_?pad|_pad\dd|embedding_bag|::copy$|dist"
+    r"|::(lstm|gru|rnn_\w+)\.|_sequence|::_?pad|_pad\dd|embedding_bag|::copy$|dist|rrelu|nested|padded"
 )
 """These go back through the steps of their rules. Their own backward kernels have no conversion, or fix axes."""
 

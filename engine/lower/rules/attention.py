@@ -59,7 +59,7 @@ def safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
     return torch.where((x == -INF).all(dim, keepdim=True), 0, x.softmax(dim, dtype))
 
 
-_KEY_PADDING = 1
+KEY_PADDING = 1
 
 
 @rule("_native_multi_head_attention")
@@ -74,7 +74,7 @@ def multi_head_attention(
     scores = (q / math.sqrt(width // heads)) @ k.mT
     if mask is not None:  # this kernel reads any mask as bool, and gives NaN for a row that is wholly masked
         scores = scores + _bias(
-            ~(mask[:, None, None] if mask_type == _KEY_PADDING and mask.ndim == 2 else mask).bool(), q.dtype
+            ~(mask[:, None, None] if mask_type == KEY_PADDING and mask.ndim == 2 else mask).bool(), q.dtype
         )
     weights = scores.softmax(-1)
     result = F.linear((weights @ v).transpose(1, 2).flatten(2), out_weight, out_bias)
@@ -85,7 +85,7 @@ def multi_head_attention(
 def encoder_layer(x: Tensor, *rest: Any) -> Tensor:
     if (present := binding_of(x).content.present) is None:
         return dense_encoder_layer(x, *rest)
-    return _nested(dense_encoder_layer(x, *rest[:-2], ~present, _KEY_PADDING), present)
+    return _nested(dense_encoder_layer(x, *rest[:-2], ~present, KEY_PADDING), present)
 
 
 def dense_encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
@@ -114,8 +114,8 @@ def dense_encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor
 
 
 def _nested(x: Tensor, present: Tensor) -> Tensor:
-    padded = current().value(torch.where(present.unsqueeze(-1), x, 0))
-    return current().make(x.shape, x.dtype, Content(padded, present=present))
+    padded = torch.where(present.unsqueeze(-1), x, 0)
+    return padded if is_taped() else current().make(x.shape, x.dtype, Content(current().value(padded), present=present))
 
 
 @rule("_nested_tensor_from_mask", fold=False)

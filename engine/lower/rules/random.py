@@ -36,12 +36,14 @@ def rrelu(x: Tensor, lower: float, upper: float, training: bool, _generator: Any
     if not training:
         return F.leaky_relu(x, (lower + upper) / 2)
     warn("training_mode", "RReLU is in training mode, so its slopes are random. Call model.eval() before saving.")
-    return like(op.PRelu(x, _uniform_like(x, lower, upper).to(x.dtype)), x)
+    return aten._prelu_kernel(x, _uniform_like(x.detach(), lower, upper).to(x.dtype))  # type: ignore[no-any-return]
 
 
-@rule("rrelu_with_noise", "rrelu_with_noise_")
-def rrelu_with_noise(x: Tensor, _noise: Tensor, *rest: Any) -> Tensor:
+@rule("rrelu_with_noise", "rrelu_with_noise_", "rrelu_with_noise_functional")
+def rrelu_with_noise(x: Tensor, noise: Tensor, *rest: Any) -> Tensor | tuple[Tensor, Tensor]:
     result = rrelu(x, *rest)
+    if current().calls[-1] is aten.rrelu_with_noise_functional.default:
+        return result, noise  # only PyTorch's own backward kernel reads the noise
     return x.copy_(result) if current().calls[-1] is aten.rrelu_with_noise_.default else result
 
 

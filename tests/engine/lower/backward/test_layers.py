@@ -107,10 +107,14 @@ def test_attention_with_a_mask():
     differentiates(model, inputs(2, 5), inputs(3, 7))
 
 
-def test_the_fused_layer_of_a_traced_transformer_which_autograd_itself_refuses():
-    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
-    local = differentiates(layer, torch.randn(2, 5, 8), torch.randn(3, 7, 8))
-    assert "aten::_transformer_encoder_layer_fwd" in {node["source"]["op"] for node in local.model["graph"]["nodes"]}
+def test_the_fused_layers_of_a_traced_transformer_which_autograd_itself_refuses():
+    def model(encoder, x, padding):
+        return encoder(x, src_key_padding_mask=padding) * ~padding[..., None]
+
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1)
+    sets = [(torch.randn(len(n), 5, 8), torch.arange(5) >= torch.tensor(n)[:, None]) for n in ([3, 5], [5, 1, 4])]
+    nodes = differentiates(Apply(model, encoder).eval(), *sets).model["graph"]["nodes"]
+    assert {"aten::_transformer_encoder_layer_fwd", "aten::to_padded_tensor"} <= {n["source"]["op"] for n in nodes}
 
 
 def test_spectra():

@@ -180,6 +180,7 @@ def test_every_operator_without_a_derivative_is_named_unless_no_gradient_needs_i
         ("while bool(x.abs().max() > 1):\n    x = x.repeat(2, 1) / 2\nreturn x", "prim::Loop", "one shape"),
         ("y = x * 2\ny.data.clamp_(0, 1)\nreturn y", "aten::clamp_", "writes through detach()"),
         ("return torch.dropout(x, 0.5, True)", "aten::dropout", "eval()"),
+        ("return torch.rrelu(x, 0.1, 0.3, True)", "aten::rrelu", "eval()"),
         ("return torch.quantize_per_tensor(x, 0.1, 9, torch.quint8).dequantize()", "aten::dequantize", "no derivative"),
     ],
 )
