@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from engine.export.operators import find
 from engine.lower.kit import (
     INF,
     Size,
@@ -201,7 +202,7 @@ def cholesky_ex(a: Tensor, upper: bool, raise_errors: bool) -> tuple[Tensor, Ten
     return lower.mT if upper else lower, info
 
 
-@rule("cholesky")
+@rule(*filter(find, ["cholesky"]))  # PyTorch 2.14 has dropped it
 def cholesky(a: Tensor, upper: bool) -> Tensor:
     return cholesky_ex(a, upper, True)[0]
 

@@ -103,7 +103,7 @@ CASES = {
     "elimination": """
         a.inverse(), L.solve(a, b), L.solve(a, b.mT, left=False), a.det(), *L.slogdet(a), spd.logdet(), L.matrix_exp(a / 4)
         *L.lu(tall), *L.lu_factor(a), *torch.lu_unpack(*L.lu_factor(tall.mT)), L.lu_solve(*L.lu_factor(a), b, adjoint=True)
-        L.cholesky(spd), torch.cholesky(spd, True), b.cholesky_solve(a.tril()), a.tril().cholesky_inverse()
+        L.cholesky(spd), torch.cholesky(spd, True) if hasattr(torch.ops.aten, "cholesky") else spd, b.cholesky_solve(a.tril()), a.tril().cholesky_inverse()
         L.solve_triangular(a, b, upper=True), L.solve_triangular(a, b.mT, upper=False, left=False), b.triangular_solve(a, transpose=True)[0]
     """,
     "fourier": """
