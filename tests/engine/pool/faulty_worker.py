@@ -12,6 +12,9 @@ class Runtime:
     def __init__(self, files, setup):
         self.device = setup.device
 
+    def stage(self, inputs):
+        return inputs
+
     def run(self, inputs, outputs):
         x = inputs["x"]
         if (x < 0).any():
