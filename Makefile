@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 
-.PHONY: install run test lint format generated lock bench-install
+.PHONY: install run test test-gpu lint format generated lock bench-install
 
 install: .venv/.installed
 
@@ -27,6 +27,11 @@ run: install examples/mlp.pt
 
 test: .venv/.dev examples/mlp.pt
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# It needs only engine/, so without a .venv it uses $(PYTHON) as it is. DEVICE=cpu runs the same on the CPU.
+test-gpu: $(if $(wildcard .venv/.installed),.venv/.dev)
+	PYTHONPATH="$(CURDIR):$$PYTHONPATH" TEST_DEVICE=$(DEVICE) $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) \
+		-m pytest -rs --confcutdir tests/gpu tests/gpu $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -80,6 +80,17 @@ class PrecisionError(BaseModel):
     detail: str
 
 
+class CpuNodes(BaseModel):
+    op_type: str
+    count: int
+    reason: str
+
+
+class CudaSupport(BaseModel):
+    opset_supported: bool = Field(description="No operator lacks a CUDA kernel only because of the opset.")
+    cpu_nodes: list[CpuNodes] = Field(description="What a GPU worker has to run on the CPU.")
+
+
 class ModelSummary(BaseModel):
     id: str = Field(examples=["9f2c41d07be35a68"])
     names: list[str] = Field(examples=[["mlp:1"]])
@@ -93,6 +104,7 @@ class ModelSummary(BaseModel):
     precision_error: PrecisionError | None = None
     warnings: list[ModelWarning]
     batching: Batching | None = None
+    cuda: CudaSupport | None = None
     revision: str = Field(description="Of the converter that made it.")
 
 

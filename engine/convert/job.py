@@ -14,6 +14,7 @@ from engine.convert.stages import Stage, enter, reporting_to
 from engine.options import Options
 from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, SERVED_FILE, WEIGHTS_FILE, ModelFolder
 from engine.tune.aside import tune_aside
+from engine.tune.cuda_kernels import cuda_support
 from engine.tune.tuner import Tuner
 
 
@@ -33,6 +34,8 @@ def _write_build(folder: ModelFolder, build: Path) -> None:
             os.link(converted.onnx.weights.name, build / WEIGHTS_FILE)
     runtime = "onnxruntime" if converted.onnx else "torch"
     description = {"runtime": runtime, "source": source, **converted.description, "revision": revision()}
+    if converted.onnx:
+        description["cuda"] = cuda_support(description)
     enter(Stage.TUNE)
     description["batching"] = tune_aside(Tuner(converted.onnx, converted.description, examples), build / SERVED_FILE)
     (build / DESCRIPTION_FILE).write_bytes(orjson.dumps(description))

@@ -38,6 +38,9 @@ _REST_SECONDS = 1
 class Runnable(Protocol):
     device: str
 
+    def stage(self, inputs: Mapping[str, Datum], /) -> Mapping[str, Datum]:
+        """Readies the inputs for the device. The other lane may be running this session meanwhile."""
+
     def run(self, inputs: Mapping[str, Datum], outputs: Sequence[str] | None, /) -> dict[str, Datum]: ...
 
 
@@ -178,9 +181,10 @@ class _Lane:
             return self._failed(session, loaded=False)
         try:
             arguments = request.values() if request.payload else None
+            inputs = session.stage(arguments[0]) if arguments else {}
             with held.turn:
                 started = self._clock()
-                outputs = session.run(*arguments) if arguments else {}
+                outputs = session.run(inputs, arguments[1]) if arguments else {}
                 seconds = (self._clock() - started) * held.cores
             check_size(outputs, self._worker.config.max_output_mb)
             return wire.tensors(wire.RESULT, 0, _measures(seconds, *self._growth()), outputs, session.device)
