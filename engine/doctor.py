@@ -1,0 +1,151 @@
+"""What this machine offers the runtimes, what a server would use, and how to mend what is missing.
+
+`python -m engine.doctor DEVICE` prints the findings as JSON, for `graphferry doctor`.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import ctypes
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from importlib import metadata
+from typing import NamedTuple
+
+import onnxruntime as ort
+import torch
+
+from engine.errors import GraphferryError, summarise
+from engine.pool.config import PoolConfig
+from engine.pool.devices import count_gpus
+from engine.pool.pool import Pool
+from engine.runtimes.cuda_provider import CUDA, load_libraries
+from engine.runtimes.onnx_runtime import prove
+
+_LIBRARIES = ("libcudart.so.13", "libcublas.so.13", "libcublasLt.so.13", "libcurand.so.10", "libcudnn.so.9")
+_LEAST_DRIVER = 13000
+"""As cuDriverGetVersion gives it."""
+_BUILDS = ("onnxruntime", "onnxruntime-gpu")
+_INSTALL_TORCH = (
+    "Install PyPI's build of PyTorch, which brings CUDA 13 and cuDNN 9: pip install --force-reinstall torch"
+)
+_INSTALL_ORT = "pip uninstall onnxruntime onnxruntime-gpu, and then pip install onnxruntime-gpu."
+
+
+class Finding(NamedTuple):
+    topic: str
+    status: str
+    """`ok`, `warning` or `failed`."""
+    detail: str
+    remedy: str | None = None
+
+
+def examine(device: str) -> Iterator[Finding]:
+    """What a GPU lacks is a failure only where one was asked for, and nothing where the CPU was."""
+    lack = {"cpu": "ok", "auto": "warning"}.get(device, "failed")
+    gpus, driver = _driver(lack)
+    onnx_runtime = _onnx_runtime(lack, gpus)
+    for finding in (driver, _libraries(lack), onnx_runtime, _pytorch(lack, gpus)):
+        yield finding._replace(remedy=None) if finding.status == "ok" else finding
+    yield asyncio.run(_workers(device, gpus_work=bool(gpus) and not onnx_runtime.remedy))
+
+
+def _driver(lack: str) -> tuple[int, Finding]:
+    """The number of GPUs too."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    setting = "" if visible is None else f" CUDA_VISIBLE_DEVICES is {visible!r}."
+    try:
+        count = count_gpus()
+    except GraphferryError as error:
+        remedy = "To use a GPU, install NVIDIA's driver 580 or later, and see that nvidia-smi lists the card."
+        return 0, Finding("driver", lack, error.detail + setting, remedy)
+    driver, version = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    cards = "; ".join(_card(driver, number) for number in range(count))
+    detail = f"It supports CUDA {version.value // 1000}.{version.value % 1000 // 10}, and finds {cards}.{setting}"
+    if version.value < _LEAST_DRIVER:
+        return count, Finding("driver", lack, detail, "CUDA 13 needs NVIDIA's driver 580 or later: upgrade it.")
+    return count, Finding("driver", "ok", detail)
+
+
+def _card(driver: ctypes.CDLL, number: int) -> str:
+    gpu, name, memory = ctypes.c_int(), ctypes.create_string_buffer(256), ctypes.c_size_t()
+    driver.cuDeviceGet(ctypes.byref(gpu), number)
+    driver.cuDeviceGetName(name, len(name), gpu)
+    driver.cuDeviceTotalMem_v2(ctypes.byref(memory), gpu)
+    return f"cuda:{number}, {name.value.decode(errors='replace')} with {memory.value / 2**30:.0f} GB"
+
+
+def _libraries(lack: str) -> Finding:
+    load_libraries()
+    missing = []
+    for name in _LIBRARIES:
+        try:
+            ctypes.CDLL(name)
+        except OSError:
+            missing.append(name)
+    if missing:
+        return Finding("libraries", lack, f"A GPU needs {', '.join(missing)}, which cannot be loaded.", _torch_remedy())
+    return Finding("libraries", "ok", f"{', '.join(_LIBRARIES)} are loaded.")
+
+
+def _torch_remedy() -> str:
+    return f"{_INSTALL_TORCH}=={torch.__version__.partition('+')[0]}"
+
+
+def _onnx_runtime(lack: str, gpus: int) -> Finding:
+    topic, providers = "ONNX Runtime", ort.get_available_providers()
+    detail = f"{ort.__version__}, built with the providers {', '.join(providers)}."
+    if all(any(metadata.distributions(name=name)) for name in _BUILDS):
+        both = "Both onnxruntime and onnxruntime-gpu are installed, and one has overwritten the other."
+        return Finding(topic, "warning", f"{detail} {both}", _INSTALL_ORT)
+    if CUDA not in providers:
+        return Finding(topic, lack, f"{detail} It cannot use a GPU.", _INSTALL_ORT)
+    try:
+        for number in range(gpus):
+            prove(f"cuda:{number}")
+    except GraphferryError as error:
+        return Finding(topic, lack, f"{detail} {error.detail}", "Mend the driver and the libraries first.")
+    return Finding(topic, "ok", f"{detail} {'A model ran on each GPU.' if gpus else 'Only the CPU is there to use.'}")
+
+
+def _pytorch(lack: str, gpus: int) -> Finding:
+    if not torch.version.cuda:
+        detail = f"{torch.__version__}, built without CUDA, so models with runtime=torch run on the CPU."
+        return Finding("PyTorch", lack if gpus else "ok", detail, _torch_remedy())
+    detail = f"{torch.__version__}, built for CUDA {torch.version.cuda}."
+    try:
+        for number in range(gpus):
+            torch.ones(1, device=f"cuda:{number}").neg().item()
+    except RuntimeError as error:
+        remedy = "Upgrade the driver, or install a build of PyTorch that suits it and the card."
+        return Finding("PyTorch", lack, f"{detail} It fails on a GPU: {summarise(error, 300)}.", remedy)
+    return Finding("PyTorch", "ok", detail + (" A kernel ran on each GPU." if gpus else ""))
+
+
+async def _workers(device: str, *, gpus_work: bool) -> Finding:
+    """By starting them, confined as a server's are."""
+    topic, pool = "will use", Pool(PoolConfig(device))
+    unconfined = "A GPU works outside the sandbox, so try --confine off, and please report it."
+    try:
+        await pool.start()
+        devices = pool.scheduler.snapshot().devices
+    except GraphferryError as error:
+        remedy = unconfined if gpus_work and device == "cuda" else "Mend the above, or choose another --device."
+        return Finding(topic, "failed", f"With --device {device} the server would not start. {error.detail}", remedy)
+    finally:
+        await pool.stop()
+    listed = ", ".join(f"{state.workers} worker(s) on {name}" for name, state in devices.items())
+    detail = f"With --device {device}: {listed}."
+    if gpus_work and device == "auto" and "cpu" in devices:
+        return Finding(topic, "warning", detail, unconfined)
+    return Finding(topic, "ok", detail)
+
+
+if __name__ == "__main__":
+    with redirect_stdout(sys.stderr):  # ONNX Runtime prints some of its complaints
+        findings = [finding._asdict() for finding in examine(sys.argv[1] if len(sys.argv) > 1 else "auto")]
+    json.dump(findings, sys.stdout)
