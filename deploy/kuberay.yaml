@@ -16,7 +16,6 @@ spec:
   headGroupSpec:
     rayStartParams:
       num-cpus: "0" # no model runs on the head
-      node-ip-address: $POD_IP
     template:
       metadata:
         labels: { app.kubernetes.io/part-of: graphferry }
@@ -30,12 +29,6 @@ spec:
             image: graphferry-ray
             envFrom: &token
               - secretRef: { name: graphferry-ray }
-            env:
-              - name: POD_IP
-                valueFrom:
-                  fieldRef: { fieldPath: status.podIP }
-              # Left to find its own address, a head opens a socket towards a public name server.
-              - { name: RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER, value: "0" }
             ports:
               - { name: gcs-server, containerPort: 6379 }
             resources:

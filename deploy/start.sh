@@ -6,10 +6,7 @@ shift
 
 case $role in
 head)
-    # Left to find its own address, a head opens a socket towards a public name server.
-    export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0
-    exec ray start --block --head --port "${GRAPHFERRY_RAY##*:}" --num-cpus 0 --num-gpus 0 --include-dashboard false \
-        --node-ip-address "$(getent ahostsv4 "${GRAPHFERRY_RAY%:*}" | awk '{ print $1; exit }')" "$@"
+    exec ray start --block --head --port "${GRAPHFERRY_RAY##*:}" --num-cpus 0 --num-gpus 0 --include-dashboard false "$@"
     ;;
 node)
     exec ray start --block --address "$GRAPHFERRY_RAY" "$@"
