@@ -128,32 +128,31 @@ def test_a_backlog_is_demand_until_it_has_gone(life, demand):
     eventually(lambda: demand() == 0)
 
 
-def test_a_node_that_dies_under_load_costs_no_request(life, log):
+def test_a_node_whose_gpu_does_not_work_serves_on_its_cpu(life, log):
+    life.grow_to(1)
     life.grow_to(2, gpus=1)
-    assert "Using the CPU" in log.read_text()  # Ray was told of a GPU that is not there
-    victim = life.members()[0]
-    with life.load("triple", 16) as answered:
-        eventually(lambda: all(map(cached, life.members())) and len(answered) > 100)
+    assert "Using the CPU" in log.read_text()
+
+
+def test_work_spreads_and_a_node_that_dies_under_load_costs_no_request_and_no_conversion(life):
+    life.grow_to(2)
+    victim, survivor = life.members()
+    jobs = [life.start_endless_conversion(number) for number in (1, 2)]
+    eventually(lambda: all(life.job(job)["stage"] == "export" for job in jobs))
+    assert [len(named(node.family(), TEMPLATE)) for node in (victim, survivor)] == [2, 2]  # with the template itself
+    is_busy = f'graphferry_workers_busy{{device="127.0.0.1/{victim.id[:8]}/cpu"}} 1'
+    with suspended(life.converters()), life.load("triple", 16) as answered:
+        eventually(lambda: list(survivor.folder.glob("*/staging/*/graph")) and len(answered) > 100)
         with suspended(named(victim.family(), WORKER)):
-            eventually(lambda: 'graphferry_workers_busy{device="127.0.0.1/' + victim.id[:8] + '/cpu"} 1' in life.service.client.get("/metrics").text)  # fmt: skip
+            eventually(lambda: is_busy in life.service.client.get("/metrics").text)
             victim.kill()
         life.workers(1)
         count = len(answered)
-        eventually(lambda: len(answered) > count + 100)
-
-
-def test_conversions_spread_and_one_whose_node_dies_starts_again_elsewhere(life):
-    life.grow_to(2)
-    jobs = [life.start_endless_conversion(number) for number in (1, 2)]
-    eventually(lambda: all(life.job(job)["stage"] == "export" for job in jobs))
-    assert [len(named(node.family(), TEMPLATE)) for node in life.members()] == [2, 2]  # with the template itself
-    with suspended(life.converters()):
-        life.members()[1].kill()
-        eventually(lambda: len(life.converters()) == 2)
+        eventually(lambda: len(answered) > count + 100 and len(life.converters()) == 2)
     for job in jobs:
         assert life.job(job)["status"] == "running"
         life.service.client.delete(job)
-    eventually(lambda: not life.converters() and not list(life.members()[0].folder.glob("*/staging/*/source")))
+    eventually(lambda: not life.converters() and not list(survivor.folder.glob("*/staging/*/source")))
 
 
 def test_a_node_with_another_version_is_refused(life, log, tmp_path):
