@@ -102,6 +102,7 @@ def _try(installed: Installed) -> list[str]:
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     command = [str(installed.home / "bin/graphferry"), "serve", "mlp.pt", "--port", str(port), "--data-dir", "store"]
+    command += ["--log-requests", "0"]
     with subprocess.Popen(command, cwd=installed.folder, env=_ENVIRONMENT, stdout=sys.stderr) as server:
         try:
             return [*verdicts, _verdict(lambda: installed.serves(url, server)), _verdict(lambda: _shows_its_page(url))]
@@ -131,6 +132,7 @@ def main() -> None:
                 installed = Installed(home, Path(tempfile.mkdtemp(dir=scratch)), checkout)
                 found = installed.python("-c", "from importlib.metadata import version; print(version('torch'))")
                 rows.append([found.strip(), kind, *_try(installed)])
+                print(*rows[-1], sep=", ", file=sys.stderr)
     head = ("PyTorch", "from", "has every file", "converts", "serves", "shows its page")
     publish(table(head, rows), arguments.write, "installs")
     sys.exit(any("FAILED" in row for row in rows))

@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import re
 import socket
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 import torch
 from onnx import helper
 
+from app.cli import run
 from app.commands.outputs import Outputs
 from app.conversion import CONVERT_FIELDS
 from tests.models import from_source, mlp_file, one_node, onnx_file, port, traced
@@ -38,11 +40,13 @@ def test_convert_writes_the_download_and_reports(graphferry, net, service, mlp):
     assert Path(os.devnull).is_char_device()
 
 
-def test_every_field_of_convert_is_a_flag(graphferry, capsys):
+def test_every_field_of_convert_is_a_flag_and_every_flag_is_documented(capsys):
     with pytest.raises(SystemExit):
-        graphferry("convert", "--help")
+        run(["convert", "--help"])
     text = capsys.readouterr().out
     assert [field for field in CONVERT_FIELDS if f"--{field} " not in text] == ["model"]
+    manual = (Path(__file__).parents[3] / "docs/command-line.md").read_text()
+    assert [flag for flag in re.findall(r"--[a-z-]+", text) if flag not in manual] == []
 
 
 def test_a_scripted_model_says_what_it_needs_and_takes_it_in_any_form(graphferry):

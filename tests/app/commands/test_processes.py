@@ -12,6 +12,7 @@ import pytest
 
 from app.cli import run
 from benchmarks.service import COMMAND, serving
+from engine.confine.platform import obstacle
 from tests.app.processes import eventually, is_gone
 from tests.models import from_source
 
@@ -21,6 +22,13 @@ def test_help_loads_no_library():
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()[-1].split()
     assert "app.settings" in loaded
     assert not {"numpy", "httpx", "rich", "fastapi", "pydantic", "asyncio"} & {*loaded}
+
+
+def test_doctor_finds_this_machine_fit_for_the_cpu(capsys):
+    assert run(["doctor", "--device", "cpu"]) == 0
+    rows = [line.split()[:2] for line in capsys.readouterr().out.splitlines()]
+    assert ["warning" if obstacle() else "ok", "sandbox"] in rows
+    assert sum(status == "ok" for status, _ in rows) >= 2
 
 
 def test_a_key_comes_from_the_flag_or_the_variable(monkeypatch, capsys):
