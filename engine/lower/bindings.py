@@ -100,7 +100,7 @@ def link_views(op: Op, args: list[Any], results: list[Tensor], several: bool) ->
         with untraced():
             found = operators.invoke(op, [source, *rest])
         layouts = list(found) if several else [found]
-    except (RuntimeError, IndexError):  # the stand-ins for data-dependent sizes did not fit
+    except (RuntimeError, IndexError, ValueError):  # the stand-ins for data-dependent sizes did not fit
         layouts = [None] * len(results)
     for index, (result, layout) in enumerate(zip(results, layouts, strict=True)):
         binding = binding_of(result)

@@ -99,7 +99,7 @@ def test_packed_sequences():
 
 def test_attention_with_a_mask():
     def model(q, k, v, mask):
-        return F.scaled_dot_product_attention(q, k, v, mask), F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return F.scaled_dot_product_attention(q, k, v, mask), F.scaled_dot_product_attention(q[0], k, v, is_causal=True)
 
     def inputs(batch, length):
         return *torch.randn(3, batch, 2, length, 4), torch.rand(batch, 1, length, length) > 0.3
