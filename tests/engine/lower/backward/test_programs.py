@@ -21,9 +21,9 @@ def names(ports):
     return [port["name"] for port in ports]
 
 
-def refused(file, *example, **options):
+def refused(file, *example):
     with pytest.raises(GraphferryError) as caught:
-        gradient_of(file, example, **options)
+        gradient_of(file, example, signature=[{"shape": list(x.shape)} for x in example])
     assert caught.value.code == "unsupported_op"
     assert "runtime=auto" not in caught.value.detail
     return {entry["op"]: entry.get("reason") for entry in caught.value.extra["unsupported"]}
