@@ -8,7 +8,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from playwright.sync_api import Page, expect
+from playwright.sync_api import expect
 
 from benchmarks.browser import chromium, item, laid_out
 from benchmarks.service import serving, succeeded

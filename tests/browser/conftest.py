@@ -25,7 +25,9 @@ def page(browser, service):
         if message.type == "error" and not message.text.startswith("Failed to load resource"):
             faults.append(message.text)
 
-    with browser.new_context(base_url=service.url, permissions=["clipboard-read", "clipboard-write"]) as context:
+    with browser.new_context(
+        base_url=service.url, reduced_motion="reduce", permissions=["clipboard-read", "clipboard-write"]
+    ) as context:
         context.set_default_timeout(PATIENCE_MS)
         context.on("request", note_request)
         tab = context.new_page()

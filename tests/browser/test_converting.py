@@ -108,6 +108,14 @@ def test_a_missing_signature_can_be_filled_in_and_put_right(page):
     expect(page.get_by_role("region", name="Inputs", exact=True)).to_contain_text("rows × 5")
 
 
+def test_examples_dropped_on_a_failure_are_used(page):
+    page.goto("/")
+    choose(page, "doubler.pt", from_source("return x * 2"))
+    expect(page.get_by_role("alert")).to_contain_text("inputs_required")
+    page.evaluate(DROP, ["x.npz", list(npz([np.ones(3, np.int32)]))])
+    expect(page.get_by_role("region", name="Inputs", exact=True)).to_contain_text("int32")
+
+
 def test_a_wrong_file_and_a_mismatch_are_explained(page):
     page.goto("/")
     choose(page, "notes.txt", b"not a model")

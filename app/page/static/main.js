@@ -57,7 +57,7 @@ function acceptDrops() {
   addEventListener("dragleave", (event) => event.relatedTarget || mark(false));
   addEventListener("drop", (event) => {
     mark(false);
-    if (event.defaultPrevented || !carriesFiles(event)) return;
+    if (event.defaultPrevented || event.target.matches("input[type=file]") || !carriesFiles(event)) return;
     event.preventDefault();
     location.hash = "#/";
     converter.take([...event.dataTransfer.files]);

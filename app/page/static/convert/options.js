@@ -8,13 +8,13 @@ const RUNTIMES = { "": "ONNX Runtime", auto: "ONNX Runtime, or else PyTorch", to
 const PRECISIONS = { "": "The model's own", tf32: "TF32", float16: "float16", int8: "int8" };
 const SIGNATURE = '[{"name": "x", "dtype": "float32", "shape": ["batch", 3, 224, 224]}]';
 
-export function optionsForm(onsubmit) {
+export function optionsForm() {
   const text = (name, placeholder, more) => html("input", { name, placeholder, spellcheck: "false", ...more });
   const nameRule = { pattern: NAME, title: "Letters, digits, dots, dashes and underscores" };
   const signature = html("textarea", { name: "signature", rows: 2, placeholder: SIGNATURE, spellcheck: "false" });
   return html(
     "form.options",
-    { onsubmit, autocomplete: "off" },
+    { onsubmit: (event) => event.preventDefault(), autocomplete: "off" },
     field("Name", text("name", "From the file's name", nameRule), "A name in use gets its next version."),
     field("Example inputs", arraysInput({ multiple: true, name: "example" }), ".npz, .npy or JSON. All are verified."),
     field("Runtime", select({ name: "runtime" }, RUNTIMES)),

@@ -24,7 +24,9 @@ function bodyOf(form, { file, changes }) {
 export function convertView() {
   let [attempt, isBusy] = [null, false];
   const outcome = html("div.outcome", { tabindex: -1 });
-  const form = optionsForm((event) => event.preventDefault());
+  const form = optionsForm();
+  // What the user sets afterwards outranks what a remedy changed.
+  form.addEventListener("input", ({ target }) => delete attempt?.changes[target.name]);
   const options = html(
     "details.card",
     {},
@@ -59,9 +61,10 @@ export function convertView() {
     picker.value = "";
   }
 
-  /** Files of arrays that come with a model are its examples. */
+  /** Files of arrays that come with a model, or after its failure, are its examples. */
   function take(files) {
     if (isBusy || !files.length) return;
+    if (attempt && files.every(holdsArrays)) return convert({ example: files });
     const models = files.length > 1 ? files.filter((file) => !holdsArrays(file)) : files;
     if (models.length !== 1) {
       const message = "Choose one model at a time, with any examples. Put ONNX and its external data in one zip.";
@@ -75,9 +78,10 @@ export function convertView() {
   function convert(changes) {
     Object.assign(attempt.changes, changes);
     const { file } = attempt;
-    watch(`${file.name} · ${bytes(file.size)}`, (signal, onUpload) =>
-      startJob(bodyOf(form, attempt), signal, onUpload),
-    );
+    watch(`${file.name} · ${bytes(file.size)}`, async (signal, onUpload) => {
+      await refreshLibrary(); // tells which names are free, and asks for a key before a long upload
+      return startJob(bodyOf(form, attempt), signal, onUpload);
+    });
   }
 
   /** `start` resolves to a job's id. */
@@ -106,6 +110,7 @@ export function convertView() {
     if (!model) return show(false, html("p.notice", { role: "status" }, "The conversion was cancelled."));
     show(false);
     form.reset();
+    attempt = null;
     announce("The model is converted.");
     refreshLibrary();
     if (element.isConnected) location.hash = linkTo(model);

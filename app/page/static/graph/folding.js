@@ -56,7 +56,9 @@ function byOrigin(items) {
   const originOf = ({ node }) => node?.source && node.source.op !== node.op_type && node.source.op;
   const runs = runsOf(items, (item) => (originOf(item) ? `${originOf(item)} ${item.path}` : item));
   if (runs.length === 1) return items;
-  return runs.flatMap((run) => (run.length < FEWEST_FOR_OPERATOR ? run : group("origin", originOf(run[0]), run)));
+  return runs.flatMap((run) =>
+    run.length < FEWEST_FOR_OPERATOR ? run : group("origin", originOf(run[0]), inRanges(run)),
+  );
 }
 
 function rangeOf(items) {

@@ -86,7 +86,9 @@ function survey(item, parent, items, counted) {
 /** Every item, by its id, each before its children. The first is the root. */
 export function treeOf(model) {
   const items = [];
-  const children = itemsOf({ ...model.graph, inputs: model.inputs, outputs: model.outputs }, null);
+  // The PyTorch runtime's graph does not tell which of its values are returned.
+  const outputs = model.runtime === "torch" ? [] : model.outputs;
+  const children = itemsOf({ ...model.graph, inputs: model.inputs, outputs }, null);
   survey(group("root", "", children), null, items, new Set());
   return items;
 }
