@@ -15,6 +15,7 @@ from engine.cluster.address import AUTO
 from engine.cluster.census import CENSUS_SECONDS, Member
 from engine.cluster.peer import LostError, Peer
 from engine.cluster.tunnel import socket_pair
+from engine.confine.relay import relay
 from engine.processes import spawn
 
 QUIET = {
@@ -49,10 +50,12 @@ async def knock(address: str) -> str | None:
 class Connection:
     def __init__(self, address: str, on_census: Callable[[list[Member]], None]) -> None:
         self._on_census = on_census
-        (control, their_control), (self._descriptors, their_descriptors) = socket.socketpair(), socket.socketpair()
+        (control, self._descriptors, output), theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
         self._descriptors.setblocking(False)
         os.environ.update(QUIET | _INLINE)  # Ray reads them as it is imported
-        self._process = spawn("engine.cluster.link", [their_control, their_descriptors], address)
+        self._process = spawn("engine.cluster.link", list(theirs), address)
+        with output:
+            relay(output.makefile("rb"), "Ray")
         self.link = Peer(control, {"census": self._census})
         self._heard = -math.inf
         """When the head last answered."""

@@ -156,8 +156,10 @@ if __name__ == "__main__":
     begin_child()
     wake_promptly()
     heap.keep_freed_memory()
+    for stream in (1, 2):  # Ray prints its own reports, which the server puts into its log's format
+        os.dup2(int(sys.argv[3]), stream)
     server = inherited_socket(1)
-    if reason := _join(sys.argv[3]):
+    if reason := _join(sys.argv[4]):
         with suppress(OSError):
             wire.send_all(server, wire.plain(REFUSED, payload=reason.encode()))
         os._exit(0)
