@@ -23,6 +23,9 @@ from app.patience import Wait
 from engine.errors import GraphferryError
 from engine.pool.wire import LARGE
 
+_FIRST_BYTES = 512
+"""Of a body, enough to tell its model by."""
+
 
 class Mover(Protocol):
     """Moves connections between fronts. Each method says whether it took the connection, with what it has read."""
@@ -124,6 +127,8 @@ class Connection(GuardedProtocol):
             exchange.start(data[start + 4 :])
         elif length:
             self._missing, self._patience.wait = length, None
+            if self._inference.shedding.full:
+                self._no_room = exchange.early_refusal(data[start + 4 : start + 4 + min(length, _FIRST_BYTES)])
             self._continue(exchange, data[start + 4 :])
         else:
             self._held = data[start + 4 :]
@@ -141,7 +146,7 @@ class Connection(GuardedProtocol):
             if self._no_room is None:
                 self._keep(data)
         else:
-            body = b"".join([*self._chunks, data[: self._missing]])
+            body = b"" if self._no_room else b"".join([*self._chunks, data[: self._missing]])
             self._chunks, self._held, self._missing = [], data[self._missing :], 0
             self._claim.hold(0)
             if error := self._no_room:

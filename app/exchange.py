@@ -65,7 +65,8 @@ class Exchange:
         self._changes = self._misses = 0
 
     def start(self, body: bytes) -> None:
-        if self._shedding.full and self._is_shed(body):
+        if self._shedding.full and (shed := self.early_refusal(body)):
+            self.refuse(shed)
             return
         reader, shelf = self._reader, self._inference.shelf
         try:
@@ -79,13 +80,12 @@ class Exchange:
         except Exception as error:
             self.refuse(error)
 
-    def _is_shed(self, body: bytes) -> bool:
+    def early_refusal(self, body: bytes) -> GraphferryError | None:
+        """If the queue is sure to be full. The start of the body will do."""
         model = None
         with suppress(GraphferryError):  # decoding says what is wrong
             model = self._dialect.guess_model(self._inference.shelf, self.envelope, body)
-        if error := self._shedding.refusal(model.id if model else None):
-            self.refuse(error)
-        return error is not None
+        return self._shedding.refusal(model.id if model else None)
 
     def refuse(self, error: Exception) -> None:
         token = REQUEST_ID.set(self.request_id.decode())
@@ -115,7 +115,7 @@ class Exchange:
     def cancel(self) -> None:
         if self._job:
             self._inference.runner.cancel(self._job)
-            self._shedding.has_left(self._model_id)
+            self._shedding.count_places(self._model_id, 1)
         if self._task:
             self._task.cancel()
 
@@ -141,6 +141,8 @@ class Exchange:
         model, _, outputs, timeout, self._style = call
         job = Job(model.servable, inputs, outputs, self._answered, timeout, footprint)
         self._job, self._model_id = job, model.id
+        if self._shedding.full:
+            self._shedding.count_places(model.id, -1)
         try:
             self._inference.runner.submit(job)
         except GraphferryError as error:
@@ -149,7 +151,7 @@ class Exchange:
     def _answered(self, outcome: Outcome) -> None:
         self._job, (style, writer) = None, self._writer
         if self._shedding.full:
-            self._shedding.has_left(self._model_id)
+            self._shedding.count_places(self._model_id, 1)
         if not isinstance(outcome, Answer):
             if outcome.code == Code.OVERLOADED:
                 self._shedding.was_refused(self._model_id, outcome)

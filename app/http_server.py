@@ -55,6 +55,7 @@ class HttpServer(uvicorn.Server):
         )
 
     async def on_tick(self, counter: int) -> bool:
+        self.gate.journal.write_lines()
         if counter % _TICKS_A_SECOND == 0:
             self._trim(counter)
             self.gate.journal.next_second()
@@ -79,6 +80,7 @@ class HttpServer(uvicorn.Server):
             async with asyncio.timeout(_DRAIN_SECONDS):
                 await asyncio.gather(self._drain(), *([self._drain_others()] if self._drain_others else []))
         await super().shutdown(sockets)
+        self.gate.journal.write_lines()
 
     async def _drain(self) -> None:
         earlier = self._connections()

@@ -5,10 +5,11 @@ from __future__ import annotations
 import logging
 import re
 import secrets
+import time
 from bisect import bisect_left
 from collections import defaultdict
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from app.access import PROBES
 
@@ -21,6 +22,8 @@ CLIENT_LEFT = 499
 UNROUTED = "none"
 _CODE = re.compile(rb'"code":"(\w+)"')
 _LONGEST_PATH = 256
+_PROMPT_LINES = 10
+"""In a second. The rest are written together, which costs a busy server less."""
 _STAMP = b"x-content-type-options: nosniff\r\nx-request-id: %b\r\nserver-timing: "
 _PLAIN_STAMP = _STAMP + b"total;dur=%.3f\r\n"
 _RUN_STAMP = _STAMP + b"queue;dur=%.3f, run;dur=%.3f, total;dur=%.3f\r\n"
@@ -56,6 +59,7 @@ class Journal:
         self.new_id = map((self._prefix + b"%08x").__mod__, count()).__next__
         self.latencies: defaultdict[tuple[str, str, int], list[float]] = defaultdict(lambda: [0] * (len(BOUNDS) + 2))
         """By method, route and status: the count up to each bound and past the last, and then the sum of seconds."""
+        self._unwritten: list[tuple[Any, ...]] = []
         self._allowance = lines_a_second
         self._lines_left = [lines_a_second, lines_a_second]
         """For successes and for failures, so that neither crowds the other out. Below 0, lines were left out."""
@@ -80,19 +84,29 @@ class Journal:
         self._lines_left[failed] -= 1
         if self._lines_left[failed] < 0:
             return
-        if request_id.startswith(self._prefix) and (PROBES.fullmatch(target.path) or target.route == "/metrics"):
-            return  # they are polled, and nobody will look for this one
-        code = _CODE.search(body) if failed else None
-        fields = {
-            "request_id": request_id.decode(),
-            "method": target.method,
-            "path": target.path[:_LONGEST_PATH],
-            "status": status,
-            "code": code and code[1].decode(),
-            "duration_ms": round(seconds * 1e3, 3),
-            "client": client and client[0],
-        }
-        log.info("request", extra={"fields": fields})
+        self._unwritten.append((time.time(), target, status, seconds, request_id, client, body if failed else b""))
+        if self._allowance - self._lines_left[failed] <= _PROMPT_LINES:
+            self.write_lines()
+
+    def write_lines(self) -> None:
+        """Called ten times a second."""
+        unwritten, self._unwritten = self._unwritten, []
+        for moment, target, status, seconds, request_id, client, body in unwritten:
+            if request_id.startswith(self._prefix) and (PROBES.fullmatch(target.path) or target.route == "/metrics"):
+                continue  # they are polled, and nobody will look for this one
+            code = _CODE.search(body)
+            fields = {
+                "request_id": request_id.decode(),
+                "method": target.method,
+                "path": target.path[:_LONGEST_PATH],
+                "status": status,
+                "code": code and code[1].decode(),
+                "duration_ms": round(seconds * 1e3, 3),
+                "client": client and client[0],
+            }
+            line = log.makeRecord(log.name, logging.INFO, "", 0, "request", (), None, extra={"fields": fields})
+            line.created = moment
+            log.handle(line)
 
     def seconds_in_inference(self) -> float:
         return sum(counts[-1] for (_, route, _), counts in self.latencies.items() if route.endswith("/infer"))

@@ -31,7 +31,7 @@ from benchmarks.serving.protocols import NATIVE, V2_BINARY, Request, request
 
 _FACTOR, _KEPT = 10, 0.8
 _CLIENTS = (16, 64, 256)
-_TICK, _PROBE_SECONDS, _LONGEST_FILL = 0.005, 0.25, 60
+_TICK, _PROBE_SECONDS, _LONGEST_FILL = 0.02, 0.25, 60
 _FRESH_SECONDS = 2
 """The server closes a connection that has been idle for 5."""
 _DROPPED = 0
