@@ -60,8 +60,8 @@ class Fronts:
         with suppress(TimeoutError):
             async with asyncio.timeout(_REPORT_SECONDS):
                 for handover in filter(None, list(self._turns)):
-                    if reported := self._handovers.get(handover):
-                        await reported.wait()
+                    if handover in self._handovers:
+                        await self._handovers[handover].wait()
         return [*self._ended, *self._reports.values()]
 
     async def drain(self) -> None:

@@ -168,5 +168,9 @@ class _Lingering:
     """The transport, as one request's cycle uses it."""
 
     def __init__(self, protocol: GuardedProtocol) -> None:
-        self.write, self.is_closing = protocol.transport.write, protocol.transport.is_closing
-        self.close = protocol.close_after_body
+        self._transport, self.close = protocol.transport, protocol.close_after_body
+        self.is_closing = self._transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        if not self.is_closing():  # of pipelined requests, uvicorn tells only the last that the connection has gone
+            self._transport.write(data)

@@ -38,7 +38,8 @@ def _store_model(service: Service) -> None:
 
 def _schemathesis(service: Service, key: str, examples: int, *flags: str) -> bool:
     command = [
-        Path(sys.executable).with_name("schemathesis"), "run", f"{service.url}/openapi.json", f"--checks={_CHECKS}",
+        str(Path(sys.executable).with_name("schemathesis")), "run", f"{service.url}/openapi.json",
+        f"--checks={_CHECKS}",
         f"--header=Authorization: Bearer {key}", f"--max-examples={examples}", "--seed=0", "--continue-on-failure",
         "--generation-database=none", "--suppress-health-check=all", "--request-timeout=300", "--warnings=off",
     ]  # fmt: skip

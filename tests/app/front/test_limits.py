@@ -123,6 +123,9 @@ def test_a_client_that_reads_nothing_is_let_go(guarded):
     with guarded.connect() as connection, pytest.raises(ConnectionError):
         while True:
             connection.sendall(head("/infer", len(body)) + body)
+    guarded.client.get("/healthz", headers={"X-Request-ID": "after"})
+    eventually(lambda: any(line.get("request_id") == "after" for line in guarded.lines()))
+    assert not [line for line in guarded.lines() if "exception" in line]
 
 
 def test_a_burst_does_not_buy_a_long_silence_and_a_slow_reader_is_kept():
