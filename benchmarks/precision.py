@@ -49,7 +49,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     module = MINILM.load()
     file, words = MINILM.traced(module), transformers.AutoTokenizer.from_pretrained(MINILM.name)
-    speeds, errors = [], {}
+    speeds, errors = [], dict.fromkeys(_PRECISIONS, 0.0)
     with serving("--device", "cpu") as service:
         models = {each: succeeded(service.convert(file, precision=each)) for each in _PRECISIONS}
         sizes = {each: len(service.client.get(f"/models/{models[each]['id']}/onnx").content) for each in models}
@@ -61,7 +61,7 @@ def main() -> None:
                 expected = module(ids, torch.ones_like(ids)).numpy()
             for precision, each in requests.items():
                 error = np.linalg.norm(each.send(service.client) - expected) / np.linalg.norm(expected)
-                errors[precision] = max(errors.get(precision, 0.0), float(error))
+                errors[precision] = max(errors[precision], float(error))
             times = _milliseconds(service.client, requests, arguments.rounds)
             ratio = f"{times['float32'] / times['int8']:.2f}"
             speeds.append([f"{rows} x {length}", *map(figure, times.values()), ratio])

@@ -179,7 +179,7 @@ def _for_pytorch(converted: Converted, precision: str, interface: Interface) -> 
         return [{str(position): as_datum(leaf) for position, leaf in enumerate(run)} for run in runs]
 
     expected = results()
-    with RoundingToTf32():
+    with RoundingToTf32():  # type: ignore[no-untyped-call]
         error = measure(results(), expected)
     is_steady = measure(results(), expected) == Error()
     return _reported(converted, precision, _EMULATED, error if is_steady else None, len(expected))

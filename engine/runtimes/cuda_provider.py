@@ -76,4 +76,4 @@ def pinned_bytes(device: str, size: int) -> Array:
         raise OutOfMemoryError("There is no memory left to pin for this input. Send a smaller one.")
     memory = (ctypes.c_uint8 * size).from_address(address.value)
     weakref.finalize(memory, _runtime().cudaFreeHost, address)
-    return np.frombuffer(memory, np.uint8)
+    return np.frombuffer(memoryview(memory), np.uint8)

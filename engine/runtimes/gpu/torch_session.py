@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from engine.errors import DeviceLostError, GraphferryError, OutOfMemoryError
+from engine.export.attributes import cloned
 from engine.export.interface import PYTORCH_ERRORS
 from engine.export.results import pick
 from engine.export.survey import changeable_attributes
@@ -104,7 +105,7 @@ class TunedTorchSession(TorchSession):
 
     def _record(self, feed: Feed, results: Feed) -> Call:
         def call() -> dict[str, Any]:
-            result = self._call_frozen(arguments)
+            result = self._call_frozen(cloned(arguments))  # the model may write to them
             return {name: pick(result, self._paths[name]) for name in results}
 
         def replay(given: Feed) -> dict[str, Array]:
