@@ -4,7 +4,7 @@ from tests.browser.steps import file, press
 from tests.models import mlp_file
 
 
-def test_try_it_out_converts_and_infers(page, mlp):
+def test_try_it_out_converts_and_infers(page, service, mlp):
     page.goto("/")
     page.get_by_role("link", name="API docs").click()
     for operation, answer in (("convert", '"PRelu"'), ("infer", '"device"')):
@@ -16,3 +16,4 @@ def test_try_it_out_converts_and_infers(page, mlp):
         press(block, "Execute")
         expect(block.locator(".live-responses-table .response .response-col_status")).to_have_text("200")
         expect(block.locator(".live-responses-table")).to_contain_text(answer)
+    assert service.client.get("/models/mlp").json()["id"] == mlp["id"]  # the form's defaults change nothing
