@@ -52,6 +52,8 @@ def only_non_finite(kind: str, inputs: Sequence[Tensor], ours: Sequence[Tensor],
             return ~a.isfinite() & ~b.isfinite() & bool(_SUMS.fullmatch(name) or _UNDEFINED.fullmatch(name))
         if _DROPS_NAN.fullmatch(name):
             return b.isnan()
+        if name == "scaled_dot_product_attention":  # a wholly masked row is zero, whatever the values that it ignores
+            return ~a.isfinite() | ((a == 0) & b.isnan())
         if _SUMS.fullmatch(name):
             return ~a.isfinite()  # never a plain number where PyTorch has none
         return torch.full_like(a, _UNDEFINED.fullmatch(name) is not None, dtype=torch.bool)

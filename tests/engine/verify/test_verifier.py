@@ -107,3 +107,9 @@ def test_a_spent_budget_is_reported(monkeypatch):
     monkeypatch.setattr(verifier, "BUDGET_SECONDS", 0)
     report = Local(traced(torch.abs, POSITIVE)).model["verification"]
     assert (report["status"], report["runs"], "ran out" in report["detail"]) == ("partial", 1, True)
+
+
+def test_a_wholly_masked_row_of_attention_may_ignore_values_that_are_not_finite():
+    q, mask = torch.randn(2, 2, 4, 8), torch.ones(4, 4).tril(-1).bool()
+    file = traced(lambda x: F.scaled_dot_product_attention(x, x, x, mask), q)
+    assert warning_codes(Local(file, (q,)).matches(q).model) == ["nan_differs"]
