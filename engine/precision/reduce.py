@@ -24,7 +24,7 @@ from engine.tensors.dtypes import Array
 from engine.tensors.ports import Port
 from engine.torch_private import tree_leaves
 
-_USUAL = {"float16": 0.02, "int8": 0.15}
+_USUAL = {"float16": 0.02, "int8": 0.2}
 """Beyond this relative error, a more careful form is tried."""
 _RUINOUS = 0.25
 _SECONDS_A_RUN = 60.0
