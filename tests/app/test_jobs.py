@@ -77,7 +77,7 @@ def test_jobs_are_bounded_cancelled_and_never_lost(tmp_path):
         assert converters
         eventually(lambda: all(map(is_gone, converters)))
         reaching(service, second, "running")
-        eventually(lambda: len(list((tmp_path / "staging").iterdir())) == 1)
+        eventually(lambda: len(list(tmp_path.glob("staging/*/source"))) == 1)
         family = psutil.Process(service.process.pid).children(recursive=True)
         service.process.kill()
         eventually(lambda: all(map(is_gone, family)))
