@@ -113,4 +113,6 @@ def crashed(exit_code: int | None) -> bool:
 
 
 def ending(exit_code: int | None) -> str:
-    return f"signal {signal.Signals(-exit_code).name}" if exit_code and exit_code < 0 else f"exit code {exit_code}"
+    if not exit_code or exit_code > 0:
+        return f"exit code {exit_code}"
+    return f"signal {next((each.name for each in signal.Signals if each == -exit_code), -exit_code)}"

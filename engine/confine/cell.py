@@ -15,6 +15,7 @@ from engine.confine.kernel import PR_SET_NO_NEW_PRIVS, call, prctl
 from engine.confine.landlock import Right
 from engine.confine.libraries import common_grants, gpu_grants
 from engine.confine.policy import Policy, in_force
+from engine.confine.threads import fix_stack_size
 
 _CAPABILITIES_VERSION = 0x20080522
 _PAST_FILE_MODES = 0b110
@@ -43,6 +44,7 @@ def _cap(policy: Policy, gpu: bool) -> None:
     _lower(resource.RLIMIT_CORE, 0)
     _lower(resource.RLIMIT_FSIZE, policy.max_build_mb << 20)
     if sys.platform == "linux":
+        fix_stack_size()
         inherited = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
         if not gpu or policy.process_memory_mb:  # CUDA's driver may map far more than it uses
             _lower(resource.RLIMIT_DATA, inherited + policy.memory)  # unlike RLIMIT_AS, it leaves out files only read

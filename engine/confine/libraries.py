@@ -46,7 +46,8 @@ def _library_folders() -> set[Path]:
     for entry in map(Path, sys.path):
         with suppress(OSError):
             if entry.is_relative_to(Path(os.__file__).parent) or any(entry.glob("*.dist-info")):
-                folders.append(entry)
+                # Spack's views and uv's symlink mode leave only links here, and Landlock judges what they point to.
+                folders += [entry, *(file.resolve().parent.parent for file in entry.glob("*.dist-info/METADATA"))]
     folders += [Path(entry) for entry in os.environ.get("LD_LIBRARY_PATH", "").split(":") if entry.startswith("/")]
     with suppress(OSError):
         known = set(re.findall(rb"\0(/[^\0]+)/[^/\0]+\.so", _LOADER_CACHE.read_bytes()))

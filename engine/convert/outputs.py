@@ -38,22 +38,12 @@ def too_much_written(policy: Policy) -> GraphferryError:
 
 def check_growth(folder: Path, policy: Policy) -> None:
     """While the converter works, when it may have each of a zip's entries unpacked."""
-    most = policy.max_entries + _MOST_LEFT
-    with suppress(OSError):  # a file went as it was counted
-        found = list(islice(_walk(folder), most + 1))
-        if len(found) > most:
-            raise _tampered("too many files")
-        _check_size(found, policy)
+    _check_size(_list(folder, policy.max_entries + _MOST_LEFT), policy)
 
 
 def check_folder(folder: Path, policy: Policy) -> None:
     """Once it has ended. Raises its own error, or what is wrong with its files."""
-    try:
-        found = list(islice(_walk(folder), _MOST_LEFT + 1))
-    except OSError:
-        raise _tampered("a folder that cannot be read") from None
-    if len(found) > _MOST_LEFT:
-        raise _tampered("too many files")
+    found = _list(folder, _MOST_LEFT)
     names = Counter(status.st_ino for status in found)
     for status in found:
         is_plain = stat.S_ISREG(status.st_mode) and status.st_nlink == names[status.st_ino]
@@ -86,14 +76,28 @@ def check_build(build: Path) -> None:
         raise _tampered("no sound description")
 
 
+def _list(folder: Path, most: int) -> list[os.stat_result]:
+    try:
+        found = list(islice(_walk(folder), most + 1))
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            raise GraphferryError(Code.OVERLOADED, "The server has too many files open. Retry.") from None
+        raise _tampered("a folder that cannot be read") from None
+    if len(found) > most:
+        raise _tampered("too many files")
+    return found
+
+
 def _walk(folder: Path) -> Iterator[os.stat_result]:
+    """What goes while it is counted is passed over."""
     folders = [folder]
     while folders:
-        with os.scandir(folders.pop()) as entries:
+        with suppress(FileNotFoundError), os.scandir(folders.pop()) as entries:
             for entry in entries:
-                yield entry.stat(follow_symlinks=False)
-                if entry.is_dir(follow_symlinks=False):
-                    folders.append(Path(entry.path))
+                with suppress(FileNotFoundError):
+                    yield entry.stat(follow_symlinks=False)
+                    if entry.is_dir(follow_symlinks=False):
+                        folders.append(Path(entry.path))
 
 
 def _check_size(found: list[os.stat_result], policy: Policy) -> None:

@@ -25,12 +25,12 @@ import torch
 import engine.convert.prepare  # noqa: F401 - the usual task, which each converter would otherwise import
 from engine.confine.kernel import PR_SET_CHILD_SUBREAPER, PR_SET_PDEATHSIG, prctl
 from engine.confine.policy import Policy
+from engine.confine.threads import affordable_threads
 from engine.convert.onnx_model.opsets import served_opsets
 from engine.convert.pipeline import convert
 from engine.convert.revision import revision
 from engine.convert.task import perform
 from engine.lower.support import listing
-from engine.pool.devices import usable_cores
 from engine.processes import begin_child, inherited_socket
 
 _NICENESS = 10
@@ -86,7 +86,7 @@ def _work(order: bytes, policy: Policy, inherited: list[socket.socket]) -> NoRet
         for connection in inherited:
             connection.close()
         os.nice(_NICENESS)
-        torch.set_num_threads(usable_cores())
+        torch.set_num_threads(affordable_threads(policy))
         function, source, output, arguments = orjson.loads(order)
         exit_code = perform(policy, function, Path(source), Path(output), arguments)
     except Exception:

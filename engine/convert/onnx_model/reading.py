@@ -198,6 +198,7 @@ def _refuse_foreign_operators(proto: onnx.ModelProto) -> None:
     if not all(isinstance(text, str) for node in nodes for text in (node.name, node.domain, node.op_type)):
         raise invalid("A node's name is not UTF-8 text, so the file is damaged. Copy or export it again.")
     local = {(function.domain, function.name, function.overload) for function in proto.functions}
+    local = {key for key in local if key[:2] not in own_operators()}  # unless inlined, ONNX Runtime would run its own
     if foreign := [n for n in nodes if (n.domain, n.op_type, n.overload) not in local and not _is_known(n)]:
         raise unsupported(
             foreign, "operators that are not standard", "They need an extension: export it with standard ones."

@@ -49,6 +49,7 @@ def in_a_new_thread():
 NEEDED = {
     "read its own file": own.read_bytes,
     "read a library": (root / "library/module.py").read_bytes,
+    "read a library that is installed as links": (root / "view/linked.py").read_bytes,
     "read about itself": Path("/proc/self/statm").read_bytes,
     "write in its folder": lambda: ((work / "a").mkdir(), (work / "a/b").write_text("."), (work / "a/b").write_text("")),
     "start a thread": in_a_new_thread,
@@ -114,6 +115,7 @@ def report():
     sys.stdout.write(json.dumps(results | {"all": [list(NEEDED), list(FORBIDDEN)]}))
 
 
+sys.path.append(str(root / "view"))
 confined = threading.Event()
 early = threading.Thread(target=report, daemon=True)
 if given.get("early_thread"):

@@ -162,6 +162,14 @@ def test_operators_that_reach_outside_are_refused(tmp_path):
         "aten::save": edited(lambda code: code.replace("return", f'torch.save (x, "{target}")\n    return')),
         "aten::from_file": from_source(f'return x + torch.from_file("{target}", True, 2)'),
         "com.microsoft::EPContext": parsed("(float[2] x) => (float[2] y) {y = com.microsoft.EPContext(x)}", domains=', "com.microsoft": 1'),
+        "my.ops::InAFunction": parsed(
+            """(float[2] x, bool c) => (float[2] y) {y = own.F(x, c)}
+            <domain: "own", opset_import: ["" : 21, "my.ops" : 1]> F (x, c) => (y) {
+                y = If(c) <then_branch = a () => (float[2] p) {p = my.ops.InAFunction(x)}, else_branch = b () => (float[2] q) {q = Neg(x)}>
+            }""", domains=', "own": 1, "my.ops": 1'),
+        "com.microsoft::Snpe": parsed(
+            """(float[2] x) => (float[2] y) {y = com.microsoft.Snpe(x)}
+            <domain: "com.microsoft", opset_import: ["" : 21]> Snpe (x) => (y) {y = Neg(x)}""", domains=', "com.microsoft": 1'),
     }  # fmt: skip
     for operator, file in files.items():
         with pytest.raises(GraphferryError) as raised:

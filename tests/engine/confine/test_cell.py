@@ -28,6 +28,11 @@ def attempt(**given):
         for name in ("job/source", "work/.keep", "secret", "spare", "library/module.py", "library/data/model"):
             (root / name).parent.mkdir(exist_ok=True)
             (root / name).write_text("text")
+        for name in ("linked.py", "linked-1.dist-info/METADATA"):
+            for folder in ("cache", "view"):
+                (root / folder / name).parent.mkdir(exist_ok=True)
+            (root / "cache" / name).touch()
+            (root / "view" / name).symlink_to(root / "cache" / name)
         (root / "library/link").symlink_to("data")
         for kind, name, key in ((socket.SOCK_STREAM, "stream", "tcp"), (socket.SOCK_DGRAM, "datagram", "udp")):
             for family, address in ((socket.AF_UNIX, str(root / name)), (socket.AF_INET, ("127.0.0.1", 0))):

@@ -45,6 +45,13 @@ def convert_as_if_large(source, output):
     finish.ONE_FILE_LIMIT = 1
     convert_and_prepare(source, output)
 
+def hide(source, output):
+    os.chdir(output)
+    for _ in range(30):  # past the longest path
+        os.mkdir("a" * 200)
+        os.chdir("a" * 200)
+    time.sleep(600)
+
 def allocate(source, output):
     bytearray(600 << 20)
 """
@@ -116,6 +123,11 @@ def test_a_cap_names_its_setting(converting, task, arguments, setting):
     with pytest.raises(GraphferryError, match=setting) as raised:
         converting[0].run(task(*arguments))
     assert raised.value.code == "limit_exceeded"
+
+
+def test_files_that_cannot_be_counted_end_a_converter(converting, task):
+    with pytest.raises(GraphferryError, match="a folder that cannot be read"):
+        converting[0].run(task("hide"))
 
 
 def test_the_queue_is_bounded_and_cancelling_kills_a_converter_with_its_forks(converting, task, tmp_path):
