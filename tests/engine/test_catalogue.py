@@ -1,0 +1,71 @@
+"""The catalogue over a real store, with converters that only do as they are told."""
+
+import asyncio
+from contextlib import closing
+from types import SimpleNamespace
+
+import orjson
+import pytest
+
+from engine.catalogue import Catalogue
+from engine.errors import Code, GraphferryError
+from engine.options import Options
+from engine.pool.config import PoolConfig
+from engine.pool.pool import Pool
+from engine.store.folder import Order
+from engine.store.store import Store
+
+ORDER = Order("digest", ["ranks"], Options())
+
+
+def catalogued(root, run, scenario):
+    async def main():
+        with closing(Store(root)) as store:
+            return await scenario(Catalogue(store, SimpleNamespace(run=run), Pool(PoolConfig())))
+
+    return asyncio.run(main())
+
+
+async def upload(catalogue, example=b""):
+    async with catalogue.staging() as staged:
+        staged.source.touch()
+        staged.example(0).write_bytes(example)
+        return await catalogue.add(ORDER, staged, None)
+
+
+@pytest.mark.parametrize(("code", "tries"), [(Code.LIMIT_EXCEEDED, 1), (Code.WORKER_CRASHED, 3)])
+def test_uploads_at_once_share_a_refusal_that_is_their_own_fault(tmp_path, code, tries):
+    converted = []
+
+    async def refuse(folder, _):
+        converted.append(example := folder.example(0).read_bytes())
+        await asyncio.sleep(0)
+        raise GraphferryError(code, example.decode())
+
+    async def scenario(catalogue):
+        uploads = (upload(catalogue, example) for example in (b"a", b"a", b"b", b"a"))
+        errors = await asyncio.gather(*uploads, return_exceptions=True)
+        assert [error.detail for error in errors] == list("aaba")
+        assert converted.count(b"a") == tries
+        with pytest.raises(GraphferryError):
+            await upload(catalogue, b"a")
+        assert converted.count(b"a") == tries + 1
+
+    catalogued(tmp_path, refuse, scenario)
+
+
+@pytest.mark.parametrize(("runs", "serving"), [(2, "build-1"), (9, "build-2")])
+def test_a_rebuild_whose_verification_was_cut_short_does_not_replace_a_verified_build(tmp_path, runs, serving):
+    reports = iter([{"status": "passed", "runs": 9}, {"status": "partial", "runs": runs, "detail": ""}])
+
+    async def convert(_, build):
+        build.mkdir()
+        description = {"runtime": "torch", "revision": "earlier", "inputs": [], "outputs": [], "graph": {"nodes": []}}
+        (build / "model.json").write_bytes(orjson.dumps(description | {"verification": next(reports)}))
+
+    async def scenario(catalogue):
+        await upload(catalogue)
+        await catalogue.rebuild_stale()
+        return catalogue.store.find(ORDER.id).build.name
+
+    assert catalogued(tmp_path, convert, scenario) == serving
