@@ -100,6 +100,7 @@ class Settings:
     log_requests: int = _setting(FrontConfig.log_requests, _whole(0), "successes, and failures, logged each second")
     max_queue: int = _setting(PoolConfig.max_queue, _whole(1), "most requests that wait for a worker")
     max_queue_mb: int = _setting(PoolConfig.max_queue_mb, _whole(1), "most tensor data that waits for a worker")
+    max_queue_seconds: int = _setting(PoolConfig.max_queue_seconds, _whole(1), "most work that waits for one model")
     queue_timeout: int = _setting(PoolConfig.queue_timeout, _whole(1), "seconds that a request may wait for a worker")
     memory_mb: int | None = _setting(None, _whole(1), "memory for loaded models; by default half of what there is")
     gpu_memory_mb: int | None = _setting(None, _whole(1), "GPU memory for one worker; by default 90% of what is free")

@@ -13,6 +13,7 @@ class PoolConfig:
     workers: int | None = None
     max_queue: int = 1024
     max_queue_mb: int = 1024
+    max_queue_seconds: int = 5
     queue_timeout: int = 600
     run_timeout: int = 300
     memory_mb: int | None = None

@@ -19,7 +19,7 @@ from engine.pool.residency import Residency
 from engine.pool.seats import Report, Seat, Trip, Worker
 from engine.pool.snapshot import DeviceState, Snapshot, Usage
 from engine.pool.tally import Tally
-from engine.pool.waiting import Line, Waiting
+from engine.pool.waiting import SHORT_LINE, Line, Waiting
 
 log = logging.getLogger("graphferry")
 _SHORT_TICK, _LONG_TICK = 0.02, 0.1
@@ -64,6 +64,8 @@ class Scheduler:
     def submit(self, job: Job) -> None:
         if self._quarantine.held and (refusal := self._quarantine.refusal(job.model.key, job.arrived)):
             raise refusal
+        if self._waiting.count >= SHORT_LINE:
+            self._waiting.check_wait(job, self.workers)
         while not self._waiting.add(job):
             waiting = self._waiting.count
             if self._dispatch_is_due:

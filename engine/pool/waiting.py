@@ -18,6 +18,10 @@ _MOST_LAYOUTS = 512
 _BATCH_SECONDS = 0.15
 _QUICK_RUNS = 16
 """How many quick requests that cannot be merged travel to a worker together."""
+SHORT_LINE = 128
+"""So many may wait however slow their model is, since a pool of clients who each wait their turn is no overload."""
+_BURST_SECONDS, _BURST_FACTOR = 2, 6
+"""Until its first has waited this long, a line may hold so many times --max-queue-seconds."""
 
 
 class Line:
@@ -116,6 +120,21 @@ class Waiting:
             "Retry shortly, or raise --max-queue and --max-queue-mb."
         )
         return GraphferryError(Code.OVERLOADED, detail)
+
+    def check_wait(self, job: Job, workers: int) -> None:
+        """Raises if its model's line is so long that a refusal now serves it better than an answer then."""
+        line = self.lines.get(job.model.key)
+        if not line or len(line.jobs) < SHORT_LINE:
+            return
+        first = line.jobs[0]
+        seconds = len(line.jobs) * (line.expected(first) or 0) / max(workers, 1)
+        is_burst = job.arrived - first.arrived < _BURST_SECONDS
+        if seconds > self._config.max_queue_seconds * (_BURST_FACTOR if is_burst else 1):
+            detail = (
+                f"This model has {len(line.jobs)} requests waiting, which will take about {seconds:.0f} s. "
+                "Retry shortly, or raise --max-queue-seconds."
+            )
+            raise GraphferryError(Code.OVERLOADED, detail)
 
     def add_again(self, line: Line, jobs: Sequence[Job], *, alone: bool = True) -> None:
         """At the head of their line. They met their deadline when they first left."""

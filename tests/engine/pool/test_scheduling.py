@@ -135,6 +135,19 @@ def test_the_queue_is_bounded_and_one_model_cannot_fill_it_against_the_others(ri
     assert (pool.codes(), sorted(pool.outcomes)) == ({5: Code.OVERLOADED}, [1, 2, 4, 5, 7])
 
 
+@pytest.mark.parametrize(("seconds", "in_a_burst", "standing"), [(0.0021, 1024, 1024), (0.021, 1024, 477), (0.21, 286, 128), (9, 128, 128)])  # fmt: skip
+def test_a_line_is_bounded_by_its_expected_wait_and_a_burst_may_be_longer(rig, seconds, in_a_burst, standing):
+    for pause, most in ((0, in_a_burst), (3, standing)):
+        pool = rig()
+        pool.teach(PLAIN, lambda rows: seconds)
+        pool.submit(1, 2, 3)
+        pool.now += pause
+        with pytest.raises(GraphferryError, match="--max-queue " if most == 1024 else "--max-queue-seconds"):
+            pool.submit(*range(4, 1100))
+        assert pool.scheduler.backlog == most
+        pool.submit(1100, model=model("other"))
+
+
 def test_requests_that_are_cancelled_or_late_leave_the_queue(rig):
     pool = rig(1, queue_timeout=10)
     _, gone, _ = pool.submit(1, 2, 3)
