@@ -50,7 +50,13 @@ class LocalWorker:
         self._hatch = Hatch(config.policy)
         cell = cell_for(config.policy, self._hatch.path, share.device)
         told = orjson.dumps({name: value for name, value in vars(config).items() if name != "policy"}).decode()
-        self._process = spawn_guarded(_PROGRAMS[share.runtime][0], list(theirs), told, share.device, cell=cell)
+        try:
+            self._process = spawn_guarded(_PROGRAMS[share.runtime][0], list(theirs), told, share.device, cell=cell)
+        except OSError:
+            self._hatch.close()
+            for each in ours:
+                each.close()
+            raise
         most = _FRAMING * config.max_output_mb << 20  # a model may have taken the worker over
         self._channels = [
             Channel(each, partial(self._received, n), self._lost, most) for n, each in enumerate(ours[::2])

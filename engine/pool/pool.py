@@ -89,7 +89,10 @@ class Pool:
         task.add_done_callback(self._tasks.discard)
 
     def _hire(self, share: Share) -> Kept:
-        return LocalWorker(share, self.scheduler.finished, self._config)
+        try:
+            return LocalWorker(share, self.scheduler.finished, self._config)
+        except OSError as error:  # out of descriptors, processes or memory, which may pass
+            raise GraphferryError(Code.WORKER_CRASHED, f"A worker could not start: {error.strerror}. Retry.") from None
 
     async def _first_workers(
         self, hire: Hire, on_gpus: Callable[[], list[Share]] | None, on_the_cpu: list[Share]
@@ -155,7 +158,10 @@ class Pool:
         return worker
 
     def _hire_for_pytorch(self, taken: Counter[str]) -> Kept | None:
-        return self._hire(Share(min(self._devices, key=taken.__getitem__), wide_threads(self._cores), "torch"))
+        try:
+            return self._hire(Share(min(self._devices, key=taken.__getitem__), wide_threads(self._cores), "torch"))
+        except GraphferryError:  # the next tick tries again
+            return None
 
     async def _keep_time(self) -> None:
         while True:

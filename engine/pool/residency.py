@@ -7,6 +7,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from itertools import count
 
+from engine.confine.threads import STACK_BYTES
 from engine.pool.config import PoolConfig
 from engine.pool.devices import GPU_SHARE, usable_memory
 from engine.pool.job import Servable
@@ -18,6 +19,8 @@ _SESSION_BYTES = 1 << 18
 _PYTORCH_BYTES = 250 << 20
 """A PyTorch worker exists for its one model, so the whole process is counted."""
 _CPU_CACHE_MB = 4096
+_SHARE_OF_THE_CAP = 2 / 3
+"""Of --process-memory-mb, what a worker's models and their threads may hold. The rest is for runs."""
 
 
 @dataclass(slots=True)
@@ -64,7 +67,7 @@ class Residency:
         memory = self.memory(seat)
         self._make_room(memory, _estimate(model))
         idle = sorted((each for each in seat.sessions.values() if not each.trips), key=lambda each: -each.used)
-        while idle and not self._worker_holds(seat, model):
+        while idle and not self._worker_holds(seat, model, threads):
             self.unload(idle.pop())
         session = Loaded(seat, next(self._numbers) % 2**32, model, threads, _estimate(model))
         seat.worker.load(lane, session.number, model, threads)
@@ -73,10 +76,13 @@ class Residency:
         memory.used += session.memory
         return session
 
-    def _worker_holds(self, seat: Seat, model: Servable) -> bool:
+    def _worker_holds(self, seat: Seat, model: Servable, threads: int) -> bool:
         config, loaded, on_cpu = self._config, seat.sessions.values(), seat.worker.share.device == "cpu"
         files_mb = config.cache_mb or (_CPU_CACHE_MB if on_cpu else math.inf)
         memory_mb = math.inf if on_cpu else config.gpu_memory_mb or math.inf
+        if on_cpu and (config.policy.process_memory_mb or not seat.worker.share.host):
+            stacks = STACK_BYTES * (threads - 1 + sum(each.threads - 1 for each in loaded))
+            memory_mb = (_SHARE_OF_THE_CAP * config.policy.memory - stacks) / 2**20
         return (
             len(loaded) < _MOST_SESSIONS
             and sum(each.model.size for each in loaded) + model.size <= files_mb * 2**20

@@ -52,6 +52,28 @@ def test_a_device_assert_restarts_that_worker_alone(with_pool):
     with_pool(scenario)
 
 
+def test_a_worker_returns_once_the_system_can_start_one_again(with_pool, monkeypatch):
+    spawn, refusals = local.spawn_guarded, [OSError(24, "Too many open files")] * 2
+
+    def reluctant(module, sockets, *arguments, cell):
+        if not refusals:
+            return spawn(module, sockets, *arguments, cell=cell)
+        for each in sockets:
+            each.close()
+        raise refusals.pop()
+
+    async def scenario(pool):
+        monkeypatch.setattr(local, "spawn_guarded", reluctant)
+        with pytest.raises(GraphferryError, match="device assert"):
+            await ask(pool, [-1])
+        async with asyncio.timeout(120):
+            while pool.scheduler.workers < 2:
+                await asyncio.sleep(0.01)
+        assert not refusals
+
+    with_pool(scenario)
+
+
 def test_a_request_too_large_for_memory_runs_in_parts_and_one_too_large_to_answer_names_the_limit(with_pool):
     async def scenario(pool):
         assert (await ask(pool, range(19)))["y"].tolist() == list(range(0, 38, 2))

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from engine.confine.policy import Policy
 from engine.errors import Code, GraphferryError
 from engine.pool.job import Answer
 from engine.pool.seats import Report
@@ -208,6 +209,14 @@ def test_the_least_recently_used_model_makes_room(rig):
     pool.submit(2, model=model("past the budget", 500 * MB))
     pool.drain()
     assert (pool.held(), pool.codes()) == (["past the budget"], {})
+
+
+def test_a_worker_makes_room_before_it_reaches_its_own_cap(rig):
+    pool = rig(1, policy=Policy(process_memory_mb=150))
+    for key in "abcd":
+        pool.submit(1, model=model(key, 30 * MB))
+        pool.drain()
+    assert pool.held() == ["b", "c", "d"]
 
 
 def test_a_huge_model_is_loaded_once_with_every_core(rig):
