@@ -97,14 +97,17 @@ async def _measure(name: str, folder: Path, arguments: argparse.Namespace) -> di
             for (label, call), rows in itertools.product(
                 ((_BARE[runtime], bare), (_POOLED[runtime], _pooled(pool, built, device))), requests
             ):
+                await call(model.draw(1))  # loads it
+                started = time.perf_counter()
                 gap = np.abs((await call(requests[rows][0]))[-1:] - expected[rows]).max()
+                times[rows][label] = 1000 * (time.perf_counter() - started)
                 if not gap <= _TOLERANCE * np.abs(expected[rows]).max():
                     raise RuntimeError(f"{label} does not give PyTorch's answer for {name}")
-                for given in requests[rows] * (10 if on_gpu else 2 if rows == 1 else 0):
-                    await call(given)
-                # A second caller lets the pool move one large request while it computes another.
-                callers = 2 if on_gpu and rows > 1 else 1
-                times[rows][label] = await _milliseconds(call, requests[rows], callers, arguments.seconds)
+                if on_gpu or rows == 1:  # on the CPU a batch takes seconds, so that one call is its figure
+                    for given in requests[rows] * (10 if on_gpu else 1):
+                        await call(given)
+                    # A second caller lets the pool move one large request while it computes another.
+                    times[rows][label] = await _milliseconds(call, requests[rows], min(rows, 2), arguments.seconds)
                 print(f"{name}, batch {rows}, {label}: {figure(times[rows][label])} ms", file=sys.stderr)
     return times
 

@@ -62,7 +62,8 @@ def test_running_out_of_memory_is_answered_and_survived(encoder, device):
     async def run():
         async with pool_on(device, gpu_memory_mb=256) as pool:
             with pytest.raises(GraphferryError) as raised:
-                await pool.run(built.servable, built.feed(tokens(1_000_000)))
+                # One row, since the pool would halve more until they fit.
+                await pool.run(built.servable, built.feed([torch.randint(30, (1, 5_000_000))]))
             assert raised.value.code == Code.LIMIT_EXCEEDED
             await check(pool, tokens(2), device)
 

@@ -4,26 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from threading import Lock
+from threading import Condition, Lock
 
 
 class Gate:
     def __init__(self) -> None:
         self._entrance = Lock()
-        self._inside: list[None] = []
+        self._leaving = Condition()
+        self._inside = 0
 
     @contextmanager
     def passing(self) -> Iterator[None]:
         """Any number may be inside at once."""
-        with self._entrance:
-            self._inside.append(None)
+        with self._entrance, self._leaving:
+            self._inside += 1
         try:
             yield
         finally:
-            self._inside.pop()
+            with self._leaving:
+                self._inside -= 1
+                self._leaving.notify()
 
     @contextmanager
-    def closed(self) -> Iterator[bool]:
-        """Gives whether it is empty. It does not wait for that, since the other lane's run may be a long one."""
+    def closed(self, seconds: float) -> Iterator[bool]:
+        """Gives whether it emptied within `seconds`. The other lane's run may be a long one."""
         with self._entrance:
-            yield not self._inside
+            with self._leaving:
+                is_empty = self._leaving.wait_for(lambda: not self._inside, seconds)
+            yield is_empty

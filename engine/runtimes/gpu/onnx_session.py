@@ -36,6 +36,8 @@ _GRAPHS_SHARE = 0.2
 """Of the worker's memory."""
 _WORKING_BYTES = 256 << 20
 """What a recording may take beyond twice its weights."""
+_PATIENCE_SECONDS = 0.2
+"""For the other lane to end its run. Under steady load it is hardly ever idle."""
 _gate = Gate()
 _recordings: weakref.WeakSet[_Recording] = weakref.WeakSet()
 _replayer = ThreadPoolExecutor(1, "replayer")
@@ -128,7 +130,7 @@ def _record_here(graph: GuardedGraph, size: int, setup: Setup, feed: Feed, resul
         recording = _Recording(graph, size, setup, feed, results)
     except Exception as error:
         raise error if isinstance(error, GraphferryError) else explain(error, setup.device) from None
-    with _gate.closed() as is_alone:
+    with _gate.closed(_PATIENCE_SECONDS) as is_alone:
         if not is_alone:
             return None
         recording.replay(feed)  # in its first call ONNX Runtime warms up, and then captures

@@ -24,6 +24,8 @@ BUCKETS = (1, 2, 4, 8, 16)
 _LARGEST_BYTES = 16 << 20
 _SIGHTINGS = 3
 """Of a shape, before it is recorded."""
+_PUT_OFF_CALLS = 100
+"""After "not now", since each try may load the model again."""
 _CAPACITY, _REMEMBERED, _MOST_FAILURES = 8, 1024, 3
 _STALE_CALLS = 1000
 """A recording gives way only after this many calls without it, so that many shapes in turn do not record for ever."""
@@ -129,7 +131,9 @@ class Replays:
         except GraphferryError as error:
             self._refuse(key, error.detail)
             return expected
-        if replay and self._matches(key, replay, feed, expected):
+        if replay is None:
+            self._sightings[key] = -_PUT_OFF_CALLS
+        elif self._matches(key, replay, feed, expected):
             unproven = {name: array.tobytes() for name, array in feed.items()}
             self._recordings[key] = _Recording(replay, unproven, self._calls)
         return expected

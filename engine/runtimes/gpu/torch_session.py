@@ -19,6 +19,7 @@ from engine.export.survey import changeable_attributes
 from engine.export.torchscript import TorchScript
 from engine.runtimes.gpu.replays import Call, Feed, Replays, same_results
 from engine.runtimes.gpu.staging import Stage, Staged
+from engine.runtimes.gpu.torch_capture import captured
 from engine.runtimes.pytorch import TorchSession, explained
 from engine.runtimes.setup import Setup
 from engine.tensors.dtypes import Array
@@ -26,7 +27,6 @@ from engine.tensors.ports import Datum
 from engine.torch_private import frozen_method, tree_map, unfused
 
 log = logging.getLogger("graphferry")
-_WARM_UP_CALLS = 3
 
 
 class TunedTorchSession(TorchSession):
@@ -36,7 +36,8 @@ class TunedTorchSession(TorchSession):
         super().__init__(source, description, setup)
         self._on_gpu, self._reduced = self.device != "cpu", setup.tf32
         self._stage = Stage(lambda size: torch.empty(size, dtype=torch.uint8, pin_memory=self._on_gpu).numpy())
-        self._copies = torch.cuda.Stream(self.device) if self._on_gpu else None
+        # Streams are lent in turn from a pool for each priority, so a capture is never given this one.
+        self._copies = torch.cuda.Stream(self.device, priority=-1) if self._on_gpu else None
         self.frozen, self._is_proven = self._freeze(), False
         self.replays = Replays(self._run_frozen, self._record, pads=setup.independent_rows, reduced=setup.tf32)
 
@@ -122,45 +123,9 @@ class TunedTorchSession(TorchSession):
         with explained(self.device):
             hosts_in, hosts_out = tree_map(self._pinned, (dict(feed), dict(results)))
             arguments = {name: host.to(self.device, copy=True) for name, host in hosts_in.items()}
-            again = _captured(call, self.device) if self._on_gpu else call
+            again = captured(call, self.device) if self._on_gpu else call
         return replay
 
     def _pinned(self, array: Array) -> Tensor:
         tensor = torch.from_numpy(array.copy())
         return tensor.pin_memory() if self._on_gpu else tensor
-
-
-def _captured(call: Callable[[], dict[str, Any]], device: str) -> Callable[[], dict[str, Any]]:
-    """Launches the kernels of `call` again, and gives the same tensors with their new contents."""
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
-    stream.wait_stream(torch.cuda.current_stream())
-    try:
-        with torch.cuda.stream(stream):
-            for _ in range(_WARM_UP_CALLS):
-                call()
-            _refuse_waiting(call)
-            stream.synchronize()
-            graph.capture_begin(capture_error_mode="thread_local")  # the other lane may be copying
-            try:
-                results = call()
-            finally:
-                graph.capture_end()
-    finally:
-        torch.cuda.current_stream().wait_stream(stream)
-    if not all(tensor.is_cuda for tensor in results.values()):
-        raise RuntimeError("a result is made on the CPU, where a replay would not make it again")
-
-    def again() -> dict[str, Any]:
-        graph.replay()
-        return results
-
-    return again
-
-
-def _refuse_waiting(call: Callable[[], object]) -> None:
-    """Raises if the call waits for the GPU. Finding that out in the middle of a capture leaves more to clean up."""
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        call()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")

@@ -65,9 +65,9 @@ def test_failed_recordings_leave_plain_calls_and_are_soon_given_up(replay_of):
     assert (len(subject.recorded), subject.replays.replayed) == (3, 0)
 
 
-def test_a_recording_that_is_put_off_is_tried_again():
+def test_a_recording_that_is_put_off_is_tried_again_much_later():
     answers = iter([None, model])
-    assert Subject(lambda _: next(answers)).check(*(inputs() for _ in range(9))).replays.replayed == 2
+    assert Subject(lambda _: next(answers)).check(*(inputs() for _ in range(109))).replays.replayed == 2
 
 
 def test_the_cache_is_bounded_and_only_idle_recordings_give_way():

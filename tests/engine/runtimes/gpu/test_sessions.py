@@ -1,6 +1,9 @@
 """A GPU worker's sessions, on the CPU. tests/gpu runs many more models, on a GPU."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
+from threading import Timer
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -13,6 +16,7 @@ from engine.errors import GraphferryError
 from engine.runtimes.gpu.gate import Gate
 from engine.runtimes.gpu.guards import GuardedGraph
 from engine.runtimes.gpu.staging import Stage
+from engine.runtimes.gpu.torch_capture import own_stream
 from tests.models import Apply, scripted, traced
 
 
@@ -82,9 +86,20 @@ def test_each_thread_keeps_one_buffer():
     assert sizes == [1 << 21] * 2
 
 
-def test_the_gate_tells_whether_another_lane_is_running():
+def test_the_gate_waits_a_while_for_the_other_lane():
     gate = Gate()
-    with gate.passing(), gate.closed() as is_alone:
+    with gate.passing(), gate.closed(0) as is_alone:
         assert not is_alone
-    with gate.closed() as is_alone:
+    running = gate.passing()
+    running.__enter__()
+    Timer(0.02, running.__exit__, (None, None, None)).start()
+    with gate.closed(60) as is_alone:
         assert is_alone
+
+
+def test_no_two_live_graphs_share_a_stream(monkeypatch):
+    turns = itertools.cycle(range(32))  # as PyTorch lends them
+    monkeypatch.setattr(torch.cuda, "Stream", lambda _: SimpleNamespace(cuda_stream=next(turns)))
+    kept = nn.Identity()
+    taken = own_stream(kept, "cuda:0").cuda_stream
+    assert taken not in {own_stream(nn.Identity(), "cuda:0").cuda_stream for _ in range(100)}
