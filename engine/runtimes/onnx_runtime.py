@@ -10,7 +10,9 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import onnxruntime as ort
 
-from engine.errors import Code, GraphferryError
+from engine.confine.policy import in_force
+from engine.confine.threads import affordable_threads, has_room
+from engine.errors import Code, GraphferryError, OutOfMemoryError
 from engine.runtimes.cuda_provider import CUDA, load_libraries, providers
 from engine.runtimes.failures import brief, device_failure, explain
 from engine.runtimes.narrow_dtypes import NARROW_DTYPES, to_feed, wide_name, with_wide_outputs
@@ -37,7 +39,7 @@ class OnnxFiles(NamedTuple):
 
 
 class Session:
-    """`device` is `cpu` or `cuda:N`. With `threads=0`, ONNX Runtime takes every core. `cuda` has provider options."""
+    """`device` is `cpu` or `cuda:N`. With `threads=0`, it takes what a converter may. `cuda` has provider options."""
 
     def __init__(
         self,
@@ -52,7 +54,7 @@ class Session:
         files = OnnxFiles(model) if isinstance(model, bytes) else model
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
-        options.intra_op_num_threads = threads
+        options.intra_op_num_threads = threads = threads or affordable_threads(in_force.get())
         # Idle threads would otherwise spin, on cores that other workers need.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if device == "cpu":  # that kernel takes about five times as long as the two that it replaces
@@ -63,6 +65,8 @@ class Session:
         if configure:
             configure(options)
         graph, self._narrow = with_wide_outputs(files.graph)
+        if threads > 1 and not has_room(threads, len(graph)):
+            raise OutOfMemoryError("The model and its threads do not fit in memory. Raise --process-memory-mb.")
         try:
             self.native = ort.InferenceSession(graph, options, providers(device, **cuda or {}), enable_fallback=False)
         except Exception as error:  # ONNX Runtime's exceptions share no base class
