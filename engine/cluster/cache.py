@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import fcntl
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from itertools import count
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -35,6 +35,7 @@ class Cache:
             folder.mkdir(exist_ok=True)
         self._arriving: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._promised = 0
+        self._unwanted: set[str] = set()
         self._make_room()
 
     def file(self, digest: str) -> Path:
@@ -49,6 +50,7 @@ class Cache:
         # What is here comes first, or making room for the rest could evict it.
         for name, (digest, size) in sorted(manifest.items(), key=lambda item: not self.file(item[1][0]).exists()):
             path = place_in(folder, name)
+            self._unwanted.discard(digest)
             async with self._arriving.setdefault(digest, asyncio.Lock()):
                 if self.file(digest).exists():
                     os.link(self.file(digest), path)
@@ -75,6 +77,11 @@ class Cache:
         await asyncio.to_thread(remove_tree, self.folder(lease))
         self._make_room()
 
+    def forget(self, digests: Iterable[str]) -> None:
+        """Each goes once it is not in use. Another model that has the same file would fetch it again."""
+        self._unwanted.update(digest for digest in digests if self.file(digest).exists())
+        self._make_room()
+
     async def _keep(self, path: Path, digest: str) -> None:
         await asyncio.to_thread(flush, path)  # or a power cut could leave other content under this name
         if self.file(digest).exists():
@@ -87,8 +94,9 @@ class Cache:
         files = sorted(((path.stat(), path) for path in self._files.iterdir()), key=lambda each: each[0].st_mtime_ns)
         excess = self._promised + sum(status.st_size for status, _ in files) - self._most_bytes
         for status, path in files:
-            if excess > 0 and status.st_nlink == 1:
+            if (excess > 0 or path.name in self._unwanted) and status.st_nlink == 1:
                 path.unlink()
+                self._unwanted.discard(path.name)
                 excess -= status.st_size
 
 

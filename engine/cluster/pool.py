@@ -7,8 +7,11 @@ import logging
 import math
 import time
 from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
+from pathlib import Path
 
 from engine.cluster.census import CENSUS_SECONDS, Claim, Member, claims
 from engine.cluster.connection import Connection, knock
@@ -94,6 +97,16 @@ class ClusterPool(Pool):
 
     def nodes(self) -> list[Node]:
         return [site.node for site in self._sites.values() if site.posts and not site.node.steward.closed.is_set()]
+
+    def forget(self, remains: Path, then: Callable[[], None]) -> None:
+        self._begin(self._clear_caches(remains, then))
+
+    async def _clear_caches(self, remains: Path, then: Callable[[], None]) -> None:
+        with suppress(OSError):
+            digests = [(await self._digests.of(path))[0] for path in list(remains.rglob("*")) if path.is_file()]
+            for site in self._sites.values():
+                site.node.steward.tell("forget", digests)
+        then()
 
     def _tick(self) -> None:
         super()._tick()

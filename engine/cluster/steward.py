@@ -28,7 +28,7 @@ class Steward:
     def __init__(self, connection: socket.socket) -> None:
         handlers: Any = {
             "begin": self._begin, "assemble": self._assemble, "convert": self._convert, "read": self._read,
-            "release": self._release,
+            "release": self._release, "forget": self._forget,
         }  # fmt: skip
         self._server = Peer(connection, handlers)
 
@@ -76,3 +76,6 @@ class Steward:
 
     async def _release(self, lease: int) -> None:
         await self._cache.release(lease)
+
+    async def _forget(self, digests: list[str]) -> None:
+        self._cache.forget(digests)

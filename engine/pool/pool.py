@@ -9,6 +9,7 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Callable, Coroutine
+from pathlib import Path
 from typing import Any, Protocol
 
 from engine.errors import Code, GraphferryError
@@ -82,6 +83,10 @@ class Pool:
         if isinstance(outcome, GraphferryError):
             raise outcome
         return outcome
+
+    def forget(self, remains: Path, then: Callable[[], None]) -> None:
+        """Drops any copies of a deleted model's files, and calls `then` once their folder may go."""
+        then()
 
     def _begin(self, work: Coroutine[None, None, object]) -> None:
         task = asyncio.create_task(work)

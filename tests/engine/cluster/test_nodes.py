@@ -123,6 +123,25 @@ def test_requests_wait_a_while_for_a_node_and_are_then_refused(run):
     run(story)
 
 
+def test_a_deleted_model_leaves_the_cache_once_it_is_unloaded(run, tmp_path):
+    async def story(rig):
+        await rig.until(1, "a")
+        assert await rig.negates()
+        (cached,) = tmp_path.glob("nodes/*/files/*")
+        (remains := tmp_path / "remains").mkdir()
+        (tmp_path / "model.onnx").rename(remains / "model.onnx")
+        rig.pool.forget(remains, (may_go := asyncio.Event()).set)
+        await may_go.wait()
+        assert await rig.negates()
+        assert cached.exists()
+        rig.pool.scheduler.unload(rig.model, for_good=True)
+        async with asyncio.timeout(120):
+            while cached.exists():
+                await asyncio.sleep(0.02)
+
+    run(story)
+
+
 def test_a_prepared_copy_goes_only_to_the_kind_of_cpu_that_made_it(run, tmp_path):
     async def story(rig):
         await rig.until(1, "a")
