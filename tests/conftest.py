@@ -4,6 +4,8 @@ import torch
 from benchmarks.service import serving, succeeded
 from tests.models import mlp_file
 
+torch.set_num_threads(1)  # on tensors this small, a second thread only spins
+
 
 @pytest.fixture(autouse=True)
 def _seeded():
