@@ -75,6 +75,18 @@ def batch_norm(
     return like(op.BatchNormalization(wide, *factors, mean, variance, epsilon=float(eps)), x).to(x.dtype)
 
 
+@rule("_native_batch_norm_legit", fold=False)
+def _native_batch_norm_legit(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, training: bool,
+    momentum: float, eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """Its schema says that it writes the statistics in eval mode too, which would make state of them."""
+    if training:
+        return NotImplemented  # type: ignore[no-any-return]
+    result = torch.batch_norm(x, weight, bias, mean, variance, False, momentum, eps, False)
+    return result, x.new_zeros(0), x.new_zeros(0)
+
+
 @rule("instance_norm", fold=False)
 def instance_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor | None, variance: Tensor | None,

@@ -36,7 +36,8 @@ def with_record(file, suffix, content):
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.body = nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4), nn.GELU())
+        self.body = nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4), nn.GELU(), nn.BatchNorm1d(4))
+        self.body[3].running_var.uniform_(0.2, 0.8)
         self.register_buffer("offset", torch.ones(4), persistent=False)
         self.scale = torch.arange(4.0)
 
@@ -59,7 +60,7 @@ def net():
 def test_it_keeps_its_own_dynamic_shapes(net, decomposed):
     local = Local(saved(net.run_decompositions() if decomposed else net))
     assert (local.model["inputs"][0]["shape"], local.model["constraints"]) == (["batch", 3], ["batch <= 16"])
-    assert [port["name"] for port in local.model["outputs"]] == ["sum", "rest.0", "rest.1"]
+    assert [port["name"] for port in local.model["outputs"]] == ["sum", "rest.0", "rest.1"]  # and no state
     assert decomposed or "body.0" in {node["source"]["module"] for node in local.model["graph"]["nodes"]}
     for x in (Y, Y[:1]):
         assert_same(local(x), tensors_of(net.module()(x)))
