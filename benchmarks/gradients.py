@@ -1,6 +1,6 @@
 """Scores gradient models on samples from PyTorch's operator database.
 
-    python -m benchmarks.gradients [--every 8] [--only REGEX] [--write docs/gradients.md]
+    python -m benchmarks.gradients [--every 4] [--only REGEX] [--write docs/gradients.md]
 
 A sample counts if autograd gives it a gradient. It passes if the gradient model gives that one in stock ONNX Runtime,
 also on inputs that the converter never saw. It is refused if there is an error instead, and wrong if there is neither.
@@ -76,8 +76,9 @@ def main() -> None:
         names[verdict].append(f"`{case.name.partition('@')[0]}`")
     counts = Counter(verdicts)
     row = [str(len(pairs)), *(str(counts[verdict]) for verdict in VERDICTS), f"{counts[PASS] / len(pairs):.1%}"]
-    refused = f"Refused: {', '.join(names[REFUSED]) or 'none'}."
-    publish(f"{table(['operators', *VERDICTS, 'share'], [row])}\n\n{textwrap.fill(refused, 120)}", options.write)
+    sample = f"One operator in {options.every} was taken, in the database's order. " if options.every > 1 else ""
+    notes = f"{sample}Refused: {', '.join(names[REFUSED]) or 'none'}."
+    publish(f"{table(['operators', *VERDICTS, 'share'], [row])}\n\n{textwrap.fill(notes, 120)}", options.write)
     faults = names[WRONG] + names[BROKEN]
     sys.exit(f"Wrong or broken: {', '.join(faults)}" if faults else 0)
 
