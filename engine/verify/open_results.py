@@ -50,6 +50,8 @@ def only_non_finite(kind: str, inputs: Sequence[Tensor], ours: Sequence[Tensor],
             return ~a.isfinite() & ~b.isfinite() if finite else ~a.isfinite() | ~b.isfinite()
         if finite:
             return ~a.isfinite() & ~b.isfinite() & bool(_SUMS.fullmatch(name) or _UNDEFINED.fullmatch(name))
+        if name.startswith("max_pool") and a.is_floating_point():
+            return b.isnan() | (b.isneginf() & (a == torch.finfo(a.dtype).min))  # where ONNX Runtime's search starts
         if _DROPS_NAN.fullmatch(name):
             return b.isnan()
         if name == "scaled_dot_product_attention":  # a wholly masked row is zero, whatever the values that it ignores
