@@ -13,7 +13,7 @@ import numpy as np
 from engine.codegen.expressions import Buffer, Role, type_name, variables
 from engine.codegen.indices import BATCH, ROW
 from engine.codegen.kernels import Kernel
-from engine.codegen.ports import Parameter
+from engine.codegen.ports import Parameter, named_axes
 from engine.codegen.printing import Printer, indented, number
 from engine.codegen.program import Program
 from engine.codegen.schedule import Stage
@@ -63,6 +63,7 @@ class _Writer:
         """A model that is fixed at batch 1 is run once for each row."""
         kernels = dict.fromkeys(kernel for stage in program.stages for kernel in stage.kernels)
         self._kernels = {kernel: f"step{at}" for at, kernel in enumerate(kernels)}
+        self._has_checks = any(kernel.target is None for kernel in kernels)
         self._offsets, self._lengths = program.memory.offsets, program.memory.lengths
         if self._is_repeated:
             self._inputs, self._outputs = (
@@ -84,19 +85,26 @@ class _Writer:
         yield "The pointers are row-major, in the order of the model's signature. An output may overlap no other."
         for buffer, each in self._parameters.items():
             line = f"    {self._names[buffer]:9} {type_name(buffer.dtype):13} {_shape(each)}"
-            axes = " and ".join(map(str, each.fixed))
-            yield line + (f"  (free in the model, and fixed here as in its example: axis {axes})" if axes else "")
+            fixed = f"  (free in the model, and fixed here as in its example: {named_axes(each.fixed)})"
+            yield line + fixed * bool(each.fixed)
         if not self._is_free and not self._is_repeated:
-            yield f"The model has no free batch axis, so `batch` must be {' or '.join(map(str, self._batches()))}."
+            batches = " or ".join(map(str, self._batches()))
+            yield f"The model has no free batch axis, so infer() gives false unless `batch` is {batches}."
         yield ""
-        yield "infer() gives false for inputs that the model refuses, such as an index out of range. The outputs then"
-        yield "hold NaN, or their type's lowest value. It allocates nothing and never throws."
-        place = "allocates once, when it is made," if self.on_heap else "holds"
-        yield f"A Model {place} {self._scratch_bytes} bytes of working memory: give each thread its own."
+        if self._has_checks:
+            yield "infer() gives false for inputs that the model refuses, such as an index out of range."
+            yield "The outputs then hold NaN, or their type's lowest value."
+        yield "A call allocates nothing and never throws."
+        if self._scratch_bytes:
+            place = "allocates once, when it is made," if self.on_heap else "holds"
+            yield f"A Model {place} {self._scratch_bytes} bytes of working memory: give each thread its own."
         yield "Compile with -O3, and -march=native where you can. -ffast-math changes what NaN and infinities give."
 
     def _batches(self) -> list[int]:
-        return sorted({1, *(size for each in self._inputs[:1] for size in each.shape[:1])})
+        """Where every pointer has the same rows, a caller who says 1 has made room for only one of them."""
+        firsts = {each.shape[:1] for each in (*self._inputs, *self._outputs)}
+        sizes = {size for each in self._inputs[:1] for size in each.shape[:1]}
+        return sorted(sizes if sizes and len(firsts) == 1 else {1, *sizes})
 
     def special_numbers(self) -> str:
         arrays = (buffer.array for buffer in self._weights if buffer.array is not None and buffer.dtype.kind == "f")
@@ -108,7 +116,8 @@ class _Writer:
             texts = [number(value, buffer.dtype) for value in buffer.array.flat]
             lines = (", ".join(texts[at : at + _NUMBERS_IN_A_LINE]) for at in range(0, len(texts), _NUMBERS_IN_A_LINE))
             head = f"alignas(32) inline constexpr {type_name(buffer.dtype)} {self._names[buffer]}[{buffer.size}]"
-            yield f"// {list(buffer.array.shape)}\n{head} = {{\n    " + ",\n    ".join(lines) + "\n};"
+            spare = ", and zeros for the last vector to read" * (buffer.size > buffer.array.size)
+            yield f"// {list(buffer.array.shape)}{spare}\n{head} = {{\n    " + ",\n    ".join(lines) + "\n};"
 
     def steps(self) -> Iterator[str]:
         for at, (kernel, name) in enumerate(self._kernels.items()):
@@ -117,11 +126,12 @@ class _Writer:
                 for buffer in _pointers(kernel)
             ]
             parameters = ", ".join([*(f"Index {size}" for size in _sizes(kernel)), *pointers])
-            body = [line for statement in kernel.statements for line in Printer(statement, self._names).lines()]
+            is_alone = len(kernel.statements) == 1
+            body = [line for each in kernel.statements for line in Printer(each, self._names).lines(is_alone=is_alone)]
             if kernel.target is None:
                 body = ["bool ok = true;", *body, "return ok;"]
             yield from [""] * bool(at)
-            yield f"// {'A check: ' * (kernel.target is None)}{', '.join(kernel.ops) or 'A copy'}"
+            yield f"// {_title(kernel)}"
             yield from (f"inline {'void' if kernel.target else 'bool'} {name}({parameters}) {{", *indented(body), "}")
 
     def model(self) -> Iterator[str]:
@@ -149,37 +159,42 @@ class _Writer:
 
     def _infer(self) -> Iterator[str]:
         has_rows = self._is_free or self._is_repeated
-        has_checks = any(kernel.target is None for kernel in self._kernels)
         if not has_rows:
             yield f"if ({' && '.join(f'batch != {size}' for size in self._batches())}) return batch == 0;"
         elif all(each.rows for each in self._outputs):
             yield "if (batch == 0) return true;"
         calls = [line for stage in self._stages for line in self._stage(stage)]
-        if has_checks:
+        if self._has_checks:
             spoils = (
                 f"detail::spoil({self._names[each.buffer]}, {'rows * ' * bool(each.rows)}{each.buffer.size});"
                 for each in self._outputs
             )
             calls = ["bool ok = true;", *calls, "if (!ok) {", *indented(spoils), "}"]
-        if "rows" in _words(" ".join(calls)):
+        if "rows" in _words("\n".join(calls)):
             yield "const auto rows = static_cast<detail::Index>(batch);"
         if self._lengths:
             yield f"Scratch& scratch = scratch_{'.front()' * self.on_heap};"
-        yield from (*calls, f"return {'ok' if has_checks else 'true'};")
+        for buffer, offset in self._offsets.items():
+            place = f"scratch.{buffer.dtype.name}s{f' + {offset}' if offset else ''}"
+            yield f"{type_name(buffer.dtype)}* const {self._names[buffer]} = {place};"
+        yield from (*calls, f"return {'ok' if self._has_checks else 'true'};")
 
     def _stage(self, stage: Stage) -> list[str]:
         calls = []
         for kernel in stage.kernels:
             sizes = ["rows" if size == BATCH.kind else size for size in _sizes(kernel)]
             arguments = ", ".join([*sizes, *map(self._argument, _pointers(kernel))])
-            calls.append(f"{'ok &= ' * (kernel.target is None)}detail::{self._kernels[kernel]}({arguments});")
+            call = f"detail::{self._kernels[kernel]}({arguments});"
+            calls.append(f"{'ok &= ' * (kernel.target is None)}{call}  // {_title(kernel)}")
         return ["for (detail::Index row = 0; row < rows; ++row) {", *indented(calls), "}"] if stage.per_row else calls
 
     def _argument(self, buffer: Buffer) -> str:
-        if buffer.role == Role.SCRATCH:
-            return f"scratch.{buffer.dtype.name}s + {self._offsets[buffer]}"
-        each = self._parameters[buffer]
-        return self._names[buffer] + (f" + row * {each.row_size}" if each.rows else "")
+        each = self._parameters.get(buffer)
+        return self._names[buffer] + (f" + row * {each.row_size}" if each and each.rows else "")
+
+
+def _title(kernel: Kernel) -> str:
+    return f"{'A check: ' * (kernel.target is None)}{', '.join(kernel.ops) or 'A copy'}"
 
 
 def _pointers(kernel: Kernel) -> list[Buffer]:

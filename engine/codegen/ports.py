@@ -48,6 +48,10 @@ class Parameter:
         return Tensor(self.buffer.dtype, self.shape, self.element, self.rows)
 
 
+def named_axes(axes: Sequence[int]) -> str:
+    return f"{'axis' if len(axes) == 1 else 'axes'} {' and '.join(map(str, axes))}"
+
+
 def is_supported(port: Port, side: str, refusals: Refusals) -> bool:
     if port.kind != "tensor":
         fault = f"is a {port.kind}"
@@ -73,7 +77,7 @@ def input_parameters(
         place = next((at for at, axis in enumerate(axes) if axis in batch and (axis or not at)), None)
         fixed = {at: sizes.get(at) for at, axis in enumerate(axes) if not isinstance(axis, int) and at != place}
         if loose := [at for at, size in fixed.items() if size is None or (axes[at] and axes[at] in batch)]:
-            fault = f"leaves {'axis' if len(loose) == 1 else 'axes'} {' and '.join(map(str, loose))} free"
+            fault = f"leaves {named_axes(loose)} free"
             refusals.add(f"input {excerpt(port.name)}", fault, source=port.name, remedy=_FIX_AXIS)
             continue
         shape = tuple(axis if isinstance(axis, int) else fixed.get(at, 1) or 0 for at, axis in enumerate(axes))

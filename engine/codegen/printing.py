@@ -65,12 +65,13 @@ class Printer:
         self._absorbed: set[Atom] = set()
         self._numbers = count()
 
-    def lines(self) -> list[str]:
+    def lines(self, *, is_alone: bool) -> list[str]:
+        """Unless the statement is alone in its function, its variables get a scope."""
         statement = self._statement
         loops = self._merged(statement.loops)
         body = self._product(statement) if isinstance(statement, Product) else self._assignment(statement)
         if not loops:
-            return ["{", *indented(body), "}"] if len(body) > 1 else body
+            return ["{", *indented(body), "}"] if len(body) > 1 and not is_alone else body
         for at, (name, size) in enumerate(reversed(loops)):
             head = f"for (Index {name} = 0; {name} < {size}; ++{name})"
             body = [f"{head} {{", *indented(body), "}"] if not at and len(body) > 1 else [head, *indented(body)]

@@ -129,18 +129,18 @@ inline float log(float x) {
 inline double tanh(double x) { return std::tanh(x); }
 inline float tanh(float x) {
     const float size = std::fabs(x);
-    const float small = polynomial(x * x, 1.0f, -1.0f / 3, 2.0f / 15, -17.0f / 315, 62.0f / 2835, -1382.0f / 155925);
-    return choose(size < 0.4f, x * small, std::copysign(1.0f - 2.0f / (exp(2.0f * size) + 1.0f), x));
+    const float series = polynomial(x * x, 1.0f, -1.0f / 3, 2.0f / 15, -17.0f / 315, 62.0f / 2835, -1382.0f / 155925);
+    return choose(size < 0.4f, x * series, std::copysign(1.0f - 2.0f / (exp(2.0f * size) + 1.0f), x));
 }
 
 // Taylor's series below 1, and above it formula 7.1.26 of Abramowitz and Stegun.
 inline double erf(double x) { return std::erf(x); }
 inline float erf(float x) {
     const float size = std::fabs(x), t = 1.0f / (1.0f + 0.3275911f * size);
-    const float small = polynomial(x * x, 1.0f, -1.0f / 3, 1.0f / 10, -1.0f / 42, 1.0f / 216, -1.0f / 1320, 1.0f / 9360,
-                                   -1.0f / 75600, 1.0f / 685440, -1.0f / 6894720);
+    const float series = polynomial(x * x, 1.0f, -1.0f / 3, 1.0f / 10, -1.0f / 42, 1.0f / 216, -1.0f / 1320,
+                                    1.0f / 9360, -1.0f / 75600, 1.0f / 685440, -1.0f / 6894720);
     const float tail = t * polynomial(t, 0.254829592f, -0.284496736f, 1.421413741f, -1.453152027f, 1.061405429f);
-    return choose(size < 1.0f, 1.12837917f * x * small, std::copysign(1.0f - tail * exp(-x * x), x));
+    return choose(size < 1.0f, 1.12837917f * x * series, std::copysign(1.0f - tail * exp(-x * x), x));
 }
 
 template <class T>

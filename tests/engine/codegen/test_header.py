@@ -58,7 +58,7 @@ def test_the_batch_may_be_fixed_or_in_the_middle(program):
     x = np.arange(24, dtype=np.float32).reshape(2, 4, 3)
     np.testing.assert_array_equal(program.run("one_row", 8, [x], [x]).outputs[0], -x)
     np.testing.assert_array_equal(program.run("two_rows", 2, [x[:, 0]], [x[:, 0]]).outputs[0], -x[:, 0])
-    assert not program.run("two_rows", 8, [x], [x]).ok
+    assert not any(program.run("two_rows", batch, [x], [x]).ok for batch in (1, 8))
     np.testing.assert_array_equal(program.run("middle", 4, [x], [x[0]]).outputs[0], x.sum(0))
 
 
