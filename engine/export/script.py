@@ -103,6 +103,8 @@ class Script(ABC):
     attributes: Attributes
     has_loops: bool
     """Whether an input might keep it running for ever."""
+    has_forks: bool = False
+    """Whether it waits for PyTorch's own threads, which a forked process lacks."""
 
     def run(self, arguments: Sequence[Any]) -> Any:
         """PyTorch's own answer. Call it inside `attributes.holding`, which undoes what it changes."""

@@ -54,6 +54,7 @@ class TorchScript(Script):
         self.arguments = self._read_arguments(path)
         self.result_type = _type(self._entry.schema.returns[0].type)
         self.has_loops = bool(self._nodes("prim::Loop"))
+        self.has_forks = bool(self._nodes("prim::fork"))
         used: dict[str, dict[str, None]] = defaultdict(dict)
         for node in (*self._nodes("prim::GetAttr"), *(assignments := self._nodes("prim::SetAttr"))):
             used[node.inputsAt(0).type().annotation_str][node.s("name")] = None

@@ -109,7 +109,7 @@ class Verifier:
                     raise
                 least[axis] = 2
         for axis, probe in small_probes(self._trace, 0):
-            if not _survives(partial(self._agrees_or_refuses, probe)):
+            if self._interface.script.has_forks or not _survives(partial(self._agrees_or_refuses, probe)):
                 least.setdefault(axis, 1)
             elif self._unreached and (call := self._reference.first_accepted(probe, {})):
                 self._note_course(call)
