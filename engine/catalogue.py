@@ -8,6 +8,7 @@ import logging
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -98,7 +99,7 @@ class Catalogue:
     def delete(self, reference: str) -> None:
         for model, remains in self.store.delete(reference):
             self.pool.scheduler.unload(model.servable, for_good=True)
-            _discard(remains)
+            self.pool.forget(remains.path, partial(_discard, remains))
 
     async def rebuild_stale(self) -> None:
         """Brings every model that another revision converted up to date, one at a time."""
