@@ -95,10 +95,9 @@ class Local:
         return self
 
 
-def converts(function, example, *others, tolerance=None, opset=None):
-    """Traces `function` on `example`, then compares on every set. Axes whose size differs among the sets must be free."""
-    sets = [tensors if isinstance(tensors, tuple) else (tensors,) for tensors in (example, *others)]
-    signature = [
+def _signature(sets):
+    """Frees the axes whose size differs among the sets."""
+    return [
         {
             "shape": [
                 sizes[0] if len(set(sizes)) == 1 else f"n{sizes}"
@@ -107,8 +106,13 @@ def converts(function, example, *others, tolerance=None, opset=None):
         }
         for column in zip(*sets, strict=True)
     ]
+
+
+def converts(function, example, *others, tolerance=None, opset=None):
+    """Traces `function` on `example`, then compares on every set. Axes whose size differs among the sets must be free."""
+    sets = [tensors if isinstance(tensors, tuple) else (tensors,) for tensors in (example, *others)]
     examples = [] if any(tensor.dtype == torch.bfloat16 for tensor in sets[0]) else sets[:1]  # .npz has no bfloat16
-    local = Local(traced(function, *sets[0]), *examples, signature=signature, opset=opset)
+    local = Local(traced(function, *sets[0]), *examples, signature=_signature(sets), opset=opset)
     for tensors in sets:
         local.matches(*tensors, tolerance=tolerance)
     return local
@@ -127,10 +131,13 @@ def gradient_of(file, *examples, inputs=None, outputs=None, **options):
     return Local(file, *examples, gradient={"inputs": inputs, "outputs": outputs}, **options)
 
 
-def differentiates(function, example, *others, file=None, tolerance=None):
-    """Compares the gradient model of `file`, or else of the traced `function`, with autograd on `function` itself."""
+def differentiates(function, example, *others, file=None, tolerance=None, find_axes=False):
+    """Compares the gradient model of `file`, or else of the traced `function`, with autograd on `function` itself.
+
+    With `find_axes` there is no signature, so the converter tries every axis, which is slower.
+    """
     sets = [tensors if isinstance(tensors, tuple) else (tensors,) for tensors in (example, *others)]
-    local = gradient_of(file or traced(function, *sets[0]), sets[0])
+    local = gradient_of(file or traced(function, *sets[0]), sets[0], signature=() if find_axes else _signature(sets))
     for tensors in sets:
         upstream, expected = autograd(function, tensors)
         assert_same(local(*tensors, *upstream), expected, tolerance)

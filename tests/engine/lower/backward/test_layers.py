@@ -62,7 +62,8 @@ IMAGES = {
 
 @pytest.mark.parametrize("kind", IMAGES)
 def test_layers_on_images_keep_the_batch_and_image_axes_free(kind):
-    local = differentiates(IMAGES[kind](), torch.randn(2, 4, 8, 9), torch.randn(3, 4, 12, 7), torch.randn(1, 4, 9, 10))
+    images = torch.randn(2, 4, 8, 9), torch.randn(3, 4, 12, 7), torch.randn(1, 4, 9, 10)
+    local = differentiates(IMAGES[kind](), *images, find_axes=True)
     shape = local.model["outputs"][0]["shape"]
     assert [shape[0], *shape[2:]] == ["batch", "height", "width"]
 

@@ -13,8 +13,8 @@ from tests.parity import assert_same, autograd, differentiates, gradient_of, op_
 X = torch.linspace(-1, 2, 6).reshape(2, 3)
 
 
-def script_matches(file, *sets):
-    return differentiates(torch.jit.load(io.BytesIO(file)), *sets, file=file)
+def script_matches(file, *sets, **how):
+    return differentiates(torch.jit.load(io.BytesIO(file)), *sets, file=file, **how)
 
 
 def names(ports):
@@ -113,13 +113,13 @@ return y""",
 
 @pytest.mark.parametrize("kind", LOOPS)
 def test_loops_go_back_through_as_many_rounds_as_they_took(kind):
-    local = script_matches(from_source(LOOPS[kind]), X, torch.randn(4, 5), X[:1] / 100)
+    local = script_matches(from_source(LOOPS[kind]), X, torch.randn(4, 5), X[:1] / 100, find_axes=True)
     assert (local.model["inputs"][0]["shape"], local.model["warnings"]) == (["batch", "x_1"], [])
 
 
 def test_a_loop_whose_tensors_grow_is_unrolled_and_fixes_its_axis():
     file = from_source("h = x\nfor t in range(x.size(1)):\n    h = torch.cat([h, h[:, :1] * x], 1).tanh()\nreturn h")
-    local = script_matches(file, X, torch.randn(4, 3))
+    local = script_matches(file, X, torch.randn(4, 3), find_axes=True)
     assert (local.model["inputs"][0]["shape"], warning_codes(local.model)) == (["batch", 3], ["axis_fixed"])
 
 
@@ -171,7 +171,8 @@ def test_every_operator_without_a_derivative_is_named_unless_no_gradient_needs_i
     file = from_source("return torch.igamma(x + 3, y + 3), x // y, x * y", "x, y")
     reason = "PyTorch has no derivative for it"
     assert refused(file, X, X + 2) == {"aten::igamma": reason, "aten::floor_divide": reason}
-    assert_same(gradient_of(file, (X, X + 2), inputs=["y"], outputs=["output_2"])(X, X + 2, X), [X * X])
+    narrowed = gradient_of(file, (X, X + 2), inputs=["y"], outputs=["output_2"], signature=[{"shape": [2, 3]}] * 2)
+    assert_same(narrowed(X, X + 2, X), [X * X])
 
 
 @pytest.mark.parametrize(
