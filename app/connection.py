@@ -1,8 +1,7 @@
 """An HTTP connection: uvicorn's, with a shortcut for ordinary inference requests.
 
 For a small model, ASGI's task, scope and messages cost more than decoding and running it. Anything that is at all
-unusual (chunks, `Expect`, multipart, a closing connection, a bad key) is left to uvicorn, with the same
-answer there.
+unusual (chunks, `Expect`, multipart, a bad key) is left to uvicorn, with the same answer there.
 """
 
 from __future__ import annotations
@@ -20,6 +19,7 @@ from app.guarded import GuardedProtocol
 from app.heads import Heads
 from app.journal import CLIENT_LEFT, Target, stamp
 from app.patience import Wait
+from app.problems import refusal
 from engine.errors import GraphferryError
 from engine.pool.wire import LARGE
 
@@ -47,11 +47,11 @@ class Connection(GuardedProtocol):
         self._target, self._began = Target("", "", ""), 0.0
         self._chunks: list[bytes] = []
         self._claim = Claim(gate.buffers)
-        self._no_room: GraphferryError | None = None
+        self._no_room: Reply | None = None
         """The answer to a body that is being read only to be dropped."""
         self._missing = 0
         """Of the exchange's body."""
-        self._draining = self._was_used = self._is_placed = False
+        self._is_last = self._draining = self._was_used = self._is_placed = False
 
     def adopted(self, data: bytes) -> None:
         """Another front has read this much."""
@@ -119,7 +119,7 @@ class Connection(GuardedProtocol):
             self._is_placed = True
             if self._mover.before_shortcut(self.transport, data):
                 return
-        envelope, self._target, length, request_id = found
+        envelope, self._target, self._is_last, length, request_id = found
         if (exchange := self._last_exchange) is None or exchange.envelope != envelope:
             exchange = self._last_exchange = Exchange(self._inference, envelope, self._send)
         self._exchange, self._began, exchange.request_id = exchange, monotonic(), request_id or self._journal.new_id()
@@ -144,23 +144,23 @@ class Connection(GuardedProtocol):
             self._missing -= len(data)
             self._body_bytes += len(data)
             if self._no_room is None:
-                self._keep(data)
+                self._keep(exchange, data)
         else:
             body = b"" if self._no_room else b"".join([*self._chunks, data[: self._missing]])
             self._chunks, self._held, self._missing = [], data[self._missing :], 0
             self._claim.hold(0)
-            if error := self._no_room:
+            if reply := self._no_room:
                 self._no_room = None
-                exchange.refuse(error)
+                exchange.shed(reply)
             else:
                 exchange.start(body)
 
-    def _keep(self, data: bytes) -> None:
+    def _keep(self, exchange: Exchange, data: bytes) -> None:
         try:
             self._claim.hold(self._claim.size + len(data))
             self._chunks.append(data)
         except GraphferryError as error:
-            self._chunks, self._no_room = [], error
+            self._chunks, self._no_room = [], refusal(error, v2=exchange.envelope.dialect == "v2")
             self._claim.hold(0)
 
     def _send(self, reply: Reply) -> None:
@@ -170,15 +170,18 @@ class Connection(GuardedProtocol):
             return
         length, seconds = sum(map(len, parts)), monotonic() - self._began
         ours = stamp(exchange.request_id, seconds, exchange.timing)
+        if closes := self._is_last or self._draining:
+            ours += b"connection: close\r\n"
         head = b"%b%b%bcontent-length: %d\r\n\r\n" % (STATUS_LINE[status], fields, ours, length)
         if length < LARGE:
             transport.write(b"".join((head, *parts)))
         else:
             transport.writelines((head, *parts))
         self._journal.record(self._target, status, seconds, exchange.request_id, self.client, parts[0])
-        if self._draining:
+        if closes:
             transport.close()
-        elif self._held:
+            return
+        if self._held:
             self.loop.call_soon(self._take_held)
         elif self.flow.read_paused:
             self.flow.resume_reading()

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
@@ -41,7 +40,7 @@ class Inference:
 class Exchange:
     """Takes requests with one envelope, one at a time.
 
-    `respond` is called once for each, perhaps before `start` returns, unless it is cancelled.
+    `respond` is called once for each, perhaps before `start` returns. After `cancel`, a refusal may still come.
     """
 
     __slots__ = (
@@ -56,7 +55,7 @@ class Exchange:
         self.timing: tuple[float, float] | None = None
         """Of the latest request, if it ran: its seconds in the queue and in a worker."""
         self._job: Job | None = None
-        self._task: asyncio.Task[None] | asyncio.TimerHandle | None = None
+        self._task: asyncio.Task[None] | None = None
         self._style: Any = None
         self._reader: RequestStencil | None = None
         self._writer: tuple[Any, ReplyStencil | None] = None, None
@@ -66,7 +65,7 @@ class Exchange:
 
     def start(self, body: bytes) -> None:
         if self._shedding.full and (shed := self.early_refusal(body)):
-            self.refuse(shed)
+            self.shed(shed)
             return
         reader, shelf = self._reader, self._inference.shelf
         try:
@@ -80,21 +79,23 @@ class Exchange:
         except Exception as error:
             self.refuse(error)
 
-    def early_refusal(self, body: bytes) -> GraphferryError | None:
+    def early_refusal(self, body: bytes) -> Reply | None:
         """If the queue is sure to be full. The start of the body will do."""
-        model = None
-        with suppress(GraphferryError):  # decoding says what is wrong
+        try:
             model = self._dialect.guess_model(self._inference.shelf, self.envelope, body)
-        return self._shedding.refusal(model.id if model else None)
+        except GraphferryError:
+            return None  # decoding says what is wrong
+        return self._shedding.refusal(model.id, v2=self.envelope.dialect == "v2") if model else None
+
+    def shed(self, reply: Reply) -> None:
+        self.timing = None
+        self._shedding.send(self._respond, reply)
 
     def refuse(self, error: Exception) -> None:
         token = REQUEST_ID.set(self.request_id.decode())
         self.timing, reply = None, refusal(error, v2=self.envelope.dialect == "v2")
         REQUEST_ID.reset(token)
-        if reply.status == HTTPStatus.SERVICE_UNAVAILABLE and (pause := self._shedding.pause()):
-            self._task = asyncio.get_running_loop().call_later(pause, self._respond, reply)
-        else:
-            self._respond(reply)
+        (self.shed if reply.status == HTTPStatus.SERVICE_UNAVAILABLE else self._respond)(reply)
 
     def _decode(self, body: bytes) -> Call:
         if self.envelope.coding:

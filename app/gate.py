@@ -62,10 +62,13 @@ class Gate:
                 raise unwelcome
         except GraphferryError as error:
             app = problem(error, v2=is_v2(scope["path"]))
+        # uvicorn still sees HEAD in its own scope, and so leaves the body out.
+        routed = {**scope, "method": "GET"} if scope["method"] == "HEAD" else scope
         try:
-            await app(scope, visit.receive, visit.send)
+            await app(routed, visit.receive, visit.send)
         finally:
             claim.hold(0)
+            scope["route"] = routed.get("route")
             if not state.get("is_recorded"):
                 seconds = time.monotonic() - visit.began
                 self.journal.record(

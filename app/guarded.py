@@ -5,6 +5,7 @@ from __future__ import annotations
 from http import HTTPStatus
 from typing import Any
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from app.gate import Gate, target_of
@@ -50,9 +51,29 @@ class GuardedProtocol(HttpToolsProtocol):
         if self._is_refused:
             return
         self._unparsed += len(data)
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        self._parse(data)
         if self._unparsed > self._gate.config.max_header_kb << 10 and not self._is_refused:
             self._refuse_long_head()
+
+    def _parse(self, data: bytes) -> None:
+        while data and not self._is_refused:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserError:
+                self._refuse_malformed()
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._without_upgrade() + data[upgrade.args[0] :]
+
+    def _without_upgrade(self) -> bytes:
+        """The head, to be parsed anew. Java's client and `curl --http2` offer HTTP/2, and httptools skips the body."""
+        method, version = self.parser.get_method(), self.parser.get_http_version().encode()
+        if method == b"CONNECT":
+            self._refuse_malformed()
+        self.parser = httptools.HttpRequestParser(self)
+        fields = b"".join(b"%b: %b\r\n" % field for field in self.headers if field[0] != b"upgrade")
+        return b"%b %b HTTP/%b\r\n%b\r\n" % (method, self.url, version, fields)
 
     def on_message_begin(self) -> None:
         self._parsing, self._head_bytes = True, 0
@@ -73,6 +94,8 @@ class GuardedProtocol(HttpToolsProtocol):
             raise OverflowError  # the way to stop the parser
 
     def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         if len(self.pipeline) >= _MOST_PIPELINED:
             self.transport.abort()
             raise OverflowError
@@ -86,6 +109,8 @@ class GuardedProtocol(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         self._parsing = self._in_body = False
         self._unparsed = 0
         super().on_message_complete()
@@ -99,7 +124,7 @@ class GuardedProtocol(HttpToolsProtocol):
         else:
             self.transport.close()
 
-    def send_400_response(self, msg: str) -> None:
+    def _refuse_malformed(self) -> None:
         if not self._is_refused:
             self._refuse(bad_request("The request is not valid HTTP/1.1. If it was HTTPS, use http:// instead."))
 

@@ -30,13 +30,13 @@ class Heads:
         self.read = lru_cache(maxsize=_KEPT)(self._read)
         self._parsed, self._judged = lru_cache(maxsize=_KEPT)(self._parse), lru_cache(maxsize=_KEPT)(self._judge)
 
-    def _read(self, head: bytes) -> tuple[Envelope, Target, int, bytes | None] | None:
-        """The last two are the body's length and the request's id."""
+    def _read(self, head: bytes) -> tuple[Envelope, Target, bool, int, bytes | None] | None:
+        """The last three are whether the connection then closes, the body's length and the request's id."""
         sent = _ID.search(head)
         found = self._parsed(head[: sent.start(1)] + head[sent.end(1) :] if sent else head)
         return (*found, sent[1] if sent else None) if found else None
 
-    def _parse(self, head: bytes) -> tuple[Envelope, Target, int] | None:
+    def _parse(self, head: bytes) -> tuple[Envelope, Target, bool, int] | None:
         if not (request := _HEAD.fullmatch(head)) or not (found := self._judged(request[1], *_FIELD.findall(head))):
             return None
         lengths = _LENGTH.findall(head)
@@ -44,17 +44,14 @@ class Heads:
             return None
         return *found, int(lengths[0])
 
-    def _judge(self, path: bytes, *fields: tuple[bytes, bytes]) -> tuple[Envelope, Target] | None:
+    def _judge(self, path: bytes, *fields: tuple[bytes, bytes]) -> tuple[Envelope, Target, bool] | None:
         headers = {name.lower(): value.strip() for name, value in fields}
-        is_ordinary = (
-            len(headers) == len(fields)
-            and _UNUSUAL.isdisjoint(headers)
-            and headers.get(b"connection", b"keep-alive").lower() == b"keep-alive"
-        )
+        then = headers.get(b"connection", b"keep-alive").lower()
+        is_ordinary = len(headers) == len(fields) and _UNUSUAL.isdisjoint(headers) and then in (b"keep-alive", b"close")
         if not is_ordinary or not (envelope := envelope_of(path, headers)):
             return None
         try:
             self._access.check("POST", path.decode(), headers)
         except GraphferryError:
             return None  # the gate words the refusal
-        return envelope, Target("POST", envelope.route, path.decode())
+        return envelope, Target("POST", envelope.route, path.decode()), then == b"close"

@@ -40,6 +40,7 @@ class HttpServer(uvicorn.Server):
         self._connection = partial(Connection, self.gate, Heads(inference.config, access), inference, mover)
         self._drain_others, self._inferred = drain_others, 0.0
         self._adopting: set[asyncio.Task[None]] = set()
+        self._listeners: list[socket.socket] = []
         super().__init__(
             uvicorn.Config(
                 self.gate,
@@ -55,6 +56,7 @@ class HttpServer(uvicorn.Server):
         )
 
     async def on_tick(self, counter: int) -> bool:
+        self._accept_backlog()
         self.gate.journal.write_lines()
         if counter % _TICKS_A_SECOND == 0:
             self._trim(counter)
@@ -62,6 +64,17 @@ class HttpServer(uvicorn.Server):
             for connection in self._connections():
                 connection.check_pace()
         return await super().on_tick(counter)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._listeners = sockets or []
+
+    def _accept_backlog(self) -> None:
+        """libuv accepts one connection for each turn of the loop. In a flood, /healthz would wait behind thousands."""
+        for listener in self._listeners:
+            with suppress(OSError):  # there are no more, or no descriptors
+                for _ in range(self.config.backlog):
+                    self.adopt(listener.accept()[0], b"")
 
     def _trim(self, tick: int) -> None:
         """Under load only now and then, since the next large body has to fault those pages in again."""
@@ -96,13 +109,13 @@ class HttpServer(uvicorn.Server):
         return cast("list[Connection]", list(self.server_state.connections))
 
     def adopt(self, client: socket.socket, data: bytes) -> None:
-        """Takes over a connection from another front, which has read `data` from it."""
+        """Takes over a connection. `data` is what another front has read from it."""
         connection = self._connection(config=self.config, server_state=self.server_state, app_state={})
         connection.adopted(data)
 
         async def open_it() -> None:
             await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, client)
-            if self.should_exit:
+            if self.should_exit and data:
                 connection.shutdown()
 
         task = asyncio.create_task(open_it())

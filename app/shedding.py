@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from app.calls import Reply
+from app.problems import refusal
 from engine.errors import GraphferryError
 
 _TRUSTED_SECONDS = 0.1
@@ -15,8 +19,8 @@ _PAUSE_SECONDS, _GROUP_SECONDS = 0.2, 0.05
 
 @dataclass(slots=True)
 class _Full:
-    error: GraphferryError
-    until: float
+    replies: tuple[Reply, Reply]
+    """In the native form, and in `/v2`'s."""
     places: int = 0
     """Those that this front's requests have left since, less those that they have taken."""
 
@@ -28,24 +32,39 @@ class Shedding:
         self.full: dict[str, _Full] = {}
         """By model, since a full queue still makes room for a model with few requests in it."""
         self._second, self._refused = 0, 0
+        self._group: list[tuple[Callable[[Reply], None], Reply]] = []
+        self._group_closes = 0.0
 
     def was_refused(self, model_id: str, error: GraphferryError) -> None:
-        self.full[model_id] = _Full(GraphferryError(error.code, error.detail), time.monotonic() + _TRUSTED_SECONDS)
+        if full := self.full.get(model_id):
+            full.places = 0
+        else:
+            self.full[model_id] = _Full((refusal(error, v2=False), refusal(error, v2=True)))
+            asyncio.get_running_loop().call_later(_TRUSTED_SECONDS, self.full.pop, model_id)
 
     def count_places(self, model_id: str, change: int) -> None:
         if full := self.full.get(model_id):
             full.places += change
 
-    def refusal(self, model_id: str | None) -> GraphferryError | None:
-        now = time.monotonic()
-        self.full = {key: full for key, full in self.full.items() if now < full.until}
-        full = self.full.get(model_id) if model_id else None
-        return full.error if full and full.places <= 0 else None
+    def refusal(self, model_id: str, *, v2: bool) -> Reply | None:
+        full = self.full.get(model_id)
+        return full.replies[v2] if full and full.places <= 0 else None
 
-    def pause(self) -> float:
-        """How long to hold a 503 back. Clients that ignore Retry-After would otherwise come again at once."""
+    def send(self, respond: Callable[[Reply], None], reply: Reply) -> None:
+        """Holds a 503 back if there are many. Clients that ignore Retry-After would otherwise come again at once."""
         now = time.monotonic()
         if int(now) != self._second:
             self._second, self._refused = int(now), 0
         self._refused += 1
-        return _PAUSE_SECONDS - now % _GROUP_SECONDS if self._refused > _PROMPT_A_SECOND else 0
+        if self._refused <= _PROMPT_A_SECOND:
+            respond(reply)
+            return
+        if now >= self._group_closes:
+            self._group, self._group_closes = [], now + _GROUP_SECONDS
+            asyncio.get_running_loop().call_later(_PAUSE_SECONDS, _release, self._group)
+        self._group.append((respond, reply))
+
+
+def _release(group: list[tuple[Callable[[Reply], None], Reply]]) -> None:
+    for respond, reply in group:
+        respond(reply)

@@ -1,6 +1,6 @@
 """Offers a server with default settings ten times its capacity, and sees what it still gets done.
 
-Capacity is the best rate that 16, 64 or 256 clients reach who each wait for their reply. The overload comes on a
+Capacity is the best rate that 16, 64 or 128 clients reach who each wait for their reply. The overload comes on a
 fixed schedule, whatever the replies, and is measured from the first 503.
 
 python -m benchmarks.overload --write docs/deploying.md
@@ -30,7 +30,7 @@ from benchmarks.serving.load import rate, reply_times
 from benchmarks.serving.protocols import NATIVE, V2_BINARY, Request, request
 
 _FACTOR, _KEPT = 10, 0.8
-_CLIENTS = (16, 64, 256)
+_CLIENTS = (16, 64, 128)
 _TICK, _PROBE_SECONDS, _LONGEST_FILL = 0.02, 0.25, 60
 _FRESH_SECONDS = 2
 """The server closes a connection that has been idle for 5."""

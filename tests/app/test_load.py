@@ -162,7 +162,7 @@ def test_behind_an_endless_run_a_quick_model_is_served_and_the_late_and_the_gone
     with ThreadPoolExecutor() as threads, connections(server, 2) as clients:
         endless = threads.submit(server.infer, model, FOREVER)
         wait_until_busy(worker)
-        for header in ("", "", "Connection: close\r\n"):  # to each front, and through ASGI
+        for header in ("", "", "Connection: te\r\n"):  # to each front, and through ASGI
             with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2]))) as leaving:
                 leaving.sendall(f"POST /infer HTTP/1.1\r\n{header}Content-Length: {len(body)}\r\n\r\n{body}".encode())
                 assert result(server.client, "kept", [1]) == [-1]
