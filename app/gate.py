@@ -99,7 +99,7 @@ class _Visit:
     def _with_ours(self, headers: list[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
         scope = self._scope
         ours = header_pairs(stamp(self.request_id, time.monotonic() - self.began, scope["state"].get("timing")))
-        if scope["method"] == "GET":  # nothing else can be framed, embedded or cached
+        if scope["method"] in ("GET", "HEAD"):  # nothing else can be framed, embedded or cached
             ours += _FOR_BROWSERS
             if not is_public("GET", scope["path"]):
                 ours.append((b"cache-control", b"no-store"))

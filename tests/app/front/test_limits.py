@@ -105,10 +105,10 @@ def test_slow_and_silent_clients_are_let_go_and_an_honest_one_is_not(guarded):
         (b"", b"\r\n" * 1000, 2, None),
         (b"POST /infer HTTP/1.1\r\nX: ", b"x" * 8000, 10, "--header-timeout"),
         *[(head("/infer", len(body)), body, 1, "--body-timeout")] * 2,
-        (head(V2_PATH, 100, "Connection: close"), b"", 1, "--body-timeout"),
+        (head(V2_PATH, 100, "Connection: te"), b"", 1, "--body-timeout"),
         (head("/convert", 1000, upload), b"--b\r\n", 5, "--body-timeout"),
         (head("/infer", len(body)), body, 100, 200),
-        (head("/infer", len(body), "Connection: close"), body, 100, 200),
+        (head("/infer", len(body), "Connection: te"), body, 100, 200),
     ]
     with ThreadPoolExecutor(len(cases)) as threads:
         for (*_, expected), reply in zip(cases, threads.map(lambda case: drip(*case[:3]), cases), strict=True):
@@ -148,7 +148,7 @@ def test_past_the_connection_limit_only_probes_are_answered(guarded):
     eventually(lambda: guarded.client.get("/models").is_success)
 
 
-@pytest.mark.parametrize("lines", [[], ["Connection: close"]])
+@pytest.mark.parametrize("lines", [[], ["Connection: te"]])
 def test_bodies_that_are_being_read_share_a_budget(guarded, lines):
     body = NATIVE + b" " * (3 << 19)
     with ExitStack() as stack:
