@@ -121,7 +121,7 @@ def _behind(job: Job, seats: Iterable[Seat]) -> Choice | None:
         if not (trip.session.fresh or trip.session.unwanted or trip.is_suspect)
     ]
     first = min(ahead, key=lambda trip: trip.sent + trip.expected, default=None)
-    return first and (first.session.seat, first.session.threads)
+    return (first.session.seat, first.session.threads) if first else None
 
 
 def _overtaking(job: Job, seats: Iterable[Seat], expected: float | None, now: float) -> list[Seat]:

@@ -113,4 +113,4 @@ def _may_be_float(leaf: Any) -> bool:
         return any(_may_be_float(option) for _, option in leaf.possible())
     if leaf is None or isinstance(leaf, (int, float, *SYMBOLIC)):
         return False
-    return describe_leaf(leaf)[0].dtype.is_floating_point()
+    return bool(describe_leaf(leaf)[0].dtype.is_floating_point())
