@@ -21,6 +21,7 @@ _TRIMMED = {
     "memory_monitor_refresh_ms": 0,
     "task_events_report_interval_ms": 0,
     "raylet_report_resources_period_milliseconds": 500,
+    "worker_niceness": 0,  # at Ray's 15, any other busy process on these cores starves the actors and their workers
 }
 """Ray's idle work would otherwise take a share of the cores that are being measured."""
 

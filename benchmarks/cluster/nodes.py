@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import secrets
+import select
+import socket
 import subprocess
 import sys
 import tempfile
@@ -14,10 +16,17 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.service import free_port
 from engine.cluster.connection import QUIET
 
 _CHECKOUT = Path(__file__).resolve().parents[2]
+_START_SECONDS = 180
+
+
+def _lasting_port() -> int:
+    """Below those that the system hands out, so that no other process is given it while there is no head."""
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port := 20_000 + secrets.randbelow(10_000))):
+            return port
 
 
 @contextmanager
@@ -59,7 +68,7 @@ class RayNode:
 
 class Cluster:
     def __init__(self, home: Path) -> None:
-        self.home, self._port = home, free_port()
+        self.home, self._port = home, _lasting_port()
         self.address = f"127.0.0.1:{self._port}"
         self.nodes: list[RayNode] = []
         (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")  # or Ray asks which cloud this is
@@ -81,7 +90,8 @@ class Cluster:
         )  # fmt: skip
         self.nodes.append(node := RayNode(process, "", folder))
         assert process.stdout
-        node.id = process.stdout.readline().decode().strip()
+        if select.select([process.stdout], [], [], _START_SECONDS)[0]:
+            node.id = process.stdout.readline().decode().strip()
         if not node.id:
             raise RuntimeError("A Ray node did not start")
         return node

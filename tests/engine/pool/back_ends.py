@@ -1,21 +1,24 @@
 """A server on each back end, and what tests of both need."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import orjson
 import psutil
 from onnx import helper
 
-from benchmarks.cluster.nodes import Cluster
-from benchmarks.service import Service, succeeded
+from benchmarks.cluster.nodes import Cluster, suspended
+from benchmarks.service import Service, serving, succeeded
 from engine.convert.revision import revision
-from tests.app.processes import eventually
+from tests.app.processes import eventually, is_gone
 from tests.models import from_source, onnx_file, port
 
 WORKER, TORCH_WORKER, TEMPLATE = "engine.pool.worker", "engine.pool.torch_worker", "engine.convert.template"
+FLAGS = ["--max-queue", "12", "--run-timeout", "10", "--quarantine-after", "2", "--converter-idle", "600", "--max-output-mb", "16"]  # fmt: skip
 TRIPLE = onnx_file(
     [helper.make_node("Gather", ["table", "x"], ["y"])],
     [port("x", "int64", ["n"])], [port("y", "int64", ["n"])], table=np.arange(50_000) * 3,
@@ -31,14 +34,22 @@ def named(processes, word):
     return found
 
 
-def know_the_operators(store):
-    """Spares a server the converter that it would start only to list them."""
+@contextmanager
+def server(store, *flags, **how):
+    # Spares it the converter that it would start only to list the operators.
     (store / "operators.json").write_bytes(orjson.dumps({revision(): [{"op": "aten::add"}]}))
+    with serving(*FLAGS, *flags, data_dir=store, **how) as service:
+        service.client.timeout = 120
+        try:
+            yield service
+        finally:
+            service.process.kill()
 
 
 @dataclass
 class BackEnd:
     service: Service
+    store: Path
     cluster: Cluster | None = None
 
     def own(self):
@@ -55,8 +66,11 @@ class BackEnd:
         def found():
             lines = self.service.client.get("/metrics").text.splitlines()
             up = sum(float(line.split()[-1]) for line in lines if line.startswith("graphferry_workers{"))
-            workers = self.processes(WORKER)
-            return up == count + len(self.processes(TORCH_WORKER)) and len(workers) == count and workers
+            if up < count:
+                time.sleep(0.2)  # a node takes seconds to come, and each look costs the server milliseconds
+                return None
+            workers = named(family := self.processes("engine."), WORKER)
+            return up == count + len(named(family, TORCH_WORKER)) and len(workers) == count and workers
 
         return eventually(found)
 
@@ -77,6 +91,22 @@ class BackEnd:
 
     def job(self, path):
         return succeeded(self.service.client.get(path))
+
+    def stop_cleanly(self):
+        family = self.own() + self.processes("engine.") + self.processes("ray::Actor")
+        self.service.process.terminate()
+        assert self.service.process.wait(120) == 0
+        eventually(lambda: all(map(is_gone, family)))
+
+    @contextmanager
+    def flood(self, workers):
+        """More requests than stuck workers and the queue can hold, however they are merged. Each is shed or right."""
+        with ThreadPoolExecutor(64) as threads:
+            with suspended(workers):
+                calls = [threads.submit(self.post, "triple", [n]) for n in range(64)]
+                yield calls
+            for n, reply in enumerate(call.result() for call in calls):
+                assert reply.status_code == 503 or succeeded(reply)["outputs"]["y"]["data"] == [3 * n]
 
     @contextmanager
     def load(self, model, callers=8):

@@ -1,8 +1,7 @@
-"""What the pool does for a client, whether its two workers are on this machine or on two Ray nodes."""
+"""What the pool does for a client. Here its two workers are local; tests/engine/cluster repeats it on two Ray nodes."""
 
 import signal
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -10,43 +9,22 @@ import pytest
 import torch
 from onnx import helper
 
-from benchmarks.cluster.nodes import loopback_cluster, suspended
-from benchmarks.service import serving, succeeded
+from benchmarks.cluster.nodes import suspended
+from benchmarks.service import succeeded
 from benchmarks.serving.protocols import V2_BINARY, request
 from engine.confine.policy import Policy
 from tests.app.processes import eventually, is_gone
-from tests.engine.pool.back_ends import TEMPLATE, TORCH_WORKER, TRIPLE, WORKER, BackEnd, know_the_operators, named
+from tests.engine.pool.back_ends import TEMPLATE, TORCH_WORKER, TRIPLE, WORKER, BackEnd, named, server
 from tests.models import countdown_file, mlp_file, one_node, onnx_file, port, traced
 from tests.parity import refusal
 
-FLAGS = ["--max-queue", "12", "--run-timeout", "10", "--quarantine-after", "2", "--converter-idle", "600", "--max-output-mb", "16"]  # fmt: skip
-
 
 @pytest.fixture(scope="module")
-def stores(tmp_path_factory):
-    return {name: tmp_path_factory.mktemp(name) for name in ("local", "ray")}
-
-
-@pytest.fixture(scope="module", params=["local", "ray"])
-def pool(request, stores):
-    store = stores[request.param]
-    know_the_operators(store)
-    with ExitStack() as stack:
-        if request.param == "local":
-            cluster, flags, popen = None, ["--workers", "2"], {}
-        else:
-            cluster = stack.enter_context(loopback_cluster())
-            cluster.add(head=True)
-            cluster.add()
-            flags, popen = ["--ray", cluster.address], {"env": cluster.environment}
-        with serving("--device", "cpu", *FLAGS, *flags, data_dir=store, **popen) as service:
-            back_end = BackEnd(service, cluster)
-            back_end.workers(2)
-            succeeded(service.convert(TRIPLE, name="triple"))
-            yield back_end
-            family = back_end.own() + back_end.processes("engine.") + back_end.processes("ray::Actor")
-        assert service.process.returncode == 0
-        eventually(lambda: all(map(is_gone, family)))
+def pool(tmp_path_factory):
+    with server(store := tmp_path_factory.mktemp("store"), "--device", "cpu", "--workers", "2") as service:
+        succeeded(service.convert(TRIPLE, name="triple"))
+        yield (back_end := BackEnd(service, store))
+        back_end.stop_cleanly()
 
 
 def statistics(pool, model):
@@ -59,139 +37,130 @@ def busy_worker(pool):
     return eventually(lambda: next((each for each in workers if each.cpu_times().user > start[each] + 0.2), None))
 
 
-def test_every_kind_of_value_arrives_and_returns_unchanged(pool):
-    kinds = {"text": "string", "big": "int64", "flag": "bool", "half": "float16"}
-    nodes = [helper.make_node("Identity", [name], [f"same_{name}"]) for name in kinds]
-    inputs, outputs = ([port(prefix + name, dtype, ["n"]) for name, dtype in kinds.items()] for prefix in ("", "same_"))
-    nodes.append(helper.make_node("SequenceConstruct", ["big", "big"], ["pair"]))
-    outputs.append(helper.make_tensor_sequence_value_info("pair", 7, None))
-    model = succeeded(pool.service.convert(onnx_file(nodes, inputs, outputs)))["id"]
-    sent = {"text": ["né\n", ""], "big": [2**63 - 1, -1], "flag": [True, False], "half": [0.5, "NaN"]}
-    got = succeeded(pool.post(model, sent))["outputs"]
-    assert {name: got[f"same_{name}"]["data"] for name in sent} == sent
-    assert [each["data"] for each in got["pair"]] == [sent["big"]] * 2
-    assert list(succeeded(pool.post(model, sent, outputs=["same_flag"]))["outputs"]) == ["same_flag"]
+class TestPool:
+    def test_every_kind_of_value_arrives_and_returns_unchanged(self, pool):
+        kinds = {"text": "string", "big": "int64", "flag": "bool", "half": "float16"}
+        nodes = [helper.make_node("Identity", [name], [f"same_{name}"]) for name in kinds]
+        inputs, outputs = (
+            [port(prefix + name, dtype, ["n"]) for name, dtype in kinds.items()] for prefix in ("", "same_")
+        )
+        nodes.append(helper.make_node("SequenceConstruct", ["big", "big"], ["pair"]))
+        outputs.append(helper.make_tensor_sequence_value_info("pair", 7, None))
+        model = succeeded(pool.service.convert(onnx_file(nodes, inputs, outputs)))["id"]
+        sent = {"text": ["né\n", ""], "big": [2**63 - 1, -1], "flag": [True, False], "half": [0.5, "NaN"]}
+        got = succeeded(pool.post(model, sent))["outputs"]
+        assert {name: got[f"same_{name}"]["data"] for name in sent} == sent
+        assert [each["data"] for each in got["pair"]] == [sent["big"]] * 2
+        assert list(succeeded(pool.post(model, sent, outputs=["same_flag"]))["outputs"]) == ["same_flag"]
 
+    def test_tensors_of_any_size_travel_up_to_the_limit(self, pool):
+        model = succeeded(pool.service.convert(one_node("Neg", "float32", ["n"])))["id"]
+        arrays = [np.arange(size, dtype=np.float32) for size in (0, 1, 30_000, 150_528, 3_000_001, 7)]
+        with ThreadPoolExecutor(6) as threads:
+            answers = threads.map(lambda x: request(V2_BINARY, pool.service.url, model, {"x": x}).send(pool.service.client), arrays)  # fmt: skip
+            for x, y in zip(arrays, answers, strict=True):
+                np.testing.assert_array_equal(y, -x)
+        with pytest.raises(RuntimeError, match="--max-output-mb"):
+            request(V2_BINARY, pool.service.url, model, {"x": np.zeros(5_000_000, np.float32)}).send(
+                pool.service.client
+            )
 
-def test_tensors_of_any_size_travel_up_to_the_limit(pool):
-    model = succeeded(pool.service.convert(one_node("Neg", "float32", ["n"])))["id"]
-    arrays = [np.arange(size, dtype=np.float32) for size in (0, 1, 30_000, 150_528, 3_000_001, 7)]
-    with ThreadPoolExecutor(6) as threads:
-        answers = threads.map(lambda x: request(V2_BINARY, pool.service.url, model, {"x": x}).send(pool.service.client), arrays)  # fmt: skip
-        for x, y in zip(arrays, answers, strict=True):
-            np.testing.assert_array_equal(y, -x)
-    with pytest.raises(RuntimeError, match="--max-output-mb"):
-        request(V2_BINARY, pool.service.url, model, {"x": np.zeros(5_000_000, np.float32)}).send(pool.service.client)
+    def test_callers_are_merged_and_each_gets_its_own_answer_or_error(self, pool):
+        def merged():
+            now = statistics(pool, "triple")
+            return now["inference_stats"]["success"]["count"] - now["execution_count"]
 
+        before = merged()
+        with pool.load("triple"):
+            for _ in range(10):
+                refusal(pool.post("triple", [10**6]), 422, "model_failed")
+            eventually(lambda: merged() > before)
 
-def test_callers_are_merged_and_each_gets_its_own_answer_or_error(pool):
-    def merged():
-        now = statistics(pool, "triple")
-        return now["inference_stats"]["success"]["count"] - now["execution_count"]
+    def test_a_killed_worker_costs_no_request_and_is_replaced(self, pool):
+        victim = pool.workers(2)[0]
+        with pool.load("triple") as answered:
+            eventually(lambda: len(answered) > 20)
+            victim.kill()
+            eventually(lambda: len(answered) > 60)
+        assert victim not in pool.workers(2)
 
-    before = merged()
-    with pool.load("triple"):
-        for _ in range(10):
-            refusal(pool.post("triple", [10**6]), 422, "model_failed")
-        eventually(lambda: merged() > before)
+    def test_a_model_that_crashes_workers_fails_alone_and_is_set_aside(self, pool):
+        model = succeeded(pool.service.convert(countdown_file()))["id"]
+        with ThreadPoolExecutor() as threads:
+            for _ in range(2):
+                pool.workers(2)
+                endless = threads.submit(pool.post, model, 2**62)
+                worker = busy_worker(pool)
+                assert pool.result("triple", [2]) == [6]
+                worker.send_signal(signal.SIGSEGV)
+                assert "SIGSEGV" in refusal(endless.result(), 422, "model_failed")
+        refusal(pool.post(model, 5), 422, "model_quarantined")
+        assert pool.result("triple", [3]) == [9]
 
-
-def test_a_killed_worker_costs_no_request_and_is_replaced(pool):
-    victim = pool.workers(2)[0]
-    with pool.load("triple") as answered:
-        eventually(lambda: len(answered) > 20)
-        victim.kill()
-        eventually(lambda: len(answered) > 60)
-    assert victim not in pool.workers(2)
-
-
-def test_a_model_that_crashes_workers_fails_alone_and_is_set_aside(pool):
-    model = succeeded(pool.service.convert(countdown_file()))["id"]
-    with ThreadPoolExecutor() as threads:
-        for _ in range(2):
-            pool.workers(2)
-            endless = threads.submit(pool.post, model, 2**62)
-            worker = busy_worker(pool)
-            assert pool.result("triple", [2]) == [6]
-            worker.send_signal(signal.SIGSEGV)
-            assert "SIGSEGV" in refusal(endless.result(), 422, "model_failed")
-    refusal(pool.post(model, 5), 422, "model_quarantined")
-    assert pool.result("triple", [3]) == [9]
-
-
-def test_behind_stuck_workers_the_queue_sheds_load(pool):
-    with ThreadPoolExecutor(24) as threads:
-        with suspended(pool.workers(2)):
-            calls = [threads.submit(pool.post, "triple", [n]) for n in range(24)]
+    def test_behind_stuck_workers_the_queue_sheds_load(self, pool):
+        with pool.flood(pool.workers(2)) as calls:
             assert "--max-queue" in refusal(next(as_completed(calls)).result(), 503, "overloaded")
-        for n, reply in enumerate(call.result() for call in calls):
-            assert reply.status_code == 503 or succeeded(reply)["outputs"]["y"]["data"] == [3 * n]
 
+    def test_an_overdue_run_is_stopped(self, pool):
+        with suspended(workers := pool.workers(2)):
+            assert "--run-timeout" in refusal(pool.post("triple", [1]), 422, "limit_exceeded")
+        assert len(set(pool.workers(2)) - set(workers)) == 1
+        assert pool.result("triple", [1]) == [3]
 
-def test_an_overdue_run_is_stopped(pool):
-    with suspended(workers := pool.workers(2)):
-        assert "--run-timeout" in refusal(pool.post("triple", [1]), 422, "limit_exceeded")
-    assert len(set(pool.workers(2)) - set(workers)) == 1
-    assert pool.result("triple", [1]) == [3]
+    def test_prepared_weights_are_mapped_once_and_leave_with_their_model(self, pool):
+        weights = np.random.default_rng(0).normal(size=(1024, 1024)).astype(np.float32)
+        model = succeeded(pool.service.convert(one_node("MatMul", "float32", ["n", 1024], weights)))
 
+        def holders():
+            return [each for each in pool.workers(2) if any(region.path.endswith("/weights") for region in each.memory_maps())]  # fmt: skip
 
-def test_prepared_weights_are_mapped_once_and_leave_with_their_model(pool):
-    weights = np.random.default_rng(0).normal(size=(1024, 1024)).astype(np.float32)
-    model = succeeded(pool.service.convert(one_node("MatMul", "float32", ["n", 1024], weights)))
+        for row in range(6):
+            np.testing.assert_array_equal(pool.service.outputs(model, [np.eye(1, 1024, row, np.float32)])[0][0], weights[row])  # fmt: skip
+        assert len(holders()) == 1
+        assert pool.service.client.post(f"/v2/repository/models/{model['id']}/unload").is_success
+        eventually(lambda: not holders())
+        assert pool.service.client.post(f"/v2/repository/models/{model['id']}/load").is_success
+        assert len(holders()) == 1
 
-    def holders():
-        return [each for each in pool.workers(2) if any(region.path.endswith("/weights") for region in each.memory_maps())]  # fmt: skip
+    def test_a_model_whose_file_has_gone_fails_alone(self, pool):
+        model = succeeded(pool.service.convert(one_node("Abs", "float32", ["n"])))["id"]
+        for file in pool.store.glob(f"models/{model}/build-1/*.onnx"):
+            file.unlink()
+        for _ in range(2):
+            refusal(pool.post(model, [1]), 404, "model_not_found")
+        assert pool.result("triple", [1]) == [3]
 
-    for row in range(6):
-        np.testing.assert_array_equal(pool.service.outputs(model, [np.eye(1, 1024, row, np.float32)])[0][0], weights[row])  # fmt: skip
-    assert len(holders()) == 1
-    assert pool.service.client.post(f"/v2/repository/models/{model['id']}/unload").is_success
-    eventually(lambda: not holders())
-    assert pool.service.client.post(f"/v2/repository/models/{model['id']}/load").is_success
-    assert len(holders()) == 1
+    def test_a_conversion_s_errors_and_stage_come_back_and_it_can_be_cancelled(self, pool):
+        refusal(pool.service.convert(b"<html>no model</html>"), 422, "not_a_model")
+        reply = pool.service.convert(traced(torch.special.airy_ai, torch.ones(2)))
+        refusal(reply, 422, "unsupported_op")
+        assert "airy_ai" in reply.json()["unsupported"][0]["op"]
+        job = pool.start_endless_conversion()
+        eventually(lambda: pool.job(job)["stage"] == "export")
+        (converter,) = pool.converters()
+        assert pool.service.client.delete(job).is_success
+        eventually(lambda: is_gone(converter) and pool.job(job)["status"] == "cancelled")
 
+    def test_pytorch_runs_a_model_in_a_worker_of_its_own(self, pool):
+        converted, original = (succeeded(pool.service.convert(mlp_file(), runtime=each)) for each in ("onnxruntime", "torch"))  # fmt: skip
+        x = [np.arange(8, dtype=np.float32).reshape(2, 4)]
+        np.testing.assert_allclose(
+            pool.service.outputs(original, x)[0], pool.service.outputs(converted, x)[0], rtol=1e-5
+        )
+        (worker,) = pool.processes(TORCH_WORKER)
+        assert pool.service.client.delete(f"/models/{original['id']}").is_success
+        eventually(lambda: is_gone(worker))
 
-def test_a_model_whose_file_has_gone_fails_alone(pool, stores):
-    model = succeeded(pool.service.convert(one_node("Abs", "float32", ["n"])))["id"]
-    for file in stores["ray" if pool.cluster else "local"].glob(f"models/{model}/build-1/*.onnx"):
-        file.unlink()
-    for _ in range(2):
-        refusal(pool.post(model, [1]), 404, "model_not_found")
-    assert pool.result("triple", [1]) == [3]
+    def test_models_run_without_the_rights_of_the_server_or_the_cluster(self, pool):
+        for process in pool.workers(2) + pool.processes(TEMPLATE):
+            assert not [name for name in process.environ() if name.startswith("RAY_")]
+        if not Policy().obstacle():
+            for worker in pool.workers(2):
+                assert "Seccomp:\t2" in Path(f"/proc/{worker.pid}/status").read_text()
 
-
-def test_a_conversion_s_errors_and_stage_come_back_and_it_can_be_cancelled(pool):
-    refusal(pool.service.convert(b"<html>no model</html>"), 422, "not_a_model")
-    reply = pool.service.convert(traced(torch.special.airy_ai, torch.ones(2)))
-    refusal(reply, 422, "unsupported_op")
-    assert "airy_ai" in reply.json()["unsupported"][0]["op"]
-    job = pool.start_endless_conversion()
-    eventually(lambda: pool.job(job)["stage"] == "export")
-    (converter,) = pool.converters()
-    assert pool.service.client.delete(job).is_success
-    eventually(lambda: is_gone(converter) and pool.job(job)["status"] == "cancelled")
-
-
-def test_pytorch_runs_a_model_in_a_worker_of_its_own(pool):
-    converted, original = (succeeded(pool.service.convert(mlp_file(), runtime=each)) for each in ("onnxruntime", "torch"))  # fmt: skip
-    x = [np.arange(8, dtype=np.float32).reshape(2, 4)]
-    np.testing.assert_allclose(pool.service.outputs(original, x)[0], pool.service.outputs(converted, x)[0], rtol=1e-5)
-    (worker,) = pool.processes(TORCH_WORKER)
-    assert pool.service.client.delete(f"/models/{original['id']}").is_success
-    eventually(lambda: is_gone(worker))
-
-
-def test_models_run_without_the_rights_of_the_server_or_the_cluster(pool):
-    for process in pool.workers(2) + pool.processes(TEMPLATE):
-        assert not [name for name in process.environ() if name.startswith("RAY_")]
-    if not Policy().obstacle():
-        for worker in pool.workers(2):
-            assert "Seccomp:\t2" in Path(f"/proc/{worker.pid}/status").read_text()
-
-
-def test_ray_is_loaded_only_by_the_link_of_a_server_that_was_given_a_cluster(pool):
-    family = [pool.own()[0].parent(), *pool.own()]
-    with_ray = [each for each in family if any("_raylet" in region.path for region in each.memory_maps())]
-    assert with_ray == named(family, "engine.cluster.link")
-    assert len(with_ray) == bool(pool.cluster)
-    assert bool(named(family, WORKER) or named(family, TEMPLATE)) != bool(pool.cluster)
+    def test_ray_is_loaded_only_by_the_link_of_a_server_that_was_given_a_cluster(self, pool):
+        family = [pool.own()[0].parent(), *pool.own()]
+        with_ray = [each for each in family if any("_raylet" in region.path for region in each.memory_maps())]
+        assert with_ray == named(family, "engine.cluster.link")
+        assert len(with_ray) == bool(pool.cluster)
+        assert bool(named(family, WORKER) or named(family, TEMPLATE)) != bool(pool.cluster)

@@ -1,11 +1,14 @@
-"""One server, which outlives its nodes and its head. The tests follow its life, starting before there is a cluster."""
+"""All that needs Ray, on one cluster, since every node, actor and converter takes seconds to start.
+
+The tests follow its life in order, starting before it has a head.
+"""
 
 import hashlib
 import json
 import shutil
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -13,13 +16,11 @@ import pytest
 
 import engine
 from benchmarks.cluster.nodes import loopback_cluster, suspended
-from benchmarks.service import serving, succeeded
-from engine.convert.job import run_job
-from engine.options import Options
-from engine.store.folder import Order
-from engine.store.store import Store
+from benchmarks.service import succeeded
 from tests.app.processes import eventually, is_gone
-from tests.engine.pool.back_ends import TEMPLATE, TRIPLE, WORKER, BackEnd, know_the_operators, named
+from tests.engine.pool import test_back_ends
+from tests.engine.pool.back_ends import TEMPLATE, TRIPLE, WORKER, BackEnd, named, server
+from tests.models import one_node
 from tests.parity import refusal
 
 DEMAND = """
@@ -28,25 +29,12 @@ from ray._raylet import GcsClient
 from ray.core.generated.autoscaler_pb2 import GetClusterResourceStateReply
 head = GcsClient(sys.argv[1])
 for _ in sys.stdin:
-    state = GetClusterResourceStateReply.FromString(head.get_cluster_resource_state()).cluster_resource_state
+    state = GetClusterResourceStateReply.FromString(head.get_cluster_resource_state(60)).cluster_resource_state
     wanted = [each for constraint in state.cluster_resource_constraints for each in constraint.resource_requests]
     cpus = sum(each.count * each.request.resources_bundle["CPU"] for each in wanted)
-    for_the_first_autoscaler = json.loads(head.internal_kv_get(b"autoscaler_resource_request", None) or "[]")
+    for_the_first_autoscaler = json.loads(head.internal_kv_get(b"autoscaler_resource_request", None, 60) or "[]")
     print(cpus + sum(bundle["CPU"] for bundle in for_the_first_autoscaler), flush=True)
 """
-
-
-def stock(root):
-    """Converted here, so that no node needs a converter for it."""
-    store, order = Store(root), Order(hashlib.sha256(TRIPLE).hexdigest(), [], Options())
-    staged = store.stage()
-    staged.source.write_bytes(TRIPLE)
-    staged.write_request(order)
-    staged.build(1).mkdir()
-    run_job(staged, staged.build(1))
-    store.add(order.id, staged, "triple")
-    store.close()
-    know_the_operators(root)
 
 
 class Life(BackEnd):
@@ -60,6 +48,17 @@ class Life(BackEnd):
             self.cluster.add(**how)
         return self.workers(count) if count else []
 
+    def stock(self):
+        if not self.service.client.get("/models/triple").is_success:
+            succeeded(self.service.convert(TRIPLE, name="triple"))
+
+    def ready(self):
+        return eventually(lambda: self.service.client.get("/readyz").is_success)
+
+    def busy_node(self, nodes):
+        metrics = self.service.client.get("/metrics").text
+        return next((node for node in nodes if f'_busy{{device="127.0.0.1/{node.id[:8]}/cpu"}} 1' in metrics), None)
+
     def unready(self, words):
         eventually(lambda: words in self.service.client.get("/readyz").text)
         return refusal(self.service.client.get("/readyz"), 503, "device_unavailable")
@@ -72,17 +71,22 @@ def log(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def life(tmp_path_factory, log):
-    stock(store := tmp_path_factory.mktemp("store"))
-    (start := tmp_path_factory.mktemp("start")).joinpath("engine.py").write_text("raise SystemExit('shadowed')")
-    with loopback_cluster() as cluster, log.open("wb") as errors:
-        popen = {"env": cluster.environment, "stderr": errors, "cwd": start}
-        with serving("--ray", cluster.address, data_dir=store, ready="/healthz", **popen) as service:
-            yield Life(service, cluster)
+    store, start = tmp_path_factory.mktemp("store"), tmp_path_factory.mktemp("start")
+    (start / "engine.py").write_text("raise SystemExit('shadowed')")
+    with loopback_cluster() as cluster, log.open("wb") as errors, ExitStack() as servers:
+
+        def start_server():
+            how = {"ready": "/healthz", "env": cluster.environment, "stderr": errors, "cwd": start}
+            return servers.enter_context(server(store, "--ray", cluster.address, **how))
+
+        made = Life(start_server(), store, cluster)
+        made.start_server = start_server
+        yield made
     print(log.read_text())  # noqa: T201
     assert "Traceback" not in log.read_text()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="class")
 def demand(life):
     """How many CPUs the autoscaler is asked for."""
     life.grow_to(0)
@@ -100,6 +104,19 @@ def demand(life):
         asker.kill()
 
 
+@pytest.fixture
+def pool(life):
+    life.grow_to(2)
+    life.stock()
+    return life
+
+
+def holds_triple(node):
+    """Its table makes it the only model of that size."""
+    with suppress(FileNotFoundError):
+        return any(abs(path.stat().st_size - len(TRIPLE)) < 10_000 for path in node.folder.glob("*/staging/*/**/*"))
+
+
 def cached(node):
     return {path.name: (path.stat().st_ino, path.stat().st_size) for path in node.folder.glob("*/files/*")}
 
@@ -108,24 +125,26 @@ def test_it_says_that_the_head_is_missing(life):
     assert "Start the head" in life.unready("cannot be reached")
 
 
-def test_an_empty_cluster_is_asked_for_a_node_which_is_then_used(life, demand):
-    life.unready("no node with CPUs")
-    eventually(lambda: demand() == 1)
-    life.grow_to(1)
-    assert life.service.client.get("/readyz").is_success
-    assert life.result("triple", [1, 2]) == [3, 6]
-    (node,) = life.members()
-    assert cached(node)
-    for path in node.folder.glob("*/files/*"):
-        assert hashlib.sha256(path.read_bytes()).hexdigest() == path.name
+class TestDemand:
+    def test_an_empty_cluster_is_asked_for_a_node_which_is_then_used(self, life, demand):
+        life.unready("no node with CPUs")
+        eventually(lambda: demand() == 1)
+        life.grow_to(1)
+        life.ready()
+        life.stock()
+        assert life.result("triple", [1, 2]) == [3, 6]
+        (node,) = life.members()
+        assert cached(node)
+        for path in node.folder.glob("*/files/*"):
+            assert hashlib.sha256(path.read_bytes()).hexdigest() == path.name
 
-
-def test_a_backlog_is_demand_until_it_has_gone(life, demand):
-    workers = life.grow_to(1)
-    eventually(lambda: demand() == 0)
-    with life.load("triple", 12), suspended(workers):
-        eventually(lambda: demand() == 2)
-    eventually(lambda: demand() == 0)
+    def test_a_backlog_is_demand_until_it_has_gone(self, life, demand):
+        workers = life.grow_to(1)
+        life.stock()
+        eventually(lambda: demand() == 0)
+        with life.flood(workers):
+            eventually(lambda: demand() == 2)
+        eventually(lambda: demand() == 0)
 
 
 def test_a_node_whose_gpu_does_not_work_serves_on_its_cpu(life, log):
@@ -134,21 +153,36 @@ def test_a_node_whose_gpu_does_not_work_serves_on_its_cpu(life, log):
     assert "Using the CPU" in log.read_text()
 
 
-def test_work_spreads_and_a_node_that_dies_under_load_costs_no_request_and_no_conversion(life):
-    life.grow_to(2)
-    victim, survivor = life.members()
+class TestPoolOnTwoNodes(test_back_ends.TestPool):
+    pass
+
+
+def test_a_deleted_model_leaves_the_nodes(life, pool):
+    def files():
+        return {name for node in life.members() for name in cached(node)}
+
+    before = files()
+    model = succeeded(life.service.convert(source := one_node("Sign", "float32", ["n"])))["id"]
+    assert life.result(model, [-5]) == [-1]
+    assert hashlib.sha256(source).hexdigest() in files()
+    assert life.service.client.delete(f"/models/{model}").is_success
+    eventually(lambda: files() <= before)
+
+
+def test_work_spreads_and_a_node_that_dies_under_load_costs_no_request_and_no_conversion(life, pool):
+    nodes, workers = life.members(), life.workers(2)
     jobs = [life.start_endless_conversion(number) for number in (1, 2)]
     eventually(lambda: all(life.job(job)["stage"] == "export" for job in jobs))
-    assert [len(named(node.family(), TEMPLATE)) for node in (victim, survivor)] == [2, 2]  # with the template itself
-    is_busy = f'graphferry_workers_busy{{device="127.0.0.1/{victim.id[:8]}/cpu"}} 1'
-    with suspended(life.converters()), life.load("triple", 16) as answered:
-        eventually(lambda: list(survivor.folder.glob("*/staging/*/graph")) and len(answered) > 100)
-        with suspended(named(victim.family(), WORKER)):
-            eventually(lambda: is_busy in life.service.client.get("/metrics").text)
+    assert [len(named(node.family(), TEMPLATE)) for node in nodes] == [2, 2]  # with the template itself
+    with suspended(life.converters()), life.load("triple", 12) as answered:
+        eventually(lambda: all(map(holds_triple, nodes)) and len(answered) > 100)
+        with suspended(workers):
+            victim = eventually(lambda: life.busy_node(nodes))
             victim.kill()
         life.workers(1)
         count = len(answered)
         eventually(lambda: len(answered) > count + 100 and len(life.converters()) == 2)
+    (survivor,) = life.members()
     for job in jobs:
         assert life.job(job)["status"] == "running"
         life.service.client.delete(job)
@@ -157,6 +191,7 @@ def test_work_spreads_and_a_node_that_dies_under_load_costs_no_request_and_no_co
 
 def test_a_node_with_another_version_is_refused(life, log, tmp_path):
     life.grow_to(1)
+    life.stock()
     for package in ("engine", "benchmarks"):
         shutil.copytree(Path(engine.__file__).parents[1] / package, tmp_path / package)
     with (tmp_path / "engine/pool/wire.py").open("a") as source:
@@ -177,8 +212,16 @@ def test_nothing_listens_or_connects_beyond_loopback(life):
     assert {address.removeprefix("::ffff:") for address in addresses} == {"127.0.0.1"}
 
 
+def test_a_server_that_is_stopped_leaves_nothing_and_the_next_takes_its_nodes(life):
+    life.grow_to(1)
+    life.stop_cleanly()
+    life.service = life.start_server()
+    life.workers(1)
+
+
 def test_without_its_head_it_is_not_ready_and_with_a_new_one_it_recovers(life):
     life.grow_to(1)
+    life.stock()
     assert life.result("triple", [4]) == [12]
     (node,) = life.members()
     before = cached(node)
@@ -189,7 +232,7 @@ def test_without_its_head_it_is_not_ready_and_with_a_new_one_it_recovers(life):
     life.cluster.kill()  # Ray's other nodes do not survive a head that has lost its state
     returned = life.cluster.add(head=True, name=node.folder.name)
     life.workers(1)
-    assert life.service.client.get("/readyz").is_success
+    life.ready()
     assert life.result("triple", [4]) == [12]
     assert cached(returned) == before  # the model did not travel again
 
