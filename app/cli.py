@@ -29,8 +29,8 @@ def main() -> None:
 
 
 def run(words: Sequence[str]) -> Exit:
-    arguments = parse(words)
     try:
+        arguments = parse(words)
         code: Exit = import_module(f"app.commands.{arguments.command}").run(arguments)
         return code
     except BrokenPipeError:
@@ -44,5 +44,5 @@ def run(words: Sequence[str]) -> Exit:
 
     from app.commands.reports import report_failure  # noqa: PLC0415
 
-    report_failure(failure, as_json=getattr(arguments, "json", False))
+    report_failure(failure, as_json="--json" in words)
     return failure.exit_code

@@ -22,6 +22,8 @@ _NPY = b"\x93NUMPY"
 
 def read_inputs(words: Sequence[str]) -> tuple[bytes, list[Path]]:
     """The field, and the files that it was read from."""
+    if not words:
+        raise usage("Give the inputs after the model, as a .npz, .npy or .json file, or JSON such as '[[1, 2, 3, 4]]'.")
     pairs = [_split(word) for word in words]
     files = [Path(value) for _, value in pairs if _is_file(value)]
     if len(pairs) == 1 and pairs[0][0] is None:

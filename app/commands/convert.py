@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _SUFFIXES = {"onnx": ".onnx", "cpp": ".hpp"}
 _HEADERS = (".hpp", ".h", ".hh", ".hxx")
+_MISLEADING = (".pt", ".pth", ".pt2", ".cpp", ".cc", ".c")
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,10 @@ def run(arguments: Namespace) -> Exit:
     outputs = Outputs(path for source in sources for path in _files(source))
     if not several and (place := wanted.place(sources[0])):
         outputs.check(place)
-    needs_store = any(source.path is None and not source.obstacle for source in sources)
-    stored = needs_store or bool(arguments.url)
-    with connect(arguments, needs_store=needs_store) as client:
+        if place.suffix.lower() in _MISLEADING and not arguments.to:
+            raise usage(f"{place} would hold ONNX. End its name in .onnx, or in .hpp for a C++ header, or add --to.")
+    stored = bool(arguments.url) or any(source.is_stored for source in sources)
+    with connect(arguments, sources) as client:
         convert = partial(_convert, client, wanted, outputs)
         if several:
             results = convert_all(sources, convert)

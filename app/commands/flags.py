@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Sequence
 from dataclasses import fields
@@ -11,6 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
+from app.commands.failures import usage
 from app.settings import Settings, add_flags
 
 _SHOWN_SETTINGS = ("device", "convert_timeout", "run_timeout")
@@ -36,8 +38,9 @@ _MODEL = "a TorchScript, .pt2 or ONNX file, or a server's model by id, name or n
 
 class _Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """A shell's wildcard can put any file's name into the message."""
-        super().error(message if message.isprintable() else ascii(message)[1:-1])
+        """Like any other failure, so that --json applies, and a file's name in the message stays text."""
+        self.print_usage(sys.stderr)
+        raise usage(f"{message}. See `{self.prog} --help`.")
 
 
 def parse(words: Sequence[str]) -> Namespace:
@@ -66,8 +69,11 @@ def parse(words: Sequence[str]) -> Namespace:
         )
         command.set_defaults(command=name)
         define(command)
-    if words and words[0] in commands.choices:  # argparse mixes flags and lists freely only without subcommands
-        arguments: Namespace = commands.choices[words[0]].parse_intermixed_args(words[1:])
+    # argparse mixes flags and lists freely only without subcommands. This also lets flags come before the command.
+    place = next((place for place, word in enumerate(words) if word in commands.choices), None)
+    if place == 0 or (place and words[0].startswith("-")):
+        chosen = commands.choices[words[place]]
+        arguments: Namespace = chosen.parse_intermixed_args([*words[:place], *words[place + 1 :]])
         return arguments
     if not words:
         parser.exit(2, parser.format_help())
@@ -107,8 +113,12 @@ def _infer(parser: ArgumentParser) -> None:
     )
     parser.add_argument("model", metavar="MODEL", help=_MODEL)
     parser.add_argument(
-        "inputs", nargs="+", metavar="INPUT",
+        "inputs", nargs="*", metavar="INPUT",
         help="JSON text, a .json, .npy or .npz file, or - for standard input; or NAME=VALUE for each input",
+    )  # fmt: skip
+    parser.add_argument(
+        "-i", "--inputs", action="append", default=[], dest="flagged_inputs", metavar="INPUT",
+        help="the same, as a flag; repeatable",
     )  # fmt: skip
     parser.add_argument("-o", "--output", metavar="FILE", help="write the results to a .npz, .npy or .json file")
     parser.add_argument("--only", action="append", metavar="OUTPUT", help="compute only this output; repeatable")

@@ -19,13 +19,13 @@ from app.commands.terminal import print_json, progress
 
 def run(arguments: Namespace) -> Exit:
     source = source_of(arguments.model).with_flags(arguments, named=False)
-    inputs, files = read_inputs(arguments.inputs)
+    inputs, files = read_inputs([*arguments.inputs, *arguments.flagged_inputs])
     outputs = Outputs([*files, *source.examples, *filter(None, [source.path])])
     if place := arguments.output and Path(arguments.output):
         outputs.check(place)
         if place.suffix.lower() not in (".npz", ".npy", ".json"):
             raise usage(f"-o takes a .npz, .npy or .json file, not {place}.")
-    with connect(arguments, needs_store=source.path is None) as client, progress(source.label) as report:
+    with connect(arguments, [source]) as client, progress(source.label) as report:
         reply = client.infer(source, inputs, json.dumps(arguments.only) if arguments.only else "", report)
     if place:
         with outputs.writing(place) as file:

@@ -17,7 +17,7 @@ from app.commands.terminal import Piece, count, print_json, progress, say, table
 
 def run(arguments: Namespace) -> Exit:
     source = source_of(arguments.model).with_flags(arguments, named=False)
-    with connect(arguments, needs_store=source.path is None) as client, progress(source.label) as report:
+    with connect(arguments, [source]) as client, progress(source.label) as report:
         model = client.convert(source, report)
     if arguments.json:
         print_json(model)

@@ -26,7 +26,7 @@ def _store_models(arguments: Namespace) -> list[str]:
     from app.commands import batch, connecting, folders  # noqa: PLC0415 - a server without models is spared these
 
     sources = folders.gather(arguments.models, arguments, named=True)
-    if missing := [source.label for source in sources if source.path is None and not source.obstacle]:
+    if missing := [source.label for source in sources if source.is_stored]:
         raise usage(f"There is no file {missing[0]}.")
     with connecting.connect(arguments, data_dir=arguments.data_dir) as client:
         results = batch.convert_all(sources, lambda each, report: batch.Result(each, client.convert(each, report)))

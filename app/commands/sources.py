@@ -38,6 +38,10 @@ class Source:
     is_superseded: bool = False
     """It is not the newest of those versions."""
 
+    @property
+    def is_stored(self) -> bool:
+        return self.path is None and not self.obstacle
+
     def nameless(self) -> Source:
         return replace(self, fields={field: value for field, value in self.fields.items() if field != "name"})
 
@@ -46,7 +50,7 @@ class Source:
         fields = {name: value for name in _TEXT_FLAGS if (value := getattr(arguments, name))}
         if signature := _signature(arguments):
             fields["signature"] = signature
-        if self.path is None and not self.obstacle and (fields or arguments.example):
+        if self.is_stored and (fields or arguments.example):
             flag = next(iter(fields), "example")
             raise usage(f"--{flag} applies to a file as it is converted, but {self.label} is a stored model.")
         defaults = {"runtime": arguments.default_runtime} | ({"name": self.name} if named and self.name else {})

@@ -81,6 +81,7 @@ def test_infer_reads_and_writes_each_format(graphferry, net, mlp, monkeypatch):
         np.testing.assert_allclose(np.load("y.npy"), net, atol=1e-6)
     ran = graphferry("infer", "net.pt", "x.npy", "-o", "y.npz", "--only", "output", "--json")
     assert np.load("y.npz")["output"].tolist() == np.float32(ran.json["outputs"]["output"]["data"]).tolist()
+    assert graphferry("--json", "infer", "mlp", "--input", "x.npz").json["outputs"] == ran.json["outputs"]
     assert graphferry("infer", "mlp", "x.npy").out.startswith("output  float32 [2, 3]\n[[")
 
 
@@ -94,6 +95,10 @@ def test_infer_reads_and_writes_each_format(graphferry, net, mlp, monkeypatch):
         ("convert net.pt -e absent.npz", 2, "absent.npz: No such file"),
         ("convert net.pt --opset new", 2, "'opset' must be"),
         ("convert net.pt --namespace a", 2, "C++ header"),
+        ("convert net.pt -o net.cpp", 2, ".hpp for a C++ header"),
+        ("convert net.pt -o text.pt", 2, "would hold ONNX"),
+        ("convert net.pt --colour", 2, "unrecognized arguments: --colour"),
+        ("infer mlp", 2, "Give the inputs"),
         ("convert text.pt -o old.onnx", 1, "not_a_model"),
         ("convert mlp --opset 19", 2, "stored model"),
         ("convert . -o old.onnx", 2, "names a folder"),
@@ -124,6 +129,8 @@ def test_an_absent_server_is_named(graphferry, monkeypatch):
         monkeypatch.setenv("GRAPHFERRY_PORT", str(deaf.getsockname()[1]))
         ran = graphferry("models")
         assert (ran.code, f"No server answers at http://127.0.0.1:{deaf.getsockname()[1]}" in ran.err) == (3, True)
+        ran = graphferry("convert", "mistyped_folder", "-o", "out")
+        assert (ran.code, "There is no file mistyped_folder" in ran.err) == (2, True)
 
 
 def test_an_interrupted_write_leaves_the_earlier_file(tmp_path):

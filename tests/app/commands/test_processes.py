@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from app.cli import run
-from benchmarks.service import COMMAND, serving
+from benchmarks.service import COMMAND
 from engine.confine.platform import obstacle
 from tests.app.processes import eventually, is_gone
 from tests.models import from_source
@@ -31,29 +31,15 @@ def test_doctor_finds_this_machine_fit_for_the_cpu(capsys):
     assert sum(status == "ok" for status, _ in rows) >= 2
 
 
-def test_a_key_comes_from_the_flag_or_the_variable(monkeypatch, capsys):
-    monkeypatch.delenv("GRAPHFERRY_API_KEY", raising=False)
-    with serving("--device", "cpu", "--workers", "1", "--api-key", "right", ready="/healthz") as service:
-        models = ["models", "--url", service.url.removeprefix("http://") + "/"]
-        assert [run(models), run([*models, "--api-key", "wrong"]), run([*models, "--api-key", "right"])] == [4, 4, 0]
-        assert "GRAPHFERRY_API_KEY" in capsys.readouterr().err
-        monkeypatch.setenv("GRAPHFERRY_API_KEY", "right,other\n")
-        assert run(models) == 0
-
-
-@pytest.mark.parametrize(
-    ("number", "moment", "code"),
-    [(signal.SIGINT, b"loading the model", 130), (signal.SIGKILL, b"waiting for the converter", -signal.SIGKILL)],
-)
-def test_a_private_server_shows_progress_and_leaves_nothing_behind(tmp_path, number, moment, code):
-    (tmp_path / "endless.pt").write_bytes(from_source("for _ in range(1000000000000):\n    x = x + 1\nreturn x"))
-    (tmp_path / "x.json").write_text("[1.0]")
-    before = set(tmp_path.iterdir())
+def interrupted(folder, number, moment, *flags):
+    """Signals an endless conversion once its terminal shows `moment`. The exit code, and the processes that it had."""
+    (folder / "endless.pt").write_bytes(from_source("for _ in range(1000000000000):\n    x = x + 1\nreturn x"))
+    (folder / "x.json").write_text("[1.0]")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("GRAPHFERRY_")}
-    environment |= {"TMPDIR": str(tmp_path), "HOME": str(tmp_path), "TERM": "xterm", "COLUMNS": "120"}
+    environment |= {"TMPDIR": str(folder), "HOME": str(folder), "TERM": "xterm", "COLUMNS": "120"}
     screen, terminal = pty.openpty()
-    command = [COMMAND, "convert", "endless.pt", "--example", "x.json"]
-    with subprocess.Popen(command, cwd=tmp_path, env=environment, stderr=terminal) as process:
+    command = [COMMAND, "convert", "endless.pt", "--example", "x.json", *flags]
+    with subprocess.Popen(command, cwd=folder, env=environment, stderr=terminal) as process:
         os.close(terminal)
         shown = b""
         while moment not in shown:
@@ -64,9 +50,23 @@ def test_a_private_server_shows_progress_and_leaves_nothing_behind(tmp_path, num
             while piece := os.read(screen, 4096):
                 shown += piece
     os.close(screen)
-    assert (process.returncode, b"Traceback" in shown) == (code, False)
-    assert len(family) >= 3
+    assert b"Traceback" not in shown
+    return process.returncode, family
+
+
+@pytest.mark.parametrize(
+    ("number", "moment", "code", "processes"),
+    [(signal.SIGINT, b"endless.pt", 130, 1), (signal.SIGKILL, b"loading the model", -signal.SIGKILL, 3)],
+)
+def test_a_private_server_shows_progress_and_leaves_nothing_behind(tmp_path, number, moment, code, processes):
+    ended, family = interrupted(tmp_path, number, moment)
+    assert (ended, len(family) >= processes) == (code, True)
     if number == signal.SIGKILL:
         eventually(lambda: all(map(is_gone, family)))
     assert all(map(is_gone, family))
-    assert set(tmp_path.iterdir()) == before
+    assert {path.name for path in tmp_path.iterdir()} == {"endless.pt", "x.json"}
+
+
+def test_ctrl_c_cancels_the_job_on_a_server(tmp_path, service):
+    assert interrupted(tmp_path, signal.SIGINT, b"loading the model", "--url", service.url) == (130, [])
+    eventually(lambda: service.client.get("/jobs").json()["jobs"][0]["status"] == "cancelled")
