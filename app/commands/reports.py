@@ -12,10 +12,10 @@ from app.commands.failures import CommandError
 from app.commands.terminal import Piece, count, print_json, say, table
 
 _FORMATS = {"torchscript": "TorchScript", "onnx": "ONNX", "pt2": ".pt2"}
+_COLUMNS = {"op": "OPERATOR", "count": "COUNT", "module": "MODULE", "source": "SOURCE", "reason": "REASON"}
 _FLAGS = {
     "unauthorized": "Pass --api-key, or set GRAPHFERRY_API_KEY.",
     "model_not_found": "`graphferry models` lists them.",
-    "unsupported_op": "`graphferry ops` lists what converts. With --runtime auto, `infer` and `serve` use PyTorch.",
 }
 """A server's remedies speak of fields and routes. These are the same on the command line."""
 
@@ -44,11 +44,14 @@ def report_failure(failure: CommandError, *, as_json: bool = False) -> None:
         print_json(failure.problem)
     say(("error", "bold red"), (f" {failure.code}", "red"), f": {failure.detail}", aside=True)
     if unsupported := failure.problem.get("unsupported"):
-        rows = [[str(entry.get(key) or "") for key in ("op", "count", "module", "source")] for entry in unsupported]
-        table(rows, ("OPERATOR", "COUNT", "MODULE", "SOURCE"), indent=2, aside=True)
+        keys = [key for key in _COLUMNS if any(entry.get(key) for entry in unsupported)]
+        rows = [[str(entry.get(key) or "") for key in keys] for entry in unsupported]
+        table(rows, [_COLUMNS[key] for key in keys], indent=2, aside=True)
     if failure.code == "inputs_required":
         shapes = (_shape_flag(entry) for entry in failure.problem.get("signature", ()))
         say(("hint", "cyan"), f": Pass --example inputs.npz, or fill in {' '.join(shapes)}", aside=True)
+    elif failure.code == "unsupported_op" and "runtime=auto" in failure.detail:  # PyTorch is no remedy for the others
+        say(("hint", "cyan"), ": `graphferry ops` lists what converts. `infer` and `serve` use PyTorch.", aside=True)
     elif hint := _FLAGS.get(failure.code):
         say(("hint", "cyan"), f": {hint}", aside=True)
     for line in failure.problem.get("log", ()):
