@@ -11,9 +11,15 @@ let [models, current] = [[], null];
 
 export const linkTo = (reference) => `#/models/${encodeURIComponent(reference)}`;
 
-/** The name, or "" if it is in use. The page proposes no such name, since its callers would get another model. */
-export const freeName = (name) =>
-  models.some(({ names }) => names.some((taken) => taken.startsWith(`${name}:`))) ? "" : name;
+/** The name, with a number after it if it is in use: its callers must not get another model unawares. */
+export function freeName(name) {
+  const taken = new Set(models.flatMap(({ names }) => names.map((versioned) => versioned.split(":")[0])));
+  let free = name;
+  for (let number = 2; taken.has(free); number++) free = `${name}-${number}`;
+  return free;
+}
+
+export const isNameless = (id) => models.some((model) => model.id === id && !model.names.length);
 
 function entry(model) {
   const { name, version } = titleOf(model);

@@ -41,6 +41,6 @@ export function nameFrom(filename) {
   const name = stem
     .replace(/[^\w.-]+/g, "-")
     .replace(/^[._-]+|-+$/g, "")
-    .slice(0, 128);
+    .slice(0, 120);
   return /^[0-9a-f]{16}$/i.test(name) ? "" : name;
 }

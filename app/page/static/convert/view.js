@@ -3,7 +3,7 @@
 import { holdsArrays } from "../arrays.js";
 import { announce, fill, html, icon } from "../dom.js";
 import { bytes } from "../format.js";
-import { freeName, linkTo, refreshLibrary } from "../library.js";
+import { freeName, isNameless, linkTo, refreshLibrary } from "../library.js";
 import { problemCard } from "../problem.js";
 import { failureCard } from "./failure.js";
 import { cancelJob, followJob, startJob, unfinishedJob } from "./job.js";
@@ -11,8 +11,7 @@ import { filledIn, nameFrom, optionsForm } from "./options.js";
 import { progressCard } from "./progress.js";
 
 function bodyOf(form, { file, changes }) {
-  const [body, name] = [filledIn(form), freeName(nameFrom(file.name))];
-  if (!body.has("name") && name) body.set("name", name);
+  const body = filledIn(form);
   for (const [field, values] of Object.entries(changes)) {
     body.delete(field);
     for (const value of [values].flat()) body.append(field, value);
@@ -78,22 +77,32 @@ export function convertView() {
   function convert(changes) {
     Object.assign(attempt.changes, changes);
     const { file } = attempt;
-    watch(`${file.name} · ${bytes(file.size)}`, async (signal, onUpload) => {
+    watch(`${file.name} · ${bytes(file.size)}`, async (send) => {
       await refreshLibrary(); // tells which names are free, and asks for a key before a long upload
-      return startJob(bodyOf(form, attempt), signal, onUpload);
+      const [body, name] = [bodyOf(form, attempt), nameFrom(file.name)];
+      if (body.has("name") || !name) return send(body);
+      // A name in use may be this very model's, which only the service can tell. The store answers the repeat.
+      if (freeName(name) !== name) {
+        const model = await send(body);
+        await refreshLibrary();
+        if (!isNameless(model)) return model;
+      }
+      body.set("name", freeName(name));
+      return send(body);
     });
   }
 
-  /** `start` resolves to a job's id. */
-  async function watch(title, start) {
+  /** `work(send, follow)` resolves as they do: to a model's id or to null. They take a request's body or a job's id. */
+  async function watch(title, work) {
     let job = null;
     const upload = new AbortController();
     const cancel = () => (job ? cancelJob(job).catch((error) => outcome.append(problemCard(error))) : upload.abort());
     const progress = progressCard(title, cancel);
+    const follow = (id) => followJob((job = id), progress.show).finally(() => (job = null));
+    const send = async (body) => follow(await startJob(body, upload.signal, (share) => progress.show("upload", share)));
     show(true, progress.element);
     try {
-      job = await start(upload.signal, (share) => progress.show("upload", share));
-      finish(await followJob(job, progress.show));
+      finish(await work(send, follow));
     } catch (error) {
       if (upload.signal.aborted) return finish(null);
       show(false, html("h2.filename", {}, title), attempt ? failureCard(error, attempt, convert) : problemCard(error));
@@ -117,6 +126,6 @@ export function convertView() {
   }
 
   const unfinished = unfinishedJob();
-  if (unfinished) watch(unfinished.filename, () => unfinished.id);
+  if (unfinished) watch(unfinished.filename, (_, follow) => follow(unfinished.id));
   return { element, take };
 }

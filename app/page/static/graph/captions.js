@@ -1,6 +1,7 @@
 // What is written on items and edges, and the room that it takes. The fonts are those of styles/graph.css.
 
 import { compact, count, shapeText, shorten } from "../format.js";
+import { operatorsOf } from "./folding.js";
 
 const TITLE_FONT = '600 13px "Inter", sans-serif';
 const NOTE_FONT = '11px "Inter", sans-serif';
@@ -13,10 +14,18 @@ function widthOf(text, font) {
   return Math.ceil(ruler.measureText(text).width);
 }
 
+function commonestOperator(item) {
+  const kinds = Map.groupBy(operatorsOf(item), ({ title }) => title);
+  const [title, uses] = [...kinds].reduce((most, kind) => (kind[1].length > most[1].length ? kind : most));
+  return uses.length > 1 && `${uses.length} ${title}`;
+}
+
 function noteOf(item) {
   if (item.children) {
-    const weights = item.weights >= 100 ? ` · ${compact(item.weights)} weights` : "";
-    return count(item.nodes - Boolean(item.node), "node") + weights;
+    const weights = item.weights >= 100 && `${compact(item.weights)} weights`;
+    // A range's title says little of what it holds.
+    const content = weights || (item.kind === "range" && commonestOperator(item));
+    return [count(item.nodes - Boolean(item.node), "node"), content].filter(Boolean).join(" · ");
   }
   if (!item.node) return (item.writes[0] ?? item.reads[0])?.dtype ?? "";
   if (item.parent.kind === "origin") return "";

@@ -10,7 +10,7 @@ const FEWEST_LOOSE = 10;
 
 export const group = (kind, title, children) => ({ kind, title, children, reads: [], writes: [] });
 
-const operatorsOf = (item) => (item.kind === "op" ? [item] : item.children.flatMap(operatorsOf));
+export const operatorsOf = (item) => (item.kind === "op" ? [item] : item.children.flatMap(operatorsOf));
 
 /** Splits a list wherever `keyOf` changes. */
 function runsOf(items, keyOf) {

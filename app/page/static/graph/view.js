@@ -6,7 +6,7 @@ import { searchBox } from "./search.js";
 import { allUnfolded, firstUnfolded } from "./unfolding.js";
 
 const [ZOOM, PAN] = [1.25, 80];
-const HINT = "Drag or scroll to pan\nCtrl + scroll to zoom\nArrows and Enter work too";
+const HINT = "Drag or scroll to pan\nCtrl + scroll to zoom\nArrows, Enter and / work too";
 
 function keysOf(explorer) {
   const { viewport, current } = explorer;
@@ -60,14 +60,17 @@ export function graphView(items, signal) {
   });
 
   function onkeydown(event) {
-    if (event.key === "Escape") {
-      if (inspector.contains(event.target)) canvas.focus();
-      explorer.select(null);
-    } else if (event.key === "/" && event.target !== search.input) {
-      event.preventDefault();
-      search.input.focus();
-    }
+    if (event.key !== "Escape") return;
+    if (inspector.contains(event.target)) canvas.focus();
+    explorer.select(null);
   }
+
+  function slashSearches(event) {
+    if (event.key !== "/" || element.hidden || event.target.closest("input, dialog")) return;
+    event.preventDefault();
+    search.input.focus();
+  }
+  addEventListener("keydown", slashSearches, { signal });
 
   const tools = html(
     "div.tools",

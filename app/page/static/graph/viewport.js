@@ -17,6 +17,7 @@ export class Viewport {
   #scale = 1;
   #canvas;
   #world;
+  #width = 0;
   #pointers = new Map();
 
   /** `world` is the group, in the SVG element `canvas`, that moves. */
@@ -28,6 +29,7 @@ export class Viewport {
     for (const type of ["pointerup", "pointercancel", "pointerleave"]) {
       canvas.addEventListener(type, (event) => this.#pointers.delete(event.pointerId));
     }
+    new ResizeObserver(() => this.#keepCentre()).observe(canvas);
   }
 
   /** Some of the picture always stays in sight. */
@@ -51,7 +53,7 @@ export class Viewport {
     const [{ clientWidth, clientHeight }, { width, height }] = [this.#canvas, this.size];
     this.#scale = clamp(Math.min(clientWidth / width, (clientHeight - MARGIN) / height), leastScale, 1.1);
     this.#x = (clientWidth - width * this.#scale) / 2;
-    this.#y = Math.max((clientHeight - height * this.#scale) / 2, 0);
+    this.#y = Math.max((clientHeight - height * this.#scale) / 2, MARGIN); // clear of the search box
     this.pan(0, 0);
   }
 
@@ -68,6 +70,7 @@ export class Viewport {
   /** Brings a rectangle, or the top of a large one, into sight at a readable size, clear of the element `cover`. */
   reveal(place, cover) {
     if (this.#scale < LEGIBLE_SCALE * 2) this.#scale = READABLE_SCALE;
+    this.#canvas.scrollIntoView({ block: "nearest" });
     const [canvas, covered] = [this.#canvas, cover].map((element) => element.getBoundingClientRect());
     const isAtSide = covered.width < canvas.width * 0.8;
     const right = covered.width && isAtSide ? covered.left - canvas.left : canvas.width;
@@ -78,6 +81,14 @@ export class Viewport {
       x < 0 || x + width > right ? (right - width) / 2 - x : 0,
       y < 0 || y + height > bottom ? (bottom - height) / 2 - y : 0,
     );
+  }
+
+  /** A hidden canvas has no width, and moves nothing. */
+  #keepCentre() {
+    const { clientWidth } = this.#canvas;
+    if (!clientWidth) return;
+    if (this.#width) this.pan((clientWidth - this.#width) / 2, 0);
+    this.#width = clientWidth;
   }
 
   #zoomAt(factor, clientX, clientY) {

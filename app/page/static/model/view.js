@@ -20,7 +20,7 @@ function heading(model, root) {
     model.runtime === "torch" ? "runs in PyTorch" : `opset ${model.graph.opset}`,
     model.precision_error && model.precision,
     count(Math.max(model.graph.nodes.length, root.nodes), "node"),
-    root.weights > 0 && `${compact(root.weights)} weights`,
+    root.weights > 1 && `${compact(root.weights)} weights`,
     model.names.length > 1 && `also ${model.names.slice(1).join(", ")}`,
   ];
   return html(
