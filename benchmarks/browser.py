@@ -10,7 +10,14 @@ from playwright.sync_api import Browser, Locator, Page, expect, sync_playwright
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 PATIENCE_MS = 120_000
+# This list replaces Playwright's own. The first three would draw an address bar that nobody sees.
+_FEATURES_OFF = (
+    "WebUIOmniboxPopup,WebUIOmniboxAimPopup,PreloadTopChromeWebUI,SpareRendererForSitePerProcess,"
+    "AimEnabled,HttpsUpgrades,LensOverlay,MediaRouter,NetworkTimeServiceQuerying,OptimizationHints,PaintHolding,"
+    "PreconnectToSearch"
+)
 _FLAGS = (
+    f"--disable-features={_FEATURES_OFF}",
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-gpu",
@@ -32,9 +39,9 @@ def chromium() -> Iterator[Browser]:
 
 def laid_out(page: Page) -> Locator:
     """The graph, once its layout is done."""
-    graph = page.get_by_role("tree")
-    expect(graph).to_have_attribute("aria-busy", "false")
-    return graph
+    # `expect` and `get_by_role` would read the whole page's accessibility tree at each try.
+    page.locator("[role=tree][aria-busy=false]").wait_for()
+    return page.locator("[role=tree]")
 
 
 def item(page: Page, title: str) -> Locator:

@@ -18,14 +18,14 @@ FOLDER = Path(__file__).parents[1] / "docs/pictures"
 
 def photograph(url: str) -> None:
     with chromium() as browser:
-        page = browser.new_page(base_url=url, viewport={"width": 1440, "height": 940}, device_scale_factor=1.25)
+        page = browser.new_page(base_url=url, viewport={"width": 1440, "height": 1050}, device_scale_factor=1.25)
         page.goto("/#/models/all-MiniLM-L6-v2")
         item(page, "layer.1").dispatch_event("click")
         for title in ("output", "intermediate", "LayerNormalization"):
             item(page, title).dispatch_event("click")
         frame = item(page, "layer.1").bounding_box()
         assert frame
-        laid_out(page).dispatch_event("wheel", {"deltaX": frame["x"] - 390, "deltaY": frame["y"] - 176})
+        laid_out(page).dispatch_event("wheel", {"deltaX": frame["x"] - 390, "deltaY": frame["y"] - 284})
         page.screenshot(path=FOLDER / "page.png")
 
         page.emulate_media(color_scheme="dark")
@@ -33,6 +33,7 @@ def photograph(url: str) -> None:
         for _ in range(2):  # the first run also loads the model
             page.get_by_role("button", name="Run").click()
             expect(page.get_by_role("region", name="Results")).to_be_visible()
+        page.mouse.move(0, 0)
         page.screenshot(path=FOLDER / "trying.png")
 
 

@@ -2,8 +2,6 @@
 
 import json
 
-from playwright.sync_api import expect
-
 from benchmarks.service import succeeded
 
 MARKUP = """<img src=x onerror="alert('1')">&amp;$(false)`false`\\é😀"""
@@ -25,6 +23,7 @@ def press(scope, name):
 def show(page, service, content, tab="", **fields):
     model = succeeded(service.convert(content, **fields))
     page.goto(f"/#/models/{model['id']}{tab}")
+    page.locator(".notes", has_text=model["id"]).wait_for()
     return model
 
 
@@ -37,6 +36,6 @@ def downloaded(page, button):
 def run(page):
     """The outputs, as the page saves them."""
     press(page, "Run")
-    expect(page.get_by_role("region", name="Results").or_(page.get_by_role("alert"))).to_be_visible()
+    page.locator("[aria-label=Results], [role=alert]").wait_for()
     assert page.get_by_role("alert").all_inner_texts() == []
     return json.loads(downloaded(page, "Save JSON")[1])["outputs"]

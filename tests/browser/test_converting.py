@@ -25,9 +25,13 @@ class Airy(nn.Module):
         return torch.special.airy_ai(x)
 
 
+def open_options(page):
+    if page.get_by_label("Opset").is_hidden():
+        page.locator("summary").click()
+
+
 def test_a_dropped_file_is_converted_drawn_run_downloaded_and_deleted(page, service):
     content = mlp_file(seed=81)
-    page.goto("/")
     page.evaluate(DROP, ["Café net (2).pt", list(content)])
     expect(page.get_by_role("heading", name="Cafe-net-2")).to_be_visible()
     summary = page.get_by_role("complementary", name="Summary")
@@ -59,8 +63,7 @@ def test_a_dropped_file_is_converted_drawn_run_downloaded_and_deleted(page, serv
 
 
 def test_options_are_sent_and_a_reduced_precision_shows_its_error(page, service):
-    page.goto("/")
-    page.get_by_text("Options").click()
+    open_options(page)
     page.get_by_label("Name", exact=True).fill("halved")
     page.get_by_label("Opset").fill("19")
     page.get_by_label("Precision").select_option("float16")
@@ -75,15 +78,17 @@ def test_options_are_sent_and_a_reduced_precision_shows_its_error(page, service)
 
 
 def test_a_file_s_name_never_replaces_a_served_model(page, service, mlp):
-    page.goto("/")
-    expect(page.get_by_role("link", name="mlp").first).to_be_visible()
-    choose(page, "mlp.onnx", one_node("Sign", "float32", [81]))
-    expect(item(page, "Sign")).to_be_visible()
+    for _ in range(2):  # the same file again gets no third name
+        page.goto("/#/")
+        choose(page, "mlp.onnx", one_node("Sign", "float32", [81]))
+        expect(item(page, "Sign")).to_be_visible()
+        expect(page.get_by_role("heading", level=1)).to_have_text("mlp-2")
+    expect(page.get_by_role("navigation").get_by_role("link", name=re.compile(r"^mlp ?v"))).to_be_visible()
+    assert service.client.get("/models/mlp-2").json()["names"] == ["mlp-2:1"]
     assert service.client.get("/models/mlp").json()["id"] == mlp["id"]
 
 
 def test_an_unsupported_operator_is_named_and_pytorch_is_offered(page):
-    page.goto("/")
     choose(page, f"{MARKUP}.pt", traced(nn.Sequential(nn.ReLU(), Airy()), torch.ones(2)))
     row = page.get_by_role("alert").get_by_role("row").last
     expect(row.locator("th, td")).to_contain_text(["aten::special_airy_ai", "1", "1", "test_converting.py"])
@@ -95,7 +100,6 @@ def test_an_unsupported_operator_is_named_and_pytorch_is_offered(page):
 
 
 def test_a_missing_signature_can_be_filled_in_and_put_right(page):
-    page.goto("/")
     choose(page, "scripted.pt", from_source("return x @ torch.ones(5, 2) * scale", "x, scale: float = 2.0"))
     shape = page.get_by_role("group", name="x Tensor").get_by_label("Shape")
     expect(shape).to_have_value("batch, ...")
@@ -109,7 +113,6 @@ def test_a_missing_signature_can_be_filled_in_and_put_right(page):
 
 
 def test_examples_dropped_on_a_failure_are_used(page):
-    page.goto("/")
     choose(page, "doubler.pt", from_source("return x * 2"))
     expect(page.get_by_role("alert")).to_contain_text("inputs_required")
     page.evaluate(DROP, ["x.npz", list(npz([np.ones(3, np.int32)]))])
@@ -117,7 +120,6 @@ def test_examples_dropped_on_a_failure_are_used(page):
 
 
 def test_a_wrong_file_and_a_mismatch_are_explained(page):
-    page.goto("/")
     choose(page, "notes.txt", b"not a model")
     expect(page.get_by_role("alert")).to_contain_text("This file is not a model")
     # No model is known to convert wrongly, so the job's reply is stood in for.
@@ -130,8 +132,7 @@ def test_a_wrong_file_and_a_mismatch_are_explained(page):
 
 
 def test_a_job_shows_its_stage_outlives_a_reload_and_is_cancelled(page, service):
-    page.goto("/")
-    page.get_by_text("Options").click()
+    open_options(page)
     page.get_by_label("Example inputs").set_input_files(file("x.json", b"[1.5]"))
     choose(page, "endless.pt", from_source("while bool(x.sum() == x.sum()):\n    x = -x\nreturn x"))
     expect(page.locator("[aria-current=step]")).to_have_text("Export")
@@ -163,3 +164,18 @@ def test_a_gradient_model_and_a_header_are_offered(page, service):
         choice.select_option("ones")
     (gradient,) = run(page).values()
     assert gradient["data"] == [pytest.approx([1 - np.tanh(1) ** 2] * 3, abs=1e-5)]
+
+
+def test_swagger_s_try_it_out_converts_and_infers(page, service, mlp):
+    page.get_by_role("link", name="API docs").click()
+    for operation, answer in (("convert", '"PRelu"'), ("infer", '"device"')):
+        block = page.locator(f".opblock[id$='-{operation}']")
+        block.locator(".opblock-summary-control").click()
+        if operation == "convert":
+            block.locator("tr[data-property-name=model] input[type=file]").set_input_files(file("mlp.pt", mlp_file()))
+            expect(block.locator("tr[data-property-name=name] input[type=text]")).to_have_value("mlp")
+        block.locator("button.execute").click()
+        block.locator(".live-responses-table").wait_for()  # a waiting `expect` is slow on so large a page
+        expect(block.locator(".live-responses-table .response .response-col_status")).to_have_text("200")
+        expect(block.locator(".live-responses-table")).to_contain_text(answer)
+    assert service.client.get("/models/mlp").json()["id"] == mlp["id"]  # the form's defaults change nothing

@@ -96,6 +96,8 @@ def test_it_pans_and_zooms(page, service, net):
     assert title.bounding_box()["width"] > 1.2 * before["width"]
     press(page, "Fit to the window")
     expect(item(page, "output")).to_be_in_viewport()
+    page.set_viewport_size({"width": 240, "height": 1600})
+    expect(item(page, "output")).to_be_in_viewport(ratio=0.99)
 
 
 def test_the_keyboard_reaches_everything_in_a_narrow_dark_window(page, service, net):
@@ -114,6 +116,7 @@ def test_the_keyboard_reaches_everything_in_a_narrow_dark_window(page, service, 
     expect(details).to_be_hidden()
     page.keyboard.type("/batch_norm blocks.4\n")
     expect(details).to_contain_text("blocks.4.norm")
+    expect(details).to_be_in_viewport(ratio=0.9)
     expect(page.get_by_role("search")).to_contain_text("1 of 1")
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
@@ -145,13 +148,13 @@ def test_an_onnx_upload_is_folded_by_its_scopes(page, service, names, weights):
 def test_a_flat_model_of_2000_nodes_stays_readable(page, service):
     show(page, service, chain([f"n{i}" for i in range(2000)]))
     assert len(titles(page, "folded")) == 10
-    page.get_by_label("Search the graph").fill("n1234")
-    page.keyboard.press("Enter")
+    expect(page.locator(".folded").first).to_contain_text("200 nodes · 200 Add")
+    page.keyboard.type("/n1234\n")
     expect(laid_out(page).locator(".item.current")).to_have_attribute("aria-label", "Add, n1234")
     expect(page.locator(".item.current")).to_be_in_viewport()
     assert len(titles(page, "item")) < 60
     assert_no_boxes_overlap(page)
-    press(page, "Unfold all")
+    page.get_by_title("Unfold all").click()
     assert len(titles(page, "leaf")) == 2002
 
 

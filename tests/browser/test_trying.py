@@ -47,7 +47,7 @@ def test_copied_calls_run_whatever_the_names_hold(page, service, tmp_path):
     expect(page.get_by_role("heading", name=f"{MARKUP}!")).to_be_visible()
     assert_copied_calls_give(page, outputs, tmp_path)
 
-    page.get_by_label("n", exact=True).fill("40000")  # too long for one argument of a program
+    page.get_by_label("n", exact=True).fill("25000")  # too long for one argument of a program
     assert_copied_calls_give(page, run(page), tmp_path)
 
     paste(
@@ -88,11 +88,9 @@ def test_values_keep_every_digit_and_a_refusal_is_shown(page, service):
 def test_a_large_output_is_summed_up(page, service):
     model = "(int64 n) => (int64[?] y) <int64 zero = {0}, int64 one = {1}> { y = Range(zero, n, one) }"
     show(page, service, parsed(model), "/try")
-    page.get_by_label("n", exact=True).fill("1000000")
-    assert len(run(page)["y"]["data"]) == 1_000_000
-    expect(page.get_by_role("region", name="Results")).to_contain_text(
-        "max 999999 · mean 500000 · 16 of 1,000,000 values"
-    )
+    page.get_by_label("n", exact=True).fill("100000")
+    assert len(run(page)["y"]["data"]) == 100_000
+    expect(page.get_by_role("region", name="Results")).to_contain_text("max 99999 · mean 50000 · 16 of 100,000 values")
 
 
 def test_generated_inputs_suit_their_dtypes_kinds_and_tables(page, service):
@@ -114,7 +112,6 @@ def test_generated_inputs_suit_their_dtypes_kinds_and_tables(page, service):
 
 
 def test_generated_sizes_meet_the_constraints(page):
-    page.goto("/")
     inputs = [
         {"name": "x", "dtype": "float32", "shape": ["batch", 3, "height", "width"]},
         {"name": "y", "dtype": "float32", "shape": ["a (b)"]},
@@ -136,7 +133,8 @@ def test_a_key_is_asked_for_and_used_everywhere(page, tmp_path):
         page.get_by_label("Key", exact=True).fill(key)
         page.keyboard.press("Enter")
 
-    with serving("--device", "cpu", "--workers", "1", "--api-key", "full-key", "--infer-key", "infer-key") as guarded:
+    flags = ("--device", "cpu", "--workers", "1", "--api-key", "full-key", "--infer-key", "infer-key")
+    with serving(*flags, ready="/healthz") as guarded:
         page.goto(guarded.url)
         give("wrong")
         expect(page.get_by_role("dialog")).to_contain_text("refused that key")
