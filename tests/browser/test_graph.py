@@ -169,6 +169,7 @@ def test_bodies_are_drawn_with_the_values_that_they_capture(page, service):
     show(page, service, model)
     assert sorted(titles(page, "open")) == ["If", "Loop", "body", "else_branch", "then_branch"]
     assert_no_boxes_overlap(page)
+    press(page, "Fit to the window")
     item(page, "Mul").click()
     details = page.get_by_role("complementary", name="Node details")
     press(details, "x")
