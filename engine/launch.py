@@ -5,6 +5,7 @@ It comes before the module's imports, which take seconds and may start threads t
 
 from __future__ import annotations
 
+import gc
 import json
 import logging
 import runpy
@@ -23,4 +24,5 @@ if __name__ == "__main__":
         logging.basicConfig(format="%(message)s")  # the server's log adds the rest
         policy, folder, gpu = json.loads(cell)
         confine(Policy.from_text(policy), [Path(folder)], gpu=gpu)
+    gc.disable()  # imports make little garbage, and looking for it slows them; begin_child undoes this
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

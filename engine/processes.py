@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import logging
 import os
@@ -88,6 +89,9 @@ def tie_to(parent: int) -> None:
 
 
 def begin_child() -> None:
+    """For a child to call once its imports are done."""
+    gc.freeze()
+    gc.enable()
     logging.basicConfig(level=logging.WARNING, format=LOG_FORMAT)
     logging.getLogger("graphferry").setLevel(logging.INFO)
     if sys.platform == "linux":

@@ -149,4 +149,8 @@ def frozen_method(module: Any, name: str) -> Callable[..., Any]:
     frozen = _C._freeze_module(module, [] if name == "forward" else [name])
     method: Any = frozen._get_method(name)
     _C._jit_pass_optimize_frozen_graph(method.graph, True)
-    return lambda *arguments, _keep=frozen: method(*arguments)  # a method does not keep its module alive
+
+    def call(*arguments: Any, _keep: Any = frozen) -> Any:  # a method does not keep its module alive
+        return method(*arguments)
+
+    return call

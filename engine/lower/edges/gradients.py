@@ -113,4 +113,5 @@ def _may_be_float(leaf: Any) -> bool:
         return any(_may_be_float(option) for _, option in leaf.possible())
     if leaf is None or isinstance(leaf, (int, float, *SYMBOLIC)):
         return False
-    return bool(describe_leaf(leaf)[0].dtype.is_floating_point())
+    dtype = describe_leaf(leaf)[0].dtype
+    return dtype is not None and dtype.is_floating_point()
