@@ -180,6 +180,7 @@ def test_the_torch_runtime_s_graph_is_drawn(page, service):
     source = from_source("if bool(x.sum() > 0):\n    x = x.clamp(max=9223372036854775807)\nreturn x")
     show(page, service, source, runtime="torch", signature=[{"shape": [2]}])
     assert titles(page, "open") == ["block_0", "block_1", "prim::If"]
+    press(page, "Fit to the window")
     item(page, "aten::clamp").click()
     expect(page.get_by_role("complementary", name="Node details")).to_contain_text("= 9223372036854775807")
 
