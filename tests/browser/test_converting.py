@@ -168,6 +168,8 @@ def test_a_gradient_model_and_a_header_are_offered(page, service):
 
 def test_swagger_s_try_it_out_converts_and_infers(page, service, mlp):
     page.get_by_role("link", name="API docs").click()
+    page.locator(".opblock").first.wait_for()
+    page.add_style_tag(content="*, ::after { animation: none !important; transition: none !important }")
     for operation, answer in (("convert", '"PRelu"'), ("infer", '"device"')):
         block = page.locator(f".opblock[id$='-{operation}']")
         block.locator(".opblock-summary-control").click()
