@@ -74,8 +74,8 @@ async def _serve(settings: Settings, listener: socket.socket, load: Sequence[str
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
 
         stack.callback(converters.stop)
-        preparing = asyncio.create_task(_prepare(catalogue))
-        stack.callback(preparing.cancel)
+        for work in (_keep_converting(converters), _rebuild(catalogue)):
+            stack.callback(asyncio.create_task(work).cancel)
         await pool.start()
         stack.push_async_callback(pool.stop)
         stack.push_async_callback(jobs.stop)
@@ -99,14 +99,20 @@ def _back_end(settings: Settings, memo: Path) -> tuple[Pool, Converters]:
     return Pool(settings.pool), Converters(*limits, memo, settings.policy, settings.max_conversion_queue)
 
 
-async def _prepare(catalogue: Catalogue) -> None:
-    while not catalogue.converters.operators:
+async def _keep_converting(converters: Converters) -> None:
+    """While no converter can start the server is not ready, so no request may come to try again."""
+    while True:
         try:
-            await catalogue.converters.warm()
-        except GraphferryError as error:
-            log.warning("%s", error.detail)
-            await asyncio.sleep(1)
-    while catalogue.pool.trouble():  # a cluster converts on its nodes, which may come much later
+            if not converters.operators:
+                await converters.warm()
+        except (GraphferryError, OSError) as error:
+            log.warning("%s", error)
+        await asyncio.sleep(1)
+
+
+async def _rebuild(catalogue: Catalogue) -> None:
+    # A cluster converts on its nodes, which may come much later.
+    while not catalogue.converters.operators or catalogue.pool.trouble():
         await asyncio.sleep(0.1)
     log.info("Ready to convert")
     await catalogue.rebuild_stale()

@@ -47,7 +47,7 @@ class _Site:
 class ClusterPool(Pool):
     def __init__(self, config: PoolConfig, terms: Terms) -> None:
         if not find_spec("ray"):
-            detail = "--ray needs Ray, which is not installed. Run: pip install 'graphferry[ray]'"
+            detail = "--ray needs Ray, which is not installed. In graphferry's checkout, run: pip install '.[ray]'"
             raise GraphferryError(Code.DEVICE_UNAVAILABLE, detail)
         if ":" in config.device:
             detail = "With --ray, Ray assigns the GPUs. Use --device cuda, and CUDA_VISIBLE_DEVICES on each node."

@@ -46,7 +46,7 @@ class Converters:
         self._idle_timer: asyncio.TimerHandle | None = None
         self._jobs = 0
         self.operators: list[dict[str, Any]] = []
-        """The supported operators. Empty until a template has started."""
+        """The supported operators. Empty until a template has started, and after one has failed to."""
         self._memo = memo
         with suppress(OSError, ValueError):
             self.operators = orjson.loads(memo.read_bytes()).get(revision(), [])
@@ -64,6 +64,7 @@ class Converters:
                     self.stop()
                     if not isinstance(error, orjson.JSONDecodeError):
                         raise
+                    self.operators = []
                     raise GraphferryError(
                         Code.WORKER_CRASHED, "The converter could not start; the server's log says why."
                     ) from None

@@ -36,7 +36,7 @@ def test_addresses_as_people_type_them():
 
 @pytest.mark.parametrize(
     ("prelude", "flags", "words"),
-    [("sys.modules['ray'] = None", [], "pip install 'graphferry[ray]'"), ("", ["--device", "cuda:0,1"], "Ray assigns the GPUs")],
+    [("sys.modules['ray'] = None", [], "pip install '.[ray]'"), ("", ["--device", "cuda:0,1"], "Ray assigns the GPUs")],
 )  # fmt: skip
 def test_reasons_not_to_start(tmp_path, prelude, flags, words):
     program = f"import sys\n{prelude}\nfrom app.cli import main\nmain()"
