@@ -35,11 +35,8 @@ _BUFFER_BYTES = 1 << 20
 class LocalWorker:
     """Each lane has a socket for messages, and one for the descriptors of models."""
 
-    def __init__(
-        self, share: Share, on_report: Callable[[LocalWorker, int, Report], None], config: PoolConfig | None = None
-    ) -> None:
+    def __init__(self, share: Share, on_report: Callable[[LocalWorker, int, Report], None], config: PoolConfig) -> None:
         self.share, self._on_report = share, on_report
-        config = config or PoolConfig()
         self.up_since = math.inf
         self.free_memory: int | None = None
         self._started: asyncio.Future[Message | None] = asyncio.get_running_loop().create_future()

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import logging
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 
-from engine.errors import Code, GraphferryError
+from engine.errors import GraphferryError
 from engine.pool.config import PoolConfig
-from engine.pool.halves import can_be_halved, run_in_halves
 from engine.pool.job import Answer, Job, Outcome, Servable
 from engine.pool.merging import MOST_ROWS, merge, split
 from engine.pool.pace import QUICK_SECONDS
 from engine.pool.placement import Placement
 from engine.pool.quarantine import Quarantine
+from engine.pool.recovery import Recovery
 from engine.pool.residency import Residency
 from engine.pool.seats import Report, Seat, Trip, Worker
 from engine.pool.snapshot import DeviceState, Snapshot, Usage
 from engine.pool.tally import Tally
 from engine.pool.waiting import SHORT_LINE, Line, Waiting
 
-log = logging.getLogger("graphferry")
 _SHORT_TICK, _LONG_TICK = 0.02, 0.1
 _LONE_TRIPS = 8
 """After this many requests in a row without company, the next does not look for any."""
@@ -49,6 +47,9 @@ class Scheduler:
             cores,
             lambda: self._seat(worker) if (worker := recruit()) else None,
             config.torch_workers,
+        )
+        self._recovery = Recovery(
+            config, self._waiting, self._residency, self._quarantine, lambda: soon(self._dispatch)
         )
         self._usage: dict[str, Usage] = {}
         self._batches: Counter[int] = Counter()
@@ -119,7 +120,7 @@ class Scheduler:
         if trip is None or not trip.runs:  # its request has been failed for taking too long
             return
         jobs, now = trip.runs.popleft(), time.monotonic()
-        if report.short_of_memory and self._retry_with_more_memory(trip, jobs, report):
+        if report.short_of_memory and self._recovery.retry_with_more_memory(trip, jobs, is_loaded=report.loaded):
             outcomes: Sequence[Outcome] | None = ()
         elif (outcomes := split(jobs, report.outcome, trip.sent, now - trip.sent)) is None:
             self._waiting.add_again(trip.line, jobs)
@@ -136,31 +137,6 @@ class Scheduler:
         if self._waiting.count:
             self._dispatch()
         _deliver(trip.line, jobs, undelivered)
-
-    def _retry_with_more_memory(self, trip: Trip, jobs: list[Job], report: Report) -> bool:
-        """First without the other models, then with fewer rows. False if neither is left to try."""
-        line, seat = trip.line, trip.session.seat
-        seat.usage.shortages += 1
-        log.warning("%s ran out of memory, on %d row(s).", seat.place, sum(job.rows for job in jobs))
-        # On the CPU it is a worker's own cap that was hit, which other models should not pay for.
-        may_evict = seat.worker.share.device != "cpu" and not jobs[0].has_evicted
-        if may_evict and self._residency.clear_around(trip.session):
-            jobs[0].has_evicted = True
-            self._waiting.add_again(line, jobs, alone=False)
-        elif not report.loaded:
-            return False
-        elif len(jobs) > 1:
-            line.pace(jobs[0]).most_rows = sum(job.rows for job in jobs) // 2
-            self._waiting.add_again(line, jobs, alone=False)
-        elif can_be_halved(jobs[0]):
-            run_in_halves(jobs[0], lambda half: self._run_next(line, half), self._config.max_output_mb)
-        else:
-            return False
-        return True
-
-    def _run_next(self, line: Line, job: Job) -> None:
-        self._waiting.add_again(line, [job])
-        self._soon(self._dispatch)
 
     def _account(self, trip: Trip, jobs: list[Job], report: Report) -> None:
         if not isinstance(report.outcome, Answer) or jobs[0].inputs is None:
@@ -192,38 +168,15 @@ class Scheduler:
                 self._residency.unload(session)
 
     def left(self, worker: Worker, error: GraphferryError) -> None:
-        """A request fails only if it was the worker's only one. If it was not to blame, it gets one more try.
-
-        With `device_unavailable`, the machine itself has gone, and no request is under suspicion.
-        """
-        seat, now = self._seats.pop(worker), time.monotonic()
+        seat = self._seats.pop(worker)
         self.workers -= worker.share.runtime != "torch"
         seat.usage.restarts += worker.share.runtime != "torch" or any(seat.lanes)
         for session in list(seat.sessions.values()):
             self._residency.lost(session)
         if worker.share.host and all(other.place != seat.place for other in self._seats.values()):
             del self._usage[seat.place], self._residency.places[seat.place]  # machines come and go without end
-        for ended in filter(None, seat.lanes):
-            ended.settle(now)
-        lost = [(trip.line, job) for trip in seat.lanes if trip for jobs in trip.runs for job in jobs]
-        for line, job in reversed(lost):
-            line.running -= 1
-            if error.code == Code.DEVICE_UNAVAILABLE:
-                self._waiting.add_again(line, [job], alone=False)
-            elif len(lost) == 1 and (error.code != Code.WORKER_CRASHED or job.suspect):
-                self._blame(line, job, error, has_run=worker.up_since <= now)
-            else:
-                job.suspect = True
-                self._waiting.add_again(line, [job])
+        self._recovery.take_back(seat, error)
         self._dispatch()
-
-    def _blame(self, line: Line, job: Job, error: GraphferryError, *, has_run: bool = True) -> None:
-        now = time.monotonic()
-        if has_run and job.requests == 1:  # those that a front has merged come again, one by one
-            self._quarantine.strike(job.model.key, error, now)
-        line.fail(job, error)
-        if refusal := self._quarantine.refusal(job.model.key, now):
-            self._waiting.fail_line(line, refusal)
 
     def fail_waiting(self, error: GraphferryError) -> None:
         self._waiting.fail(error)
@@ -239,24 +192,12 @@ class Scheduler:
         now = time.monotonic()
         self._quarantine.expire(now)
         for seat in list(self._seats.values()):
-            oldest = min(filter(None, seat.lanes), key=lambda trip: trip.sent, default=None)
-            if oldest and not seat.closed and now - max(oldest.sent, seat.worker.up_since) > self._config.run_timeout:
-                self._stop(seat, oldest)
+            self._recovery.stop_if_overdue(seat, now)
             if seat.worker.share.runtime == "torch" and not any(seat.lanes):
                 for session in list(seat.sessions.values()):
                     if now - session.used > self._config.torch_idle:
                         self._residency.unload(session)
         self._dispatch()
-
-    def _stop(self, seat: Seat, trip: Trip) -> None:
-        seat.close()
-        if sum(map(len, trip.runs)) == 1:
-            detail = (
-                f"The model ran for more than {self._config.run_timeout} s and was stopped. "
-                "Send a smaller input, or raise --run-timeout."
-            )
-            trip.line.running -= 1
-            self._blame(trip.line, trip.runs.pop()[0], GraphferryError(Code.LIMIT_EXCEEDED, detail))
 
     def _seat(self, worker: Worker) -> Seat:
         share = worker.share

@@ -82,6 +82,12 @@ def test_time_limits_stop_endless_models_and_an_idle_converter_leaves():
         assert service.outputs(model, [np.array(5)])[0] == 10
         eventually(lambda: not children(service, "engine.convert.template"))
         assert service.client.get("/readyz").is_success
+        with ThreadPoolExecutor() as threads:
+            upload = threads.submit(service.convert, mlp_file())
+            eventually(lambda: children(service, "engine.convert.template"))[0].kill()
+            assert "could not start" in refusal(upload.result(), 503, "worker_crashed")
+        assert "converter" in refusal(service.client.get("/readyz"), 503, "device_unavailable")
+        eventually(lambda: service.client.get("/readyz").is_success)
 
 
 def test_sigterm_drains_and_the_store_survives_restarts_and_upgrades(tmp_path):

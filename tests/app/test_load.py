@@ -7,6 +7,7 @@ import socket
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 
 import httpx
 import numpy as np
@@ -197,7 +198,10 @@ def test_prepared_weights_are_mapped_and_leave_with_their_model(server, old_stor
     (worker,) = children(server, "engine.pool.worker")
 
     def mapped():
-        return [any(model["id"] in region.path for region in worker.memory_maps()) for model in models]
+        """By inode, since a worker opens a hard link."""
+        inodes = {int(line.split()[4]) for line in Path(f"/proc/{worker.pid}/maps").read_text().splitlines()}
+        files = [next((old_store[0] / "models" / model["id"]).glob("build-1/cpu-*/weights")) for model in models]
+        return [file.stat().st_ino in inodes for file in files]
 
     def check(number):
         (y,) = server.outputs(models[number], [np.eye(1, 1024, 7, np.float32)])

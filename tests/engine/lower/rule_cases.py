@@ -143,6 +143,7 @@ CASES = {
     """,
     "normalisation": """
         F.batch_norm(image, W(2), W(2).abs(), W(2), W(2)), F.batch_norm(image, None, None, training=True)
+        aten._native_batch_norm_legit(image, W(2), W(2), W(2), W(2).abs(), False, 0.1, 1e-5)[0]
         F.batch_norm(d, W(6).double(), W(6).abs().double()), F.instance_norm(image, weight=W(2)), F.instance_norm(line.double())
         F.group_norm(q, 2, W(4), W(4)), F.layer_norm(x, [6]), F.layer_norm(q, [5, 8], W(5, 8), W(5, 8)), F.layer_norm(d, [6]), F.rms_norm(x, [6], W(6))
     """,
