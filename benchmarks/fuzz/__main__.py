@@ -14,7 +14,7 @@ import time
 import warnings
 from pathlib import Path
 
-import atheris  # type: ignore[import-untyped]
+import atheris
 
 from benchmarks.pages import hardware, publish
 
