@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
+import onnx
 import orjson
 
 from engine.convert.job import run_job
@@ -17,6 +18,7 @@ from engine.runtimes.onnx_runtime import Session
 from engine.runtimes.prepared import PREPARED_GRAPH, prepared_folder, save_prepared, use_prepared
 from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, SERVED_FILE, WEIGHTS_FILE, ModelFolder
 from engine.tensors.ports import Port
+from engine.tune.residuals import tie_residuals
 from engine.tune.samples import Sampler, agree
 
 _SIZES = range(1 << 20, 1 << 30)
@@ -57,10 +59,11 @@ def _save(graph: Path, folder: Path) -> NoReturn:
         expected = _results(
             Session(graph.read_bytes(), threads=1, configure=partial(save_prepared, folder=folder)), feed
         )
+        model = onnx.load(folder / PREPARED_GRAPH, load_external_data=False)
+        tie_residuals(model.graph)
+        (folder / PREPARED_GRAPH).write_bytes(content := model.SerializeToString())
         reopen = partial(use_prepared, folder=os.open(folder, os.O_RDONLY))
-        got = _results(
-            Session((folder / PREPARED_GRAPH).read_bytes(), threads=1, optimise=False, configure=reopen), feed
-        )
+        got = _results(Session(content, threads=1, optimise=False, configure=reopen), feed)
         is_same = got.keys() == expected.keys() and all(agree(got[name], expected[name]) for name in expected)
     finally:
         os._exit(0 if is_same else 1)
