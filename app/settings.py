@@ -7,7 +7,7 @@ from argparse import SUPPRESS, Action, ArgumentParser, ArgumentTypeError, Namesp
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from app.front_config import FrontConfig
 from engine.cluster.address import parse_address
@@ -66,6 +66,7 @@ def _switch(meaning: str) -> Any:
     return _setting(False, _on_or_off, meaning, nargs="?", const=True, metavar="on|off")
 
 
+_Part = TypeVar("_Part", Policy, FrontConfig, PoolConfig)
 _DATA_DIR = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "graphferry"
 
 
@@ -133,15 +134,18 @@ class Settings:
 
     @property
     def policy(self) -> Policy:
-        return Policy(**{entry.name: getattr(self, entry.name) for entry in fields(Policy)})
+        return self._part(Policy)
 
     @property
     def front(self) -> FrontConfig:
-        return FrontConfig(**{entry.name: getattr(self, entry.name) for entry in fields(FrontConfig)})
+        return self._part(FrontConfig)
 
     @property
     def pool(self) -> PoolConfig:
-        return PoolConfig(**{entry.name: getattr(self, entry.name) for entry in fields(PoolConfig)})
+        return self._part(PoolConfig)
+
+    def _part(self, kind: type[_Part]) -> _Part:
+        return kind(**{entry.name: getattr(self, entry.name) for entry in fields(kind)})
 
 
 def add_flags(parser: _ActionsContainer, only: Collection[str] = (), *, hidden: bool = False) -> None:

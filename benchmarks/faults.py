@@ -24,7 +24,7 @@ import psutil
 import torch
 
 from benchmarks.pages import figure, hardware, publish, table
-from benchmarks.service import Service, serving, succeeded
+from benchmarks.service import Service, children, serving, succeeded
 from benchmarks.serving.memory import await_idle_converter, family, footprint
 from benchmarks.serving.protocols import NATIVE, V2_BINARY, V2_JSON, Request, request
 from engine.tensors.dtypes import Array
@@ -122,18 +122,10 @@ def _converter(service: Service, stop: threading.Event) -> Counter[str]:
     return outcomes
 
 
-def _workers(service: Service) -> list[psutil.Process]:
-    workers = []
-    for process in family(service.process.pid):
-        with suppress(psutil.Error):
-            workers += [process] if {"engine.pool.worker", "engine.pool.torch_worker"} & {*process.cmdline()} else []
-    return workers
-
-
 def _killer(service: Service, stop: threading.Event) -> int:
     random, kills = np.random.default_rng(0), 0
     while not stop.wait(random.exponential(_KILL_SECONDS)):
-        if workers := _workers(service):
+        if workers := children(service, "engine.pool.worker", "engine.pool.torch_worker"):
             with suppress(psutil.NoSuchProcess):
                 workers[random.integers(len(workers))].kill()
                 kills += 1

@@ -11,13 +11,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import httpx
 import numpy as np
+import psutil
 
 from engine.tensors.dtypes import DTYPES, Array, name_of
 
@@ -102,3 +103,12 @@ def serving(*flags: str, data_dir: Path | None = None, ready: str = "/readyz", *
         finally:
             process.terminate()
             process.wait()
+
+
+def children(service: Service, *modules: str) -> list[psutil.Process]:
+    """Its processes that run one of these modules."""
+    found = []
+    for child in psutil.Process(service.process.pid).children(recursive=True):
+        with suppress(psutil.Error):
+            found += [child] if set(modules).intersection(child.cmdline()) else []
+    return found

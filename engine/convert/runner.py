@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import socket
 import subprocess
 from contextlib import suppress
@@ -19,7 +20,6 @@ from engine.errors import Code, GraphferryError, disk_full
 from engine.processes import crashed, ending
 from engine.store.folder import ModelFolder
 
-MAX_WAITING = 64
 _CHECK_SECONDS, _DYING_SECONDS = 0.5, 10
 
 
@@ -36,7 +36,7 @@ class Converters:
         idle_seconds: float,
         memo: Path,
         policy: Policy = DEFAULT_POLICY,
-        max_waiting: int = MAX_WAITING,
+        max_waiting: float = math.inf,
     ) -> None:
         self._policy, self._at_once, self._max_waiting = policy, at_once, max_waiting
         self._slots = asyncio.Semaphore(at_once)

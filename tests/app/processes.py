@@ -10,14 +10,6 @@ FOREVER = [np.array(2**62)]
 """For the countdown model."""
 
 
-def children(service, module):
-    found = []
-    for child in psutil.Process(service.process.pid).children(recursive=True):
-        with suppress(psutil.Error):
-            found += [child] if module in child.cmdline() else []
-    return found
-
-
 def eventually(condition):
     """Waits for something to become true. The limit only keeps a failure from hanging."""
     for _ in range(2400):

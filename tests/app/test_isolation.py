@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.service import serving, succeeded
+from benchmarks.service import children, serving, succeeded
 from engine.confine.platform import obstacle
-from tests.app.processes import children, eventually
+from tests.app.processes import eventually
 from tests.models import from_source, one_node
 from tests.onnx_models import parsed
 from tests.parity import refusal

@@ -6,10 +6,10 @@ import psutil
 import pytest
 
 from app.jobs import JobState
-from benchmarks.service import serving, succeeded
+from benchmarks.service import children, serving, succeeded
 from engine import jobs as engine_jobs
 from engine.errors import GraphferryError
-from tests.app.processes import children, eventually, is_gone
+from tests.app.processes import eventually, is_gone
 from tests.models import from_source, mlp_file
 
 

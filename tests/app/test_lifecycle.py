@@ -12,8 +12,8 @@ import numpy as np
 import psutil
 import pytest
 
-from benchmarks.service import COMMAND, free_port, serving, succeeded
-from tests.app.processes import FOREVER, children, eventually, is_gone, wait_until_busy
+from benchmarks.service import COMMAND, children, free_port, serving, succeeded
+from tests.app.processes import FOREVER, eventually, is_gone, wait_until_busy
 from tests.models import countdown_file, from_source, mlp_file, one_node
 from tests.parity import refusal
 

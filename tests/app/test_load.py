@@ -15,8 +15,8 @@ import psutil
 import pytest
 from onnx import helper
 
-from benchmarks.service import decode, npz, serving, succeeded
-from tests.app.processes import FOREVER, children, eventually, is_gone, wait_until_busy
+from benchmarks.service import children, decode, npz, serving, succeeded
+from tests.app.processes import FOREVER, eventually, is_gone, wait_until_busy
 from tests.models import countdown_file, one_node, onnx_file, port
 from tests.parity import refusal
 

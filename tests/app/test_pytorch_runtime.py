@@ -4,8 +4,8 @@ import json
 
 import numpy as np
 
-from benchmarks.service import decode, succeeded
-from tests.app.processes import children, eventually
+from benchmarks.service import children, decode, succeeded
+from tests.app.processes import eventually
 from tests.models import from_source
 from tests.parity import refusal
 

@@ -5,9 +5,10 @@ import re
 import pytest
 
 from app.journal import Journal, Target
+from benchmarks.service import children
 from engine.logs import LineFormatter
 from tests.app.front.clients import FULL, INFER, bearer
-from tests.app.processes import children, eventually
+from tests.app.processes import eventually
 
 
 def test_every_way_returns_logs_times_and_counts_a_request(guarded):

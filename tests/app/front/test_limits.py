@@ -12,9 +12,9 @@ import pytest
 
 from app.front_config import FrontConfig
 from app.patience import Patience, Wait
-from benchmarks.service import succeeded
+from benchmarks.service import children, succeeded
 from tests.app.front.clients import NATIVE, V2, V2_PATH, detail, head, reply_on
-from tests.app.processes import FOREVER, children, eventually, is_gone
+from tests.app.processes import FOREVER, eventually, is_gone
 from tests.models import from_source
 
 
