@@ -25,7 +25,8 @@ def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def hardware() -> str:
     details = Path("/proc/cpuinfo").read_text() if platform.system() == "Linux" else ""
     processor = re.findall(r"model name\s*: (.*)", details) or [platform.machine()]
-    return f"{usable_cores()} cores of {processor[0]} with {psutil.virtual_memory().total / 2**30:.0f} GB"
+    cores = "one core" if usable_cores() == 1 else f"{usable_cores()} cores"
+    return f"{cores} of {processor[0]} with {psutil.virtual_memory().total / 2**30:.0f} GB"
 
 
 def publish(text: str, page: Path | None, name: str = "results") -> None:
