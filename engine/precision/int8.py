@@ -6,7 +6,7 @@ to avoid saturation, and turns convolutions into a kernel that is slower than fl
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -54,6 +54,7 @@ class _Quantiser:
     def __init__(self, peaks: Mapping[str, Array] | None) -> None:
         self._peaks = peaks
         self._stored: dict[tuple[ir.Value, int], tuple[ir.Value, ir.Value]] = {}
+        self._quantised: dict[Hashable, Sequence[ir.Value]] = {}
 
     def replace(self, build: Builder, node: ir.Node) -> Sequence[ir.Value]:
         attributes = attributes_of(node)
@@ -62,6 +63,8 @@ class _Quantiser:
             return [build.Mul(build.cast(steps, _FLOAT), scales)]
         if self._peaks is not None and build.opset >= _DYNAMIC_OPSET and (weight := _matrix(node)) is not None:
             return [self._linear(build, node, weight, self._peaks)]
+        if node.op_type == "Gelu" and self._peaks is not None and _feeds_only_linear_layers(node.outputs[0]):
+            return [build.Gelu(*node.inputs, approximate="tanh")]  # quicker, and off by far less than one step
         if node.op_type not in WEIGHTED:
             return []
         # A bias is left alone: it is small, and its error would reach every result.
@@ -85,22 +88,25 @@ class _Quantiser:
         assert x is not None
         assert source is not None
         weight = weight * np.float32(node.attributes.get_float("alpha", 1.0))
-        terms = []
+        terms, factors, widens = [], None, weight.shape[1] >= len(weight)
         excess = _excess(peaks.get(str(x.name), np.zeros(0)))
-        if excess is not None and weight.shape[1] >= len(weight):
+        if excess is not None and widens:
             # The weights take a share of the outliers' size. That costs a pass over the input alone.
             shifted = (excess**_SHIFTED).astype(np.float32)
-            x, weight = build.Mul(x, 1 / shifted), weight * shifted[:, None]
+            factors, weight = 1 / shifted, weight * shifted[:, None]
         elif excess is not None:
             # The outliers are multiplied in float32, which costs two passes over the smaller output.
             outliers, usual = np.flatnonzero(excess > 1), (excess == 1).astype(np.float32)
             terms.append(build.MatMul(build.Gather(x, outliers, axis=-1), weight[outliers]))
-            x, weight = build.Mul(x, usual), weight * usual[:, None]
+            factors, weight = usual, weight * usual[:, None]
         if bias and bias[0] is not None:
             beta = node.attributes.get_float("beta", 1.0)
             terms.insert(0, bias[0] if beta == 1 else build.Mul(bias[0], beta))
         steps, scales = _constants(build, source, weight, _unsaturating_range(weight))
-        x_steps, x_scale, x_zero = build.node("DynamicQuantizeLinear", [x], {}, 3)
+        if (key := (node.graph, x, widens)) not in self._quantised:  # attention's three projections have one input
+            scaled = x if factors is None else build.Mul(x, factors)
+            self._quantised[key] = build.node("DynamicQuantizeLinear", [scaled], {}, 3)
+        x_steps, x_scale, x_zero = self._quantised[key]
         result = build.Mul(build.cast(build.MatMulInteger(x_steps, steps, x_zero), _FLOAT), build.Mul(x_scale, scales))
         for term in terms:
             result = build.Add(result, term)
@@ -119,6 +125,10 @@ def _matrix(node: ir.Node) -> Array | None:
     if weight is None or weight.ndim != 2 or not _is_quantisable(weight) or float_constant(node.inputs[0]) is not None:
         return None
     return weight.T if node.attributes.get_int("transB") else weight
+
+
+def _feeds_only_linear_layers(value: ir.Value) -> bool:
+    return not value.is_graph_output() and all(_matrix(user) is not None and not at for user, at in value.uses())
 
 
 def _feature_axis(node: ir.Node, position: int) -> int:

@@ -16,6 +16,10 @@ from engine.tensors.dtypes import Array
 from engine.tune.find_attention import Attention, Shapes, find_attention, operands_of, producer
 
 _DOMAIN = "com.microsoft"
+STANDARD_OPSET, RAISED_OPSET = 23, 21
+"""The first with `Attention`, and the oldest from which a model can go there as it is."""
+CHANGED_OPERATORS = frozenset(("AveragePool", "MaxPool", "QuantizeLinear", "DequantizeLinear"))
+"""Between the two. All others only take more dtypes."""
 
 
 def fuse_attention(model: ir.Model, shapes: Shapes) -> int:
@@ -33,7 +37,7 @@ def fuse_attention(model: ir.Model, shapes: Shapes) -> int:
 class _Fuser:
     def __init__(self, model: ir.Model, shapes: Shapes) -> None:
         self._build = Builder(model.graph, model.opset_imports.get("", 0), "served_")
-        self._shapes = shapes
+        self._model, self._shapes = model, shapes
         self._biases: dict[Hashable, ir.Value] = {}
 
     def fuse(self, attention: Attention) -> list[tuple[ir.Value, ir.Value]]:
@@ -46,6 +50,8 @@ class _Fuser:
         if attention.bias is not None and (packed := self._packed(parts)):
             bias = self._bias(attention, packed[0], packed[0])
             result = self._kernel("Attention", [*packed, None, None, bias], settings)
+        elif attention.has_boolean_mask and self._reach_standard_opset():
+            result = self._standard(parts, self._bias(attention, parts[0], parts[1]), settings)
         else:
             bias = self._bias(attention, parts[0], parts[1])
             result = self._kernel("MultiHeadAttention", [*parts, None, None, bias], settings)
@@ -61,6 +67,28 @@ class _Fuser:
             if user.op_type == "Reshape" and self._shapes.get(user.outputs[0]) == (batch, length, heads * width)
         ]
         return [(attention.result, split), *((value, result) for value in merged if not value.is_graph_output())]
+
+    def _reach_standard_opset(self) -> bool:
+        """Raises the model's opset if that changes nothing else. Gives whether it has the standard `Attention`."""
+        model, build = self._model, self._build
+        is_near = RAISED_OPSET <= build.opset < STANDARD_OPSET and not model.functions
+        if is_near and CHANGED_OPERATORS.isdisjoint(node.op_type for node in model.graph.all_nodes()):
+            model.opset_imports[""] = build.opset = STANDARD_OPSET
+        return build.opset >= STANDARD_OPSET
+
+    def _standard(self, parts: Sequence[ir.Value], bias: ir.Value | None, settings: dict[str, Any]) -> ir.Value:
+        """This kernel reads the heads where they lie, which saves a third on short sequences.
+
+        It refuses empty inputs, and takes float32's lowest number for a closed place, so it gets no other masks.
+        """
+        build, heads = self._build, settings["num_heads"]
+        with build.scope():
+            result = build.Attention(*parts, bias, q_num_heads=heads, kv_num_heads=heads, scale=settings["scale"])
+            usual = build.subgraph([], [result])
+        with build.scope():
+            empty = build.subgraph([], [self._kernel("MultiHeadAttention", [*parts, None, None, bias], settings)])
+        has_scores = build.Greater(build.Min(*map(build.Size, parts[:2])), 0)
+        return build.typed(ir.TensorType(ir.DataType.FLOAT), "If", has_scores, then_branch=usual, else_branch=empty)
 
     def _kernel(self, op: str, inputs: Sequence[ir.Value | None], settings: dict[str, Any]) -> ir.Value:
         node = ir.node(op, inputs, settings, domain=_DOMAIN, name=self._build.new_name(op))

@@ -32,6 +32,14 @@ class Attention:
     """Where it is false the result is zero, as PyTorch has it for a row that is wholly masked."""
     result: ir.Value
 
+    @property
+    def has_boolean_mask(self) -> bool:
+        """Whether the bias is minus infinity where a flag is false, else zero, and a row is open if any flag is true."""
+        where = self.bias and self.bias.producer()
+        if not where or where.op_identifier() != ("", "Where", "") or self.open_rows is None:
+            return False
+        return [*map(_number, where.inputs[1:])] == [0, -math.inf] and _any_of(self.open_rows) is where.inputs[0]
+
 
 def find_attention(graph: ir.Graph, shapes: Shapes) -> list[Attention]:
     found = [_match(node) for node in graph if node.op_identifier() == ("", "Softmax", "")]
@@ -60,6 +68,23 @@ def operands_of(value: ir.Value, *ops: str) -> list[Any]:
 def _number(value: ir.Value | None) -> float | None:
     tensor = None if value is None else small_constant(value)
     return float(tensor.numpy().item()) if tensor is not None and tensor.size == 1 and len(tensor.shape) <= 4 else None
+
+
+def _any_of(flags: ir.Value) -> ir.Value | None:
+    """The value of which these are `any(-1, keepdim=True)`."""
+    inner: ir.Value | None = flags
+    for op in ("Cast", "ReduceMax", "Cast"):
+        if inner is None or (node := inner.producer()) is None or node.op_identifier() != ("", op, ""):
+            return None
+        if op == "ReduceMax" and not _reduces_last_axis(node):
+            return None
+        inner = node.inputs[0]
+    return inner
+
+
+def _reduces_last_axis(node: ir.Node) -> bool:
+    """Of a value that has at most four axes."""
+    return len(node.inputs) == 2 and _number(node.inputs[1]) in (-1, 3) and node.attributes.get_int("keepdims", 1) == 1
 
 
 def _unscaled(value: ir.Value) -> tuple[ir.Value, float]:

@@ -125,6 +125,26 @@ def test_int8_sets_outliers_apart(outputs):
     assert "MatMulInteger" in op_types(model.description) and relative(run(model, x=x)["y"], x @ weight) < 0.06
 
 
+def test_int8_quantises_a_shared_input_once_and_approximates_only_a_gelu_that_is_rounded_anyway():
+    class Forked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.wide, self.narrow, self.twin = nn.Linear(32, 64), nn.Linear(32, 8), nn.Linear(32, 8)
+
+        def forward(self, x):
+            hidden = nn.functional.gelu(x)
+            return self.wide(hidden), self.narrow(hidden) + self.twin(hidden), nn.functional.gelu(x / 2)
+
+    module, x = Forked().eval(), torch.randn(16, 32)
+    x[:, 5] *= 30
+    local = Local(traced(module, x), [x], precision="int8")
+    nodes = onnx.load_model_from_string(local.onnx).graph.node
+    assert sum(node.op_type == "DynamicQuantizeLinear" for node in nodes) == 2  # the outliers are handled in two ways
+    assert sum(node.op_type == "Gelu" and b"tanh" in node.SerializeToString() for node in nodes) == 1
+    errors = [relative(got, wanted.detach().numpy()) for got, wanted in zip(local(x), module(x), strict=True)]
+    assert max(errors) < 0.03 and errors[2] < 1e-6
+
+
 def test_an_overflow_that_only_a_gpu_would_have_leaves_the_arithmetic_in_float32():
     """The product is beyond float16, and the softmax after it is not. The CPU provider keeps float32 between them."""
     x = np.full((2, 4), 300, np.float32)

@@ -10,7 +10,7 @@ from torch import nn
 
 from engine.errors import GraphferryError
 from engine.runtimes.onnx_runtime import OnnxFiles, Session
-from engine.tune import tuner
+from engine.tune import attention, tuner
 from engine.tune.samples import agree
 from engine.tune.tuner import Tuner
 from tests.engine.tune.graphs import parsed
@@ -19,12 +19,12 @@ from tests.parity import Local, assert_same, pytorch_results
 
 
 class Encoder(nn.Module):
-    """Attention with a mask, without one, and over another sequence."""
+    """Attention over its own sequence and over another, each with a mask and without."""
 
     def __init__(self):
         super().__init__()
         self.embed, self.norm = nn.Embedding(9, 8), nn.LayerNorm(8)
-        self.layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(9))
+        self.layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(12))
 
     def attend(self, number, x, memory, mask):
         layers = list(self.layers)[3 * number :]
@@ -36,7 +36,8 @@ class Encoder(nn.Module):
     def forward(self, ids, noise, memory):
         x = self.embed(ids) + noise
         x = self.attend(0, x, x, (ids > 0)[:, None, None])
-        return self.attend(2, self.attend(1, x, x, None), memory, None)
+        x = self.attend(2, self.attend(1, x, x, None), memory, None)
+        return self.attend(3, x, memory, (ids > 0)[:, None, :, None] & (memory[:, None, None, :, 0] > -1))
 
 
 def arguments(rows, length, remembered):
@@ -75,8 +76,8 @@ def optimised(content, path):
 
 def test_attention_is_fused_and_the_slow_layer_norm_is_avoided(encoder, copy, tmp_path):
     before, after = (optimised(content, tmp_path / "optimised.onnx") for content in (encoder.onnx, copy))
-    assert before["Softmax"] == 3 and not before["SkipLayerNormalization"]
-    assert (after["Attention"], after["MultiHeadAttention"], after["LayerNormalization"]) == (1, 2, 3)
+    assert before["Softmax"] == 4 and not before["SkipLayerNormalization"]
+    assert (after["Attention"], after["MultiHeadAttention"], after["If"], after["LayerNormalization"]) == (1, 2, 1, 4)
     assert not after["Softmax"] and not after["Transpose"] and not after["SkipLayerNormalization"]
 
 
@@ -145,3 +146,37 @@ def test_attention_that_may_broadcast_further_than_the_kernel_is_left_alone(inpu
     body = """a = Transpose<perm=[0,2,1,3]>(q) b = Transpose<perm=[0,2,3,1]>(k) v = Transpose<perm=[0,2,1,3]>(k) s = MatMul(a, b)
         m = Add(s, bias) p = Softmax<axis=-1>(m) r = MatMul(p, v) t = Transpose<perm=[0,2,1,3]>(r) y = Relu(t)"""
     assert (Tuner(*parsed(inputs, body)).served_copy() is not None) == fused
+
+
+@pytest.mark.parametrize(
+    ("closed", "reduced", "last", "standard"),
+    [
+        ("-inf", "keep", "Relu(t)", True),
+        ("-3.4028235e38", "keep", "Relu(t)", False),
+        ("-inf", "other", "Relu(t)", False),
+        ("-inf", "keep", "MaxPool<kernel_shape=[1, 1]>(t)", False),
+    ],
+)
+def test_the_standard_kernel_gets_only_what_it_computes_as_the_model_does(closed, reduced, last, standard):
+    inputs = "float[n, s, 2, 4] q, float[n, t, 2, 4] k, bool[n, 1, s, t] keep, bool[n, 1, s, t] other"
+    body = f"""zero = Constant<value_float=0.0>() closed = Constant<value_float={closed}>() axes = Constant<value_ints=[-1]>()
+        bias = Where(keep, zero, closed) bytes = Cast<to=2>({reduced}) most = ReduceMax(bytes, axes) open = Cast<to=9>(most)
+        a = Transpose<perm=[0,2,1,3]>(q) b = Transpose<perm=[0,2,3,1]>(k) v = Transpose<perm=[0,2,1,3]>(k) s = MatMul(a, b)
+        m = Add(s, bias) p = Softmax<axis=-1>(m) r = MatMul(p, v) w = Where(open, r, zero)
+        t = Transpose<perm=[0,2,1,3]>(w) y = {last}"""
+    files, description = parsed(inputs, body)
+    fused = Tuner(files, description).served_copy()
+    assert operators(fused)["If"] == standard
+    feed = {"q": torch.randn(2, 3, 2, 4).numpy(), "k": torch.randn(2, 5, 2, 4).numpy()}
+    feed |= {"keep": np.arange(30).reshape(2, 1, 3, 5) % 13 > 5, "other": np.ones((2, 1, 3, 5), bool)}
+    assert agree(Session(fused).run(feed)["y"], Session(files).run(feed)["y"])
+
+
+def test_raising_the_opset_changes_no_other_operators():
+    def meaning(op, opset):
+        schema = onnx.defs.get_schema(op, opset)
+        return schema.doc, {name: str(each.default_value) for name, each in schema.attributes.items()}
+
+    old, new = attention.RAISED_OPSET, attention.STANDARD_OPSET
+    names = {each.name for each in onnx.defs.get_all_schemas() if not each.domain and onnx.defs.has(each.name, old)}
+    assert {op for op in names if meaning(op, old) != meaning(op, new)} == attention.CHANGED_OPERATORS
