@@ -43,7 +43,7 @@ def _arguments() -> argparse.Namespace:
         parser.add_argument(
             f"--{name}", nargs="+", type=str.lower, choices=choices, default=choices, help="default: all"
         )
-    parser.add_argument("--rounds", type=_positive, default=4, help="default: 4")
+    parser.add_argument("--rounds", type=_positive, default=8, help="default: 8")
     parser.add_argument("--seconds", type=_positive, default=3, help="of each measurement under load; default: 3")
     parser.add_argument("--requests", type=_positive, default=100_000, help="in the growth part; default: 100000")
     parser.add_argument("--stored", type=_positive, default=200, help="models in the turnover part; default: 200")

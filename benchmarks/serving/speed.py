@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 
 from benchmarks.serving.bare import Bare
-from benchmarks.serving.entrants import BARE, Entrant
+from benchmarks.serving.entrants import BARE, FASTAPI, MLSERVER, OURS, TRITON, Entrant
 from benchmarks.serving.load import CONNECTIONS, median_milliseconds, rate, reply_times
 from benchmarks.serving.models import CASES, TITLES, Model
 from benchmarks.serving.protocols import request
@@ -19,6 +19,7 @@ from benchmarks.serving.results import DOWNLOAD, EXPORTER, SERVED, Results, Row,
 from benchmarks.serving.servers import Server
 
 Measurement = tuple[Series, Row, Callable[[], float]]
+_NEIGHBOURS = (MLSERVER, FASTAPI, OURS, BARE, TRITON)
 
 
 class Endpoint:
@@ -73,6 +74,8 @@ def measure_speed(
         plan = {model.name: list(measurements(client, model)) for model in models}
         for series, row, _ in next(iter(plan.values())):  # the order of the tables' rows
             series.update({(row, name): [] for name in plan})
+        for steps in plan.values():  # a machine's speed wanders, so the closest comparisons are made close in time
+            steps.sort(key=lambda step: (step[0] is results.latency, _NEIGHBOURS.index(step[1].server)))
         for number in range(rounds):
             for name, steps in plan.items():
                 print(f"Round {number + 1} of {rounds}: {TITLES[name]}", file=sys.stderr)
