@@ -2,13 +2,12 @@
 
     python -m benchmarks.precision [--write docs/precision.md]
 
-The model is downloaded from Hugging Face, and converted with no field but `precision`.
+The model is downloaded from Hugging Face, and converted with no field but `precision`. The load comes from wrk.
 """
 
 from __future__ import annotations
 
 import argparse
-import time
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -22,6 +21,7 @@ import transformers
 from benchmarks.pages import figure, hardware, publish, table
 from benchmarks.pretrained import MINILM
 from benchmarks.service import serving, succeeded
+from benchmarks.serving.load import CONNECTIONS, median_milliseconds, rate, reply_times
 from benchmarks.serving.protocols import V2_BINARY, Request, request
 
 _PRECISIONS = ("float32", "float16", "int8")
@@ -29,21 +29,29 @@ _SHAPES = ((1, 32), (1, 128), (8, 32))
 _TEXT = "A ferry leaves the harbour at dawn, and carries cars, bicycles and sleepy commuters across the narrow sound. "
 
 
-def _milliseconds(client: httpx.Client, requests: Mapping[str, Request], rounds: int) -> dict[str, float]:
-    """The precisions take turns, so that a busy moment slows them all."""
-    times: dict[str, list[float]] = {precision: [] for precision in requests}
-    for _ in range(rounds):
-        for precision, each in requests.items():
-            each.post(client)  # brings its weights back into the cache
-            started = time.perf_counter()
-            each.post(client)
-            times[precision].append(1000 * (time.perf_counter() - started))
-    return {precision: median(each) for precision, each in times.items()}
+def _speeds(
+    client: httpx.Client, requests: Mapping[str, Request], connections: int, rounds: int
+) -> dict[str, list[float]]:
+    """Requests a second. The precisions take turns, so that a busy moment slows them all."""
+    speeds: dict[str, list[float]] = {precision: [] for precision in requests}
+    for number in range(rounds):
+        for precision, each in list(requests.items())[:: -1 if number % 2 else 1]:
+            times = reply_times(each, connections, 1 if connections == 1 else 2)
+            each.send(client)  # it queues behind the requests that wrk left
+            speeds[precision].append(1000 / median_milliseconds(times) if connections == 1 else rate(times))
+    return speeds
+
+
+def _row(speeds: Mapping[str, list[float]]) -> list[str]:
+    ratios = np.divide(speeds["int8"], speeds["float32"])
+    ratio = median(speeds["int8"]) / median(speeds["float32"])
+    medians = (figure(median(each)) for each in speeds.values())
+    return [*medians, f"{ratio:.2f}", f"{ratios.min():.2f} to {ratios.max():.2f}"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--write", type=Path, help="a page with a marked table to fill")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -62,17 +70,17 @@ def main() -> None:
             for precision, each in requests.items():
                 error = np.linalg.norm(each.send(service.client) - expected) / np.linalg.norm(expected)
                 errors[precision] = max(errors[precision], float(error))
-            times = _milliseconds(service.client, requests, arguments.rounds)
-            ratio = f"{times['float32'] / times['int8']:.2f}"
-            speeds.append([f"{rows} x {length}", *map(figure, times.values()), ratio])
+            for connections in (1, CONNECTIONS):
+                measured = _speeds(service.client, requests, connections, arguments.rounds)
+                speeds.append([f"{rows} x {length}", str(connections), *_row(measured)])
     reported = {each: models[each].get("precision_error", {}).get("relative_error") for each in models}
     accuracy = (
         [each, figure(sizes[each] / 1e6), f"{reported[each]:.2%}" if reported[each] else "", f"{errors[each]:.2%}"]
         for each in models
     )
     parts = [
-        f"Medians of {arguments.rounds} requests from one connection to `/v2`, with binary tensors, on {hardware()}.",
-        table(["rows x tokens", *(f"{each}, ms" for each in _PRECISIONS), "int8's speed over float32's"], speeds),
+        f"Requests a second to `/v2` with binary tensors: medians of {arguments.rounds} rounds, on {hardware()}.",
+        table(["rows x tokens", "connections", *_PRECISIONS, "int8 / float32", "range of the rounds"], speeds),
         table(["precision", "download, MB", "error in the reply", "error on English text, against PyTorch"], accuracy),
     ]
     publish("\n\n".join(parts), arguments.write)
