@@ -15,6 +15,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -97,17 +98,14 @@ async def _measure(name: str, folder: Path, arguments: argparse.Namespace) -> di
             for (label, call), rows in itertools.product(
                 ((_BARE[runtime], bare), (_POOLED[runtime], _pooled(pool, built, device))), requests
             ):
-                await call(model.draw(1))  # loads it
-                started = time.perf_counter()
                 gap = np.abs((await call(requests[rows][0]))[-1:] - expected[rows]).max()
-                times[rows][label] = 1000 * (time.perf_counter() - started)
                 if not gap <= _TOLERANCE * np.abs(expected[rows]).max():
                     raise RuntimeError(f"{label} does not give PyTorch's answer for {name}")
-                if on_gpu or rows == 1:  # on the CPU a batch takes seconds, so that one call is its figure
-                    for given in requests[rows] * (10 if on_gpu else 1):
-                        await call(given)
-                    # A second caller lets the pool move one large request while it computes another.
-                    times[rows][label] = await _milliseconds(call, requests[rows], min(rows, 2), arguments.seconds)
+                # A second caller lets the pool move one large request while it computes another.
+                timed = partial(_milliseconds, call, requests[rows], min(rows, 2))
+                for _ in range(10 if on_gpu else 1):  # every worker loads it, and plans or records these shapes
+                    await timed(0)
+                times[rows][label] = await timed(arguments.seconds)
                 print(f"{name}, batch {rows}, {label}: {figure(times[rows][label])} ms", file=sys.stderr)
     return times
 
