@@ -13,7 +13,10 @@ from pathlib import Path
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "graphferry" / "benchmarks"
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
-TRITON_WHEEL, MLSERVER = "nvidia-pytriton==0.7.0", "mlserver==1.7.1"
+_MLSERVER_LOCK = (Path(__file__).parents[2] / "requirements" / "mlserver.txt").read_text().splitlines()
+"""Left to itself, pip finds no set of OpenTelemetry's packages that agree."""
+TRITON_WHEEL = "nvidia-pytriton==0.7.0"
+MLSERVER = next(line for line in _MLSERVER_LOCK if line.startswith("mlserver=="))
 
 
 def runtime_version() -> str:
@@ -46,4 +49,4 @@ def triton_packages() -> Path:
 
 
 def mlserver_command() -> Path:
-    return _installed("mlserver", [MLSERVER, "uvloop<0.22", "httptools"]) / "bin/mlserver"
+    return _installed("mlserver", _MLSERVER_LOCK) / "bin/mlserver"
