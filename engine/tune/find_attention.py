@@ -34,7 +34,7 @@ class Attention:
 
     @property
     def has_boolean_mask(self) -> bool:
-        """Whether the bias is minus infinity where a flag is false, else zero, and a row is open if any flag is true."""
+        """Whether the bias is minus infinity where a flag is false, else 0, and a row is open if any flag is true."""
         where = self.bias and self.bias.producer()
         if not where or where.op_identifier() != ("", "Where", "") or self.open_rows is None:
             return False
