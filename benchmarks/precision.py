@@ -18,7 +18,7 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.pages import figure, hardware, publish, table
+from benchmarks.pages import figure, hardware, publish, spread, table
 from benchmarks.pretrained import MINILM
 from benchmarks.service import serving, succeeded
 from benchmarks.serving.load import CONNECTIONS, median_milliseconds, rate, reply_times
@@ -46,7 +46,7 @@ def _row(speeds: Mapping[str, list[float]]) -> list[str]:
     ratios = np.divide(speeds["int8"], speeds["float32"])
     ratio = median(speeds["int8"]) / median(speeds["float32"])
     medians = (figure(median(each)) for each in speeds.values())
-    return [*medians, f"{ratio:.2f}", f"{ratios.min():.2f} to {ratios.max():.2f}"]
+    return [*medians, f"{ratio:.2f}", spread(ratios)]
 
 
 def main() -> None:

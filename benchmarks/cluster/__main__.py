@@ -16,7 +16,7 @@ from statistics import median
 import psutil
 
 from benchmarks.cluster.nodes import RayNode, loopback_cluster, suspended
-from benchmarks.pages import figure, hardware, publish, table
+from benchmarks.pages import figure, hardware, publish, spread, table
 from benchmarks.service import Service, serving, succeeded
 from benchmarks.serving.load import CONNECTIONS, median_milliseconds, rate, reply_times
 from benchmarks.serving.models import CASES, TITLES, Model, cached_model
@@ -112,7 +112,7 @@ def _report(results: dict[tuple[str, int], dict[str, list[Round]]], setting: str
         shares = [ours.rate / theirs.rate for ours, theirs in zip(rounds[RAY], rounds[LOCAL], strict=True)]
         ratios.append(median(shares))
         rates = [figure(median(each.rate for each in rounds[name])) for name in (LOCAL, RAY)]
-        speeds.append([title, *rates, f"{ratios[-1]:.2f}", f"{min(shares):.2f} to {max(shares):.2f}"])
+        speeds.append([title, *rates, f"{ratios[-1]:.2f}", spread(shares)])
         cost = {part: median(each.cpu_milliseconds[part] for each in rounds[RAY]) for part in _PARTS}
         costs.append([title, *map(figure, cost.values()), figure(1e3 / max(cost[_FRONT], cost[_LINK]))])
     lone = [figure(median(each.milliseconds for each in results[_LOADS[-1]][name])) for name in (LOCAL, RAY)]

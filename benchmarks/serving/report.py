@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 
-from benchmarks.pages import figure, hardware, publish, table
+from benchmarks.pages import figure, hardware, publish, spread, table
 from benchmarks.serving.entrants import BARE, OURS
 from benchmarks.serving.environments import MLSERVER, TRITON_WHEEL, runtime_version
 from benchmarks.serving.load import CONNECTIONS
@@ -31,9 +31,8 @@ def _medians(title: str, series: Series, models: Sequence[str]) -> str:
 
 def _target(outcome: Outcome) -> list[str]:
     value = f"{outcome.value:.2f}" if outcome.rounds else f"{outcome.value:.1f}"
-    spread = " to ".join(f"{ratio:.2f}" for ratio in outcome.rounds or ())
     wanted = "" if outcome.target is None else f"{'≥' if outcome.at_least else '≤'} {outcome.target:g}"
-    return [outcome.what, value, spread, wanted, outcome.verdict]
+    return [outcome.what, value, spread(outcome.rounds) if outcome.rounds else "", wanted, outcome.verdict]
 
 
 def markdown(results: Results, outcomes: Sequence[Outcome], rounds: int, seconds: int) -> str:
