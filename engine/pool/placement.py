@@ -62,8 +62,10 @@ class Placement:
         for seat in free:
             if (model.key, threads := self._threads(seat, model, is_slow and waiting == 1)) in seat.sessions:
                 return seat, threads
-        seat = max(free, key=lambda seat: (self._residency.room(seat, model), -_memory_of(seat)))
-        if (copies := self._residency.sessions(model.key)) and not self._is_worth_a_copy(seat, line, now):
+        copies = self._residency.sessions(model.key)
+        holders = {copy.seat for copy in copies}  # with other threads: a lone client's model stays on one worker
+        seat = max(free, key=lambda seat: (seat in holders, self._residency.room(seat, model), -_memory_of(seat)))
+        if copies and not self._is_worth_a_copy(seat, line, now):
             free += _overtaking(job, seats, expected, now)
             return next(((seat, copy.threads) for seat in free for copy in copies if copy.seat is seat), None)
         return seat, self._threads(seat, model, is_slow and waiting == 1)
