@@ -28,6 +28,8 @@ class Servable(NamedTuple):
     unbounded: bool = False
     """Whether its time depends on the data, so that one quick run says nothing of the next."""
     tf32: bool = False
+    tiles_size: int = 0
+    """Of the further weights that a session of one thread on the CPU maps."""
 
 
 class Answer(NamedTuple):

@@ -60,16 +60,16 @@ class Residency:
     def room(self, seat: Seat, model: Servable) -> int:
         """What the device would have left with the model loaded."""
         memory = self.memory(seat)
-        return memory.budget - memory.used - _estimate(model)
+        return memory.budget - memory.used - _estimate(seat, model)
 
     def load(self, seat: Seat, lane: int, model: Servable, threads: int) -> Loaded:
         """Models that are running stay, so one that is larger than the budget still runs."""
         memory = self.memory(seat)
-        self._make_room(memory, _estimate(model))
+        self._make_room(memory, _estimate(seat, model))
         idle = sorted((each for each in seat.sessions.values() if not each.trips), key=lambda each: -each.used)
         while idle and not self._worker_holds(seat, model, threads):
             self.unload(idle.pop())
-        session = Loaded(seat, next(self._numbers) % 2**32, model, threads, _estimate(model))
+        session = Loaded(seat, next(self._numbers) % 2**32, model, threads, _estimate(seat, model))
         seat.worker.load(lane, session.number, model, threads)
         seat.sessions[model.key, threads] = session
         memory.sessions[session] = None
@@ -86,7 +86,7 @@ class Residency:
         return (
             len(loaded) < _MOST_SESSIONS
             and sum(each.model.size for each in loaded) + model.size <= files_mb * 2**20
-            and sum(each.memory for each in loaded) + _estimate(model) <= memory_mb * 2**20
+            and sum(each.memory for each in loaded) + _estimate(seat, model) <= memory_mb * 2**20
         )
 
     def use(self, session: Loaded, now: float) -> None:
@@ -130,5 +130,6 @@ class Residency:
         memory.used -= session.memory
 
 
-def _estimate(model: Servable) -> int:
-    return model.size + (_PYTORCH_BYTES if model.runtime == "torch" else _SESSION_BYTES)
+def _estimate(seat: Seat, model: Servable) -> int:
+    tiles = model.tiles_size if seat.worker.share.device == "cpu" else 0
+    return model.size + tiles + (_PYTORCH_BYTES if model.runtime == "torch" else _SESSION_BYTES)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
+from functools import partial
 from typing import Any, BinaryIO
 
 from engine.errors import GraphferryError
 from engine.pool.lanes import work
 from engine.runtimes.gpu.onnx_session import BoundSession
 from engine.runtimes.onnx_runtime import OnnxFiles, Session, prove
-from engine.runtimes.prepared import use_prepared
+from engine.runtimes.prepared import TILED_GRAPH, use_prepared
 from engine.runtimes.setup import Setup
 
 
@@ -25,6 +26,10 @@ def open_session(files: dict[str, int], setup: Setup) -> Session | BoundSession:
             _without_arena(options)
             use_prepared(options, files["prepared_folder"])
 
+        if setup.threads == 1:
+            beside = partial(os.open, dir_fd=files["prepared_folder"])
+            with suppress(OSError, GraphferryError), open(TILED_GRAPH, "rb", opener=beside) as tiled:
+                return Session(tiled.read(), "cpu", 1, optimise=False, configure=configure)
         with suppress(GraphferryError):
             return Session(_opened(files["prepared"]).read(), "cpu", setup.threads, optimise=False, configure=configure)
     graph = _opened(files.get("served", files["graph"])).read()

@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 PREPARED_GRAPH = "model.onnx"
+TILED_GRAPH, TILED_WEIGHTS = "tiled.onnx", "tiles"
+"""A second graph with Winograd's convolutions, and its further weights. It is quicker only on one thread."""
 
 
 @cache

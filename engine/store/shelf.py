@@ -12,7 +12,7 @@ import orjson
 
 from engine.errors import Code, GraphferryError, excerpt
 from engine.pool.job import Servable
-from engine.runtimes.prepared import PREPARED_GRAPH, prepared_folder
+from engine.runtimes.prepared import PREPARED_GRAPH, TILED_WEIGHTS, prepared_folder
 from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, SERVED_FILE, WEIGHTS_FILE, ModelFolder
 from engine.store.names import ID_PATTERN, NAME_PATTERN, Names
 from engine.tensors.ports import Port
@@ -127,4 +127,6 @@ def _servable(folder: ModelFolder, build: Path, description: dict[str, Any]) -> 
     paths = {role: str(path) for role, path in files.items()}
     unbounded = any(node["op_type"] in _LOOPS for node in description["graph"]["nodes"])
     tf32 = description.get("precision") == "tf32"
-    return Servable(str(build), description["runtime"], paths, size, mergeable, unbounded, tf32=tf32)
+    tiles = files["prepared_folder"] / TILED_WEIGHTS if "prepared_folder" in files else None
+    tiles_size = tiles.stat().st_size if tiles and tiles.exists() else 0
+    return Servable(str(build), description["runtime"], paths, size, mergeable, unbounded, tf32, tiles_size)

@@ -1,10 +1,12 @@
 """What the pool does for a client. Here its two workers are local; tests/engine/cluster repeats it on two Ray nodes."""
 
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from onnx import helper
@@ -13,6 +15,9 @@ from benchmarks.cluster.nodes import suspended
 from benchmarks.service import succeeded
 from benchmarks.serving.protocols import V2_BINARY, request
 from engine.confine.policy import Policy
+from engine.convert.prepare import prepare
+from engine.tune.winograd import trial
+from engine.tune.winograd.layers import BLOCKED
 from tests.app.processes import eventually, is_gone
 from tests.engine.pool.back_ends import TEMPLATE, TORCH_WORKER, TRIPLE, WORKER, BackEnd, named, server
 from tests.models import countdown_file, mlp_file, one_node, onnx_file, port, traced
@@ -121,6 +126,26 @@ class TestPool:
         eventually(lambda: not holders())
         assert pool.service.client.post(f"/v2/repository/models/{model['id']}/load").is_success
         assert len(holders()) == 1
+
+    def test_sessions_of_one_thread_convolve_in_tiles(self, pool, monkeypatch):
+        weights, x = torch.randn(256, 256, 3, 3) / 48, torch.randn(1, 256, 9, 8)
+        file = one_node("Conv", "float32", ["n", 256, "h", "w"], weights.numpy(), pads=[1] * 4)
+        model = succeeded(pool.service.convert(file))["id"]
+        (folder,) = pool.store.glob(f"models/{model}/build-1/cpu-*")
+        if BLOCKED not in {node.domain for node in onnx.load(folder / "model.onnx").graph.node}:
+            pytest.skip("ONNX Runtime has no blocked convolutions for this CPU")
+        shutil.rmtree(folder)
+        monkeypatch.setattr(trial, "_least_side", lambda layer: 6)  # so that no timing decides
+        prepare(folder.parent)
+        call, expected = request(V2_BINARY, pool.service.url, model, {"x": x.numpy()}), torch.conv2d(x, weights, padding=1)  # fmt: skip
+
+        def is_mapped():
+            with ThreadPoolExecutor(4) as threads:
+                for y in threads.map(call.send, [pool.service.client] * 8):
+                    np.testing.assert_allclose(y, expected, atol=2e-5)
+            return any(region.path.endswith("/tiles") for each in pool.workers(2) for region in each.memory_maps())
+
+        eventually(is_mapped)
 
     def test_a_model_whose_file_has_gone_fails_alone(self, pool):
         model = succeeded(pool.service.convert(one_node("Abs", "float32", ["n"])))["id"]

@@ -211,6 +211,14 @@ def test_the_least_recently_used_model_makes_room(rig):
     assert (pool.held(), pool.codes()) == (["past the budget"], {})
 
 
+def test_tiles_count_against_the_budget(rig):
+    pool = rig(1, memory_mb=100)
+    for key in "abc":
+        pool.submit(1, model=model(key, 20 * MB)._replace(tiles_size=20 * MB))
+        pool.drain()
+    assert pool.held() == ["b", "c"]
+
+
 def test_a_worker_makes_room_before_it_reaches_its_own_cap(rig):
     pool = rig(1, policy=Policy(process_memory_mb=150))
     for key in "abcd":
