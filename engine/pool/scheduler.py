@@ -220,7 +220,7 @@ class Scheduler:
 
     def _send(self, line: Line, seat: Seat, threads: int, now: float) -> None:
         model, lane = line.jobs[0].model, seat.free_lane()
-        runs = self._waiting.take(line, 1 if model.runtime == "torch" else self.workers)
+        runs = self._waiting.take(line, 1 if model.runtime == "torch" else self.workers, far=seat.worker.share.is_far)
         try:
             session = seat.sessions.get((model.key, threads)) or self._residency.load(seat, lane, model, threads)
         except GraphferryError as error:

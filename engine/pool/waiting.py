@@ -16,8 +16,8 @@ from engine.pool.tally import Tally
 
 _MOST_LAYOUTS = 512
 _BATCH_SECONDS = 0.15
-_QUICK_RUNS = 16
-"""How many quick requests that cannot be merged travel to a worker together."""
+_TRIP_RUNS, _TRIP_SECONDS = 16, 0.032
+"""Requests that cannot be merged travel to a worker together, up to this many and this much work."""
 SHORT_LINE = 128
 """So many may wait however slow their model is, since a pool of clients who each wait their turn is no overload."""
 _BURST_SECONDS, _BURST_FACTOR = 2, 6
@@ -56,8 +56,11 @@ class Line:
             self.tally.failed.add(1, time.monotonic() - job.arrived)
         job.finish(error)
 
-    def take(self, workers: int) -> list[list[Job]]:
-        """The runs for one trip to a worker, each of one job or of several merged. Nothing waits for company."""
+    def take(self, workers: int, *, far: bool) -> list[list[Job]]:
+        """The runs for one trip to a worker, each of one job or of several merged. Nothing waits for company.
+
+        A `far` worker gets its next slow run in its other lane instead, where that is copied while this one computes.
+        """
         first = self.jobs.popleft()
         pace = self.pace(first)
         if not self.jobs or first.suspect or pace.row_seconds is None:
@@ -67,10 +70,10 @@ class Line:
         if not first.alone and pace.should_merge():
             most_rows = min(pace.most_rows, _BATCH_SECONDS / max(pace.row_seconds, 1e-9))
             return [self._like(first, MOST_ROWS if is_quick else fair_share, most_rows, merging=True)]
-        if not is_quick or first.model.unbounded:
+        most_rows = _TRIP_SECONDS / max(pace.row_seconds, 1e-9)
+        if first.model.unbounded or (far and not is_quick) or most_rows < first.rows + 1:
             return [[first]]
-        most_rows = _QUICK_RUNS * QUICK_SECONDS / max(pace.row_seconds, 1e-9)
-        return [[job] for job in self._like(first, min(_QUICK_RUNS, fair_share), most_rows, merging=False)]
+        return [[job] for job in self._like(first, min(_TRIP_RUNS, fair_share), most_rows, merging=False)]
 
     def _like(self, first: Job, most_jobs: int, most_rows: float, *, merging: bool) -> list[Job]:
         taken = [first]
@@ -166,9 +169,9 @@ class Waiting:
     def in_turn(self) -> list[Line]:
         return sorted(self._active, key=lambda line: line.served + line.promised)
 
-    def take(self, line: Line, workers: int) -> list[list[Job]]:
+    def take(self, line: Line, workers: int, *, far: bool) -> list[list[Job]]:
         self._clock = min(each.served for each in self._active)  # a newcomer starts level with the least served
-        runs = line.take(workers)
+        runs = line.take(workers, far=far)
         for jobs in runs:
             self._left(line, jobs)
         return runs

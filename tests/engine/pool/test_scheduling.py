@@ -25,6 +25,14 @@ def test_quick_requests_that_cannot_be_merged_travel_together(rig):
     assert [worker.running() for worker in pool.workers] == [[[1], [2]], [[3], [4]]]
 
 
+@pytest.mark.parametrize("seconds, together", [(0.001, 16), (0.01, 3), (0.02, 1)])
+def test_a_trip_holds_only_a_short_while_of_work(rig, seconds, together):
+    pool = rig(1)
+    pool.teach(PLAIN, lambda rows: seconds)
+    pool.submit(*range(1, 30))
+    assert len(pool.workers[0].running()) == together
+
+
 def test_what_has_queued_is_merged_by_layout_and_a_lone_request_does_not_wait(rig):
     pool = rig(1)
     pool.teach(MERGEABLE, quick)
