@@ -15,6 +15,7 @@ from torch import Tensor
 from engine.export.builtins import SYMBOLIC
 from engine.export.replay import UnsupportedError
 from engine.lower.bindings import binding_of
+from engine.lower.bounds import stays_within
 from engine.lower.sizes import INT64, Size, known, settle
 from engine.lower.table import complex_rule, inverse, rule
 from engine.lower.tracer import current
@@ -127,6 +128,8 @@ def check(holds: Tensor, message: str) -> None:
 def checked_index(index: Tensor, size: Size, *, negative: bool = False) -> Tensor:
     """`index` as int64, after PyTorch's bounds check. ONNX takes any negative index, and CUDA kernels check none."""
     index = index.long()
+    if constant_of(index) is None and stays_within(index, size):
+        return index
     inside = ((index >= (-size if negative else 0)) & (index < size)).all()
     if is_filled(inside, True):
         return index

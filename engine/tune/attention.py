@@ -39,6 +39,7 @@ class _Fuser:
         self._build = Builder(model.graph, model.opset_imports.get("", 0), "served_")
         self._model, self._shapes = model, shapes
         self._biases: dict[Hashable, ir.Value] = {}
+        self._conditions: dict[Hashable, ir.Value] = {}
 
     def fuse(self, attention: Attention) -> list[tuple[ir.Value, ir.Value]]:
         """Adds the new nodes, and gives each old value with the one that is to replace it."""
@@ -51,7 +52,7 @@ class _Fuser:
             bias = self._bias(attention, packed[0], packed[0])
             result = self._kernel("Attention", [*packed, None, None, bias], settings)
         elif attention.has_boolean_mask and self._reach_standard_opset():
-            result = self._standard(parts, self._bias(attention, parts[0], parts[1]), settings)
+            result = self._standard(attention, parts, settings)
         else:
             bias = self._bias(attention, parts[0], parts[1])
             result = self._kernel("MultiHeadAttention", [*parts, None, None, bias], settings)
@@ -76,18 +77,20 @@ class _Fuser:
             model.opset_imports[""] = build.opset = STANDARD_OPSET
         return build.opset >= STANDARD_OPSET
 
-    def _standard(self, parts: Sequence[ir.Value], bias: ir.Value | None, settings: dict[str, Any]) -> ir.Value:
+    def _standard(self, attention: Attention, parts: Sequence[ir.Value], settings: dict[str, Any]) -> ir.Value:
         """This kernel reads the heads where they lie, which saves a third on short sequences.
 
         It refuses empty inputs, and takes float32's lowest number for a closed place, so it gets no other masks.
         """
-        build, heads = self._build, settings["num_heads"]
+        build, heads, bias = self._build, settings["num_heads"], self._bias(attention, parts[0], parts[1])
         with build.scope():
             result = build.Attention(*parts, bias, q_num_heads=heads, kv_num_heads=heads, scale=settings["scale"])
             usual = build.subgraph([], [result])
         with build.scope():
             empty = build.subgraph([], [self._kernel("MultiHeadAttention", [*parts, None, None, bias], settings)])
-        has_scores = build.Greater(build.Min(*map(build.Size, parts[:2])), 0)
+        if (sizes := (self._shapes[attention.query], self._shapes[attention.key])) not in self._conditions:
+            self._conditions[sizes] = build.Greater(build.Min(*map(build.Size, parts[:2])), 0)
+        has_scores = self._conditions[sizes]
         return build.typed(ir.TensorType(ir.DataType.FLOAT), "If", has_scores, then_branch=usual, else_branch=empty)
 
     def _kernel(self, op: str, inputs: Sequence[ir.Value | None], settings: dict[str, Any]) -> ir.Value:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from engine.lower.bounds import stays_within
 from engine.lower.kit import (
     Scalar,
     Size,
@@ -114,9 +115,8 @@ class Selection:
                 continue
             if index is not None:
                 index = checked_index(index, x.shape[axis], negative=True)  # noqa: PLW2901
-                found[axis] = (
-                    index if is_filled(index >= 0, True) else torch.where(index < 0, index + x.shape[axis], index)
-                )
+                is_natural = is_filled(index >= 0, True) or stays_within(index, x.shape[axis])
+                found[axis] = index if is_natural else torch.where(index < 0, index + x.shape[axis], index)
             axis += 1
         self.axes = list(found)
         self.others = [axis for axis in range(x.ndim) if axis not in found]

@@ -1,0 +1,49 @@
+import pytest
+import torch
+
+from engine.errors import GraphferryError
+from tests.parity import converts, op_types
+
+TABLE, X = torch.tensor([[2, 0, 1, 1, 0, 2, 1, 0]]), torch.randn(6, 3)
+
+
+def positions(x, start=0, more=0, step=1):
+    return torch.arange(start, x.size(0) + more, step)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[positions(x)[:, None]],
+        lambda x: x.index_select(0, positions(x)[1:]),
+        lambda x: x.gather(1, TABLE[:, : x.size(0)].t().expand(-1, 2)),
+    ],
+)
+def test_an_index_that_cannot_leave_its_axis_is_not_checked(function):
+    assert not {"Less", "Not"} & set(op_types(converts(function, X, X[:2], X[:0]).model))
+
+
+def test_negative_positions_still_count_from_the_end():
+    converts(lambda x: x[torch.arange(-x.size(0), 0)], X, X[:2])
+    converts(lambda x: x[:, (TABLE - 3)[0, : x.size(0)]], X, X[:2])
+    converts(lambda x: x[positions(x, -2)], X, X[:2])
+
+
+@pytest.mark.parametrize(
+    "function, rows",
+    [
+        (lambda x: x.t()[positions(x)], 4),
+        (lambda x: x[:, 0].repeat(2).index_select(0, positions(x, more=2)), 1),
+        (lambda x: x[:, 0].index_select(0, torch.arange(x.size(0) - 1, 1, -1) * 2 - 2), 6),
+        (lambda x: x.index_select(0, torch.arange(x.size(0) - 3, x.size(0))), 2),
+        (lambda x: x.index_select(0, TABLE[0, : x.size(0)]), 2),
+        (lambda x: x.index_select(0, (TABLE * 0)[0, : x.size(0) + 1]), 0),
+        (lambda x: x.index_select(0, torch.tensor([0, 1, 2, -1, 0])[: x.size(0)]), 4),
+    ],
+)
+def test_one_that_can_is_refused_where_pytorch_refuses_it(function, rows):
+    local = converts(function, X[:3], *([] if rows == 2 else [X[:2]]), *([X[:4]] if rows == 2 else []))
+    with pytest.raises((IndexError, RuntimeError)):
+        function(X[:rows])
+    with pytest.raises(GraphferryError, match="index is out of range"):
+        local(X[:rows])
