@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import shutil
 import signal
-from contextlib import suppress
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import onnx
 import orjson
+from onnx import helper
 
 from engine.convert.job import run_job
 from engine.errors import GraphferryError
@@ -28,13 +29,15 @@ from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, SERVED_FILE, WEIGHT
 from engine.tensors.ports import Port
 from engine.tune.residuals import tie_residuals
 from engine.tune.samples import Sampler, agree
-from engine.tune.winograd.layers import Layer, find_layers
-from engine.tune.winograd.rewrite import add_tiles
+from engine.tune.winograd.layers import find_layers
+from engine.tune.winograd.rewrite import save_weights, with_tiles
 from engine.tune.winograd.trial import least_sides
 
 _SIZES = range(1 << 20, 1 << 30)
 """A smaller model loads at once anyway. A larger one would take too much memory and disk."""
-_MOST_SECONDS = 60
+_MOST_SECONDS, _MOST_TILING_SECONDS = 60, 20
+
+Values = dict[str, Any]
 
 
 def convert_and_prepare(folder: Path, build: Path) -> None:
@@ -44,81 +47,88 @@ def convert_and_prepare(folder: Path, build: Path) -> None:
 
 
 def prepare(build: Path) -> None:
-    """In a process of its own, so that nothing here can fail a conversion: workers then load the plain file."""
+    """In processes of their own, so that nothing here can fail a conversion: workers then load the plain file."""
     graph = next((path for path in (build / SERVED_FILE, build / ONNX_FILE) if path.exists()), None)
     name = prepared_folder()
     if not name or not graph or graph.stat().st_size not in _SIZES or (build / WEIGHTS_FILE).exists():
         return
+    folder = build / name
+    if not _succeeds(partial(_save, graph, folder), _MOST_SECONDS):
+        shutil.rmtree(folder, ignore_errors=True)
+    elif not _succeeds(partial(_save_tiled, folder), _MOST_TILING_SECONDS):
+        for each in (TILED_GRAPH, TILED_WEIGHTS):
+            (folder / each).unlink(missing_ok=True)
+
+
+def _succeeds(task: Callable[[], bool], seconds: int) -> bool:
     try:
         child = os.fork()
     except OSError:
-        return
-    if child == 0:
-        _save(graph, build / name)
-    if os.waitpid(child, 0)[1] != 0:
-        shutil.rmtree(build / name, ignore_errors=True)
-
-
-def _save(graph: Path, folder: Path) -> NoReturn:
-    """Exits with 0 if the saved copy loads, and answers a made-up input as the plain one does."""
-    is_same = False
-    try:
-        signal.alarm(_MOST_SECONDS)
-        folder.mkdir()
-        copy = _Copy(graph, folder)
-        is_same = copy.save_if_same(PREPARED_GRAPH)
-        if is_same and not copy.save_tiled():
-            for name in (TILED_GRAPH, TILED_WEIGHTS):
-                (folder / name).unlink(missing_ok=True)
-    finally:
-        os._exit(0 if is_same else 1)
-
-
-class _Copy:
-    def __init__(self, graph: Path, folder: Path) -> None:
-        inputs = orjson.loads(graph.with_name(DESCRIPTION_FILE).read_bytes())["inputs"]
-        self._ports = [Port.from_json(entry) for entry in inputs if not entry.get("optional")]
-        self._feed, self._folder = Sampler(self._ports, []).draw(1), folder
-        self._expected = _results(
-            Session(graph.read_bytes(), threads=1, configure=partial(save_prepared, folder=folder)), self._feed
-        )
-        self._reopen = partial(use_prepared, folder=os.open(folder, os.O_RDONLY))
-        self._model = onnx.load(folder / PREPARED_GRAPH, load_external_data=False)
-        tie_residuals(self._model.graph)
-
-    def save_if_same(self, name: str) -> bool:
-        got, expected = self._run(content := self._model.SerializeToString()), self._expected
-        if is_same := got.keys() == expected.keys() and all(agree(got[each], expected[each]) for each in expected):
-            (self._folder / name).write_bytes(content)
-        return is_same
-
-    def save_tiled(self) -> bool:
-        with suppress(GraphferryError, OSError, MemoryError):
-            layers = list(find_layers(self._model, self._folder))
-            if layers and (sides := least_sides(layers, self._fixed_images(layers))):
-                add_tiles(self._model, sides, self._folder)
-                return self.save_if_same(TILED_GRAPH)
         return False
-
-    def _fixed_images(self, layers: list[Layer]) -> dict[str, Any]:
-        """The layers' inputs, if only the batch size is free. The optimised graph has no shapes, so it takes a run."""
-        if not all(
-            port.shape is not None and all(type(axis) is int for axis in port.shape[1:]) for port in self._ports
-        ):
-            return {}
-        tapped = onnx.ModelProto()
-        tapped.CopyFrom(self._model)
-        names = {layer.node.input[0] for layer in layers}
-        tapped.graph.output.extend(
-            onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in names
-        )
-        return self._run(tapped.SerializeToString())
-
-    def _run(self, content: bytes) -> dict[str, Any]:
-        return _results(Session(content, threads=1, optimise=False, configure=self._reopen), self._feed)
+    if child == 0:
+        is_done = False
+        try:
+            signal.alarm(seconds)
+            is_done = task()
+        finally:
+            os._exit(0 if is_done else 1)
+    return os.waitpid(child, 0)[1] == 0
 
 
-def _results(session: Session, feed: dict[str, Any]) -> dict[str, Any]:
+def _save(graph: Path, folder: Path) -> bool:
+    """Whether the saved copy loads, and answers a made-up input as the plain one does."""
+    folder.mkdir()
+    feed = Sampler(_inputs(folder.parent), []).draw(1)
+    expected = _results(Session(graph.read_bytes(), threads=1, configure=partial(save_prepared, folder=folder)), feed)
+    model = onnx.load(folder / PREPARED_GRAPH, load_external_data=False)
+    tie_residuals(model.graph)
+    (folder / PREPARED_GRAPH).write_bytes(content := model.SerializeToString())
+    return _are_same(_results(_opened(content, folder), feed), expected)
+
+
+def _save_tiled(folder: Path) -> bool:
+    """Whether any layer gains by tiles, and the model answers as before with them."""
+    model = onnx.load(folder / PREPARED_GRAPH, load_external_data=False)
+    if not (layers := find_layers(model, folder)):
+        return False
+    ports = _inputs(folder.parent)
+    feed = Sampler(ports, []).draw(1)
+    expected, shapes = _results_and_shapes(model, {layer.node.input[0] for layer in layers}, folder, feed)
+    is_fixed = all(port.shape is not None and all(type(axis) is int for axis in port.shape[1:]) for port in ports)
+    sides = least_sides(layers, shapes if is_fixed else {})
+    if not (weights := save_weights((layer for layer, _ in sides), folder)):
+        return False
+    (folder / TILED_GRAPH).write_bytes(with_tiles(model, sides, weights))
+    at_any_size = with_tiles(model, ((layer, 1) for layer, _ in sides), weights)  # the made-up input may be small
+    return _are_same(_results(_opened(at_any_size, folder), feed), expected)
+
+
+def _results_and_shapes(model: onnx.ModelProto, names: set[str], folder: Path, feed: Values) -> tuple[Values, Values]:
+    """And the shapes of those inner values, which an optimised graph does not state."""
+    tapped, taps = onnx.ModelProto(), {f"{name} shape": name for name in names}
+    tapped.CopyFrom(model)
+    for tap, name in taps.items():
+        tapped.graph.node.append(helper.make_node("Shape", [name], [tap]))
+        tapped.graph.output.append(helper.make_tensor_value_info(tap, onnx.TensorProto.INT64, None))
+    results = _results(_opened(tapped.SerializeToString(), folder), feed)
+    return results, {name: results.pop(tap) for tap, name in taps.items() if tap in results}
+
+
+def _inputs(build: Path) -> list[Port]:
+    entries = orjson.loads((build / DESCRIPTION_FILE).read_bytes())["inputs"]
+    return [Port.from_json(entry) for entry in entries if not entry.get("optional")]
+
+
+def _opened(graph: bytes, folder: Path) -> Session:
+    reopen = partial(use_prepared, folder=os.open(folder, os.O_RDONLY))
+    return Session(graph, threads=1, optimise=False, configure=reopen)
+
+
+def _are_same(got: Values, expected: Values) -> bool:
+    return got.keys() == expected.keys() and all(agree(got[name], expected[name]) for name in expected)
+
+
+def _results(session: Session, feed: Values) -> Values:
     """Empty if the model refuses the input."""
     try:
         return session.run(feed)

@@ -138,7 +138,7 @@ class _Lane:
                 has_rested = True
 
     def _answer(self, messages: list[Message]) -> None:
-        answers = []  # several arrive together only if all are quick, so none waits long for the others
+        answers = []  # a trip of several runs is short, so none waits long for the others
         for message in messages:
             if message.kind == wire.RUN:
                 answers += self._run(message)

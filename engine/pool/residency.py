@@ -85,7 +85,7 @@ class Residency:
             memory_mb = (_SHARE_OF_THE_CAP * config.policy.memory - stacks) / 2**20
         return (
             len(loaded) < _MOST_SESSIONS
-            and sum(each.model.size for each in loaded) + model.size <= files_mb * 2**20
+            and sum(_file_bytes(seat, each) for each in (model, *(each.model for each in loaded))) <= files_mb * 2**20
             and sum(each.memory for each in loaded) + _estimate(seat, model) <= memory_mb * 2**20
         )
 
@@ -130,6 +130,9 @@ class Residency:
         memory.used -= session.memory
 
 
+def _file_bytes(seat: Seat, model: Servable) -> int:
+    return model.size + (model.tiles_size if seat.worker.share.device == "cpu" else 0)
+
+
 def _estimate(seat: Seat, model: Servable) -> int:
-    tiles = model.tiles_size if seat.worker.share.device == "cpu" else 0
-    return model.size + tiles + (_PYTORCH_BYTES if model.runtime == "torch" else _SESSION_BYTES)
+    return _file_bytes(seat, model) + (_PYTORCH_BYTES if model.runtime == "torch" else _SESSION_BYTES)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,10 @@ _LEAST_CHANNELS = 128
 _FORM = {"auto_pad": b"NOTSET", "dilations": [1, 1], "strides": [1, 1], "group": 1}
 _LARGEST_WEIGHT = 1e9
 _UNEVEN = 16
+_MOST_LAYERS = 128
+"""Each takes a session about 4 ms to load, and 0.7 MB."""
+_MOST_ELEMENTS = 1 << 22
+"""Of an input or result. The method's passes over a larger one leave the caches, and take much memory."""
 
 
 @dataclass(frozen=True)
@@ -40,19 +45,29 @@ class Layer:
         return self.weight.dims[0], self.weight.dims[1]
 
     @property
+    def input_limit(self) -> int:
+        """In elements."""
+        return _MOST_ELEMENTS * self.channels[1] // max(self.channels)
+
+    @property
     def attributes(self) -> dict[str, Any]:
         return {each.name: helper.get_attribute_value(each) for each in self.node.attribute}
 
     def taps(self) -> Array:
-        """[9, O / block, I / block, block * block]"""
+        """[9, O / block, I / block, block of I, block of O]"""
         tensor = onnx.TensorProto()
         tensor.CopyFrom(self.weight)  # reading it would move the data into the graph
         outputs, inputs = (count // block_size() for count in self.channels)
-        return np.moveaxis(numpy_helper.to_array(tensor, str(self.folder)).reshape(outputs, inputs, 9, -1), 2, 0)
+        blocks = numpy_helper.to_array(tensor, str(self.folder)).reshape(outputs, inputs, 9, block_size(), -1)
+        return np.moveaxis(blocks, 2, 0)
 
 
-def find_layers(model: onnx.ModelProto, folder: Path) -> Iterator[Layer]:
+def find_layers(model: onnx.ModelProto, folder: Path) -> list[Layer]:
     """`folder` has the model's weights."""
+    return list(islice(_suitable(model, folder), _MOST_LAYERS))
+
+
+def _suitable(model: onnx.ModelProto, folder: Path) -> Iterator[Layer]:
     if max((each.version for each in model.opset_import if not each.domain), default=0) < _LEAST_OPSET:
         return
     weights = {tensor.name: tensor for tensor in model.graph.initializer}
@@ -73,11 +88,16 @@ def find_layers(model: onnx.ModelProto, folder: Path) -> Iterator[Layer]:
 def _is_dense(taps: Array) -> bool:
     """The method multiplies each pixel of a window by every tap, and cancels the surplus only to rounding.
 
-    So a mask or a shift, which must ignore a pixel however large it is, stays as it is.
+    So no channel on either side may be a mask or a shift, which must ignore a pixel however large it is.
     """
-    sizes = np.abs(taps).mean((1, 2, 3))
-    is_even = sizes.max() < _UNEVEN * sizes.min()
-    return bool(is_even and max(taps.max(), -taps.min()) < _LARGEST_WEIGHT and 2 * np.count_nonzero(taps) > taps.size)
+    sizes = np.abs(taps)
+    for across in ((2, 3), (1, 4)):
+        totals, counts = (each.sum(across[0]).sum(across[1] - 1) for each in (sizes, sizes > 0))
+        is_full = 2 * counts.sum(0) > sizes.size / totals[0].size
+        is_even = totals.max(0) < _UNEVEN * totals.min(0)
+        if not ((is_full & is_even) | ~totals.any(0)).all():
+            return False
+    return bool(sizes.max() < _LARGEST_WEIGHT)
 
 
 def blocked_model(graph: onnx.GraphProto) -> bytes:

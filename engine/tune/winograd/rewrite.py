@@ -3,55 +3,70 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 import onnx
-from onnx.external_data_helper import set_external_data, uses_external_data
 
 from engine.runtimes.prepared import TILED_WEIGHTS
 from engine.tune.winograd.layers import Layer
-from engine.tune.winograd.tiles import Nodes, directly, finished, sums_in_tiles
+from engine.tune.winograd.tiles import Nodes, directly, finished, mixed_weights, sums_in_tiles
 
 _BYTES_A_FILTER = 16 * 4
 _MOST_BYTES = 512 << 20
-"""Of added weights."""
-_LARGEST_INLINE = 1 << 16
-"""Bytes. Each tensor in a file takes one of a worker's memory mappings, of which Linux allows 65,530."""
-_MOST_ELEMENTS = 1 << 22
-"""Of an input or result. The method's passes over a larger one leave the caches, and take much memory."""
+
+Weights = dict[str, list[onnx.TensorProto]]
+"""By the name of the weight that they were mixed from."""
 
 
-def add_tiles(model: onnx.ModelProto, sides: Iterable[tuple[Layer, int]], folder: Path) -> None:
-    """Each layer uses them from that height and width on. Their weights go in `folder`."""
-    choices: dict[str, Nodes] = {}
+def save_weights(layers: Iterable[Layer], folder: Path) -> Weights:
+    """Of as many layers as fit the limit."""
+    saved: Weights = {}
     with (folder / TILED_WEIGHTS).open("wb") as file:
-        for layer, side in sides:
-            if file.tell() + _BYTES_A_FILTER * math.prod(layer.channels) <= _MOST_BYTES:
-                choices[layer.node.output[0]] = _choice(layer, side, file)
-    nodes = []
+        for layer in layers:
+            if (name := layer.weight.name) in saved:
+                continue
+            if file.tell() + _BYTES_A_FILTER * math.prod(layer.channels) > _MOST_BYTES:
+                break
+            for number, data in enumerate(mixed_weights(layer)):
+                tensor = onnx.TensorProto(
+                    name=f"{name} mix {number}", dims=data.shape, data_type=onnx.TensorProto.FLOAT
+                )
+                tensor.data_location = onnx.TensorProto.EXTERNAL
+                for key, value in (("location", TILED_WEIGHTS), ("offset", file.tell()), ("length", data.nbytes)):
+                    tensor.external_data.add(key=key, value=str(value))
+                file.write(data.data)
+                saved.setdefault(name, []).append(tensor)
+    return saved
+
+
+def with_tiles(model: onnx.ModelProto, sides: Iterable[tuple[Layer, int]], weights: Weights) -> bytes:
+    """Each layer that has weights uses them from that height and width on."""
+    choices = {
+        layer.node.output[0]: _choice(layer, side, [each.name for each in weights[layer.weight.name]])
+        for layer, side in sides
+        if layer.weight.name in weights
+    }
+    tiled = onnx.ModelProto()
+    tiled.CopyFrom(model)
+    del tiled.graph.node[:]
     for node in model.graph.node:
-        nodes += next((choices[name].nodes for name in node.output if name in choices), [node])
-    del model.graph.node[:]
-    model.graph.node.extend(nodes)
-    model.graph.initializer.extend(each for choice in choices.values() for each in choice.constants)
+        tiled.graph.node.extend(next((choices[name].nodes for name in node.output if name in choices), [node]))
+    # Only the main graph's weights load from a hard link, which is how a worker gets its files.
+    for tensors in (*weights.values(), *(choice.constants for choice in choices.values())):
+        tiled.graph.initializer.extend(tensors)
+    return bytes(tiled.SerializeToString())
 
 
-def _choice(layer: Layer, side: int, file: BinaryIO) -> Nodes:
-    x, result, (outputs, inputs) = layer.node.input[0], layer.node.output[0], layer.channels
+def _choice(layer: Layer, side: int, weights: Sequence[str]) -> Nodes:
+    x, result = layer.node.input[0], layer.node.output[0]
     build, tiles, direct = (Nodes(f"{result} {part}") for part in ("choice", "tiles", "direct"))
     directly(direct, layer)
-    _finish_safely(tiles, layer, sums_in_tiles(tiles, layer))
-    # Only the main graph's weights load from a hard link, which is how a worker gets its files.
-    large = [each for each in tiles.constants if len(each.raw_data) > _LARGEST_INLINE]
-    build.constants += [_moved(each, file) for each in large]
-    tiles.constants = [each for each in tiles.constants if not uses_external_data(each)]
+    _finish_safely(tiles, layer, sums_in_tiles(tiles, layer, weights))
     margins = build.add("Sub", build.add("Shape", x), [0, 0, side - 1, side - 1])
     is_large_enough = build.add("Greater", build.add("ReduceMin", margins), [0])
-    is_small_enough = build.add("Less", build.add("Size", x), [_MOST_ELEMENTS * inputs // max(outputs, inputs)])
-    pays = build.add("And", is_large_enough, is_small_enough)
+    pays = build.add("And", is_large_enough, build.add("Less", build.add("Size", x), [layer.input_limit]))
     build.add("If", pays, then_branch=tiles.graph(), else_branch=direct.graph())
     build.nodes[-1].name, build.nodes[-1].output[0] = layer.node.name, result
     return build
@@ -69,10 +84,3 @@ def _finish_safely(build: Nodes, layer: Layer, sums: str) -> None:
     rare.add("Where", rare.add("Less", squares, infinity), finished(rare, layer, sums), directly(rare, layer))
     is_usual = build.add("Less", build.add("ReduceSumSquare", x), infinity)
     build.add("If", is_usual, then_branch=usual.graph(), else_branch=rare.graph())
-
-
-def _moved(tensor: onnx.TensorProto, file: BinaryIO) -> onnx.TensorProto:
-    set_external_data(tensor, TILED_WEIGHTS, file.tell(), len(tensor.raw_data))
-    file.write(tensor.raw_data)
-    tensor.ClearField("raw_data")
-    return tensor

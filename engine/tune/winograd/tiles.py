@@ -56,17 +56,21 @@ def directly(build: Nodes, layer: Layer) -> str:
     return build.add("Conv", *layer.node.input, **layer.attributes)
 
 
-def sums_in_tiles(build: Nodes, layer: Layer) -> str:
+def mixed_weights(layer: Layer) -> list[Array]:
+    """Of the 16 products."""
+    return list(np.tensordot(np.kron(_MIXES, _MIXES), layer.taps(), 1).reshape(16, *layer.channels, 1, 1))
+
+
+def sums_in_tiles(build: Nodes, layer: Layer, weights: Sequence[str | Array]) -> str:
     """Before the bias, the residual and the activation. Right to rounding, if the input is finite and not empty."""
     x, (outputs, inputs), block = layer.node.input[0], layer.channels, block_size()
-    mixed = np.tensordot(np.kron(_MIXES, _MIXES), layer.taps(), 1).reshape(4, 4, outputs, inputs, 1, 1)
 
     def product(row: int, column: int, *plus: str) -> str:
         down, across = _PAIRS[row], _PAIRS[column]
         pads = [down.pad_before, across.pad_before, down.pad_after, across.pad_after]
         form = {"group": inputs, "strides": [2, 2], "dilations": [down.apart, across.apart], "pads": pads}
         pixels = build.add("Conv", x, _for_each_channel(np.outer(down.signs, across.signs), inputs), **form)
-        return build.add("Conv", pixels, mixed[row, column], *(("", *plus) if plus else ()))
+        return build.add("Conv", pixels, weights[4 * row + column], *(("", *plus) if plus else ()))
 
     def sum_and_difference(first: str, second: str) -> Sequence[str]:
         return build.add("Add", first, second), build.add("Sub", first, second)

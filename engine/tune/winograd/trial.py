@@ -14,7 +14,7 @@ from engine.runtimes.onnx_runtime import Session
 from engine.tensors.dtypes import Array
 from engine.tune.samples import agree
 from engine.tune.winograd.layers import Layer, blocked_model
-from engine.tune.winograd.tiles import Nodes, finished, sums_in_tiles
+from engine.tune.winograd.tiles import Nodes, finished, mixed_weights, sums_in_tiles
 
 _LEAST_WORK, _LEAST_SIDE = 11e6, 6
 """Pixels times both counts of channels. With less, the further nodes and weights cost what the products save."""
@@ -22,15 +22,16 @@ _GAIN = 0.92
 _ROUNDS = 4
 
 
-def least_sides(layers: Iterable[Layer], images: Mapping[str, Array]) -> list[tuple[Layer, int]]:
-    """The layers that gain, and from which height and width. `images` has those inputs whose size never changes."""
+def least_sides(layers: Iterable[Layer], shapes: Mapping[str, Array]) -> list[tuple[Layer, int]]:
+    """The layers that gain, and from which height and width. `shapes` has those inputs that never change in size."""
     tried: dict[tuple[int, int], int | None] = {}
     sides = []
     for layer in layers:
+        if (shape := shapes.get(layer.node.input[0])) is not None and shape.prod() >= layer.input_limit:
+            continue
         if layer.channels not in tried:
             tried[layer.channels] = _least_side(layer)
-        image = images.get(layer.node.input[0])
-        if (side := tried[layer.channels]) and (image is None or side <= min(image.shape[2:])):
+        if (side := tried[layer.channels]) and (shape is None or side <= min(shape[2:])):
             sides.append((layer, side))
     return sides
 
@@ -57,7 +58,7 @@ def _both_ways(layer: Layer) -> tuple[Session, Session]:
     tiles, direct = Nodes("tiles"), Nodes("direct")
     direct.add("Conv", "x", np.moveaxis(layer.taps(), 0, 2).reshape(*layer.channels, 3, 3), pads=[1] * 4)
     bare = Layer(direct.nodes[0], layer.weight, layer.folder)
-    finished(tiles, bare, sums_in_tiles(tiles, bare))
+    finished(tiles, bare, sums_in_tiles(tiles, bare, mixed_weights(bare)))
     return _session(tiles.graph()), _session(direct.graph())
 
 

@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 from functools import partial
 
 import numpy as np
@@ -12,9 +13,9 @@ from engine.convert.prepare import prepare
 from engine.runtimes.onnx_runtime import Session
 from engine.runtimes.prepared import PREPARED_GRAPH, save_prepared, use_prepared
 from engine.tune.residuals import tie_residuals
-from engine.tune.winograd import rewrite, trial
+from engine.tune.winograd import layers, rewrite, trial
 from engine.tune.winograd.layers import BLOCKED, find_layers
-from engine.tune.winograd.rewrite import add_tiles
+from engine.tune.winograd.rewrite import save_weights, with_tiles
 from tests.models import one_node, traced
 from tests.parity import Local
 
@@ -49,14 +50,14 @@ class Prepared:
         self.model = onnx.load(folder / PREPARED_GRAPH, load_external_data=False)
         if not any(node.domain == BLOCKED for node in self.model.graph.node):
             pytest.skip("ONNX Runtime has no blocked convolutions for this CPU")
-        self.layers = list(find_layers(self.model, folder))
+        self.layers = find_layers(self.model, folder)
 
     def tiled(self):
-        tie_residuals((model := self.model).graph)
-        add_tiles(model, [(layer, SIDE) for layer in self.layers], self.folder)
+        tie_residuals(self.model.graph)
+        graph = with_tiles(self.model, [(layer, SIDE) for layer in self.layers], save_weights(self.layers, self.folder))
         descriptor = os.open(self.folder, os.O_RDONLY)
         try:
-            return Session(model.SerializeToString(), threads=1, optimise=False, configure=partial(use_prepared, folder=descriptor))  # fmt: skip
+            return Session(graph, threads=1, optimise=False, configure=partial(use_prepared, folder=descriptor))  # fmt: skip
         finally:
             os.close(descriptor)
 
@@ -99,7 +100,7 @@ def test_a_small_input_takes_the_layer_s_own_kernel(blocks, shape):
 
 
 def test_so_does_a_large_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(rewrite, "_MOST_ELEMENTS", 256 * 5 * 5)
+    monkeypatch.setattr(layers, "_MOST_ELEMENTS", 256 * 5 * 5)
     prepared = Prepared(conv(128, 256), tmp_path)
     tiled, inputs = prepared.tiled(), [image(1, 128, side, side) for side in (4, 5)]
     assert [np.array_equal(run(tiled, x), run(prepared.plain, x)) for x in inputs] == [False, True]
@@ -137,20 +138,39 @@ def test_other_convolutions_stay_as_they_are(tmp_path):
         conv(padding=(1, 2)), conv(dilation=2), conv(groups=2), conv(size=(3, 1)), conv(128, 64), conv(64, 128),
         conv(padding=0), conv(stride=2), weighted(torch.tril), weighted(lambda weight: weight * one_tap),
         weighted(lambda weight: weight * 1e12), weighted(lambda weight: weight * torch.tensor([100, 1, 1])),
+        weighted(lambda weight: torch.cat([weight[:-1], weight[-1:].tril()])),
+        weighted(lambda weight: torch.cat([weight[:, :-1], weight[:, -1:].tril()], 1)),
     ]  # fmt: skip
     prepared = Prepared(nn.Sequential(*others), tmp_path, ("n", 128, 12, 12))
     assert prepared.layers == []
 
 
+def test_a_shared_weight_is_mixed_once_and_the_rest_stop_at_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(rewrite, "_MOST_BYTES", 3 << 19)
+    prepared, x = Prepared(nn.Sequential(*[conv()] * 3, conv()), tmp_path), image(1, 128, 5, 4)
+    np.testing.assert_allclose(run(prepared.tiled(), x), run(prepared.plain, x), atol=1e-5)
+    assert (len(prepared.layers), (tmp_path / "tiles").stat().st_size) == (4, 1 << 20)
+
+
 @pytest.mark.usefixtures("single")  # for its skip
-@pytest.mark.parametrize("height, fault, is_tiled", [("h", False, True), (3, False, True), (2, False, False), (3, True, False)])  # fmt: skip
-def test_a_build_gets_tiles_only_where_they_would_run_and_are_right(tmp_path, monkeypatch, height, fault, is_tiled):
-    shape = ["n", 256, height, 9]
+@pytest.mark.parametrize(
+    "height, ending, is_tiled",
+    [
+        ("h", None, True),
+        (40, None, True),
+        (39, None, False),
+        (60, None, False),
+        ("h", lambda build, layer, sums: build.add("Neg", sums), False),
+        ("h", lambda *_: os.kill(os.getpid(), signal.SIGKILL), False),
+    ],
+)
+def test_a_build_gets_tiles_only_where_they_would_run_and_are_right(tmp_path, monkeypatch, height, ending, is_tiled):
+    shape = ["n", 256, height, 40]
     (tmp_path / "model.onnx").write_bytes(one_node("Conv", "float32", shape, image(256, 256, 3, 3), pads=[1] * 4))
     (tmp_path / "model.json").write_text(json.dumps({"inputs": [{"name": "x", "dtype": "float32", "shape": shape}]}))
-    monkeypatch.setattr(trial, "_least_side", lambda layer: SIDE)
-    if fault:
-        monkeypatch.setattr(rewrite, "finished", lambda build, layer, sums: build.add("Neg", sums))
+    monkeypatch.setattr(trial, "_least_side", lambda layer: 40)  # more than a free axis has in the made-up input
+    monkeypatch.setattr(layers, "_MOST_ELEMENTS", 256 * 50 * 40)
+    monkeypatch.setattr(rewrite, "finished", ending or rewrite.finished)
     prepare(tmp_path)
     names = {path.name for path in tmp_path.glob("cpu-*/*")}
     assert names == {"model.onnx", "weights", *(("tiled.onnx", "tiles") if is_tiled else ())}
