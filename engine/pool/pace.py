@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 
 from engine.pool.merging import MOST_ROWS
@@ -35,6 +36,11 @@ class Pace:
     def merging_pays(self) -> bool:
         # Noise only ever adds time, so the best runs are compared.
         return bool(self._alone and self._merged) and min(self._merged) < _GAIN * min(self._alone)
+
+    @property
+    def merged_row_seconds(self) -> float:
+        """At best, with its share of the trip."""
+        return min(self._merged, default=math.inf)
 
     def should_merge(self) -> bool:
         """Asked whenever there is something to merge. Both ways are tried first."""

@@ -23,6 +23,10 @@ from engine.pool.waiting import SHORT_LINE, Line, Waiting
 _SHORT_TICK, _LONG_TICK = 0.02, 0.1
 _LONE_TRIPS = 8
 """After this many requests in a row without company, the next does not look for any."""
+_LEAST_CROWD, _FADING = 12, 0.99
+"""A crowd of nimble requests goes to one worker in two halves, so that the front has work while either is away."""
+_LATE_SECONDS = 0.004
+"""After this, one half waits no longer for the other."""
 
 
 class Scheduler:
@@ -55,6 +59,10 @@ class Scheduler:
         self._batches: Counter[int] = Counter()
         self._dispatch_is_due = False
         self._lone_trips = 0
+        self._crowd = 0.0
+        """A slowly fading maximum of the requests that are in the pool at once."""
+        self._half_crowd = 0
+        """Or 0, if there are too few to be worth two trips."""
         self.workers = 0
         """How many ONNX Runtime workers are up."""
 
@@ -73,7 +81,9 @@ class Scheduler:
                 self._dispatch()
             if self._waiting.count >= waiting and not self._waiting.displace(job):
                 raise self._waiting.full()
-        if self._lone_trips >= _LONE_TRIPS:
+        if self._lone_trips >= _LONE_TRIPS or (
+            self._waiting.count == self._half_crowd and self._waiting.lines[job.model.key].is_nimble(job)
+        ):
             self._dispatch()
         elif not self._dispatch_is_due:
             self._dispatch_is_due = True
@@ -130,6 +140,8 @@ class Scheduler:
             undelivered: Sequence[Outcome] = ()
         else:
             undelivered = outcomes or ()
+        self._crowd = max(trip.line.running + self._waiting.count, _FADING * self._crowd)
+        self._half_crowd = round(self._crowd / 2) if self._crowd >= _LEAST_CROWD else 0
         trip.line.running -= len(jobs)
         if outcomes:
             self._account(trip, jobs, report)
@@ -212,7 +224,7 @@ class Scheduler:
             now = time.monotonic()
             self._waiting.expire(now)
             for line in self._waiting.in_turn():
-                if choice := self._placement.choose(line, self._waiting.count, now):
+                if now >= line.held_until and (choice := self._placement.choose(line, self._waiting.count, now)):
                     self._send(line, *choice, now)
                     break
             else:
@@ -231,10 +243,13 @@ class Scheduler:
             return
         seat.worker.run(lane, session.number, [(merge(jobs), jobs[0].outputs) for jobs in runs])
         count = sum(map(len, runs))
-        expected = (line.expected(runs[0][0]) or 0) * count
+        first = runs[0][0]
+        expected = (line.expected(first) or 0) * count
         if seat.worker.share.is_far:
             ahead = sum(trip.expected for trip in seat.lanes if trip and trip.session is session)
-            line.delay = 0 if session.fresh else line.delay + now - runs[0][0].arrived + ahead
+            line.delay = 0 if session.fresh else line.delay + now - first.arrived + ahead
+        elif self._half_crowd and count > 1 and expected < _LATE_SECONDS and line.is_nimble(first):
+            line.held_until = now + _LATE_SECONDS
         seat.lanes[lane] = Trip(line, session, deque(runs), now, expected)
         session.trips += 1
         line.tally.unloaded = False

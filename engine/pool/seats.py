@@ -78,6 +78,7 @@ class Trip:
         """Charges its line what it took, in place of what was expected."""
         self.line.served += now - self.sent
         self.line.promised -= self.expected
+        self.line.held_until = 0.0
 
 
 @dataclass(eq=False, slots=True)

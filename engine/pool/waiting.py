@@ -16,6 +16,7 @@ from engine.pool.tally import Tally
 
 _MOST_LAYOUTS = 512
 _BATCH_SECONDS = 0.15
+_FRONT_SECONDS = 0.00003
 _TRIP_RUNS, _TRIP_SECONDS = 16, 0.032
 """Requests that cannot be merged travel to a worker together, up to this many and this much work."""
 SHORT_LINE = 128
@@ -36,6 +37,8 @@ class Line:
         """What its running requests are expected to add. A guess can be far out, so it never moves the clock."""
         self.delay = 0.0
         """Seconds that it has waited for far workers since its model was last loaded."""
+        self.held_until = 0.0
+        """Its requests wait for a trip that is about to end. A second worker would only halve the batches."""
         self.tally = Tally()
         self._paces: dict[Hashable, Pace] = {}
 
@@ -50,6 +53,10 @@ class Line:
         """Its seconds on one core, if the like has run before."""
         seconds = self.pace(job).row_seconds
         return None if seconds is None else seconds * job.rows
+
+    def is_nimble(self, job: Job) -> bool:
+        """Whether one worker, merging its like, runs them quicker than a front reads and answers them."""
+        return self.pace(job).merged_row_seconds * job.rows < _FRONT_SECONDS
 
     def fail(self, job: Job, error: GraphferryError) -> None:
         if job.requests == 1:  # those that a front has merged come again, one by one

@@ -77,6 +77,50 @@ def test_requests_are_merged_only_where_that_pays_and_then_shared_between_worker
     assert pool.drain(seconds=seconds) == rows
 
 
+def crowded(pool, seconds):
+    pool.teach(MERGEABLE, seconds)
+    pool.submit(*range(100, 120), model=MERGEABLE)
+    pool.drain(seconds=seconds)
+    return pool
+
+
+def test_a_crowd_of_nimble_requests_goes_to_one_worker_in_halves(rig):
+    pool = crowded(rig(), quick)
+    pool.submit(*range(1, 21), model=MERGEABLE)
+    first, second = pool.workers
+    assert (first.running(), second.running()) == ([list(range(1, 11))], [])
+    pool.finish(first, seconds=quick)
+    assert (first.running(), second.running()) == ([list(range(11, 21))], [])
+
+
+def test_the_second_half_holds_up_no_other_model_and_leaves_if_the_first_is_late(rig):
+    pool = crowded(rig(), quick)
+    pool.submit(*range(1, 21), model=MERGEABLE)
+    pool.submit(50)
+    second = pool.workers[1]
+    assert second.running() == [[50]]
+    pool.finish(second, seconds=quick)
+    assert second.running() == []
+    pool.now += 0.01
+    pool.scheduler.tick()
+    assert second.running() == [list(range(11, 21))]
+
+
+def test_after_a_crowd_no_request_waits_for_a_lone_one(rig):
+    pool = crowded(rig(), quick)
+    for number in (1, 2):
+        pool.submit(number, model=MERGEABLE)
+    assert [worker.running() for worker in pool.workers] == [[[1]], [[2]]]
+
+
+@pytest.mark.parametrize("row_seconds, rows", [(0.0001, 1), (0.000002, 20)])
+def test_a_crowd_that_one_worker_cannot_keep_up_with_gets_more(rig, row_seconds, rows):
+    pool = crowded(rig(), lambda n: 0.00002 + row_seconds * n)
+    for number in (1, 3):
+        pool.submit(number, number + 1, model=MERGEABLE, shape=(rows, 1))
+    assert all(worker.running() for worker in pool.workers)
+
+
 def test_a_lone_slow_request_gets_every_core_and_a_crowd_one_each(rig):
     pool = rig()
     pool.teach(PLAIN, lambda rows: 0.05)
