@@ -17,16 +17,18 @@ from benchmarks.serving.load import median_milliseconds, rate
 from benchmarks.serving.models import Model
 from engine.tensors.dtypes import Array
 
-_TURN_SECONDS = 0.02
+_TURN_SECONDS = 0.005
 
 
-@cache
-def _session(model: Model, path: Path, threads: int) -> Any:
+def _new_session(model: Model, path: Path, threads: int) -> Any:
     from benchmarks.serving.peers.session import open_session  # noqa: PLC0415  (only the children load it)
 
     session = open_session(str(path), threads)
     model.check(session.run(None, model.inputs())[0], 0, f"ONNX Runtime, with {path.name},")
     return session
+
+
+_session = cache(_new_session)
 
 
 def _finish_times(model: Model, threads: int, seconds: float) -> Array:
@@ -39,19 +41,27 @@ def _finish_times(model: Model, threads: int, seconds: float) -> Array:
 
 
 def _cpu_milliseconds(model: Model, paths: Sequence[Path], seconds: float) -> list[float]:
-    runs, feed = [_session(model, path, 1).run for path in paths], model.inputs()
-    calls = max(2, round(_TURN_SECONDS * 1e3 / median_milliseconds(_finish_times(model, 1, _TURN_SECONDS))))
-    turns: list[list[float]] = []
+    """The sessions are new and their order is drawn, since a session's speed depends on where its weights lie."""
+    random, feed = np.random.default_rng(), model.inputs()
+    runs = {at: _new_session(model, paths[at], 1).run for at in random.permutation(len(paths))}
+    calls = max(1, round(_TURN_SECONDS * 1e3 / median_milliseconds(_finish_times(model, 1, _TURN_SECONDS))))
+    turns: list[Array] = []
     deadline = time.monotonic() + seconds
     while not turns or time.monotonic() < deadline:
-        turns.append([])
-        for run in runs:
-            run(None, feed)  # brings its weights back into the cache
+        turns.append(np.zeros(len(paths)))
+        for at in random.permutation(len(paths)):
+            runs[at](None, feed)  # brings its weights back into the cache
             started = time.thread_time()
             for _ in range(calls):
-                run(None, feed)
-            turns[-1].append((time.thread_time() - started) * 1e3 / calls)
-    return list(map(float, np.median(turns, axis=0)))
+                runs[at](None, feed)
+            turns[-1][at] = (time.thread_time() - started) * 1e3 / calls
+    return list(map(float, np.median(levelled(np.array(turns)), axis=0)))
+
+
+def levelled(times: Array) -> Array:
+    """Scales each row to the usual sum. The machine's speed wanders from row to row, and the ratios within one stay."""
+    sums = times.sum(axis=1, keepdims=True)
+    return np.asarray(times * np.median(sums) / sums)
 
 
 class Bare:

@@ -9,8 +9,9 @@ from functools import partial
 from pathlib import Path
 
 import httpx
+import numpy as np
 
-from benchmarks.serving.bare import Bare
+from benchmarks.serving.bare import Bare, levelled
 from benchmarks.serving.entrants import BARE, FASTAPI, MLSERVER, OURS, TRITON, Entrant
 from benchmarks.serving.load import CONNECTIONS, median_milliseconds, rate, reply_times
 from benchmarks.serving.models import CASES, TITLES, Model
@@ -88,7 +89,6 @@ def measure_files(
 ) -> None:
     """Our conversions against PyTorch's exporter, in stock ONNX Runtime."""
     for model, ours in files.items():
-        for _ in range(rounds):
-            times = bare.cpu_milliseconds(model, [*ours, model.exported], seconds / 2)
-            for name, milliseconds in zip((DOWNLOAD, SERVED, EXPORTER), times, strict=True):
-                results.cpu[Row(name), model.name].append(milliseconds)
+        times = np.array([bare.cpu_milliseconds(model, [*ours, model.exported], seconds) for _ in range(rounds)])
+        for name, milliseconds in zip((DOWNLOAD, SERVED, EXPORTER), levelled(times).T, strict=True):
+            results.cpu[Row(name), model.name] = milliseconds.tolist()

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from benchmarks.serving.bare import levelled
 from benchmarks.serving.load import rate
 from benchmarks.serving.protocols import NATIVE, V2_BINARY, V2_JSON, request
 from benchmarks.serving.report import markdown, write_page
@@ -17,6 +18,10 @@ def test_each_form_of_request_gets_the_same_answer(service, mlp, form):
 
 def test_replies_in_batches_give_the_true_rate():
     assert rate(np.repeat(np.arange(1, 9) * 0.4, 8)) == pytest.approx(20, rel=0.02)
+
+
+def test_levelling_takes_out_the_machines_speed_and_keeps_each_ratio():
+    assert levelled(np.array([[10, 11], [20, 22], [45, 39]])).tolist() == [[20, 22], [20, 22], [22.5, 19.5]]
 
 
 def test_a_ratio_is_against_the_peers_best_setting_and_the_page_keeps_its_text(tmp_path):
