@@ -118,6 +118,12 @@ def require(condition: Any, reason: str) -> None:
     current().checks.require(condition, reason)
 
 
+def expect(condition: Any, message: str) -> None:
+    """Fails the run, as PyTorch would, if it gets here with sizes or numbers for which `condition` is false."""
+    if not known(condition):
+        current().checks.assert_number(condition, current().locate(message))
+
+
 def check(holds: Tensor, message: str) -> None:
     """Fails the run, as PyTorch would, unless every element of `holds` is true."""
     holds = holds.all()

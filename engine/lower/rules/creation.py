@@ -17,6 +17,7 @@ from engine.lower.kit import (
     Size,
     as_tensor,
     check,
+    expect,
     known,
     like,
     number_kind,
@@ -113,6 +114,7 @@ def new_full(x: Tensor, shape: list[Size], value: Scalar, dtype: torch.dtype | N
 @rule("arange.start_step")
 def arange(start: Scalar, end: Scalar, step: Scalar, dtype: torch.dtype | None, *_: Any) -> Tensor:
     dtype = dtype or promote(start, end, step)
+    expect(end >= start if step > 0 else end <= start, "a range ends before it starts, or a count is negative")
     if promote(start, end, step) != torch.int64:
         steps = torch.arange(math.ceil((end - start) / step), dtype=torch.float64)
         return torch.add(steps * step, start).to(dtype)

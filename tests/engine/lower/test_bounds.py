@@ -47,3 +47,24 @@ def test_one_that_can_is_refused_where_pytorch_refuses_it(function, rows):
         function(X[:rows])
     with pytest.raises(GraphferryError, match="index is out of range"):
         local(X[:rows])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: positions(x, more=-3),
+        lambda x: positions(x, 3, step=4),
+        lambda x: torch.arange(x.size(0), 3, -1),
+        lambda x: torch.arange(3.0, x.size(0) * 1.0, 4.0),
+        lambda x: torch.linspace(0, 1, x.size(0) - 3),
+        lambda x: torch.eye(x.size(0) - 3),
+        lambda x: x.narrow(0, 0, x.size(0) - 3),
+        lambda x: torch.nn.functional.pad(x, (0, 0, 0, -3)),
+    ],
+)
+def test_a_count_may_be_zero_but_not_negative(function):
+    local = converts(function, X, X[:4], X[:3])
+    with pytest.raises(RuntimeError):
+        function(X[:2])
+    with pytest.raises(GraphferryError, match="negative"):
+        local(X[:2])
