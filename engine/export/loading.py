@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +28,11 @@ def load(path: Path, device: str = "cpu") -> tuple[Any, Any]:
     check_code(archive)
     try:
         declare_classes(archive)
-        if archive.mentions("ops.prepacked."):
-            module, unit = load_from_memory(mobile.unpacked(path), device)
-        else:
-            module, unit = load_script(str(path), device)
+        with sound_packing() if archive.mentions("ops.quantized.conv_transpose") else nullcontext():
+            if archive.mentions("ops.prepacked."):
+                module, unit = load_from_memory(mobile.unpacked(path), device)
+            else:
+                module, unit = load_script(str(path), device)
     except _FAILURES as error:
         raise _unreadable(archive, error) from None
     check_graphs(unit)
@@ -39,6 +42,18 @@ def load(path: Path, device: str = "cpu") -> tuple[Any, Any]:
         upgrades.upgrade(unit)
     devices.move(unit, torch.device(device))
     return module, unit
+
+
+@contextmanager
+def sound_packing() -> Iterator[None]:
+    """With VNNI the default engine packs int8 weights for oneDNN, whose transposed convolutions are far off."""
+    backend: Any = torch.backends.quantized
+    usual = backend.engine
+    backend.engine = "fbgemm" if usual == "x86" else usual
+    try:
+        yield
+    finally:
+        backend.engine = usual
 
 
 def _unreadable(archive: Archive, error: Exception) -> GraphferryError:

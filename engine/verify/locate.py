@@ -126,6 +126,14 @@ def _writes(op: Op) -> bool:
     return any(parameter.written for parameter in operators.parameters(op))
 
 
+def _leaks_nan(node: Node, op: Op, args: list[Any], ours: list[Tensor], theirs: list[Tensor]) -> bool:
+    """On some processors PyTorch's bfloat16 convolution spreads a NaN past its window. Its float32 one does not."""
+    if "conv" not in node.kind or [tensor.dtype for tensor in theirs] != [torch.bfloat16]:
+        return False
+    wide = operators.invoke(op, tree_map(lambda arg: arg.float() if isinstance(arg, Tensor) else arg, args))
+    return not difference(ours[0], torch.where(theirs[0].isnan(), wide.bfloat16(), theirs[0]))
+
+
 class Follower(Replay):
     """Raises `DivergedError` at the first operator whose result the conversion gets wrong."""
 
@@ -177,7 +185,7 @@ class Follower(Replay):
         if (is_random and same_kind) or (stem(node.kind) in JUDGES and JUDGES[stem(node.kind)](named, ours, theirs)):
             self.open_result = True
             return True
-        if only_non_finite(node.kind, _tensors(args), ours, theirs):
+        if only_non_finite(node.kind, _tensors(args), ours, theirs) or _leaks_nan(node, op, args, ours, theirs):
             self.nan_dropped = self.nan_dropped or self.origin(node)
             return True
         exact = [(a, b) for a, b in zip(ours, theirs, strict=True) if not b.is_floating_point()]

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves
 
 from engine.errors import GraphferryError
+from engine.export.loading import load, sound_packing
 from tests.models import Apply, from_source, saved, scripted, traced
 from tests.parity import Local, converts, pytorch_results, warning_codes
 
@@ -169,7 +170,17 @@ def test_a_frozen_fx_model():
 )
 def test_scripted_convolutions(layers, shape):
     inputs = batches(*shape)
-    exactly(scripted(eager(Q.QuantWrapper(nn.Sequential(*layers())), PER_TENSOR, inputs[2])), *inputs)
+    with sound_packing():
+        exactly(scripted(eager(Q.QuantWrapper(nn.Sequential(*layers())), PER_TENSOR, inputs[2])), *inputs)
+
+
+@pytest.mark.parametrize("form", ["scripted", "traced", "frozen"])
+def test_pytorch_gives_a_transposed_convolution_its_meaning_on_every_processor(form, tmp_path):
+    x, layer = torch.randn(7, 4, 5, 4), nn.ConvTranspose2d(4, 6, 3, 2)
+    expected, model = layer(x).detach(), eager(Q.QuantWrapper(layer), PER_TENSOR, x)
+    module = torch.jit.trace(model, x) if form == "traced" else torch.jit.script(model)
+    (path := tmp_path / "model.pt").write_bytes(saved(torch.jit.freeze(module.eval()) if form == "frozen" else module))
+    torch.testing.assert_close(load(path)[0].forward(x), expected, rtol=0, atol=0.03)
 
 
 def test_a_script_can_ask_about_a_quantised_tensor():
