@@ -11,6 +11,7 @@ QUICK_SECONDS = 0.001
 """Below this, the trip to a worker costs about as much as the run."""
 _TRIP_SECONDS = 0.00005
 _SAMPLES = 5
+_LEAST_PAIRS, _MOST_PAIRS = 9, 31
 _GAIN = 0.97
 _RETRIAL = 64
 """One run in this many goes the way that lost, since the load may have changed."""
@@ -22,20 +23,26 @@ class Pace:
         """A slowly fading maximum."""
         self.most_rows = MOST_ROWS
         """In a merged run. It is halved when one runs out of memory."""
-        self._alone: deque[float] = deque(maxlen=_SAMPLES)
+        self.merging_pays = False
         self._merged: deque[float] = deque(maxlen=_SAMPLES)
+        """A row's seconds in the latest merged runs."""
+        self._latest: tuple[bool, float] | None = None
+        self._ratios: deque[float] = deque(maxlen=_MOST_PAIRS)
+        """Of a row's seconds merged and alone, in runs that followed each other, since a machine's speed wanders."""
         self._choices = 0
 
     def record(self, seconds: float, rows: int, *, merged: bool, comparable: bool) -> None:
         """A run with other threads than the model has under load is not `comparable`."""
         self.row_seconds = max(seconds / rows, 0.9 * (self.row_seconds or 0))
-        if comparable:
-            (self._merged if merged else self._alone).append((seconds + _TRIP_SECONDS) / rows)
-
-    @property
-    def merging_pays(self) -> bool:
-        # Noise only ever adds time, so the best runs are compared.
-        return bool(self._alone and self._merged) and min(self._merged) < _GAIN * min(self._alone)
+        if not comparable:
+            return
+        cost = (seconds + _TRIP_SECONDS) / rows
+        before, self._latest = self._latest, (merged, cost)
+        if merged:
+            self._merged.append(cost)
+        if before and before[0] != merged:
+            self._ratios.append(cost / before[1] if merged else before[1] / cost)
+            self.merging_pays = 2 * sum(ratio < _GAIN for ratio in self._ratios) > len(self._ratios)
 
     @property
     def merged_row_seconds(self) -> float:
@@ -43,8 +50,8 @@ class Pace:
         return min(self._merged, default=math.inf)
 
     def should_merge(self) -> bool:
-        """Asked whenever there is something to merge. Both ways are tried first."""
+        """Asked whenever there is something to merge. Both ways are tried in turn first."""
         self._choices += 1
-        if min(len(self._alone), len(self._merged)) < _SAMPLES:
-            return len(self._merged) < len(self._alone)
+        if len(self._ratios) < _LEAST_PAIRS:
+            return self._latest is not None and not self._latest[0]
         return self.merging_pays == bool(self._choices % _RETRIAL)
