@@ -114,7 +114,8 @@ def new_full(x: Tensor, shape: list[Size], value: Scalar, dtype: torch.dtype | N
 @rule("arange.start_step")
 def arange(start: Scalar, end: Scalar, step: Scalar, dtype: torch.dtype | None, *_: Any) -> Tensor:
     dtype = dtype or promote(start, end, step)
-    expect(end >= start if step > 0 else end <= start, "a range ends before it starts, or a count is negative")
+    is_in_order = end >= start if known(step > 0) else (end - start) * step >= 0
+    expect(is_in_order, "a range ends before it starts, or a count is negative")
     if promote(start, end, step) != torch.int64:
         steps = torch.arange(math.ceil((end - start) / step), dtype=torch.float64)
         return torch.add(steps * step, start).to(dtype)

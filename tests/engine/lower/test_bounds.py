@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from engine.errors import GraphferryError
-from tests.parity import converts, op_types
+from tests.models import from_source
+from tests.parity import Local, converts, op_types
 
 TABLE, X = torch.tensor([[2, 0, 1, 1, 0, 2, 1, 0]]), torch.randn(6, 3)
 
@@ -68,3 +69,11 @@ def test_a_count_may_be_zero_but_not_negative(function):
         function(X[:2])
     with pytest.raises(GraphferryError, match="negative"):
         local(X[:2])
+
+
+def test_a_step_that_comes_from_data_may_have_either_sign():
+    file = from_source("return torch.arange(float(x[0]), float(x[1]), float(x[2]))")
+    up, down = torch.tensor([0, 2, 0.5]), torch.tensor([3, 1, -0.25])
+    local = Local(file, [up]).matches(up).matches(down)
+    with pytest.raises(GraphferryError, match="ends before it starts"):
+        local(torch.tensor([0, 2, -0.5]))
