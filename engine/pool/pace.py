@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from statistics import median
 
 from engine.pool.merging import MOST_ROWS
 
@@ -15,6 +16,8 @@ _LEAST_PAIRS, _MOST_PAIRS = 9, 31
 _GAIN = 0.97
 _RETRIAL = 64
 """One run in this many goes the way that lost, since the load may have changed."""
+_MOST_RETRIAL_FACTOR = 16
+"""Where merging is several times quicker, lone runs are that many times rarer, and so cost no more."""
 
 
 class Pace:
@@ -24,12 +27,14 @@ class Pace:
         self.most_rows = MOST_ROWS
         """In a merged run. It is halved when one runs out of memory."""
         self.merging_pays = False
+        self.merged_row_seconds = math.inf
+        """At best, with its share of the trip."""
         self._merged: deque[float] = deque(maxlen=_SAMPLES)
         """A row's seconds in the latest merged runs."""
         self._latest: tuple[bool, float] | None = None
         self._ratios: deque[float] = deque(maxlen=_MOST_PAIRS)
         """Of a row's seconds merged and alone, in runs that followed each other, since a machine's speed wanders."""
-        self._choices = 0
+        self._until_retrial = _RETRIAL
 
     def record(self, seconds: float, rows: int, *, merged: bool, comparable: bool) -> None:
         """A run with other threads than the model has under load is not `comparable`."""
@@ -40,18 +45,17 @@ class Pace:
         before, self._latest = self._latest, (merged, cost)
         if merged:
             self._merged.append(cost)
+            self.merged_row_seconds = min(self._merged)
         if before and before[0] != merged:
             self._ratios.append(cost / before[1] if merged else before[1] / cost)
             self.merging_pays = 2 * sum(ratio < _GAIN for ratio in self._ratios) > len(self._ratios)
 
-    @property
-    def merged_row_seconds(self) -> float:
-        """At best, with its share of the trip."""
-        return min(self._merged, default=math.inf)
-
     def should_merge(self) -> bool:
         """Asked whenever there is something to merge. Both ways are tried in turn first."""
-        self._choices += 1
         if len(self._ratios) < _LEAST_PAIRS:
             return self._latest is not None and not self._latest[0]
-        return self.merging_pays == bool(self._choices % _RETRIAL)
+        self._until_retrial -= 1
+        if self._until_retrial:
+            return self.merging_pays
+        self._until_retrial = _RETRIAL * round(min(max(1 / median(self._ratios), 1), _MOST_RETRIAL_FACTOR))
+        return not self.merging_pays

@@ -28,3 +28,10 @@ def test_a_lasting_change_does(before, after):
     merged_share(pace := Pace(), before, in_spells)
     merged_share(pace, after, in_spells)
     assert pace.merging_pays == (after < 1)
+
+
+def test_lone_runs_are_rarer_where_they_cost_more_and_still_turn_the_verdict():
+    merged_share(pace := Pace(), 1 / 8, in_spells)
+    assert 1 / 600 < 1 - merged_share(pace, 1 / 8, in_spells, 10_000) < 1 / 400
+    merged_share(pace, 1.1, in_spells, 5000)
+    assert not pace.merging_pays
