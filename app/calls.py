@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 from urllib.parse import unquote
 
@@ -48,7 +49,8 @@ class Envelope(NamedTuple):
         return "/v2/models/{name}/versions/{version}/infer" if self.version else "/v2/models/{name}/infer"
 
 
-class Call(NamedTuple):
+@dataclass(slots=True)
+class Call:
     model: StoredModel
     inputs: dict[str, Datum]
     outputs: Sequence[str] | None
@@ -57,7 +59,8 @@ class Call(NamedTuple):
     """What `encode` needs to know, as JSON's types."""
 
 
-class Reply(NamedTuple):
+@dataclass(slots=True)
+class Reply:
     status: int
     fields: bytes
     """Header lines, but for the length."""

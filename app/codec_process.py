@@ -102,7 +102,7 @@ def _do(shelf: Shelf, config: FrontConfig, task: bytes, values: Any, note: Any) 
     if task == b"decode":
         envelope = Envelope(*note)
         call = dialects(config)[envelope.dialect].decode(shelf, envelope, values["body"].tobytes(), False)
-        return call.inputs, (call.model.id, *call[2:])
+        return call.inputs, (call.model.id, call.outputs, call.timeout, call.style)
     dialect, style, device = note
     reply = dialects(config)[dialect].encode(style, Answer(values, device), False)
     return _as_values(b"".join(reply.parts)), (reply.status, reply.fields.decode())

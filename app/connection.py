@@ -23,6 +23,7 @@ from app.problems import refusal
 from engine.errors import GraphferryError
 from engine.pool.wire import LARGE
 
+_REPLY = b"%b%b%bcontent-length: %d\r\n\r\n%b"
 _FIRST_BYTES = 512
 """Of a body, enough to tell its model by."""
 
@@ -45,6 +46,8 @@ class Connection(GuardedProtocol):
         """While a request is being read or answered."""
         self._last_exchange: Exchange | None = None
         self._target, self._began = Target("", "", ""), 0.0
+        self._usual: tuple[bytes, int] | None = None
+        """The last request's head and whole length, unless it had an id. One that repeats both needs no reading."""
         self._chunks: list[bytes] = []
         self._claim = Claim(gate.buffers)
         self._no_room: Reply | None = None
@@ -108,10 +111,19 @@ class Connection(GuardedProtocol):
         ):
             super().data_received(data)
             return
+        if self._usual and (exchange := self._last_exchange) and not self.flow.write_paused:
+            head, size = self._usual
+            if len(data) == size and data.startswith(head):
+                self._exchange, self._began, exchange.request_id = exchange, monotonic(), self._journal.new_id()
+                exchange.start(data[len(head) :])
+                return
+        self._read_head(data)
+
+    def _read_head(self, data: bytes) -> None:
         start = data.find(b"\r\n\r\n", 0, self._heads.longest)
         found = start > 0 and not self.flow.write_paused and self._heads.read(data[:start])
         if not found:
-            self._is_placed = False
+            self._is_placed, self._usual = False, None
             if not self._mover.before_uvicorn(self.transport, data):
                 super().data_received(data)
             return
@@ -123,6 +135,7 @@ class Connection(GuardedProtocol):
         if (exchange := self._last_exchange) is None or exchange.envelope != envelope:
             exchange = self._last_exchange = Exchange(self._inference, envelope, self._send)
         self._exchange, self._began, exchange.request_id = exchange, monotonic(), request_id or self._journal.new_id()
+        self._usual = None if request_id else (data[: start + 4], start + 4 + length)
         if len(data) == start + 4 + length:
             exchange.start(data[start + 4 :])
         elif length:
@@ -164,19 +177,18 @@ class Connection(GuardedProtocol):
             self._claim.hold(0)
 
     def _send(self, reply: Reply) -> None:
-        status, fields, parts = reply
+        status, fields, parts = reply.status, reply.fields, reply.parts
         exchange, self._exchange, self._was_used, transport = self._exchange, None, True, self.transport
         if exchange is None or transport.is_closing():
             return
-        length, seconds = sum(map(len, parts)), monotonic() - self._began
+        length, seconds = len(parts[0]) if len(parts) == 1 else sum(map(len, parts)), monotonic() - self._began
         ours = stamp(exchange.request_id, seconds, exchange.timing)
         if closes := self._is_last or self._draining:
             ours += b"connection: close\r\n"
-        head = b"%b%b%bcontent-length: %d\r\n\r\n" % (STATUS_LINE[status], fields, ours, length)
         if length < LARGE:
-            transport.write(b"".join((head, *parts)))
+            transport.write(_REPLY % (STATUS_LINE[status], fields, ours, length, b"".join(parts)))
         else:
-            transport.writelines((head, *parts))
+            transport.writelines((_REPLY % (STATUS_LINE[status], fields, ours, length, b""), *parts))
         self._journal.record(self._target, status, seconds, exchange.request_id, self.client, parts[0])
         if closes:
             transport.close()

@@ -139,8 +139,8 @@ class Exchange:
             claim.hold(0)
 
     def _submit(self, call: Call, inputs: dict[str, Datum], footprint: Footprint | None = None) -> None:
-        model, _, outputs, timeout, self._style = call
-        job = Job(model.servable, inputs, outputs, self._answered, timeout, footprint)
+        model, self._style = call.model, call.style
+        job = Job(model.servable, inputs, call.outputs, self._answered, call.timeout, footprint)
         self._job, self._model_id = job, model.id
         if self._shedding.full:
             self._shedding.count_places(model.id, -1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from http import HTTPStatus
 from typing import Any
 
@@ -175,7 +176,8 @@ class GuardedProtocol(HttpToolsProtocol):
             self.transport.close()
             return
         target, request_id = self._being_read()
-        status, fields, (body,) = refusal(error, v2=is_v2(target.path), status=status)
+        reply = refusal(error, v2=is_v2(target.path), status=status)
+        status, fields, (body,) = reply.status, reply.fields, reply.parts
         fields += stamp(request_id, 0, None) + b"connection: close\r\ncontent-length: %d\r\n\r\n" % len(body)
         self.transport.write(STATUS_LINE[status] + fields + body)
         self.transport.write_eof()
@@ -186,7 +188,7 @@ class GuardedProtocol(HttpToolsProtocol):
         scope: Any = self.scope if self._parsing else {"state": {}, "headers": ()}
         path = scope.get("path") or (self.url.partition(b"?")[0].decode("latin-1") if self._parsing else "")
         sent = dict(scope["headers"]).get(b"x-request-id")
-        return target_of(scope)._replace(path=path), self._gate.journal.id_for(sent)
+        return replace(target_of(scope), path=path), self._gate.journal.id_for(sent)
 
 
 class _Lingering:

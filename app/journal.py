@@ -8,6 +8,7 @@ import secrets
 import time
 from bisect import bisect_left
 from collections import defaultdict
+from dataclasses import dataclass
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -29,7 +30,8 @@ _PLAIN_STAMP = _STAMP + b"total;dur=%.3f\r\n"
 _RUN_STAMP = _STAMP + b"queue;dur=%.3f, run;dur=%.3f, total;dur=%.3f\r\n"
 
 
-class Target(NamedTuple):
+@dataclass(slots=True)
+class Target:
     method: str
     route: str
     """A pattern such as `/models/{ref}`, so that there are few of them."""
@@ -77,15 +79,15 @@ class Journal:
         body: bytes,
     ) -> None:
         """`body` is the start of the reply."""
-        counts = self.latencies[target[0], target[1], status]
+        counts = self.latencies[target.method, target.route, status]
         counts[bisect_left(BOUNDS, seconds)] += 1
         counts[-1] += seconds
         failed = status >= 400
-        self._lines_left[failed] -= 1
-        if self._lines_left[failed] < 0:
+        left = self._lines_left[failed] = self._lines_left[failed] - 1
+        if left < 0:
             return
         self._unwritten.append((time.time(), target, status, seconds, request_id, client, body if failed else b""))
-        if self._allowance - self._lines_left[failed] <= _PROMPT_LINES:
+        if self._allowance - left <= _PROMPT_LINES:
             self.write_lines()
 
     def write_lines(self) -> None:

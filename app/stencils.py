@@ -11,6 +11,7 @@ import re
 import struct
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -79,8 +80,8 @@ def cut_request(call: Call, body: bytes, decode: Callable[[bytes], Call]) -> Req
     for before, after in cuts[:_MOST_TRIALS]:
         with suppress(GraphferryError):
             other = decode(before + (probe.tobytes() if after is None else _as_json(probe) + after))
-            if other._replace(inputs=call.inputs) == call and np.array_equal(_tensors(other.inputs)[0][1], probe):
-                return RequestStencil(call._replace(inputs={name: probe}), before, after)
+            if replace(other, inputs=call.inputs) == call and np.array_equal(_tensors(other.inputs)[0][1], probe):
+                return RequestStencil(replace(call, inputs={name: probe}), before, after)
     return None
 
 
@@ -94,7 +95,7 @@ def cut_reply(answer: Answer, encode: Callable[[Answer], Reply]) -> ReplyStencil
     before, _, after = text.rpartition(_as_json(_unlike(array)))
     for cut in ((before, after), (text[: -array.nbytes], None)):
         stencil = ReplyStencil(first, reply.fields, *cut)
-        if stencil.write(second) == expected._replace(parts=(b"".join(expected.parts),)):
+        if stencil.write(second) == replace(expected, parts=(b"".join(expected.parts),)):
             return stencil
     return None
 

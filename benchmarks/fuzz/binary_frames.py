@@ -9,6 +9,7 @@ import io
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,7 @@ def _messages(choice: int, stream: bytes) -> None:
         splitter, starts = wire.Splitter(_LONGEST_MESSAGE), range(0, len(stream), piece)
         with suppress(ValueError):
             return [
-                each._replace(payload=bytes(each.payload))
+                replace(each, payload=bytes(each.payload))
                 for n in starts
                 for each in splitter.feed(stream[n : n + piece])
             ]

@@ -90,7 +90,8 @@ class Supervisor:
             worker.run(lane, session, runs)
 
     def _report(self, number: int, worker: LocalWorker, lane: int, report: Report) -> None:
-        outcome, label = report.outcome, orjson.dumps([lane, worker.free_memory, *report[1:]])
+        figures = report.seconds, report.grown, report.loaded, report.short_of_memory
+        outcome, label = report.outcome, orjson.dumps([lane, worker.free_memory, *figures])
         if isinstance(outcome, GraphferryError):
             self._server.send(wire.failed(number, outcome, label))
         else:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -32,7 +33,10 @@ class Servable(NamedTuple):
     """Of the further weights that a session of one thread on the CPU maps."""
 
 
-class Answer(NamedTuple):
+@dataclass(slots=True)
+class Answer:
+    """This and its like on a request's path are not named tuples, which are slower to make and to read."""
+
     outputs: dict[str, Datum]
     device: str
     waited: float = 0.0
@@ -44,7 +48,8 @@ class Answer(NamedTuple):
 Outcome = Answer | GraphferryError
 
 
-class Footprint(NamedTuple):
+@dataclass(slots=True)
+class Footprint:
     layout: Hashable
     """Equal for requests that differ only along axis 0."""
     size: int
@@ -96,7 +101,9 @@ class Job:
         """A worker died under it, so it gets the next one to itself."""
         self.has_evicted = False
         """Other models have made way for it. They do so once, since they may be back before it runs again."""
-        self.layout, self.size, self.rows, self.alone = footprint or measure(model, inputs or {}, outputs)
+        footprint = footprint or measure(model, inputs or {}, outputs)
+        self.layout, self.size, self.rows = footprint.layout, footprint.size, footprint.rows
+        self.alone = footprint.alone
         self.has_rows = not self.alone
         """They are independent, even if it is later made to run alone."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from engine.pool.devices import Share
 from engine.pool.job import Job, Outcome, Servable
@@ -13,7 +13,8 @@ from engine.pool.snapshot import Usage
 from engine.pool.waiting import Line
 
 
-class Report(NamedTuple):
+@dataclass(slots=True)
+class Report:
     """A worker's word on one run."""
 
     outcome: Outcome

@@ -7,8 +7,9 @@ import math
 import socket
 import struct
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import orjson
@@ -35,7 +36,8 @@ RUN, RESULT, FAILED, LOAD, DROP, READY = range(6)
 """RUN and RESULT carry tensors, and FAILED an error. DROP ends a session, or a request."""
 
 
-class Message(NamedTuple):
+@dataclass(slots=True)
+class Message:
     kind: int
     ticket: int
     label: bytes

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -64,7 +65,7 @@ def test_any_values_cross_between_processes_unchanged(sent, piece):
 def test_a_message_cannot_pass_its_bytes_off_as_objects():
     (message,) = wire.Splitter().feed(b"".join(wire.tensors(wire.RESULT, 1, b"", {"x": np.zeros(1, np.uint64)})))
     with pytest.raises(ValueError, match="numeric"):
-        message._replace(payload=message.payload.replace(b"uint64", b"string")).values()
+        replace(message, payload=message.payload.replace(b"uint64", b"string")).values()
 
 
 awkward = st.text('[]{}"\\a', max_size=4)

@@ -1,6 +1,7 @@
 """A stencil may decline anything, but what it takes must come out as the full codec has it."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -59,7 +60,7 @@ def test_requests(form, dtype):
     assert len(taken) > 2
     for other, inputs in taken:
         call = decode(other)
-        assert call._replace(inputs=None) == stencil.call._replace(inputs=None)
+        assert replace(call, inputs=None) == replace(stencil.call, inputs=None)
         assert (inputs["x"].tobytes(), inputs["x"].shape) == (call.inputs["x"].tobytes(), call.inputs["x"].shape)
 
 

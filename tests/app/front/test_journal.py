@@ -7,7 +7,7 @@ import pytest
 from app.journal import Journal, Target
 from benchmarks.service import children
 from engine.logs import LineFormatter
-from tests.app.front.clients import FULL, INFER, bearer
+from tests.app.front.clients import FULL, INFER, bearer, head, reply_on
 from tests.app.processes import eventually
 
 
@@ -82,3 +82,23 @@ def test_the_metrics_cover_the_server_and_outlast_a_front(guarded):
     eventually(lambda: guarded.client.get("/readyz").is_success)
     assert guarded.metric("requests_total", method="POST") == before
     assert {reply.status_code for reply in guarded.every_way({})} == {401}
+
+
+def test_a_connection_that_repeats_itself_has_each_request_read_as_sent(guarded):
+    """These heads are all equally long, and so are the bodies."""
+    turns = (
+        [("X-Other: same-length-1", 200)] * 3
+        + [("X-Request-ID: repeated", 200)] * 2
+        + [("X-Other: same-length-1", 200)] * 2
+    )
+    turns += [("Origin: http://a.test/", 403), ("X-Other: same-length-1", 200)]
+    ids = []
+    with guarded.connect() as connection:
+        for number, (line, status) in enumerate(turns, 1):
+            body = b'{"model": "neg", "inputs": [%d]}' % number
+            connection.sendall(head("/infer", len(body), line) + body)
+            reply = reply_on(connection)
+            assert reply.status_code == status
+            assert status != 200 or [each["data"] for each in reply.json()["outputs"].values()] == [[-number]]
+            ids.append(reply.headers["X-Request-ID"])
+    assert ids[3:5] == ["repeated"] * 2 and len(set(ids)) == len(ids) - 1

@@ -42,9 +42,9 @@ def test_a_reply_names_the_device_that_really_ran_it(device, tmp_path):
         finally:
             await pool.stop()
 
-    outputs, ran_on, *_ = asyncio.run(run())
-    assert outputs["y"].tolist() == [[-2, -1], [1, 2]]
-    assert ran_on == (device if device != "auto" else "cpu" if why_no_gpu() else "cuda:0")
+    answer = asyncio.run(run())
+    assert answer.outputs["y"].tolist() == [[-2, -1], [1, 2]]
+    assert answer.device == (device if device != "auto" else "cpu" if why_no_gpu() else "cuda:0")
 
 
 def test_a_quiet_fall_back_to_the_cpu_is_noticed():

@@ -22,7 +22,7 @@ def test_messages_arrive_whole_however_the_stream_is_cut(piece):
     first, second, third = (
         m for start in range(0, len(stream), piece) for m in splitter.feed(stream[start : start + piece])
     )
-    assert (first, third) == ((wire.LOAD, 1, b"label", b"x" * 50), (wire.READY, 0, b"", b""))
+    assert (first, third) == (wire.Message(wire.LOAD, 1, b"label", b"x" * 50), wire.Message(wire.READY, 0, b"", b""))
     received, note = second.values()
     assert (list(received), note) == (list(values), "note")
     for name, array in values.items():
