@@ -14,10 +14,10 @@ _TRIP_SECONDS = 0.00005
 _SAMPLES = 5
 _LEAST_PAIRS, _MOST_PAIRS = 9, 31
 _GAIN = 0.97
-_RETRIAL = 64
-"""One run in this many goes the way that lost, since the load may have changed."""
-_MOST_RETRIAL_FACTOR = 16
-"""Where merging is several times quicker, lone runs are that many times rarer, and so cost no more."""
+_RETRIAL_SHARE = 0.004
+"""Of the time, what trying the slower way again may cost. A close verdict needs many tries: the load changes, and fresh
+memory slows the first merged runs."""
+_SOONEST_RETRIAL, _LATEST_RETRIAL = 8, 1024
 
 
 class Pace:
@@ -34,7 +34,8 @@ class Pace:
         self._latest: tuple[bool, float] | None = None
         self._ratios: deque[float] = deque(maxlen=_MOST_PAIRS)
         """Of a row's seconds merged and alone, in runs that followed each other, since a machine's speed wanders."""
-        self._until_retrial = _RETRIAL
+        self._choices, self._retrial = 0, _SOONEST_RETRIAL
+        """One choice in this many goes the way that lost."""
 
     def record(self, seconds: float, rows: int, *, merged: bool, comparable: bool) -> None:
         """A run with other threads than the model has under load is not `comparable`."""
@@ -49,13 +50,13 @@ class Pace:
         if before and before[0] != merged:
             self._ratios.append(cost / before[1] if merged else before[1] / cost)
             self.merging_pays = 2 * sum(ratio < _GAIN for ratio in self._ratios) > len(self._ratios)
+            ratio = median(self._ratios)
+            loss = (1 / ratio if self.merging_pays else ratio) - 1
+            self._retrial = min(max(round(loss / _RETRIAL_SHARE), _SOONEST_RETRIAL), _LATEST_RETRIAL)
 
     def should_merge(self) -> bool:
         """Asked whenever there is something to merge. Both ways are tried in turn first."""
         if len(self._ratios) < _LEAST_PAIRS:
             return self._latest is not None and not self._latest[0]
-        self._until_retrial -= 1
-        if self._until_retrial:
-            return self.merging_pays
-        self._until_retrial = _RETRIAL * round(min(max(1 / median(self._ratios), 1), _MOST_RETRIAL_FACTOR))
-        return not self.merging_pays
+        self._choices = (self._choices + 1) % self._retrial
+        return self.merging_pays == bool(self._choices)

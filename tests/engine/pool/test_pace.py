@@ -30,8 +30,17 @@ def test_a_lasting_change_does(before, after):
     assert pace.merging_pays == (after < 1)
 
 
-def test_lone_runs_are_rarer_where_they_cost_more_and_still_turn_the_verdict():
-    merged_share(pace := Pace(), 1 / 8, in_spells)
-    assert 1 / 600 < 1 - merged_share(pace, 1 / 8, in_spells, 10_000) < 1 / 400
-    merged_share(pace, 1.1, in_spells, 5000)
+@pytest.mark.parametrize("cost", [1 / 4, 4])
+def test_the_way_that_lost_by_far_is_seldom_tried_and_can_still_win(cost):
+    merged_share(pace := Pace(), cost, in_spells)
+    share = merged_share(pace, cost, in_spells, 10_000)
+    assert 1 / 1000 < min(share, 1 - share) < 1 / 500
+    merged_share(pace, 1 / cost, in_spells, 10_000)
+    assert pace.merging_pays == (cost > 1)
+
+
+def test_a_verdict_from_cold_runs_is_soon_put_right():
+    merged_share(pace := Pace(), 1.02, in_spells, 10)
     assert not pace.merging_pays
+    merged_share(pace, 0.94, in_spells, 60)
+    assert pace.merging_pays
