@@ -14,6 +14,9 @@ from engine.runtimes.onnx_runtime import OnnxFiles, Session, prove
 from engine.runtimes.prepared import TILED_GRAPH, use_prepared
 from engine.runtimes.setup import Setup
 
+_AWAKE_MICROSECONDS = 1000
+"""Threads wait this long for a client's next request. A virtual machine's core comes back from sleep much slower."""
+
 
 def open_session(files: dict[str, int], setup: Setup) -> Session | BoundSession:
     """The roles are `graph` and `weights`, and for the CPU `served` and `prepared`, which are quicker."""
@@ -23,7 +26,7 @@ def open_session(files: dict[str, int], setup: Setup) -> Session | BoundSession:
     if "prepared" in files:
 
         def configure(options: Any) -> None:
-            _without_arena(options)
+            _for_serving(options)
             use_prepared(options, files["prepared_folder"])
 
         if setup.threads == 1:
@@ -33,16 +36,17 @@ def open_session(files: dict[str, int], setup: Setup) -> Session | BoundSession:
         with suppress(GraphferryError):
             return Session(_opened(files["prepared"]).read(), "cpu", setup.threads, optimise=False, configure=configure)
     graph = _opened(files.get("served", files["graph"])).read()
-    return Session(OnnxFiles(graph, weights), "cpu", setup.threads, configure=_without_arena)
+    return Session(OnnxFiles(graph, weights), "cpu", setup.threads, configure=_for_serving)
 
 
 def _opened(descriptor: int) -> BinaryIO:
     return os.fdopen(descriptor, "rb", closefd=False)
 
 
-def _without_arena(options: Any) -> None:
-    """Each session's own arena would keep the memory of its largest request for good."""
-    options.enable_cpu_mem_arena = False
+def _for_serving(options: Any) -> None:
+    options.enable_cpu_mem_arena = False  # each session's own would keep the memory of its largest request for good
+    options.add_session_config_entry("session.force_spinning_stop", "0")
+    options.add_session_config_entry("session.intra_op.spin_duration_us", str(_AWAKE_MICROSECONDS))
 
 
 if __name__ == "__main__":
