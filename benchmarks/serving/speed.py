@@ -18,9 +18,11 @@ from benchmarks.serving.models import CASES, TITLES, Model
 from benchmarks.serving.protocols import request
 from benchmarks.serving.results import DOWNLOAD, EXPORTER, SERVED, Results, Row, Series
 from benchmarks.serving.servers import Server
+from engine.tensors.dtypes import Array
 
 Measurement = tuple[Series, Row, Callable[[], float]]
 _NEIGHBOURS = (MLSERVER, FASTAPI, OURS, BARE, TRITON)
+_WANTED_ERROR, _MOST_ROUNDS_FACTOR = 0.007, 5
 
 
 class Endpoint:
@@ -89,6 +91,16 @@ def measure_files(
 ) -> None:
     """Our conversions against PyTorch's exporter, in stock ONNX Runtime."""
     for model, ours in files.items():
-        times = np.array([bare.cpu_milliseconds(model, [*ours, model.exported], seconds) for _ in range(rounds)])
+        times = until_steady(partial(bare.cpu_milliseconds, model, [*ours, model.exported], seconds), rounds)
         for name, milliseconds in zip((DOWNLOAD, SERVED, EXPORTER), levelled(times).T, strict=True):
             results.cpu[Row(name), model.name] = milliseconds.tolist()
+
+
+def until_steady(measure: Callable[[], list[float]], rounds: int) -> Array:
+    """Adds rounds while the ratios to the last column are uncertain. Their size has no say in when it stops."""
+    times = np.array([measure() for _ in range(rounds)])
+    while len(times) < _MOST_ROUNDS_FACTOR * rounds:
+        if np.log(times / times[:, -1:]).std(axis=0).max() <= _WANTED_ERROR * len(times) ** 0.5:
+            break
+        times = np.vstack([times, measure()])
+    return times

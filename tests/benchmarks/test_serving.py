@@ -1,3 +1,5 @@
+from itertools import cycle
+
 import numpy as np
 import pytest
 
@@ -6,6 +8,7 @@ from benchmarks.serving.load import rate
 from benchmarks.serving.protocols import NATIVE, V2_BINARY, V2_JSON, request
 from benchmarks.serving.report import markdown, write_page
 from benchmarks.serving.results import Results, Row
+from benchmarks.serving.speed import until_steady
 from benchmarks.serving.targets import outcomes
 
 
@@ -36,3 +39,9 @@ def test_a_ratio_is_against_the_peers_best_setting_and_the_page_keeps_its_text(t
     write_page(page, results, markdown(results, [outcome], 3, 1))
     text = page.read_text()
     assert text.startswith("before\n") and text.endswith("after\n") and "stale" not in text and "| 1.50 |" in text
+
+
+@pytest.mark.parametrize("ratio", [0.8, 1, 1.3])
+@pytest.mark.parametrize("noise, rounds", [(0.01, 8), (0.03, 19), (0.2, 40)])
+def test_noise_alone_decides_how_many_rounds_are_added(ratio, noise, rounds):
+    assert len(until_steady(cycle([[ratio * (1 + noise), 1], [ratio * (1 - noise), 1]]).__next__, 8)) == rounds
