@@ -53,6 +53,7 @@ def _for_runtime(interface: Interface, options: Options, opset: int) -> Converte
         if options.runtime != "auto" or error.code not in _ONLY_PYTORCH_CAN:
             raise
         if options.precision not in (None, "tf32"):
-            remedy = f"PyTorch could run it, but not in {options.precision}: leave 'precision' out for that."
-            raise GraphferryError(error.code, f"{error.detail} {remedy}", **error.extra) from None
+            error.detail += f" PyTorch could run it, but not in {options.precision}: leave 'precision' out for that."
+            error.args = (error.detail,)
+            raise
         return describe_for_pytorch(interface, error)

@@ -59,10 +59,10 @@ def _with_most_axes(interface: Interface, target: Target, *, give_up_axes: bool)
             if failure is None or len(axes) >= len(asked):
                 return converted
             if isinstance(failure, OtherSizeFailedError):
-                raise failure
+                raise failure.cause
             raise not_dynamic(interface, asked[0], f"with it free, {failure.detail[0].lower()}{failure.detail[1:-1]}")
     assert failure is not None
-    raise failure
+    raise failure.cause if isinstance(failure, OtherSizeFailedError) else failure
 
 
 def _with_most_branches(

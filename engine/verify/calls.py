@@ -16,7 +16,7 @@ from engine.export.results import pick
 from engine.lower.assemble import Lowered
 from engine.lower.trace import Trace
 from engine.runtimes.onnx_runtime import Session
-from engine.tensors.ports import show_shape
+from engine.tensors.ports import Datum, show_shape
 from engine.tensors.torch_arrays import to_array, to_tensor
 from engine.torch_private import tree_leaves, tree_map
 from engine.verify.compare import Difference, difference
@@ -103,9 +103,19 @@ def _spread(outputs: Mapping[str, Any]) -> Results:
     return found
 
 
+def as_arrays(feed: Mapping[str, Any]) -> dict[str, Datum]:
+    def convert(leaf: Any) -> Any:
+        return to_array(leaf) if isinstance(leaf, Tensor) else np.array(leaf, object)
+
+    return {name: tree_map(convert, datum) for name, datum in feed.items()}
+
+
+def as_results(outputs: Mapping[str, Datum]) -> Results:
+    return {name: to_tensor(np.asarray(array)) for name, array in _spread(outputs).items()}
+
+
 def run(session: Session, feed: Mapping[str, Any], seconds: float) -> Results:
-    arrays = tree_map(lambda leaf: to_array(leaf) if isinstance(leaf, Tensor) else np.array(leaf, object), dict(feed))
-    return {name: to_tensor(np.asarray(array)) for name, array in _spread(session.run_within(seconds, arrays)).items()}
+    return as_results(session.run_within(seconds, as_arrays(feed)))
 
 
 def first_difference(ours: Results, theirs: Results, *, narrowed: bool = False) -> tuple[str, Difference] | None:

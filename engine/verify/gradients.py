@@ -23,7 +23,7 @@ from engine.torch_private import Op, tree_leaves
 from engine.verify.calls import Call, Reference, Results, first_difference
 from engine.verify.compare import Difference
 from engine.verify.fused import transformers_in_steps
-from engine.verify.inquiry import Inquiry, mismatch
+from engine.verify.inquiry import Inquiry
 from engine.verify.locate import Jittered, jitter, within_rounding
 from engine.verify.open_results import stem
 from engine.verify.probes import Probe
@@ -81,7 +81,7 @@ class GradientInquiry(Inquiry):
         follower, _ = self._follow(call, symptom)  # raises if an operator is wrong on the way forward
         if follower and follower.open_result and not call.probe.is_example:
             return False
-        raise mismatch(call, None, *symptom)
+        raise self._mismatch(call, None, *symptom)
 
     def _jittered(self, call: Call, generator: torch.Generator) -> Results:
         script = self._interface.script

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from engine.errors import Code, GraphferryError
+from engine.errors import GraphferryError
 from engine.export.attributes import cloned
 from engine.export.builtins import ModelRaisedError
 from engine.export.interface import PYTORCH_ERRORS
@@ -17,8 +18,10 @@ from engine.lower.finish import serialise
 from engine.lower.tapped import Tapped, tapped_feed
 from engine.lower.trace import Trace
 from engine.runtimes.onnx_runtime import Session
-from engine.verify.calls import Call, Reference, Results, first_difference, run
+from engine.tensors.ports import Datum
+from engine.verify.calls import Call, Reference, Results, as_arrays, as_results, first_difference, run
 from engine.verify.compare import Difference, difference
+from engine.verify.counterexample import MismatchError
 from engine.verify.locate import DivergedError, Follower, Jittered, OffCourseError, within_rounding
 
 REMEDY = "This is a fault in the conversion: please report it."
@@ -53,7 +56,7 @@ class Inquiry:
             return self._replay(Jittered(self._interface.script, self._interface.limits, generator), call)[1]
 
         if not within_rounding(ours, call.expected, rerun, self._narrowed):
-            raise mismatch(call, follower.least_accurate[1] if follower and self._is_plain else None, *symptom)
+            raise self._mismatch(call, follower.least_accurate[1] if follower and self._is_plain else None, *symptom)
         return True
 
     def _replay(self, replay: Replay, call: Call) -> tuple[Any, Results]:
@@ -88,27 +91,32 @@ class Inquiry:
         except OffCourseError:
             return follower, None
         except DivergedError as diverged:
-            raise mismatch(call, diverged.origin, "its result", diverged.difference) from None
+            raise self._mismatch(call, diverged.origin, "its result", diverged.difference) from None
         except (ModelRaisedError, *PYTORCH_ERRORS):
-            raise mismatch(call, None, *symptom) from None
+            raise self._mismatch(call, None, *symptom) from None
         pairs = ((values[name], pick(result, path)) for path, name in tapped.results.items() if name in values)
         if any(difference(ours, theirs, narrowed=self._narrowed) for ours, theirs in pairs):
-            raise mismatch(call, None, *symptom)  # every step is right, but a write went astray between them
+            raise self._mismatch(call, None, *symptom)  # every step is right, but a write went astray between them
         return follower, followed
 
+    def _mismatch(self, call: Call, origin: Origin | None, what: str, found: Difference) -> MismatchError:
+        def is_wrong(outputs: Mapping[str, Datum]) -> bool:
+            results = as_results(outputs)
+            shared = results.keys() & call.expected.keys()
+            return any(difference(results[name], call.expected[name], narrowed=self._narrowed) for name in shared)
 
-def mismatch(call: Call, origin: Origin | None, what: str, found: Difference) -> GraphferryError:
-    culprit = f"The first to diverge is {origin}: in" if origin else "In"
-    remedy = f"Replace {origin.op} in the model to convert it now. " if origin else ""
-    fields = {"op": origin.op, "module": origin.module, "source": origin.source} if origin else {}
-    return GraphferryError(
-        Code.VERIFICATION_FAILED,
-        f"The converted model differs from PyTorch on {call}. {culprit} {what}, {found}. {remedy}{REMEDY}",
-        mismatch={
-            **fields,
-            "probe": call.probe.name,
-            "index": found.index,
-            "expected": str(found.expected),
-            "got": str(found.got),
-        },
-    )
+        culprit = f"The first to diverge is {origin}: in" if origin else "In"
+        remedy = f"Replace {origin.op} in the model to convert it now. " if origin else ""
+        fields = {"op": origin.op, "module": origin.module, "source": origin.source} if origin else {}
+        return MismatchError(
+            f"The converted model differs from PyTorch on {call}. {culprit} {what}, {found}. {remedy}{REMEDY}",
+            as_arrays(self._reference.feed(call)),
+            is_wrong,
+            mismatch={
+                **fields,
+                "probe": call.probe.name,
+                "index": found.index,
+                "expected": str(found.expected),
+                "got": str(found.got),
+            },
+        )

@@ -36,6 +36,10 @@ _MOST_NAMED = 3
 class OtherSizeFailedError(GraphferryError):
     """The graph is right for the examples, but not at another size that PyTorch takes."""
 
+    def __init__(self, cause: GraphferryError) -> None:
+        super().__init__(cause.code, cause.detail, **cause.extra)
+        self.cause = cause
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -75,7 +79,7 @@ class Verifier:
                 self._try(probe)
             except GraphferryError as error:
                 if probe.other_sizes:
-                    raise OtherSizeFailedError(error.code, error.detail, **error.extra) from None
+                    raise OtherSizeFailedError(error) from None
                 raise
         least_sizes = self._least_sizes()
         if self._lowered.random_outputs:
