@@ -17,6 +17,7 @@ from app.commands.folders import gather
 from app.commands.outputs import Outputs
 from app.commands.reports import report_model, report_written
 from app.commands.sources import Source
+from app.commands.strict import check_passed, is_unfinished
 from app.commands.terminal import Progress, print_json, progress, say
 from app.commands.uploads import weights_of
 
@@ -34,6 +35,7 @@ class _Wanted:
     namespace: str | None
     gradient: dict[str, Any] | None
     is_named: bool
+    is_strict: bool
     file: Path | None
     folder: Path | None
     """With neither this nor a file, the model is only stored."""
@@ -79,7 +81,7 @@ def _wanted(arguments: Namespace, *, several: bool) -> _Wanted:
         raise usage("--namespace is for a C++ header. Add -o net.hpp, or --to cpp.")
     narrowed = {key: names for key, names in (("inputs", arguments.wrt), ("outputs", arguments.of)) if names}
     gradient = narrowed if arguments.gradient or narrowed else None
-    wanted = _Wanted(kind, arguments.namespace, gradient, bool(arguments.name), None, None)
+    wanted = _Wanted(kind, arguments.namespace, gradient, bool(arguments.name), arguments.strict, None, None)
     if wanted.gradient is not None and arguments.precision:
         raise usage("A gradient model keeps its source's precision. Leave --precision out.")
     if output is None:
@@ -103,15 +105,7 @@ def _files(source: Source) -> list[Path]:
 def _convert(client: Client, wanted: _Wanted, outputs: Outputs, source: Source, report: Progress) -> Result:
     if place := wanted.place(source):
         outputs.check(place)
-    if wanted.gradient is None:
-        model = client.convert(source, report)
-    else:
-        forward = client.convert(source.nameless(), report)
-        # In a folder, the file's own name stays free for the model itself.
-        name = source.fields.get("name")
-        name = f"{name}-gradient" if name and not wanted.is_named else name
-        report("differentiating")
-        model = client.gradient(forward["id"], wanted.gradient | {"name": name})
+    model = (_store_if_passed if wanted.is_strict else _store)(client, wanted, source, report)
     if place:
         report("writing")
         query = {"namespace": wanted.namespace} if wanted.namespace else {}
@@ -121,6 +115,26 @@ def _convert(client: Client, wanted: _Wanted, outputs: Outputs, source: Source, 
             with outputs.writing(place) as file:
                 file.writelines(pieces)
     return Result(source, model, place)
+
+
+def _store(client: Client, wanted: _Wanted, source: Source, report: Progress) -> dict[str, Any]:
+    if wanted.gradient is None:
+        return client.convert(source, report)
+    forward = client.convert(source.nameless(), report)
+    # In a folder, the file's own name stays free for the model itself.
+    name = source.fields.get("name")
+    name = f"{name}-gradient" if name and not wanted.is_named else name
+    report("differentiating")
+    return client.gradient(forward["id"], wanted.gradient | {"name": name})
+
+
+def _store_if_passed(client: Client, wanted: _Wanted, source: Source, report: Progress) -> dict[str, Any]:
+    """The name is added last, since clients that use it would get the model at once."""
+    model = _store(client, wanted, source.nameless(), report)
+    if is_unfinished(model):  # a repeated upload finishes the verification
+        model = _store(client, wanted, source.nameless(), report)
+    check_passed(model)
+    return _store(client, wanted, source, report) if "name" in source.fields else model
 
 
 def _report(result: Result, url: str | None, *, as_json: bool) -> None:

@@ -29,7 +29,7 @@ convert, infer and inspect need no server. Each command has its own --help.
 
 exit codes:
   0  done
-  1  a model did not convert or run, or doctor found a fault
+  1  a model did not convert, run or pass --strict, or doctor found a fault
   2  a flag, a file or a model's name is wrong
   3  the server cannot be reached, is overloaded, or failed
   4  the API key is missing or refused"""
@@ -96,6 +96,9 @@ def _convert(parser: ArgumentParser) -> None:
     )  # fmt: skip
     parser.add_argument("--to", choices=("onnx", "cpp"), help="what to write (default: cpp for .hpp and .h, else onnx)")
     parser.add_argument("--namespace", help="of the C++ header (default: graphferry)")
+    parser.add_argument(
+        "--strict", action="store_true", help="fail, and write and name nothing, unless the verification has passed"
+    )
     group = parser.add_argument_group("gradients")
     group.add_argument("--gradient", action="store_true", help="make the model's gradient model instead")
     group.add_argument("--wrt", action="append", metavar="INPUT", help="only for this input; repeatable")
