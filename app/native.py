@@ -60,18 +60,21 @@ class Json:
         if hurry and weigh(answer.outputs) > calls.MOST_WRITTEN_BYTES:
             raise TooSlowError
         written = {name: write_datum(value) for name, value in answer.outputs.items()}
-        text = orjson.dumps({"model": style[0], "runtime": style[1], "device": answer.device, "outputs": written})
+        text = orjson.dumps({**style, "device": answer.device, "outputs": written})
         return Reply(200, calls.JSON_FIELDS, (text,))
 
     def _call(self, model: StoredModel, inputs: Any, outputs: Any, timeout: float | None = None) -> Call:
         values = read_inputs(model.inputs, inputs, self.config.max_tensor_mb)
         check_shapes(model.inputs, values)
         wanted = None if outputs is None else _wanted(model, outputs)
-        return Call(model, values, wanted, timeout, (model.id, model.servable.runtime))
+        return Call(model, values, wanted, timeout, {"model": model.id, "runtime": model.servable.runtime})
 
 
 class FormField(Json):
-    """The body is a form's `inputs`, and the envelope has the rest."""
+    """The body is a form's `inputs`, and the envelope has the rest.
+
+    The reply has the model's warnings, since a caller who sends the file with its inputs never sees its description.
+    """
 
     def guess_model(self, shelf: Shelf, envelope: Envelope, body: bytes) -> StoredModel | None:
         return shelf.find(envelope.model)
@@ -79,7 +82,10 @@ class FormField(Json):
     def decode(self, shelf: Shelf, envelope: Envelope, body: bytes, hurry: bool) -> Call:
         model, outputs = shelf.find(envelope.model), envelope.outputs
         inputs = self._read(body, [port.name for port in model.inputs], hurry)
-        return self._call(model, inputs, parse_json(outputs, "'outputs'") if outputs and outputs[0] == "[" else outputs)
+        call = self._call(model, inputs, parse_json(outputs, "'outputs'") if outputs and outputs[0] == "[" else outputs)
+        if model.warnings:
+            call.style["warnings"] = model.warnings
+        return call
 
     def ranks(self, field: bytes, hurry: bool) -> str:
         """The names and ranks of its inputs."""

@@ -64,7 +64,7 @@ def check_ready(request: Request) -> None:
     responses=jobs.ACCEPTED | problems(400, 413, 422, 503, 507), openapi_extra=jobs.CONVERT_OR_START,
 )  # fmt: skip
 async def convert(request: Request) -> Response:
-    """Converts a model to ONNX, verifies it against PyTorch, stores it, and returns its graph."""
+    """Converts a model to ONNX, verifies it against the original, stores it, and returns its graph."""
     if jobs.wants_job(request):
         return await jobs.start_job(request)
     catalogue = catalogue_of(request)
@@ -75,7 +75,7 @@ async def convert(request: Request) -> Response:
 
 
 @router.post(
-    "/infer", name="infer", tags=["convert and run"], response_model=schemas.Inference,
+    "/infer", name="infer", tags=["convert and run"], response_model=schemas.Inference | schemas.FormInference,
     responses=problems(400, 404, 413, 422, 503, 504, 507), openapi_extra=schemas.INFER_BODY,
 )  # fmt: skip
 async def infer_form(request: Request) -> Response:

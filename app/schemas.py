@@ -53,14 +53,17 @@ class Source(BaseModel):
 
 
 class Verification(BaseModel):
-    status: Literal["passed", "partial", "skipped"]
+    """A conversion is compared with PyTorch, and an ONNX upload with the file as it was sent."""
+
+    status: Literal["passed", "partial", "skipped"] = Field(description="`skipped` is for a model that PyTorch runs.")
     runs: int
+    unfinished: bool = Field(False, description="Probes were left out to save work. A repeated upload runs them.")
     max_abs_error: float | None = Field(None, description="Over the examples and the other sizes that were tried.")
     detail: str | None = Field(None, description="Why it is not `passed`.")
 
 
 class ModelWarning(BaseModel):
-    code: str = Field(examples=["axis_fixed"])
+    code: str = Field(examples=["axis_fixed", "training_mode", "kernel_corrected"])
     detail: str
 
 
@@ -130,6 +133,12 @@ class Inference(BaseModel):
     runtime: Literal["onnxruntime", "torch"]
     device: str = Field(description="Where it really ran.", examples=["cpu", "cuda:0"])
     outputs: dict[str, Tensor | list[Any] | dict[str, Any] | None]
+
+
+class FormInference(Inference):
+    """The reply to a multipart request."""
+
+    warnings: list[ModelWarning] | None = Field(None, description="The model's warnings, if it has any.")
 
 
 class Operator(BaseModel):

@@ -24,7 +24,7 @@ _STAGES = {
     "recognise": "reading the file",
     "export": "loading the model",
     "lower": "converting",
-    "verify": "verifying against PyTorch",
+    "verify": "verifying",
     "tune": "tuning",
 }
 

@@ -11,7 +11,7 @@ from app.commands.arguments import read_inputs
 from app.commands.connecting import connect
 from app.commands.failures import Exit, usage
 from app.commands.outputs import Outputs
-from app.commands.reports import report_written
+from app.commands.reports import report_warnings, report_written
 from app.commands.results import report_results, save_results
 from app.commands.sources import source_of
 from app.commands.terminal import print_json, progress
@@ -27,6 +27,7 @@ def run(arguments: Namespace) -> Exit:
             raise usage(f"-o takes a .npz, .npy or .json file, not {place}.")
     with connect(arguments, [source]) as client, progress(source.label) as report:
         reply = client.infer(source, inputs, json.dumps(arguments.only) if arguments.only else "", report)
+    report_warnings(reply.get("warnings", ()), aside=True)
     if place:
         with outputs.writing(place) as file:
             save_results(reply, place.suffix.lower(), file)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +32,12 @@ def report_model(title: str, model: dict[str, Any]) -> None:
     verification = model["verification"]
     status = verification["status"]
     say((f"  verification {status}", "green" if status == "passed" else "yellow"), _findings(verification))
-    for warning in model["warnings"]:
-        say((f"  warning {warning['code']}", "yellow"), f": {warning['detail']}")
+    report_warnings(model["warnings"], indent="  ")
+
+
+def report_warnings(warnings: Iterable[dict[str, str]], *, indent: str = "", aside: bool = False) -> None:
+    for warning in warnings:
+        say((f"{indent}warning {warning['code']}", "yellow"), f": {warning['detail']}", aside=aside)
 
 
 def report_written(path: Path) -> None:

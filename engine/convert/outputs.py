@@ -63,6 +63,7 @@ def check_build(build: Path) -> None:
         texts = [description["revision"], description["source"]["format"]]
         texts += [text for port in ports for text in (port.name, port.dtype)]
         texts += [node["op_type"] for node in description["graph"]["nodes"]]
+        texts += [warning[key] for warning in description.get("warnings", ()) for key in ("code", "detail")]
         is_sound = (
             all(isinstance(text, str) for text in texts)
             and all(isinstance(axis, int | str | None) for port in ports for axis in port.shape or ())

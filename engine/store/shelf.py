@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,7 @@ class StoredModel:
     inputs: list[Port]
     outputs: list[Port]
     servable: Servable
+    warnings: Sequence[dict[str, str]] = ()
 
     def description(self) -> dict[str, Any]:
         try:
@@ -107,7 +109,8 @@ class Shelf:
         except (FileNotFoundError, IndexError):
             raise _deleted(model_id) from None
         inputs, outputs = ([Port.from_json(entry) for entry in description[side]] for side in ("inputs", "outputs"))
-        return StoredModel(model_id, build, description["revision"], inputs, outputs, servable)
+        warnings = description.get("warnings", ())
+        return StoredModel(model_id, build, description["revision"], inputs, outputs, servable, warnings)
 
 
 def _deleted(model_id: str) -> GraphferryError:

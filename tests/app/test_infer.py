@@ -7,6 +7,7 @@ import torch
 from onnx import TensorProto, helper
 from torch import nn
 
+from app import schemas
 from benchmarks.service import decode, npz, succeeded
 from engine.tensors.dtypes import DTYPES
 from tests.models import Mlp, from_source, mlp_file, one_node, onnx_file, port, scripted, traced
@@ -152,6 +153,23 @@ def test_multipart_converts_and_runs_in_one_step(service):
     )
     assert succeeded(again) == reply
     assert "'inputs'" in refusal(service.client.post("/infer", files={"model": file}), 400, "bad_request")
+
+
+@pytest.mark.parametrize("runtime", ["auto", "torch"])
+def test_every_multipart_reply_has_the_model_s_warnings(service, runtime):
+    file = traced(torch.nn.Dropout().train(), torch.ones(1, 4))
+
+    def ask(rows, **fields):
+        files = {"inputs": npz([np.ones((rows, 4), np.float32)])} | ({} if "model" in fields else {"model": file})
+        return succeeded(service.client.post("/infer", files=files, data=fields))
+
+    first = ask(1, runtime=runtime)
+    assert [warning["code"] for warning in first["warnings"]] == ["training_mode"]
+    assert schemas.FormInference(**first).model_dump() == first
+    too_large_for_the_front = 70_000
+    for reply in (ask(2, runtime=runtime), ask(1, model=first["model"]), ask(too_large_for_the_front, runtime=runtime)):
+        assert (reply["model"], reply["warnings"]) == (first["model"], first["warnings"])
+    assert "warnings" not in succeeded(post(service, first["model"], ROW))
 
 
 def test_concurrent_callers_each_get_their_own_answer(service):

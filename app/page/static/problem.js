@@ -13,7 +13,7 @@ const HEADINGS = {
   inputs_required: "This file does not record its inputs",
   invalid_input: "The inputs do not fit the model",
   shape_not_dynamic: "An axis cannot be free",
-  verification_failed: "The conversion differs from PyTorch",
+  verification_failed: "The conversion differs from the original",
   model_failed: "The model raised an error",
   limit_exceeded: "A limit was reached",
   unsupported_op: "Some operators are not supported",
@@ -46,8 +46,8 @@ const mismatchFacts = (mismatch) =>
     ["Source", code(mismatch.source)],
     ["Probe", mismatch.probe],
     ["At index", mismatch.index && code(JSON.stringify(mismatch.index))],
-    ["PyTorch gave", code(mismatch.expected)],
-    ["ONNX gave", code(mismatch.got)],
+    ["The original gave", code(mismatch.expected)],
+    ["The conversion gave", code(mismatch.got)],
   ]);
 
 /** `remedies` are shown under the cause. */

@@ -85,6 +85,15 @@ def test_infer_reads_and_writes_each_format(graphferry, net, mlp, monkeypatch):
     assert graphferry("infer", "mlp", "x.npy").out.startswith("output  float32 [2, 3]\n[[")
 
 
+def test_infer_warns_on_standard_error(graphferry):
+    Path("dice.pt").write_bytes(traced(torch.nn.Dropout().train(), torch.ones(1, 4)))
+    ran = graphferry("infer", "dice.pt", "[[1, 2, 3, 4]]", "--json")
+    assert ran.err.startswith("warning training_mode: ")
+    for words in (["dice.pt", "-o", "y.npy"], [ran.json["model"]]):
+        again = graphferry("infer", *words, "[[1, 2, 3, 4]]")
+        assert (again.code, again.err, "warning" in again.out) == (0, ran.err, False)
+
+
 @pytest.mark.parametrize(
     ("words", "code", "cause"),
     [

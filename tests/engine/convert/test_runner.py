@@ -188,7 +188,7 @@ def test_a_description_must_be_sound(tmp_path):
     sound = {"runtime": "torch", "revision": "", "source": {"format": "pt2"}, "inputs": [port], "outputs": [], "graph": {"nodes": []}, "batching": {"possible": False}}  # fmt: skip
     (tmp_path / "model.json").write_bytes(orjson.dumps(sound))
     check_build(tmp_path)
-    changes = [{"runtime": "onnxruntime"}, {"id": "0" * 16}, {"inputs": [port | {"shape": [[]]}]}, {"graph": {"nodes": [1]}}]  # fmt: skip
+    changes = [{"runtime": "onnxruntime"}, {"id": "0" * 16}, {"inputs": [port | {"shape": [[]]}]}, {"graph": {"nodes": [1]}}, {"warnings": [{"code": 1}]}]  # fmt: skip
     texts = [orjson.dumps(sound | change) for change in (*changes, *({key: None} for key in sound))]
     for text in (*texts, b"", b"[]", orjson.dumps(sound)[:-1] + b',"a":' + b"[" * 300 + b"]" * 300 + b"}"):
         (tmp_path / "model.json").write_bytes(text)

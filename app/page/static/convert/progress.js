@@ -7,7 +7,7 @@ const STAGES = {
   recognise: ["Recognise", "Finding out what kind of file it is"],
   export: ["Export", "Loading the model and finding its inputs"],
   lower: ["Convert", "Turning its operators into ONNX"],
-  verify: ["Verify", "Comparing its results with PyTorch's"],
+  verify: ["Verify", "Comparing its results with the original's"],
   tune: ["Tune", "Preparing it to be served"],
 };
 const WAITING = { queued: "Waiting for a free converter", running: "Starting the converter" };

@@ -48,7 +48,7 @@ export function convertView() {
       "header",
       {},
       html("h1", { tabindex: -1 }, "Convert a model"),
-      html("p.lead", {}, "It becomes ONNX, is checked against PyTorch, and is served at once."),
+      html("p.lead", {}, "It becomes ONNX, is checked against the original, and is served at once."),
     ),
     zone,
     outcome,

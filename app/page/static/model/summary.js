@@ -36,9 +36,10 @@ function portList(ports) {
   );
 }
 
-function verdict({ status, runs, max_abs_error: error, detail }) {
+function verdict({ source, verification: { status, runs, max_abs_error: error, detail } }) {
   const [tone, symbol, heading] = VERDICTS[status];
-  const figures = status !== "skipped" && `Compared with PyTorch in ${count(runs, "run")}.`;
+  const original = source.format === "onnx" ? "the uploaded file" : "PyTorch";
+  const figures = ["passed", "partial"].includes(status) && `Compared with ${original} in ${count(runs, "run")}.`;
   return html(
     `section.verdict.${tone}`,
     { "aria-label": "Verification" },
@@ -89,7 +90,7 @@ export function summaryOf(model) {
   return html(
     "aside.summary",
     { "aria-label": "Summary", tabindex: 0 },
-    verdict(model.verification),
+    verdict(model),
     model.warnings.length > 0 && section("Warnings", warningList(model.warnings)),
     model.precision_error && precisionError(model.precision, model.precision_error),
     section("Inputs", portList(model.inputs)),
