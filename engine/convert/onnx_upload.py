@@ -17,8 +17,8 @@ from engine.convert.onnx_model.signature import apply_signature
 from engine.convert.result import Converted
 from engine.describe import describe, port
 from engine.errors import Code, GraphferryError
+from engine.lower.corrections.standard import needs_its_definition
 from engine.lower.finish import finish, serialise
-from engine.lower.legalise.corrections import correct
 from engine.lower.legalise.functions import definition, inline_definitions
 from engine.lower.legalise.kernels import is_implemented
 from engine.options import Declared, Options
@@ -111,13 +111,11 @@ def _prepare(upload: Upload, signature: Sequence[Declared], opset: int, inline: 
     apply_signature(model.graph, signature)
     model = with_opset(model, opset)
     _check_slopes(model)
-    if inline:
-        inline_definitions(model, lambda node: _lacks_kernel(node, model))
-    correct(model)
+    inline_definitions(model, lambda node: needs_its_definition(node) or (inline and _lacks_kernel(node, model)))
+    finish(model, exact_halves=False)
     if missing := [n for n in model.graph.all_nodes() if _lacks_kernel(n, model) and not definition(n, model)]:
         fault = f"operators that ONNX Runtime does not implement at opset {opset}"
         raise unsupported(missing, fault, "Export it without them.")
-    warnings = finish(model, exact_halves=False)
     passes.RemoveUnusedOpsetsPass()(model)
     lower_ir_version(model)
     upload.weights.put_back(model)
@@ -129,7 +127,7 @@ def _prepare(upload: Upload, signature: Sequence[Declared], opset: int, inline: 
         session = Session(files)
     except GraphferryError as error:
         raise invalid(f"{error.detail} Export the model again.") from None
-    return Converted(files, {**description, "constraints": [], "warnings": warnings}), session
+    return Converted(files, {**description, "constraints": [], "warnings": []}), session
 
 
 def _lacks_kernel(node: ir.Node, model: ir.Model) -> bool:

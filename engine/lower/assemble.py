@@ -141,5 +141,5 @@ def complete(tracer: Tracer) -> tuple[ir.Model, list[dict[str, str]]]:
     used = {value for node in graph.all_nodes() for value in node.inputs}
     for name in [name for name, value in graph.initializers.items() if value not in used]:
         del graph.initializers[name]
-    warnings = [{"code": code, "detail": detail} for code, detail in tracer.warnings.items()]
-    return model, warnings + finish(model, exact_halves=True)
+    finish(model, exact_halves=True)
+    return model, [{"code": code, "detail": detail} for code, detail in tracer.warnings.items()]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import IO, Any
 
 import onnx_ir as ir
@@ -22,20 +22,17 @@ _SMALLEST_OUTSIDE = 256
 _ALIGNMENT = 64
 
 
-def finish(model: ir.Model, *, exact_halves: bool) -> list[dict[str, str]]:
-    """Makes the model one that ONNX Runtime has kernels for, and gives the warnings that this causes."""
-    changed, narrowed = legalise(model, exact_halves)
+def finish(model: ir.Model, *, exact_halves: bool, skip: Collection[str] = frozenset()) -> set[str]:
+    """Makes the model one that ONNX Runtime computes rightly, or refuses it. Gives the operators that were corrected.
+
+    Those in `skip` are left as they are, to see what their correction changes.
+    """
+    changed, corrected = legalise(model, exact_halves, skip)
     if changed:
         passes.RemoveUnusedNodesPass()(model)
     passes.NameFixPass()(model)
     infer_shapes(model)
-    if not narrowed:
-        return []
-    detail = (
-        f"ONNX Runtime has no kernel for {', '.join(narrowed)} at this model's precision, "
-        "so it computes with fewer digits."
-    )
-    return [{"code": "precision_reduced", "detail": detail}]
+    return corrected
 
 
 def serialise(model: ir.Model) -> OnnxFiles:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any
 
 import onnx_ir as ir
 
 from engine.lower import series
 from engine.lower.builder import Builder
+from engine.lower.legalise import spatial
 
 Value = ir.Value
+_INT64 = ir.DataType.INT64
 EXPANSIONS: dict[str, Callable[..., Value | None]] = {}
 """Each takes a builder, the node's inputs and its attributes. None means that this use cannot be expanded."""
 
@@ -21,7 +23,11 @@ def _expands(op_type: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]
     return lambda function: EXPANSIONS.setdefault(op_type, function)
 
 
-EXPANSIONS.update(Erf=series.erf, Atan=series.atan)
+EXPANSIONS.update(
+    Erf=series.erf, Atan=series.atan, Conv=spatial.conv, ConvTranspose=spatial.conv_transpose, Resize=spatial.resize,
+    AveragePool=spatial.average_pool, LpPool=spatial.lp_pool,
+    **{name: partial(spatial.by_positions, name) for name in ("DepthToSpace", "SpaceToDepth")},
+)  # fmt: skip
 
 
 @_expands("PRelu")
@@ -39,16 +45,30 @@ def relu(b: Builder, x: Value) -> Value:
     return b.Max(x, 0)
 
 
-@_expands("Elu")
-def elu(b: Builder, x: Value, alpha: float = 1.0) -> Value:
-    return b.Where(b.Greater(x, 0), x, b.Mul(series.expm1(b, x), alpha))
+@_expands("ThresholdedRelu")
+def thresholded_relu(b: Builder, x: Value, alpha: float = 1.0) -> Value:
+    return b.Where(b.Greater(x, alpha), x, 0)
 
 
-@_expands("Selu")
-def selu(
-    b: Builder, x: Value, alpha: float = 1.67326319217681884765625, gamma: float = 1.05070102214813232421875
-) -> Value:
-    return b.Mul(b.Elu(x, alpha=alpha), gamma)
+@_expands("Mean")
+def mean(b: Builder, *terms: Value) -> Value:
+    return b.Div(reduce(b.Add, terms), len(terms))
+
+
+@_expands("NonZero")
+def non_zero(b: Builder, x: Value) -> Value:
+    return b.NonZero(b.cast(x, ir.DataType.BOOL))
+
+
+@_expands("OneHot")
+def one_hot(b: Builder, indices: Value, depth: Value, values: Value, **how: Any) -> Value:
+    return b.Gather(values, b.OneHot(b.cast(indices, _INT64), b.cast(depth, _INT64), [0, 1], **how))
+
+
+@_expands("Hardmax")
+def hardmax(b: Builder, x: Value, axis: int = -1) -> Value:
+    best = b.ArgMax(x, axis=axis, keepdims=0)
+    return b.OneHot(best, b.Gather(b.Shape(x), axis), b.constant([0, 1], x.dtype), axis=axis)
 
 
 @_expands("Softplus")
@@ -140,34 +160,11 @@ def global_average_pool(b: Builder, x: Value) -> Value | None:
 
 @_expands("Gemm")
 def gemm(b: Builder, left: Value, right: Value, bias: Value | None = None, **how: Any) -> Value | None:
-    if how.get("alpha", 1) != 1 or how.get("beta", 1) != 1:
+    alpha, beta = how.get("alpha", 1), how.get("beta", 1)
+    if alpha % 1 or beta % 1:
         return None
     product = b.MatMul(
         b.Transpose(left) if how.get("transA") else left, b.Transpose(right) if how.get("transB") else right
     )
-    return product if bias is None else b.Add(product, bias)
-
-
-@_expands("Conv")
-def conv(b: Builder, x: Value, weight: Value, bias: Value | None = None, **how: Any) -> Value | None:
-    """One shifted slice of the input for each kernel position, then a matrix product for each group."""
-    kernel: Any = how.get("kernel_shape") or (weight.shape and list(weight.shape)[2:])
-    if not kernel or not all(isinstance(n, int) for n in kernel) or how.get("auto_pad", "NOTSET").startswith("SAME"):
-        return None
-    if b.opset < 15:
-        return None
-    rank, groups = len(kernel), how.get("group", 1)
-    pads, gaps = list(how.get("pads", [0] * 2 * rank)), how.get("dilations", [1] * rank)
-    padded = b.Pad(x, [0, 0, *pads[:rank], 0, 0, *pads[rank:]])
-    patches = []
-    for offsets in itertools.product(*map(range, kernel)):
-        starts = [offset * gap for offset, gap in zip(offsets, gaps, strict=True)]
-        ends = [(offset - size + 1) * gap or 2**63 - 1 for offset, size, gap in zip(offsets, kernel, gaps, strict=True)]
-        patches.append(b.Slice(padded, starts, ends, list(range(2, rank + 2)), list(how.get("strides", [1] * rank))))
-    batch, plane = b.Shape(x, end=1), b.Shape(patches[0], start=2)
-    depth = b.Mul(b.Shape(weight, start=1, end=2), math.prod(kernel))
-    columns = b.Concat(*(b.Unsqueeze(patch, [2]) for patch in patches), axis=2)
-    columns = b.Reshape(columns, b.Concat(batch, [groups], depth, b.ReduceProd(plane), axis=0))
-    product = b.MatMul(b.Reshape(weight, b.Concat([groups, -1], depth, axis=0)), columns)
-    result = b.Reshape(product, b.Concat(batch, b.Shape(weight, end=1), plane, axis=0))
-    return result if bias is None else b.Add(result, b.Reshape(bias, [-1] + [1] * rank))
+    product = product if alpha == 1 else b.Mul(product, alpha)
+    return product if bias is None else b.Add(product, bias if beta == 1 else b.Mul(bias, beta))

@@ -1,17 +1,23 @@
-"""The pass itself: each node without a kernel is widened, expanded, or as a last resort narrowed."""
+"""The pass itself: each node that ONNX Runtime gets wrong is corrected, and each without a kernel is rewritten."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
+from engine.describe import SOURCE_MODULE, SOURCE_OP, dtype_name
+from engine.errors import Code, GraphferryError
+from engine.export.refusals import by_operator, finding, listed
 from engine.lower.builder import Builder, type_variables, variable_at
+from engine.lower.corrections.ranges import magnitude
+from engine.lower.corrections.table import correct, final, is_final, operator_name
 from engine.lower.legalise.expansions import EXPANSIONS
 from engine.lower.legalise.kernels import has_kernel, widens_itself
+from engine.lower.legalise.nodes import NoExactFormError
 from engine.lower.legalise.replace import attributes_of, replace_nodes
 
 _T = ir.DataType
@@ -27,33 +33,67 @@ _WIDER = {
     _T.BFLOAT16: (_T.FLOAT,),
 }
 _NARROWER = {_T.DOUBLE: (_T.FLOAT,), _T.INT64: (_T.DOUBLE, _T.FLOAT), _T.UINT64: (_T.DOUBLE, _T.FLOAT)}
-_SIGN_BLIND = frozenset(("Where", "Trilu", "CumSum", "NonZero", "Neg", "Einsum"))
+_WHOLE_IN_FLOAT64 = 2**53
+_SIGN_BLIND = frozenset((
+    "Where", "Trilu", "CumSum", "NonZero", "Neg", "Einsum", "Gemm", "OneHot", "ReduceSum", "ReduceSumSquare",
+    "ReduceProd",
+))  # fmt: skip
 """These compute the same bits for uint64 as for int64."""
 _HEAVY = frozenset(("MatMul", "Gemm", "Conv", "ConvTranspose", "BatchNormalization", "LSTM", "GRU", "RNN"))
 _HOLD_NO_ARITHMETIC = frozenset(("If", "Loop", "Scan", "Constant", "Identity", "Cast", "CastLike"))
 
 
-def legalise(model: ir.Model, exact_halves: bool) -> tuple[bool, list[str]]:
-    """Whether the model was changed, and the operators that now compute with fewer digits.
+def legalise(model: ir.Model, exact_halves: bool, skip: Collection[str] = ()) -> tuple[bool, set[str]]:
+    """Whether the model was changed, and which of its operators were corrected. Those in `skip` are not.
 
     Where ONNX Runtime widens float16 nodes itself, it skips the rounding between them. `exact_halves` writes those
     casts out, except around the heavy nodes that a GPU should run in float16.
-    Nodes whose dtypes are unknown, or that nothing can help, are left for ONNX Runtime to report.
+    Nodes whose dtypes are unknown, or that have no kernel in any dtype, are left for ONNX Runtime to report.
     """
-    narrowed = set()
+    own, corrected, refused = set(model.graph.all_nodes()), set(), []
 
-    def legal(build: Builder, node: ir.Node) -> Sequence[ir.Value]:
-        dtypes = bound_dtypes(node, build.opset)
-        if dtypes is None or (has_kernel(node.op_type, build.opset, dtypes) and not _looks_like_no_op(node)):
+    def rewritten(build: Builder, node: ir.Node) -> Sequence[ir.Value]:
+        try:
+            if operator_name(node) in skip or not (results := correct(build, node)):
+                return _with_a_kernel(build, node, exact_halves)
+        except (NoExactFormError, onnx.defs.SchemaError) as error:
+            reason = str(error) if isinstance(error, NoExactFormError) else f"opset {build.opset} cannot correct it"
+            origin = node.metadata_props
+            op, source = (origin[SOURCE_OP], "") if SOURCE_OP in origin else (node.op_type, node.name or "")
+            refused.append(finding(op, origin.get(SOURCE_MODULE, ""), source, reason))
             return []
-        if (not exact_halves or node.op_type in _HEAVY) and widens_itself(node.op_type, build.opset, dtypes):
-            return []
-        results = _disguise(build, node) or _recast(build, node, dtypes, lossy=False) or _expand(build, node)
-        if not results and (results := _recast(build, node, dtypes, lossy=True)):
-            narrowed.add(node.op_type)
+        if node in own:
+            corrected.add(operator_name(node))
         return results
 
-    return replace_nodes(model, legal), sorted(narrowed)
+    changed = replace_nodes(model, rewritten)
+    if found := by_operator(refused):
+        raise GraphferryError(
+            Code.UNSUPPORTED_OP,
+            f"ONNX Runtime would not give this model's answer. {listed(found)}. Change the operator or its dtype in "
+            "the model or, for a PyTorch file, convert with runtime=auto.",
+            unsupported=found,
+        )
+    return changed, corrected
+
+
+def _with_a_kernel(build: Builder, node: ir.Node, exact_halves: bool) -> Sequence[ir.Value]:
+    dtypes = bound_dtypes(node, build.opset)
+    if dtypes is None or (has_kernel(node.op_type, build.opset, dtypes) and not _looks_like_no_op(node)):
+        return []
+    if (not exact_halves or node.op_type in _HEAVY) and widens_itself(node.op_type, build.opset, dtypes):
+        return []
+    if (
+        results := _disguise(build, node)
+        or _recast(build, node, dtypes, _choices(node, dtypes))
+        or _expand(build, node)
+    ):
+        return results
+    narrower = [(dtype, *_WIDER.get(dtype, ()), *_NARROWER.get(dtype, ())) for dtype in dtypes.values()]
+    if any(has_kernel(node.op_type, build.opset, choice) for choice in _combinations(dtypes, narrower)):
+        wide = next(dtype for dtype in dtypes.values() if dtype in _NARROWER)
+        raise NoExactFormError(f"it has no kernel for {dtype_name(wide)}, and another dtype would lose digits")
+    return []
 
 
 def _looks_like_no_op(node: ir.Node) -> bool:
@@ -97,17 +137,34 @@ def bound_dtypes(node: ir.Node, opset: int) -> dict[str, ir.DataType] | None:
     return dtypes
 
 
-def _choices(op_type: str, dtypes: dict[str, ir.DataType], lossy: bool) -> Iterator[dict[str, ir.DataType]]:
-    options = []
-    for dtype in dtypes.values():
-        same_bits = (_T.INT64,) if dtype == _T.UINT64 and op_type in _SIGN_BLIND else ()
-        options.append((dtype, *_WIDER.get(dtype, same_bits), *(_NARROWER.get(dtype, ()) if lossy else ())))
+Dtypes = dict[str, ir.DataType]
+
+
+def _combinations(dtypes: Dtypes, options: Sequence[Sequence[ir.DataType]]) -> Iterator[Dtypes]:
     return (dict(zip(dtypes, choice, strict=True)) for choice in itertools.product(*options))
 
 
-def _recast(build: Builder, node: ir.Node, dtypes: dict[str, ir.DataType], lossy: bool) -> Sequence[ir.Value]:
+def _choices(node: ir.Node, dtypes: Dtypes) -> Iterator[Dtypes]:
+    """The dtypes in which the node loses nothing."""
+
+    def others(dtype: ir.DataType) -> tuple[ir.DataType, ...]:
+        if dtype == _T.UINT64 and node.op_type in _SIGN_BLIND:
+            return (_T.INT64,)
+        if dtype.is_integer() and node.op_type == "Gemm":  # in float64 its products would round, and not wrap
+            return ()
+        if dtype == _T.DOUBLE and node.op_type == "Multinomial":  # its result is a random draw
+            return (_T.FLOAT,)
+        operands = (value for value in node.inputs if value is not None and value.dtype == dtype)
+        if dtype == _T.INT64 and all(magnitude(value) < _WHOLE_IN_FLOAT64 for value in operands):
+            return (_T.DOUBLE,)
+        return _WIDER.get(dtype, ())
+
+    return _combinations(dtypes, [(dtype, *others(dtype)) for dtype in dtypes.values()])
+
+
+def _recast(build: Builder, node: ir.Node, dtypes: Dtypes, choices: Iterator[Dtypes]) -> Sequence[ir.Value]:
     """The same node in dtypes that have a kernel, between casts."""
-    chosen = next((c for c in _choices(node.op_type, dtypes, lossy) if has_kernel(node.op_type, build.opset, c)), None)
+    chosen = next((choice for choice in choices if has_kernel(node.op_type, build.opset, choice)), None)
     if chosen is None:
         return []
     input_variables, output_variables, _ = type_variables(node.op_type, build.opset)
@@ -119,6 +176,8 @@ def _recast(build: Builder, node: ir.Node, dtypes: dict[str, ir.DataType], lossy
         old = node.outputs[position]
         wanted = old.dtype or dtypes.get(variable_at(output_variables, position))
         result.shape = old.shape
+        if is_final(node):
+            final(result)
         results.append(build.cast(result, wanted) if wanted else result)
     return results
 

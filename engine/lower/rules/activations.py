@@ -21,7 +21,6 @@ from engine.lower.kit import (
     rule,
     wrap,
 )
-from engine.lower.tracer import current
 
 
 def _native(x: Tensor) -> bool:
@@ -35,8 +34,8 @@ def relu(x: Tensor) -> Value:
 
 
 @pointwise("sigmoid", to_float=True)
-def sigmoid(x: Tensor) -> Value | Tensor:
-    return op.Sigmoid(x) if _native(x) and not current().careful else (1 + (-x).exp()).reciprocal()
+def sigmoid(x: Tensor) -> Value:
+    return op.Sigmoid(x)
 
 
 @pointwise("silu")

@@ -12,12 +12,10 @@ from torch import Tensor
 
 from engine.lower.kit import (
     HALVES,
-    INF,
     Size,
     is_static,
     is_taped,
     known,
-    made_by,
     op,
     per_axis,
     rule,
@@ -118,11 +116,7 @@ def _max_pool(rank: int, x: Tensor, *how: Any) -> Tensor:
     windows = Windows(x, rank, *how)
     if not windows.is_native:
         return _max_windows(x, windows.positions())[0]
-    result = windows.native("MaxPool", dilations=windows.dilation)
-    if (source := made_by(x)) and source.op_type in ("Relu", "Clip", "Conv", "BatchNormalization"):
-        return result
-    # For a window of minus infinity, as in a masked sequence, ONNX Runtime gives the lowest finite number.
-    return torch.where(result == torch.finfo(torch.float32).min, -INF, result) if x.dtype == torch.float32 else result
+    return windows.native("MaxPool", dilations=windows.dilation)
 
 
 def _max_pool_with_indices(rank: int, x: Tensor, *how: Any) -> tuple[Tensor, Tensor]:

@@ -7,13 +7,11 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from engine.lower.kit import (
     HALVES,
     INF,
-    NAN,
     Promotion,
     Scalar,
     Size,
@@ -57,21 +55,9 @@ def accumulator(x: Tensor, dtype: torch.dtype | None) -> Tensor:
     return x.to(dtype or (x.dtype if x.is_floating_point() or x.is_complex() else torch.int64))
 
 
-def _as_rows(x: Tensor, dims: Dims) -> Tensor:
-    """`x` with the reduced axes joined into one, at the end."""
-    axes = axes_of(x, dims)
-    kept = [axis for axis in range(x.ndim) if axis not in axes]
-    return x.permute([*kept, *axes]).reshape(*(x.shape[axis] for axis in kept), _count(x, dims))
-
-
 @rule("sum.dim_IntList")
 def sum_along(x: Tensor, dims: Dims, keep: bool, dtype: torch.dtype | None) -> Tensor:
-    x = accumulator(x, dtype)
-    if x.is_floating_point():
-        return _reduce("ReduceSum", x, dims, keep)
-    # ONNX Runtime's integer reductions go through float64, which neither keeps every digit nor wraps.
-    totals = F.pad(_as_rows(x.long(), dims), (1, 0)).cumsum(-1)[..., -1]
-    return totals.reshape(_reduced_shape(x, axes_of(x, dims), keep)).to(x.dtype)
+    return _reduce("ReduceSum", accumulator(x, dtype), dims, keep)
 
 
 @rule("sum")
@@ -81,10 +67,7 @@ def sum_all(x: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 @rule("mean.dim")
 def mean_along(x: Tensor, dims: Dims, keep: bool, dtype: torch.dtype | None) -> Tensor:
-    x = x.to(dtype or x.dtype)
-    if hint(_count(x, dims)):
-        return _reduce("ReduceMean", x, dims, keep)
-    return x.sum(axes_of(x, dims), keep) / _count(x, dims)  # the mean of nothing is NaN; ONNX Runtime gives 0
+    return _reduce("ReduceMean", x.to(dtype or x.dtype), dims, keep)
 
 
 @rule("mean")
@@ -94,11 +77,7 @@ def mean_all(x: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 @rule("prod.dim_int")
 def prod_along(x: Tensor, dims: Dims, keep: bool, dtype: torch.dtype | None) -> Tensor:
-    x = accumulator(x, dtype)
-    if x.is_floating_point():
-        return _reduce("ReduceProd", x, dims, keep)
-    totals = F.pad(_as_rows(x.long(), dims), (1, 0), value=1).cumprod(-1)[..., -1]
-    return totals.reshape(_reduced_shape(x, axes_of(x, dims), keep)).to(x.dtype)
+    return _reduce("ReduceProd", accumulator(x, dtype), dims, keep)
 
 
 @rule("prod")
@@ -121,10 +100,7 @@ def all_along(x: Tensor, dims: Dims = None, keep: bool = False) -> Tensor:
 def _extreme(name: str, x: Tensor, dims: Dims = None, keep: bool = False) -> Tensor:
     if hint(_count(x, dims)) is None:
         require(_count(x, dims) > 0, f"the {name.lower()} of an empty tensor is undefined")
-    result = _reduce(f"Reduce{name}", x, dims, keep)
-    if not x.is_floating_point():
-        return result
-    return torch.where(any_along(x.isnan(), axes_of(x, dims) or None, keep), NAN, result)  # ONNX Runtime may skip a NaN
+    return _reduce(f"Reduce{name}", x, dims, keep)
 
 
 def position_of(name: str, x: Tensor, dim: int | None, keep: bool, *, last_nan: bool = False) -> Tensor:
@@ -133,9 +109,9 @@ def position_of(name: str, x: Tensor, dim: int | None, keep: bool, *, last_nan: 
         return position_of(name, x.reshape(-1), 0, False).reshape([1] * x.ndim if keep else [])
     shape = _reduced_shape(x, [dim % x.ndim], keep)
     position = wrap(op.many(f"Arg{name}", 1, x, axis=dim % x.ndim, keepdims=keep)[0], shape)
-    if not x.is_floating_point():
+    if not x.is_floating_point() or not last_nan:
         return position
-    nan = op.ArgMax(x.isnan().to(torch.uint8), axis=dim % x.ndim, keepdims=keep, select_last_index=last_nan or None)
+    nan = op.ArgMax(x.isnan().to(torch.uint8), axis=dim % x.ndim, keepdims=keep, select_last_index=1)
     return torch.where(x.isnan().any(dim, keep), wrap(nan, shape), position)
 
 

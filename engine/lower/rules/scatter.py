@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engine.lower.kit import (
-    NAN,
     Scalar,
     Size,
     along,
@@ -43,10 +42,7 @@ def put(x: Tensor, dim: int, index: Tensor, source: Tensor, reduction: str | Non
     """`scatter`, for positions that are known to be in range and a source of the index's shape."""
     if x.dtype == torch.bool and reduction:
         return put(x.long(), dim, index, source.long(), reduction).bool()
-    result = like(op.ScatterElements(x, index, source, axis=dim, reduction=reduction), x)
-    if reduction in ("max", "min") and x.is_floating_point():  # ONNX Runtime may skip a NaN
-        return torch.where(put(x.isnan(), dim, index, source.isnan(), "max"), NAN, result)
-    return result
+    return like(op.ScatterElements(x, index, source, axis=dim, reduction=reduction), x)
 
 
 def _operands(x: Tensor, dim: int, index: Tensor, source: Tensor | Scalar) -> tuple[Tensor, int, Tensor, Tensor]:

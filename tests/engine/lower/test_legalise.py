@@ -9,7 +9,7 @@ from engine.errors import GraphferryError
 from engine.runtimes.onnx_runtime import Session
 from engine.tensors.torch_arrays import to_tensor
 from tests.models import one_node
-from tests.parity import Local, converts, op_types, warning_codes
+from tests.parity import Local, converts, warning_codes
 
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -124,9 +124,12 @@ def test_onnx_runtime_still_lacks_these_kernels(op_type, dtype):
         Session(model.SerializeToString())
 
 
-def test_narrowing_is_the_last_resort_and_is_reported():
-    local = Local(one_node("LRN", "float64", [1, 3, 2, 2], size=3))
-    assert (op_types(local.model), warning_codes(local.model)) == (["Cast", "LRN", "Cast"], ["precision_reduced"])
+def test_a_node_that_would_lose_digits_is_refused():
+    how = {"mode": "linear", "antialias": 1}
+    with pytest.raises(
+        GraphferryError, match="Resize: it has no kernel for float64, and another dtype would lose digits"
+    ):
+        Local(one_node("Resize", "float64", [4], np.float32([]), np.float32([0.5]), **how))
 
 
 def test_a_tiny_float64_constant_is_not_optimised_away():

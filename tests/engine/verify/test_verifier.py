@@ -97,18 +97,6 @@ def test_a_right_model_gets_through(make, example):
     assert Local(traced(make().eval(), example), [example]).model["verification"]["status"] == "passed"
 
 
-def test_a_nan_that_a_pooling_kernel_drops_is_a_warning():
-    local = Local(traced(nn.Sequential(nn.MaxPool2d(2)), torch.randn(2, 2, 8, 8)))
-    assert (warning_codes(local.model), local.model["verification"]["status"]) == (["nan_differs"], "passed")
-    assert "aten::max_pool2d in module '0'" in local.model["warnings"][0]["detail"]
-
-
-def test_a_window_of_minus_infinity_from_a_convolution_is_a_warning():
-    model, x = nn.Sequential(nn.Conv1d(1, 1, 1), nn.MaxPool1d(2)), torch.randn(1, 1, 4)
-    nn.init.ones_(model[0].weight)  # so that the probe with a row of minus infinity reaches the pooling
-    assert warning_codes(Local(traced(model, x), (x,)).matches(x).model) == ["nan_differs"]
-
-
 def test_a_spent_budget_is_reported(monkeypatch):
     monkeypatch.setattr(verifier, "BUDGET_SECONDS", 0)
     report = Local(traced(torch.abs, POSITIVE)).model["verification"]

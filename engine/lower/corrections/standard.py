@@ -1,14 +1,10 @@
-"""Uses of standard operators that ONNX Runtime refuses or gets wrong, put in a form that it gets right.
-
-Only uploads need these: the converter's own rules avoid such uses.
-"""
+"""Uses of standard operators that ONNX Runtime refuses, or computes otherwise than the standard says."""
 
 from __future__ import annotations
 
 import locale
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -16,53 +12,33 @@ import onnx_ir as ir
 from engine.errors import Code, GraphferryError
 from engine.export.refusals import finding
 from engine.lower.builder import Builder
-from engine.lower.legalise.functions import inline_definitions
-from engine.lower.legalise.replace import Rewrites, attributes_of, by_operator, infer_shapes, replace_nodes
+from engine.lower.corrections.table import corrects
+from engine.lower.legalise.nodes import inputs_of
+from engine.lower.legalise.replace import attributes_of
 
 _T = ir.DataType
-_CORRECTIONS = Rewrites()
 Values = Sequence[ir.Value]
 
 
-def correct(model: ir.Model) -> None:
-    inline_definitions(model, _is_inexact_attention)
-    if replace_nodes(model, by_operator(_CORRECTIONS)):
-        infer_shapes(model)
+def needs_its_definition(node: ir.Node) -> bool:
+    """Whether to put the standard's function body in the node's place, before any other correction.
 
-
-def _inputs(node: ir.Node, count: int) -> list[Any]:
-    return [*node.inputs, *[None] * count][:count]
-
-
-def _is_inexact_attention(node: ir.Node) -> bool:
-    """The kernel refuses a mask shorter than the keys, and reports a masked score as the lowest float, not -inf."""
+    A loss has no kernel, and the sums in its body need correcting. Attention's kernel refuses a mask shorter than the
+    keys, and reports a masked score as the lowest float, not -inf.
+    """
     if node.op_type != "Attention" or node.domain:
-        return False
-    *_, mask, _, _, lengths = _inputs(node, 7)
+        return node.op_type in ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss", "SwiGLU") and not node.domain
+    *_, mask, _, _, lengths = inputs_of(node, 7)
     return bool(mask and lengths) or (len(node.outputs) > 3 and bool(node.outputs[3].name))
 
 
-@_CORRECTIONS.of("RNN", "GRU", "LSTM")
-def batch_first(b: Builder, node: ir.Node) -> Values:
-    """The kernels take only sequence-first tensors."""
-    if not node.attributes.get_int("layout"):
-        return []
-    data_and_states = (0, 5, 6)
-    inputs = [b.Transpose(x, perm=[1, 0, 2]) if x and i in data_and_states else x for i, x in enumerate(node.inputs)]
-    results = b.node(node.op_type, inputs, attributes_of(node) | {"layout": None}, len(node.outputs))
-    return [
-        b.Transpose(new, perm=[1, 0, 2] if i else [2, 0, 1, 3]) if old.name else new
-        for i, (old, new) in enumerate(zip(node.outputs, results, strict=True))
-    ]
-
-
-@_CORRECTIONS.of("AveragePool", "MaxPool", "LpPool", "Conv")
+@corrects("AveragePool", "MaxPool", "LpPool", "Conv")
 def dilated_same_padding(b: Builder, node: ir.Node) -> Values:
     """The pools ignore the dilation when they work out the padding, and Conv refuses it."""
     how = attributes_of(node)
     if not how.get("auto_pad", "").startswith("SAME") or max(how.get("dilations", [1])) == 1:
         return []
-    x, weight = _inputs(node, 2)
+    x, weight = inputs_of(node, 2)
     rank = len(how["dilations"])
     kernel = how.get("kernel_shape") or (weight.shape or [None] * rank)[-rank:]
     totals = []
@@ -84,10 +60,10 @@ def dilated_same_padding(b: Builder, node: ir.Node) -> Values:
     )
 
 
-@_CORRECTIONS.of("ConvInteger")
+@corrects("ConvInteger")
 def zero_point_per_channel(b: Builder, node: ir.Node) -> Values:
     """The kernel takes one zero point for all the weights."""
-    x, weight, x_zero, zeros = _inputs(node, 4)
+    x, weight, x_zero, zeros = inputs_of(node, 4)
     if not zeros or not zeros.shape or zeros.shape == [1] or not weight.shape:
         return []
     one = ir.tensor([1], dtype=weight.dtype)
@@ -98,16 +74,16 @@ def zero_point_per_channel(b: Builder, node: ir.Node) -> Values:
     return [b.Sub(products, b.Mul(sums, b.Reshape(b.cast(zeros, _T.INT32), [-1] + [1] * (len(weight.shape) - 2))))]
 
 
-@_CORRECTIONS.of("ReduceMax", "ReduceMin")
+@corrects("ReduceMax", "ReduceMin")
 def reduce_booleans(b: Builder, node: ir.Node) -> Values:
     """The bool kernels fail on an empty axis."""
-    x, axes = _inputs(node, 2)
+    x, axes = inputs_of(node, 2)
     if x.dtype != _T.BOOL:
         return []
     return [b.cast(b.single(node.op_type, b.cast(x, _T.UINT8), axes, **attributes_of(node)), _T.BOOL)]
 
 
-@_CORRECTIONS.of("Bernoulli")
+@corrects("Bernoulli")
 def bernoulli(b: Builder, node: ir.Node) -> Values:
     """ONNX Runtime runs the standard's function body, which draws 0 with the probability that is given for 1."""
     (chance,) = node.inputs
@@ -116,7 +92,7 @@ def bernoulli(b: Builder, node: ir.Node) -> Values:
     return [b.CastLike(hits, chance) if dtype is None else b.Cast(hits, to=dtype)]
 
 
-@_CORRECTIONS.of("Expand")
+@corrects("Expand")
 def expand_to_nothing(b: Builder, node: ir.Node) -> Values:
     """The optimiser takes an expansion from size 1 to size 0 for one that does nothing, and removes it."""
     (result,) = node.outputs
@@ -125,17 +101,17 @@ def expand_to_nothing(b: Builder, node: ir.Node) -> Values:
     return [b.Identity(b.constant(np.zeros(result.shape.numpy()), result.dtype))]
 
 
-@_CORRECTIONS.of("DFT", "STFT")
+@corrects("DFT", "STFT")
 def fourier_in_float64(b: Builder, node: ir.Node) -> Values:
     """In float32, a length that is no power of two keeps as few as three digits."""
-    dtype = _inputs(node, 1)[0].dtype
+    dtype = inputs_of(node, 1)[0].dtype
     if dtype in (None, _T.DOUBLE):
         return []
     inputs = [b.cast(x, _T.DOUBLE) if x and x.dtype == dtype else x for x in node.inputs]
     return [b.cast(b.single(node.op_type, *inputs, **attributes_of(node)), dtype)]
 
 
-@_CORRECTIONS.of("StringNormalizer")
+@corrects("StringNormalizer")
 def installed_locale(b: Builder, node: ir.Node) -> Values:
     """The kernel's default is en_US, which slim systems do not install. C.UTF-8 has the same upper and lower case."""
     name = node.attributes.get_string("locale") or "en_US.UTF-8"
