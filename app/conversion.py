@@ -47,7 +47,7 @@ async def convert_form(
         # They serve as the example, but only their names and ranks go into the id: other values reuse the model.
         staged.example(0).write_bytes(form.fields["inputs"])
         order.example_sha256s.append(hashlib.sha256(ranks.encode()).hexdigest())
-    model = await catalogue.add(order, staged, name)
+    model = await catalogue.add(order, staged, name, finish="inputs" not in form.fields)
     if batching is not None:
         catalogue.store.set_batching(model.id, batching)
     return catalogue.store.find(model.id)
@@ -83,6 +83,8 @@ def model_json(store: Store, model: StoredModel, *, graph: bool = True) -> dict[
     hidden = ("call",) if graph else ("call", "graph")
     description = {key: value for key, value in model.description().items() if key not in hidden}
     description.setdefault("precision", "float32")
+    if withdrawal := model.withdrawal:
+        description["verification"] = {"status": "withdrawn", "runs": 0, "detail": withdrawal.detail}
     if "batching" in description:
         description["batching"]["enabled"] = model.servable.mergeable
     return {"id": model.id, "names": store.names(model.id), **description}

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Query, Request
 from starlette.responses import PlainTextResponse, Response
 
 from app.departure import unless_gone
-from app.routes import Reference, catalogue_of
+from app.routes import Reference, catalogue_of, usable_model
 from app.schemas import problems
 from engine.catalogue import Catalogue
 from engine.codegen.namespaces import DEFAULT_NAMESPACE, checked_namespace
@@ -26,13 +26,16 @@ class _HeaderResponse(PlainTextResponse):
 
 
 @router.get(
-    "/models/{ref}/cpp", tags=["models"], response_class=_HeaderResponse, responses=problems(400, 404, 422, 503, 507)
+    "/models/{ref}/cpp",
+    tags=["models"],
+    response_class=_HeaderResponse,
+    responses=problems(400, 404, 422, 503, 504, 507),
 )
 async def download_cpp(request: Request, ref: Reference, namespace: _Namespace = DEFAULT_NAMESPACE) -> Response:
     """The model as one C++17 header that needs no library."""
     catalogue = catalogue_of(request)
     await request.body()
-    text = await unless_gone(request.receive, header_of(catalogue, catalogue.store.find(ref), namespace))
+    text = await unless_gone(request.receive, header_of(catalogue, await usable_model(request, ref), namespace))
     return _HeaderResponse(text, headers={"content-disposition": f'attachment; filename="{ref.replace(":", "-")}.hpp"'})
 
 

@@ -16,6 +16,7 @@ from app.codec_process import CodecProcess, dialects
 from app.compression import compress, expand
 from app.front_config import FrontConfig
 from app.problems import refusal
+from app.reviews import Reviews
 from app.shedding import Shedding
 from app.stencils import ReplyStencil, RequestStencil, cut_reply, cut_request
 from engine.errors import Code, GraphferryError
@@ -31,8 +32,8 @@ _FIRST_STENCIL = 4
 class Inference:
     """What a front needs for inference."""
 
-    def __init__(self, shelf: Shelf, runner: Runner, config: FrontConfig) -> None:
-        self.shelf, self.runner, self.config = shelf, runner, config
+    def __init__(self, shelf: Shelf, runner: Runner, config: FrontConfig, reviews: Reviews) -> None:
+        self.shelf, self.runner, self.config, self.reviews = shelf, runner, config, reviews
         self.dialects, self.codecs = dialects(config), CodecProcess(shelf, config)
         self.buffers, self.shedding = Buffers(config.max_buffered_mb), Shedding()
 
@@ -103,6 +104,8 @@ class Exchange:
         shelf = self._inference.shelf
         changes = shelf.changes[0]
         call = self._dialect.decode(shelf, self.envelope, body, True)
+        if self._inference.reviews.holds(call.model):
+            raise TooSlowError
         if self._reader and changes != self._changes:
             self._reader, self._misses = None, 0
         self._misses += 1
@@ -128,15 +131,21 @@ class Exchange:
             if envelope.coding:
                 body = await asyncio.to_thread(expand, body, envelope.coding, inference.config.max_body_mb)
                 claim.hold(len(body))
-            try:
-                call = self._dialect.decode(inference.shelf, envelope, body, True)
-            except TooSlowError:
-                call = await inference.codecs.decode(envelope, body)
+            call = await self._decode_slowly(body)
+            while inference.reviews.holds(call.model):
+                await inference.reviews.usable(call.model, call.timeout)
+                call = await self._decode_slowly(body)  # for the new build
             self._submit(call, call.inputs)
         except Exception as error:
             self.refuse(error)
         finally:
             claim.hold(0)
+
+    async def _decode_slowly(self, body: bytes) -> Call:
+        try:
+            return self._dialect.decode(self._inference.shelf, self.envelope, body, True)
+        except TooSlowError:
+            return await self._inference.codecs.decode(self.envelope, body)
 
     def _submit(self, call: Call, inputs: dict[str, Datum], footprint: Footprint | None = None) -> None:
         model, self._style = call.model, call.style

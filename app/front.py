@@ -15,11 +15,12 @@ from starlette.types import Receive, Scope, Send
 from app.access import Access
 from app.exchange import Inference
 from app.front_config import FrontConfig
-from app.handover import REPORT, Handover
+from app.handover import REBUILD, REPORT, Handover
 from app.http_server import HttpServer
 from app.inference import InferenceRoutes
 from app.log_writer import start_front_logging
 from app.problems import is_v2, problem
+from app.reviews import Reviews
 from engine.errors import Code, GraphferryError
 from engine.pool import heap
 from engine.pool.remote import RemotePool
@@ -31,8 +32,9 @@ class Front:
     def __init__(
         self, pool: socket.socket, messages: socket.socket, descriptors: socket.socket, shelf: Shelf, brief: bytes
     ) -> None:
-        config, access = orjson.loads(brief)
-        inference = Inference(shelf, RemotePool(pool, self._leave), FrontConfig(**config))
+        config, access, revision, max_seconds = orjson.loads(brief)
+        reviews = Reviews(shelf, revision, max_seconds, self._ask_for_rebuild)
+        inference = Inference(shelf, RemotePool(pool, self._leave), FrontConfig(**config), reviews)
         self._server = HttpServer(InferenceRoutes(_stranded, inference), inference, Access(**access), self)
         self._server.config.load()
         self._handover = Handover(messages, descriptors, self._server.adopt, self._hear)
@@ -47,6 +49,9 @@ class Front:
 
     def before_uvicorn(self, transport: Any, data: bytes) -> bool:
         return self._handover.give(transport, data)
+
+    def _ask_for_rebuild(self, model_id: str) -> None:
+        self._handover.say(REBUILD + model_id.encode())
 
     def _hear(self, word: bytes) -> None:
         if word == REPORT:

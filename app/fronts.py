@@ -16,8 +16,9 @@ import orjson
 
 from app.access import Access
 from app.front_config import FrontConfig
-from app.handover import DRAIN, REPORT, Handover
+from app.handover import DRAIN, REBUILD, REPORT, Handover
 from app.journal import Report
+from app.reviews import Reviews
 from engine.pool.remote import Relay
 from engine.pool.scheduler import Scheduler
 from engine.processes import ending, spawn
@@ -27,9 +28,9 @@ _REPORT_SECONDS = 2
 
 
 class Fronts:
-    def __init__(self, root: Path, scheduler: Scheduler, config: FrontConfig, access: Access) -> None:
-        self._root, self._scheduler = root, scheduler
-        self._brief = orjson.dumps([config, access])
+    def __init__(self, root: Path, scheduler: Scheduler, config: FrontConfig, access: Access, reviews: Reviews) -> None:
+        self._root, self._scheduler, self._reviews = root, scheduler, reviews
+        self._brief = orjson.dumps([config, access, reviews.revision, reviews.max_seconds])
         """It goes by socket, since any user of the machine can read a process's arguments."""
         self._turns: deque[Handover | None] = deque([None])
         """None is the main process's own turn."""
@@ -106,9 +107,11 @@ class Fronts:
             self._turns.remove(handover)
         return process
 
-    def _hear(self, handover: Handover, report: bytes) -> None:
-        if reported := self._handovers.get(handover):
+    def _hear(self, handover: Handover, word: bytes) -> None:
+        if word.startswith(REBUILD):
+            self._reviews.rebuild_now(word.removeprefix(REBUILD).decode())
+        elif reported := self._handovers.get(handover):
             if handover not in self._reports and not self._draining:
                 self._turns.append(handover)
-            self._reports[handover] = Report(*orjson.loads(report))
+            self._reports[handover] = Report(*orjson.loads(word))
             reported.set()

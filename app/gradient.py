@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,7 +13,7 @@ from app import schemas
 from app.conversion import model_json
 from app.departure import unless_gone
 from app.problems import bad_request
-from app.routes import Reference, catalogue_of, json_object, json_response
+from app.routes import Reference, catalogue_of, json_object, json_response, usable_model
 from app.schemas import problems
 from engine.errors import Code, GraphferryError, excerpt
 from engine.options import Options
@@ -36,7 +35,7 @@ _BODY = {"requestBody": {"required": False, "content": {"application/json": {"sc
 
 @router.post(
     "/models/{ref}/gradient", tags=["models"], response_model=schemas.Model,
-    responses=problems(400, 404, 413, 422, 503, 507), openapi_extra=_BODY,
+    responses=problems(400, 404, 413, 422, 503, 504, 507), openapi_extra=_BODY,
 )  # fmt: skip
 async def make_gradient(request: Request, ref: Reference) -> Response:
     """Stores a model that takes this one's inputs and a gradient for each output, and gives one for each input."""
@@ -45,13 +44,11 @@ async def make_gradient(request: Request, ref: Reference) -> Response:
         raise bad_request(f"The field {excerpt(min(unknown))} is unknown. The fields are {', '.join(_FIELDS)}.")
     name = _name(fields.get("name"))
     async with catalogue.staging() as staged:
-        original = catalogue.store.find(ref)
+        original = await usable_model(request, ref)
         folder = catalogue.store.folder(original.id)
         stored = folder.read_request()
         options = _options(original, Options.from_json(stored["options"]), fields)
-        os.link(folder.source, staged.source)  # so it outlives the original, and takes no more space
-        for number in range(len(stored["examples"])):
-            os.link(folder.example(number), staged.example(number))
+        folder.link_upload(staged)
         order = Order(stored["sha256"], stored["examples"], options)
         model = await unless_gone(request.receive, catalogue.add(order, staged, name))
     return json_response(model_json(catalogue.store, model))

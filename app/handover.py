@@ -9,7 +9,7 @@ from typing import Any
 from engine.pool import wire
 from engine.pool.wire import Channel, Message
 
-DRAIN, REPORT = b"drain", b"report"
+DRAIN, REPORT, REBUILD = b"drain", b"report", b"rebuild "
 
 
 class Handover:
@@ -39,7 +39,10 @@ class Handover:
         return True
 
     def say(self, word: bytes) -> None:
-        """From the main front, `DRAIN` or `REPORT`. From a further one its report, and the first says that it is up."""
+        """From the main front, `DRAIN` or `REPORT`. From a further one, `REBUILD` and a model's id, or its report.
+
+        The first report says that it is up.
+        """
         self._channel.send(wire.plain(wire.READY, payload=word))
 
     def _received(self, message: Message) -> None:

@@ -18,9 +18,11 @@ from app.forms import read_form
 from app.inference import InferenceResponse, read_body
 from app.json_depth import check_depth
 from app.problems import bad_request
+from app.reviews import Reviews
 from app.schemas import problems
 from engine.catalogue import Catalogue
 from engine.errors import Code, GraphferryError, excerpt
+from engine.store.shelf import StoredModel
 from engine.tensors.json_in import parse_json
 
 router = APIRouter()
@@ -32,6 +34,12 @@ Reference = Annotated[
 def catalogue_of(request: Request) -> Catalogue:
     catalogue: Catalogue = request.app.state.catalogue
     return catalogue
+
+
+async def usable_model(request: Request, reference: str) -> StoredModel:
+    """For a route that uses the model's build, and not only its description."""
+    reviews: Reviews = request.app.state.inference.reviews
+    return await reviews.usable(reviews.shelf.find(reference))
 
 
 def json_response(content: Any) -> Response:
@@ -130,11 +138,11 @@ async def delete_model(request: Request, ref: Reference) -> Response:
 
 @router.get(
     "/models/{ref}/onnx", tags=["models"], response_class=FileResponse,
-    responses={200: {"content": {"application/octet-stream": {}, "application/zip": {}}}, **problems(404, 422)},
+    responses={200: {"content": {"application/octet-stream": {}, "application/zip": {}}}, **problems(404, 422, 504)},
 )  # fmt: skip
 async def download_onnx(request: Request, ref: Reference) -> Response:
     """The model as one self-contained ONNX file or, past 2 GB, as a zip of the file and its weights."""
-    return download(catalogue_of(request).store.find(ref), ref.replace(":", "-"))
+    return download(await usable_model(request, ref), ref.replace(":", "-"))
 
 
 @router.get("/ops", tags=["service"], response_model=schemas.OperatorList, responses=problems(503))

@@ -55,7 +55,9 @@ class Source(BaseModel):
 class Verification(BaseModel):
     """A conversion is compared with PyTorch, and an ONNX upload with the file as it was sent."""
 
-    status: Literal["passed", "partial", "skipped"] = Field(description="`skipped` is for a model that PyTorch runs.")
+    status: Literal["passed", "partial", "skipped", "withdrawn"] = Field(
+        description="`skipped` is for a model that PyTorch runs. A `withdrawn` one was found wrong after it was stored."
+    )
     runs: int
     unfinished: bool = Field(False, description="Probes were left out to save work. A repeated upload runs them.")
     max_abs_error: float | None = Field(None, description="Over the examples and the other sizes that were tried.")

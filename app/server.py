@@ -19,11 +19,13 @@ from app.exposure import decide_access, within_descriptors
 from app.fronts import Fronts
 from app.http_server import HttpServer
 from app.log_writer import start_front_logging
+from app.reviews import Reviews
 from app.settings import Settings
 from engine.catalogue import Catalogue
 from engine.cluster.converters import ClusterConverters
 from engine.cluster.pool import ClusterPool
 from engine.cluster.terms import Terms
+from engine.convert.revision import revision
 from engine.convert.runner import Converters
 from engine.errors import GraphferryError
 from engine.jobs import Jobs
@@ -64,8 +66,9 @@ async def _serve(settings: Settings, listener: socket.socket, load: Sequence[str
         front = within_descriptors(settings.front)
         pool, converters = _back_end(settings, store.root / "operators.json")
         catalogue = Catalogue(store, converters, pool)
-        inference = Inference(store, pool.scheduler, front)
-        fronts = Fronts(store.root, pool.scheduler, front, access)
+        reviews = Reviews(store, revision(), settings.queue_timeout, catalogue.rebuild_now)
+        inference = Inference(store, pool.scheduler, front, reviews)
+        fronts = Fronts(store.root, pool.scheduler, front, access, reviews)
         jobs = Jobs(store.root / "jobs", settings.max_jobs, settings.keep_jobs)
         app = create_app(catalogue, settings, inference, fronts, jobs)
         server = HttpServer(app, inference, access, fronts, fronts.drain)
@@ -74,6 +77,7 @@ async def _serve(settings: Settings, listener: socket.socket, load: Sequence[str
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
 
         stack.callback(converters.stop)
+        stack.callback(catalogue.stop)
         for work in (_keep_converting(converters), _rebuild(catalogue)):
             stack.callback(asyncio.create_task(work).cancel)
         await pool.start()

@@ -5,31 +5,29 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import logging
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, proxy
 
-import orjson
-
-from engine.convert.revision import revision
+from engine.convert.attempt import Attempt
 from engine.convert.runner import Converters
 from engine.convert.tally import ConversionTally
 from engine.errors import Code, GraphferryError
 from engine.pool.pool import Pool
-from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, ModelFolder, Order, flush_tree
+from engine.rebuilder import PostponedError, Rebuilder
+from engine.store.folder import ONNX_FILE, ModelFolder, Order, flush_tree
 from engine.store.shelf import StoredModel
-from engine.store.space import remove_tree
-from engine.store.store import Store
-from engine.tensors.ports import Port
+from engine.store.store import Store, discard
 
 log = logging.getLogger("graphferry")
 _THE_UPLOADS_FAULT = (
     Code.NOT_A_MODEL, Code.INVALID_MODEL, Code.INPUTS_REQUIRED, Code.INVALID_INPUT, Code.SHAPE_NOT_DYNAMIC,
     Code.VERIFICATION_FAILED, Code.MODEL_FAILED, Code.LIMIT_EXCEEDED, Code.UNSUPPORTED_OP, Code.TOO_LARGE,
 )  # fmt: skip
+_RETRY_SECONDS = 1
 
 
 @dataclass
@@ -39,58 +37,94 @@ class _Turns:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     refusals: dict[bytes, dict[str, Any]] = field(default_factory=dict)
     """By `_fingerprint`, as JSON: the error's traceback would keep this alive."""
+    has_converted: bool = False
+    """Uploads that waited for that conversion do not count as repeated."""
 
 
 class Catalogue:
     def __init__(self, store: Store, converters: Converters, pool: Pool) -> None:
         self.store, self.converters, self.pool = store, converters, pool
         self.conversions = ConversionTally()
+        self.staging = store.staging
+        self._rebuilder = Rebuilder(store, converters, pool, self.conversions)
         self._turns: WeakValueDictionary[str, _Turns] = WeakValueDictionary()
-        self._failed_rebuilds: set[str] = set()
+        self._rebuilds: dict[str, asyncio.Task[None]] = {}
 
-    @asynccontextmanager
-    async def staging(self) -> AsyncIterator[ModelFolder]:
-        staged = self.store.stage()
+    async def add(self, order: Order, staged: ModelFolder, name: str | None, *, finish: bool = True) -> StoredModel:
+        """Converts a staged upload, unless the store has it already. The same upload twice at once converts once.
+
+        With `finish`, a repeated upload runs the probes that the stored model's verification left out.
+        """
+        model = self._match(order)
+        if not model or self._rebuilder.is_stale(model) or (finish and _is_unfinished(model)):
+            async with self._turn(order.settled().id) as turns:
+                await self._renew(order, staged, finish and not turns.has_converted, turns)
+                if not (model := self._match(order)):
+                    return await self._add(order, staged, name, turns)
+        if name:
+            self.store.add_name(name, model.id)
+        return model
+
+    def _stored(self, order: Order) -> list[StoredModel]:
+        return [self.store.find(each) for each in dict.fromkeys((order.settled().id, order.id)) if self.store.has(each)]
+
+    def _match(self, order: Order) -> StoredModel | None:
+        """A model that PyTorch took over is no answer to an order for ONNX."""
+        allows_pytorch = order.options.runtime is not None
+        return next((m for m in self._stored(order) if not m.withdrawal and (allows_pytorch or not m.fault)), None)
+
+    async def _renew(self, order: Order, staged: ModelFolder, finish: bool, turns: _Turns) -> None:
+        if not (old := self._match(order)):
+            return
+        is_stale = self._rebuilder.is_stale(old)
+        if not is_stale and not (finish and _is_unfinished(old)):
+            return
         try:
-            yield staged
-        finally:
-            _discard(staged)
+            refusal = await self._rebuilder.rebuild(old, staged.build(1), finish=finish)
+        except PostponedError:
+            if is_stale:
+                raise
+            return
+        turns.has_converted |= finish
+        if refusal and order == order.settled() and self._stored(order) and not self._match(order):
+            raise refusal
 
-    async def add(self, order: Order, staged: ModelFolder, name: str | None) -> StoredModel:
-        """Converts a staged upload, unless the store has it already. The same upload twice at once converts once."""
-        settled = order.settled()
-        async with self._turn(settled.id) as refusals:
-            model_id = settled.id if self.store.has(settled.id) else order.id
-            await self._rebuild_if_stale(model_id)
-            if not self.store.has(model_id):
-                staged.write_request(order)
-                self.store.space.check_room(staged.path)
-                await self._convert(staged, refusals)
-                if (staged.build(1) / ONNX_FILE).exists():
-                    model_id = settled.id
-                    staged.write_request(settled)
-                await asyncio.to_thread(flush_tree, staged.path)
-                self.store.add(model_id, staged, name)
-            elif name:
-                self.store.add_name(name, model_id)
-            return self.store.find(model_id)
+    async def _add(self, order: Order, staged: ModelFolder, name: str | None, turns: _Turns) -> StoredModel:
+        staged.write_request(order)
+        self.store.space.check_room(staged.path)
+        await self._convert(staged, turns.refusals, was_wrong=bool(self._stored(order)))
+        turns.has_converted = True
+        if (staged.build(1) / ONNX_FILE).exists():
+            order = order.settled()
+            staged.write_request(order)
+        if self.store.has(order.id):
+            await self._rebuilder.replace(self.store.find(order.id), staged.build(1))
+            if name and self.store.has(order.id):
+                self.store.add_name(name, order.id)
+        else:
+            await asyncio.to_thread(flush_tree, staged.path)
+            self.store.add(order.id, staged, name)
+        return self.store.find(order.id)
 
     @asynccontextmanager
-    async def _turn(self, model_id: str) -> AsyncIterator[dict[bytes, dict[str, Any]]]:
+    async def _turn(self, model_id: str) -> AsyncIterator[_Turns]:
         turns = self._turns.setdefault(model_id, _Turns())
         try:
             async with turns.lock:
-                yield turns.refusals
+                yield proxy(turns)
         finally:
-            del turns  # an error's traceback may hold this frame for long
+            del turns  # an error's traceback may hold this frame, and the caller's, for long
 
-    async def _convert(self, staged: ModelFolder, refusals: dict[bytes, dict[str, Any]]) -> None:
+    async def _convert(self, staged: ModelFolder, refusals: dict[bytes, dict[str, Any]], *, was_wrong: bool) -> None:
         """Those who waited with the same upload share its refusal, or each would wait out a time limit in turn."""
         if refusals and (refusal := refusals.get(await asyncio.to_thread(_fingerprint, staged))):
             raise GraphferryError.from_json(refusal)
         try:
-            with self.conversions.counting():
-                await self.converters.run(staged, staged.build(1))
+            if was_wrong:  # the usual budget could leave out the probe that showed it
+                await self._rebuilder.run(Attempt(exhaustive=True), staged, staged.build(1))
+            else:
+                with self.conversions.counting():
+                    await self.converters.run(staged, staged.build(1))
         except GraphferryError as error:
             if error.code in _THE_UPLOADS_FAULT:
                 refusals[await asyncio.to_thread(_fingerprint, staged)] = error.to_json()
@@ -99,35 +133,42 @@ class Catalogue:
     def delete(self, reference: str) -> None:
         for model, remains in self.store.delete(reference):
             self.pool.scheduler.unload(model.servable, for_good=True)
-            self.pool.forget(remains.path, partial(_discard, remains))
+            self.pool.forget(remains.path, partial(discard, remains))
 
     async def rebuild_stale(self) -> None:
         """Brings every model that another revision converted up to date, one at a time."""
         for model_id in self.store.ids():
-            async with self._turn(model_id):
-                await self._rebuild_if_stale(model_id)
-            await asyncio.sleep(0)
+            await self.rebuild_now(model_id)
 
-    async def _rebuild_if_stale(self, model_id: str) -> None:
-        if model_id in self._failed_rebuilds or not self.store.has(model_id):
+    def rebuild_now(self, model_id: str) -> asyncio.Task[None]:
+        """Starts its rebuild, unless that is under way."""
+        if model_id not in self._rebuilds:
+            self._rebuilds[model_id] = task = asyncio.create_task(self._rebuild(model_id))
+            task.add_done_callback(lambda _: self._rebuilds.pop(model_id))
+        return self._rebuilds[model_id]
+
+    def stop(self) -> None:
+        for task in self._rebuilds.values():
+            task.cancel()
+
+    async def _rebuild(self, model_id: str) -> None:
+        while True:
+            try:
+                async with self._turn(model_id):
+                    if self.store.has(model_id) and self._rebuilder.is_stale(old := self.store.find(model_id)):
+                        async with self.staging() as staged:
+                            await self._rebuilder.rebuild(old, staged.build(1))
+            except PostponedError:
+                await asyncio.sleep(_RETRY_SECONDS)
+                continue
+            except (GraphferryError, OSError) as error:
+                log.warning("The rebuild of model %s could not be recorded: %r", model_id, str(error))
+                await asyncio.sleep(_RETRY_SECONDS)
             return
-        try:
-            if (old := self.store.find(model_id)).revision == revision():
-                return
-            async with self.staging() as staged:
-                with self.conversions.counting():
-                    await self.converters.run(self.store.folder(model_id), staged.build(1))
-                new = orjson.loads((staged.build(1) / DESCRIPTION_FILE).read_bytes())
-                _check_compatible(old, new)
-                _check_as_proven(old.description()["verification"], new["verification"])
-                await asyncio.to_thread(flush_tree, staged.path)
-                if self.store.has(model_id):
-                    self.store.add_build(model_id, staged.build(1))
-                    self.pool.scheduler.unload(old.servable, for_good=True)
-        except (GraphferryError, OSError) as error:
-            if not (isinstance(error, GraphferryError) and error.code == Code.OVERLOADED):
-                self._failed_rebuilds.add(model_id)
-            log.warning("Model %s could not be rebuilt, so its earlier build keeps serving: %r", model_id, str(error))
+
+
+def _is_unfinished(model: StoredModel) -> bool:
+    return bool(model.description().get("verification", {}).get("unfinished"))
 
 
 def _fingerprint(staged: ModelFolder) -> bytes:
@@ -136,26 +177,3 @@ def _fingerprint(staged: ModelFolder) -> bytes:
     with suppress(FileNotFoundError), staged.example(0).open("rb") as example:
         return request + hashlib.file_digest(example, "sha256").digest()
     return request
-
-
-def _check_compatible(old: StoredModel, new: Mapping[str, Any]) -> None:
-    """Clients are written against a model's inputs and outputs, so a rebuild may only add optional ones."""
-    for before, entries in ((old.inputs, new["inputs"]), (old.outputs, new["outputs"])):
-        after = {(port.name, port.dtype, port.kind) for port in map(Port.from_json, entries)}
-        if lost := [port.name for port in before if (port.name, port.dtype, port.kind) not in after]:
-            raise GraphferryError(Code.INVALID_MODEL, f"The new build would change {lost[0]!r}.")
-    required = {port.name for port in old.inputs if not port.optional}
-    if added := [
-        entry["name"] for entry in new["inputs"] if not entry.get("optional") and entry["name"] not in required
-    ]:
-        raise GraphferryError(Code.INVALID_MODEL, f"The new build would need the input {added[0]!r}.")
-
-
-def _check_as_proven(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
-    """On a busy machine, verification may run out of time. The next start tries again."""
-    if (old["status"], new["status"]) == ("passed", "partial") and new["runs"] < old["runs"]:
-        raise GraphferryError(Code.VERIFICATION_FAILED, f"The new build is less well verified. {new['detail']}")
-
-
-def _discard(folder: ModelFolder) -> None:
-    asyncio.get_running_loop().run_in_executor(None, remove_tree, folder.path)

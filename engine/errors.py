@@ -24,6 +24,7 @@ class Code(StrEnum):
     VERIFICATION_FAILED = "verification_failed"
     MODEL_FAILED = "model_failed"
     MODEL_QUARANTINED = "model_quarantined"
+    MODEL_WITHDRAWN = "model_withdrawn"
     LIMIT_EXCEEDED = "limit_exceeded"
     UNSUPPORTED_OP = "unsupported_op"
     INTERNAL_ERROR = "internal_error"

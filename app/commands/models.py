@@ -29,4 +29,5 @@ def run(arguments: Namespace) -> Exit:
 
 def _row(model: dict[str, Any]) -> list[Piece]:
     sides = (", ".join(f"{p['name']} {show_axes(p['shape'])}" for p in model[side]) for side in ("inputs", "outputs"))
-    return [(", ".join(model["names"]) or "-", "cyan"), model["id"], model["runtime"], *sides]
+    runtime: Piece = ("withdrawn", "red") if model["verification"]["status"] == "withdrawn" else model["runtime"]
+    return [(", ".join(model["names"]) or "-", "cyan"), model["id"], runtime, *sides]

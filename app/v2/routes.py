@@ -10,7 +10,7 @@ from fastapi import APIRouter, Path, Request
 from starlette.responses import Response
 
 from app.problems import bad_request
-from app.routes import catalogue_of, check_ready, json_object, json_response
+from app.routes import catalogue_of, check_ready, json_object, json_response, usable_model
 from app.v2 import descriptions
 from app.v2.inference import find
 from app.v2.plans import EXAMPLE
@@ -92,8 +92,11 @@ async def model_metadata(request: Request, name: Name) -> Response:
 
 @_model_route("GET", "/ready")
 async def model_ready(request: Request, name: Name) -> Response:
-    """200 for a stored model, unless it has been unloaded and not used since."""
-    if catalogue_of(request).pool.scheduler.tally(_find(request, name)[0].servable).unloaded:
+    """200 for a stored model, unless it is withdrawn, or has been unloaded and not used since."""
+    model = _find(request, name)[0]
+    if withdrawal := model.withdrawal:
+        raise withdrawal
+    if catalogue_of(request).pool.scheduler.tally(model.servable).unloaded:
         raise GraphferryError(Code.BAD_REQUEST, "The model has been unloaded. Load it, or send it a request.")
     return json_response({"name": name, "ready": True})
 
@@ -129,10 +132,11 @@ async def repository_index(request: Request) -> Response:
     catalogue, only_ready = catalogue_of(request), (await json_object(request)).get("ready")
     entries = []
     for name, version, model in sorted(_everything(catalogue), key=lambda entry: entry[:2]):
-        if not catalogue.pool.scheduler.tally(model.servable).unloaded:
+        if not model.withdrawal and not catalogue.pool.scheduler.tally(model.servable).unloaded:
             entries.append({"name": name, "version": str(version), "state": "READY"})
         elif not only_ready:
-            entries.append({"name": name, "version": str(version), "state": "UNAVAILABLE", "reason": "unloaded"})
+            reason = "withdrawn" if model.withdrawal else "unloaded"
+            entries.append({"name": name, "version": str(version), "state": "UNAVAILABLE", "reason": reason})
     return json_response(entries)
 
 
@@ -142,7 +146,7 @@ async def load_model(request: Request, name: Name) -> Response:
     if (await json_object(request)).get("parameters"):
         raise bad_request("A load takes no configuration or files. Use POST /convert, and PATCH /models/{ref}.")
     pool = catalogue_of(request).pool
-    await pool.run(_find(request, name)[0].servable, None)
+    await pool.run((await usable_model(request, _find(request, name)[0].id)).servable, None)
     for model in _models(request, name).values():
         pool.scheduler.tally(model.servable).unloaded = False
     return json_response({})

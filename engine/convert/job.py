@@ -7,7 +7,9 @@ from pathlib import Path
 
 import orjson
 
+from engine.convert.attempt import Attempt
 from engine.convert.pipeline import convert
+from engine.convert.rebuild import rebuild
 from engine.convert.recognise import recognise
 from engine.convert.revision import revision
 from engine.convert.stages import Stage, enter, reporting_to
@@ -26,8 +28,13 @@ def run_job(folder: ModelFolder, build: Path) -> None:
 def _write_build(folder: ModelFolder, build: Path) -> None:
     request = folder.read_request()
     examples = [folder.example(number).read_bytes() for number in range(len(request["examples"]))]
-    converted = convert(folder.source, Options.from_json(request["options"]), examples)
-    source = {"format": recognise(folder.source), "sha256": request["sha256"], "bytes": folder.source.stat().st_size}
+    options, attempt = Options.from_json(request["options"]), Attempt.read(folder)
+    converted = rebuild(attempt, folder, options, examples) if attempt else convert(folder.source, options, examples)
+    source = converted.description.get("source") or {
+        "format": recognise(folder.source),
+        "sha256": request["sha256"],
+        "bytes": folder.source.stat().st_size,
+    }
     if converted.onnx:
         (build / ONNX_FILE).write_bytes(converted.onnx.graph)
         if converted.onnx.weights:

@@ -16,7 +16,7 @@ import orjson
 
 from engine.confine.policy import Policy
 from engine.errors import Code, GraphferryError
-from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE
+from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, REVIEW_FILE
 from engine.tensors.ports import Port
 
 ERROR_FILE = "error.json"
@@ -70,6 +70,8 @@ def check_build(build: Path) -> None:
             and description["runtime"] == ("onnxruntime" if (build / ONNX_FILE).is_file() else "torch")
             and isinstance(description["batching"]["possible"], bool)
             and not description.keys() & {"id", "names"}
+            and isinstance(description.get("verification", {}), dict)
+            and not any(build.glob(f"{REVIEW_FILE}*"))
         )
     except _MALFORMED:
         is_sound = False

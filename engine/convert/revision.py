@@ -14,7 +14,8 @@ _SOURCES = (
     "lower/**/*.py",
     "verify/**/*.py",
     "tune/**/*.py",
-    "precision/*.py",
+    "precision/**/*.py",
+    "runtimes/onnx_runtime.py",
     "describe.py",
 )
 _LIBRARIES = ("torch", "onnx", "onnx-ir", "onnxruntime", "onnxruntime-gpu")

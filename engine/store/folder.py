@@ -15,6 +15,31 @@ from engine.options import Options
 ONNX_FILE, WEIGHTS_FILE, DESCRIPTION_FILE = "model.onnx", "model.onnx.data", "model.json"
 SERVED_FILE = "served.onnx"
 """A fused copy, for workers on the CPU."""
+REVIEW_FILE = "review.json"
+
+
+@dataclass(frozen=True)
+class Review:
+    """The outcome of the latest try to rebuild a model. It lies in the build that came out of that try, or stayed."""
+
+    revision: str
+    """Of the converter that tried."""
+    fault: str | None = None
+    """Why the model has no right ONNX graph, if its graph was shown to be wrong."""
+
+    def write(self, build: Path) -> None:
+        unfinished = build / f"{REVIEW_FILE}.new"
+        unfinished.write_bytes(orjson.dumps(self))
+        flush(unfinished)
+        unfinished.rename(build / REVIEW_FILE)
+        flush(build)
+
+    @classmethod
+    def read(cls, build: Path) -> Review | None:
+        try:
+            return cls(**orjson.loads((build / REVIEW_FILE).read_bytes()))
+        except FileNotFoundError:
+            return None
 
 
 @dataclass(frozen=True)
@@ -64,6 +89,11 @@ class ModelFolder:
     def builds(self) -> list[int]:
         """Oldest first. The last one serves."""
         return sorted(int(path.name.removeprefix("build-")) for path in self.path.glob("build-*"))
+
+    def link_upload(self, other: ModelFolder) -> None:
+        """Gives `other` this source and its examples. They then outlive this folder, and take no more space."""
+        for path in (self.source, *self.path.glob("example-*")):
+            os.link(path, other.path / path.name)
 
     def write_request(self, order: Order) -> None:
         self.request.write_bytes(order.text())

@@ -14,7 +14,7 @@ import orjson
 from engine.errors import Code, GraphferryError, excerpt
 from engine.pool.job import Servable
 from engine.runtimes.prepared import PREPARED_GRAPH, TILED_WEIGHTS, prepared_folder
-from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, SERVED_FILE, WEIGHTS_FILE, ModelFolder
+from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, SERVED_FILE, WEIGHTS_FILE, ModelFolder, Review
 from engine.store.names import ID_PATTERN, NAME_PATTERN, Names
 from engine.tensors.ports import Port
 
@@ -36,6 +36,26 @@ class StoredModel:
     outputs: list[Port]
     servable: Servable
     warnings: Sequence[dict[str, str]] = ()
+    review: Review | None = None
+
+    @property
+    def fault(self) -> str | None:
+        return self.review.fault if self.review else None
+
+    @property
+    def withdrawal(self) -> GraphferryError | None:
+        """The answer to every use of a graph that is known to be wrong."""
+        if not self.fault or self.servable.runtime == "torch":
+            return None
+        return GraphferryError(
+            Code.MODEL_WITHDRAWN,
+            f"The model is withdrawn: its stored graph gives wrong answers, and it could not be rebuilt. {self.fault} "
+            "Upload the file again, mended if need be. Under the same name, it takes this one's place.",
+        )
+
+    def awaits_review(self, revision: str) -> bool:
+        """Whether another revision made its graph, and this one has not tried to rebuild it yet."""
+        return (self.review or self).revision != revision and self.servable.runtime != "torch"
 
     def description(self) -> dict[str, Any]:
         try:
@@ -105,12 +125,12 @@ class Shelf:
         try:
             build = folder.build(folder.builds()[-1])
             description = orjson.loads((build / DESCRIPTION_FILE).read_bytes())
-            servable = _servable(folder, build, description)
+            servable, review = _servable(folder, build, description), Review.read(build)
         except (FileNotFoundError, IndexError):
             raise _deleted(model_id) from None
         inputs, outputs = ([Port.from_json(entry) for entry in description[side]] for side in ("inputs", "outputs"))
         warnings = description.get("warnings", ())
-        return StoredModel(model_id, build, description["revision"], inputs, outputs, servable, warnings)
+        return StoredModel(model_id, build, description["revision"], inputs, outputs, servable, warnings, review)
 
 
 def _deleted(model_id: str) -> GraphferryError:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import asyncio
 import fcntl
 import sqlite3
 import tempfile
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
-from engine.store.folder import ModelFolder, flush
+from engine.store.folder import ModelFolder, Review, flush
 from engine.store.shelf import CHANGES_FILE, Shelf, StoredModel
 from engine.store.space import Space, remove_tree
 
@@ -88,6 +90,14 @@ class Store(Shelf):
         """An empty folder. What is left in it is removed at the next start."""
         return ModelFolder(Path(tempfile.mkdtemp(dir=self._staging)))
 
+    @asynccontextmanager
+    async def staging(self) -> AsyncIterator[ModelFolder]:
+        staged = self.stage()
+        try:
+            yield staged
+        finally:
+            discard(staged)
+
     def add(self, model_id: str, staged: ModelFolder, name: str | None) -> None:
         """`staged` is complete, and flushed to disk. If this fails, the store is as it was."""
         self.space.check_room(staged.path)
@@ -104,12 +114,24 @@ class Store(Shelf):
         self.space.count(stored, +1)
 
     def add_build(self, model_id: str, build: Path) -> None:
-        """The earlier build stays until the next start, for the requests that still use it."""
-        self.space.check_room(build)
+        """The earlier build stays until the next start, for the requests that still use it.
+
+        The store's limit does not apply, since it would keep a wrong build in place of a right one.
+        """
         folder = self.folder(model_id)
         self.space.count(build.rename(folder.build(folder.builds()[-1] + 1)), +1)
         flush(folder.path)
         self.changes[0] += 1
+
+    def set_review(self, model: StoredModel, review: Review) -> None:
+        self.space.release_reserve()  # a full disk must not keep a wrong build serving
+        try:
+            self.space.count(model.build, -1)
+            review.write(model.build)
+        finally:
+            self.space.count(model.build, +1)
+            self.changes[0] += 1
+            self.space.hold_reserve()
 
     def add_name(self, name: str, model_id: str) -> None:
         self._names.add(name, model_id)
@@ -141,3 +163,7 @@ class Store(Shelf):
             self.changes[0] += 1
             self.space.hold_reserve()
         return gone
+
+
+def discard(folder: ModelFolder) -> None:
+    asyncio.get_running_loop().run_in_executor(None, remove_tree, folder.path)

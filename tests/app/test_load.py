@@ -1,12 +1,10 @@
 """One server with two fronts and one worker, started on a store as the first release wrote it."""
 
-import hashlib
 import json
 import signal
 import socket
-import sqlite3
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import httpx
@@ -19,6 +17,7 @@ from benchmarks.service import children, decode, npz, serving, succeeded
 from tests.app.processes import FOREVER, eventually, is_gone, wait_until_busy
 from tests.models import countdown_file, one_node, onnx_file, port
 from tests.parity import refusal
+from tests.stores import write_old_model
 
 NEGATE = one_node("Neg", "float32", ["n"])
 OTHER_OUTPUT = onnx_file(
@@ -27,24 +26,7 @@ OTHER_OUTPUT = onnx_file(
 
 
 def write_format_1(root, source, name):
-    digest = hashlib.sha256(source).hexdigest()
-    request = f'{{"examples":[],"options":{{}},"sha256":"{digest}"}}'.encode()
-    model_id = hashlib.sha256(request).hexdigest()[:16]
-    inputs, outputs = ([{"name": name, "dtype": "float32", "shape": ["n"]}] for name in "xy")
-    description = {
-        "runtime": "onnxruntime", "source": {"format": "onnx", "sha256": digest, "bytes": len(source)},
-        "inputs": inputs, "outputs": outputs, "graph": {"opset": 21, "nodes": [], "initializers": [], "values": []},
-        "constraints": [], "verification": {"status": "skipped", "runs": 0}, "warnings": [], "revision": "first",
-    }  # fmt: skip
-    files = {"source": source, "request.json": request, "build-1/model.onnx": NEGATE, "build-1/model.json": json.dumps(description).encode()}  # fmt: skip
-    (root / "models" / model_id / "build-1").mkdir(parents=True)
-    for path, content in files.items():
-        (root / "models" / model_id / path).write_bytes(content)
-    (root / "format").write_text("1\n")
-    with closing(sqlite3.connect(root / "names.sqlite", isolation_level=None)) as names:
-        names.execute("CREATE TABLE IF NOT EXISTS versions (name TEXT NOT NULL, version INTEGER NOT NULL, id TEXT, PRIMARY KEY (name, version))")  # fmt: skip
-        names.execute("INSERT INTO versions VALUES (?, 1, ?)", [name, model_id])
-    return model_id
+    return write_old_model(root, name, source, NEGATE, store_format=1)
 
 
 @pytest.fixture(scope="module")

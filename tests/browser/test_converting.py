@@ -131,6 +131,15 @@ def test_a_wrong_file_and_a_mismatch_are_explained(page):
     expect(page.get_by_role("button", name="Run it in PyTorch instead")).to_be_visible()
 
 
+def test_a_withdrawn_model_says_why_and_offers_no_download(page, mlp):
+    withdrawn = mlp | {"verification": {"status": "withdrawn", "runs": 0, "detail": MARKUP}}
+    page.route("**/models/withdrawn", lambda route: route.fulfill(json=withdrawn))
+    page.goto("/#/models/withdrawn")
+    expect(page.get_by_role("region", name="Verification")).to_have_text(f"Withdrawn{MARKUP}")
+    expect(page.get_by_role("button", name="Download ONNX")).to_have_count(0)
+    expect(page.get_by_role("button", name="Delete the model")).to_be_visible()
+
+
 def test_a_job_shows_its_stage_outlives_a_reload_and_is_cancelled(page, service):
     open_options(page)
     page.get_by_label("Example inputs").set_input_files(file("x.json", b"[1.5]"))

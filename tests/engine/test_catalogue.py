@@ -4,7 +4,6 @@ import asyncio
 from contextlib import closing
 from types import SimpleNamespace
 
-import orjson
 import pytest
 
 from engine.catalogue import Catalogue
@@ -52,20 +51,3 @@ def test_uploads_at_once_share_a_refusal_that_is_their_own_fault(tmp_path, code,
         assert converted.count(b"a") == tries + 1
 
     catalogued(tmp_path, refuse, scenario)
-
-
-@pytest.mark.parametrize(("runs", "serving"), [(2, "build-1"), (9, "build-2")])
-def test_a_rebuild_whose_verification_was_cut_short_does_not_replace_a_verified_build(tmp_path, runs, serving):
-    reports = iter([{"status": "passed", "runs": 9}, {"status": "partial", "runs": runs, "detail": ""}])
-
-    async def convert(_, build):
-        build.mkdir()
-        description = {"runtime": "torch", "revision": "earlier", "inputs": [], "outputs": [], "graph": {"nodes": []}}
-        (build / "model.json").write_bytes(orjson.dumps(description | {"verification": next(reports)}))
-
-    async def scenario(catalogue):
-        await upload(catalogue)
-        await catalogue.rebuild_stale()
-        return catalogue.store.find(ORDER.id).build.name
-
-    assert catalogued(tmp_path, convert, scenario) == serving

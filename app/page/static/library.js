@@ -24,6 +24,7 @@ export const isNameless = (id) => models.some((model) => model.id === id && !mod
 function entry(model) {
   const { name, version } = titleOf(model);
   const [first] = model.inputs;
+  const shape = first ? shapeText(first.shape) : "no inputs";
   return html(
     "li",
     {},
@@ -32,7 +33,7 @@ function entry(model) {
       { href: linkTo(model.id), "aria-current": model.id === current && "page" },
       html("span.name", {}, name),
       version && html("span.version", {}, `v${version}`),
-      html("small", {}, first ? shapeText(first.shape) : "no inputs"),
+      html("small", {}, model.verification.status === "withdrawn" ? "withdrawn" : shape),
     ),
   );
 }

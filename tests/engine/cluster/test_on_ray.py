@@ -22,6 +22,7 @@ from tests.engine.pool import test_back_ends
 from tests.engine.pool.back_ends import TEMPLATE, TRIPLE, WORKER, BackEnd, named, server
 from tests.models import one_node
 from tests.parity import refusal
+from tests.stores import mark_unfinished
 
 DEMAND = """
 import json, sys
@@ -167,6 +168,13 @@ def test_a_deleted_model_leaves_the_nodes(life, pool):
     assert hashlib.sha256(source).hexdigest() in files()
     assert life.service.client.delete(f"/models/{model}").is_success
     eventually(lambda: files() <= before)
+
+
+def test_a_node_finishes_a_verification(life, pool):
+    model = succeeded(life.service.convert(source := one_node("Abs", "float32", ["n"])))
+    mark_unfinished(life.store, model["id"])
+    assert succeeded(life.service.convert(source)) == model
+    assert life.result(model["id"], [-5]) == [5]
 
 
 def test_work_spreads_and_a_node_that_dies_under_load_costs_no_request_and_no_conversion(life, pool):

@@ -106,13 +106,15 @@ function askToDelete(model) {
 
 /** A failed download is shown in `notices`. */
 export function actionsOf(model, notices) {
-  const hasOnnx = model.runtime === "onnxruntime";
+  const isUsable = model.verification.status !== "withdrawn";
+  const hasOnnx = isUsable && model.runtime === "onnxruntime";
+  const hasGradient = isUsable && model.source.format !== "onnx";
   return html(
     "div.row.actions",
     {},
     hasOnnx && onnxButton(model, notices),
     hasOnnx && button("C++ header", () => askForHeader(model), { symbol: "code" }),
-    model.source.format !== "onnx" && button("Gradient", () => askForGradient(model), { symbol: "gradient" }),
+    hasGradient && button("Gradient", () => askForGradient(model), { symbol: "gradient" }),
     iconButton("trash", "Delete the model", () => askToDelete(model)),
   );
 }

@@ -7,6 +7,7 @@ const VERDICTS = {
   passed: ["good", "check", "Verification passed"],
   partial: ["caution", "alert", "Verification is partial"],
   skipped: ["neutral", "minus", "Verification skipped"],
+  withdrawn: ["bad", "alert", "Withdrawn"],
 };
 
 const section = (title, ...body) => html("section", { "aria-label": title }, html("h2.eyebrow", {}, title), body);

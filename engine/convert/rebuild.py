@@ -1,0 +1,106 @@
+"""One attempt to rebuild a stored model, in a converter process. engine/rebuilder.py chooses the attempts."""
+
+from __future__ import annotations
+
+import math
+import tempfile
+import zipfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import copy_context
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+import orjson
+
+from engine.convert.attempt import REFUTES, Attempt, earlier_file
+from engine.convert.pipeline import convert
+from engine.convert.result import Converted
+from engine.errors import Code, GraphferryError
+from engine.options import Options
+from engine.runtimes.onnx_runtime import OnnxFiles, Session
+from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, WEIGHTS_FILE, ModelFolder
+from engine.verify.budget import work_limit
+from engine.verify.counterexample import MismatchError
+
+_UNFIT_EXAMPLE = (Code.BAD_REQUEST, Code.INVALID_INPUT, Code.MODEL_FAILED)
+_MADE_AGAIN = ("runtime", "revision", "cuda", "batching")
+
+
+def rebuild(attempt: Attempt, folder: ModelFolder, options: Options, examples: Sequence[bytes]) -> Converted:
+    if attempt.method == "pytorch":
+        converted = convert(folder.source, replace(options, runtime="torch"), examples)
+        detail = f"PyTorch runs this model, since its ONNX graph gave wrong answers. {attempt.cause}"
+        converted.description["warnings"].append({"code": "not_converted", "detail": detail})
+        return converted
+    context = copy_context()
+    if attempt.exhaustive:
+        context.run(work_limit.set, math.inf)
+    try:
+        if attempt.method == "correct":
+            return context.run(_corrected, folder, examples, attempt.cause)
+        return context.run(convert, folder.source, options, examples)
+    except GraphferryError as error:
+        if any(_refutes(mismatch, folder) for mismatch in _mismatches(error)):
+            error.extra[REFUTES] = True
+        raise
+
+
+def _mismatches(error: BaseException | None) -> Iterator[MismatchError]:
+    """A mismatch may have been reworded as another error, such as `shape_not_dynamic`."""
+    while error:
+        if isinstance(error, MismatchError):
+            yield error
+        error = error.__context__
+
+
+def _refutes(mismatch: MismatchError, folder: ModelFolder) -> bool:
+    graph, weights = earlier_file(folder, ONNX_FILE), earlier_file(folder, WEIGHTS_FILE)
+    with ExitStack() as stack, suppress(FileNotFoundError, GraphferryError):
+        data = stack.enter_context(weights.open("rb")) if weights.exists() else None
+        return mismatch.refutes(Session(OnnxFiles(graph.read_bytes(), data)))
+    return False
+
+
+def _corrected(folder: ModelFolder, examples: Sequence[bytes], cause: str) -> Converted:
+    """The earlier graph, treated as an ONNX upload. That corrects its kernels and keeps its inputs and outputs."""
+    with _as_upload(folder) as upload:
+        try:
+            converted = convert(upload, Options(), examples)
+        except GraphferryError as error:
+            if not examples or error.code not in _UNFIT_EXAMPLE:  # they were written for the source
+                raise
+            converted = convert(upload)
+    assert converted.onnx is not None
+    if _operators(converted.onnx.graph) == _operators(earlier_file(folder, ONNX_FILE).read_bytes()):
+        raise GraphferryError(Code.INVALID_MODEL, "The earlier graph needs no correction.")
+    earlier = orjson.loads(earlier_file(folder, DESCRIPTION_FILE).read_bytes())
+    warnings = [warning for warning in earlier["warnings"] if warning["code"] != "nan_differs"]
+    warnings += [warning for warning in converted.description["warnings"] if warning not in warnings]
+    detail = (
+        "This is an earlier conversion with ONNX Runtime's kernels corrected. It was not compared with the original "
+        f"again, since that could not be rebuilt. {cause}"
+    )
+    verification = {"status": "partial", "runs": converted.description["verification"]["runs"], "detail": detail}
+    kept = {key: value for key, value in earlier.items() if key not in _MADE_AGAIN}
+    changed = {"graph": converted.description["graph"], "verification": verification, "warnings": warnings}
+    return Converted(converted.onnx, kept | changed)
+
+
+@contextmanager
+def _as_upload(folder: ModelFolder) -> Iterator[Path]:
+    if not earlier_file(folder, WEIGHTS_FILE).exists():
+        yield earlier_file(folder, ONNX_FILE)
+        return
+    with tempfile.NamedTemporaryFile() as bundle:
+        with zipfile.ZipFile(bundle.name, "w", strict_timestamps=False) as archive:
+            for name in (ONNX_FILE, WEIGHTS_FILE):
+                archive.write(earlier_file(folder, name), name)
+        yield Path(bundle.name)
+
+
+def _operators(graph: bytes) -> Counter[str]:
+    return Counter(node.op_type for node in ir.from_proto(onnx.load_model_from_string(graph)).graph.all_nodes())
