@@ -137,9 +137,9 @@ def complete(tracer: Tracer) -> tuple[ir.Model, list[dict[str, str]]]:
     model = ir.Model(graph, ir_version=10 if tracer.builder.opset < 23 else 11, producer_name="graphferry")
     collect_by_scanning(tracer)
     passes.RemoveUnusedNodesPass()(model)
-    # That pass keeps the constants of bodies that were traced and then dropped, whose nodes still count as uses.
+    finish(model, exact_halves=True)
+    # Those passes keep the constants of bodies that were traced and then dropped, whose nodes still count as uses.
     used = {value for node in graph.all_nodes() for value in node.inputs}
     for name in [name for name, value in graph.initializers.items() if value not in used]:
         del graph.initializers[name]
-    finish(model, exact_halves=True)
     return model, [{"code": code, "detail": detail} for code, detail in tracer.warnings.items()]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import onnx_ir as ir
@@ -80,8 +81,9 @@ def count_along(b: Builder, x: ir.Value, axes: Axes) -> ir.Value:
     """How many elements each result of a reduction stands for, as an int64 scalar."""
     if axes is None:
         return b.Size(x)
-    sizes = b.Gather(b.Shape(x), axes if isinstance(axes, ir.Value) else list(axes))
-    return b.ReduceProd(sizes, keepdims=0)
+    if isinstance(axes, ir.Value):
+        return b.ReduceProd(b.Gather(b.Shape(x), axes), keepdims=0)
+    return reduce(b.Mul, (b.Gather(b.Shape(x), axis) for axis in axes))
 
 
 def sliced(b: Builder, x: ir.Value, axis: int, start: int, end: int | None) -> ir.Value:

@@ -32,7 +32,7 @@ LAYOUT = [
     "Pad(x, [0, 0, 4, 1, 0, 0, 2, 3], mode='reflect')", "Pad(x, [0, 1, 0, 2, 0, 0, 7, 0], mode='edge')",
     "Gather(x, [[0, -1], [2, 2]], axis=2)", "Gather(x, -2, axis=1)", "Gather(w(4, 3), i)", "GatherElements(m, i, axis=1)",
     "GatherND(w(4, 5, 6, 2), i)", "ScatterElements(m, i, Cast(i, to=1), axis=1, reduction='add')",
-    "Add(m, CumSum(w(20), 0))", "Gather(CumSum(Pad(i, [0, 1, 0, 0], 0), -1), -1, axis=1)",
+    "Add(m, CumSum(w(20), 0))", "ReduceSum(i, [1])",
 ]  # fmt: skip
 
 REDUCTIONS = [

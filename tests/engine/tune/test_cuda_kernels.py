@@ -20,10 +20,10 @@ def test_no_cuda_kernel_lags_behind_the_default_opset():
 
 
 def test_each_reason_is_told_apart():
-    assert support(one_node("Softsign", "float32", [2], opset=21)) == {"opset_supported": True, "cpu_nodes": []}
-    assert support(one_node("Softsign", "float32", [2], opset=22)) == {
+    assert support(one_node("ThresholdedRelu", "float32", [2], opset=21)) == {"opset_supported": True, "cpu_nodes": []}
+    assert support(one_node("ThresholdedRelu", "float32", [2], opset=22)) == {
         "opset_supported": False,
-        "cpu_nodes": [{"op_type": "Softsign", "count": 1, "reason": "no CUDA kernel at opset 22"}],
+        "cpu_nodes": [{"op_type": "ThresholdedRelu", "count": 1, "reason": "no CUDA kernel at opset 22"}],
     }
     assert support(one_node("Relu", "int32", [2]))["cpu_nodes"][0]["reason"] == "no CUDA kernel for int32"
 
