@@ -48,9 +48,21 @@ def instance_norm(b: Builder, node: ir.Node) -> Values:
     axes = list(range(2, len(x.shape or ())))
     if axes and count_of(x, axes) <= _SHORT_MEAN and x.dtype != _T.DOUBLE:
         return []
-    centred, factor = _standardised(b, _widened(b, x if axes else b.Reshape(x, [0, 0, -1])), axes or [2], node)
+    wide = _widened(b, x if axes else b.Reshape(x, [0, 0, -1]))
     scale, bias = (b.Reshape(_widened(b, each), [-1] + [1] * (len(axes) or 1)) for each in (scale, bias))
-    result = b.cast(b.Add(b.Mul(centred, b.Mul(factor, scale)), bias), x.dtype)
+
+    def mean(of: ir.Value) -> ir.Value:
+        if len(axes) != 2 or x.dtype == _T.DOUBLE:
+            return _mean(b, of, axes or [2])
+        of.shape = x.shape
+        return b.GlobalAveragePool(of)  # its correction is much quicker than ReduceMean's
+
+    # The second mean is what rounding left of the first.
+    centred = b.Sub(wide, mean(wide))
+    rest = mean(centred)
+    variance = b.Max(b.Sub(mean(b.Mul(centred, centred)), b.Mul(rest, rest)), 0)
+    factor = b.Div(scale, b.Sqrt(b.Add(variance, node.attributes.get_float("epsilon", 1e-5))))
+    result = b.cast(b.Add(b.Mul(centred, factor), b.Sub(bias, b.Mul(rest, factor))), x.dtype)
     return [result if axes else b.Reshape(result, b.Shape(x))]
 
 

@@ -86,8 +86,8 @@ def _is_sizeable(value: ir.Value) -> bool:
     return False
 
 
-def _logistic(b: Builder, numerator: ir.Value | int, x: ir.Value) -> ir.Value:
-    return b.Div(numerator, b.Add(b.Exp(b.Neg(x)), 1))
+def _inverse_of_sigmoid(b: Builder, x: ir.Value) -> ir.Value:
+    return b.Add(b.Exp(b.Neg(x)), 1)
 
 
 def _as_silu(sigmoid: ir.Node) -> ir.Value | None:
@@ -107,13 +107,13 @@ def sigmoid(b: Builder, node: ir.Node) -> Values:
     """The kernel is 7% off at -14, and gives 0 from -18 down."""
     if is_quantised_next(node.outputs[0]) or ((silu := _as_silu(node)) and _is_absorbed(silu)):
         return []
-    return [_logistic(b, 1, inputs_of(node, 1)[0])]
+    return [b.Reciprocal(_inverse_of_sigmoid(b, inputs_of(node, 1)[0]))]
 
 
 @corrects("Swish", "com.microsoft::QuickGelu", dtypes=_FULL)
 def swish(b: Builder, node: ir.Node) -> Values:
     x, slope = inputs_of(node, 1)[0], node.attributes.get_float("alpha", 1.702 if node.domain else 1.0)
-    return [] if _is_absorbed(node.outputs[0]) else [_logistic(b, x, x if slope == 1 else b.Mul(x, slope))]
+    return [] if _is_absorbed(node.outputs[0]) else [b.Div(x, _inverse_of_sigmoid(b, b.Mul(x, slope)))]
 
 
 @corrects("Elu", "Selu", "Celu", dtypes=_FULL)
