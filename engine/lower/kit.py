@@ -124,6 +124,16 @@ def expect(condition: Any, message: str) -> None:
         current().checks.assert_number(condition, current().locate(message))
 
 
+def expect_not_negative(count: Scalar, message: str) -> None:
+    """Unlike `expect`, it does not take sizes to be positive, by which `size - 1` would never be negative."""
+    expect(count >= 0, message)
+    if known(count >= 0) and not is_static(count):
+        tracer, term = current(), expression(count)
+        if (term.xreplace(dict.fromkeys(term.free_symbols, sympy.Integer(0)))).is_negative:
+            holds = tracer.sizes.compute(sympy.Ge(term, 0, evaluate=False))
+            tracer.checks.assert_value(holds, tracer.locate(message))
+
+
 def check(holds: Tensor, message: str) -> None:
     """Fails the run, as PyTorch would, unless every element of `holds` is true."""
     holds = holds.all()

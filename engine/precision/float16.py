@@ -36,6 +36,11 @@ def store_in_float16(draft: Draft) -> bool:
     return draft.rewrite(_Halver(computes=False).replace)
 
 
+def joins_weights_and_bias(node: ir.Node) -> bool:
+    """The correction of a recurrent layer appends the bias to its weights."""
+    return node.op_type == "Concat" and any(user.op_type in ("LSTM", "GRU") for user in node.outputs[0].consumers())
+
+
 class _Halver:
     def __init__(self, *, computes: bool) -> None:
         self._computes = computes
@@ -48,7 +53,8 @@ class _Halver:
         if self._computes and (inputs := self._half_inputs(build, node)):
             results = build.node(node.op_type, inputs, attributes_of(node), len(node.outputs))
             return [build.cast(result, _FLOAT) for result in results]
-        if node.op_type in WEIGHTED and any(halves := [self._constant(build, x, least_rank=2) for x in node.inputs]):
+        is_weighted = node.op_type in WEIGHTED or joins_weights_and_bias(node)
+        if is_weighted and any(halves := [self._constant(build, x, least_rank=2) for x in node.inputs]):
             inputs = [build.cast(half, _FLOAT) if half else x for half, x in zip(halves, node.inputs, strict=True)]
             return build.node(node.op_type, inputs, attributes_of(node), len(node.outputs))
         return []

@@ -12,9 +12,10 @@ import numpy as np
 import onnx_ir as ir
 
 from engine.lower.builder import Builder
+from engine.lower.legalise.nodes import along
 from engine.lower.legalise.replace import attributes_of
 from engine.precision.editing import Draft, float_constant
-from engine.precision.float16 import WEIGHTED
+from engine.precision.float16 import WEIGHTED, joins_weights_and_bias
 from engine.tensors.dtypes import Array
 
 _FLOAT = ir.DataType.FLOAT
@@ -65,6 +66,10 @@ class _Quantiser:
             return [self._linear(build, node, weight, self._peaks)]
         if node.op_type == "Gelu" and self._peaks is not None and _feeds_only_linear_layers(node.outputs[0]):
             return [build.Gelu(*node.inputs, approximate="tanh")]  # quicker, and off by far less than one step
+        if joins_weights_and_bias(node):
+            parts = self._store(build, node.inputs[0], 1)
+            restored = parts and build.Mul(build.cast(parts[0], _FLOAT), parts[1])
+            return [build.Concat(restored, *node.inputs[1:], **attributes)] if restored else []
         if node.op_type not in WEIGHTED:
             return []
         # A bias is left alone: it is small, and its error would reach every result.
@@ -99,6 +104,9 @@ class _Quantiser:
             outliers, usual = np.flatnonzero(excess > 1), (excess == 1).astype(np.float32)
             terms.append(build.MatMul(build.Gather(x, outliers, axis=-1), weight[outliers]))
             factors, weight = usual, weight * usual[:, None]
+        if any(port.dtype and port.dtype.is_floating_point() for port in build.graph.inputs):
+            # Quantising makes a number of a NaN, so it is put back in its row. Token ids bring in none.
+            terms.append(build.Mul(along(build, "ReduceSum", x, [-1], keepdims=1), 0))
         if bias and bias[0] is not None:
             beta = node.attributes.get_float("beta", 1.0)
             terms.insert(0, bias[0] if beta == 1 else build.Mul(bias[0], beta))

@@ -77,7 +77,7 @@ def _model(row, inputs):
     graph = helper.make_graph([node], "audit", ports, [onnx.ValueInfoProto(name=name) for name in results], constants)
     opsets = [helper.make_opsetid("", row.opset), *([helper.make_opsetid(domain, 1)] if domain else [])]
     model = ir.from_proto(helper.make_model(graph, opset_imports=opsets, ir_version=10))
-    if domain:
+    if domain == "com.microsoft":  # onnx knows nothing of its operators
         model.graph.outputs[0].type = model.graph.inputs[0].type
     infer_shapes(model)
     return model

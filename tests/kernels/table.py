@@ -337,5 +337,40 @@ MOVES = [
     Row("ScatterND", lambda dtype: [(np.zeros(2, dtype), np.array([[0], [0], [1]]), np.array([np.nan, 1, 2], dtype))], "float32", "float32", lambda *_: np.array([np.nan, 2]), {"reduction": "max"}),
 ]  # fmt: skip
 
-ROWS = [*FUNCTIONS, *ELEMENT_WISE, *REDUCTIONS, *LONG_SUMS, *LAYERS, *RECURRENT, *MOVES]
+
+def _logistic(op, signs, **attributes):
+    """Each score is the one feature, with one of these signs. A tree has a leaf for each of the three inputs."""
+    x = np.float32([[-30], [-14], [20]])
+
+    def exact(x):
+        scores = (x * torch.tensor(signs)).sigmoid()
+        return (scores.argmax(1), scores) if op.endswith("Classifier") else scores
+
+    how = {"post_transform": "LOGISTIC", **attributes}
+    return Row(
+        f"ai.onnx.ml::{op}", lambda _: [(x,)], "float32", "float32", exact, how, outputs=1 + op.endswith("Classifier")
+    )
+
+
+def _tree(kind, signs):
+    leaves = [
+        (node, at, sign * value) for node, value in ((1, -30.0), (3, -14.0), (4, 20.0)) for at, sign in enumerate(signs)
+    ]
+    return {
+        "nodes_treeids": [0] * 5, "nodes_nodeids": list(range(5)), "nodes_featureids": [0] * 5, "nodes_values": [-20.0, 0, 0, 0, 0],
+        "nodes_modes": ["BRANCH_LEQ", "LEAF", "BRANCH_LEQ", "LEAF", "LEAF"], "nodes_truenodeids": [1, 0, 3, 0, 0], "nodes_falsenodeids": [2, 0, 4, 0, 0],
+        f"{kind}_treeids": [0] * len(leaves), **dict(zip((f"{kind}_nodeids", f"{kind}_ids", f"{kind}_weights"), zip(*leaves, strict=True), strict=True)),
+    }  # fmt: skip
+
+
+CLASSICAL = [
+    _logistic("LinearClassifier", [-1, 1], coefficients=[1.0], intercepts=[0.0], classlabels_ints=[0, 1]),
+    _logistic("LinearClassifier", [-1, 1], coefficients=[-1.0, 1.0], intercepts=[0.0, 0.0], classlabels_ints=[0, 1]),
+    _logistic("LinearRegressor", [-1, 1], coefficients=[-1.0, 1.0], intercepts=[0.0, 0.0], targets=2),
+    _logistic("TreeEnsembleClassifier", [-1, 1], **_tree("class", [1]), classlabels_int64s=[0, 1], base_values=[0.0]),
+    _logistic("TreeEnsembleClassifier", [-1, 1, 0.5], **_tree("class", [-1, 1, 0.5]), classlabels_int64s=[0, 1, 2]),
+    _logistic("TreeEnsembleRegressor", [-1, 1], **_tree("target", [-1, 1]), n_targets=2),
+]
+
+ROWS = [*CLASSICAL, *FUNCTIONS, *ELEMENT_WISE, *REDUCTIONS, *LONG_SUMS, *LAYERS, *RECURRENT, *MOVES]
 CASES = {f"{number}-{row.label(dtype)}": (row, dtype) for number, row in enumerate(ROWS) for dtype in row.allowed()}

@@ -7,7 +7,7 @@ None adds a branch: an `If` on data would stop requests from being batched, and 
 from engine.lower.corrections import standard
 
 # isort: split
-from engine.lower.corrections import integers, nan, normalisations, recurrent, sums, tails
+from engine.lower.corrections import classical, integers, nan, normalisations, recurrent, sums, tails
 from engine.lower.corrections.table import CORRECTIONS
 
-__all__ = ["CORRECTIONS", "integers", "nan", "normalisations", "recurrent", "standard", "sums", "tails"]
+__all__ = ["CORRECTIONS", "classical", "integers", "nan", "normalisations", "recurrent", "standard", "sums", "tails"]

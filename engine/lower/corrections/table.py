@@ -8,6 +8,7 @@ from functools import wraps
 import onnx_ir as ir
 
 from engine.lower.builder import Builder
+from engine.lower.legalise.nodes import NoExactFormError
 from engine.lower.legalise.replace import Replacement
 
 CORRECTIONS: dict[str, list[Replacement]] = {}
@@ -38,7 +39,10 @@ def operator_name(node: ir.Node) -> str:
 def correct(build: Builder, node: ir.Node) -> Sequence[ir.Value]:
     """New values for the node's outputs, or none where its kernel is right."""
     functions = () if is_final(node) else CORRECTIONS.get(operator_name(node), ())
-    return next(filter(None, (function(build, node) for function in functions)), [])
+    results = next(filter(None, (function(build, node) for function in functions)), [])
+    if build.opset < 8 and any(new.op_type in ("Min", "Max") for new in build.nodes):  # they did not broadcast
+        raise NoExactFormError(f"opset {build.opset} cannot correct it")
+    return results
 
 
 def final(value: ir.Value) -> ir.Value:

@@ -30,6 +30,12 @@ def inputs_of(node: ir.Node, count: int) -> list[Any]:
     return [*node.inputs, *[None] * count][:count]
 
 
+def is_on_tensors(node: ir.Node) -> bool:
+    """False for the nodes that have a body, or work on sequences or optionals."""
+    name = node.op_type.removeprefix("ReverseSequence")
+    return name not in ("If", "Loop", "Scan") and "Sequence" not in name and not name.startswith("Optional")
+
+
 def maker(value: ir.Value) -> tuple[str, Sequence[Any]]:
     """The standard operator that makes `value`, and its inputs. The name is empty where there is none."""
     node = value.producer()

@@ -15,9 +15,10 @@ from engine.export.refusals import by_operator, finding, listed
 from engine.lower.builder import Builder, type_variables, variable_at
 from engine.lower.corrections.ranges import magnitude
 from engine.lower.corrections.table import correct, final, is_final, operator_name
+from engine.lower.legalise.dtypes import fill_in_dtypes
 from engine.lower.legalise.expansions import EXPANSIONS
 from engine.lower.legalise.kernels import has_kernel, widens_itself
-from engine.lower.legalise.nodes import NoExactFormError
+from engine.lower.legalise.nodes import NoExactFormError, is_on_tensors
 from engine.lower.legalise.replace import attributes_of, replace_nodes
 
 _T = ir.DataType
@@ -40,7 +41,7 @@ _SIGN_BLIND = frozenset((
 ))  # fmt: skip
 """These compute the same bits for uint64 as for int64."""
 _HEAVY = frozenset(("MatMul", "Gemm", "Conv", "ConvTranspose", "BatchNormalization", "LSTM", "GRU", "RNN"))
-_HOLD_NO_ARITHMETIC = frozenset(("If", "Loop", "Scan", "Constant", "Identity", "Cast", "CastLike"))
+_HOLD_NO_ARITHMETIC = frozenset(("Constant", "Identity", "Cast", "CastLike"))
 
 
 def legalise(model: ir.Model, exact_halves: bool, skip: Collection[str] = ()) -> tuple[bool, set[str]]:
@@ -53,6 +54,7 @@ def legalise(model: ir.Model, exact_halves: bool, skip: Collection[str] = ()) ->
     own, corrected, refused = set(model.graph.all_nodes()), set(), []
 
     def rewritten(build: Builder, node: ir.Node) -> Sequence[ir.Value]:
+        fill_in_dtypes(node, build.opset)
         try:
             if operator_name(node) in skip or not (results := correct(build, node)):
                 return _with_a_kernel(build, node, exact_halves)
@@ -125,7 +127,7 @@ def bound_dtypes(node: ir.Node, opset: int) -> dict[str, ir.DataType] | None:
     """The dtype of each type variable, for a standard node that computes on tensors."""
     if node.domain or node.op_type in _HOLD_NO_ARITHMETIC or not onnx.defs.has(node.op_type, opset):
         return None
-    if "Sequence" in node.op_type.removeprefix("ReverseSequence") or node.op_type.startswith("Optional"):
+    if not is_on_tensors(node):
         return None
     variables, _, _ = type_variables(node.op_type, opset)
     dtypes = {}

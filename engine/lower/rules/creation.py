@@ -17,7 +17,7 @@ from engine.lower.kit import (
     Size,
     as_tensor,
     check,
-    expect,
+    expect_not_negative,
     known,
     like,
     number_kind,
@@ -114,8 +114,8 @@ def new_full(x: Tensor, shape: list[Size], value: Scalar, dtype: torch.dtype | N
 @rule("arange.start_step")
 def arange(start: Scalar, end: Scalar, step: Scalar, dtype: torch.dtype | None, *_: Any) -> Tensor:
     dtype = dtype or promote(start, end, step)
-    is_in_order = end >= start if known(step > 0) else (end - start) * step >= 0
-    expect(is_in_order, "a range ends before it starts, or a count is negative")
+    distance = end - start if known(step > 0) else start - end if known(step < 0) else (end - start) * step
+    expect_not_negative(distance, "a range ends before it starts, or a count is negative")
     if promote(start, end, step) != torch.int64:
         steps = torch.arange(math.ceil((end - start) / step), dtype=torch.float64)
         return torch.add(steps * step, start).to(dtype)

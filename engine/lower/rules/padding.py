@@ -11,7 +11,7 @@ from engine.lower.kit import (
     Value,
     as_tensor,
     aten,
-    expect,
+    expect_not_negative,
     is_static,
     is_taped,
     known,
@@ -38,7 +38,7 @@ def _pad(mode: str, x: Tensor, pads: list[Size], value: Scalar | None = None) ->
         result = op.Pad(x, grow, None if value is None else as_tensor(value, x.dtype), mode=mode)
     if axes := [axis for axis in range(x.ndim) if not (known(crop[axis] == 0) and known(crop[x.ndim + axis] == 0))]:
         for axis in axes:
-            expect(shape[axis] >= 0, "a negative pad is longer than its axis")
+            expect_not_negative(shape[axis], "a negative pad is longer than its axis")
         ends = [_end(crop[axis], shape[axis], crop[x.ndim + axis]) for axis in axes]
         result = op.Slice(result, [crop[axis] for axis in axes], ends, axes)
     return wrap(result, shape) if isinstance(result, Value) else result

@@ -15,7 +15,7 @@ from engine.lower.kit import (
     as_tensor,
     broadcast,
     checked_index,
-    expect,
+    expect_not_negative,
     inverse,
     is_static,
     known,
@@ -214,7 +214,7 @@ def narrow(x: Tensor, dim: int, start: Size, length: Size) -> Tensor:
     start = start + x.shape[dim] if hint(start < 0) else start
     require(start >= 0, current().locate("a range must fit its axis"))
     require(start + length <= x.shape[dim], current().locate("a range must fit its axis"))
-    expect(length >= 0, "a length is negative")
+    expect_not_negative(length, "a length is negative")
     return take_range(x, dim, start, length)
 
 

@@ -71,6 +71,23 @@ def test_a_count_may_be_zero_but_not_negative(function):
         local(X[:2])
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.arange(1, x.size(0)),
+        lambda x: torch.arange(x.size(0), 1, -1),
+        lambda x: torch.arange(0.5, x.size(0)),
+        lambda x: x.narrow(0, 0, x.size(0) - 1),
+    ],
+)
+def test_a_count_that_is_negative_only_for_an_empty_axis_is_refused_too(function):
+    local = converts(function, X, X[:2], X[:1])
+    with pytest.raises(RuntimeError):
+        function(X[:0])
+    with pytest.raises(GraphferryError, match=r"negative|>= 1"):
+        local(X[:0])
+
+
 def test_a_step_that_comes_from_data_may_have_either_sign():
     file = from_source("return torch.arange(float(x[0]), float(x[1]), float(x[2]))")
     up, down = torch.tensor([0, 2, 0.5]), torch.tensor([3, 1, -0.25])
