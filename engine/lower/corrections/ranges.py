@@ -58,7 +58,7 @@ def is_single(value: ir.Value) -> bool:
     return value.shape is not None and all(size == 1 for size in value.shape)
 
 
-def holds_sizes(value: ir.Value, depth: int = _DEEPEST) -> bool:
+def holds_sizes(value: ir.Value, depth: int = 8) -> bool:
     """Whether it is put together from tensors' shapes and constants."""
     op_type, inputs = maker(value)
     if op_type in ("Shape", "Size"):
