@@ -5,6 +5,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import onnx
 
 from engine.convert.pipeline import convert
@@ -17,6 +18,13 @@ def parsed(graph, opset=21, ir_version=10, domains=""):
     return onnx.parser.parse_model(text).SerializeToString()
 
 
+def with_weights(graph, opset=21, **weights):
+    """An output may be given by its name alone."""
+    model = onnx.load_from_string(parsed(graph, opset))
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(a), name) for name, a in weights.items())
+    return onnx.shape_inference.infer_shapes(model).SerializeToString()
+
+
 def zipped(entries, compression=zipfile.ZIP_DEFLATED):
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w", compression) as archive:
@@ -25,10 +33,10 @@ def zipped(entries, compression=zipfile.ZIP_DEFLATED):
     return file.getvalue()
 
 
-def converted(file, **options):
+def converted(file, examples=(), **options):
     with tempfile.NamedTemporaryFile() as scratch:
         Path(scratch.name).write_bytes(file)
-        return convert(Path(scratch.name), Options(**options))
+        return convert(Path(scratch.name), Options(**options), examples)
 
 
 def run(model, **inputs):

@@ -1,8 +1,9 @@
-"""An uploaded ONNX model: checked, brought to an opset that runs, legalised and proven to load."""
+"""An uploaded ONNX model: checked, brought to an opset that runs, legalised and verified."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,10 @@ from onnx_ir.passes import common as passes
 from engine.convert.onnx_model.opsets import lower_ir_version, served_opsets, with_opset
 from engine.convert.onnx_model.reading import Upload, read_onnx
 from engine.convert.onnx_model.refusals import MALFORMED, NotConvertibleError, invalid, malformed, tally, unsupported
+from engine.convert.onnx_model.saturation import unsign_weights
 from engine.convert.onnx_model.signature import apply_signature
 from engine.convert.result import Converted
+from engine.convert.stages import Stage, enter
 from engine.describe import describe, port
 from engine.errors import Code, GraphferryError
 from engine.lower.corrections.standard import needs_its_definition
@@ -23,11 +26,13 @@ from engine.lower.legalise.functions import definition, inline_definitions
 from engine.lower.legalise.kernels import is_implemented
 from engine.options import Declared, Options
 from engine.runtimes.narrow_dtypes import NARROW_DTYPES
-from engine.runtimes.onnx_runtime import Session
+from engine.runtimes.onnx_runtime import OnnxFiles
 from engine.tensors.dtypes import DTYPES
 from engine.tensors.files import read_arguments
 from engine.tensors.json_in import read_inputs
 from engine.tensors.ports import Port, check_shapes, show_shape
+from engine.verify.uploads.forms import Forms
+from engine.verify.uploads.verifier import verify_upload
 
 _OLDEST_GOOD_OPSET, _BEST_OPSET, _NEWEST_GOOD_OPSET = 13, 21, 26
 """Legalisation needs the first. ONNX Runtime has a kernel for nearly every operator at the second."""
@@ -40,15 +45,7 @@ def convert_onnx(path: Path, options: Options, examples: Sequence[bytes]) -> Con
             Code.BAD_REQUEST, f"For an ONNX file, 'opset' must be from {_opset_range()}, not {options.opset}."
         )
     with read_onnx(path) as upload:
-        converted, session = _best_form(upload, options)
-    ports = [Port.from_json(entry) for entry in converted.description["inputs"]]
-    for number, example in enumerate(examples, 1):
-        values = read_inputs(ports, read_arguments(example, [entry.name for entry in ports], f"Example {number}"))
-        check_shapes(ports, values)
-        session.run(values)
-    detail = "An ONNX upload has no PyTorch original to compare with. It was checked, and ONNX Runtime loads it."
-    converted.description["verification"] = {"status": "skipped", "runs": len(examples), "detail": detail}
-    return converted
+        return _best_form(upload, options, examples)
 
 
 def _opset_range() -> str:
@@ -66,14 +63,13 @@ def _forms(own: int, asked: int | None) -> Iterator[tuple[int, bool]]:
         yield opset, True
 
 
-def _best_form(upload: Upload, options: Options) -> tuple[Converted, Session]:
-    """The first that loads without losing digits, or else the first that loads."""
-    lossy: tuple[Converted, Session] | None = None
+def _best_form(upload: Upload, options: Options, examples: Sequence[bytes]) -> Converted:
+    """The first that loads."""
     failures: list[GraphferryError] = []
     unconvertible: list[GraphferryError] = []
     for opset, inline in _forms(upload.opset, options.opset):
         try:
-            converted, session = _prepare(upload, options.signature, opset, inline)
+            return _verified(_Recipe(upload, options.signature, opset, inline), examples)
         except NotConvertibleError as error:
             unconvertible.append(_not_convertible(error, upload.opset, opset, asked=options.opset is not None))
         except MALFORMED as error:
@@ -82,12 +78,6 @@ def _best_form(upload: Upload, options: Options) -> tuple[Converted, Session]:
             if error.code not in (Code.INVALID_MODEL, Code.UNSUPPORTED_OP):
                 raise
             failures.append(error)
-        else:
-            if not converted.description["warnings"]:
-                return converted, session
-            lossy = lossy or (converted, session)
-    if lossy:
-        return lossy
     # The form that came nearest to loading says best what the obstacle is.
     nearest = min(failures or unconvertible, key=lambda error: len(error.extra.get("unsupported", ())))
     if options.opset in (None, upload.opset):
@@ -106,28 +96,79 @@ def _not_convertible(error: NotConvertibleError, own: int, opset: int, *, asked:
     return GraphferryError(Code.UNSUPPORTED_OP, f"{detail} {remedy}", unsupported=entries)
 
 
-def _prepare(upload: Upload, signature: Sequence[Declared], opset: int, inline: bool) -> tuple[Converted, Session]:
-    model = upload.model()
-    apply_signature(model.graph, signature)
-    model = with_opset(model, opset)
-    _check_slopes(model)
-    inline_definitions(model, lambda node: needs_its_definition(node) or (inline and _lacks_kernel(node, model)))
-    finish(model, exact_halves=False)
-    if missing := [n for n in model.graph.all_nodes() if _lacks_kernel(n, model) and not definition(n, model)]:
-        fault = f"operators that ONNX Runtime does not implement at opset {opset}"
-        raise unsupported(missing, fault, "Export it without them.")
-    passes.RemoveUnusedOpsetsPass()(model)
-    lower_ir_version(model)
-    upload.weights.put_back(model)
-    upload.maps.restore_nodes(model)
-    files, description = serialise(model), describe(model)
-    files = upload.maps.restore_ports(files, description)
+@dataclass(frozen=True)
+class _Recipe:
+    """Makes the model at one opset. Each call gives a new copy, which shares the weights."""
+
+    upload: Upload
+    signature: Sequence[Declared]
+    opset: int
+    inline: bool
+
+    def uploaded(self) -> ir.Model:
+        return self._whole(self._signed())
+
+    def plain(self) -> ir.Model:
+        return self._whole(with_opset(self._signed(), self.opset))
+
+    def served(self, skip: Collection[str] = ()) -> tuple[ir.Model, set[str]]:
+        """And the operators that were corrected. Those in `skip` are not."""
+        model = with_opset(self._signed(), self.opset)
+        _check_slopes(model)
+        defined = {node for node in model.graph.all_nodes() if needs_its_definition(node) and node.op_type not in skip}
+        inline_definitions(model, lambda node: node in defined or (self.inline and _lacks_kernel(node, model)))
+        corrected = finish(model, exact_halves=False, skip=skip) | {node.op_type for node in defined}
+        if missing := [n for n in model.graph.all_nodes() if _lacks_kernel(n, model) and not definition(n, model)]:
+            fault = f"operators that ONNX Runtime does not implement at opset {self.opset}"
+            raise unsupported(missing, fault, "Export it without them.")
+        passes.RemoveUnusedOpsetsPass()(model)
+        self._whole(model)
+        return model, corrected | unsign_weights(model, skip)
+
+    def _signed(self) -> ir.Model:
+        model = self.upload.model()
+        apply_signature(model.graph, self.signature)
+        return model
+
+    def _whole(self, model: ir.Model) -> ir.Model:
+        lower_ir_version(model)
+        self.upload.weights.put_back(model)
+        self.upload.maps.restore_nodes(model)
+        return model
+
+    def to_files(self, model: ir.Model) -> OnnxFiles:
+        return self.upload.maps.restore_ports(serialise(model))
+
+    def describe(self, model: ir.Model) -> dict[str, Any]:
+        return self.upload.maps.describe_ports(describe(model))
+
+
+def _verified(recipe: _Recipe, examples: Sequence[bytes]) -> Converted:
+    model, corrected = recipe.served()
+    files, description = recipe.to_files(model), recipe.describe(model)
     _check_ports([*description["inputs"], *description["outputs"]])
+    ports = [Port.from_json(entry) for entry in description["inputs"]]
+    feeds = [_read_example(ports, example, number) for number, example in enumerate(examples, 1)]
+    forms = Forms(
+        model, files, corrected, recipe.uploaded, recipe.plain, lambda skip: recipe.served(skip)[0], recipe.to_files
+    )
+    enter(Stage.VERIFY)
     try:
-        session = Session(files)
+        forms, outcome = verify_upload(forms, ports, feeds)
     except GraphferryError as error:
-        raise invalid(f"{error.detail} Export the model again.") from None
-    return Converted(files, {**description, "constraints": [], "warnings": []}), session
+        if error.code == Code.INVALID_MODEL:
+            raise invalid(f"{error.detail} Export the model again.") from None
+        raise
+    if forms.files is not files:
+        description = recipe.describe(model)
+    found = {"constraints": [], "warnings": outcome.warnings, "verification": outcome.report}
+    return Converted(forms.files, description | found)
+
+
+def _read_example(ports: Sequence[Port], example: bytes, number: int) -> dict[str, Any]:
+    values = read_inputs(ports, read_arguments(example, [entry.name for entry in ports], f"Example {number}"))
+    check_shapes(ports, values)
+    return values
 
 
 def _lacks_kernel(node: ir.Node, model: ir.Model) -> bool:

@@ -11,6 +11,7 @@ from google.protobuf.message import EncodeError
 from onnx_ir.passes import common as passes
 
 from engine.errors import Code, GraphferryError
+from engine.lower.legalise.fusions import guard_fusions
 from engine.lower.legalise.replace import infer_shapes
 from engine.lower.legalise.rewrite import legalise
 from engine.runtimes.onnx_runtime import DATA_FILE, OnnxFiles
@@ -32,6 +33,7 @@ def finish(model: ir.Model, *, exact_halves: bool, skip: Collection[str] = froze
         passes.RemoveUnusedNodesPass()(model)
     passes.NameFixPass()(model)
     infer_shapes(model)
+    guard_fusions(model)
     return corrected
 
 

@@ -42,8 +42,7 @@ class Draft:
         passes.NameFixPass()(self.model)
         infer_shapes(self.model)
         self._maps.restore_nodes(self.model)
-        description = describe(self.model)
-        return self._maps.restore_ports(serialise(self.model), description), description["graph"]
+        return self._maps.restore_ports(serialise(self.model)), describe(self.model)["graph"]
 
 
 def _read_from(path: Path, model: ir.Model) -> None:

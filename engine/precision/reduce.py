@@ -186,7 +186,7 @@ def _for_pytorch(converted: Converted, precision: str, interface: Interface) -> 
 
 
 def _verification(before: dict[str, Any], error: Error, runs: int) -> dict[str, Any]:
-    """An ONNX upload now has an original to be compared with."""
+    """An upload that took none of the verifier's inputs has now been compared on others."""
     if before["status"] == "skipped":
         return {"status": "passed", "runs": runs, "max_abs_error": error.largest}
     largest = error.largest + (before.get("max_abs_error") or 0)

@@ -165,7 +165,7 @@ def test_an_onnx_upload_gets_the_same_description(service):
     file = onnx_file(nodes, [port("x", "float32", [None, 4])], [port("y", "float32", [None, 2])], w=weights)
     reply = service.convert(file)
     model = succeeded(reply)
-    assert (model["source"]["format"], model["verification"]["status"]) == ("onnx", "skipped")
+    assert (model["source"]["format"], model["verification"]["status"]) == ("onnx", "passed")
     assert model["inputs"] == [{"name": "x", "dtype": "float32", "shape": ["x_0", 4]}]
     assert {"name": "h", "dtype": "float32", "shape": ["x_0", 2]} in model["graph"]["values"]
     assert (op_types(model), model["graph"]["nodes"][1]["attributes"]) == (["MatMul", "Elu"], {"alpha": 0.5})

@@ -43,15 +43,18 @@ class HiddenMaps:
         for node in model.graph:
             node.op_type = _MAKES_MAPS if node.op_type == _DISGUISE else node.op_type
 
-    def restore_ports(self, files: OnnxFiles, description: dict[str, Any]) -> OnnxFiles:
+    def restore_ports(self, files: OnnxFiles) -> OnnxFiles:
         if not self.types:
             return files
         proto = onnx.load_model_from_string(files.graph)
         for (side, position), kind in self.types.items():
-            value = getattr(proto.graph, _SIDES[side])[position]
-            value.type.CopyFrom(kind)
-            description[side][position] = _port(value).to_json()
+            getattr(proto.graph, _SIDES[side])[position].type.CopyFrom(kind)
         return files._replace(graph=proto.SerializeToString())
+
+    def describe_ports(self, description: dict[str, Any]) -> dict[str, Any]:
+        for (side, position), kind in self.types.items():
+            description[side][position] = _port(description[side][position]["name"], kind).to_json()
+        return description
 
 
 def _map_in(kind: onnx.TypeProto) -> onnx.TypeProto.Map | None:
@@ -60,8 +63,8 @@ def _map_in(kind: onnx.TypeProto) -> onnx.TypeProto.Map | None:
     return inner.map_type if inner.HasField("map_type") else None
 
 
-def _port(value: onnx.ValueInfoProto) -> Port:
-    found = _map_in(value.type)
+def _port(name: str, kind: onnx.TypeProto) -> Port:
+    found = _map_in(kind)
     assert found is not None
     key, dtype = (dtype_name(ir.DataType(code)) for code in (found.key_type, found.value_type.tensor_type.elem_type))
-    return Port(value.name, dtype, None, "map" if value.type.HasField("map_type") else "sequence", key=key)
+    return Port(name, dtype, None, "map" if kind.HasField("map_type") else "sequence", key=key)

@@ -10,8 +10,8 @@ from onnx_ir.passes import common as passes
 Place = tuple[ir.Node, int]
 """A node, and the position of one of its inputs."""
 _T = ir.DataType
-_SUMMED = (_T.FLOAT, _T.DOUBLE)
-_QUANTISERS = ("QuantizeLinear", "DequantizeLinear")
+_SUMMED = (_T.FLOAT, _T.DOUBLE, _T.FLOAT16)
+_RESHAPING = ("Reshape", "Squeeze", "Unsqueeze", "Transpose")
 _MAY_GIVE_NO_TENSOR = ("Sequence", "Optional", "If", "Loop", "Identity", "Map")
 
 
@@ -45,10 +45,12 @@ def insert_barriers(model: ir.Model, places: Iterable[Place]) -> bool:
 
 
 def _barrier(value: ir.Value, reader: ir.Node) -> list[ir.Node]:
-    """Reshape copies no data, but the optimiser moves quantisers across it and merges it with its own kind."""
+    """Only Reshape takes every dtype and rank, but the optimiser merges it with its own kind and with Transpose."""
     neighbours = {node.op_type for node in (value.producer(), reader) if node}
-    if neighbours & {*_QUANTISERS, "Reshape", "Squeeze", "Unsqueeze"} and value.dtype in _SUMMED:
+    if value.dtype in _SUMMED:
         return [ir.node("Sum", [value])]
+    if neighbours & {*_RESHAPING} and value.shape:
+        return [ir.node("Concat", [value], {"axis": 0})]
     shape = ir.node("Shape", [value])
     shape.outputs[0].dtype = _T.INT64
     return [shape, ir.node("Reshape", [value, shape.outputs[0]])]
