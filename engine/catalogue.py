@@ -132,7 +132,7 @@ class Catalogue:
 
     def delete(self, reference: str) -> None:
         for model, remains in self.store.delete(reference):
-            self.pool.scheduler.unload(model.servable, for_good=True)
+            self.pool.scheduler.revoke(model.servable)
             self.pool.forget(remains.path, partial(discard, remains))
 
     async def rebuild_stale(self) -> None:

@@ -13,6 +13,7 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from threading import Thread
 
 from engine.confine.environment import without_secrets
 from engine.confine.kernel import PR_SET_PDEATHSIG, prctl
@@ -20,6 +21,7 @@ from engine.confine.policy import Policy
 from engine.confine.relay import relay
 
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT)
+_LEAVING_SECONDS = 2
 LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
 
 
@@ -71,6 +73,19 @@ def _start(
     finally:
         for each in sockets:
             each.close()
+
+
+def reap(process: subprocess.Popen[bytes]) -> None:
+    """For a child that was told to leave, and is killed if it does not. Only this process's exit waits for it."""
+
+    def wait() -> None:
+        try:
+            process.wait(_LEAVING_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+
+    Thread(target=wait, daemon=False).start()
 
 
 def tie_to(parent: int) -> None:

@@ -90,7 +90,7 @@ class Rebuilder:
             return
         self._store.set_review(old, Review(revision(), cause if is_wrong else None))
         if is_wrong and has_graph:
-            self._pool.scheduler.unload(old.servable, for_good=True)
+            self._pool.scheduler.revoke(old.servable, self._store.find(old.id).withdrawal)
             log.warning("Model %s gives wrong answers and could not be rebuilt, so it is withdrawn: %r", old.id, cause)
         else:
             log.warning("Model %s could not be rebuilt, so its earlier build keeps serving: %r", old.id, cause)

@@ -76,6 +76,8 @@ class Supervisor:
                 worker.load(lane, session, Servable(*rest[0]), rest[1])
             except GraphferryError as error:
                 self._unloadable[number, session] = error
+        elif message.kind == wire.STOP:
+            worker.cancel(lane, *rest)
         elif message.kind == wire.FAILED:
             self._unloadable[number, session] = message.error()
         elif not self._unloadable.pop((number, session), None):

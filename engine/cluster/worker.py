@@ -101,6 +101,10 @@ class RemoteWorker:
         self._outboxes[lane].append(buffers)
         self._flush()
 
+    def cancel(self, lane: int, later_runs: int) -> None:
+        self._outboxes[lane].append(wire.plain(wire.STOP, self._number, orjson.dumps([lane, None, later_runs])))
+        self._flush()
+
     def unload(self, lane: int, session: int) -> None:
         self._outboxes[lane].append(wire.plain(wire.DROP, self._number, orjson.dumps([lane, session])))
         self._flush()

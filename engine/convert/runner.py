@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import math
 import socket
-import subprocess
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from engine.convert.head_start import Template, start_template
 from engine.convert.outputs import DISK_FULL_EXIT, check_build, check_folder, check_growth
 from engine.convert.revision import revision
 from engine.errors import Code, GraphferryError, disk_full
-from engine.processes import crashed, ending
+from engine.processes import crashed, ending, reap
 from engine.store.folder import ModelFolder
 
 _CHECK_SECONDS, _DYING_SECONDS = 0.5, 10
@@ -80,11 +79,7 @@ class Converters:
             control.close()
             if self._jobs == 0:
                 process.kill()
-            try:
-                process.wait(2)  # it ends its converters first
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
+            reap(process)  # it ends its converters first
 
     def check_room(self) -> None:
         if self._is_full():

@@ -27,7 +27,9 @@ def run_in_halves(whole: Job, submit: Callable[[Job], None], most_output_mb: int
             elif whole.done:
                 then(outcome)
 
-        submit(Job(whole.model, {name: value[rows] for name, value in inputs.items()}, whole.outputs, done))
+        half = Job(whole.model, {name: value[rows] for name, value in inputs.items()}, whole.outputs, done)
+        half.whole = whole
+        submit(half)
 
     def join(first: Answer, second: Answer) -> None:
         halves: Any = first.outputs, second.outputs

@@ -31,6 +31,8 @@ class Servable(NamedTuple):
     tf32: bool = False
     tiles_size: int = 0
     """Of the further weights that a session of one thread on the CPU maps."""
+    repeatable: bool = False
+    """Whether its answers must not depend on the load, so that it always runs with the same threads and kernels."""
 
 
 @dataclass(slots=True)
@@ -79,7 +81,7 @@ class Job:
 
     __slots__ = (
         "alone", "arrived", "deadline", "done", "has_evicted", "has_rows", "inputs", "layout", "model", "outputs",
-        "requests", "rows", "size", "suspect",
+        "requests", "rows", "size", "suspect", "was_restarted", "whole",
     )  # fmt: skip
 
     def __init__(
@@ -99,6 +101,10 @@ class Job:
         """More if another front has merged them."""
         self.suspect = False
         """A worker died under it, so it gets the next one to itself."""
+        self.was_restarted = False
+        """Its worker ended to stop another run."""
+        self.whole: Job | None = None
+        """The request of which it is a half."""
         self.has_evicted = False
         """Other models have made way for it. They do so once, since they may be back before it runs again."""
         footprint = footprint or measure(model, inputs or {}, outputs)
@@ -106,6 +112,10 @@ class Job:
         self.alone = footprint.alone
         self.has_rows = not self.alone
         """They are independent, even if it is later made to run alone."""
+
+    @property
+    def is_awaited(self) -> bool:
+        return self.done is not None and (self.whole is None or self.whole.is_awaited)
 
     def finish(self, outcome: Outcome) -> None:
         done, self.done = self.done, None

@@ -24,6 +24,7 @@ from engine.pool import heap, wire
 from engine.pool.config import PoolConfig
 from engine.pool.devices import GPU_SHARE, free_gpu_memory
 from engine.pool.job import check_size
+from engine.pool.watchdog import Progress, watch
 from engine.pool.wire import Message, Splitter
 from engine.processes import begin_child, inherited_socket, wake_promptly
 from engine.runtimes.setup import Setup
@@ -42,6 +43,9 @@ class Runnable(Protocol):
         """Readies the inputs for the device. The other lane may be running this session meanwhile."""
 
     def run(self, inputs: Mapping[str, Datum], outputs: Sequence[str] | None, /) -> dict[str, Datum]: ...
+
+    def interrupt(self) -> None:
+        """From another thread: makes the present run fail soon, if the runtime can. Later runs are not affected."""
 
 
 Opener = Callable[[dict[str, int], Setup], Runnable]
@@ -70,11 +74,11 @@ class _Worker:
 
 
 def work(open_session: Opener, prove: Callable[[str], None] | None = None) -> NoReturn:
-    """The arguments of the process are two sockets for each lane, the pool's settings, and the device."""
+    """The arguments of the process are two sockets for each lane, the watchdog's, the settings and the device."""
     begin_child()
     heap.keep_freed_memory()
     config, device = PoolConfig(**orjson.loads(sys.argv[-2])), sys.argv[-1]
-    sockets = [inherited_socket(position) for position in range(1, len(sys.argv) - 2)]
+    *sockets, cancellations = [inherited_socket(position) for position in range(1, len(sys.argv) - 2)]
     try:
         if prove:
             prove(device)
@@ -86,6 +90,7 @@ def work(open_session: Opener, prove: Callable[[str], None] | None = None) -> No
     gpu_memory = config.gpu_memory_mb << 20 if config.gpu_memory_mb else free and int(GPU_SHARE * free)
     worker = _Worker(device, config, None if device == "cpu" else gpu_memory, open_session)
     first, *others = (_Lane(*pair, worker) for pair in zip(sockets[::2], sockets[1::2], strict=True))
+    Thread(target=watch, args=(cancellations, [lane.progress for lane in (first, *others)]), daemon=True).start()
     for lane in others:
         Thread(target=lane.serve, kwargs={"overtakes": True}, daemon=True).start()
     first.serve(overtakes=False)
@@ -102,7 +107,7 @@ class _Lane:
         self._messages, self._descriptors, self._worker = messages, descriptors, worker
         # Unlike the time of day, a thread's own time does not depend on what else the machine is doing.
         self._clock = time.thread_time if worker.device == "cpu" else time.perf_counter
-        self._splitter = Splitter()
+        self._splitter, self.progress = Splitter(), Progress()
         self._just_loaded: tuple[int, int | None] | None = None
         """What loading added to this process, and what the GPU had free before."""
 
@@ -142,6 +147,7 @@ class _Lane:
         for message in messages:
             if message.kind == wire.RUN:
                 answers += self._run(message)
+                self.progress.number += 1
             elif message.kind == wire.LOAD:
                 roles, setup = orjson.loads(message.label)
                 self._load(message.ticket, roles, Setup(*setup))
@@ -184,7 +190,7 @@ class _Lane:
             inputs = session.stage(arguments[0]) if arguments else {}
             with held.turn:
                 started = self._clock()
-                outputs = session.run(inputs, arguments[1]) if arguments else {}
+                outputs = self.progress.run(session, inputs, arguments[1]) if arguments else {}
                 seconds = (self._clock() - started) * held.cores
             check_size(outputs, self._worker.config.max_output_mb)
             return wire.tensors(wire.RESULT, 0, _measures(seconds, *self._growth()), outputs, session.device)

@@ -33,7 +33,7 @@ _BUFFER_BYTES = 1 << 20
 
 
 class LocalWorker:
-    """Each lane has a socket for messages, and one for the descriptors of models."""
+    """Each lane has a socket for messages, and one for the descriptors of models. A last one is for cancelling."""
 
     def __init__(self, share: Share, on_report: Callable[[LocalWorker, int, Report], None], config: PoolConfig) -> None:
         self.share, self._on_report = share, on_report
@@ -41,8 +41,8 @@ class LocalWorker:
         self.free_memory: int | None = None
         self._started: asyncio.Future[Message | None] = asyncio.get_running_loop().create_future()
         self._open_lanes, self._closed = share.lanes, asyncio.Event()
-        ours, theirs = zip(*(socket.socketpair() for _ in range(2 * share.lanes)), strict=True)
-        for each in (*ours[::2], *theirs[::2]):
+        ours, theirs = zip(*(socket.socketpair() for _ in range(2 * share.lanes + 1)), strict=True)
+        for each in (*ours[:-1:2], *theirs[:-1:2]):
             each.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
         self._hatch = Hatch(config.policy)
         cell = cell_for(config.policy, self._hatch.path, share.device)
@@ -56,9 +56,10 @@ class LocalWorker:
             raise
         most = _FRAMING * config.max_output_mb << 20  # a model may have taken the worker over
         self._channels = [
-            Channel(each, partial(self._received, n), self._lost, most) for n, each in enumerate(ours[::2])
+            Channel(each, partial(self._received, n), self._lost, most) for n, each in enumerate(ours[:-1:2])
         ]
-        self._descriptors = ours[1::2]
+        self._descriptors, self._cancellations = ours[1::2], ours[-1]
+        self._runs_sent = [0] * share.lanes
 
     async def started(self) -> None:
         """Waits until it has run a model on its device, or raises the reason why it cannot."""
@@ -78,6 +79,8 @@ class LocalWorker:
                 "an index that is out of range. Check the input; on the CPU, the error says more."
             )
             return GraphferryError(Code.MODEL_FAILED, detail)
+        if exit_code == wire.ABANDONED:
+            return GraphferryError(Code.WORKER_CRASHED, "The worker ended, to stop a run that nobody waited for.")
         if crashed(exit_code):
             runtime = _PROGRAMS[self.share.runtime][1]
             return GraphferryError(
@@ -94,7 +97,7 @@ class LocalWorker:
     async def stop(self) -> int:
         self.kill()
         exit_code = await asyncio.to_thread(self._process.wait)
-        for each in self._descriptors:
+        for each in (*self._descriptors, self._cancellations):
             each.close()
         self._hatch.close()
         return exit_code
@@ -113,7 +116,7 @@ class LocalWorker:
                 raise GraphferryError(Code.INTERNAL_ERROR, f"The model cannot be read: {error.strerror}.") from None
             with suppress(OSError):  # it has just died, and the request is queued again once that is noticed
                 socket.send_fds(self._descriptors[lane], [b"."], descriptors)
-        setup = Setup(self.share.device, threads, model.tf32, model.mergeable)
+        setup = Setup(self.share.device, threads, model.tf32, model.mergeable, model.repeatable)
         self._channels[lane].send(wire.plain(wire.LOAD, session, orjson.dumps([list(model.files), tuple(setup)])))
 
     def run(self, lane: int, session: int, runs: Sequence[tuple[Any, Sequence[str] | None]]) -> None:
@@ -125,6 +128,12 @@ class LocalWorker:
                 else wire.tensors(wire.RUN, session, b"", inputs, outputs)
             )
         self._channels[lane].send(buffers)
+        self._runs_sent[lane] += len(runs)
+
+    def cancel(self, lane: int, later_runs: int) -> None:
+        with suppress(OSError):  # it has died, or it hangs and will meet --run-timeout
+            message = wire.CANCELLATION.pack(lane, max(0, self._runs_sent[lane] - later_runs))
+            self._cancellations.send(message, socket.MSG_DONTWAIT)
 
     def unload(self, lane: int, session: int) -> None:
         self._hatch.take_back(session)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
 
+from engine.pool.devices import Share
 from engine.pool.job import Job, Servable
 from engine.pool.pace import QUICK_SECONDS
 from engine.pool.residency import Residency
@@ -15,6 +16,9 @@ _SLOW_BYTES = 1 << 20
 """A model this large is taken for slow until it has been timed."""
 _HUGE_BYTES = 1 << 30
 """A model this large is loaded once, with every core, and not on each CPU worker."""
+_BATCH_SECONDS = 0.15
+_BATCH_SECONDS_A_BYTE = 1 / 2**30
+"""On the CPU, a large model's run goes mostly on reading its weights, which a batch does once. So it may be longer."""
 _OVERTAKING = 4
 """A request may run beside one that takes this many times as long."""
 _LONGEST_TO_FOLLOW = 0.5
@@ -27,6 +31,17 @@ Choice = tuple[Seat, int]
 
 def wide_threads(cores: int) -> int:
     return min(cores, _MOST_THREADS)
+
+
+def is_loaded_once(share: Share, model: Servable) -> bool:
+    return model.size >= _HUGE_BYTES and not share.is_far and share.runtime != "torch"
+
+
+def batch_seconds(share: Share, model: Servable, threads: int) -> float:
+    """The longest that a merged run should take. On the CPU, as if on one core."""
+    if share.device != "cpu":
+        return _BATCH_SECONDS
+    return max(_BATCH_SECONDS * threads, _BATCH_SECONDS_A_BYTE * model.size)
 
 
 class Placement:
@@ -71,14 +86,14 @@ class Placement:
         return seat, self._threads(seat, model, is_slow and waiting == 1)
 
     def _threads(self, seat: Seat, model: Servable, could_use_more: bool) -> int:
-        share = seat.worker.share
-        if share.is_far:
-            return share.threads
-        if model.size >= _HUGE_BYTES:
-            return self._cores
-        if could_use_more and self._idle_cores() >= wide_threads(self._cores):
-            return max(share.threads, wide_threads(self._cores))
-        return share.threads
+        """Kernels round differently with other threads, and only a session of one thread has Winograd's."""
+        share, wide = seat.worker.share, wide_threads(self._cores)
+        usual = self.threads_under_load(share, model)
+        may_widen = could_use_more and not share.is_far and not model.repeatable
+        return max(usual, wide) if may_widen and self._idle_cores() >= wide else usual
+
+    def threads_under_load(self, share: Share, model: Servable) -> int:
+        return self._cores if is_loaded_once(share, model) else share.threads
 
     def _is_worth_a_copy(self, seat: Seat, line: Line, now: float) -> bool:
         """Another copy is only for speed, which is no reason to push a different model out."""

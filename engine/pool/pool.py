@@ -44,7 +44,8 @@ Hire = Callable[[Share], Kept]
 class Pool:
     def __init__(self, config: PoolConfig) -> None:
         self._config, self._cores = config, usable_cores()
-        self.scheduler = Scheduler(config, self._cores, asyncio.get_running_loop().call_soon, self._recruit)
+        loop = asyncio.get_running_loop()
+        self.scheduler = Scheduler(config, self._cores, loop.call_soon, loop.call_later, self._recruit)
         self._workers: set[Kept] = set()
         self._devices: list[str] = []
         self._tasks: set[asyncio.Task[object]] = set()

@@ -1,4 +1,4 @@
-"""What becomes of requests whose run found too little memory, took too long, or lost its worker."""
+"""What becomes of requests whose run found too little memory, took too long, was abandoned, or lost its worker."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from engine.pool.seats import Seat, Trip
 from engine.pool.waiting import Line, Waiting
 
 log = logging.getLogger("graphferry")
+_GRACE_SECONDS = 1
+"""For a run to end by itself, where stopping it would cost a caller who still waits."""
 
 
 class Recovery:
@@ -57,6 +59,21 @@ class Recovery:
         self._waiting.add_again(line, [job])
         self._wake()
 
+    def stop_abandoned(self, seat: Seat, now: float) -> None:
+        """The callers who remain of a merged run are tried again, each alone."""
+        for lane, trip in enumerate(seat.lanes):
+            if trip is None or seat.closed:
+                continue
+            line, is_late = trip.line, now - trip.sent > trip.expected + _GRACE_SECONDS
+            for later_runs, jobs in enumerate(reversed(trip.runs)):
+                if line.refusal and now - line.refused_since > _GRACE_SECONDS:
+                    for job in [job for job in jobs if job.done]:
+                        line.fail(job, line.refusal)
+                awaited = sum(job.is_awaited for job in jobs)
+                if awaited < len(jobs) and (is_late or not awaited) and later_runs not in trip.cancelled:
+                    trip.cancelled += (later_runs,)
+                    seat.worker.cancel(lane, later_runs)
+
     def stop_if_overdue(self, seat: Seat, now: float) -> None:
         trip = min(filter(None, seat.lanes), key=lambda trip: trip.sent, default=None)
         if not trip or seat.closed or now - max(trip.sent, seat.worker.up_since) <= self._config.run_timeout:
@@ -73,16 +90,21 @@ class Recovery:
     def take_back(self, seat: Seat, error: GraphferryError) -> None:
         """A request fails only if it was the worker's only one. If it was not to blame, it gets one more try.
 
-        With `device_unavailable`, the machine itself has gone, and no request is under suspicion.
+        With `device_unavailable`, the machine itself has gone, and no request is under suspicion. Nor is any if
+        the worker ended to stop an abandoned run.
         """
         now = time.monotonic()
         for ended in filter(None, seat.lanes):
             ended.settle(now)
         lost = [(trip.line, job) for trip in seat.lanes if trip for jobs in trip.runs for job in jobs]
+        was_stopping = error.code == Code.WORKER_CRASHED and any(trip.cancelled for trip in seat.lanes if trip)
         for line, job in reversed(lost):
             line.running -= 1
             if error.code == Code.DEVICE_UNAVAILABLE:
                 self._waiting.add_again(line, [job], alone=False)
+            elif was_stopping:  # the second time it gets a worker to itself, or it might never finish
+                job.suspect, job.was_restarted = job.suspect or job.was_restarted, True
+                self._waiting.add_again(line, [job])
             elif len(lost) == 1 and (error.code != Code.WORKER_CRASHED or job.suspect):
                 self._blame(line, job, error, has_run=seat.worker.up_since <= now)
             else:
@@ -91,7 +113,8 @@ class Recovery:
 
     def _blame(self, line: Line, job: Job, error: GraphferryError, *, has_run: bool = True) -> None:
         now = time.monotonic()
-        if has_run and job.requests == 1:  # those that a front has merged come again, one by one
+        is_to_blame = has_run and (job.is_awaited or error.code == Code.MODEL_FAILED)
+        if is_to_blame and job.requests == 1:  # those that a front has merged come again, one by one
             self._quarantine.strike(job.model.key, error, now)
         line.fail(job, error)
         if refusal := self._quarantine.refusal(job.model.key, now):

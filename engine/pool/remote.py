@@ -21,6 +21,8 @@ from engine.pool.wire import Channel, Message
 _LABEL = struct.Struct("<?dd")
 """Of an answer: whether its like should be merged before they are sent, and the seconds that it waited and ran."""
 _MOST_HINTS = 1024
+_GRACE_SECONDS = 1
+"""For merged requests to be answered after one of them is cancelled. Then the others are sent again, each alone."""
 
 
 class RemotePool:
@@ -30,7 +32,6 @@ class RemotePool:
         self._channel = Channel(connection, self._received, on_close)
         self._ticket = 0
         self._sent: dict[int, list[Job]] = {}
-        self._tickets: dict[Job, int] = {}
         self._worth_merging: set[Hashable] = set()
         self._gathered: dict[Hashable, list[Job]] = {}
 
@@ -45,13 +46,25 @@ class RemotePool:
 
     def cancel(self, job: Job) -> None:
         job.done = None
-        if (ticket := self._tickets.pop(job, None)) is not None:
-            del self._sent[ticket]
+        ticket = next((ticket for ticket, jobs in self._sent.items() if job in jobs), None)
+        if ticket is None:
+            return
+        if any(other.done for other in self._sent[ticket]):
+            asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._drop, ticket)
+        else:
+            self._drop(ticket)
+
+    def _drop(self, ticket: int) -> None:
+        if jobs := self._sent.pop(ticket, None):
             self._channel.send_soon(wire.plain(wire.DROP, ticket))
+            for job in jobs:
+                if job.done:
+                    self._send([job])
 
     def _send_gathered(self) -> None:
         gathered, self._gathered = self._gathered, {}
-        for jobs in gathered.values():
+        for like in gathered.values():
+            jobs = [job for job in like if job.done]
             for start in range(0, len(jobs), MOST_ROWS):
                 self._send(jobs[start : start + MOST_ROWS])
 
@@ -59,15 +72,12 @@ class RemotePool:
         first = jobs[0]
         self._ticket = ticket = (self._ticket + 1) % 2**32
         self._sent[ticket] = jobs
-        if len(jobs) == 1:
-            self._tickets[first] = ticket
         note = first.outputs, first.deadline - first.arrived, len(jobs)  # JSON turns infinity into null
         self._channel.send_soon(wire.tensors(wire.RUN, ticket, orjson.dumps(tuple(first.model)), merge(jobs), note))
 
     def _received(self, message: Message) -> None:
         if (jobs := self._sent.pop(message.ticket, None)) is None:
             return
-        self._tickets.pop(jobs[0], None)
         if len(self._worth_merging) >= _MOST_HINTS:
             self._worth_merging.clear()
         is_worth_merging, waited, ran = _LABEL.unpack(message.label)

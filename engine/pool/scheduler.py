@@ -6,12 +6,12 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 
-from engine.errors import GraphferryError
+from engine.errors import Code, GraphferryError
 from engine.pool.config import PoolConfig
 from engine.pool.job import Answer, Job, Outcome, Servable
 from engine.pool.merging import MOST_ROWS, merge, split
 from engine.pool.pace import QUICK_SECONDS
-from engine.pool.placement import Placement
+from engine.pool.placement import Placement, batch_seconds, is_loaded_once
 from engine.pool.quarantine import Quarantine
 from engine.pool.recovery import Recovery
 from engine.pool.residency import Residency
@@ -27,10 +27,12 @@ _LEAST_CROWD, _FADING = 12, 0.99
 """A crowd of nimble requests goes to one worker in two halves, so that the front has work while either is away."""
 _LATE_SECONDS = 0.004
 """After this, one half waits no longer for the other."""
+_SHORTEST_TIMER = 0.001
+"""uvloop rounds to milliseconds, and would spin on less."""
 
 
 class Scheduler:
-    """`soon` calls a function once the requests that have arrived together are in.
+    """`soon` calls a function once the requests that have arrived together are in, and `later` after some seconds.
 
     `recruit` starts a PyTorch worker, or gives None if there is nowhere to start one yet.
     """
@@ -40,9 +42,10 @@ class Scheduler:
         config: PoolConfig,
         cores: int,
         soon: Callable[[Callable[[], None]], object],
+        later: Callable[[float, Callable[[], None]], object],
         recruit: Callable[[], Worker | None],
     ) -> None:
-        self._config, self._soon = config, soon
+        self._config, self._soon, self._later = config, soon, later
         self._seats: dict[Worker, Seat] = {}
         self._waiting, self._residency, self._quarantine = Waiting(config), Residency(config), Quarantine(config)
         self._placement = Placement(
@@ -57,7 +60,9 @@ class Scheduler:
         )
         self._usage: dict[str, Usage] = {}
         self._batches: Counter[int] = Counter()
-        self._dispatch_is_due = False
+        self._retired: set[str] = set()
+        """The keys of models that were unloaded for good, but still have requests."""
+        self._dispatch_is_due = self._hold_is_timed = False
         self._lone_trips = 0
         self._crowd = 0.0
         """A slowly fading maximum of the requests that are in the pool at once."""
@@ -94,13 +99,33 @@ class Scheduler:
         self._waiting.remove(job)
 
     def unload(self, model: Servable, *, for_good: bool) -> None:
+        """Its requests are still answered."""
         self._quarantine.release(model.key)
-        for session in self._residency.sessions(model.key):
-            self._residency.unload(session)
+        self._unload_sessions(model.key)
         if for_good:
-            self._waiting.lines.pop(model.key, None)
+            self._retired.add(model.key)
         else:
             self._waiting.lines.setdefault(model.key, Line()).tally.unloaded = True
+
+    def revoke(self, model: Servable, refusal: GraphferryError | None = None) -> None:
+        """For a model that is deleted, or must not answer. Its requests fail, but for runs that are about to end."""
+        self._quarantine.release(model.key)
+        self._unload_sessions(model.key)
+        if line := self._waiting.lines.pop(model.key, None):
+            line.refusal = refusal or GraphferryError(Code.MODEL_NOT_FOUND, "The model was deleted during the request.")
+            line.refused_since = time.monotonic()
+            self._waiting.fail_line(line, line.refusal)
+
+    def _unload_sessions(self, key: str) -> None:
+        for session in self._residency.sessions(key):
+            self._residency.unload(session)
+
+    def _forget_retired(self) -> None:
+        for key in list(self._retired):
+            if not (line := self._waiting.lines.get(key)) or not (line.jobs or line.running):
+                self._retired.remove(key)
+                self._waiting.lines.pop(key, None)
+                self._unload_sessions(key)
 
     def tally(self, model: Servable) -> Tally:
         return (self._waiting.lines.get(model.key) or Line()).tally
@@ -163,7 +188,7 @@ class Scheduler:
         self._batches[min(requests, MOST_ROWS)] += 1
         self._quarantine.succeeded(session.model.key)
         if not session.fresh:  # a first run is much slower than the rest
-            comparable = session.threads == share.threads
+            comparable = session.threads == self._placement.threads_under_load(share, session.model)
             line.pace(jobs[0]).record(report.seconds, rows, merged=requests > 1, comparable=comparable)
 
     def _free(self, lane: int, trip: Trip, report: Report, now: float) -> None:
@@ -203,7 +228,9 @@ class Scheduler:
         """Does what the passing of time calls for."""
         now = time.monotonic()
         self._quarantine.expire(now)
+        self._forget_retired()
         for seat in list(self._seats.values()):
+            self._recovery.stop_abandoned(seat, now)
             self._recovery.stop_if_overdue(seat, now)
             if seat.worker.share.runtime == "torch" and not any(seat.lanes):
                 for session in list(seat.sessions.values()):
@@ -224,15 +251,31 @@ class Scheduler:
             now = time.monotonic()
             self._waiting.expire(now)
             for line in self._waiting.in_turn():
-                if now >= line.held_until and (choice := self._placement.choose(line, self._waiting.count, now)):
+                if (model := line.jobs[0].model).repeatable != line.repeatable:
+                    line.repeatable = model.repeatable
+                    self._unload_sessions(model.key)
+                if now < line.held_until:
+                    self._time_hold(line.held_until - now)
+                elif choice := self._placement.choose(line, self._waiting.count, now):
                     self._send(line, *choice, now)
                     break
             else:
                 return
 
+    def _time_hold(self, seconds: float) -> None:
+        """One timer serves every line, since a hold usually ends early and a timer for each would cost more."""
+        if not self._hold_is_timed:
+            self._hold_is_timed = True
+            self._later(max(seconds, _SHORTEST_TIMER), self._end_hold)
+
+    def _end_hold(self) -> None:
+        self._hold_is_timed = False
+        self._dispatch()
+
     def _send(self, line: Line, seat: Seat, threads: int, now: float) -> None:
-        model, lane = line.jobs[0].model, seat.free_lane()
-        runs = self._waiting.take(line, 1 if model.runtime == "torch" else self.workers, far=seat.worker.share.is_far)
+        model, lane, share = line.jobs[0].model, seat.free_lane(), seat.worker.share
+        workers = 1 if model.runtime == "torch" or is_loaded_once(share, model) else self.workers
+        runs = self._waiting.take(line, workers, batch_seconds(share, model, threads), far=share.is_far)
         try:
             session = seat.sessions.get((model.key, threads)) or self._residency.load(seat, lane, model, threads)
         except GraphferryError as error:
@@ -245,7 +288,7 @@ class Scheduler:
         count = sum(map(len, runs))
         first = runs[0][0]
         expected = (line.expected(first) or 0) * count
-        if seat.worker.share.is_far:
+        if share.is_far:
             ahead = sum(trip.expected for trip in seat.lanes if trip and trip.session is session)
             line.delay = 0 if session.fresh else line.delay + now - first.arrived + ahead
         elif self._half_crowd and count > 1 and expected < _LATE_SECONDS and line.is_nimble(first):

@@ -41,6 +41,9 @@ class Worker(Protocol):
     def run(self, lane: int, session: int, runs: Sequence[tuple[Any, Sequence[str] | None]]) -> None:
         """Each run is inputs and the outputs wanted, and is answered through `Scheduler.finished`."""
 
+    def cancel(self, lane: int, later_runs: int) -> None:
+        """Stops the run after which so many more were sent to the lane. It is still answered, or the worker ends."""
+
     def unload(self, lane: int, session: int) -> None: ...
 
     def kill(self) -> None:
@@ -70,6 +73,8 @@ class Trip:
     runs: deque[list[Job]]
     sent: float
     expected: float
+    cancelled: tuple[int, ...] = ()
+    """The runs that the worker was told to stop, counted from the last."""
 
     @property
     def is_suspect(self) -> bool:

@@ -15,7 +15,6 @@ from engine.pool.pace import QUICK_SECONDS, Pace
 from engine.pool.tally import Tally
 
 _MOST_LAYOUTS = 512
-_BATCH_SECONDS = 0.15
 _FRONT_SECONDS = 0.00003
 _TRIP_RUNS, _TRIP_SECONDS = 16, 0.032
 """Requests that cannot be merged travel to a worker together, up to this many and this much work."""
@@ -39,6 +38,11 @@ class Line:
         """Seconds that it has waited for far workers since its model was last loaded."""
         self.held_until = 0.0
         """Its requests wait for a trip that is about to end. A second worker would only halve the batches."""
+        self.repeatable = False
+        """How its model's sessions were loaded."""
+        self.refusal: GraphferryError | None = None
+        """The answer to all that is left of its requests, once its model must not run any more."""
+        self.refused_since = math.inf
         self.tally = Tally()
         self._paces: dict[Hashable, Pace] = {}
 
@@ -63,7 +67,7 @@ class Line:
             self.tally.failed.add(1, time.monotonic() - job.arrived)
         job.finish(error)
 
-    def take(self, workers: int, *, far: bool) -> list[list[Job]]:
+    def take(self, workers: int, batch_seconds: float, *, far: bool) -> list[list[Job]]:
         """The runs for one trip to a worker, each of one job or of several merged. Nothing waits for company.
 
         A `far` worker gets its next slow run in its other lane instead, where that is copied while this one computes.
@@ -75,7 +79,7 @@ class Line:
         is_quick = pace.row_seconds * first.rows < QUICK_SECONDS
         fair_share = math.ceil((len(self.jobs) + 1 + self.running) / workers)
         if not first.alone and pace.should_merge():
-            most_rows = min(pace.most_rows, _BATCH_SECONDS / max(pace.row_seconds, 1e-9))
+            most_rows = min(pace.most_rows, batch_seconds / max(pace.row_seconds, 1e-9))
             return [self._like(first, MOST_ROWS if is_quick else fair_share, most_rows, merging=True)]
         most_rows = _TRIP_SECONDS / max(pace.row_seconds, 1e-9)
         if first.model.unbounded or (far and not is_quick) or most_rows < first.rows + 1:
@@ -89,7 +93,7 @@ class Line:
         while jobs and len(taken) < most_jobs and len(passed) < MOST_ROWS:
             job = jobs.popleft()
             fits = job.layout == layout and rows + job.rows <= most_rows and size + job.size <= MOST_BYTES
-            if fits and not (job.alone if merging else job.suspect):
+            if fits and not (job.alone if merging else job.suspect or job.model.repeatable != first.model.repeatable):
                 taken.append(job)
                 rows += job.rows
                 size += job.size
@@ -149,7 +153,9 @@ class Waiting:
     def add_again(self, line: Line, jobs: Sequence[Job], *, alone: bool = True) -> None:
         """At the head of their line. They met their deadline when they first left."""
         for job in reversed(jobs):
-            if job.done:
+            if job.done and line.refusal:
+                line.fail(job, line.refusal)
+            elif job.is_awaited:
                 job.alone, job.deadline = job.alone or alone, time.monotonic() + self._config.queue_timeout
                 self.next_expiry = min(self.next_expiry, job.deadline)
                 self._activate(line)
@@ -176,9 +182,9 @@ class Waiting:
     def in_turn(self) -> list[Line]:
         return sorted(self._active, key=lambda line: line.served + line.promised)
 
-    def take(self, line: Line, workers: int, *, far: bool) -> list[list[Job]]:
+    def take(self, line: Line, workers: int, batch_seconds: float, *, far: bool) -> list[list[Job]]:
         self._clock = min(each.served for each in self._active)  # a newcomer starts level with the least served
-        runs = line.take(workers, far=far)
+        runs = line.take(workers, batch_seconds, far=far)
         for jobs in runs:
             self._left(line, jobs)
         return runs

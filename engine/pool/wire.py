@@ -23,6 +23,8 @@ HEAD = struct.Struct("<BIIQ")
 """Kind, ticket, and the lengths of the label and the payload."""
 MEASURES = struct.Struct("<dq??q")
 """The label of a worker's message: a `Report`'s figures, and its GPU's free memory or -1."""
+CANCELLATION = struct.Struct("<BQ")
+"""A lane, and the number of one of its runs."""
 LARGE = 1 << 16
 """Bytes from which a copy costs more than a further call."""
 _LENGTH = struct.Struct("<I")
@@ -32,8 +34,10 @@ _NUMERIC = {dtype: name for name, dtype in DTYPES.items() if name != "string"}
 
 DEVICE_LOST = 69
 """The exit code of a worker whose GPU only a new process can use."""
-RUN, RESULT, FAILED, LOAD, DROP, READY = range(6)
-"""RUN and RESULT carry tensors, and FAILED an error. DROP ends a session, or a request."""
+ABANDONED = 70
+"""The exit code of a worker that had no other way to stop a cancelled run."""
+RUN, RESULT, FAILED, LOAD, DROP, READY, STOP = range(7)
+"""RUN and RESULT carry tensors, and FAILED an error. DROP ends a session or a request, and STOP a run on a node."""
 
 
 @dataclass(slots=True)

@@ -75,6 +75,7 @@ class Session:
             ) from None
         self.native._model_bytes = None  # it keeps them only to rebuild the session with other providers
         self._on_trial = files.on_trial
+        self.run_options = ort.RunOptions()
         self._release_weights()  # pages that were only copied, as to a GPU, need not stay
         self.device = device if CUDA in self.native.get_providers() else "cpu"
         """Where it really runs: ONNX Runtime moves to the CPU without an error."""
@@ -89,6 +90,11 @@ class Session:
 
     def stage(self, inputs: Mapping[str, Datum]) -> Mapping[str, Datum]:
         return inputs
+
+    def interrupt(self) -> None:
+        """The present run fails before its next node."""
+        interrupted, self.run_options = self.run_options, ort.RunOptions()
+        interrupted.terminate = True
 
     def run_within(self, seconds: float, inputs: Mapping[str, Datum]) -> dict[str, Datum]:
         """Fails where a loop has not ended by then."""
@@ -106,7 +112,7 @@ class Session:
     ) -> dict[str, Datum]:
         names = outputs or self.outputs
         try:
-            results = (self.native.run if self._plain else self._run_any)(names, inputs, options)
+            results = (self.native.run if self._plain else self._run_any)(names, inputs, options or self.run_options)
         except Exception as error:
             raise explain(error, self.device) from None
         if self._on_trial:

@@ -53,6 +53,9 @@ class TorchSession:
     def stage(self, inputs: Mapping[str, Datum]) -> Mapping[str, Datum]:
         return inputs
 
+    def interrupt(self) -> None:
+        """PyTorch has no way to, so the worker ends."""
+
     def run(self, inputs: Mapping[str, Datum], outputs: Sequence[str] | None = None) -> dict[str, Datum]:
         script = self._script
         with explained(self.device):  # a GPU reports a failure late, perhaps only as the results are read

@@ -146,10 +146,11 @@ def _servable(folder: ModelFolder, build: Path, description: dict[str, Any]) -> 
             optional |= {"prepared": build / name / PREPARED_GRAPH, "prepared_folder": build / name}
         files = {"graph": build / ONNX_FILE} | {role: path for role, path in optional.items() if path.exists()}
     size = sum(files[role].stat().st_size for role in files.keys() & {"source", "graph", "weights"})
-    mergeable = description.get("batching", {}).get("possible", False) and not folder.no_batching.exists()
+    repeatable = folder.no_batching.exists()
+    mergeable = description.get("batching", {}).get("possible", False) and not repeatable
     paths = {role: str(path) for role, path in files.items()}
     unbounded = any(node["op_type"] in _LOOPS for node in description["graph"]["nodes"])
     tf32 = description.get("precision") == "tf32"
     tiles = files["prepared_folder"] / TILED_WEIGHTS if "prepared_folder" in files else None
     tiles_size = tiles.stat().st_size if tiles and tiles.exists() else 0
-    return Servable(str(build), description["runtime"], paths, size, mergeable, unbounded, tf32, tiles_size)
+    return Servable(str(build), description["runtime"], paths, size, mergeable, unbounded, tf32, tiles_size, repeatable)

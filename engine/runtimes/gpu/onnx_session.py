@@ -62,9 +62,10 @@ class BoundSession:
         if self.cpu_nodes:
             listed = ", ".join(f"{count} {op!r}" for op, count in self.cpu_nodes.most_common())
             log.info("A model on %s has nodes that stay on the CPU: %s", self.device, listed)
-        self._plain = partial(_run_bound, session)
+        self._plain, self.interrupt = partial(_run_bound, session), session.interrupt
         self.replays: Replays | None = None
-        if session.binds and not weights and not (parsed := GuardedGraph(memoryview(mapped))).has_bodies:
+        may_replay = session.binds and not weights and not setup.repeatable
+        if may_replay and not (parsed := GuardedGraph(memoryview(mapped))).has_bodies:
             record = partial(_record, parsed, 2 * len(mapped) + _WORKING_BYTES, setup._replace(device=self.device))
             reduced = setup.tf32 or parsed.has_halves
             self.replays = Replays(self._plain, record, pads=setup.independent_rows, reduced=reduced)
@@ -112,7 +113,7 @@ def _run_bound(session: Session, inputs: Mapping[str, Any], outputs: Sequence[st
             for name in names:
                 binding.bind_output(name)
             binding.synchronize_inputs()
-            session.native.run_with_iobinding(binding)
+            session.native.run_with_iobinding(binding, session.run_options)
             binding.synchronize_outputs()
             return dict(zip(names, binding.copy_outputs_to_cpu(), strict=True))
         except Exception as error:

@@ -38,7 +38,7 @@ class TunedTorchSession(TorchSession):
         self._stage = Stage(lambda size: torch.empty(size, dtype=torch.uint8, pin_memory=self._on_gpu).numpy())
         # Streams are lent in turn from a pool for each priority, so a capture is never given this one.
         self._copies = torch.cuda.Stream(self.device, priority=-1) if self._on_gpu else None
-        self.frozen, self._is_proven = self._freeze(), False
+        self.frozen, self._is_proven = None if setup.repeatable else self._freeze(), False
         self.replays = Replays(self._run_frozen, self._record, pads=setup.independent_rows, reduced=setup.tf32)
 
     def _freeze(self) -> Callable[..., Any] | None:

@@ -201,6 +201,5 @@ def test_a_full_queue_refuses_without_decoding_and_recovers(guarded):
         eventually(is_undecoded)
         endless.close()
         eventually(lambda: guarded.metric("requests_total", route="/infer", status="499"))
-        children(guarded, "engine.pool.worker")[0].kill()
         assert [succeeded(reply_on(connection))["outputs"]["y"]["data"] for connection in waiting] == [10, 10]
-    assert guarded.metric("worker_restarts_total", device="cpu") == restarts + 1
+    assert guarded.metric("worker_restarts_total", device="cpu") == restarts

@@ -2,8 +2,9 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from http.client import HTTPConnection
 from pathlib import Path
 
 import numpy as np
@@ -64,8 +65,7 @@ class BackEnd:
         """Waits until the server has that many, and gives their processes."""
 
         def found():
-            lines = self.service.client.get("/metrics").text.splitlines()
-            up = sum(float(line.split()[-1]) for line in lines if line.startswith("graphferry_workers{"))
+            up = self.gauge("workers")
             if up < count:
                 time.sleep(0.2)  # a node takes seconds to come, and each look costs the server milliseconds
                 return None
@@ -82,6 +82,18 @@ class BackEnd:
 
     def result(self, model, inputs):
         return succeeded(self.post(model, inputs))["outputs"]["y"]["data"]
+
+    @contextmanager
+    def caller(self, model, inputs):
+        """Sends a request, and disconnects at the end of the block."""
+        connection = HTTPConnection(self.service.url.removeprefix("http://"))
+        with closing(connection):
+            connection.request("POST", "/infer", orjson.dumps({"model": model, "inputs": inputs}))
+            yield
+
+    def gauge(self, name):
+        lines = self.service.client.get("/metrics").text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"graphferry_{name}{{"))
 
     def start_endless_conversion(self, number=0):
         """Gives the path of its job."""

@@ -15,6 +15,9 @@ class Runtime:
     def stage(self, inputs):
         return inputs
 
+    def interrupt(self):
+        pass
+
     def run(self, inputs, outputs):
         x = inputs["x"]
         if (x < 0).any():

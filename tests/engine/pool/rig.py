@@ -1,6 +1,8 @@
 """A scheduler with workers that only record what they are told, and a clock that the test moves."""
 
+import asyncio
 from collections import deque
+from contextlib import suppress
 
 import numpy as np
 
@@ -26,13 +28,16 @@ class Recorder:
     def __init__(self, runtime="onnxruntime", device="cpu", free_memory=None, host=""):
         self.share, self.killed, self.up_since = Share(device, 1, runtime, host), False, 0
         self.free_memory = free_memory
-        self.sessions, self.lanes = {}, (deque(), deque())
+        self.sessions, self.lanes, self.cancelled = {}, (deque(), deque()), []
 
     def load(self, lane, session, model, threads):
         self.sessions[session] = model.key, threads
 
     def run(self, lane, session, runs):
         self.lanes[lane].extend((self.sessions[session], inputs["x"]) for inputs, _ in runs)
+
+    def cancel(self, lane, later_runs):
+        self.cancelled.append(self.running(lane)[-1 - later_runs])
 
     def unload(self, lane, session):
         del self.sessions[session]
@@ -51,9 +56,14 @@ class Rig:
     def __init__(self, workers=2, **config):
         self.now, self.due, self.outcomes = 0.0, [], {}
         self.workers = [Recorder() for _ in range(workers)] if isinstance(workers, int) else workers
-        self.scheduler = Scheduler(PoolConfig(**config), len(self.workers), self.due.append, self.recruit)
+        self.scheduler = Scheduler(PoolConfig(**config), len(self.workers), self.due.append, self.later, self.recruit)
         for worker in self.workers:
             self.scheduler.joined(worker)
+
+    def later(self, seconds, call):
+        """Only a test that has an event loop gets timers."""
+        with suppress(RuntimeError):
+            asyncio.get_running_loop().call_later(seconds, call)
 
     def recruit(self):
         self.workers.append(Recorder("torch"))

@@ -102,6 +102,24 @@ class TestPool:
         refusal(pool.post(model, 5), 422, "model_quarantined")
         assert pool.result("triple", [3]) == [9]
 
+    def test_abandoned_runs_stop_without_ending_a_worker_and_so_does_a_deleted_model_s(self, pool):
+        succeeded(pool.service.convert(countdown_file(), name="countdown", batching="false"))
+        pool.service.client.post("/v2/repository/models/countdown/unload")
+        workers = pool.workers(2)
+        with pool.load("triple", 2), pool.caller("countdown", 2**62), pool.caller("countdown", 2**62):
+            busy_worker(pool)
+        eventually(lambda: not pool.gauge("workers_busy"))
+        assert pool.result("countdown", 5) == 10
+        with ThreadPoolExecutor() as threads:
+            endless = [threads.submit(pool.post, "countdown", 2**62) for _ in range(3)]
+            eventually(lambda: pool.gauge("workers_busy") == 2)
+            model = succeeded(pool.service.client.get("/models/countdown"))["id"]
+            assert pool.service.client.delete(f"/models/{model}").is_success
+            for call in endless:
+                refusal(call.result(), 404, "model_not_found")
+        eventually(lambda: not pool.gauge("workers_busy"))
+        assert set(pool.workers(2)) == set(workers)
+
     def test_behind_stuck_workers_the_queue_sheds_load(self, pool):
         with pool.flood(pool.workers(2)) as calls:
             assert "--max-queue" in refusal(next(as_completed(calls)).result(), 503, "overloaded")
@@ -146,6 +164,12 @@ class TestPool:
             return any(region.path.endswith("/tiles") for each in pool.workers(2) for region in each.memory_maps())
 
         eventually(is_mapped)
+
+        assert pool.service.client.patch(f"/models/{model}", json={"batching": False}).is_success
+        answers = [call.send(pool.service.client) for _ in range(3)]
+        with ThreadPoolExecutor(4) as threads:
+            answers += threads.map(call.send, [pool.service.client] * 16)
+        assert len({y.tobytes() for y in answers}) == 1
 
     def test_a_model_whose_file_has_gone_fails_alone(self, pool):
         model = succeeded(pool.service.convert(one_node("Abs", "float32", ["n"])))["id"]

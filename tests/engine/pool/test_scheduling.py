@@ -1,5 +1,7 @@
 """The order of requests, merging, and what stays loaded."""
 
+import asyncio
+
 import numpy as np
 import pytest
 
@@ -95,15 +97,22 @@ def test_a_crowd_of_nimble_requests_goes_to_one_worker_in_halves(rig):
 
 def test_the_second_half_holds_up_no_other_model_and_leaves_if_the_first_is_late(rig):
     pool = crowded(rig(), quick)
-    pool.submit(*range(1, 21), model=MERGEABLE)
-    pool.submit(50)
-    second = pool.workers[1]
-    assert second.running() == [[50]]
-    pool.finish(second, seconds=quick)
-    assert second.running() == []
-    pool.now += 0.01
-    pool.scheduler.tick()
-    assert second.running() == [list(range(11, 21))]
+
+    async def scenario():
+        pool.submit(*range(1, 21), model=MERGEABLE)
+        pool.submit(50)
+        second = pool.workers[1]
+        assert second.running() == [[50]]
+        pool.finish(second, seconds=quick)
+        assert second.running() == []
+        for milliseconds in range(1, 6):  # the event loop's clock is the rig's too
+            pool.now += 0.001
+            for _ in range(3):
+                await asyncio.sleep(0)
+            assert milliseconds > 3 or second.running() == []
+        assert second.running() == [list(range(11, 21))]
+
+    asyncio.run(scenario())
 
 
 def test_after_a_crowd_no_request_waits_for_a_lone_one(rig):
@@ -284,6 +293,36 @@ def test_a_huge_model_is_loaded_once_with_every_core(rig):
     pool.submit(1, 2, 3, model=model("huge", 2500 * MB))
     assert pool.drain() == [1, 1, 1]
     assert [list(worker.sessions.values()) for worker in pool.workers] == [[("huge", 2)], []]
+
+
+@pytest.mark.parametrize("megabytes, seconds", [(800, 0.1), (1024, 0.02), (1024, 0.25), (8000, 2)])
+def test_a_large_model_is_merged(rig, megabytes, seconds):
+    pool, large = rig(memory_mb=100_000), model("large", megabytes * MB, mergeable=True)
+    for _ in range(3):
+        pool.teach(large, lambda rows: seconds * (1 + rows / 100))
+    pool.submit(*range(1, 9), model=large)
+    assert len(pool.drain(seconds=lambda rows: seconds)) <= 3
+
+
+def test_with_batching_off_a_model_has_the_same_threads_under_any_load(rig):
+    pool = rig(memory_mb=100)
+    pool.submit(1, model=(slow := model("slow", 60 * MB)))
+    pool.drain()
+    for numbers in ([2], [3, 4, 5]):
+        pool.submit(*numbers, model=slow._replace(repeatable=True))
+        assert {threads for worker in pool.workers for _, threads in worker.sessions.values()} == {1}
+        pool.drain()
+
+
+def test_the_queue_of_a_replaced_build_is_served_and_can_be_cancelled_and_then_it_goes(rig):
+    pool = rig(1)
+    _, gone, _ = pool.submit(1, 2, 3)
+    pool.scheduler.unload(PLAIN, for_good=True)
+    pool.scheduler.tick()
+    pool.scheduler.cancel(gone)
+    assert (pool.drain(), list(pool.outcomes)) == ([1, 1], [1, 3])
+    pool.scheduler.tick()
+    assert (pool.held(), pool.scheduler.tally(PLAIN).rows) == ([], 0)
 
 
 @pytest.mark.parametrize("limit", [{"torch_workers": 2}, {"memory_mb": 600}])
