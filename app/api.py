@@ -27,6 +27,7 @@ from app.routes import router
 from app.schemas import PROBLEM
 from app.settings import Settings
 from app.v2.routes import router as v2_router
+from app.versions import router as versions_router
 from engine.catalogue import Catalogue
 from engine.errors import GraphferryError
 from engine.jobs import Jobs
@@ -52,6 +53,7 @@ def _api() -> FastAPI:
     api.include_router(page_router)
     api.include_router(router)
     api.include_router(gradient_router)
+    api.include_router(versions_router)
     api.include_router(cpp_router)
     api.include_router(jobs_router)
     api.include_router(metrics_router)

@@ -7,6 +7,7 @@ from typing import Any
 
 from app.forms import Form
 from app.problems import bad_request
+from app.signatures import signature_warnings
 from engine.catalogue import Catalogue
 from engine.errors import excerpt
 from engine.options import Options, parse_signature
@@ -79,7 +80,8 @@ def _precision(form: Form) -> str | None:
     return None if precision == "float32" else precision
 
 
-def model_json(store: Store, model: StoredModel, *, graph: bool = True) -> dict[str, Any]:
+def model_json(store: Store, model: StoredModel, reference: str | None = None, *, graph: bool = True) -> dict[str, Any]:
+    """If it was asked for by a name, the warnings about its other names are left out."""
     hidden = ("call",) if graph else ("call", "graph")
     description = {key: value for key, value in model.description().items() if key not in hidden}
     description.setdefault("precision", "float32")
@@ -87,4 +89,10 @@ def model_json(store: Store, model: StoredModel, *, graph: bool = True) -> dict[
         description["verification"] = {"status": "withdrawn", "runs": 0, "detail": withdrawal.detail}
     if "batching" in description:
         description["batching"]["enabled"] = model.servable.mergeable
-    return {"id": model.id, "names": store.names(model.id), **description}
+    names = store.names(model.id)
+    asked = [each for each in names if reference in (each, each.partition(":")[0])][-1:]
+    description["warnings"] = [*description.get("warnings", ()), *signature_warnings(store, asked or names)]
+    pins = {name: store.default_version(name) for name in (each.partition(":")[0] for each in names)}
+    if pinned := {name: version for name, version in pins.items() if version is not None}:
+        description["default_versions"] = pinned
+    return {"id": model.id, "names": names, **description}

@@ -51,7 +51,7 @@ async def make_gradient(request: Request, ref: Reference) -> Response:
         folder.link_upload(staged)
         order = Order(stored["sha256"], stored["examples"], options)
         model = await unless_gone(request.receive, catalogue.add(order, staged, name))
-    return json_response(model_json(catalogue.store, model))
+    return json_response(model_json(catalogue.store, model, name))
 
 
 def _name(given: Any) -> str | None:

@@ -22,7 +22,9 @@ from app.reviews import Reviews
 from app.schemas import problems
 from engine.catalogue import Catalogue
 from engine.errors import Code, GraphferryError, excerpt
+from engine.store.names import ID_PATTERN, MAX_VERSION
 from engine.store.shelf import StoredModel
+from engine.store.store import Store
 from engine.tensors.json_in import parse_json
 
 router = APIRouter()
@@ -79,7 +81,7 @@ async def convert(request: Request) -> Response:
     async with catalogue.staging() as staged:
         form = await read_form(request, staged, CONVERT_FIELDS, request.app.state.settings)
         model = await unless_gone(request.receive, convert_form(catalogue, form, staged))
-        return json_response(model_json(catalogue.store, model))
+        return json_response(model_json(catalogue.store, model, form.text("name")))
 
 
 @router.post(
@@ -112,24 +114,44 @@ async def list_models(request: Request) -> Response:
 @router.get("/models/{ref}", tags=["models"], response_model=schemas.Model, responses=problems(404))
 async def get_model(request: Request, ref: Reference) -> Response:
     """One model, as `/convert` returned it."""
-    store = catalogue_of(request).store
-    return json_response(model_json(store, store.find(ref)))
+    return _model_response(catalogue_of(request).store, ref)
+
+
+def _model_response(store: Store, reference: str) -> Response:
+    model, version = store.find_version(reference)
+    return json_response(model_json(store, model, f"{reference.partition(':')[0]}:{version}"))
 
 
 @router.patch(
-    "/models/{ref}", tags=["models"], response_model=schemas.Model, responses=problems(400, 404, 413),
+    "/models/{ref}", tags=["models"], response_model=schemas.Model, responses=problems(400, 404, 413, 422),
     openapi_extra=schemas.CHANGE_BODY,
 )  # fmt: skip
 async def change_model(request: Request, ref: Reference) -> Response:
-    """Turns batching off or on for a model. That lasts across restarts, and leaves its id alone."""
+    """Pins the version that a bare name means, or turns a model's batching off or on. Both last across restarts."""
     fields, store = await json_object(request), catalogue_of(request).store
-    if fields.keys() != {"batching"} or not isinstance(fields["batching"], bool):
-        raise bad_request('Expected {"batching": false} or {"batching": true}.')
-    store.set_batching(store.find(ref).id, fields["batching"])
-    return json_response(model_json(store, store.find(ref)))
+    kinds = {"batching": (bool,), "default_version": (int, type(None))}
+    if not fields or any(type(value) not in kinds.get(key, ()) for key, value in fields.items()):
+        raise bad_request('Expected {"batching": false} or true, or {"default_version": 2} or null.')
+    if "default_version" in fields:
+        _pin(store, ref, fields["default_version"])
+    if "batching" in fields:
+        store.set_batching(store.find(ref).id, fields["batching"])
+    return _model_response(store, ref)
 
 
-@router.delete("/models/{ref}", tags=["models"], status_code=204, responses=problems(404))
+def _pin(store: Store, name: str, version: int | None) -> None:
+    if ":" in name or ID_PATTERN.fullmatch(name):
+        raise bad_request(f"'default_version' belongs to a name, and {excerpt(name)} is an id or one version.")
+    if version is not None and not 0 <= version <= MAX_VERSION:
+        raise bad_request("'default_version' must be the number of one of the name's versions, or null.")
+    if withdrawal := version is not None and store.find(f"{name}:{version}").withdrawal:
+        raise withdrawal
+    if not store.versions(name):
+        store.find(name)  # raises model_not_found
+    store.set_default_version(name, version)
+
+
+@router.delete("/models/{ref}", tags=["models"], status_code=204, responses=problems(404, 409))
 async def delete_model(request: Request, ref: Reference) -> Response:
     """Drops a version, all of a name's versions, or an id with every name. A model goes with its last name."""
     catalogue_of(request).delete(ref)

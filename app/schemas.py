@@ -99,6 +99,7 @@ class CudaSupport(BaseModel):
 class ModelSummary(BaseModel):
     id: str = Field(examples=["9f2c41d07be35a68"])
     names: list[str] = Field(examples=[["mlp:1"]])
+    default_versions: dict[str, int] | None = Field(None, description="The pinned version of each name that has one.")
     runtime: Literal["onnxruntime", "torch"]
     source: Source
     inputs: list[Port]
@@ -210,9 +211,15 @@ def _form(fields: dict[str, Any], required: list[str]) -> dict[str, Any]:
 CONVERT_BODY = {"requestBody": {"required": True, "content": _form(_CONVERT_FIELDS, ["model"])}}
 _CHANGE = {
     "type": "object",
-    "required": ["batching"],
+    "minProperties": 1,
     "additionalProperties": False,
-    "properties": {"batching": {"type": "boolean"}},
+    "properties": {
+        "batching": {"type": "boolean"},
+        "default_version": {
+            "type": ["integer", "null"],
+            "description": "What the bare name means; null is the newest.",
+        },
+    },
 }
 CHANGE_BODY = {"requestBody": {"required": True, "content": {"application/json": {"schema": _CHANGE}}}}
 _INFER_JSON = {
@@ -221,7 +228,7 @@ _INFER_JSON = {
         "required": ["model", "inputs"],
         "additionalProperties": False,
         "properties": {
-            "model": {"type": "string", "description": "An id, a name (its newest version), or `name:version`."},
+            "model": {"type": "string", "description": "An id, a name (its default version), or `name:version`."},
             "inputs": {
                 "description": f"{_INPUTS} A tensor is a nested list, or an object with `dtype`, `shape` and `data`."
             },

@@ -15,6 +15,7 @@ class Code(StrEnum):
     FORBIDDEN = "forbidden"
     MODEL_NOT_FOUND = "model_not_found"
     JOB_NOT_FOUND = "job_not_found"
+    VERSION_CONFLICT = "version_conflict"
     TOO_LARGE = "too_large"
     NOT_A_MODEL = "not_a_model"
     INVALID_MODEL = "invalid_model"

@@ -1,15 +1,48 @@
-"""Names and their versions. A version's number is never used again."""
+"""Names, their versions, and which version a bare name means."""
 
 from __future__ import annotations
 
 import re
 import sqlite3
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
+
+import orjson
 
 from engine.errors import Code, GraphferryError, excerpt
+from engine.tensors.triton_config import TritonConfig
 
 ID_PATTERN = re.compile(r"[0-9a-f]{16}")
 NAME_PATTERN = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
+MAX_VERSION = 10**18 - 1
+"""Triton's versions are often timestamps."""
+_TABLES = """
+CREATE TABLE IF NOT EXISTS versions (
+    name TEXT NOT NULL, version INTEGER NOT NULL, id TEXT, PRIMARY KEY (name, version)
+);
+CREATE INDEX IF NOT EXISTS by_id ON versions (id);
+CREATE TABLE IF NOT EXISTS defaults (name TEXT NOT NULL PRIMARY KEY, version INTEGER NOT NULL);
+CREATE TABLE IF NOT EXISTS imports (
+    name TEXT NOT NULL, version INTEGER NOT NULL, sha256 TEXT, options TEXT, config BLOB, PRIMARY KEY (name, version)
+);
+"""
+"""Formats 1 and 2 have only `versions`. In `imports`, a version that has never been served has no sha256."""
+
+
+class Content(NamedTuple):
+    """What makes a model the same network: its file, and the options that change its answers."""
+
+    sha256: str
+    options: str
+
+
+class Import(NamedTuple):
+    """A version that comes from a Triton repository."""
+
+    id: str
+    config: TritonConfig | None
 
 
 def check_name(name: str) -> str:
@@ -28,11 +61,7 @@ class Names:
     def __init__(self, path: Path) -> None:
         self._database = sqlite3.connect(path, isolation_level=None)
         self._database.execute("PRAGMA synchronous = EXTRA")  # removing the journal is the commit, so flush that too
-        self._database.execute(
-            "CREATE TABLE IF NOT EXISTS versions (name TEXT NOT NULL, version INTEGER NOT NULL, "
-            "id TEXT, PRIMARY KEY (name, version))"
-        )
-        self._database.execute("CREATE INDEX IF NOT EXISTS by_id ON versions (id)")
+        self._database.executescript(f"BEGIN; {_TABLES} COMMIT;")
 
     def close(self) -> None:
         self._database.close()
@@ -51,6 +80,32 @@ class Names:
         )
         return [f"{name}:{version}" for name, version in rows]
 
+    def default(self, name: str) -> int | None:
+        """The version that the name is pinned to."""
+        row = self._database.execute("SELECT version FROM defaults WHERE name = ?", [name]).fetchone()
+        return row[0] if row else None
+
+    def current(self, name: str) -> tuple[int, str] | None:
+        """The version and id that the bare name means. One query, so that another process's change cannot split it."""
+        row: tuple[int, str] | None = self._database.execute(
+            "SELECT version, id FROM versions LEFT JOIN defaults USING (name, version) WHERE name = ? AND id NOT NULL "
+            "ORDER BY defaults.version IS NULL, version DESC",
+            [name],
+        ).fetchone()
+        return row
+
+    def config(self, name: str, version: int) -> TritonConfig | None:
+        row = self._database.execute(
+            "SELECT config FROM imports WHERE name = ? AND version = ? AND config NOT NULL", [name, version]
+        ).fetchone()
+        return TritonConfig.from_json(orjson.loads(row[0])) if row else None
+
+    def set_default(self, name: str, version: int | None) -> None:
+        if version is None:
+            self._database.execute("DELETE FROM defaults WHERE name = ?", [name])
+        else:
+            self._database.execute("REPLACE INTO defaults VALUES (?, ?)", [name, version])
+
     def add(self, name: str, model_id: str) -> None:
         if list(self.versions(name).values())[-1:] != [model_id]:
             self._database.execute(
@@ -60,9 +115,80 @@ class Names:
             )
 
     def drop(self, name: str, version: int | None) -> None:
-        self._database.execute(
-            "UPDATE versions SET id = NULL WHERE name = ? AND version = coalesce(?, version)", [name, version]
-        )
+        with self._transaction():
+            self._database.execute(
+                "UPDATE versions SET id = NULL WHERE name = ? AND version = coalesce(?, version)", [name, version]
+            )
+            self._check_defaults()
 
     def drop_model(self, model_id: str) -> None:
-        self._database.execute("UPDATE versions SET id = NULL WHERE id = ?", [model_id])
+        with self._transaction():
+            self._database.execute("UPDATE versions SET id = NULL WHERE id = ?", [model_id])
+            self._check_defaults()
+
+    def import_versions(
+        self,
+        name: str,
+        served: Mapping[int, Import],
+        withheld: Mapping[int, str | None],
+        content_of: Callable[[str], Content],
+    ) -> None:
+        """`served` replaces the versions of earlier imports. `withheld` gives the others' digests, where known."""
+        contents = {version: content_of(each.id) for version, each in served.items()}
+        execute, live = self._database.execute, self.versions(name)
+        rows = execute("SELECT version, sha256, options FROM imports WHERE name = ?", [name])
+        imported = {version: Content(sha256, options) if sha256 else None for version, sha256, options in rows}
+        if live:  # a name that was deleted whole starts afresh
+            used = [version for (version,) in execute("SELECT version FROM versions WHERE name = ?", [name])]
+            for version in used:
+                old = content_of(live[version]) if version in live else imported.get(version)
+                is_reserved = version in imported and old is None
+                if version in served:
+                    is_taken = old != contents[version] and not is_reserved
+                elif version in withheld:
+                    is_taken = version in live and old is not None and withheld[version] not in (None, old.sha256)
+                else:
+                    is_taken = not imported and version in live and version > max(served)  # it would be the default
+                if is_taken:
+                    raise _taken(name, version)
+        with self._transaction():
+            if not live:
+                execute("DELETE FROM imports WHERE name = ?", [name])
+            for version in {*imported, *withheld} - {*served}:
+                execute("REPLACE INTO versions VALUES (?, ?, NULL)", [name, version])
+                served_before = content_of(live[version]) if version in live else (None, None)
+                execute("INSERT OR IGNORE INTO imports VALUES (?, ?, ?, ?, NULL)", [name, version, *served_before])
+            for version, (model_id, config) in served.items():
+                text = orjson.dumps(config) if config else None
+                execute("REPLACE INTO versions VALUES (?, ?, ?)", [name, version, model_id])
+                execute("REPLACE INTO imports VALUES (?, ?, ?, ?, ?)", [name, version, *contents[version], text])
+            if self.default(name) not in self.versions(name):
+                self.set_default(name, None)
+
+    def _check_defaults(self) -> None:
+        """A pin goes with its name's last version. Before that, the bare name would move to another network."""
+        rows = self._database.execute(
+            "SELECT name, version FROM defaults JOIN versions USING (name, version) WHERE id IS NULL"
+        )
+        for name, version in rows.fetchall():
+            if self.versions(name):
+                raise GraphferryError(
+                    Code.VERSION_CONFLICT,
+                    f"{name}:{version} is the default_version of {name!r}. Pin another version or null with "
+                    f"PATCH /models/{name}, and then delete it.",
+                )
+            self.set_default(name, None)
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        with self._database:  # commits, or rolls back on an error
+            self._database.execute("BEGIN IMMEDIATE")
+            yield
+
+
+def _taken(name: str, version: int) -> GraphferryError:
+    return GraphferryError(
+        Code.VERSION_CONFLICT,
+        f"Version {version} of {name!r} is taken by other content, so nothing was changed. Give the new model a higher "
+        f"number, or delete the whole name first: graphferry models --delete {name}",
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,10 @@ from engine.runtimes.prepared import PREPARED_GRAPH, TILED_WEIGHTS, prepared_fol
 from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, SERVED_FILE, WEIGHTS_FILE, ModelFolder, Review
 from engine.store.names import ID_PATTERN, NAME_PATTERN, Names
 from engine.tensors.ports import Port
+from engine.tensors.triton_config import TritonConfig
 
 CHANGES_FILE = "changes"
-_REFERENCE = re.compile(rf"({NAME_PATTERN.pattern})(?::([0-9]{{1,9}}))?")
+_REFERENCE = re.compile(rf"({NAME_PATTERN.pattern})(?::([0-9]{{1,19}}))?")
 _LOOPS = ("Loop", "If", "prim::Loop", "prim::If")
 """A branch may hold a loop."""
 _REMEDY = "GET /models lists what is stored, and POST /convert adds to it."
@@ -37,6 +38,16 @@ class StoredModel:
     servable: Servable
     warnings: Sequence[dict[str, str]] = ()
     review: Review | None = None
+    triton: TritonConfig | None = None
+    """Of the version that it was found by, if that came from a Triton repository."""
+
+    @property
+    def v2_inputs(self) -> list[Port]:
+        return self.triton.client_ports(self.triton.inputs, self.inputs) if self.triton else self.inputs
+
+    @property
+    def v2_outputs(self) -> list[Port]:
+        return self.triton.client_ports(self.triton.outputs, self.outputs) if self.triton else self.outputs
 
     @property
     def fault(self) -> str | None:
@@ -91,8 +102,11 @@ class Shelf:
     def versions(self, name: str) -> list[int]:
         return list(self._names.versions(name))
 
+    def default_version(self, name: str) -> int | None:
+        return self._names.default(name)
+
     def find(self, reference: str) -> StoredModel:
-        """By id, by name (its newest version), or by `name:version`."""
+        """By id, by name (its default version, or else its newest), or by `name:version`."""
         return self.find_version(reference)[0]
 
     def find_version(self, reference: str) -> tuple[StoredModel, int]:
@@ -101,10 +115,14 @@ class Shelf:
             self._seen = self.changes[0]
             self._found.clear()
         if (found := self._found.get(reference)) is None:
-            version, model_id = max(self._resolve(reference)[2].items())
+            name, asked, ids = self._resolve(reference)
+            version, model_id = (name and asked is None and self._names.current(name)) or max(ids.items())
             if model_id not in self._found:
                 self._found[model_id] = self._read(model_id), 1
-            found = self._found[reference] = self._found[model_id][0], version
+            model = self._found[model_id][0]
+            if name and (config := self._names.config(name, version)):
+                model = replace(model, triton=config)
+            found = self._found[reference] = model, version
         return found
 
     def _resolve(self, reference: str) -> tuple[str | None, int | None, dict[int, str]]:

@@ -6,11 +6,12 @@ import asyncio
 import fcntl
 import sqlite3
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from engine.store.folder import ModelFolder, Review, flush
+from engine.store.names import Content, Import
 from engine.store.shelf import CHANGES_FILE, Shelf, StoredModel
 from engine.store.space import Space, remove_tree
 
@@ -135,6 +136,21 @@ class Store(Shelf):
 
     def add_name(self, name: str, model_id: str) -> None:
         self._names.add(name, model_id)
+        self.changes[0] += 1
+
+    def set_default_version(self, name: str, version: int | None) -> None:
+        self._names.set_default(name, version)
+        self.changes[0] += 1
+
+    def import_versions(
+        self,
+        name: str,
+        served: Mapping[int, Import],
+        withheld: Mapping[int, str | None],
+        content_of: Callable[[str], Content],
+    ) -> None:
+        """A model that loses its last name here stays, under its id."""
+        self._names.import_versions(name, served, withheld, content_of)
         self.changes[0] += 1
 
     def set_batching(self, model_id: str, allowed: bool) -> None:

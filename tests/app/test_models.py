@@ -72,3 +72,66 @@ def test_deleting_an_id_drops_every_name(service, add):
 @pytest.mark.parametrize("reference", ["%2e%2e", "a:b", "0000000000000000", "x" * 300, "%00"])
 def test_odd_references_are_not_found(service, reference):
     refusal(service.client.get(f"/models/{reference}"), 404, "model_not_found")
+
+
+def pin(service, name, version):
+    return service.client.patch(f"/models/{name}", json={"default_version": version})
+
+
+def test_a_pinned_name_stays_on_its_version(service, add):
+    first = add(1, "staged")
+    assert succeeded(pin(service, "staged", 1))["default_versions"] == {"staged": 1}
+    assert [result(service, "staged") for _ in range(6)] == [1] * 6  # the connection now has a stencil
+    add(2, "staged")
+    assert (result(service, "staged"), result(service, "staged:2")) == (1, 2)
+    request = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1], "data": [0]}]}
+    assert succeeded(service.client.post("/v2/models/staged/infer", json=request))["model_version"] == "1"
+    refusal(pin(service, "staged", 3), 404, "model_not_found")
+    refusal(pin(service, "unheard-of", None), 404, "model_not_found")
+    for name, version in (("staged", True), ("staged", "2"), ("staged", -1), ("staged:1", 2), (first["id"], 1)):
+        refusal(pin(service, name, version), 400, "bad_request")
+    for reference in ("staged:1", first["id"]):
+        refusal(service.client.delete(f"/models/{reference}"), 409, "version_conflict")
+    assert result(service, "staged") == 1
+    assert "default_versions" not in succeeded(pin(service, "staged", None))
+    assert result(service, "staged") == 2
+    succeeded(pin(service, "staged", 1))
+    assert service.client.delete("/models/staged").status_code == 204
+    assert "default_versions" not in add(1, "staged")
+
+
+def test_a_version_that_breaks_the_last_one_s_clients_has_a_warning(service):
+    def warnings(dtype, shape, name="reshaped"):
+        model = succeeded(service.convert(one_node("Sign", dtype, shape), name=name))
+        return [each["detail"] for each in model["warnings"] if each["code"] == "signature_changed"]
+
+    assert warnings("float32", [1, 4]) == warnings("float32", ["n", 4]) == []
+    assert "became 'x' (float32 [1, 4])" in warnings("float32", [1, 4])[0]
+    assert warnings("float32", [1, 4], "another-name") == []
+    assert "float64" in warnings("float64", [1, 4])[0]
+    codes = [[each["code"] for each in service.client.get(f"/models/reshaped:{n}").json()["warnings"]] for n in (1, 3)]
+    assert ["signature_changed" in each for each in codes] == [False, True]
+
+
+def test_an_import_keeps_its_numbers_and_takes_none_from_other_content(service, add):
+    one, two = (add(number, f"source-{number}")["id"] for number in (1, 2))
+
+    def put(served, withheld=()):
+        versions = [{"version": version, "model": model} for version, model in served.items()]
+        body = {"served": versions, "withheld": [{"version": version} for version in withheld]}
+        return service.client.put("/models/numbered/versions", json=body)
+
+    succeeded(put({0: one, 20260101120000: two}))
+    assert [result(service, each) for each in ("numbered", "numbered:0")] == [2, 1]
+    refusal(put({0: two, 5: one}), 409, "version_conflict")
+    refusal(service.client.get("/models/numbered:5"), 404, "model_not_found")
+    succeeded(pin(service, "numbered", 20260101120000))
+    succeeded(put({0: one}, [20260101120000, 20260101120001]))
+    assert result(service, "numbered") == 1
+    refusal(put({20260101120000: one}), 409, "version_conflict")
+    assert "numbered:20260101120002" in add(2, "numbered")["names"]
+    succeeded(put({20260101120001: one}))
+    service.client.delete("/models/numbered")
+    succeeded(put({0: two}))
+    for served, withheld in (({}, ()), ({-1: one}, ()), ({0: two}, [0])):
+        refusal(put(served, withheld), 400, "bad_request")

@@ -1,0 +1,118 @@
+"""What a Triton config.pbtxt tells clients about one version of a model: names, shapes and labels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from engine.errors import Code, GraphferryError, excerpt
+from engine.tensors.ports import Port, show_shape
+
+FREE = -1
+
+
+@dataclass(frozen=True)
+class TensorConfig:
+    """An input or output. As in Triton, `dims` and `reshape` leave out the batch axis."""
+
+    name: str
+    port: str
+    """The model's own name for it."""
+    dims: tuple[int, ...]
+    """The shape that clients see."""
+    reshape: tuple[int, ...] | None = None
+    """The shape that the model sees, if that is another."""
+    allow_ragged_batch: bool = False
+    """The model takes this input flattened."""
+    format: str = "FORMAT_NONE"
+    label_filename: str = ""
+    labels: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class TritonConfig:
+    max_batch_size: int
+    inputs: tuple[TensorConfig, ...]
+    outputs: tuple[TensorConfig, ...]
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> TritonConfig:
+        def tensor(entry: Mapping[str, Any]) -> TensorConfig:
+            values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in entry.items()}
+            return TensorConfig(**values)
+
+        inputs, outputs = (tuple(map(tensor, fields[side])) for side in ("inputs", "outputs"))
+        return cls(fields["max_batch_size"], inputs, outputs)
+
+    def client_ports(self, tensors: Sequence[TensorConfig], ports: Sequence[Port]) -> list[Port]:
+        """The model's ports under the config's names and shapes."""
+        by_name, batch = {port.name: port for port in ports}, ("batch",) if self.max_batch_size else ()
+        return [
+            replace(by_name[each.port], name=each.name, shape=(*batch, *(None if n == FREE else n for n in each.dims)))
+            for each in tensors
+        ]
+
+    def model_shape(self, tensor: TensorConfig, shape: Sequence[int]) -> tuple[int, ...]:
+        """Of an input that a client sends in `shape`."""
+        if tensor.allow_ragged_batch:
+            return (math.prod(shape),)
+        if tensor.reshape is None:
+            return tuple(shape)
+        return reshaped(shape, tensor.dims, tensor.reshape, batches=self.max_batch_size > 0)
+
+    def check(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
+        """Raises unless it describes the model with these ports."""
+        if self.max_batch_size < 0:
+            raise _unfit("max_batch_size is negative")
+        for side, tensors, ports in (("input", self.inputs, inputs), ("output", self.outputs, outputs)):
+            if len({each.name for each in tensors}) < len(tensors):
+                raise _unfit(f"two {side}s have the same name")
+            for each in tensors:
+                self._check_tensor(side, each, {port.name: port for port in ports})
+        fed = [each.port for each in self.inputs]
+        if faulty := [port for port in inputs if fed.count(port.name) not in (1, not port.optional)]:
+            raise _unfit(f"it must list the model's input {faulty[0]} once")
+        if not self.outputs:
+            raise _unfit("it has no output")
+
+    def _check_tensor(self, side: str, tensor: TensorConfig, ports: Mapping[str, Port]) -> None:
+        what = f"{side} {excerpt(tensor.name)}"
+        if (port := ports.get(tensor.port)) is None:
+            raise _unfit(f"{what} is none of the model's, which are {', '.join(map(str, ports.values()))}")
+        if port.kind != "tensor":
+            raise _unfit(f"{what} is a {port.kind}, and not a tensor")
+        if min((*tensor.dims, *(tensor.reshape or ())), default=0) < FREE:
+            raise _unfit(f"{what} has a size below -1")
+        if tensor.reshape is not None and _fixed_runs(tensor.dims) != _fixed_runs(tensor.reshape):
+            raise _unfit(f"the dims and the reshape of {what} differ in size")
+        if port.shape is None or (side == "output" and tensor.reshape is None):
+            return  # Triton's PyTorch back end returns such an output in whatever shape it has
+        shape = (FREE,) * (self.max_batch_size > 0) + (tensor.dims if tensor.reshape is None else tensor.reshape)
+        shape = (FREE,) if tensor.allow_ragged_batch else shape
+        if len(shape) != len(port.shape) or any(
+            isinstance(axis, int) and size not in (FREE, axis) for size, axis in zip(shape, port.shape, strict=True)
+        ):
+            raise _unfit(f"{what} has the shape {show_shape(shape)}, and the model's is {show_shape(port.shape)}")
+
+
+def reshaped(shape: Sequence[int], source: Sequence[int], target: Sequence[int], *, batches: bool) -> tuple[int, ...]:
+    """`shape` has the form `source`. Its free sizes go to those of `target`, in order."""
+    free = (size for size, axis in zip(shape[batches:], source, strict=True) if axis == FREE)
+    return (*shape[:batches], *(next(free) if axis == FREE else axis for axis in target))
+
+
+def _fixed_runs(dims: Sequence[int]) -> list[int]:
+    """The number of elements before, between and after the free axes."""
+    runs = [1]
+    for size in dims:
+        if size == FREE:
+            runs.append(1)
+        else:
+            runs[-1] *= size
+    return runs
+
+
+def _unfit(fault: str) -> GraphferryError:
+    return GraphferryError(Code.INVALID_MODEL, f"The Triton config does not fit the model: {fault}.")
