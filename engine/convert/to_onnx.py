@@ -16,9 +16,11 @@ from engine.lower.finish import serialise
 from engine.lower.free_axes import axis_names, example_size, fixed_axis_warnings, not_dynamic, trace_freely
 from engine.lower.target import Freedom, Target
 from engine.lower.trace import Trace, TraceError
-from engine.verify.verifier import OtherSizeFailedError, Verifier
+from engine.verify.probes import Probes
+from engine.verify.verifier import OtherSizeFailedError, verify
 
 _RETRIED = (Code.UNSUPPORTED_OP, Code.VERIFICATION_FAILED)
+_INEXACT_GATES = ("LSTM", "GRU")
 
 
 def convert_program(interface: Interface, opset: int, gradient: Wanted | None = None) -> Converted:
@@ -85,25 +87,26 @@ def _with_most_branches(
 
 
 def _finish(interface: Interface, trace: Trace, axis_warnings: list[dict[str, str]]) -> Converted:
+    probes = Probes(trace)
     lowered = assemble(trace, axis_names(trace))
-    model = serialise(lowered.model)
     enter(Stage.VERIFY)
     try:
-        verdict = Verifier(trace, lowered, model).verify()
+        verdict = verify(trace, lowered, probes)
     except GraphferryError:
-        if trace.target.careful or not any(node.op_type == "Sigmoid" for node in lowered.model.graph.all_nodes()):
+        if trace.target.careful or not any(node.op_type in _INEXACT_GATES for node in lowered.model.graph.all_nodes()):
             raise
         return _finish(interface, Trace(interface, trace.axes, replace(trace.target, careful=True)), axis_warnings)
+    model = verdict.model
     if verdict.least_sizes:
         trace = Trace(interface, trace.axes, trace.target)
         lowered = assemble(trace, axis_names(trace), verdict.least_sizes)
-        model = serialise(lowered.model)
+        model = verify(trace, lowered, probes).model if verdict.fenced else serialise(lowered.model)
     description = describe(lowered.model)
     state = {*lowered.state_outputs, *lowered.state_outputs.values()}
     for port in (*description["inputs"], *description["outputs"]):
         if port["name"] in state:
             port["role"] = "state"
-    warnings = [*interface.warnings, *axis_warnings, *lowered.warnings, *verdict.warnings]
+    warnings = [*interface.warnings, *axis_warnings, *lowered.warnings]
     return Converted(
         model, description | {"constraints": lowered.constraints, "verification": verdict.report, "warnings": warnings}
     )

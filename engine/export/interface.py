@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from engine.errors import summarise
-from engine.export.course import Course, EndlessError, Limits, Recorder
+from engine.export.course import Course, EndlessError, Limits, Recorder, Side
 from engine.export.script import Script
 from engine.export.slots import Slot
 from engine.tensors.ports import Axis
@@ -70,10 +70,12 @@ class Interface:
     def example_result(self) -> Any:
         return self.run(self.examples[0])
 
-    def course(self, given: Sequence[Any], state: Mapping[str, Any] | None = None) -> Course:
+    def course(
+        self, given: Sequence[Any], state: Mapping[str, Any] | None = None, forced: Collection[Side] = ()
+    ) -> Course:
         """The branches and rounds that PyTorch takes. Raises `EndlessError` far beyond the examples' own."""
         with self.script.attributes.holding(state or {}):
-            return Recorder(self.script, self.limits).follow(self.arguments(given))
+            return Recorder(self.script, self.limits, forced).follow(self.arguments(given))
 
     def failure(self, given: Sequence[Any], *, trusted: bool = False) -> str | None:
         """Why PyTorch does not take these inputs, or None if it does. Inputs of our own might never end a loop."""

@@ -105,13 +105,19 @@ def _groups(trace: Trace, axis: FreeAxis) -> Iterator[list[FreeAxis]]:
     yield free
 
 
-def variations(trace: Trace, axis: FreeAxis, *, slight: bool) -> Iterator[dict[FreeAxis, int]]:
-    """Other sizes for `axis` that the graph takes. Without `slight`, they differ by a factor."""
+def variations(
+    trace: Trace, axis: FreeAxis, *, slight: bool, start: Mapping[FreeAxis, int] | None = None
+) -> Iterator[dict[FreeAxis, int]]:
+    """Sizes for `axis` that the graph takes, other than those of `start` or of the trace.
+
+    Without `slight`, they differ by a factor.
+    """
+    start = start or {other: other.size for other in trace.axes}
     steps = [lambda n, by=by: n + by for by in (1, 2, 3, 4, 8, 16, 32, -1, -2)] if slight else []
     steps += [lambda n, by=by: int(n * by) for by in (2, 0.5, 3, 1.5, 4)]
     for step, group in itertools.product(steps, list(_groups(trace, axis))):
-        sizes = {other: step(other.size) for other in group}
-        if sizes[axis] != axis.size and min(sizes.values()) > 0 and allows(trace, sizes):
+        sizes = {other: step(start[other]) for other in group}
+        if sizes[axis] != start[axis] and min(sizes.values()) > 0 and allows(trace, {**start, **sizes}):
             yield sizes
 
 

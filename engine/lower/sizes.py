@@ -54,6 +54,8 @@ class Sizes:
         self._sources: dict[sympy.Basic, tuple[ir.Value, int | None]] = {}
         self._truths: dict[sympy.Basic, ir.Value] = {}
         self.used: set[sympy.Basic] = set()
+        self.terms: dict[ir.Value, sympy.Basic] = {}
+        """What each value that `scalar` gave stands for."""
 
     def bind(self, number: Any, value: ir.Value, axis: int | None = None) -> None:
         """Notes that a new symbol is the size of `value` along `axis`, or without an axis the scalar `value` itself."""
@@ -65,7 +67,10 @@ class Sizes:
             self._sources.setdefault(symbol, (value, axis))
 
     def scalar(self, number: Any) -> ir.Value:
-        return self.compute(expression(number))
+        value = self.compute(term := expression(number))
+        if isinstance(number, torch.SymInt):
+            self.terms[value] = term
+        return value
 
     def vector(self, numbers: Sequence[Any]) -> ir.Value:
         parts: list[Any] = []

@@ -99,6 +99,18 @@ def _is_fed(entry: Input, datum: Any) -> bool:
     return entry.kind in ("tensor", "sequence") and datum is not None
 
 
+def tapped_for(interface: Interface, given: Sequence[Any]) -> list[Any]:
+    """All that a graph without free axes assumes of its inputs."""
+    return [
+        [(tensor.shape, tensor.dtype) for tensor in tree_leaves(datum)]
+        if _is_fed(entry, datum)
+        else datum.tolist()
+        if isinstance(datum, Tensor)
+        else datum
+        for entry, datum in zip(interface.inputs, given, strict=True)
+    ]
+
+
 def tapped_feed(interface: Interface, given: Sequence[Any]) -> dict[str, Tensor]:
     fed = [datum for entry, datum in zip(interface.inputs, given, strict=True) if _is_fed(entry, datum)]
     return {f"input_{number}": tensor for number, tensor in enumerate(tree_leaves(fed))}

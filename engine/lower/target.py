@@ -24,7 +24,7 @@ class Freedom(IntEnum):
 class Target:
     opset: int
     careful: bool = False
-    """Whether to avoid ONNX Runtime's fast Sigmoid, which is exact to 1e-7 but not relative to a tiny result."""
+    """Whether recurrent layers become loops. The gates of ONNX Runtime's own are exact to 1e-7, but not relatively."""
     freedom: Freedom = Freedom.FULL
     resolved: frozenset[Node] = frozenset()
     """Branches and loops on the inputs' sizes that go the example's way, which restricts those sizes."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import mmap
+import time
 from collections.abc import Callable, Mapping, Sequence
-from threading import Timer
+from threading import Event, Thread, get_ident
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -97,15 +98,23 @@ class Session:
         interrupted.terminate = True
 
     def run_within(self, seconds: float, inputs: Mapping[str, Datum]) -> dict[str, Datum]:
-        """Fails where a loop has not ended by then."""
-        options = ort.RunOptions()
-        timer = Timer(seconds, setattr, (options, "terminate", True))
-        timer.start()
+        """Fails where a loop has not ended after this thread has used that much CPU time, whatever the load."""
+        options, ended, clock = ort.RunOptions(), Event(), time.pthread_getcpuclockid(get_ident())
+        deadline = time.clock_gettime(clock) + seconds
+
+        def watch() -> None:
+            while (left := deadline - time.clock_gettime(clock)) > 0:
+                if ended.wait(left + 0.01):
+                    return
+            options.terminate = True
+
+        watcher = Thread(target=watch)
+        watcher.start()
         try:
             return self.run(inputs, None, options)
         finally:
-            timer.cancel()
-            timer.join()
+            ended.set()
+            watcher.join()
 
     def run(
         self, inputs: Mapping[str, Datum], outputs: Sequence[str] | None = None, options: Any = None

@@ -24,6 +24,8 @@ from engine.verify.probes import Probe
 
 Results = dict[str, Tensor]
 """By output. Each item of a sequence has an entry of its own, and an absent output has none."""
+Symptom = tuple[str, Difference]
+"""Where results differ, and how."""
 _UNNAMED = "a further result"
 
 
@@ -118,8 +120,8 @@ def run(session: Session, feed: Mapping[str, Any], seconds: float) -> Results:
     return as_results(session.run_within(seconds, as_arrays(feed)))
 
 
-def first_difference(ours: Results, theirs: Results, *, narrowed: bool = False) -> tuple[str, Difference] | None:
+def first_difference(ours: Results, theirs: Results, *, strict: bool = False) -> Symptom | None:
     if ours.keys() != theirs.keys():
         return "the number of results", Difference(len(theirs), len(ours))
-    found = ((f"output {name!r}", difference(ours[name], theirs[name], narrowed=narrowed)) for name in theirs)
-    return next(((what, gap) for what, gap in found if gap), None)
+    found = ((name, difference(ours[name], theirs[name], strict=strict)) for name in theirs)
+    return next(((f"output {name!r}", gap) for name, gap in found if gap), None)

@@ -26,30 +26,37 @@ class Difference:
         return f"{where}PyTorch gives {self.expected} and the conversion gives {self.got}"
 
 
-def differing(got: Tensor, expected: Tensor, *, narrowed: bool = False, slack: Tensor | float = 0.0) -> Tensor:
+def differing(got: Tensor, expected: Tensor, *, slack: Tensor | float = 0.0, strict: bool = False) -> Tensor:
     """Which elements are further apart than rounding allows, judged against their own size and the tensor's.
 
-    `narrowed` holds float64 to float32's tolerance. `slack` is further error to allow.
+    `slack` is further error to allow. With `strict`, a tensor whose values are all small is judged at that scale,
+    unless it has half precision.
     """
     if not expected.is_floating_point():
         return got != expected
-    relative = _RELATIVE[torch.float32 if narrowed and expected.dtype == torch.float64 else expected.dtype]
-    absolute = relative if expected.itemsize == 2 else relative / 10
+    dtype, relative = expected.dtype, _RELATIVE[expected.dtype]
+    absolute = relative if dtype.itemsize == 2 else relative / 10
+    least = torch.finfo(dtype).tiny / absolute if strict and dtype.itemsize > 2 else _SMALLEST_SCALE
     got, expected = got.double(), expected.double()
-    sizes = expected[expected.isfinite()].abs()
-    scale = max(float(sizes.median()), min(1.0, float(sizes.max())), _SMALLEST_SCALE) if sizes.numel() else 1.0
-    close = (got - expected).abs() <= relative * expected.abs().nan_to_num(0, 0, 0) + absolute * scale + slack
-    return ~(close | (got == expected) | (got.isnan() & expected.isnan()))
+    error, sizes = (got - expected).abs(), expected.abs()
+    allowed = relative * sizes.nan_to_num(0, 0, 0) + slack
+    if (error <= allowed).all():  # this saves finding the median
+        return torch.zeros_like(error, dtype=torch.bool)
+    sizes = sizes[sizes.isfinite()]
+    scale = max(float(sizes.median()), min(1.0, float(sizes.max())), least) if sizes.numel() else 1.0
+    return ~((error <= allowed + absolute * scale) | (got == expected) | (got.isnan() & expected.isnan()))
 
 
 def difference(
-    got: Tensor, expected: Tensor, *, narrowed: bool = False, slack: Tensor | float = 0.0
+    got: Tensor, expected: Tensor, *, slack: Tensor | float = 0.0, strict: bool = False
 ) -> Difference | None:
     got, expected = dequantised(got), dequantised(expected)
     if (got.dtype, got.shape) != (expected.dtype, expected.shape):
         theirs, ours = (f"{dtype_name(tensor.dtype)} {show_shape(tensor.shape)}" for tensor in (expected, got))
         return Difference(theirs, ours)
-    wrong = differing(got, expected, narrowed=narrowed, slack=slack).flatten()
+    if torch.equal(got, expected):
+        return None
+    wrong = differing(got, expected, slack=slack, strict=strict).flatten()
     if not wrong.any():
         return None
     first = int(wrong.to(torch.uint8).argmax())

@@ -20,13 +20,12 @@ from engine.lower.assemble import Lowered
 from engine.lower.trace import Trace
 from engine.lower.translation import unsupported
 from engine.torch_private import Op, tree_leaves
-from engine.verify.calls import Call, Reference, Results, first_difference
-from engine.verify.compare import Difference
+from engine.verify.calls import Call, Reference, Results, Symptom, first_difference
 from engine.verify.fused import transformers_in_steps
 from engine.verify.inquiry import Inquiry
-from engine.verify.locate import Jittered, jitter, within_rounding
 from engine.verify.open_results import stem
 from engine.verify.probes import Probe
+from engine.verify.rounding import Jittered, jitter, within_rounding
 
 _MOST_TRIALS = 24
 """Where rounding puts a value on the other side of a kink, it may take several trials to do so again."""
@@ -71,12 +70,16 @@ class _Untied(Jittered):
 class GradientInquiry(Inquiry):
     _reference: GradientReference
 
-    def is_rounding(self, call: Call, ours: Results, symptom: tuple[str, Difference]) -> bool:
-        if _only_non_finite(call, ours, self._narrowed):
-            self.nan_dropped = "a derivative"
-            return False
+    def within_rounding(self, call: Call, ours: Results, most_trials: int = _MOST_TRIALS) -> bool:
+        """A gradient near 0 is often a difference of larger terms, in autograd too, so it is not judged relatively."""
         rerun = partial(self._jittered, call, torch.Generator().manual_seed(0))
-        if within_rounding(ours, call.expected, rerun, self._narrowed, _MOST_TRIALS):
+        is_close = not first_difference(ours, call.expected)
+        return is_close or within_rounding(ours, call.expected, rerun, most_trials)
+
+    def is_rounding(self, call: Call, ours: Results, symptom: Symptom) -> bool:
+        if _only_non_finite(call, ours):
+            return False
+        if self.within_rounding(call, ours):
             return True
         follower, _ = self._follow(call, symptom)  # raises if an operator is wrong on the way forward
         if follower and follower.open_result and not call.probe.is_example:
@@ -94,11 +97,11 @@ class GradientInquiry(Inquiry):
             return self._reference.results(gradients, cloned(state))
 
 
-def _only_non_finite(call: Call, ours: Results, narrowed: bool) -> bool:
+def _only_non_finite(call: Call, ours: Results) -> bool:
     """Backward kernels differ, among PyTorch's own too, in whether a zero gradient times NaN is left out."""
     if not all(leaf.isfinite().all() for leaf in tree_leaves(call.given) if isinstance(leaf, Tensor)):
         return all(name in ours and ours[name].shape == theirs.shape for name, theirs in call.expected.items())
     if ours.keys() != call.expected.keys() or any(ours[name].shape != call.expected[name].shape for name in ours):
         return False
     defined = {name: torch.where(theirs.isfinite(), ours[name], theirs) for name, theirs in call.expected.items()}
-    return first_difference(defined, call.expected, narrowed=narrowed) is None
+    return first_difference(defined, call.expected) is None

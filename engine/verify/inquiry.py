@@ -2,62 +2,106 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from engine.errors import GraphferryError
 from engine.export.attributes import cloned
 from engine.export.builtins import ModelRaisedError
+from engine.export.course import Course, Side
 from engine.export.interface import PYTORCH_ERRORS
 from engine.export.replay import Origin, Replay, UnsupportedError
 from engine.export.results import pick
 from engine.lower.assemble import Lowered
 from engine.lower.finish import serialise
-from engine.lower.tapped import Tapped, tapped_feed
+from engine.lower.tapped import Tapped, tapped_feed, tapped_for
 from engine.lower.trace import Trace
 from engine.runtimes.onnx_runtime import Session
 from engine.tensors.ports import Datum
-from engine.verify.calls import Call, Reference, Results, as_arrays, as_results, first_difference, run
-from engine.verify.compare import Difference, difference
+from engine.torch_private import tree_map
+from engine.verify.calls import Call, Reference, Results, Symptom, as_arrays, as_results, first_difference, run
+from engine.verify.compare import Difference, difference, largest_error
 from engine.verify.counterexample import MismatchError
-from engine.verify.locate import DivergedError, Follower, Jittered, OffCourseError, within_rounding
+from engine.verify.locate import DivergedError, Follower, ForcedFollower, OffCourseError
+from engine.verify.rounding import Jittered, jitter, within_rounding
 
 REMEDY = "This is a fault in the conversion: please report it."
 _MOST_STEPS = 50_000
+_MOST_TRIALS = 8
 _SECONDS = 600
+_SLIGHT = 1e-3
+"""Of a result's largest value. A wrong tie or rounding rule, which other rounding would imitate, moves it further."""
+
+Taps = dict[tuple[int, int], Tensor]
 
 
 class Inquiry:
-    def __init__(self, trace: Trace, lowered: Lowered, reference: Reference, *, narrowed: bool) -> None:
-        self._trace, self._lowered, self._reference, self._narrowed = trace, lowered, reference, narrowed
+    def __init__(self, trace: Trace, lowered: Lowered, reference: Reference) -> None:
+        self._trace, self._lowered, self._reference = trace, lowered, reference
         self._interface = interface = trace.interface
         only_tensors = all(entry.kind == "tensor" and not entry.optional for entry in interface.inputs)
         self._is_plain = trace.program.follows_example and only_tensors and not lowered.state
         """Whether one tapped graph does for every call, and is the served graph but for its outputs."""
-        self._tapped: tuple[Tapped, Session] | None = None
-        self.nan_dropped: Origin | str | None = None
+        self._tapped: tuple[object, Tapped, Session] | None = None
 
-    def is_rounding(self, call: Call, ours: Results, symptom: tuple[str, Difference]) -> bool:
-        """False where it is an open result or a dropped NaN. Any other cause raises."""
-        follower, followed = self._follow(call, symptom)
-        if follower:
-            self.nan_dropped = self.nan_dropped or follower.nan_dropped
-            is_unrelated = self._is_plain or followed is None or self._lowered.random_outputs
-            if follower.nan_dropped or (
-                follower.open_result
-                and (is_unrelated or not first_difference(ours, followed or {}, narrowed=self._narrowed))
-            ):
-                return False
+    def is_slight_rounding(self, call: Call, ours: Results) -> bool:
+        """The usual case, which needs no second graph."""
+        return ours.keys() == call.expected.keys() and (
+            all(_is_slight(ours[name], theirs) for name, theirs in call.expected.items())
+            and self.within_rounding(call, ours, most_trials=2)
+        )
+
+    def within_rounding(self, call: Call, ours: Results, most_trials: int = _MOST_TRIALS) -> bool:
         generator = torch.Generator().manual_seed(0)
+        return within_rounding(ours, call.expected, lambda: self._jittered(call, generator), most_trials, strict=True)
 
-        def rerun() -> Results:
-            return self._replay(Jittered(self._interface.script, self._interface.limits, generator), call)[1]
+    def is_rounding(self, call: Call, ours: Results, symptom: Symptom) -> bool:
+        """False where it is an open result. Any other cause raises."""
+        follower, followed = self._follow(call, symptom)
+        imprecise = follower and follower.imprecise
+        if follower and follower.open_result and not imprecise:
+            is_unrelated = self._is_plain or followed is None or self._lowered.random_outputs
+            if is_unrelated or not first_difference(ours, followed or {}):
+                return False
+        if self.within_rounding(call, ours):
+            return True
+        if imprecise:
+            raise self._diverged(call, imprecise)
+        if not first_difference(ours, call.expected):
+            return True  # a small difference of larger values, each of which is accurate
+        raise self._mismatch(call, follower.least_accurate[1] if follower and self._is_plain else None, *symptom)
 
-        if not within_rounding(ours, call.expected, rerun, self._narrowed):
-            raise self._mismatch(call, follower.least_accurate[1] if follower and self._is_plain else None, *symptom)
+    def check_forced(self, call: Call, sides: Collection[Side]) -> bool:
+        """Compares each operator on these sides, which the call's course was forced to take. False if it cannot."""
+        assert call.course is not None
+        if (tapped := self._run_tapped(call, call.course)) is None:
+            return False
+        blocks = {node.blocks[0 if side else 1] for node, side in sides}
+        follower = ForcedFollower(self._interface.script, call.course.decisions, tapped[0], blocks)
+        try:
+            with self._interface.script.attributes.holding(call.state), torch.no_grad():
+                follower.run(cloned(self._interface.arguments(call.given)))
+        except DivergedError as diverged:
+            raise self._diverged(call, diverged) from None
+        except (ModelRaisedError, *PYTORCH_ERRORS):
+            return False
         return True
+
+    def _jittered(self, call: Call, generator: torch.Generator) -> Results:
+        """The inputs move too, for the sake of an operator that cancels them inside itself."""
+        pairs = zip(self._interface.inputs, call.given, strict=True)
+        given = [
+            tree_map(lambda leaf: jitter(leaf, generator, spread=False), datum)
+            if entry.kind in ("tensor", "sequence")
+            else datum
+            for entry, datum in pairs
+        ]
+        replay = Jittered(self._interface.script, self._interface.limits, generator)
+        return self._replay(replay, replace(call, given=given))[1]
 
     def _replay(self, replay: Replay, call: Call) -> tuple[Any, Results]:
         arguments = cloned(self._interface.arguments(call.given))
@@ -67,49 +111,65 @@ class Inquiry:
             result, state = cloned((result, state))
         return result, self._reference.results(result, state)
 
-    def _follow(self, call: Call, symptom: tuple[str, Difference]) -> tuple[Follower | None, Results | None]:
-        """PyTorch one step behind the conversion, and its results if it kept to the call's course."""
+    def _run_tapped(self, call: Call, course: Course) -> tuple[Taps, dict[Any, Tensor]] | None:
+        """The conversion's result for each operator, and its own results by path."""
         interface, trace = self._interface, self._trace
-        course = call.course or interface.course(call.given, call.state)
         if course.steps > _MOST_STEPS and not self._is_plain:
-            return None, None
+            return None
+        key = None if self._is_plain else (course.decisions, tapped_for(interface, call.given), call.state and object())
         try:
-            if self._tapped is None or not self._is_plain:
+            if self._tapped is None or self._tapped[0] != key:
+                self._tapped = None
                 with interface.script.attributes.holding(call.state):
                     tapped = Tapped(
                         interface, call.given, trace.axes if self._is_plain else [], trace.target, course.decisions
                     )
-                    self._tapped = tapped, Session(serialise(tapped.model), optimise=False)
-            tapped, session = self._tapped
+                    self._tapped = key, tapped, Session(serialise(tapped.model), optimise=False)
+            _, tapped, session = self._tapped
             values = run(session, tapped_feed(interface, call.given), _SECONDS)
         except (GraphferryError, ModelRaisedError, UnsupportedError):
+            return None
+        results = {path: values[name] for path, name in tapped.results.items() if name in values}
+        return {step: values[name] for step, name in tapped.taps.items()}, results
+
+    def _follow(self, call: Call, symptom: Symptom) -> tuple[Follower | None, Results | None]:
+        """PyTorch one step behind the conversion, and its results if it kept to the call's course."""
+        course = call.course or self._interface.course(call.given, call.state)
+        if (tapped := self._run_tapped(call, course)) is None:
             return None, None
-        taps = {key: values[name] for key, name in tapped.taps.items()}
-        follower = Follower(interface.script, course.decisions, taps, self._narrowed)
+        taps, results = tapped
+        follower = Follower(self._interface.script, course.decisions, taps)
         try:
             result, followed = self._replay(follower, call)
         except OffCourseError:
             return follower, None
         except DivergedError as diverged:
-            raise self._mismatch(call, diverged.origin, "its result", diverged.difference) from None
+            raise self._diverged(call, diverged) from None
         except (ModelRaisedError, *PYTORCH_ERRORS):
             raise self._mismatch(call, None, *symptom) from None
-        pairs = ((values[name], pick(result, path)) for path, name in tapped.results.items() if name in values)
-        if any(difference(ours, theirs, narrowed=self._narrowed) for ours, theirs in pairs):
+        if any(difference(ours, pick(result, path)) for path, ours in results.items()):
             raise self._mismatch(call, None, *symptom)  # every step is right, but a write went astray between them
         return follower, followed
 
-    def _mismatch(self, call: Call, origin: Origin | None, what: str, found: Difference) -> MismatchError:
-        def is_wrong(outputs: Mapping[str, Datum]) -> bool:
-            results = as_results(outputs)
-            shared = results.keys() & call.expected.keys()
-            return any(difference(results[name], call.expected[name], narrowed=self._narrowed) for name in shared)
+    def _diverged(self, call: Call, diverged: DivergedError) -> MismatchError:
+        return self._mismatch(call, diverged.origin, "its result", diverged.difference)
 
+    def _mismatch(self, call: Call, origin: Origin | None, what: str, found: Difference) -> MismatchError:
         culprit = f"The first to diverge is {origin}: in" if origin else "In"
         remedy = f"Replace {origin.op} in the model to convert it now. " if origin else ""
         fields = {"op": origin.op, "module": origin.module, "source": origin.source} if origin else {}
+        return self.refusal(call, f"{culprit} {what}, {found}. {remedy}{REMEDY}", found, fields)
+
+    def refusal(self, call: Call, account: str, found: Difference, fields: Mapping[str, str]) -> MismatchError:
+        def is_wrong(outputs: Mapping[str, Datum]) -> bool:
+            results = as_results(outputs)
+            if not call.expected or not results.keys() >= call.expected.keys():
+                return False
+            ours = {name: results[name] for name in call.expected}
+            return not self.within_rounding(call, ours, most_trials=2)
+
         return MismatchError(
-            f"The converted model differs from PyTorch on {call}. {culprit} {what}, {found}. {remedy}{REMEDY}",
+            f"The converted model differs from PyTorch on {call}. {account}",
             as_arrays(self._reference.feed(call)),
             is_wrong,
             mismatch={
@@ -120,3 +180,11 @@ class Inquiry:
                 "got": str(found.got),
             },
         )
+
+
+def _is_slight(got: Tensor, expected: Tensor) -> bool:
+    if difference(got, expected) is None:
+        return True
+    if got.shape != expected.shape or not expected.is_floating_point():
+        return False
+    return difference(got, expected, slack=_SLIGHT * largest_error(expected, torch.zeros_like(expected))) is None

@@ -6,9 +6,8 @@ and not rounding that has grown on the way.
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+import re
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,20 +15,18 @@ from torch import Tensor
 
 from engine.export import operators
 from engine.export.attributes import cloned
-from engine.export.builtins import ModelRaisedError
-from engine.export.course import EndlessError, Limits, Recorder
 from engine.export.interface import PYTORCH_ERRORS
-from engine.export.replay import Origin, Replay
-from engine.export.script import Node, Script
-from engine.torch_private import Op, tree_leaves, tree_map
-from engine.verify.compare import Difference, difference, largest_error
-from engine.verify.open_results import JUDGES, only_non_finite, stem
+from engine.export.replay import Origin, Replay, Scope
+from engine.export.script import Block, Node, Script
+from engine.torch_private import Op, tree_map
+from engine.verify.compare import Difference, difference, differing, largest_error
+from engine.verify.open_results import is_valid, only_non_finite, stem
+from engine.verify.rounding import jitter, tensors_in, within_rounding, within_spread, writes
 
-_TRIALS = 4
-_ULPS = 2
-_SAMPLE = 1 << 14
-_MARGIN = 8
-"""How many times PyTorch's own observed spread an error may be."""
+_DEPENDS_ON_DTYPE = re.compile(r"nan_to_num|.*rms_norm|.*pinv.*|linalg_lstsq|nextafter|view")
+"""In float64 these are other functions, with other limits or default tolerances."""
+_BLENDS = re.compile(r"_?upsample_.*(linear|cubic).*")
+_NO_WEIGHT = 1e-4
 
 
 class DivergedError(Exception):
@@ -42,110 +39,56 @@ class OffCourseError(Exception):
     """With the conversion's intermediate values, a branch goes the other way."""
 
 
-def _tensors(structure: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(structure) if isinstance(leaf, Tensor) and not leaf.is_nested]
-
-
 def _real(tensor: Tensor) -> Tensor:
     if tensor.is_quantized:
         return tensor.dequantize()
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def jitter(tensor: Any, generator: torch.Generator, *, spread: bool) -> Any:
-    """The tensor as other rounding might have left it. With `spread`, as after a sum of terms of its usual size."""
-    if not isinstance(tensor, Tensor) or not (tensor.is_floating_point() or tensor.is_complex()) or not tensor.numel():
-        return tensor
-    size = tensor.abs().double().nan_to_num(0, 0, 0)
-    size = size + size.flatten()[:: size.numel() // _SAMPLE | 1].median() if spread else size
-    noise = (
-        torch.randn(tensor.shape, generator=generator, dtype=torch.float64)
-        * size
-        * (_ULPS * torch.finfo(tensor.dtype).eps)
-    )
-    return (tensor + noise).to(tensor.dtype)
+def _widened(arg: Any) -> Any:
+    if isinstance(arg, Tensor):
+        return arg.to(_widened(arg.dtype), copy=True) if arg.is_floating_point() or arg.is_complex() else arg.clone()
+    if isinstance(arg, torch.dtype) and (arg.is_floating_point or arg.is_complex):
+        return torch.complex128 if arg.is_complex else torch.float64
+    return arg
 
 
-def within_rounding(
-    ours: Mapping[Any, Tensor], theirs: Mapping[Any, Tensor], rerun: Callable[[], Mapping[Any, Tensor]], narrowed: bool,
-    most_trials: int = _TRIALS,
-) -> bool:  # fmt: skip
-    """Whether PyTorch's own results move as far as ours are off, when `rerun` rounds differently."""
-    trials = []
-    for _ in range(most_trials):
-        with contextlib.suppress(EndlessError, ModelRaisedError, *PYTORCH_ERRORS):
-            trials.append(rerun())
-        if _within_spread(ours, theirs, trials, narrowed):
-            return True
-    return False
+def _in_float64(node: Node, op: Op, args: list[Any], theirs: list[Tensor]) -> list[Tensor] | None:
+    """The operator's results when it computes in float64, rounded to their own dtypes."""
+    if _DEPENDS_ON_DTYPE.fullmatch(stem(node.kind)) or any(tensor.is_quantized for tensor in tensors_in(args)):
+        return None
+    try:
+        results = list(map(_real, tensors_in(operators.invoke(op, tree_map(_widened, args)))))
+    except PYTORCH_ERRORS:
+        return None
+    if [tensor.shape for tensor in results] != [tensor.shape for tensor in theirs]:
+        return None
+    return [exact.to(own.dtype) if own.is_floating_point() else own for exact, own in zip(results, theirs, strict=True)]
 
 
-def _within_spread(
-    ours: Mapping[Any, Tensor], theirs: Mapping[Any, Tensor], trials: Sequence[Mapping[Any, Tensor]], narrowed: bool
-) -> bool:
-    if ours.keys() != theirs.keys():
-        return any(trial.keys() != theirs.keys() for trial in trials)
-    for key, expected in theirs.items():
-        if difference(got := ours[key], expected, narrowed=narrowed) is None:
-            continue
-        others = [trial[key] for trial in trials if key in trial]
-        if not expected.is_floating_point() or any(other.shape != expected.shape for other in others):
-            if all(difference(other, expected) is None for other in others):
-                return False
-            continue
-        slack = _MARGIN * max((largest_error(other, expected) for other in others), default=0.0)
-        # Where rounding decides between a number, an infinity and NaN, any of them will do.
-        unstable = [(other.isnan() != expected.isnan()) | (other.isinf() != expected.isinf()) for other in others]
-        if got.shape == expected.shape and unstable:
-            got = torch.where(torch.stack(unstable).any(0), expected, got)
-        if difference(got, expected, narrowed=narrowed, slack=slack):
-            return False
-    return True
+def _at_whole_pixels(op: Op, args: list[Any], ours: Tensor, theirs: Tensor) -> Tensor:
+    """Ours, with PyTorch's value where ours is right but for a NaN or an infinity that has no weight.
 
-
-class Jittered(Recorder):
-    """PyTorch, with each operator's result, and any gradient for it, rounded a little differently."""
-
-    def __init__(self, script: Script, limits: Limits, generator: torch.Generator) -> None:
-        super().__init__(script, limits)
-        self._generator = generator
-
-    def apply(self, node: Node, op: Op, args: list[Any]) -> Any:
-        result = super().apply(node, op, args)
-        if not operators.is_view(op):
-            for tensor in _tensors(result):
-                if all(tensor.stride()) and (_writes(op) or not any(tensor is arg for arg in args)):
-                    shake = partial(jitter, generator=self._generator, spread=torch.Tag.pointwise not in op.tags)
-                    tensor.data.copy_(shake(tensor.data))
-                    if tensor.requires_grad:
-                        tensor.register_hook(shake)
-        return result
-
-
-def _writes(op: Op) -> bool:
-    return any(parameter.written for parameter in operators.parameters(op))
-
-
-def _leaks_nan(node: Node, op: Op, args: list[Any], ours: list[Tensor], theirs: list[Tensor]) -> bool:
-    """On some processors PyTorch's bfloat16 convolution spreads a NaN past its window. Its float32 one does not."""
-    if "conv" not in node.kind or [tensor.dtype for tensor in theirs] != [torch.bfloat16]:
-        return False
-    wide = operators.invoke(op, tree_map(lambda arg: arg.float() if isinstance(arg, Tensor) else arg, args))
-    return not difference(ours[0], torch.where(theirs[0].isnan(), wide.bfloat16(), theirs[0]))
+    Where an output falls on a pixel, rounding decides which of its neighbours is blended in with no weight.
+    PyTorch's own kernels differ in that, by dtype and processor.
+    """
+    x, *rest = args
+    weights = operators.invoke(op, [(~x.isfinite()).to(x.dtype), *rest])
+    clean = operators.invoke(op, [x.nan_to_num(0, 0, 0), *rest])
+    return torch.where((weights.abs() < _NO_WEIGHT) & ~differing(ours, clean), theirs, ours)
 
 
 class Follower(Replay):
     """Raises `DivergedError` at the first operator whose result the conversion gets wrong."""
 
-    def __init__(
-        self, script: Script, decisions: Sequence[bool], taps: Mapping[tuple[int, int], Tensor], narrowed: bool
-    ) -> None:
+    def __init__(self, script: Script, decisions: Sequence[bool], taps: Mapping[tuple[int, int], Tensor]) -> None:
         super().__init__(script)
         self.open_result = False
         """Whether an operator gave another valid answer, after which the two runs cannot be compared."""
-        self.nan_dropped: Origin | None = None
+        self.imprecise: DivergedError | None = None
+        """The first operator whose small results are right only in absolute terms, where PyTorch's are accurate."""
         self.least_accurate: tuple[float, Origin | None] = (0.0, None)
-        self._taps, self._narrowed = taps, narrowed
+        self._taps = taps
         self._decisions = iter(decisions)
         self._generator = torch.Generator().manual_seed(0)
 
@@ -155,18 +98,14 @@ class Follower(Replay):
         return bool(condition)
 
     def apply(self, node: Node, op: Op, args: list[Any]) -> Any:
-        before = cloned(args) if _writes(op) else args
+        before = cloned(args) if writes(op) else args
         result = super().apply(node, op, args)
-        results = _tensors(result)
+        results = tensors_in(result)
         if "empty" in node.kind:  # the conversion's stand-in for uninitialised memory
             result.zero_()
         theirs = [_real(tensor) for tensor in results]
         ours = [self._taps.get((self.step, index), tensor) for index, tensor in enumerate(theirs)]
-        found = next(
-            filter(None, (difference(a, b, narrowed=self._narrowed) for a, b in zip(ours, theirs, strict=True))), None
-        )
-        if found and not self._excused(node, op, before, ours, theirs):
-            raise DivergedError(self.origin(node), found)
+        self._judge(node, op, before, ours, theirs)
         for target, got, expected in zip(results, ours, theirs, strict=True):
             if not torch.equal(got, expected) and all(target.stride()):
                 error = largest_error(got, expected) / max(largest_error(expected, torch.zeros_like(expected)), 1e-30)
@@ -178,25 +117,93 @@ class Follower(Replay):
                     target.copy_(torch.view_as_complex(got) if target.is_complex() else got)
         return result
 
-    def _excused(self, node: Node, op: Op, args: list[Any], ours: list[Tensor], theirs: list[Tensor]) -> bool:
+    def _judge(self, node: Node, op: Op, args: list[Any], ours: list[Tensor], theirs: list[Tensor]) -> None:
+        def first_difference(strict: bool) -> Difference | None:
+            pairs = zip(ours, theirs, strict=True)
+            return next(filter(None, (difference(a, b, strict=strict) for a, b in pairs)), None)
+
+        if (relative := first_difference(strict=True)) is None:
+            return
+        absolute = first_difference(strict=False)
+        if self._is_open(node, op, args, ours, theirs, strict=absolute is None):
+            self.open_result = True
+        elif not self._is_rounding(op, args, ours, theirs, strict=absolute is None):
+            if absolute:
+                raise DivergedError(self.origin(node), absolute)
+            self.imprecise = self.imprecise or DivergedError(self.origin(node), relative)
+
+    def _is_open(
+        self, node: Node, op: Op, args: list[Any], ours: list[Tensor], theirs: list[Tensor], *, strict: bool
+    ) -> bool:
         named = {parameter.name: arg for parameter, arg in zip(operators.parameters(op), args, strict=True)}
         same_kind = all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in zip(ours, theirs, strict=True))
-        is_random = operators.is_random(op) and named.get("train", named.get("training", named.get("dropout_p", True)))
-        if (is_random and same_kind) or (stem(node.kind) in JUDGES and JUDGES[stem(node.kind)](named, ours, theirs)):
-            self.open_result = True
+        switches = (named.get(name, True) for name in ("train", "training", "dropout", "dropout_p"))
+        is_random = operators.is_random(op) and all(switches)
+        if (is_random and same_kind) or is_valid(node.kind, named, ours, theirs):
             return True
-        if only_non_finite(node.kind, _tensors(args), ours, theirs) or _leaks_nan(node, op, args, ours, theirs):
-            self.nan_dropped = self.nan_dropped or self.origin(node)
+        if not same_kind:
+            return False
+        if not strict and only_non_finite(node.kind, tensors_in(args), ours, theirs):
             return True
-        exact = [(a, b) for a, b in zip(ours, theirs, strict=True) if not b.is_floating_point()]
-        if torch.Tag.pointwise in op.tags or any(difference(a, b) for a, b in exact):
-            return False  # these are exact functions of their input: jitter would excuse a wrong tie or rounding rule
+        if _BLENDS.fullmatch(stem(node.kind)) and not args[0].isfinite().all():
+            ours = [_at_whole_pixels(op, args, ours[0], theirs[0])]
+        if (exact := _in_float64(node, op, args, theirs)) is None:
+            return False
+        # Where ours is the float64 result, the error is PyTorch's.
+        rest = [
+            torch.where(differing(a, truth, strict=strict), a, b)
+            for a, b, truth in zip(ours, theirs, exact, strict=True)
+        ]
+        if not strict and only_non_finite(node.kind, tensors_in(args), rest, theirs):
+            return True
+        errors = [
+            torch.where(b.isfinite() & truth.isfinite(), truth, b) for b, truth in zip(theirs, exact, strict=True)
+        ]
+        trials = [dict(enumerate(errors))] if _has_margin(op, theirs, strict=strict) else []
+        return within_spread(dict(enumerate(rest)), dict(enumerate(theirs)), trials, strict=strict)
 
-        if any(tensor.itemsize == 2 for tensor in theirs):
-            return False  # the jitter would be as large as a real fault
+    def _is_rounding(self, op: Op, args: list[Any], ours: list[Tensor], theirs: list[Tensor], *, strict: bool) -> bool:
+        exact = [(a, b) for a, b in zip(ours, theirs, strict=True) if not b.is_floating_point()]
+        if not _has_margin(op, theirs, strict=strict) or any(difference(a, b) for a, b in exact):
+            return False
 
         def rerun() -> dict[int, Tensor]:
             shaken = tree_map(lambda arg: jitter(arg, self._generator, spread=False), cloned(args))
-            return dict(enumerate(map(_real, _tensors(operators.invoke(op, shaken)))))
+            return dict(enumerate(map(_real, tensors_in(operators.invoke(op, shaken)))))
 
-        return within_rounding(dict(enumerate(ours)), dict(enumerate(theirs)), rerun, self._narrowed)
+        return within_rounding(dict(enumerate(ours)), dict(enumerate(theirs)), rerun, strict=strict)
+
+
+def _has_margin(op: Op, results: list[Tensor], *, strict: bool) -> bool:
+    """Whether an error may be some multiple of PyTorch's own.
+
+    In half precision, that is as large as a real fault. An element-wise operator is an exact function of its input,
+    and such a margin would excuse a wrong tie or rounding rule, unless the error is too small for that.
+    """
+    return all(tensor.itemsize != 2 for tensor in results) and (strict or torch.Tag.pointwise not in op.tags)
+
+
+class ForcedFollower(Follower):
+    """Takes the decisions whatever the conditions are, and judges only the operators inside `blocks`."""
+
+    def __init__(
+        self, script: Script, decisions: Sequence[bool], taps: Mapping[tuple[int, int], Tensor],
+        blocks: Collection[Block],
+    ) -> None:  # fmt: skip
+        super().__init__(script, decisions, taps)
+        self._blocks, self._depth = blocks, 0
+
+    def decide(self, node: Node, condition: Any) -> bool:
+        return next(self._decisions)
+
+    def run_block(self, block: Block, arguments: Sequence[Any], scope: Scope) -> list[Any]:
+        self._depth += block in self._blocks
+        results = super().run_block(block, arguments, scope)
+        self._depth -= block in self._blocks
+        return results
+
+    def _judge(self, node: Node, op: Op, args: list[Any], ours: list[Tensor], theirs: list[Tensor]) -> None:
+        if self._depth:
+            super()._judge(node, op, args, ours, theirs)
+            if self.imprecise:
+                raise self.imprecise

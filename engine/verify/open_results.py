@@ -1,4 +1,4 @@
-"""The differences from PyTorch that are no mismatch: results that it leaves open, and the spread of a NaN."""
+"""The differences from PyTorch that are no mismatch: results that it leaves open, and a NaN of ours in its row."""
 
 from __future__ import annotations
 
@@ -17,10 +17,6 @@ from engine.verify.quantised_ties import QUANTISED_JUDGES
 Judge = Callable[[dict[str, Any], Sequence[Tensor], Sequence[Tensor]], bool]
 """Takes a call's arguments by name, our results and PyTorch's, and says whether ours are valid too."""
 
-_DROPS_NAN = re.compile(
-    r"(adaptive_)?max_pool\dd|relu6?|hardtanh|leaky_relu|prelu|rrelu|[sc]?elu|gelu|sigmoid|tanh|silu|mish|glu"
-    r"|hardsigmoid|hardswish|softplus|log_sigmoid|_?(log_)?softmax|(lstm|gru|rnn_tanh|rnn_relu)(_cell)?"
-)
 _SUMS = re.compile(
     r"_?conv.*|.*upsample.*|.*interpolate|.*attention.*|_transformer.*|.*(layer|group|instance|batch|rms)_norm.*|(var|std)(_mean)?"
     r"|.*fft.*|i?stft|[cp]dist|cov|corrcoef|.*_loss|.*_backward_data|affine_grid.*|bilinear|cumprod|einsum|matmul|b?mm|mv|linear|_?embedding_bag"
@@ -39,28 +35,37 @@ def stem(kind: str) -> str:
 
 
 def only_non_finite(kind: str, inputs: Sequence[Tensor], ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
-    """Whether the difference is only in how a NaN or an infinity spreads: from the inputs, or from an overflow."""
+    """Whether the difference is only in how a NaN or an infinity spreads: from the inputs, or from an overflow.
+
+    Ours is never a plain number where PyTorch has NaN, and a row that no such value reaches must keep its answer.
+    """
     inputs, theirs = list(map(dequantised, inputs)), list(map(dequantised, theirs))
-    if any((a.shape, a.dtype) != (b.shape, b.dtype) for a, b in zip(ours, theirs, strict=True)):
-        return False
     name, finite = stem(kind), all(tensor.isfinite().all() for tensor in inputs)
+    is_complex, is_undefined = any(tensor.is_complex() for tensor in inputs), bool(_UNDEFINED.fullmatch(name))
 
     def explained(a: Tensor, b: Tensor) -> Tensor:
-        if any(tensor.is_complex() for tensor in inputs):  # one part that is not finite makes the whole number so
-            return ~a.isfinite() & ~b.isfinite() if finite else ~a.isfinite() | ~b.isfinite()
+        if not (is_complex or is_undefined or _SUMS.fullmatch(name)):
+            return torch.tensor(False)
         if finite:
-            return ~a.isfinite() & ~b.isfinite() & bool(_SUMS.fullmatch(name) or _UNDEFINED.fullmatch(name))
-        if name.startswith("max_pool") and a.is_floating_point():
-            return b.isnan() | (b.isneginf() & (a == torch.finfo(a.dtype).min))  # where ONNX Runtime's search starts
-        if _DROPS_NAN.fullmatch(name):
-            return b.isnan()
-        if name == "scaled_dot_product_attention":  # a wholly masked row is zero, whatever the values that it ignores
-            return ~a.isfinite() | ((a == 0) & b.isnan())
-        if _SUMS.fullmatch(name):
-            return ~a.isfinite()  # never a plain number where PyTorch has none
-        return torch.full_like(a, _UNDEFINED.fullmatch(name) is not None, dtype=torch.bool)
+            return ~a.isfinite() & ~b.isfinite()
+        if is_complex:  # one part that is not finite makes the whole number so
+            return ~a.isfinite() | b.isinf()
+        allowed = ~a.isfinite() | (~b.isnan() & is_undefined)
+        is_one_matrix = inputs[0].ndim < 3 and (is_undefined or "attention" in name)
+        return allowed if is_one_matrix else allowed & reached_rows(inputs, b)
 
     return not any((differing(a, b) & ~explained(a, b)).any() for a, b in zip(ours, theirs, strict=True))
+
+
+def reached_rows(inputs: Sequence[Tensor], result: Tensor) -> Tensor:
+    """Along its first axis, where the result or an input is not finite. An input with other rows reaches them all."""
+    if result.ndim < 2 or not result.numel():
+        return torch.tensor(True)
+    reached = torch.zeros(len(result), dtype=torch.bool)
+    for tensor in (result, *inputs):
+        bad = ~tensor.isfinite()
+        reached |= bad.flatten(1).any(1) if tensor.ndim > 1 and len(tensor) == len(result) else bad.any()
+    return reached.reshape(-1, *[1] * (result.ndim - 1))
 
 
 def _points_at(x: Tensor, dim: int, indices: Tensor, values: Tensor) -> bool:
@@ -150,6 +155,18 @@ def _cast_out_of_range(args: dict[str, Any], ours: Sequence[Tensor], theirs: Seq
     return ours[0].shape == theirs[0].shape and not ((ours[0] != theirs[0]) & fits).any()
 
 
+def _as_in_float32(_: dict[str, Any], ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
+    """PyTorch's own approximation has only six digits in float64, as the model's warning says."""
+    return theirs[0].dtype == ours[0].dtype == torch.float64 and not difference(ours[0].float(), theirs[0].float())
+
+
+def _through_float64(_: dict[str, Any], ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
+    """PyTorch spaces integers in float64, so past 2^53 their last digits depend on its order of rounding."""
+    if ours[0].shape != theirs[0].shape or not ours[0].dtype == theirs[0].dtype == torch.int64 or not ours[0].numel():
+        return False
+    return bool(((ours[0] - theirs[0]).abs() <= theirs[0].abs().max() // 2**50).all())
+
+
 JUDGES: dict[str, Judge] = {
     **QUANTISED_JUDGES,
     **dict.fromkeys(("sort", "argsort", "topk", "kthvalue", "median", "nanmedian", "mode"), _any_order_of_ties),
@@ -157,9 +174,29 @@ JUDGES: dict[str, Judge] = {
     **dict.fromkeys(("embedding_bag", "_embedding_bag"), _offsets_out_of_order),
     **dict.fromkeys(("to", "_to_copy", "type_as", "copy"), _cast_out_of_range),
     **dict.fromkeys(("linalg_svd", "_linalg_svd"), partial(_any_svd, True)),
+    **{f"special_bessel_{kind}": _as_in_float32 for kind in ("j0", "j1", "y0", "y1")},
+    "linspace": _through_float64,
     "svd": partial(_any_svd, False),
     "linalg_eigh": _any_eigenvectors,
     **dict.fromkeys(("linalg_qr", "qr"), _any_qr),
     **dict.fromkeys(("linalg_lu", "linalg_lu_factor", "linalg_lu_factor_ex", "_lu_with_info"), _any_pivots),
     **dict.fromkeys(("linalg_cholesky_ex", "linalg_inv_ex", "linalg_solve_ex"), _failed_factorisation),
 }
+
+
+def is_valid(kind: str, args: dict[str, Any], ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
+    """Whether PyTorch leaves the result open, and ours is one of those that it allows."""
+    if (judge := JUDGES.get(stem(kind))) is None:
+        return False
+    name, matrices = next(iter(args.items()))
+    if not _UNDEFINED.fullmatch(stem(kind)) or "dim" in args or matrices.ndim < 3 or matrices.isfinite().all():
+        return judge(args, ours, theirs)
+    # The finite matrices of a batch are judged apart from the others.
+    finite = matrices.isfinite().flatten(-2).all(-1)
+
+    def part(results: Sequence[Tensor], chosen: Tensor) -> list[Tensor]:
+        return [result[chosen] if result.shape[: chosen.ndim] == chosen.shape else result for result in results]
+
+    return only_non_finite(kind, [matrices[~finite]], part(ours, ~finite), part(theirs, ~finite)) and (
+        not finite.any() or judge(args | {name: matrices[finite]}, part(ours, finite), part(theirs, finite))
+    )

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from engine.export.axes import FreeAxis, loose_inputs, resize, stretch
+from engine.export.axes import FreeAxis, loose_inputs, stretch
 from engine.export.interface import Given, Interface
 from engine.export.results import as_tensor
 from engine.lower.facts import Symbols
-from engine.lower.free_axes import allows, free_axes, variations
 from engine.lower.trace import Trace
 from engine.torch_private import tree_leaves, tree_map
+from engine.verify.budget import Sizes
+from engine.verify.influence import Influence
+from engine.verify.sizing import Sizing
+from engine.verify.values import KINDS, Change, Inputs, flat, fresh, sprinkle
 
-Change = Callable[[Tensor, torch.Generator], Tensor]
-_MOST_SINGLE_AXES = 4
+_MOST_ALONE = 4
+"""How many inputs are changed one at a time."""
 _SIZE_TRIES = 4
 _STREAM_LENGTH = 4
 _MOST_OTHER_SIDES = 16
@@ -35,73 +39,23 @@ class Probe:
     other_sizes: bool = False
     must_run: bool = False
     """Whether even a refusal by one of the graph's checks is a fault."""
+    variant_work: float = 0
+    """For a further variant of an earlier probe, what it takes from the budget."""
 
 
-def _sprinkle(*values: float) -> Change:
-    def change(tensor: Tensor, generator: torch.Generator) -> Tensor:
-        flat = tensor.flatten().clone()
-        places = torch.randperm(flat.numel(), generator=generator)[: min(max(len(values), flat.numel() // 8), 64)]
-        flat[places] = torch.tensor(values, dtype=tensor.dtype)[torch.arange(len(places)) % len(values)]
-        return flat.reshape(tensor.shape)
-
-    return change
-
-
-def _shuffled(tensor: Tensor, generator: torch.Generator) -> Tensor:
-    return tensor.flatten()[torch.randperm(tensor.numel(), generator=generator)].reshape(tensor.shape)
-
-
-def _fresh(tensor: Tensor, generator: torch.Generator) -> Tensor:
-    return torch.randn(tensor.shape, generator=generator).to(tensor.dtype)
-
-
-def _first_row(value: float) -> Change:
-    def change(tensor: Tensor, _: torch.Generator) -> Tensor:
-        rows = tensor.clone(memory_format=torch.contiguous_format)
-        rows.view(-1)[: tensor.shape[-1] if tensor.ndim else 1] = value
-        return rows
-
-    return change
-
-
-def _repeated(tensor: Tensor, _: torch.Generator) -> Tensor:
-    return tensor.flatten()[torch.arange(tensor.numel()) // 2 * 2].reshape(tensor.shape)
-
-
-_ON_FLOATS: dict[str, Change] = {
-    "fresh values": _fresh,
-    "opposite signs": lambda tensor, _: -tensor,
-    "large values": lambda tensor, generator: _fresh(tensor, generator) * 30,
-    "ties": lambda tensor, generator: (_fresh(tensor, generator) * 2).round() / 2 + 0.0,
-    "zeros": lambda tensor, _: torch.zeros_like(tensor),
-    "NaN": _sprinkle(math.nan),
-    "infinities": _sprinkle(math.inf, -math.inf),
-    "a row of minus infinity": _first_row(-math.inf),
-}
-_ON_OTHERS: dict[str, Change] = {
-    "shuffled integers and masks": _shuffled,
-    "repeated indices": _repeated,
-    "a closed mask row": _first_row(0),
-    "negative integers and opposite masks": lambda tensor, _: ~tensor if tensor.dtype == torch.bool else 0 - tensor,
-    "mixed signs": lambda tensor, g: (
-        tensor
-        if tensor.dtype == torch.bool
-        else tensor * (torch.randint(2, tensor.shape, generator=g) * 2 - 1).to(tensor.dtype)
-    ),
-}
-
-
-def _changed(interface: Interface, given: Given, change: Change, floats: bool, seed: int) -> Iterator[Given]:
-    """The change on every tensor input of its kind and then, in case PyTorch refuses that, on each alone."""
-    generator = torch.Generator().manual_seed(seed)
-
+def _changeable(interface: Interface, given: Given, *, floats: bool) -> list[int]:
     def takes(tensor: Any) -> bool:
         is_kind = tensor is not None and tensor.is_floating_point() == floats
         return bool(is_kind and tensor.numel() and (tensor.dtype.is_signed or tensor.itemsize == 1))
 
     tensors = (i for i, entry in enumerate(interface.inputs) if entry.kind in ("tensor", "sequence"))
-    chosen = [i for i in tensors if all(map(takes, tree_leaves(given[i])))]
-    for group in [chosen, *([i] for i in chosen[:4] if len(chosen) > 1)] if chosen else []:
+    return [i for i in tensors if all(map(takes, tree_leaves(given[i])))]
+
+
+def _changed(given: Given, chosen: Sequence[int], change: Change, seed: int) -> Iterator[Given]:
+    """The change on all the chosen inputs and then, in case PyTorch refuses that, on each alone."""
+    generator = torch.Generator().manual_seed(seed)
+    for group in [chosen, *([i] for i in chosen[:_MOST_ALONE] if len(chosen) > 1)] if chosen else []:
         yield [
             tree_map(lambda t: change(t, generator), datum) if i in group else datum for i, datum in enumerate(given)
         ]
@@ -109,14 +63,9 @@ def _changed(interface: Interface, given: Given, change: Change, floats: bool, s
 
 def _shaken(interface: Interface, given: Given, seed: int) -> Iterator[Given]:
     """Repeated rows would hide a mix-up of rows."""
-    yield from list(_changed(interface, given, lambda t, g: t + _fresh(t, g) * 0.1, True, seed))[:1]
+    floats = _changeable(interface, given, floats=True)
+    yield from itertools.islice(_changed(given, floats, lambda t, g: t + fresh(t, g) * 0.1, seed), 1)
     yield given
-
-
-def _sized(trace: Trace, choices: Iterator[dict[FreeAxis, int]]) -> Iterator[Given]:
-    for attempt, sizes in zip(range(_SIZE_TRIES), choices, strict=False):
-        places = {place: sizes.get(axis, axis.size) for axis in trace.axes for place in axis.places}
-        yield from _shaken(trace.interface, resize(trace.interface, places), attempt)
 
 
 def _replaced(given: Given, position: int, datum: Any) -> Given:
@@ -146,32 +95,13 @@ def _other_arguments(interface: Interface, fixed: Collection[str]) -> Iterator[P
         for other in others if entry.name not in fixed else ():
             yield Probe(f"another value of {entry.name!r}", iter([_replaced(example, position, other)]))
     loose = loose_inputs(interface)
-    for axis in range(_MOST_SINGLE_AXES if loose else 0):
+    for axis in range(max((tensor.ndim for i in loose for tensor in tree_leaves(example[i])), default=0)):
 
         def grow(tensor: Tensor, axis: int = axis) -> Tensor:
             return stretch(tensor, axis, tensor.shape[axis] + 2) if axis < tensor.ndim else tensor
 
-        if any(axis < tensor.ndim for position in loose for tensor in tree_leaves(example[position])):
-            grown = [tree_map(grow, datum) if i in loose else datum for i, datum in enumerate(example)]
-            yield Probe("other sizes", _shaken(interface, grown, axis))
-
-
-def _other_side(trace: Trace, values: Symbols) -> Iterator[Given]:
-    """Sizes and numbers that send a branch the other way. Another size may have to change along with them."""
-    interface = trace.interface
-    sizes = {axis: int(values[trace.size_of(axis)]) for axis in trace.axes if trace.size_of(axis) in values}
-    rest = [axis for axis in _distinct_axes(trace) if axis not in sizes]
-    for extra in [{}, *({axis: max(int(axis.size * by), 1)} for axis in rest for by in (0.5, 2))]:
-        for given in _sized(trace, iter([sizes | extra])):
-            for symbol, entry in trace.arguments.symbols.items():
-                if symbol in values:
-                    position = interface.inputs.index(entry)
-                    sample = interface.sample(position)
-                    number = float(values[symbol]) if entry.kind == "float" else int(values[symbol])
-                    given[position] = (
-                        _with_length(sample, int(number)) if entry.is_list else torch.tensor(number, dtype=sample.dtype)
-                    )
-            yield given
+        grown = [tree_map(grow, datum) if i in loose else datum for i, datum in enumerate(example)]
+        yield Probe("other sizes", _shaken(interface, grown, axis))
 
 
 def next_calls(interface: Interface) -> Iterator[Probe]:
@@ -180,43 +110,92 @@ def next_calls(interface: Interface) -> Iterator[Probe]:
         yield Probe(f"call {seed + 2} of a stream", _shaken(interface, interface.examples[0], seed), must_run=True)
 
 
-def _all_changed(trace: Trace) -> Iterator[dict[FreeAxis, int]]:
-    for factor, more in ((1, 3), (1, 32), (2, 0)):
-        if allows(trace, sizes := {axis: axis.size * factor + more for axis in free_axes(trace)}):
-            yield sizes
+class Probes:
+    """Those for one trace. Make it before `assemble`, which rewrites the nodes."""
 
+    def __init__(self, trace: Trace) -> None:
+        self._trace, self._interface = trace, trace.interface
+        self._sizing, self._influence = Sizing(trace), Influence(trace)
+        self.work = self._sizing.cost(self._sizing.usual).work
+        """Of one run on a probe of values."""
 
-def _at_size(trace: Trace, axis: FreeAxis, size: int) -> Iterator[dict[FreeAxis, int]]:
-    free = free_axes(trace)
-    for group in (
-        [a for a in free if trace.size_of(a) == trace.size_of(axis)],
-        [a for a in free if a.size == axis.size],
-    ):
-        if allows(trace, sizes := dict.fromkeys(group, size)):
-            yield sizes
+    def __iter__(self) -> Iterator[Probe]:
+        interface, sizing = self._interface, self._sizing
+        for number, example in enumerate(interface.examples, 1):
+            name = "made-up inputs" if interface.made_up else f"example {number}"
+            yield Probe(name, iter([example]), is_example=True)
+        yield Probe("other sizes", self._sized(sizing.all_changed()), other_sizes=True)
+        if sizing.usual != sizing.example:
+            yield Probe("smaller sizes", self._sized([sizing.usual]), other_sizes=True)
+        for values in list({str(values): values for values in self._trace.facts.other_sides}.values())[
+            :_MOST_OTHER_SIDES
+        ]:
+            yield Probe("the other side of a branch", self._other_side(values))
+        yield from _other_arguments(interface, self._trace.arguments.fixed)
+        yield from self.of_values()
+        for axis in sizing.axes:
+            yield Probe("another size", self._sized(sizing.one_changed(axis)), other_sizes=True)
+        for number, sizes in enumerate(sizing.long_axes()):
+            work = sizing.cost(sizes).work if number else 0
+            yield Probe("a long axis of flat values", self._flat(sizes), other_sizes=True, variant_work=work)
 
+    def of_values(self) -> Iterator[Probe]:
+        usual, work, seeds = self._sizing.inputs(self._sizing.usual), self.work, itertools.count()
+        for kind in KINDS:
+            chosen = self._chosen(kind.inputs, usual)
+            for number, (name, change) in enumerate(kind.changes.items() if chosen else ()):
+                given = self._interface.examples[0] if change is flat else usual  # it tells most on the longest sums
+                yield Probe(name, _changed(given, chosen, change, next(seeds)), variant_work=work if number else 0)
+        floats = self._chosen(Inputs.FLOATS, usual)
+        for position in floats[:_MOST_ALONE] if len(floats) > 1 else ():  # one input's NaN hides the loss of another's
+            name = f"NaN in {self._interface.inputs[position].name!r}"
+            yield Probe(name, _changed(usual, [position], sprinkle(math.nan), position), variant_work=work)
 
-def _distinct_axes(trace: Trace) -> list[FreeAxis]:
-    return list({trace.size_of(axis): axis for axis in reversed(free_axes(trace))}.values())[::-1][:_MOST_SINGLE_AXES]
+    def at_size(self, size: int) -> Iterator[tuple[FreeAxis, Probe]]:
+        sizing = self._sizing
+        for axis in sizing.axes:
+            untried = (sizes for sizes in sizing.at_size(axis, size) if sizes != sizing.example)
+            yield axis, Probe(f"size {size}", self._sized(untried), other_sizes=True)
 
+    def _chosen(self, inputs: Inputs, given: Given) -> list[int]:
+        floats = inputs not in (Inputs.INTEGERS_AND_MASKS, Inputs.UNBOUNDED_INTEGERS)
+        chosen, influence = _changeable(self._interface, given, floats=floats), self._influence
 
-def probes(trace: Trace) -> Iterator[Probe]:
-    """The most telling first, since a slow model gets through only some."""
-    interface = trace.interface
-    for number, example in enumerate(interface.examples, 1):
-        yield Probe("made-up inputs" if interface.made_up else f"example {number}", iter([example]), is_example=True)
-    if free_axes(trace):
-        yield Probe("other sizes", _sized(trace, _all_changed(trace)), other_sizes=True)
-    for values in list({str(values): values for values in trace.facts.other_sides}.values())[:_MOST_OTHER_SIDES]:
-        yield Probe("the other side of a branch", _other_side(trace, values))
-    yield from _other_arguments(interface, trace.arguments.fixed)
-    for floats, changes in ((True, _ON_FLOATS), (False, _ON_OTHERS)):
-        for seed, (name, change) in enumerate(changes.items()):
-            yield Probe(name, _changed(interface, interface.examples[0], change, floats, seed))
-    for axis in _distinct_axes(trace):
-        yield Probe("another size", _sized(trace, variations(trace, axis, slight=True)), other_sizes=True)
+        def having(*dtypes: torch.dtype) -> set[int]:
+            return {i for i in chosen if all(tensor.dtype in dtypes for tensor in tree_leaves(given[i]))}
 
+        match inputs:
+            case Inputs.CURVED_FLOATS:
+                return sorted(influence.curved.intersection(chosen) | having(torch.float64))
+            case Inputs.UNBOUNDED_DOUBLES:
+                return sorted(having(torch.float64) - influence.bounded)
+            case Inputs.UNBOUNDED_INTEGERS:
+                return sorted(having(torch.int32, torch.int64) - influence.bounded)
+        return chosen
 
-def small_probes(trace: Trace, size: int) -> Iterator[tuple[FreeAxis, Probe]]:
-    for axis in _distinct_axes(trace):
-        yield axis, Probe(f"size {size}", _sized(trace, _at_size(trace, axis, size)), other_sizes=True)
+    def _sized(self, choices: Iterable[Sizes]) -> Iterator[Given]:
+        for attempt, sizes in zip(range(_SIZE_TRIES), choices, strict=False):
+            yield from _shaken(self._interface, self._sizing.inputs(sizes), attempt)
+
+    def _flat(self, sizes: Sizes) -> Iterator[Given]:
+        given = self._sizing.inputs(sizes)
+        yield from _changed(given, _changeable(self._interface, given, floats=True), flat, 0)
+        yield given
+
+    def _other_side(self, values: Symbols) -> Iterator[Given]:
+        """Sizes and numbers that send a branch the other way."""
+        trace, interface = self._trace, self._interface
+        wanted = {axis: int(values[trace.size_of(axis)]) for axis in trace.axes if trace.size_of(axis) in values}
+        for sizes in self._sizing.for_a_branch(wanted):
+            for given in self._sized([sizes]):
+                for symbol, entry in trace.arguments.symbols.items():
+                    if symbol in values:
+                        position = interface.inputs.index(entry)
+                        sample = interface.sample(position)
+                        number = float(values[symbol]) if entry.kind == "float" else int(values[symbol])
+                        given[position] = (
+                            _with_length(sample, int(number))
+                            if entry.is_list
+                            else torch.tensor(number, dtype=sample.dtype)
+                        )
+                yield given

@@ -102,6 +102,16 @@ def to_copy(z: Tensor, dtype: torch.dtype | None, *_: Any) -> Tensor:
     return join(*parts(z, dtype.to_real())) if dtype.is_complex else parts(z)[0].to(dtype)
 
 
+def _spreading_nan(z: Tensor) -> Tensor:
+    """PyTorch makes a real factor complex, and its imaginary zero carries a NaN from each part to the other."""
+    real, imaginary = parts(z)
+    return join(real + imaginary * 0, imaginary + real * 0)
+
+
+_SCALED = {"add": 1, "sub": 1, "rsub": 0, "mean": 0}
+"""The argument that PyTorch multiplies by a number, even if that is 1."""
+
+
 def _separately(name: str, data: tuple[int, ...]) -> None:
     """Registers an operator that treats the two parts alike. `data` are the arguments that it is linear in."""
     target = operators.find(name)
@@ -115,6 +125,9 @@ def _separately(name: str, data: tuple[int, ...]) -> None:
         dtype = next((arg for arg in args if isinstance(arg, torch.dtype)), None) or promote(*given)
         if not dtype.is_complex or any(isinstance(arg, complex) for i, arg in enumerate(args) if i not in data):
             return NotImplemented
+        scaled = _SCALED.get(name.partition(".")[0])
+        if scaled is not None and isinstance(z := args[scaled], Tensor):
+            args = (*args[:scaled], _spreading_nan(z), *args[scaled + 1 :])
 
         def part(arg: Any, side: int, is_data: bool) -> Any:
             if isinstance(arg, list) and is_data:
@@ -167,6 +180,10 @@ def _is_complex(z: Tensor | Scalar) -> bool:
 
 def _product(times: Callable[[Tensor, Tensor], Tensor], z: Tensor, w: Tensor | Scalar) -> Tensor:
     dtype = promote(z, w).to_real()
+    if isinstance(w, Tensor) and not z.is_complex():
+        w = _spreading_nan(w)
+    elif not _is_complex(w):
+        z = _spreading_nan(z)
     (a, b), (c, d) = parts(z, dtype), parts(w, dtype)
     if not _is_complex(w):
         return join(times(a, c), times(b, c))

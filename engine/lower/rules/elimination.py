@@ -59,7 +59,8 @@ def _lu(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
     batch = a.shape[:-2]
     lu, pivots, order = loop(steps.shape[0], eliminate, a.double(), steps.expand(*batch, -1), rows.expand(*batch, -1))
-    return lu, pivots.int(), order
+    # How far LAPACK spreads a NaN depends on its pivots and blocks, so here it fills the matrix.
+    return lu + (a.double() * 0).sum((-2, -1), keepdim=True), pivots.int(), order
 
 
 def _order_of(pivots: Tensor, size: Size) -> Tensor:

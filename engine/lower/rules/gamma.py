@@ -86,7 +86,7 @@ def zeta(s: Tensor, q: Tensor) -> Tensor:
         tail = tail + factor * (bernoulli / math.factorial(2 * k))
         factor = factor * (s + 2 * k - 1) * (s + 2 * k) / (z * z)
     result = torch.where(undefined, NAN, total + z**-s * tail)
-    result = torch.where((s == INF) & ~undefined, q**-s, result)
+    result = torch.where((s == INF) & ~undefined, torch.where(q > 1, NAN, q**-s), result)
     return torch.where((s == 1) | (pole & ~(s < 1)), INF, result)
 
 

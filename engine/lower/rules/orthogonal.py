@@ -144,7 +144,7 @@ def eigh(a: Tensor, triangle: str, with_vectors: bool) -> tuple[Tensor, Tensor]:
     symmetric = lower.tril() + lower.tril(-1).mT
     # Shifted until it is positive definite, its singular vectors are its eigenvectors.
     shift = 2 * (symmetric * symmetric).sum((-2, -1), keepdim=True).sqrt()
-    vectors = _jacobi(symmetric + shift * torch.eye(a.shape[-1]))[1].flip(-2)
+    vectors = _jacobi(symmetric + shift * torch.eye(a.shape[-1]))[1].flip(-2) + shift * 0  # NaN stays NaN
     values = ((vectors @ symmetric) * vectors).sum(-1)
     return values.to(a.dtype), vectors.mT.to(a.dtype) if with_vectors else a.new_zeros(0)
 

@@ -15,6 +15,7 @@ from engine.lower.kit import (
     UnsupportedError,
     along,
     as_tensor,
+    aten,
     is_static,
     is_taped,
     known,
@@ -29,7 +30,10 @@ from engine.lower.kit import (
 )
 from engine.lower.rules.views import take
 
-_REFLECTION = 2
+_LINEAR = 0
+_ZEROS, _BORDER, _REFLECTION = range(3)
+_OUTSIDE = 4
+"""A grid coordinate that is more than a pixel past the edge."""
 
 
 def _step(size: Size, count: Size, scale: float | None, corners: bool, dtype: torch.dtype) -> Tensor:
@@ -154,11 +158,27 @@ def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool)
         return NotImplemented  # type: ignore[no-any-return]  # ONNX pads the coordinate, and PyTorch each of the taps
     if padding == _REFLECTION and corners:  # on an axis of size 1, ONNX Runtime would divide by zero
         grid = grid * torch.stack([as_tensor(size > 1, grid.dtype) for size in reversed(x.shape[2:])])
-    result = op.GridSample(
-        x, grid, mode=modes[mode], padding_mode=("zeros", "border", "reflection")[padding], align_corners=corners
+    if mode == _LINEAR and padding != _ZEROS:
+        x = _nan_to_the_edges(x)
+    if padding == _BORDER:
+        grid = grid.clamp(-_OUTSIDE, _OUTSIDE)
+    # ONNX Runtime reads a coordinate that is not finite as the first pixel's, and so does PyTorch only in some modes.
+    finite = grid.nan_to_num(_OUTSIDE, _OUTSIDE, _OUTSIDE) if padding == _ZEROS else grid
+    gives_nan = (mode, x.ndim) == (_LINEAR, 4) if padding == _ZEROS else x.ndim != 4
+    sampled = op.GridSample(
+        x, finite, mode=modes[mode], padding_mode=("zeros", "border", "reflection")[padding], align_corners=corners
     )
     same_size(grid.shape[-1], x.ndim - 2)
-    return wrap(result, [same_size(x.shape[0], grid.shape[0]), x.shape[1], *grid.shape[1:-1]])
+    result = wrap(sampled, [same_size(x.shape[0], grid.shape[0]), x.shape[1], *grid.shape[1:-1]])
+    return result + (grid * 0).sum(-1).unsqueeze(1) if gives_nan else result
+
+
+def _nan_to_the_edges(x: Tensor) -> Tensor:
+    """Before the first pixel, PyTorch blends in the second with weight zero, which ONNX Runtime leaves out."""
+    for dim in range(2, x.ndim):
+        first, second, rest = (aten.slice(x, dim, *span) for span in ((0, 1), (1, 2), (1, None)))
+        x = torch.cat([first + (second * 0).sum(dim, keepdim=True), rest], dim).reshape(x.shape)
+    return x
 
 
 @rule("affine_grid_generator")

@@ -215,6 +215,8 @@ def narrow(x: Tensor, dim: int, start: Size, length: Size) -> Tensor:
     require(start >= 0, current().locate("a range must fit its axis"))
     require(start + length <= x.shape[dim], current().locate("a range must fit its axis"))
     expect_not_negative(length, "a length is negative")
+    if known(start + length <= x.shape[dim]):
+        expect_not_negative(x.shape[dim] - start - length, "a range must fit its axis")
     return take_range(x, dim, start, length)
 
 

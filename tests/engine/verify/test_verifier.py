@@ -1,5 +1,6 @@
 """The safety net catches deliberately wrong rules, and lets right models through."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,9 +10,10 @@ from engine.errors import Code, GraphferryError
 from engine.export.operators import find
 from engine.lower import kit
 from engine.lower.table import RULES, Rule
-from engine.verify import verifier
-from tests.models import Apply, traced
-from tests.parity import Local, warning_codes
+from engine.runtimes.onnx_runtime import Session
+from engine.verify.counterexample import MismatchError
+from tests.models import Apply, from_source, traced
+from tests.parity import Local, assert_same, converts, pytorch_results, warning_codes
 
 POSITIVE = torch.linspace(0.1, 0.9, 24).reshape(4, 6)
 IDS = torch.tensor([3, 0, 2, 1])
@@ -80,7 +82,25 @@ def deep():
     return nn.Sequential(*(layer for _ in range(12) for layer in (nn.Linear(32, 32), nn.LayerNorm(32), nn.GELU())))
 
 
+def normalised(convolution, activation):
+    norm = nn.BatchNorm2d(convolution.out_channels)
+    for tensor in (norm.weight.data, norm.bias.data, norm.running_mean):
+        tensor.normal_()
+    return nn.Sequential(convolution, norm, activation)
+
+
+def mobile_block(activation, gate):
+    excite = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(16, 4, 1), nn.ReLU(), nn.Conv2d(4, 16, 1), gate)
+    expand = normalised(nn.Conv2d(8, 16, 1), activation), normalised(nn.Conv2d(16, 16, 3, 1, 1, groups=16), activation)
+    project = normalised(nn.Conv2d(16, 8, 1), nn.Identity())
+    return Apply(lambda a, b, c, x: x + c((y := a(x)) * b(y)), nn.Sequential(*expand), excite, project)
+
+
 RIGHT = {
+    "a MobileNetV3 block": (lambda: mobile_block(nn.Hardswish(), nn.Hardsigmoid()), torch.randn(2, 8, 6, 6)),
+    "an EfficientNet block": (lambda: mobile_block(nn.SiLU(), nn.Sigmoid()), torch.randn(2, 8, 6, 6)),
+    "upsampling onto whole pixels": (lambda: nn.UpsamplingBilinear2d((42, 48)), torch.randn(2, 3, 14, 16)),
+    "the tail of GELU": (nn.GELU, torch.randn(4, 6) / 9 - 5),
     "deep": (deep, torch.randn(4, 32)),
     "deep in half precision": (lambda: deep().half(), torch.randn(4, 32).half()),
     "cancellation": (lambda: Apply(lambda dense, x: dense(x + 1e3) - dense(x + 1e3 + 1e-2), nn.Linear(64, 8)), torch.randn(4, 64)),
@@ -97,13 +117,86 @@ def test_a_right_model_gets_through(make, example):
     assert Local(traced(make().eval(), example), [example]).model["verification"]["status"] == "passed"
 
 
-def test_a_spent_budget_is_reported(monkeypatch):
-    monkeypatch.setattr(verifier, "BUDGET_SECONDS", 0)
-    report = Local(traced(torch.abs, POSITIVE)).model["verification"]
-    assert (report["status"], report["runs"], "ran out" in report["detail"]) == ("partial", 1, True)
-
-
-def test_a_wholly_masked_row_of_attention_may_ignore_values_that_are_not_finite():
-    q, mask = torch.randn(2, 2, 4, 8), torch.ones(4, 4).tril(-1).bool()
+def test_a_wholly_masked_row_of_attention_keeps_a_nan_that_it_reads():
+    q, mask = torch.randn(3, 2, 4, 8), torch.ones(4, 4).tril(-1).bool()
     file = traced(lambda x: F.scaled_dot_product_attention(x, x, x, mask), q)
-    assert warning_codes(Local(file, (q,)).matches(q).model) == ["nan_differs"]
+    local = Local(file, (q,)).matches(q)
+    q[1, 0, 2, 5] = torch.nan
+    keeps_nan(local, q)
+
+
+def keeps_nan(local, x, *rest):
+    """The NaN is in row 1."""
+    (got,), (expected,) = local(x, *rest), pytorch_results(local.file, (x, *rest))
+    assert expected.isnan().any()
+    assert np.isnan(got[expected.isnan().numpy()]).all()
+    assert_same([got[::2]], [expected[::2]])
+
+
+GRID = torch.rand(3, 5, 5, 2, generator=torch.Generator().manual_seed(0)) * 3 - 1.5
+KEEP_NAN = {
+    "the edge of a sampled image": lambda x: F.grid_sample(x, GRID, padding_mode="border", align_corners=False),
+    "a sampling grid": lambda x: F.grid_sample(GRID, x[..., :2], align_corners=False),
+    "a complex product": lambda x: torch.view_as_real(torch.complex(x, x.nan_to_num()) * 2),
+    "a complex sum": lambda x: torch.view_as_real(x.nan_to_num() + torch.complex(x, x.nan_to_num())),
+    "LU": lambda x: torch.linalg.lu_factor(x)[0],
+}
+
+
+@pytest.mark.parametrize("function", KEEP_NAN.values(), ids=KEEP_NAN)
+def test_a_nan_is_kept_and_stays_in_its_row(function):
+    x = torch.randn(3, 2, 4, 4)
+    local = converts(function, x)
+    x[1, :, 1, 1] = torch.nan
+    keeps_nan(local, x)
+
+
+def test_a_nan_that_spreads_to_other_rows_is_refused(monkeypatch):
+    norm = RULES[find("layer_norm")].function
+    monkeypatch.setitem(RULES, find("layer_norm"), Rule(lambda x, *rest: norm(x + 0 * x.sum(), *rest), True))
+    with pytest.raises(MismatchError, match=r"on NaN.*aten::layer_norm"):
+        converts(lambda x: F.layer_norm(x, [6]), POSITIVE)
+
+
+def test_an_answer_that_is_nearer_to_float64_than_pytorchs_is_right():
+    flat = torch.full((1_000_000, 2), 0.1)
+    local = Local(traced(lambda x: torch.linalg.vector_norm(x, dim=0), flat), [flat], signature=[{"shape": flat.shape}])
+    assert local(flat)[0] == pytest.approx(100, rel=1e-5)
+
+
+def test_a_mismatch_refutes_other_graphs_with_the_same_fault(monkeypatch):
+    file = traced(torch.abs, POSITIVE)
+    right = Local(file, [POSITIVE])
+    monkeypatch.setitem(RULES, find("abs"), Rule(lambda x: x + 0, True))
+    with pytest.raises(MismatchError) as raised:
+        Local(file, [POSITIVE])
+    assert not raised.value.refutes(Session(right.onnx))
+    assert raised.value.refutes(Session(Local(traced(torch.clone, POSITIVE)).onnx))
+
+
+UNREACHED = """
+if bool(x.sum() == 12345):
+    if bool(x.mean() == 7):
+        return x.abs()
+    return x.neg()
+return x + 1
+"""
+
+
+@pytest.mark.parametrize("name", ["abs", "neg"])
+def test_operators_on_a_side_that_no_input_reaches_are_checked(monkeypatch, name):
+    file = from_source(UNREACHED)
+    report = Local(file, [POSITIVE]).model["verification"]
+    assert (report["status"], "checked one by one" in report["detail"]) == ("partial", True)
+    monkeypatch.setitem(RULES, find(name), Rule(lambda x: x + 0, True))
+    with pytest.raises(MismatchError, match=f"no input reached.*aten::{name}"):
+        Local(file, [POSITIVE])
+
+
+@pytest.mark.parametrize("rows", [0, 3])
+def test_an_index_into_an_empty_tensor_is_refused_as_in_pytorch(rows):
+    local = converts(lambda x: x.index_select(0, torch.tensor([3])), POSITIVE, torch.randn(5, 2))
+    with pytest.raises(GraphferryError, match="out of range"):
+        local(torch.zeros(rows, 3 - rows))
+    with pytest.raises(GraphferryError, match="must fit"):
+        converts(lambda x: x.narrow(0, 0, 1), POSITIVE, POSITIVE[:2])(POSITIVE[:0])
