@@ -23,32 +23,32 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.operators import BROKEN, PASS, REFUSED, VERDICTS, WRONG, agree, run_stock
-from benchmarks.opinfo import Case, cases
+from benchmarks.operators import BROKEN, PASS, REFUSED, VERDICTS, WRONG, run_stock
+from benchmarks.opinfo import Case, Run, cases
 from benchmarks.pages import publish, table
 from benchmarks.service import Service, npz, serving
 from engine.tensors.dtypes import Array
 
 
-def _backward(file: bytes, arrays: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+def _backward(file: bytes, arrays: Sequence[Array]) -> Run:
     """The inputs with upstream gradients added, and the gradients that autograd gives."""
     inputs = [torch.tensor(array, requires_grad=array.dtype.kind == "f") for array in arrays]
     results = [y for y in torch.jit.load(io.BytesIO(file))(*(x.clone() for x in inputs)) if y.is_floating_point()]
     upstream = [torch.randn(y.shape, dtype=y.dtype) for y in results]
     total = torch.stack([(y * dy).sum() for y, dy in zip(results, upstream, strict=True)]).sum()
     gradients = torch.autograd.grad(total, [x for x in inputs if x.requires_grad], materialize_grads=True)
-    return [*arrays, *(dy.numpy() for dy in upstream)], [gradient.numpy() for gradient in gradients]
+    return Run([*arrays, *(dy.numpy() for dy in upstream)], [gradient.numpy() for gradient in gradients])
 
 
 def differentiated(case: Case) -> Case | None:
     try:
-        return replace(case, runs=[_backward(case.file, inputs) for inputs, _ in case.runs])
+        return replace(case, runs=[_backward(case.file, run.inputs) for run in case.runs])
     except (RuntimeError, ValueError):
         return None
 
 
 def judge(service: Service, original: Case, gradient: Case) -> str:
-    example = original.runs[0][0]
+    example = original.runs[0].inputs
     signature = [{"shape": array.shape} for array in example]
     reply = service.convert(original.file, npz(example), signature=signature, runtime="torch")
     if reply.is_success:
@@ -56,7 +56,7 @@ def judge(service: Service, original: Case, gradient: Case) -> str:
     if reply.is_error:
         return BROKEN if reply.is_server_error else REFUSED
     download = service.client.get(f"/models/{reply.json()['id']}/onnx").content
-    return PASS if all(agree(run_stock(download, inputs), wanted) for inputs, wanted in gradient.runs) else WRONG
+    return PASS if all(run.accepts(run_stock(download, run.inputs)) for run in gradient.runs) else WRONG
 
 
 def main() -> None:

@@ -1,9 +1,10 @@
 """Scores the service, and PyTorch's two routes, on samples from PyTorch's operator database.
 
-    python -m benchmarks.operators [--dtypes float32 int64 ...] [--draw WORD] [--no-peers]
+    python -m benchmarks.operators [--dtypes float32 int64 ...] [--draw WORD] [--no-peers] [--only REGEX] [--list]
 
 A case passes if every set of inputs gives PyTorch's shapes, dtypes and values: for us, both over /infer and from the
 download in stock ONNX Runtime. It is refused if there is an error instead, and wrong if there is neither.
+The second pass has the values and sizes of `benchmarks.extremes`.
 """
 
 from __future__ import annotations
@@ -18,9 +19,10 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-import numpy as np
+import httpx
 import torch
 
+from benchmarks.extremes import extreme_cases
 from benchmarks.opinfo import Case, cases
 from benchmarks.peers import deprecated_exporter, ts2ep_exporter
 from benchmarks.service import Service, decode, npz, serving
@@ -31,18 +33,6 @@ VERDICTS = PASS, REFUSED, WRONG, BROKEN = "pass", "refused", "wrong", "broken"
 Exporter = Callable[[bytes, Sequence[torch.Tensor]], bytes]
 
 
-def agree(got: Sequence[Array], expected: Sequence[Array], narrowed: bool = False) -> bool:
-    def same(a: Array, b: Array) -> bool:
-        if (a.shape, a.dtype) != (b.shape, b.dtype) or b.dtype.kind != "f":
-            return a.dtype == b.dtype and np.array_equal(a, b)
-        relative = {2: 1e-2, 4: 1e-3, 8: 1e-3 if narrowed else 1e-6}[b.itemsize]
-        sizes = np.append(np.abs(b[np.isfinite(b)]).astype(float), 0)
-        scale = max(float(np.median(sizes)), min(1, sizes.max()), 0.01)
-        return np.allclose(a, b, relative, scale * relative / (1 if b.itemsize == 2 else 10), equal_nan=True)
-
-    return len(got) == len(expected) and all(map(same, got, expected))
-
-
 def run_stock(model: bytes, inputs: Sequence[Array]) -> list[Array]:
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
@@ -50,27 +40,33 @@ def run_stock(model: bytes, inputs: Sequence[Array]) -> list[Array]:
     return list(session.run(None, {port.name: array for port, array in zip(session.get_inputs(), inputs, strict=True)}))
 
 
-def judge_service(service: Service, case: Case) -> str:
-    example = case.runs[0][0]
+def judge_service(service: Service, case: Case) -> tuple[str, str]:
+    """The verdict, and its cause."""
+
+    def failure(label: str, reply: httpx.Response) -> tuple[str, str]:
+        return BROKEN if reply.is_server_error else REFUSED, f"{label}: {reply.json()['detail']}"
+
+    example = case.runs[0].inputs
     reply = service.convert(case.file, npz(example), signature=[{"shape": array.shape} for array in example])
     if reply.is_error:
-        return BROKEN if reply.is_server_error else REFUSED
-    model = reply.json()
-    narrowed = any(warning["code"] == "precision_reduced" for warning in model["warnings"])
+        return failure("converting", reply)
+    model, verdict = reply.json(), (PASS, "")
+    reduced = any(warning["code"] == "precision_reduced" for warning in model["warnings"])
     download = service.client.get(f"/models/{model['id']}/onnx").content
-    for inputs, expected in case.runs:
-        if (reply := service.infer(model, inputs)).is_error:
-            return BROKEN if reply.is_server_error else REFUSED
+    for run in case.runs:
+        if (reply := service.infer(model, run.inputs)).is_error:
+            verdict = max(verdict, failure(run.label, reply), key=lambda found: VERDICTS.index(found[0]))
+            continue
         served = [decode(tensor) for tensor in reply.json()["outputs"].values()]
-        if not (agree(served, expected, narrowed) and agree(run_stock(download, inputs), expected, narrowed)):
-            return WRONG
-    return PASS
+        if not (run.accepts(served, reduced) and run.accepts(run_stock(download, run.inputs), reduced)):
+            return WRONG, run.label
+    return verdict
 
 
 def judge_peer(exporter: Exporter, case: Case) -> str:
     try:
-        model = exporter(case.file, [torch.tensor(array) for array in case.runs[0][0]])
-        return PASS if all(agree(run_stock(model, inputs), expected) for inputs, expected in case.runs) else WRONG
+        model = exporter(case.file, [torch.tensor(array) for array in case.runs[0].inputs])
+        return PASS if all(run.accepts(run_stock(model, run.inputs)) for run in case.runs) else WRONG
     except Exception:
         return REFUSED
 
@@ -102,6 +98,8 @@ def main() -> None:
     parser.add_argument("--dtypes", nargs="+", default=["float32", "int64", "float64", "float16", "bool"])
     parser.add_argument("--draw", default="")
     parser.add_argument("--no-peers", action="store_true", help="the peers run on float32 only, and take the most time")
+    parser.add_argument("--only", default="", help="a regular expression for the operators' names")
+    parser.add_argument("--list", action="store_true", help="name each case that does not pass, with the cause")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
@@ -109,13 +107,16 @@ def main() -> None:
     faults = []
     print(f"| dtype | route | cases | {' | '.join(VERDICTS)} | share |\n" + "|---" * 8 + "|", flush=True)
     for dtype in options.dtypes:
-        corpus = list(cases(getattr(torch, dtype), 2 if dtype == "float32" else 1, options.draw))
+        corpus = list(cases(getattr(torch, dtype), 2 if dtype == "float32" else 1, options.draw, options.only))
+        passes = {"graphferry": corpus, "graphferry, extremes": list(extreme_cases(corpus))}
         with serving() as service, ThreadPoolExecutor(2) as threads:
-            verdicts = list(threads.map(partial(judge_service, service), corpus))
-        report(dtype, "graphferry", verdicts)
-        faults += [
-            f"{dtype} {case.name}" for case, verdict in zip(corpus, verdicts, strict=True) if verdict in (WRONG, BROKEN)
-        ]
+            for route, chosen in ((route, chosen) for route, chosen in passes.items() if chosen):
+                verdicts = list(threads.map(partial(judge_service, service), chosen))
+                report(dtype, route, [verdict for verdict, _ in verdicts])
+                for case, (verdict, cause) in zip(chosen, verdicts, strict=True):
+                    faults += [f"{dtype} {case.name}"] if verdict in (WRONG, BROKEN) else []
+                    if options.list and verdict != PASS:
+                        print(f"{verdict} {dtype} {case.name}: {cause}", flush=True)
         for exporter in (deprecated_exporter, ts2ep_exporter) if dtype == "float32" and not options.no_peers else ():
             report(dtype, exporter.__name__, list(peer_verdicts(exporter, corpus)))
     sys.exit(f"Wrong or broken: {', '.join(faults)}" if faults else 0)

@@ -21,7 +21,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.operators import agree
+from benchmarks.opinfo import agree
 from engine.convert.pipeline import convert
 from engine.options import Declared, Options
 from engine.runtimes.onnx_runtime import Session
