@@ -30,13 +30,13 @@ _INTEGERS = {
 }
 _SIZED_BY_VALUES = re.compile(r"bincount|one_hot|repeat_interleave|polynomial|_unsafe|unpool|linspace|logspace|shift")
 """A large integer there is a size, a degree, an unchecked index or a shift that C leaves undefined."""
-_LEFT_OPEN = re.compile(r"(long|int|short|char|byte|to|searchsorted|bucketize)$")
-"""At other values, these are casts out of range, or searches in unsorted data."""
-_PIVOTS = re.compile(r"(linalg\.)?lu(_factor(_ex)?)?$")
-"""Which row LAPACK pivots on is open where a matrix has a NaN."""
+_LEFT_OPEN = re.compile(r"(long|int|short|char|byte|to|searchsorted|bucketize|linalg.cholesky_ex)$")
+"""At other values, these are casts out of range, searches in unsorted data, or failed factorisations."""
+_OPEN_AT_NAN = re.compile(r"(linalg\.)?lu(_factor(_ex)?)?$|mode$")
+"""With a NaN, LAPACK's pivots and the order in which `mode` sorts are open."""
 _ACCUMULATES = re.compile(
     r"sum|mean|norm|var|std|softm|trapz|trapezoid|dot|^(add|badd)?b?m[mv]$|^matmul|inner|_loss|entropy|kl_div|cosine_sim"
-    r"|^dist|pairwise|adaptive_avg|^cov|einsum|(index|scatter)_(add|reduce)|embedding_bag"
+    r"|^dist|pairwise|adaptive_avg|^cov|einsum|(index|scatter)_(add|reduce)"
 )
 _QUADRATIC = re.compile(r"ctc|nuc|matrix_norm|^linalg.norm|multilabel_margin")
 
@@ -63,7 +63,7 @@ def _values(case: Case, tensors: list[Tensor]) -> Iterator[tuple[str, list[Tenso
         tiny = 1e-3 if first.itemsize == 2 else 1e-6
         for name, how in {"lower tail": (1, -18), "upper tail": (1, 18), "tiny": (tiny, 0)}.items():
             yield name, changed(partial(normal, *how), [0])
-        for position in alike if not _PIVOTS.match(case.call.info.name) else ():
+        for position in alike if not _OPEN_AT_NAN.match(case.call.info.name) else ():
             yield f"NaN in input {position}", changed(with_nan, [position])
     elif first.dtype == torch.int64 and not _SIZED_BY_VALUES.search(case.name):
         for name, bounds in _INTEGERS.items():
@@ -77,12 +77,18 @@ def _own_errors(case: Case, tensors: Sequence[Tensor], expected: Sequence[Array]
 
     def nudged(tensor: Tensor) -> Tensor:
         noise = torch.randn(tensor.shape, generator=generator, dtype=torch.float64)
-        return tensor.double() * (1 + noise * min(torch.finfo(tensor.dtype).eps, 2**-23))
+        return tensor.double() * (
+            1 + noise * min(torch.finfo(tensor.dtype).eps if tensor.is_floating_point() else 1, 2**-23)
+        )
 
+    is_promoted = all(array.dtype.kind == "f" for array in expected)
     errors = [np.zeros(array.shape) for array in expected]
     for change in (Tensor.double, nudged, nudged):
         with suppress(RuntimeError, ValueError), np.errstate(all="ignore"):
-            others = Run.of(case.call, [change(t) if t.is_floating_point() else t for t in tensors]).expected
+            inputs = [
+                change(t) if t.is_floating_point() or (is_promoted and not i) else t for i, t in enumerate(tensors)
+            ]
+            others = Run.of(case.call, inputs).expected
             gaps = (np.abs(a.astype(float) - b.astype(float)) for a, b in zip(others, expected, strict=True))
             errors = [np.fmax(error, np.nan_to_num(gap, posinf=0)) for error, gap in zip(errors, gaps, strict=True)]
     return errors
@@ -109,6 +115,7 @@ def _agrees(
             allowed = relative * sizes + _MARGIN * error + least
         else:
             scale = max(float(np.median(sizes)), min(1, sizes.max())) if sizes.size else 0
+            scale = max(scale, 0.01) if elementwise else scale  # PyTorch itself is not accurate there
             allowed = relative * (sizes + scale * share) + _MARGIN * error.max(initial=0) + least
         with np.errstate(invalid="ignore"):
             close = (np.abs(a - b) <= allowed) | (a == b) | (np.isnan(a) & np.isnan(b))

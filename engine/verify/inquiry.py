@@ -26,7 +26,7 @@ from engine.torch_private import tree_map
 from engine.verify.calls import Call, Reference, Results, Symptom, as_arrays, as_results, first_difference, run
 from engine.verify.compare import Difference, difference, largest_error
 from engine.verify.counterexample import MismatchError
-from engine.verify.locate import DivergedError, Follower, ForcedFollower, OffCourseError
+from engine.verify.locate import Accurate, DivergedError, Follower, ForcedFollower, OffCourseError
 from engine.verify.rounding import Jittered, jitter, within_rounding
 
 REMEDY = "This is a fault in the conversion: please report it."
@@ -60,7 +60,7 @@ class Inquiry:
         return within_rounding(ours, call.expected, lambda: self._jittered(call, generator), most_trials, strict=True)
 
     def is_rounding(self, call: Call, ours: Results, symptom: Symptom) -> bool:
-        """False where it is an open result. Any other cause raises."""
+        """False where it is an open result, or PyTorch's own error. Any other cause raises."""
         follower, followed = self._follow(call, symptom)
         imprecise = follower and follower.imprecise
         if follower and follower.open_result and not imprecise:
@@ -73,6 +73,12 @@ class Inquiry:
             raise self._diverged(call, imprecise)
         if not first_difference(ours, call.expected):
             return True  # a small difference of larger values, each of which is accurate
+
+        def accurately() -> Results:
+            return self._replay(Accurate(self._interface.script, self._interface.limits), call)[1]
+
+        if within_rounding(ours, call.expected, accurately, most_trials=1):
+            return False
         raise self._mismatch(call, follower.least_accurate[1] if follower and self._is_plain else None, *symptom)
 
     def check_forced(self, call: Call, sides: Collection[Side]) -> bool:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from engine.export import operators
 from engine.export.attributes import cloned
+from engine.export.course import Recorder
 from engine.export.interface import PYTORCH_ERRORS
 from engine.export.replay import Origin, Replay, Scope
 from engine.export.script import Block, Node, Script
@@ -57,6 +58,10 @@ def _in_float64(node: Node, op: Op, args: list[Any], theirs: list[Tensor]) -> li
     """The operator's results when it computes in float64, rounded to their own dtypes."""
     if _DEPENDS_ON_DTYPE.fullmatch(stem(node.kind)) or any(tensor.is_quantized for tensor in tensors_in(args)):
         return None
+    if torch.Tag.pointwise in op.tags and theirs[0].is_floating_point():  # it computes on integers as floats
+        args = [
+            arg.to(theirs[0].dtype) if isinstance(arg, Tensor) and arg.dtype == torch.int64 else arg for arg in args
+        ]
     try:
         results = list(map(_real, tensors_in(operators.invoke(op, tree_map(_widened, args)))))
     except PYTORCH_ERRORS:
@@ -64,6 +69,19 @@ def _in_float64(node: Node, op: Op, args: list[Any], theirs: list[Tensor]) -> li
     if [tensor.shape for tensor in results] != [tensor.shape for tensor in theirs]:
         return None
     return [exact.to(own.dtype) if own.is_floating_point() else own for exact, own in zip(results, theirs, strict=True)]
+
+
+class Accurate(Recorder):
+    """PyTorch, with each sum computed in float64. A long sum has more error than jitter shows."""
+
+    def apply(self, node: Node, op: Op, args: list[Any]) -> Any:
+        result = super().apply(node, op, args)
+        if not (torch.Tag.pointwise in op.tags or operators.shares_memory(op) or operators.is_random(op)):
+            results = list(map(_real, tensors_in(result)))
+            for own, exact in zip(results, _in_float64(node, op, args, results) or (), strict=False):
+                if not torch.equal(own, exact) and all(own.stride()):
+                    own.copy_(exact)
+        return result
 
 
 def _at_whole_pixels(op: Op, args: list[Any], ours: Tensor, theirs: Tensor) -> Tensor:

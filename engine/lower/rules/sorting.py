@@ -112,6 +112,8 @@ def mode(x: Tensor, dim: int, keep: bool) -> tuple[Tensor, Tensor]:
     values, positions = _first(at_least_1d(x).transpose(dim, -1), -1, False)
     steps = torch.arange(values.shape[-1])
     run_length = steps - torch.where(run_starts(values), steps, 0).cummax(-1).values
+    if x.is_floating_point():  # PyTorch's sort has no order for a NaN here, so any row with one may give it
+        run_length = torch.where(values.isnan(), values.shape[-1], run_length)
     return _at(x, dim, keep, pick(positions, -1, position_of("Max", run_length, -1, True)).transpose(dim, -1))
 
 

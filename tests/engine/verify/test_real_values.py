@@ -109,7 +109,7 @@ def test_float64_that_is_computed_in_float32_is_refused(monkeypatch):
 
 @pytest.fixture
 def unguarded(monkeypatch):
-    monkeypatch.setattr(finish, "guard_fusions", lambda _: None, raising=False)
+    monkeypatch.setattr(finish, "guard_fusions", lambda _: None)
 
 
 OPTIMISED_WRONGLY = ["a norm without keepdim", "a norm of the fourth power", "a norm whose gain widens it", "a transposed half"]  # fmt: skip

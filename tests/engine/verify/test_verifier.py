@@ -139,6 +139,7 @@ KEEP_NAN = {
     "a sampling grid": lambda x: F.grid_sample(GRID, x[..., :2], align_corners=False),
     "a complex product": lambda x: torch.view_as_real(torch.complex(x, x.nan_to_num()) * 2),
     "a complex sum": lambda x: torch.view_as_real(x.nan_to_num() + torch.complex(x, x.nan_to_num())),
+    "the mode": lambda x: x[:, 0, 1, 1:2].mode(1)[0],
     "LU": lambda x: torch.linalg.lu_factor(x)[0],
 }
 
@@ -162,6 +163,12 @@ def test_an_answer_that_is_nearer_to_float64_than_pytorchs_is_right():
     flat = torch.full((1_000_000, 2), 0.1)
     local = Local(traced(lambda x: torch.linalg.vector_norm(x, dim=0), flat), [flat], signature=[{"shape": flat.shape}])
     assert local(flat)[0] == pytest.approx(100, rel=1e-5)
+
+
+def test_pytorchs_own_error_may_grow_in_later_steps():
+    x, other = torch.full((5, 1 << 17), 0.1), torch.randn(5, 1 << 17)
+    file = traced(lambda x, y: F.pairwise_distance(x, y) - 360, x, other)
+    Local(file, [x, other], signature=[{"shape": x.shape}] * 2)
 
 
 def test_a_mismatch_refutes_other_graphs_with_the_same_fault(monkeypatch):
