@@ -28,6 +28,7 @@ _ROLES = {
     "app.codec_process": "codec",
     "engine.pool.worker": "worker",
     "engine.pool.torch_worker": "worker",
+    "engine.pool.torch_forkserver": "worker",
     "engine.convert.template": "converter",
 }
 

@@ -109,7 +109,7 @@ class Settings:
     max_output_mb: int = _setting(PoolConfig.max_output_mb, _whole(1), "largest result of one inference, as tensors")
     quarantine_after: int = _setting(PoolConfig.quarantine_after, _whole(1), "ended workers that set a model aside")
     quarantine_seconds: int = _setting(PoolConfig.quarantine_seconds, _whole(1), "seconds that it stays aside")
-    torch_workers: int = _setting(PoolConfig.torch_workers, _whole(1), "most PyTorch workers, of one model each")
+    torch_workers: int | None = _setting(None, _whole(1), "most PyTorch workers; by default, all that fit in memory")
     torch_idle: int = _setting(PoolConfig.torch_idle, _whole(1), "idle seconds after which a PyTorch worker leaves")
     run_timeout: int = _setting(PoolConfig.run_timeout, _whole(1), "seconds that one inference may take")
     conversions: int = _setting(2, _whole(1), "conversions that run at once; others wait")

@@ -6,14 +6,11 @@ It comes before the module's imports, which take seconds and may start threads t
 from __future__ import annotations
 
 import gc
-import json
 import logging
 import runpy
 import sys
-from pathlib import Path
 
-from engine.confine.cell import confine
-from engine.confine.policy import Policy
+from engine.confine.cell import confine_to
 from engine.processes import tie_to
 
 if __name__ == "__main__":
@@ -22,7 +19,6 @@ if __name__ == "__main__":
     tie_to(int(parent))
     if cell:
         logging.basicConfig(format="%(message)s")  # the server's log adds the rest
-        policy, folder, gpu = json.loads(cell)
-        confine(Policy.from_text(policy), [Path(folder)], gpu=gpu)
+        confine_to(cell)
     gc.disable()  # imports make little garbage, and looking for it slows them; begin_child undoes this
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -216,7 +216,7 @@ class ClusterPool(Pool):
         def crowding(entry: tuple[Post, Share]) -> tuple[int, int, int]:
             post, share = entry
             on_node = sum(count for place, count in taken.items() if place.startswith(f"{share.host}/"))
-            return on_node, taken[share.place], len(post.workers)
+            return on_node, taken[share.place], -len(post.workers)  # on one device, they share one actor's forkserver
 
         posts = [each for site in self._sites.values() for each in site.posts.items()]
         if not (posts := [(post, share) for post, share in posts if not post.peer.closed.is_set()]):

@@ -15,6 +15,7 @@ from engine.cluster.peer import Peer
 from engine.cluster.terms import config_from_json
 from engine.errors import GraphferryError
 from engine.pool import wire
+from engine.pool.children import TorchForkserver
 from engine.pool.devices import Share
 from engine.pool.job import Servable
 from engine.pool.local import LocalWorker
@@ -29,7 +30,7 @@ class Supervisor:
     """
 
     def __init__(self, connection: socket.socket, gpu: str | None) -> None:
-        self._gpu = gpu
+        self._gpu, self._forkserver = gpu, TorchForkserver()
         self._workers: dict[int, LocalWorker] = {}
         self._unloadable: dict[tuple[int, int], GraphferryError] = {}
         self._trips: defaultdict[tuple[int, int], list[Any]] = defaultdict(list)
@@ -45,7 +46,7 @@ class Supervisor:
         if share.device != "cpu":
             share = replace(share, device="cuda:0")  # Ray hides the node's other GPUs
         settings = config_from_json(config, Path(folder))
-        worker = self._workers[number] = LocalWorker(share, partial(self._report, number), settings)
+        worker = self._workers[number] = LocalWorker(share, partial(self._report, number), settings, self._forkserver)
         try:
             return (await worker.ended()).to_json()
         finally:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import resource
 import struct
@@ -38,6 +39,12 @@ def confine(
     abi = landlock.version()
     landlock.restrict(grants, abi)
     seccomp.restrict(forks=forks, gpu=gpu, signals_are_scoped=abi >= landlock.SCOPES_SINCE)
+
+
+def confine_to(cell: str) -> None:
+    """A worker, by the text that `cell_for` gave."""
+    policy, folder, gpu = json.loads(cell)
+    confine(Policy.from_text(policy), [Path(folder)], gpu=gpu)
 
 
 def _cap(policy: Policy, gpu: bool) -> None:

@@ -22,6 +22,6 @@ class PoolConfig:
     max_output_mb: int = 1024
     quarantine_after: int = 3
     quarantine_seconds: int = 300
-    torch_workers: int = 4
+    torch_workers: int | None = None
     torch_idle: int = 300
     policy: Policy = DEFAULT_POLICY

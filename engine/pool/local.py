@@ -17,6 +17,7 @@ import orjson
 from engine.confine.hatch import Hatch
 from engine.errors import Code, GraphferryError
 from engine.pool import wire
+from engine.pool.children import Forked, Spawned, TorchForkserver
 from engine.pool.config import PoolConfig
 from engine.pool.devices import Share
 from engine.pool.job import Answer, Servable
@@ -25,7 +26,7 @@ from engine.pool.wire import Channel, Message
 from engine.processes import cell_for, crashed, ending, spawn_guarded
 from engine.runtimes.setup import Setup
 
-_PROGRAMS = {"onnxruntime": ("engine.pool.worker", "ONNX Runtime"), "torch": ("engine.pool.torch_worker", "PyTorch")}
+_ONNX_WORKER = "engine.pool.worker"
 _FRAMING = 8
 """Strings and small tensors take this many times their size in a message, at most."""
 _BUFFER_BYTES = 1 << 20
@@ -35,7 +36,13 @@ _BUFFER_BYTES = 1 << 20
 class LocalWorker:
     """Each lane has a socket for messages, and one for the descriptors of models. A last one is for cancelling."""
 
-    def __init__(self, share: Share, on_report: Callable[[LocalWorker, int, Report], None], config: PoolConfig) -> None:
+    def __init__(
+        self,
+        share: Share,
+        on_report: Callable[[LocalWorker, int, Report], None],
+        config: PoolConfig,
+        forkserver: TorchForkserver,
+    ) -> None:
         self.share, self._on_report = share, on_report
         self.up_since = math.inf
         self.free_memory: int | None = None
@@ -48,7 +55,11 @@ class LocalWorker:
         cell = cell_for(config.policy, self._hatch.path, share.device)
         told = orjson.dumps({name: value for name, value in vars(config).items() if name != "policy"}).decode()
         try:
-            self._process = spawn_guarded(_PROGRAMS[share.runtime][0], list(theirs), told, share.device, cell=cell)
+            self._process: Forked | Spawned = (
+                forkserver.fork(list(theirs), told, share.device, cell=cell)
+                if share.runtime == "torch"
+                else Spawned(spawn_guarded(_ONNX_WORKER, list(theirs), told, share.device, cell=cell))
+            )
         except OSError:
             self._hatch.close()
             for each in ours:
@@ -82,7 +93,7 @@ class LocalWorker:
         if exit_code == wire.ABANDONED:
             return GraphferryError(Code.WORKER_CRASHED, "The worker ended, to stop a run that nobody waited for.")
         if crashed(exit_code):
-            runtime = _PROGRAMS[self.share.runtime][1]
+            runtime = "PyTorch" if self.share.runtime == "torch" else "ONNX Runtime"
             return GraphferryError(
                 Code.MODEL_FAILED, f"The model crashed {runtime} on this input ({ending(exit_code)})."
             )
@@ -96,7 +107,7 @@ class LocalWorker:
 
     async def stop(self) -> int:
         self.kill()
-        exit_code = await asyncio.to_thread(self._process.wait)
+        exit_code = await self._process.wait()
         for each in (*self._descriptors, self._cancellations):
             each.close()
         self._hatch.close()

@@ -23,6 +23,8 @@ _OVERTAKING = 4
 """A request may run beside one that takes this many times as long."""
 _LONGEST_TO_FOLLOW = 0.5
 """Seconds. Behind a longer run there is little to gain, and another worker may be free sooner."""
+_ROOM_SECONDS = 1
+"""How long a PyTorch model waits for running ones to make room for it."""
 _LOAD_SECONDS, _LOAD_BYTES_A_SECOND = 0.05, 500e6
 """A guess at what it takes to bring a model to a GPU, or to another machine."""
 
@@ -45,7 +47,7 @@ def batch_seconds(share: Share, model: Servable, threads: int) -> float:
 
 
 class Placement:
-    """`recruit` starts a PyTorch worker, of which each machine may have `most_recruits`."""
+    """`recruit` starts a PyTorch worker."""
 
     def __init__(
         self,
@@ -53,17 +55,16 @@ class Placement:
         residency: Residency,
         cores: int,
         recruit: Callable[[], Seat | None],
-        most_recruits: int,
     ) -> None:
         self._seats, self._residency, self._cores = seats, residency, cores
-        self._recruit, self._most_recruits = recruit, most_recruits
+        self._recruit = recruit
 
     def choose(self, line: Line, waiting: int, now: float) -> Choice | None:
         """For the first of the line, with `waiting` requests in all lines. None if it must wait."""
         job = line.jobs[0]
         runtime = job.model.runtime
         seats = [seat for seat in self._seats if seat.worker.share.runtime == runtime and not seat.closed]
-        choice = self._own_worker(job.model, seats) if runtime == "torch" else self._shared(line, seats, waiting, now)
+        choice = self._own_worker(job, seats, now) if runtime == "torch" else self._shared(line, seats, waiting, now)
         # The second lane is for other models, if any are waiting.
         return choice or (_behind(job, seats) if waiting == len(line.jobs) else None)
 
@@ -105,11 +106,15 @@ class Placement:
         # Once its requests have waited as long as loading takes, at most twice the least possible has been lost.
         return line.delay + now - job.arrived >= _LOAD_SECONDS + job.model.size / _LOAD_BYTES_A_SECOND
 
-    def _own_worker(self, model: Servable, seats: list[Seat]) -> Choice | None:
-        """It is started if there is room for one."""
+    def _own_worker(self, job: Job, seats: list[Seat], now: float) -> Choice | None:
+        """It is started if there is room for one. So that a large model is not starved, one may pass the budget."""
+        model = job.model
         seat = next((seat for seat in seats if (model.key, seat.worker.share.threads) in seat.sessions), None)
         if seat is None:
-            if len(seats) >= self._most_recruits * (len({seat.worker.share.host for seat in self._seats}) or 1):
+            to_fit = model if now - job.arrived < _ROOM_SECONDS else None
+            if any(any(seat.lanes) for seat in seats) and not self._residency.could_hold(to_fit, self._seats):
+                return None
+            if len(seats) >= max(1, self._residency.max_torch_workers(self._seats)):
                 idle = [each for seat in seats for each in seat.sessions.values() if not each.trips]
                 if not idle:
                     return None

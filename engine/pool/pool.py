@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from engine.errors import Code, GraphferryError
+from engine.pool.children import TorchForkserver
 from engine.pool.config import PoolConfig
 from engine.pool.devices import Share, count_gpus, cpu_shares, gpu_shares, usable_cores
 from engine.pool.job import Answer, Job, Outcome, Servable
@@ -48,6 +49,7 @@ class Pool:
         self.scheduler = Scheduler(config, self._cores, loop.call_soon, loop.call_later, self._recruit)
         self._workers: set[Kept] = set()
         self._devices: list[str] = []
+        self._forkserver = TorchForkserver()
         self._tasks: set[asyncio.Task[object]] = set()
 
     async def start(self) -> None:
@@ -66,6 +68,7 @@ class Pool:
     async def stop(self) -> None:
         for task in self._tasks:
             task.cancel()
+        self._forkserver.stop()
         await asyncio.gather(*(worker.stop() for worker in self._workers))
 
     def trouble(self) -> str | None:
@@ -96,7 +99,7 @@ class Pool:
 
     def _hire(self, share: Share) -> Kept:
         try:
-            return LocalWorker(share, self.scheduler.finished, self._config)
+            return LocalWorker(share, self.scheduler.finished, self._config, self._forkserver)
         except OSError as error:  # out of descriptors, processes or memory, which may pass
             raise GraphferryError(Code.WORKER_CRASHED, f"A worker could not start: {error.strerror}. Retry.") from None
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -16,8 +17,12 @@ from engine.pool.seats import Loaded, Seat
 _MOST_SESSIONS = 256
 _SESSION_BYTES = 1 << 18
 """About what the smallest model takes."""
-_PYTORCH_BYTES = 250 << 20
-"""A PyTorch worker exists for its one model, so the whole process is counted."""
+_PYTORCH_BYTES = 64 << 20
+"""A PyTorch worker exists for its one model, so all that it does not share with the forkserver is counted."""
+_PYTORCH_GPU_BYTES, _PYTORCH_HOST_BYTES = 250 << 20, 2 << 30
+"""Guesses at what CUDA takes for each PyTorch worker: on the GPU, and on its machine."""
+_MAX_PYTORCH_WORKERS = 128
+"""Each holds five of the main process's descriptors."""
 _CPU_CACHE_MB = 4096
 _SHARE_OF_THE_CAP = 2 / 3
 """Of --process-memory-mb, what a worker's models and their threads may hold. The rest is for runs."""
@@ -38,15 +43,38 @@ class Memory:
 
 class Residency:
     def __init__(self, config: PoolConfig) -> None:
-        self._config = config
+        self._config, self._own_memory = config, usable_memory()
         self.places: dict[str, Memory] = {}
         self._numbers = count(1)
 
     def memory(self, seat: Seat) -> Memory:
         if seat.place not in self.places:
-            half = (seat.worker.share.host_memory or usable_memory()) // 2
-            self.places[seat.place] = Memory(self._config.memory_mb << 20 if self._config.memory_mb else half)
+            self.places[seat.place] = Memory(self._host_budget(seat))
         return self.places[seat.place]
+
+    def _host_budget(self, seat: Seat) -> int:
+        given = self._config.memory_mb
+        return given << 20 if given else (seat.worker.share.host_memory or self._own_memory) // 2
+
+    def max_torch_workers(self, seats: Collection[Seat]) -> int:
+        """Over all machines."""
+        return sum(map(self._max_torch_workers_beside, {seat.worker.share.host: seat for seat in seats}.values()))
+
+    def _max_torch_workers_beside(self, seat: Seat) -> int:
+        """A GPU's budget leaves out its machine's memory, so that is turned into a count."""
+        if self._config.torch_workers:
+            return self._config.torch_workers
+        on_cpu = seat.worker.share.device == "cpu"
+        return _MAX_PYTORCH_WORKERS if on_cpu else max(1, self._host_budget(seat) // _PYTORCH_HOST_BYTES)
+
+    def could_hold(self, model: Servable | None, seats: Collection[Seat]) -> bool:
+        """Whether any device's budget covers its running models, and `model` too."""
+        for seat in {seat.place: seat for seat in seats}.values():
+            memory = self.memory(seat)
+            running = memory.used - sum(each.memory for each in memory.idle())
+            if running + (_estimate(seat, model) if model else 0) <= memory.budget:
+                return True
+        return False
 
     def look(self, seat: Seat) -> None:
         """Other programs may use a GPU too, so its budget follows what its worker last found free."""
@@ -96,7 +124,7 @@ class Residency:
     def measured(self, session: Loaded, grown: int) -> None:
         """A file can be much smaller than what it loads as."""
         memory = self.memory(session.seat)
-        size = max(session.memory, grown + (_PYTORCH_BYTES if session.model.runtime == "torch" else 0))
+        size = max(session.memory, grown + (_process_bytes(session.seat) if session.model.runtime == "torch" else 0))
         memory.used += size - session.memory
         session.memory = size
         self.look(session.seat)
@@ -134,5 +162,9 @@ def _file_bytes(seat: Seat, model: Servable) -> int:
     return model.size + (model.tiles_size if seat.worker.share.device == "cpu" else 0)
 
 
+def _process_bytes(seat: Seat) -> int:
+    return _PYTORCH_BYTES if seat.worker.share.device == "cpu" else _PYTORCH_GPU_BYTES
+
+
 def _estimate(seat: Seat, model: Servable) -> int:
-    return _file_bytes(seat, model) + (_PYTORCH_BYTES if model.runtime == "torch" else _SESSION_BYTES)
+    return _file_bytes(seat, model) + (_process_bytes(seat) if model.runtime == "torch" else _SESSION_BYTES)

@@ -53,7 +53,6 @@ class Scheduler:
             self._residency,
             cores,
             lambda: self._seat(worker) if (worker := recruit()) else None,
-            config.torch_workers,
         )
         self._recovery = Recovery(
             config, self._waiting, self._residency, self._quarantine, lambda: soon(self._dispatch)

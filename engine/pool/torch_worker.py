@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import warnings
+from typing import NoReturn
 
 import orjson
 
 from engine.pool.lanes import work
 from engine.runtimes.gpu.torch_session import TunedTorchSession
-from engine.runtimes.pytorch import TorchSession
+from engine.runtimes.pytorch import TorchSession, reseed
 from engine.runtimes.setup import Setup
 
 
@@ -20,7 +20,7 @@ def open_session(files: dict[str, int], setup: Setup) -> TorchSession:
     return kind(source, orjson.loads(description.read()), setup)
 
 
-if __name__ == "__main__":
-    warnings.simplefilter("ignore")  # PyTorch's deprecation notices are not the operator's to act on
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # a model may print
+def main() -> NoReturn:
+    """In a fork of engine/pool/torch_forkserver.py."""
+    reseed()
     work(open_session)

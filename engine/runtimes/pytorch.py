@@ -95,6 +95,11 @@ class TorchSession:
         return {name: tree_map(as_datum, found[name]) for name in outputs or found}
 
 
+def reseed() -> None:
+    """After a fork, or every worker would draw the same random numbers. CUDA's are seeded when it starts."""
+    torch.default_generator.seed()
+
+
 def _gpu_obstacle(description: Mapping[str, Any]) -> str | None:
     if description["source"]["format"] == "pt2":
         return "it is a .pt2 file"

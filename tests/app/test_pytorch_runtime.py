@@ -1,15 +1,16 @@
 """Models that PyTorch runs, behind the same routes."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 
 from benchmarks.service import children, decode, succeeded
-from tests.app.processes import eventually
+from tests.app.processes import eventually, is_gone
 from tests.models import from_source
 from tests.parity import refusal
 
-MODULE = "engine.pool.torch_worker"
+MODULE, FORKSERVER = "engine.pool.torch_worker", "engine.pool.torch_forkserver"
 
 
 def test_a_model_that_cannot_convert_is_served_by_a_worker_of_its_own(service):
@@ -35,3 +36,34 @@ def test_a_model_that_cannot_convert_is_served_by_a_worker_of_its_own(service):
 
     service.client.delete(f"/models/{model['id']}")
     eventually(lambda: set(children(service, MODULE)) <= others)
+
+
+def test_many_models_keep_their_workers_which_are_forks_that_share_no_sockets_or_random_numbers(service):
+    others = set(children(service, MODULE))
+    files = [from_source(f"return torch.rand(4) + {number} * x") for number in range(6)]
+    models = [succeeded(service.convert(file, b"[1.0]", runtime="torch")) for file in files]
+
+    def in_turn():
+        answers = {service.outputs(model, [np.zeros(1, np.float32)])[0].tobytes() for model in models}
+        assert len(answers) == len(models)
+        return set(children(service, MODULE)) - others
+
+    workers = in_turn()
+    assert (len(workers), in_turn()) == (len(models), workers)
+    (forkserver,) = children(service, FORKSERVER)
+    assert {worker.ppid() for worker in workers} == {forkserver.pid}
+    assert forkserver.num_threads() == 1
+    held = [each for process in (forkserver, *workers) for each in sockets_and_pipes(process)]
+    assert len(held) == len(set(held))
+
+    forkserver.kill()
+    eventually(lambda: all(map(is_gone, workers)))
+    assert service.infer(models[0], [np.zeros(1, np.float32)]).is_success
+    for model in models:
+        service.client.delete(f"/models/{model['id']}")
+    eventually(lambda: not children(service, MODULE))
+
+
+def sockets_and_pipes(process):
+    targets = (str(link.readlink()) for link in Path(f"/proc/{process.pid}/fd").iterdir())
+    return {target for target in targets if target.startswith(("socket:", "pipe:"))}

@@ -18,9 +18,9 @@ from engine.confine.policy import Policy
 from engine.convert.prepare import prepare
 from engine.tune.winograd import trial
 from engine.tune.winograd.layers import BLOCKED
-from tests.app.processes import eventually, is_gone
+from tests.app.processes import eventually, is_gone, wait_until_busy
 from tests.engine.pool.back_ends import TEMPLATE, TORCH_WORKER, TRIPLE, WORKER, BackEnd, named, server
-from tests.models import countdown_file, mlp_file, one_node, onnx_file, port, traced
+from tests.models import countdown_file, from_source, mlp_file, one_node, onnx_file, port, traced
 from tests.parity import refusal
 
 
@@ -197,8 +197,24 @@ class TestPool:
             pool.service.outputs(original, x)[0], pool.service.outputs(converted, x)[0], rtol=1e-5
         )
         (worker,) = pool.processes(TORCH_WORKER)
+        assert not [name for name in worker.environ() if name.startswith("RAY_")]
+        assert Policy().obstacle() or "Seccomp:\t2" in Path(f"/proc/{worker.pid}/status").read_text()
         assert pool.service.client.delete(f"/models/{original['id']}").is_success
         eventually(lambda: is_gone(worker))
+
+    def test_an_abandoned_pytorch_run_ends_its_worker_and_the_next_caller_is_answered(self, pool):
+        file = from_source("while bool(x.sum() < 0):\n    x = x + 0\nreturn x")
+        model = succeeded(pool.service.convert(file, b"[1.0]", runtime="torch"))["id"]
+        with ThreadPoolExecutor() as threads:
+            for _ in range(2):  # as many as would set it aside
+                with pool.caller(model, [-1]):
+                    (worker,) = eventually(lambda: pool.processes(TORCH_WORKER))
+                    wait_until_busy(worker)
+                    waiting = threads.submit(pool.post, model, [2])
+                assert succeeded(waiting.result())["outputs"]["output"]["data"] == [2]
+                assert is_gone(worker)
+        assert pool.service.client.delete(f"/models/{model}").is_success
+        eventually(lambda: not pool.processes(TORCH_WORKER))
 
     def test_models_run_without_the_rights_of_the_server_or_the_cluster(self, pool):
         for process in pool.workers(2) + pool.processes(TEMPLATE):

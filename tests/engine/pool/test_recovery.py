@@ -17,7 +17,7 @@ MODEL = Servable("model", "onnxruntime", {}, 0, mergeable=True)
 
 @pytest.fixture
 def with_pool(monkeypatch):
-    monkeypatch.setitem(local._PROGRAMS, "onnxruntime", ("tests.engine.pool.faulty_worker", "ONNX Runtime"))
+    monkeypatch.setattr(local, "_ONNX_WORKER", "tests.engine.pool.faulty_worker")
 
     async def run(scenario):
         pool = Pool(PoolConfig("cpu", 2, max_output_mb=1, policy=Policy(confine=False)))

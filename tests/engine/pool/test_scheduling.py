@@ -325,7 +325,21 @@ def test_the_queue_of_a_replaced_build_is_served_and_can_be_cancelled_and_then_i
     assert (pool.held(), pool.scheduler.tally(PLAIN).rows) == ([], 0)
 
 
-@pytest.mark.parametrize("limit", [{"torch_workers": 2}, {"memory_mb": 600}])
+def test_pytorch_workers_are_as_many_as_fit_in_memory_even_when_all_are_wanted_at_once(rig):
+    pool = rig(1, memory_mb=2000)
+    for number in range(1, 11):
+        pool.submit(number, model=model(str(number), 200 * MB, runtime="torch"))
+    assert len(pool.held()) == 7
+    pool.now += 2
+    pool.scheduler.tick()
+    assert len(pool.held()) == 8
+    pool.drain()
+    assert (len(pool.held()), len(pool.outcomes), pool.codes()) == (7, 10, {})
+    pool.submit(11, model=model("past the budget", 3000 * MB, runtime="torch"))
+    assert pool.held() == ["past the budget"]
+
+
+@pytest.mark.parametrize("limit", [{"torch_workers": 2}, {"memory_mb": 150}])
 def test_pytorch_workers_are_bounded_and_leave_when_idle(rig, limit):
     pool = rig(1, torch_idle=60, **limit)
     for key in "abac":
