@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from app.commands.failures import CommandError, Exit, from_os_error
 from app.commands.sources import Source
 from app.commands.terminal import Piece, Progress, count, progress, say, table
+from engine.errors import GraphferryError
 
+FAILURES = (CommandError, GraphferryError, OSError)
 _STYLES = {"converted": "green", "failed": "red", "skipped": "yellow"}
 _MOST_OTHER_FILES = 10
 
@@ -42,33 +45,53 @@ class Result:
         }
 
 
-def convert_all(sources: Sequence[Source], convert: Callable[[Source, Progress], Result]) -> list[Result]:
+Convert = Callable[[Source], Result]
+Publish = Callable[[Sequence[Source], Convert], list[Result]]
+"""Converts the versions of one Triton model."""
+
+
+def convert_all(
+    sources: Sequence[Source], convert: Callable[[Source, Progress], Result], publish: Publish
+) -> list[Result]:
     """One model's failure does not stop the others. A refused key, or a server that was never there, does."""
-    results: list[Result] = []
-    total, begun = sum(not source.obstacle for source in sources), 0
-    for source in sources:
+    places = {source.label: place for place, source in enumerate((s for s in sources if not s.obstacle), 1)}
+    tried: list[Source] = []
+
+    def attempt(source: Source) -> Result:
         if source.obstacle:
-            results.append(Result(source))
-            continue
-        begun += 1
+            return Result(source)
+        tried.append(source)
         try:
-            with progress(f"[{begun}/{total}] {source.label}") as report:
+            with progress(f"[{places[source.label]}/{len(places)}] {source.label}") as report:
                 result = convert(source, report)
-            model = {key: value for key, value in (result.model or {}).items() if key != "graph"}
-            results.append(Result(source, model, result.output))
-        except CommandError as error:
-            if error.exit_code == Exit.KEY or (error.code == "unreachable" and begun == 1):
+        except FAILURES as error:
+            failure = as_failure(error)
+            if failure.exit_code == Exit.KEY or (failure.code == "unreachable" and len(tried) == 1):
                 raise
-            results.append(Result(source, error=error))
-        except OSError as error:
-            results.append(Result(source, error=from_os_error(error)))
+            return Result(source, error=failure)
+        model = {key: value for key, value in (result.model or {}).items() if key != "graph"}
+        return Result(source, model, result.output)
+
+    results: list[Result] = []
+    for folder, group in groupby(sources, lambda source: source.version and source.version_of):
+        members = list(group)
+        results += publish(members, attempt) if folder else map(attempt, members)
     return results
+
+
+def as_failure(error: CommandError | GraphferryError | OSError) -> CommandError:
+    if isinstance(error, GraphferryError):
+        return CommandError(Exit.MODEL, error.code, error.detail)
+    return from_os_error(error) if isinstance(error, OSError) else error
 
 
 def exit_code(results: Sequence[Result]) -> Exit:
     if any(result.error and result.error.exit_code == Exit.SERVER for result in results):
         return Exit.SERVER
-    return Exit.OK if all(result.model for result in results if result.source.is_model) else Exit.MODEL
+    needed = [
+        result for result in results if result.error or (result.source.is_model and not result.source.is_withheld)
+    ]
+    return Exit.OK if all(result.model for result in needed) else Exit.MODEL
 
 
 def report_all(results: Sequence[Result], *, stored: bool) -> None:
@@ -87,7 +110,10 @@ def _row(result: Result, *, stored: bool) -> list[Piece]:
     if not (model := result.model):
         return [result.source.label, status, result.reason or ""]
     places = [str(result.output)] if result.output else []
-    places += [f"stored as {', '.join(model['names']) or model['id']}"] if stored else []
+    places += (
+        [f"stored as {', '.join(model['names']) or model['id']}"] if stored and not result.source.is_withheld else []
+    )
     notes = ["runs on PyTorch"] if model["runtime"] == "torch" else []
+    notes += ["the version_policy does not serve it"] if result.source.is_withheld else []
     notes += [f"verification {model['verification']['status']}", *sorted({each["code"] for each in model["warnings"]})]
     return [result.source.label, status, f"{', '.join(places)} ({', '.join(notes)})"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any
 from urllib.parse import quote
@@ -55,14 +55,16 @@ class Client:
     def delete(self, reference: str) -> None:
         self._send("DELETE", _model_path(reference))
 
+    def pin(self, name: str, version: int | None) -> dict[str, Any]:
+        return self._json(self._send("PATCH", _model_path(name), json={"default_version": version}))
+
+    def import_versions(self, name: str, served: Sequence[Any], withheld: Sequence[Any]) -> None:
+        self._send("PUT", f"{_model_path(name)}/versions", json={"served": served, "withheld": withheld})
+
     def convert(self, source: Source, progress: Progress) -> dict[str, Any]:
         """As a job, which is cancelled if the command is interrupted."""
         if source.path is None:
             return self.model(source.label)
-        if source.is_superseded and (name := source.fields.get("name")):
-            model = self.convert(source.nameless(), progress)
-            if any(each.startswith(f"{name}:") for each in model["names"]):
-                return model  # to name it again would make it the newest version
         with _form(source, progress, "starting") as form:
             reply = self._send("POST", "/convert", headers={"Prefer": "respond-async"}, **form)
         job = self._json(reply)

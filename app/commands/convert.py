@@ -19,6 +19,9 @@ from app.commands.reports import report_model, report_written
 from app.commands.sources import Source
 from app.commands.strict import check_passed, is_unfinished
 from app.commands.terminal import Progress, print_json, progress, say
+from app.commands.triton.config import CONFIG_FILE
+from app.commands.triton.publishing import Publisher
+from app.commands.triton.writing import write_version
 from app.commands.uploads import weights_of
 
 if TYPE_CHECKING:
@@ -40,6 +43,11 @@ class _Wanted:
     folder: Path | None
     """With neither this nor a file, the model is only stored."""
 
+    @property
+    def is_for_triton(self) -> bool:
+        """Whether a Triton model's result is one too."""
+        return self.kind == "onnx" and self.gradient is None
+
     def place(self, source: Source) -> Path | None:
         ending = ("" if self.gradient is None else "-gradient") + _SUFFIXES[self.kind]
         return self.file or (self.folder and self.folder / f"{source.stem}{ending}")
@@ -49,7 +57,7 @@ def run(arguments: Namespace) -> Exit:
     several = len(arguments.models) > 1 or os.path.isdir(arguments.models[0])  # noqa: PTH112 - a name may be too long
     wanted = _wanted(arguments, several=several)
     sources = gather(arguments.models, arguments, named=several and bool(arguments.url), output=wanted.folder)
-    outputs = Outputs(path for source in sources for path in _files(source))
+    outputs = Outputs((path for source in sources for path in _files(source)), is_chosen=bool(arguments.output))
     if not several and (place := wanted.place(sources[0])):
         outputs.check(place)
         if place.suffix.lower() in _MISLEADING and not arguments.to:
@@ -58,7 +66,7 @@ def run(arguments: Namespace) -> Exit:
     with connect(arguments, sources) as client:
         convert = partial(_convert, client, wanted, outputs)
         if several:
-            results = convert_all(sources, convert)
+            results = convert_all(sources, convert, _publisher(client, wanted, outputs))
         else:
             with progress(sources[0].label) as report:
                 results = [convert(sources[0], report)]
@@ -95,21 +103,34 @@ def _wanted(arguments: Namespace, *, several: bool) -> _Wanted:
     return replace(wanted, folder=output) if several else replace(wanted, file=output)
 
 
+def _publisher(client: Client, wanted: _Wanted, outputs: Outputs) -> Publisher:
+    suffix = None if wanted.gradient is None else "" if wanted.is_named else "-gradient"
+    return Publisher(client, outputs if wanted.folder else None, wanted.is_for_triton, suffix)
+
+
 def _files(source: Source) -> list[Path]:
-    files = [*source.examples, *filter(None, [source.path])]
+    files = [*source.examples, *filter(None, [source.path, source.version_of and source.version_of / CONFIG_FILE])]
     with suppress(OSError):  # converting it reports that
         files += weights_of(source.path).values() if source.path and not source.obstacle else ()
     return files
 
 
 def _convert(client: Client, wanted: _Wanted, outputs: Outputs, source: Source, report: Progress) -> Result:
+    version = source.version if wanted.is_for_triton else None
     if place := wanted.place(source):
         outputs.check(place)
+        if version:
+            outputs.check(place.parent.parent / CONFIG_FILE)
+        if source.path and source.path.suffix != ".onnx":  # an ONNX file keeps its maker's name, so wait and compare
+            outputs.check_replaceable(place)
     model = (_store_if_passed if wanted.is_strict else _store)(client, wanted, source, report)
     if place:
         report("writing")
         query = {"namespace": wanted.namespace} if wanted.namespace else {}
         with client.download(model["id"], wanted.kind, query) as (media_type, pieces):
+            if version:
+                write_version(outputs, place, version, model, pieces, is_zip=media_type == "application/zip")
+                return Result(source, model, place)
             if media_type == "application/zip" and place.suffix == ".onnx":  # past 2 GB, with its weights
                 place = place.with_suffix(".zip")
             with outputs.writing(place) as file:

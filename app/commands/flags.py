@@ -57,7 +57,7 @@ def parse(words: Sequence[str]) -> Namespace:
         ("infer", _infer, "run a model"),
         ("inspect", _inspect, "show a model's inputs, outputs, operators and verification"),
         ("serve", _serve, "start the service and its web page"),
-        ("models", _models, "list or delete a server's models"),
+        ("models", _models, "list, pin or delete a server's models"),
         ("ops", _ops, "list the PyTorch operators that convert"),
         ("doctor", _doctor, "check this machine: PyTorch, ONNX Runtime, GPUs and the sandbox"),
     ):
@@ -148,7 +148,10 @@ def _serve(parser: ArgumentParser) -> None:
 
 
 def _models(parser: ArgumentParser) -> None:
-    parser.add_argument("--delete", metavar="MODEL", help="delete name:version, every version of a name, or an id")
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--delete", metavar="MODEL", help="delete name:version, every version of a name, or an id")
+    either.add_argument("--pin", metavar="NAME:VERSION", help="make the bare name mean this version")
+    either.add_argument("--unpin", metavar="NAME", help="make the bare name mean its newest version again")
     _client(parser, private=False)
 
 

@@ -6,14 +6,14 @@ import os
 import zipfile
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from app.commands import triton
 from app.commands.failures import usage
-from app.commands.sources import MODEL_SUFFIXES, Source, source_of, storable
+from app.commands.sources import MODEL_SUFFIXES, Source, source_of, storable, with_digest
+from app.commands.triton import repository
 from app.commands.uploads import weights_of
 from engine.protobuf import fields
 
@@ -43,8 +43,8 @@ def _search(folder: Path, place: Path, passed: set[Path]) -> Iterator[Source]:
         return
     passed.add(real)
     try:
-        if triton.is_model(folder):
-            yield from triton.versions(folder, place if place.name else Path(real.name))
+        if repository.is_model(folder):
+            yield from repository.versions(folder, place if place.name else Path(real.name))
             return
         entries = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
         files = [path for path in entries if not path.is_dir()]
@@ -91,24 +91,40 @@ def _weights(path: Path) -> list[Path]:
     return []
 
 
-def _distinct(sources: Sequence[Source]) -> Iterator[Source]:
-    """net.pt and net.onnx keep their suffixes, and a/net.pt and b/net.pt are numbered."""
-    stems = Counter(str(source.stem).casefold() for source in sources if not source.obstacle)
-    taken: set[str] = set()
-    owners: dict[str, Path] = {}
-    for source in sources:
-        if source.obstacle:
-            yield source
-            continue
-        base = source.stem
-        if stems[str(base).casefold()] > 1 and source.path:
-            base = base.with_name(base.name + source.path.suffix)
-        stem, number = base, 1
-        while str(stem).casefold() in taken:
-            stem = base.with_name(f"{base.name}-{(number := number + 1)}")
-        taken.add(str(stem).casefold())
-        owner = source.version_of or stem
-        name, number = storable(source.name + stem.name.removeprefix(source.stem.name)), 1
-        while owners.setdefault(name, owner) != owner:
-            name = f"{source.name}-{(number := number + 1)}"
-        yield replace(source, stem=stem, name=name)
+def _distinct(sources: Sequence[Source]) -> list[Source]:
+    """No name or stem depends on the order of the sources: where several would share one, none of them gets it."""
+    owners = {_owner(source): source for source in sources if not source.obstacle or source.version}
+    places = {owner: _place(source) for owner, source in owners.items()}
+    stems = _set_apart({owner: str(place) for owner, place in places.items()}, owners, str.casefold)
+    names = _set_apart({owner: source.name for owner, source in owners.items()}, owners, str)
+
+    def renamed(source: Source) -> Source:
+        if (owner := _owner(source)) not in owners:
+            return source
+        stem = Path(stems[owner], source.stem.relative_to(places[owner]))
+        return replace(source, stem=stem, name=names[owner] and storable(names[owner]))
+
+    return list(map(renamed, sources))
+
+
+def _owner(source: Source) -> str:
+    """The versions of a Triton model share theirs."""
+    path = source.version_of or source.path
+    return os.path.abspath(path) if path else source.label  # noqa: PTH100 - a link keeps its own name
+
+
+def _place(source: Source) -> Path:
+    return source.stem.parent.parent if source.version else source.stem
+
+
+def _set_apart(wanted: dict[str, str], owners: Mapping[str, Source], key: Callable[[str], str]) -> dict[str, str]:
+    """net.pt and net.onnx keep their suffixes. Others get a digest of their place, or else of their path."""
+    chosen = dict(wanted)
+    for attempt in range(3):
+        counts = Counter(map(key, chosen.values()))
+        for owner in [owner for owner, text in chosen.items() if text and counts[key(text)] > 1]:
+            source, (folder, name) = owners[owner], os.path.split(wanted[owner])
+            suffix = source.path.suffix if source.path and not source.version else ""
+            options = name + suffix, with_digest(name, f"{_place(source)}{suffix}"), with_digest(name, owner)
+            chosen[owner] = str(Path(folder, options[attempt]))
+    return chosen

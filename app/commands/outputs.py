@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import secrets
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 from app.commands.failures import usage
+from engine.protobuf import parts
+
+CONFIG_MARK = b"# Written by graphferry."
+_HEADER_MARK = b"A model as C++17, written by graphferry."
+_ONNX_PRODUCER_FIELD = 2
+_DIGEST_ATTRIBUTE = "user.graphferry.sha256"
 
 
 class Outputs:
-    def __init__(self, inputs: Iterable[Path]) -> None:
+    def __init__(self, inputs: Iterable[Path], *, is_chosen: bool = True) -> None:
+        """Unless the user has chosen the place, only a file that graphferry wrote is replaced."""
+        self._is_chosen = is_chosen
         self._inputs = set(map(_identity, inputs)) - {None}
 
     def check(self, path: Path) -> None:
@@ -28,10 +37,20 @@ class Outputs:
         if not os.access(nearest, os.W_OK):
             raise usage(f"{path} cannot be written: permission denied. Choose another place with -o.")
 
+    def check_replaceable(self, path: Path, replacement: Path | None = None) -> None:
+        if self._is_chosen or not os.path.lexists(path) or _is_ours(path):
+            return
+        if not (replacement and path.is_file() and _digest(path) == _digest(replacement)):
+            raise usage(
+                f"{path} exists, and is not as graphferry wrote it. Move it away, or name a place with -o, "
+                "which replaces what is there."
+            )
+
     @contextmanager
     def writing(self, path: Path) -> Iterator[IO[bytes]]:
         self.check(path)
         if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
+            self.check_replaceable(path)
             with path.open("wb") as file:
                 yield file
             return
@@ -43,6 +62,8 @@ class Outputs:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
+            self.check_replaceable(path, unfinished)
+            _mark(unfinished)
             unfinished.rename(target)
         except OSError as error:
             raise usage(f"{path} cannot be written: {error.strerror}.") from None
@@ -57,3 +78,25 @@ def _identity(path: Path) -> tuple[int, int] | None:
     except OSError:
         return None
     return status.st_dev, status.st_ino
+
+
+def _is_ours(path: Path) -> bool:
+    """By the digest that was attached to it or, where that has been lost, by what the file says of its maker."""
+    if not path.is_file():
+        return False
+    with suppress(OSError, AttributeError):  # not every system has extended attributes
+        return os.getxattr(path, _DIGEST_ATTRIBUTE) == _digest(path)
+    with path.open("rb") as file:
+        head = file.read(4096)
+    producers = [bytes(part) for part in parts(memoryview(head), _ONNX_PRODUCER_FIELD)]
+    return producers[:1] == [b"graphferry"] or head.startswith(CONFIG_MARK) or _HEADER_MARK in head[:200]
+
+
+def _mark(path: Path) -> None:
+    with suppress(OSError, AttributeError):
+        os.setxattr(path, _DIGEST_ATTRIBUTE, _digest(path))
+
+
+def _digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest().encode()

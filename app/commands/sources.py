@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import re
+import unicodedata
 from argparse import Namespace
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from app.commands.failures import usage
 from engine.store.names import ID_PATTERN, NAME_PATTERN
 
+if TYPE_CHECKING:
+    from app.commands.triton.repository import Version
+
 MODEL_SUFFIXES = (".pt", ".pth", ".pt2", ".ptl", ".ts", ".torchscript", ".jit", ".onnx", ".zip")
 _TEXT_FLAGS = ("name", "opset", "runtime", "precision", "method", "batching")
+_MAX_STEM = 110
+"""It leaves room for a digest and `-gradient`."""
 _REFERENCE = re.compile(rf"{NAME_PATTERN.pattern}(?::[0-9]+)?")
 
 
@@ -35,8 +42,13 @@ class Source:
     is_model: bool = True
     version_of: Path | None = None
     """The Triton model whose versions share its name."""
-    is_superseded: bool = False
-    """It is not the newest of those versions."""
+    version: Version | None = None
+    is_for_other_backend: bool = False
+
+    @property
+    def is_withheld(self) -> bool:
+        """Whether its Triton model's version_policy leaves it out."""
+        return self.version is not None and not self.version.is_served
 
     @property
     def is_stored(self) -> bool:
@@ -71,9 +83,19 @@ def source_of(word: str) -> Source:
 
 
 def storable(text: str) -> str:
-    """The nearest thing that is a model's name."""
-    name = re.sub(r"[^A-Za-z0-9._-]+", "-", text).lstrip("._-").rstrip("-")[:120]
-    return f"model-{name}".rstrip("-") if not name or ID_PATTERN.fullmatch(name) else name
+    """The nearest thing that is a model's name. Where letters are lost, a digest of the text keeps it distinct."""
+    if NAME_PATTERN.fullmatch(text) and not ID_PATTERN.fullmatch(text):
+        return text
+    text = unicodedata.normalize("NFC", text)  # file systems differ in how they store accents
+    name = re.sub(r"[^A-Za-z0-9._-]+", "-", text).lstrip("._-").rstrip("-")
+    if not name or not text.isascii() or len(name) > _MAX_STEM:
+        return with_digest(name or "model", text)
+    return f"model-{name}" if ID_PATTERN.fullmatch(name) else name
+
+
+def with_digest(name: str, text: str) -> str:
+    digest = hashlib.sha256(os.fsencode(unicodedata.normalize("NFC", text))).hexdigest()
+    return f"{name[:_MAX_STEM]}-{digest[:8]}"
 
 
 def _signature(arguments: Namespace) -> str | None:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from app.v2.tensors import DATATYPES, is_expressible
+from app.v2.tensors import DATATYPES, config_type, is_expressible
 from engine.pool.merging import MOST_ROWS
 from engine.pool.tally import Tally, Total
 from engine.store.shelf import StoredModel
 from engine.tensors.ports import Port
+from engine.tensors.triton_config import TensorConfig
 
 _PLATFORMS = {"onnxruntime": ("onnxruntime_onnx", "onnxruntime"), "torch": ("pytorch_libtorch", "pytorch")}
 
@@ -21,30 +23,52 @@ def metadata(name: str, versions: list[int], model: StoredModel) -> dict[str, An
         "name": name,
         "versions": list(map(str, versions)),
         "platform": _PLATFORMS[model.servable.runtime][0],
-        "inputs": tensors(model.inputs),
-        "outputs": tensors(model.outputs),
+        "inputs": tensors(model.v2_inputs),
+        "outputs": tensors(model.v2_outputs),
     }
+
+
+def has_batch_axis(model: StoredModel) -> bool:
+    """Whether axis 0 counts examples. Turning batching off does not change that, or it would change answers."""
+    if model.triton:
+        return model.triton.max_batch_size > 0
+    if model.servable.runtime != "torch":
+        return model.has_independent_rows
+    # Its rows are never analysed, so this is Triton's rule for a model without a config, for outputs that have rows.
+    shapes = [port.shape for port in (*model.inputs, *model.outputs)]
+    is_free = all(shape is None or (shape and not isinstance(shape[0], int)) for shape in shapes)
+    return is_free and all(port.shape is None or len(port.shape) > 1 for port in model.outputs)
 
 
 def configuration(name: str, model: StoredModel) -> dict[str, Any]:
     """As in Triton, a model that batches leaves its first axis out of `dims`."""
-    batches = model.servable.mergeable
+    config = model.triton
+    batches = config.max_batch_size > 0 if config else model.servable.mergeable
 
-    def tensor(port: Port) -> dict[str, Any]:
-        data_type = "TYPE_STRING" if port.dtype == "string" else f"TYPE_{DATATYPES[port.dtype]}"
-        return {"name": port.name, "data_type": data_type, "dims": _dims(port)[batches:]}
+    def tensors(
+        ports: list[Port], given: Sequence[TensorConfig]
+    ) -> Iterator[tuple[dict[str, Any], Port, TensorConfig]]:
+        by_name = {each.name: each for each in given}
+        for port in filter(is_expressible, ports):
+            tensor = by_name.get(port.name) or TensorConfig(port.name, port.name, tuple(_dims(port)[batches:]))
+            entry: dict[str, Any] = {"name": port.name, "data_type": config_type(port.dtype), "dims": tensor.dims}
+            yield entry | ({} if tensor.reshape is None else {"reshape": {"shape": tensor.reshape}}), port, tensor
 
     platform, backend = _PLATFORMS[model.servable.runtime]
     return {
         "name": name,
         "platform": platform,
         "backend": backend,
-        "max_batch_size": MOST_ROWS if batches else 0,
+        "max_batch_size": config.max_batch_size if config else MOST_ROWS * batches,
         "input": [
-            tensor(p) | {"format": "FORMAT_NONE", "optional": p.optional} for p in model.inputs if is_expressible(p)
+            entry | {"format": tensor.format, "optional": port.optional}
+            for entry, port, tensor in tensors(model.v2_inputs, config.inputs if config else ())
         ],
-        "output": [tensor(p) for p in model.outputs if is_expressible(p)],
-        **({"dynamic_batching": {"max_queue_delay_microseconds": 0}} if batches else {}),
+        "output": [
+            entry | {"label_filename": tensor.label_filename}
+            for entry, _, tensor in tensors(model.v2_outputs, config.outputs if config else ())
+        ],
+        **({"dynamic_batching": {"max_queue_delay_microseconds": 0}} if batches and model.servable.mergeable else {}),
     }
 
 

@@ -16,7 +16,7 @@ from app.front_config import FrontConfig
 from app.json_depth import check_depth
 from app.problems import bad_request
 from app.v2.plans import Plan, plan_for
-from app.v2.tensors import DATATYPES, classify, read_binary, write_binary
+from app.v2.tensors import DATATYPES, classify, read_binary, reshape_output, write_binary
 from engine.errors import excerpt
 from engine.pool.job import Answer, weigh
 from engine.store.names import ID_PATTERN
@@ -63,15 +63,17 @@ class V2:
     def encode(self, style: Any, answer: Answer, hurry: bool) -> Reply:
         name, version, request_id, outputs = style
         entries, blocks = [], []
-        for output, is_binary, classes in outputs:
-            array = answer.outputs[output]
+        for output, port, is_binary, reshape, classes in outputs:
+            array = answer.outputs[port]
             if not isinstance(array, np.ndarray):  # an optional output that is absent
                 continue
             is_copied = classes or not is_binary or array.dtype.hasobject
             if hurry and is_copied and weigh(array) > calls.MOST_WRITTEN_BYTES:
                 raise TooSlowError
+            if reshape:
+                array = reshape_output(output, array, *reshape)
             if classes:
-                array = classify(array, classes)
+                array = classify(array, *classes)
             entry = {"name": output, "datatype": DATATYPES[name_of(array.dtype)], "shape": array.shape}
             if is_binary:
                 blocks.append(write_binary(array))
@@ -146,15 +148,16 @@ def _plain(value: Any) -> Any:
 def _read(plan: Plan, data: list[Any], binary: memoryview, hurry: bool) -> dict[str, Datum]:
     inputs: dict[str, Datum] = {}
     start = 0
-    for position, (name, dtype, shape, size) in enumerate(plan.inputs):
+    for position, (name, dtype, shape, size, port, reshape) in enumerate(plan.inputs):
         values = data[position] if data else None
         if (size is None) == (values is None):
             raise invalid_input(f"Input {name!r} needs either 'data' or the parameter binary_data_size, and not both.")
         if size is None:
-            inputs[name] = read_tensor(name, {"shape": list(shape), "data": values}, dtype)
-            continue
-        if hurry and dtype == "string" and size > calls.MOST_PLAIN_BYTES:
+            array = read_tensor(name, {"shape": list(shape), "data": values}, dtype)
+        elif hurry and dtype == "string" and size > calls.MOST_PLAIN_BYTES:
             raise TooSlowError
-        inputs[name] = read_binary(name, dtype, shape, binary[start : start + size])
-        start += size
+        else:
+            array = read_binary(name, dtype, shape, binary[start : start + size])
+            start += size
+        inputs[port] = array if reshape is None else array.reshape(reshape)
     return inputs

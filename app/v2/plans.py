@@ -7,18 +7,21 @@ from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from app.calls import check_outputs
 from app.json_depth import check_depth
 from app.problems import bad_request
+from app.v2.descriptions import has_batch_axis
 from app.v2.tensors import DATATYPES, is_expressible
 from engine.errors import excerpt
 from engine.store.shelf import StoredModel
 from engine.tensors.dtypes import DTYPES
 from engine.tensors.json_in import MAX_RANK, parse_json
 from engine.tensors.ports import Port, check_names, check_shapes, check_size, invalid_input, show_shape
+from engine.tensors.triton_config import TensorConfig
 
 EXAMPLE = '{"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [1, 2]}]}'
 _LONGEST_KEPT = 2048
+Output = tuple[str, str, bool, Any, Any]
+"""Its name, the model's name for it, whether it is binary, and if wanted the arguments of `reshaped` and `classify`."""
 
 
 class Input(NamedTuple):
@@ -26,13 +29,16 @@ class Input(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     binary_size: int | None
+    port: str
+    """The model's name for it."""
+    reshape: tuple[int, ...] | None = None
 
 
 class Plan(NamedTuple):
     inputs: list[Input]
     binary_size: int
     wanted: tuple[str, ...]
-    outputs: tuple[tuple[str, bool, int], ...]
+    outputs: tuple[Output, ...]
     timeout: float | None
     id: str | None
 
@@ -52,16 +58,23 @@ def _plan(model: StoredModel, outline: bytes, most_depth: int, tensor_mb: int) -
     parameters = _parameters(request)
     if parameters.get("sequence_id"):
         raise bad_request("The server keeps no sequences. Send a model's state outputs back as its state inputs.")
-    check_names(model.inputs, _distinct(request["inputs"], "input"))
-    ports = {port.name: port for port in model.inputs}
+    ports = {port.name: port for port in model.v2_inputs}
+    check_names([*ports.values()], _distinct(request["inputs"], "input"))
     inputs = [_input(ports[entry["name"]], entry, tensor_mb) for entry in request["inputs"]]
-    check_shapes(model.inputs, {each.name: SimpleNamespace(shape=each.shape) for each in inputs})
+    check_shapes([*ports.values()], {each.name: SimpleNamespace(shape=each.shape) for each in inputs})
+    if config := model.triton:
+        tensors = {each.name: each for each in config.inputs}
+        inputs = [
+            each._replace(port=tensors[each.name].port, reshape=config.model_shape(tensors[each.name], each.shape))
+            for each in inputs
+        ]
+        check_shapes(model.inputs, {each.port: SimpleNamespace(shape=each.reshape) for each in inputs})
     outputs = _outputs(model, request.get("outputs"), bool(parameters.get("binary_data_output")))
     microseconds = _whole(parameters, "timeout")
     return Plan(
         inputs,
         sum(each.binary_size or 0 for each in inputs),
-        tuple(name for name, _, _ in outputs),
+        tuple(dict.fromkeys(port for _, port, *_ in outputs)),
         outputs,
         microseconds / 1e6 if microseconds else None,
         request.get("id") or None,
@@ -90,25 +103,33 @@ def _input(port: Port, entry: dict[str, Any], limit_mb: int) -> Input:
             f"Input {name!r} has shape {show_shape(sizes)}, which takes {needed} bytes as {DATATYPES[port.dtype]}, "
             f"but its binary_data_size is {size}."
         )
-    return Input(name, port.dtype, sizes, size)
+    return Input(name, port.dtype, sizes, size, name)
 
 
-def _outputs(model: StoredModel, entries: Any, is_binary: bool) -> tuple[tuple[str, bool, int], ...]:
-    """The name of each, whether it is binary, and how many classes are wanted of it."""
+def _outputs(model: StoredModel, entries: Any, is_binary: bool) -> tuple[Output, ...]:
+    by_name = {port.name: port for port in model.v2_outputs}
     if not entries:
-        ports = [port for port in model.outputs if is_expressible(port)] or model.outputs
+        ports = [port for port in by_name.values() if is_expressible(port)] or by_name.values()
         entries = [{"name": port.name} for port in ports]
     if not _is_named_list(entries):
         raise bad_request("'outputs' must be a list of objects that each have a 'name'.")
-    check_outputs(model, _distinct(entries, "output"))
-    by_name, outputs = {port.name: port for port in model.outputs}, []
+    if unknown := [name for name in _distinct(entries, "output") if name not in by_name]:
+        known = ", ".join(map(repr, by_name))
+        raise invalid_input(f"There is no output named {excerpt(unknown[0])}. The model gives {known}.")
+    tensors = {each.name: each for each in model.triton.outputs} if model.triton else {}
+    batches, outputs = has_batch_axis(model), []
     for entry in entries:
         port, parameters = by_name[entry["name"]], _parameters(entry)
         _check_expressible(port)
         classes = _whole(parameters, "classification") or 0
         if classes and port.dtype in ("string", "bool"):
             raise invalid_input(f"Output {port.name!r} is {DATATYPES[port.dtype]}, but classification needs scores.")
-        outputs.append((port.name, bool(parameters.get("binary_data", is_binary)), classes))
+        tensor = tensors.get(port.name) or TensorConfig(port.name, port.name, ())
+        reshape = None if tensor.reshape is None else (tensor.reshape, tensor.dims, batches)
+        classification = (classes, batches, tensor.labels) if classes else None
+        outputs.append(
+            (port.name, tensor.port, bool(parameters.get("binary_data", is_binary)), reshape, classification)
+        )
     return tuple(outputs)
 
 

@@ -31,7 +31,7 @@ Name = Annotated[str, Path(description="A name or an id.", openapi_examples={"na
 
 
 def _model_route(method: str, suffix: str, **extra: Any) -> Callable[[Callable[..., Any]], None]:
-    """The route for a model's newest version, and the one for a given version."""
+    """The route for a model's default version, and the one for a given version."""
 
     def add(handler: Callable[..., Any]) -> None:
         router.add_api_route(f"/models/{{name}}{suffix}", handler, methods=[method], openapi_extra=extra)
@@ -142,7 +142,7 @@ async def repository_index(request: Request) -> Response:
 
 @router.post("/repository/models/{name}/load")
 async def load_model(request: Request, name: Name) -> Response:
-    """Loads the newest version now, so that its first request does not wait for that."""
+    """Loads the default version now, so that its first request does not wait for that."""
     if (await json_object(request)).get("parameters"):
         raise bad_request("A load takes no configuration or files. Use POST /convert, and PATCH /models/{ref}.")
     pool = catalogue_of(request).pool

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from engine.errors import Code, GraphferryError
 from engine.tensors.dtypes import DTYPES, Array, is_float, name_of
-from engine.tensors.ports import Port, invalid_input
+from engine.tensors.ports import Port, invalid_input, show_shape
+from engine.tensors.triton_config import FREE, reshaped
 
 DATATYPES = {
     "bool": "BOOL", "float16": "FP16", "bfloat16": "BF16", "float32": "FP32", "float64": "FP64", "string": "BYTES",
@@ -20,6 +23,11 @@ _LENGTH = struct.Struct("<I")
 
 def is_expressible(port: Port) -> bool:
     return port.kind == "tensor" and port.dtype in DATATYPES
+
+
+def config_type(dtype: str) -> str:
+    """As a config.pbtxt spells it."""
+    return "TYPE_STRING" if dtype == "string" else f"TYPE_{DATATYPES.get(dtype, 'INVALID')}"
 
 
 def read_binary(name: str, dtype: str, shape: tuple[int, ...], data: memoryview) -> Array:
@@ -57,15 +65,32 @@ def write_binary(array: Array) -> Any:
     )
 
 
-def classify(array: Array, count: int) -> Array:
-    """The highest scores of each row, as `score:index`."""
-    rows = array.reshape(len(array), math.prod(array.shape[1:])) if array.ndim > 1 else array.reshape(1, array.size)
+def reshape_output(name: str, array: Array, reshape: Sequence[int], dims: Sequence[int], batches: bool) -> Array:
+    """From the model's shape to the one that a Triton config promises."""
+    sizes = array.shape[batches:]
+    if array.ndim != batches + len(reshape) or any(
+        n not in (FREE, size) for n, size in zip(reshape, sizes, strict=True)
+    ):
+        raise GraphferryError(
+            Code.MODEL_FAILED,
+            f"Output {name!r} has the shape {show_shape(array.shape)}, which does not fit the reshape "
+            f"{show_shape(reshape)} in its config.pbtxt.",
+        )
+    return array.reshape(reshaped(array.shape, reshape, dims, batches))
+
+
+def classify(array: Array, count: int, batches: bool, labels: Sequence[str]) -> Array:
+    """The highest scores, as `score:index` or `score:index:label`: of each row if the model batches, else of all."""
+    batch = array.shape[:batches]
+    width = math.prod(array.shape[len(batch) :])
     if not array.size:  # it may have any number of rows
-        return np.empty((len(rows), min(count, rows.shape[1]))[array.ndim < 2 :], object)
+        return np.empty((*batch, min(count, width)), object)
+    rows = array.reshape(-1, width)
     if is_float(name_of(array.dtype)):
         rows, form = rows.astype(np.float64), "%f:%d"
         order = np.argsort(-rows, axis=1, kind="stable")[:, :count]
     else:
         form, order = "%d:%d", np.argsort(~rows, axis=1, kind="stable")[:, :count]
     pairs = zip(np.take_along_axis(rows, order, 1).ravel().tolist(), order.ravel().tolist(), strict=True)
-    return np.array([form % pair for pair in pairs], dtype=object).reshape(order.shape[array.ndim < 2 :])
+    texts = [form % (score, i) + (f":{labels[i]}" if i < len(labels) and labels[i] else "") for score, i in pairs]
+    return np.array(texts, dtype=object).reshape(*batch, -1)

@@ -40,6 +40,8 @@ class StoredModel:
     review: Review | None = None
     triton: TritonConfig | None = None
     """Of the version that it was found by, if that came from a Triton repository."""
+    has_independent_rows: bool = False
+    """So it can be batched, whether or not that is turned off."""
 
     @property
     def v2_inputs(self) -> list[Port]:
@@ -148,7 +150,8 @@ class Shelf:
             raise _deleted(model_id) from None
         inputs, outputs = ([Port.from_json(entry) for entry in description[side]] for side in ("inputs", "outputs"))
         warnings = description.get("warnings", ())
-        return StoredModel(model_id, build, description["revision"], inputs, outputs, servable, warnings, review)
+        model = StoredModel(model_id, build, description["revision"], inputs, outputs, servable, warnings, review)
+        return replace(model, has_independent_rows=description.get("batching", {}).get("possible", False))
 
 
 def _deleted(model_id: str) -> GraphferryError:

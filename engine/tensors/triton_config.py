@@ -60,7 +60,7 @@ class TritonConfig:
             return (math.prod(shape),)
         if tensor.reshape is None:
             return tuple(shape)
-        return reshaped(shape, tensor.dims, tensor.reshape, batches=self.max_batch_size > 0)
+        return reshaped(shape, tensor.dims, tensor.reshape, self.max_batch_size > 0)
 
     def check(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
         """Raises unless it describes the model with these ports."""
@@ -97,7 +97,7 @@ class TritonConfig:
             raise _unfit(f"{what} has the shape {show_shape(shape)}, and the model's is {show_shape(port.shape)}")
 
 
-def reshaped(shape: Sequence[int], source: Sequence[int], target: Sequence[int], *, batches: bool) -> tuple[int, ...]:
+def reshaped(shape: Sequence[int], source: Sequence[int], target: Sequence[int], batches: bool) -> tuple[int, ...]:
     """`shape` has the form `source`. Its free sizes go to those of `target`, in order."""
     free = (size for size, axis in zip(shape[batches:], source, strict=True) if axis == FREE)
     return (*shape[:batches], *(next(free) if axis == FREE else axis for axis in target))

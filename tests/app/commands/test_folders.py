@@ -5,13 +5,15 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from app.commands import triton
+from app.commands.sources import storable
+from app.commands.triton import repository
 from tests.models import from_source, mlp_file, one_node
 
 CONFIG = """
 name: "../../elsewhere"  # only the folder's name counts
 platform: "pytorch_libtorch"
 max_batch_size: 8
+version_policy: { specific: { versions: [ 2, 10 ] } }
 input [
   { name: "scale" data_type: TYPE_INT64 dims: [ 1 ] },
   { name: "x", data_type: TYPE_FP32, format: FORMAT_NONE, dims: [ -1 ] }
@@ -80,7 +82,7 @@ def test_a_triton_repository_converts_with_its_configs_as_signatures(graphferry)
     causes = {"chain": "ensemble", "tokenise": "python back end", "engine/1": "model.plan", "typo": "config.pbtxt"}
     for source, cause in (causes | {"scaler/11": "no model.pt", "sneak/1": "has no"}).items():
         assert (results[source]["status"], cause in results[source]["reason"]) == ("skipped", True)
-    assert results["scaler/10/model.pt"]["model"]["names"] == ["scaler:2"]
+    assert results["scaler/10/model.pt"]["model"]["names"] == ["scaler:10"]
     session = onnxruntime.InferenceSession("out/scaler/10/model.onnx", providers=["CPUExecutionProvider"])
     feed = {"x": np.float32([[1, 2, 3], [4, 5, 6]]), "scale": np.array([[2], [0]])}
     assert session.run(None, feed)[0].tolist() == [[3, 5, 7], [1, 1, 1]]
@@ -96,5 +98,43 @@ def test_a_triton_repository_converts_with_its_configs_as_signatures(graphferry)
 )  # fmt: skip
 def test_a_config_s_inputs_are_ordered_and_shaped_as_triton_does(tmp_path, arguments, inputs, expected):
     lay_out(tmp_path, {"config.pbtxt": inputs, "1/model.pt": from_source("return a", arguments)})
-    (source,) = triton.versions(tmp_path, Path("net"))
+    (source,) = repository.versions(tmp_path, Path("net"))
     assert [(entry["name"], entry["shape"]) for entry in json.loads(source.fields["signature"])] == expected
+
+
+def test_a_name_depends_on_its_own_file_and_never_passes_to_another(graphferry):
+    def names(*words):
+        results = graphferry("convert", *words, "--json").json["results"]
+        return {result["source"]: result["model"]["names"] for result in results}
+
+    files = {
+        name: one_node(op, "float32", ["stable"]) for name, op in (("模型", "Neg"), ("сеть", "Abs"), ("网络", "Exp"))
+    }
+    lay_out("far", {f"{name}.onnx": files[name] for name in ("模型", "网络")})
+    before = names("far")
+    lay_out("far", {"сеть.onnx": files["сеть"]})
+    after = names("far")
+    assert before.items() < after.items()
+    assert [name[-2:] for (name,) in after.values()] == [":1"] * 3
+    lay_out(".", {"a/twin.onnx": files["模型"], "b/twin.onnx": files["网络"]})
+    assert names("a/twin.onnx", "b/twin.onnx") == names("b/twin.onnx", "a/twin.onnx")
+    assert storable("re\u0301seau") == storable("réseau") != storable("rèseau")
+    assert storable("x" * 200 + "a") != storable("x" * 200 + "b")
+
+
+@pytest.mark.parametrize("has_attributes", [True, False])
+def test_without_o_only_a_file_that_we_wrote_is_replaced(graphferry, mlp, monkeypatch, has_attributes):
+    if not has_attributes:
+        monkeypatch.delattr("os.setxattr")
+    theirs = one_node("Neg", "float32", [2])
+    lay_out(".", {"net.pt": mlp_file(), "net.onnx": theirs, "net.hpp": "// mine", "sub/neg.onnx": theirs})
+    for kind in ("onnx", "cpp"):
+        ran = graphferry("convert", "net.pt", "--to", kind)
+        assert (ran.code, "not as graphferry wrote it" in ran.err) == (2, True)
+    assert (Path("net.onnx").read_bytes(), Path("net.hpp").read_text()) == (theirs, "// mine")
+    assert graphferry("convert", "net.pt", "-o", "net.onnx").code == 0
+    Path("net.hpp").unlink()
+    for source, kind in [("net.pt", "onnx"), ("net.pt", "cpp"), ("sub/neg.onnx", "onnx")] * 2:
+        assert graphferry("convert", source, "--to", kind).code == 0
+    Path("neg.onnx").write_bytes(one_node("Abs", "float32", [2]))
+    assert graphferry("convert", "sub/neg.onnx", "--to", "onnx").code == 2

@@ -40,8 +40,11 @@ def test_the_rest_of_a_folder_or_a_triton_repository_still_converts(graphferry):
     ran = graphferry("convert", "in", "--strict", "-o", "out", "--json")
     assert (ran.code, [result["status"] for result in ran.json["results"]]) == (1, ["failed", "converted", "failed"])
     assert list(Path("out").rglob("*.onnx")) == [Path("out/proven/1/model.onnx")]
+    for name in ("dice", "proven"):  # version 1 must not stand in for the latest
+        assert "model_not_found" in graphferry("inspect", name).err
+    lay_out("in", {"proven/config.pbtxt": "version_policy { specific { versions: 1 } }"})
+    assert graphferry("convert", "in/proven", "--strict").code == 0
     assert graphferry("inspect", "proven", "--json").json["verification"]["status"] == "passed"
-    assert "model_not_found" in graphferry("inspect", "dice").err
     graphferry("models", "--delete", "proven")
 
 

@@ -1,0 +1,1 @@
+"""Triton model repositories: reading one, publishing its versions, and writing one."""
