@@ -125,6 +125,13 @@ class _Recipe:
         self._whole(model)
         return model, corrected | unsign_weights(model, skip)
 
+    def is_rewritten(self, served: ir.Model) -> bool:
+        def outline(model: ir.Model) -> list[object]:
+            nodes = model.graph.all_nodes()
+            return [(node.op_type, [value and value.name for value in node.inputs]) for node in nodes]
+
+        return self.opset != self.upload.opset or outline(served) != outline(self._whole(self._signed()))
+
     def _signed(self) -> ir.Model:
         model = self.upload.model()
         apply_signature(model.graph, self.signature)
@@ -149,9 +156,8 @@ def _verified(recipe: _Recipe, examples: Sequence[bytes]) -> Converted:
     _check_ports([*description["inputs"], *description["outputs"]])
     ports = [Port.from_json(entry) for entry in description["inputs"]]
     feeds = [_read_example(ports, example, number) for number, example in enumerate(examples, 1)]
-    forms = Forms(
-        model, files, corrected, recipe.uploaded, recipe.plain, lambda skip: recipe.served(skip)[0], recipe.to_files
-    )
+    uploaded = recipe.uploaded if corrected or recipe.is_rewritten(model) else None
+    forms = Forms(model, files, corrected, uploaded, recipe.plain, lambda skip: recipe.served(skip)[0], recipe.to_files)
     enter(Stage.VERIFY)
     try:
         forms, outcome = verify_upload(forms, ports, feeds)

@@ -60,7 +60,7 @@ class Course:
             {
                 "code": "kernel_corrected",
                 "detail": f"ONNX Runtime computes {operator} wrongly or inexactly, so it is corrected. On an ordinary "
-                f"input, that changes {change}, compared with the file in ONNX Runtime.",
+                f"input, the correction changes {change}.",
             }
             for operator, change in self._inquiry.moved.items()
         ]

@@ -14,7 +14,7 @@ from engine.tensors.ports import Port
 Feed = dict[str, Any]
 Sizes = dict[str, int]
 _MOST_ELEMENTS = 1 << 26
-_ATTEMPTS = ((2, 0, False), (1, 0, True), (1, 1, True), (1, 64, False), (1, 224, True))
+_ATTEMPTS = ((2, 0, False), (1, 0, True), (4, 4, True), (1, 1, True), (1, 64, False), (1, 224, True))
 """The size of a free first axis, that of the other free axes (0 for the usual one), and whether values are positive."""
 _SEQUENCE_SIZE, _IMAGE_SIZE = 6, 32
 _TAIL = -20

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -29,8 +29,8 @@ class Forms:
     """Of `served`."""
     corrected: Collection[str]
     """The operators whose kernels were corrected."""
-    uploaded: Callable[[], ir.Model]
-    """Gives the file as it came."""
+    uploaded: Callable[[], ir.Model] | None
+    """Gives the file as it came. None if that is what is served."""
     plain: Callable[[], ir.Model]
     """Gives the file at the served opset, with nothing else changed."""
     without: Callable[[Collection[str]], ir.Model]
@@ -78,6 +78,8 @@ class Sessions:
     @cached_property
     def original(self) -> Session | None:
         """A model with a data file would need a second one."""
+        if self._forms.uploaded is None:
+            return self.unoptimised
         return None if self._forms.files.weights else self.if_it_loads(self._forms.uploaded)
 
     @cached_property
@@ -106,9 +108,8 @@ class Sessions:
     def measuring(self) -> Session:
         return self.changed(variants.count_elements)
 
-    @cached_property
-    def jittered(self) -> list[Session]:
-        if self._forms.files.weights:
-            return [self.unoptimised] * _JITTERED_COPIES
+    def jittered(self) -> Iterator[Session]:
+        """One at a time, since each holds a copy of the weights. Those in a data file stay as they are."""
         change = partial(variants.jitter_weights, random=np.random.default_rng(0), least=self.jitter)
-        return [self.changed(change) for _ in range(_JITTERED_COPIES)]
+        for _ in range(_JITTERED_COPIES):
+            yield self.unoptimised if self._forms.files.weights else self.changed(change)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -72,7 +72,8 @@ class Inquiry:
         """Whether any answer was compared with another than our own graph's."""
         self.moved: dict[str, str] = {}
         """What each correction does to an ordinary result, where that is visible."""
-        self._without = cache(lambda names: sessions.if_it_loads(partial(forms.without, names)))
+        self._is_explained = False
+        self._last_allowed: tuple[Feed, dict[str, float]] | None = None
 
     def _run(self, session: Session | None, feed: Feed) -> Results | None:
         results = attempt(session, feed)
@@ -95,10 +96,11 @@ class Inquiry:
                 return fault
         assert served is not None and reference is not None
         is_moved = original is not None and bool(self._differences(reference, original))
-        if (self.is_quick or (is_moved and probe.is_ordinary)) and (fault := self._kernel_fault(probe)):
+        needs_explaining = is_moved and probe.is_ordinary and (self.is_quick or not self._is_explained)
+        if (self.is_quick or needs_explaining) and (fault := self._kernel_fault(probe)):
             return fault
         if probe.is_ordinary:
-            if original and is_moved and (fault := self._explain(probe, reference, original)):
+            if original and needs_explaining and (fault := self._explain(probe, reference, original)):
                 return fault
             self.compared = self.compared or original is not None or self._evaluator_agrees(feed, served)
             sizes = (gap.size for gap in gaps(served, reference if is_moved else original or reference).values())
@@ -107,18 +109,20 @@ class Inquiry:
 
     def _allowed(self, feed: Feed, results: Results) -> dict[str, float]:
         """How far rounding may move each result, judged by jittering the weights and the inputs."""
+        if self._last_allowed and self._last_allowed[0] is feed:
+            return self._last_allowed[1]
         random, allowed = np.random.default_rng(0), dict.fromkeys(results, 0.0)
-        for session in self._sessions.jittered:
+        for session in self._sessions.jittered():
             near = {n: variants.jittered(a, random, self._sessions.jitter) for n, a in feed.items() if is_float(a)}
             for name, gap in gaps(self._run(session, feed | near) or results, results).items():
                 allowed[name] = max(allowed[name], _AMPLIFIED * gap.size)
+        self._last_allowed = feed, allowed
         return allowed
 
     def _beyond_rounding(self, probe: Probe, got: Results, expected: Results, reference: str) -> Fault | None:
-        """`got` is the answer of our graph with the optimiser off."""
         if not (found := self._differences(got, expected)):
             return None
-        allowed = self._allowed(probe.feed, got)
+        allowed = self._allowed(probe.feed, self._run(self._sessions.unoptimised, probe.feed) or got)
         for name, gap in found.items():
             if gap.size > allowed[name]:
                 detail = f"in output {name!r}, {gap.account.format(reference, 'the served graph')}"
@@ -149,17 +153,30 @@ class Inquiry:
 
     def _explain(self, probe: Probe, ours: Results, original: Results) -> Fault | None:
         """Notes which corrections move the result. Without any, the change of opset must keep it."""
-        for name in sorted({*self._forms.corrected} - self.moved.keys()):
-            if before := self._run(self._without(frozenset([name])), probe.feed):
-                self._note(name, ours, before)
-        uncorrected = self._run(self._without(frozenset(self._forms.corrected)), probe.feed)
+        self._is_explained = True
+
+        def without(names: Collection[str]) -> Results | None:
+            return self._run(self._sessions.if_it_loads(partial(self._forms.without, names)), probe.feed)
+
+        corrected = self._forms.corrected
+        uncorrected = without(corrected) if corrected else ours
+        names = sorted({*corrected} - self.moved.keys())
+        self._note(probe, ours, {name: without([name]) if len(corrected) > 1 else uncorrected for name in names})
         return self._beyond_rounding(probe, uncorrected, original, "the file") if uncorrected else None
 
-    def _note(self, operator: str, ours: Results, before: Results) -> None:
-        for name, gap in self._differences(ours, before).items():
-            if gap.size > _VISIBLE * gap.scale:
-                self.moved[operator] = f"output {name!r} {_change(ours[name], before[name], gap)}"
-                return
+    def _note(self, probe: Probe, ours: Results, without: Mapping[str, Results | None]) -> None:
+        """In a chaotic model any change moves the result, so all but the largest must move it more than jitter does."""
+        moves = [
+            (gap.size, operator, name, _change(ours[name], before[name], gap))
+            for operator, before in without.items()
+            if before
+            for name, gap in self._differences(ours, before).items()
+            if gap.size > _VISIBLE * gap.scale
+        ]
+        allowed = self._allowed(probe.feed, ours) if len(moves) > 1 else {}
+        for rank, (size, operator, name, change) in enumerate(sorted(moves, reverse=True)):
+            if rank == 0 or size > allowed[name]:
+                self.moved.setdefault(operator, f"output {name!r} {change}")
 
     def _evaluator_agrees(self, feed: Feed, served: Results) -> bool:
         """For a file that ONNX Runtime cannot run as it is. A disagreement may be the evaluator's fault."""
