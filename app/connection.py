@@ -152,7 +152,8 @@ class Connection(GuardedProtocol):
             return
         if not self._missing:  # a pipelined request waits its turn
             self._held += data
-            self.flow.pause_reading()
+            if len(self._held) >= LARGE:  # no sooner, since a paused connection does not notice its client leave
+                self.flow.pause_reading()
         elif len(data) < self._missing:
             self._missing -= len(data)
             self._body_bytes += len(data)

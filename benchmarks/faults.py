@@ -1,4 +1,4 @@
-"""Kills workers at random under load, with conversions alongside, and checks every answer and what is left over.
+"""Kills workers and abandons endless requests under load, with conversions alongside. Checks answers and leftovers.
 
 python -m benchmarks.faults --write docs/serving.md
 """
@@ -29,9 +29,9 @@ from benchmarks.serving.memory import await_idle_converter, family, footprint
 from benchmarks.serving.protocols import NATIVE, V2_BINARY, V2_JSON, Request, request
 from engine.tensors.dtypes import Array
 
-RIGHT, WRONG, HUNG = "right", "WRONG", "HUNG"
+RIGHT, ABANDONED, WRONG, HUNG = "right", "abandoned", "WRONG", "HUNG"
 _DOCUMENTED = {"503 worker_crashed", "503 overloaded", "503 device_unavailable"}
-_HUNG_SECONDS, _KILL_SECONDS, _CASES = 60, 3.0, 64
+_HUNG_SECONDS, _KILL_SECONDS, _ABANDON_SECONDS, _CASES = 60, 3.0, 5.0, 64
 _MEMORY_SLACK = 1.1
 """Heaps do not shrink to the byte."""
 
@@ -48,6 +48,17 @@ class Resources(NamedTuple):
     processes: int
 
 
+class _Looping(torch.nn.Module):
+    __constants__ = ("endless",)
+    endless = 12345.0
+    """The first number of an input on which it never ends."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        while bool(x[0, 0] == self.endless):
+            x = x.abs()
+        return 2 * x
+
+
 @dataclass(frozen=True)
 class Subject:
     name: str
@@ -55,9 +66,14 @@ class Subject:
     row: tuple[int, ...]
     runtime: str = "onnxruntime"
 
+    @property
+    def loops(self) -> bool:
+        return isinstance(self.module, _Looping)
+
     def convert(self, service: Service) -> httpx.Response:
         file = io.BytesIO()
-        torch.jit.save(torch.jit.trace(self.module.eval(), torch.ones(2, *self.row)), file)
+        module, example = self.module.eval(), torch.ones(2, *self.row)
+        torch.jit.save(torch.jit.script(module) if self.loops else torch.jit.trace(module, example), file)
         signature = [{"name": "x", "shape": ["batch", *self.row]}]
         return service.convert(file.getvalue(), name=self.name, runtime=self.runtime, signature=signature)
 
@@ -81,6 +97,8 @@ def _subjects() -> list[Subject]:
         Subject("unmerged", _mlp(torch.nn.Softmax(0)), (64,)),
         Subject("images", torch.nn.Sequential(*layers), (3, 84, 84)),
         Subject("pytorch", _mlp(), (64,), "torch"),
+        Subject("looping", _Looping(), (4,)),
+        Subject("looping-pytorch", _Looping(), (4,), "torch"),
     ]
 
 
@@ -122,6 +140,21 @@ def _converter(service: Service, stop: threading.Event) -> Counter[str]:
     return outcomes
 
 
+def _abandoner(service: Service, subject: Subject, stop: threading.Event) -> Counter[str]:
+    """Gives up on an endless request and its retry, and then checks that the model still answers."""
+    random, outcomes, cases = np.random.default_rng(0), Counter[str](), subject.cases(service, _CASES)
+    x = np.full((1, *subject.row), _Looping.endless, np.float32)
+    with httpx.Client(trust_env=False, verify=False) as client:
+        while not stop.wait(random.exponential(_ABANDON_SECONDS)):
+            for form in (NATIVE, V2_BINARY):
+                client.timeout = httpx.Timeout(random.uniform(0.1, 1))
+                outcome = _ask(client, Case(request(form, service.url, subject.name, {"x": x}), x))
+                outcomes[ABANDONED if outcome == HUNG else outcome] += 1
+            client.timeout = httpx.Timeout(_HUNG_SECONDS)
+            outcomes[_ask(client, cases[random.integers(len(cases))])] += 1
+    return outcomes
+
+
 def _killer(service: Service, stop: threading.Event) -> int:
     random, kills = np.random.default_rng(0), 0
     while not stop.wait(random.exponential(_KILL_SECONDS)):
@@ -159,31 +192,35 @@ def main() -> None:
     torch.manual_seed(0)
     torch.set_num_threads(1)
     with serving("--converter-idle", "3") as service:
-        cases = []
-        for subject in _subjects():
+        cases, subjects = [], _subjects()
+        for subject in subjects:
             succeeded(subject.convert(service))
             cases.append(subject.cases(service, _CASES))
         before = _at_rest(service, cases, options.clients)
-        with ThreadPoolExecutor(options.clients + 2) as pool:
+        with ThreadPoolExecutor(options.clients + len(subjects) + 2) as pool:
             asking = [pool.submit(_client, cases, n, lambda: not stop.is_set()) for n in range(options.clients)]
             converting, killing = pool.submit(_converter, service, stop), pool.submit(_killer, service, stop)
+            abandoning = [pool.submit(_abandoner, service, each, stop) for each in subjects if each.loops]
             try:
                 time.sleep(options.seconds)
             finally:
                 stop.set()
         answers, conversions = sum((each.result() for each in asking), Counter[str]()), converting.result()
+        abandoned = sum((each.result() for each in abandoning), Counter[str]())
         after = _at_rest(service, cases, options.clients)
     labels = "memory, MB", "descriptors", "mappings of shared memory", "processes"
     rows = [
         ("workers killed", str(killing.result())),
         ("requests", _tally(answers)),
+        ("endless requests, and a finite one after each two", _tally(abandoned)),
         ("models converted, run and deleted", _tally(conversions)),
         *((label, f"{figure(a)} before, {figure(b)} after") for label, a, b in zip(labels, before, after, strict=True)),
     ]
     head = f"{options.clients} clients for {options.seconds} s", hardware()
     publish(table(head, rows), options.write, "faults")
     leaked = after.megabytes > _MEMORY_SLACK * before.megabytes or any(np.greater(after[1:], before[1:]))
-    sys.exit("A target was missed." if leaked or (answers + conversions).keys() - {RIGHT, *_DOCUMENTED} else 0)
+    unexpected = (answers + conversions + abandoned).keys() - {RIGHT, ABANDONED, *_DOCUMENTED}
+    sys.exit("A target was missed." if leaked or unexpected else 0)
 
 
 if __name__ == "__main__":

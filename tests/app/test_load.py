@@ -17,7 +17,7 @@ from benchmarks.service import children, decode, npz, serving, succeeded
 from tests.app.processes import FOREVER, eventually, is_gone, wait_until_busy
 from tests.models import countdown_file, one_node, onnx_file, port
 from tests.parity import refusal
-from tests.stores import write_old_model
+from tests.stores import mark_unfinished, write_old_model
 
 NEGATE = one_node("Neg", "float32", ["n"])
 OTHER_OUTPUT = onnx_file(
@@ -160,6 +160,43 @@ def test_behind_an_endless_run_a_quick_model_is_served_and_the_late_and_the_gone
         worker.send_signal(signal.SIGSEGV)
         refusal(endless.result(), 422, "model_failed")
         assert result(server.client, model["id"], 5) == 10  # which it could not be, behind the three endless ones
+
+
+def test_a_run_stops_when_its_client_leaves_any_front(server):
+    model = succeeded(server.convert(countdown_file()))
+    (worker,) = eventually(lambda: children(server, "engine.pool.worker"))
+    body = json.dumps({"model": model["id"], "inputs": 2**62})
+    for header, pipelined in (("", 0), ("", 0), ("", 1), ("Connection: te\r\n", 0)):
+        endless = f"POST /infer HTTP/1.1\r\n{header}Content-Length: {len(body)}\r\n\r\n{body}".encode()
+        with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2]))) as leaving:
+            leaving.sendall(endless)
+            wait_until_busy(worker)
+            leaving.sendall(endless * pipelined)
+        assert result(server.client, model["id"], 5) == 10
+    assert not is_gone(worker)
+
+
+def test_a_request_that_waits_for_a_replaced_build_can_still_leave(server, old_store):
+    model = succeeded(server.convert(countdown_file()))["id"]
+    (worker,) = children(server, "engine.pool.worker")
+    body = json.dumps({"model": model, "inputs": 2**62})
+
+    def queued(count):
+        eventually(lambda: f"graphferry_queue_requests {count}.0" in server.client.get("/metrics").text)
+
+    with ExitStack() as stack:
+        address = "127.0.0.1", int(server.url.rpartition(":")[2])
+        callers = [stack.enter_context(socket.create_connection(address)) for _ in range(2)]
+        for caller in callers:
+            caller.sendall(f"POST /infer HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+            wait_until_busy(worker)
+        queued(1)
+        mark_unfinished(old_store[0], model)
+        succeeded(server.convert(countdown_file()))
+        assert (old_store[0] / "models" / model / "build-2").exists()
+        callers[1].close()
+        queued(0)
+    assert result(server.client, model, 5) == 10
 
 
 def test_large_bodies_are_read_and_written_by_another_process(server):
