@@ -33,7 +33,7 @@ def gather(words: Sequence[str], arguments: Namespace, *, named: bool, output: P
             sources.append(source_of(word))
     if not any(source.is_model for source in sources):
         raise usage(f"There is no model in {', '.join(words)}. Expected TorchScript, .pt2 or ONNX files.")
-    if arguments.name and sum(source.is_model for source in sources) > 1:
+    if arguments.name and len({source.version_of or source.label for source in sources if source.is_model}) > 1:
         raise usage("--name is for one model. Several are named after their files.")
     return [source.with_flags(arguments, named=named) for source in _distinct(sources)]
 

@@ -1,6 +1,7 @@
 """A client written for Triton, against a repository that graphferry has taken over or written."""
 
 import runpy
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from google.protobuf import text_format
 from onnx import helper
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from benchmarks.service import succeeded
+from benchmarks.service import serving, succeeded
 from tests.app.commands.test_folders import lay_out
 from tests.models import from_source, one_node, onnx_file, port
 
@@ -166,3 +167,31 @@ def test_what_cannot_be_honoured_is_refused_by_name(graphferry, service, config,
     ran = graphferry("convert", "repository", "--json")
     assert (ran.code, cause in ran.json["results"][0]["reason"]) == (1, True)
     assert service.client.get("/models/refused").status_code == 404
+
+
+def test_serve_takes_over_a_repository_and_every_front_follows_a_pin(tmp_path):
+    lay_out(tmp_path, {f"repository/adder/{n}/model.onnx": adding(n) for n in (2, 3, 7)})
+    lay_out(tmp_path, {"repository/adder/config.pbtxt": PLAIN + " version_policy { specific { versions: [2, 3] } }"})
+    flags = (str(tmp_path / "repository"), "--device", "cpu", "--workers", "1", "--fronts", "2")
+    with serving(*flags, data_dir=tmp_path / "data") as server, ExitStack() as stack:
+        clients = [
+            stack.enter_context(triton.InferenceServerClient(server.url.removeprefix("http://"))) for _ in "abcd"
+        ]
+        for version, expected in ((None, 3), (2, 2), (None, 3)):
+            succeeded(server.client.patch("/models/adder", json={"default_version": version}))
+            assert {ask(each, "adder", {"x": 0 * X})["y"][0][0] for each in clients * 5} == {expected}
+        index = clients[0].get_model_repository_index()
+        assert [(entry["name"], entry["version"]) for entry in index] == [("adder", "2"), ("adder", "3")]
+
+
+def test_serve_does_not_let_a_stored_version_answer_for_one_that_failed(graphferry, service, monkeypatch):
+    monkeypatch.setattr("app.commands.connecting.private_server", lambda *_: nullcontext((service.url, None)))
+    monkeypatch.setattr("app.server.serve", lambda *_, **__: pytest.fail("it started"))
+    lay_out("repository", {"outdated/1/model.onnx": adding(2), "other/1/model.onnx": adding(3)})
+    assert graphferry("convert", "repository").code == 0
+    lay_out("repository", {"outdated/1/model.onnx": adding(7)})
+    ran = graphferry("serve", "repository")
+    assert (ran.code, "version_conflict" in ran.err) == (1, True)
+    lay_out("repository", {"outdated/2/model.onnx": "cut"})
+    ran = graphferry("serve", "repository")
+    assert (ran.code, "would answer in its place" in ran.err) == (1, True)
