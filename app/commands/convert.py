@@ -128,6 +128,8 @@ def _convert(client: Client, wanted: _Wanted, outputs: Outputs, source: Source, 
         report("writing")
         query = {"namespace": wanted.namespace} if wanted.namespace else {}
         with client.download(model["id"], wanted.kind, query) as (media_type, pieces):
+            if wanted.is_strict:  # after an upgrade, the download may have waited for a new build
+                check_passed(client.model(model["id"]))
             if version:
                 write_version(outputs, place, version, model, pieces, is_zip=media_type == "application/zip")
                 return Result(source, model, place)

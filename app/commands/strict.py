@@ -20,7 +20,7 @@ def check_passed(model: dict[str, Any]) -> None:
     if model["runtime"] == "torch":
         remedy = "Convert its file with --runtime onnxruntime, or leave --strict out."
     elif is_unfinished(model):
-        remedy = "Convert its file again, with a smaller example or a higher --convert-timeout."
+        remedy = "Convert its file again. If time ran out, use a smaller example or a higher --convert-timeout."
     else:
         remedy = "To accept the model as it is, leave --strict out."
     causes = [verification.get("detail"), *(w["detail"] for w in model["warnings"] if w["code"] == "training_mode")]

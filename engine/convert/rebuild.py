@@ -84,7 +84,8 @@ def _corrected(folder: ModelFolder, examples: Sequence[bytes], cause: str) -> Co
         "This is an earlier conversion with ONNX Runtime's kernels corrected. It was not compared with the original "
         f"again, since that could not be rebuilt. {cause}"
     )
-    verification = {"status": "partial", "runs": converted.description["verification"]["runs"], "detail": detail}
+    runs = converted.description["verification"]["runs"]
+    verification = {"status": "partial", "runs": runs, "unfinished": True, "detail": detail}  # so an upload tries again
     kept = {key: value for key, value in earlier.items() if key not in _MADE_AGAIN}
     changed = {"graph": converted.description["graph"], "verification": verification, "warnings": warnings}
     return Converted(converted.onnx, kept | changed)

@@ -13,10 +13,10 @@ from app.cli import run
 from benchmarks.service import serving, succeeded
 from tests.app.processes import eventually
 from tests.app.test_load import connections, infer, result
-from tests.models import from_source, traced
+from tests.models import from_source, one_node, traced
 from tests.onnx_models import parsed
 from tests.parity import refusal
-from tests.stores import NARROWED, write_old_model
+from tests.stores import NARROWED, mark_unfinished, write_old_model
 
 WIDE = [3_000_000_000, -3_000_000_000, 5, 2_200_000_000]
 CUSTOM = parsed("(float[n] x) => (float[n] y) { y = custom.Operator(x) }", domains=', "custom" : 1')
@@ -117,3 +117,20 @@ def test_an_upload_brings_back_a_model_that_was_withdrawn_for_its_ports(server):
     assert "would change 'y'" in refusal(infer(server.client, "other-ports", [1]), 422, "model_withdrawn")
     assert succeeded(server.convert(negate("x", "z")))["names"] == ["other-ports:1"]
     assert succeeded(infer(server.client, "other-ports", [1]))["outputs"]["z"]["data"] == [-1]
+
+
+def test_a_repeated_upload_finishes_a_verification_but_one_step_inference_does_not(server, store):
+    file = one_node("Abs", "float32", ["n"])
+
+    def one_step():
+        return succeeded(server.client.post("/infer", files={"model": file, "inputs": b"[-1]"}))["model"]
+
+    def status(model_id):
+        return succeeded(server.client.get(f"/models/{model_id}"))["verification"]["status"]
+
+    mark_unfinished(store, one_step())
+    assert status(one_step()) == "partial"
+    mark_unfinished(store, model_id := succeeded(server.convert(file))["id"])
+    job = server.client.post("/convert", files={"model": file}, headers={"Prefer": "respond-async"}).headers["Location"]
+    assert eventually(lambda: server.client.get(job).json()["model"]) == model_id
+    assert status(model_id) == "passed"
