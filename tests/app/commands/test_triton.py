@@ -1,7 +1,8 @@
 """A client written for Triton, against a repository that graphferry has taken over or written."""
 
 import runpy
-from contextlib import ExitStack, nullcontext
+import zipfile
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -195,3 +196,31 @@ def test_serve_does_not_let_a_stored_version_answer_for_one_that_failed(graphfer
     lay_out("repository", {"outdated/2/model.onnx": "cut"})
     ran = graphferry("serve", "repository")
     assert (ran.code, "would answer in its place" in ran.err) == (1, True)
+
+
+def test_versions_that_an_earlier_release_renumbered_are_refused_until_the_name_is_deleted(graphferry, client, service):
+    for number in (2, 3, 7):
+        succeeded(service.convert(adding(number), name="renumbered"))
+        lay_out("repository", {f"renumbered/{number}/model.onnx": adding(number)})
+    ran = graphferry("convert", "repository")
+    assert (ran.code, "version_conflict" in ran.out) == (1, True)
+    assert graphferry("models", "--delete", "renumbered").code == 0
+    lay_out("repository", {"renumbered/config.pbtxt": "version_policy { all {} }"})
+    assert graphferry("convert", "repository").code == 0
+    assert ask(client, "renumbered", {"x": 0 * X}, "2")["y"][0][0] == 2
+
+
+def test_a_large_model_s_weights_are_written_beside_its_graph(graphferry, monkeypatch):
+    @contextmanager
+    def as_zip(*_):
+        model = onnx.load_from_string(adding(2))
+        onnx.save(model, "model.onnx", save_as_external_data=True, location="model.onnx.data", size_threshold=0)
+        with zipfile.ZipFile("large.zip", "w") as archive:
+            for name in ("model.onnx", "model.onnx.data"):
+                archive.write(name)
+        yield "application/zip", iter([Path("large.zip").read_bytes()])
+
+    monkeypatch.setattr("app.commands.client.Client.download", as_zip)
+    lay_out("repository", {"large/1/model.onnx": adding(2)})
+    assert graphferry("convert", "repository", "-o", "out").code == 0
+    assert load_as_triton_does("out/large", 1)[1].run(None, {"x": X})[0].tolist() == (X + 2).tolist()
