@@ -32,8 +32,8 @@ _SIZED_BY_VALUES = re.compile(r"bincount|one_hot|repeat_interleave|polynomial|_u
 """A large integer there is a size, a degree, an unchecked index or a shift that C leaves undefined."""
 _LEFT_OPEN = re.compile(r"(long|int|short|char|byte|to|searchsorted|bucketize|linalg.cholesky_ex)$")
 """At other values, these are casts out of range, searches in unsorted data, or failed factorisations."""
-_OPEN_AT_NAN = re.compile(r"(linalg\.)?lu(_factor(_ex)?)?$|mode$")
-"""With a NaN, LAPACK's pivots and the order in which `mode` sorts are open."""
+_OPEN_AT_NAN = re.compile(r"(linalg\.)?lu(_factor(_ex)?)?$|mode$|special.*polynomial")
+"""With a NaN, LAPACK's pivots and `mode`'s order are open, and polynomials are left uninitialised."""
 _ACCUMULATES = re.compile(
     r"sum|mean|norm|var|std|softm|trapz|trapezoid|dot|^(add|badd)?b?m[mv]$|^matmul|inner|_loss|entropy|kl_div|cosine_sim"
     r"|^dist|pairwise|adaptive_avg|^cov|einsum|(index|scatter)_(add|reduce)"
@@ -77,9 +77,7 @@ def _own_errors(case: Case, tensors: Sequence[Tensor], expected: Sequence[Array]
 
     def nudged(tensor: Tensor) -> Tensor:
         noise = torch.randn(tensor.shape, generator=generator, dtype=torch.float64)
-        return tensor.double() * (
-            1 + noise * min(torch.finfo(tensor.dtype).eps if tensor.is_floating_point() else 1, 2**-23)
-        )
+        return tensor.double() * (1 + noise * (1e-12 if tensor.dtype == torch.float64 else 2**-23))
 
     is_promoted = all(array.dtype.kind == "f" for array in expected)
     errors = [np.zeros(array.shape) for array in expected]

@@ -21,6 +21,8 @@ from engine.verify.compare import difference, differing, largest_error
 
 _TRIALS = 4
 _ULPS = 2
+_LEAST_JITTER = 1e-12
+"""Relative. A long sum in float64 loses this much, which is still far inside its tolerance."""
 _SAMPLE = 1 << 14
 _MARGIN = 8
 """How many times PyTorch's own observed spread an error may be."""
@@ -39,7 +41,7 @@ def jitter(tensor: Any, generator: torch.Generator, *, spread: bool) -> Any:
     noise = (
         torch.randn(tensor.shape, generator=generator, dtype=torch.float64)
         * size
-        * (_ULPS * torch.finfo(tensor.dtype).eps)
+        * (_ULPS * max(torch.finfo(tensor.dtype).eps, _LEAST_JITTER))
     )
     return (tensor + noise).to(tensor.dtype)
 

@@ -30,6 +30,9 @@ _SHIFT = 10
 _PI_IN_PIECES = (float(np.float32(math.pi)), math.pi - float(np.float32(math.pi)), math.sin(math.pi))
 """Their sum is pi to 32 digits, and a small whole multiple of each is exact."""
 _MOST_TERMS = 1_000_000
+_SMALL_SHAPE = 1e-4
+_APERY = 1.2020569031595942
+"""The zeta function at 3."""
 
 
 def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
@@ -105,6 +108,18 @@ def polygamma(order: int, x: Tensor) -> Tensor:
     return torch.where(x < 0.5, (math.pi / sine) ** 2 - reflected, torch.where(x == INF, 0, reflected)).to(x.dtype)
 
 
+def _upper_for_small_shape(a: Tensor, x: Tensor) -> Tensor:
+    """For x up to about 1. The lower function is so near 1 that only its logarithm has the digits."""
+
+    def add_term(n: Tensor, total: Tensor, term: Tensor) -> Sequence[Tensor]:
+        term = term * -x / (n + 1)
+        return total + term / (a + n + 1), term
+
+    total, _ = loop(18, add_term, torch.zeros_like(x), torch.ones_like(x))
+    log_factorial = a * (a * (math.pi**2 / 12 - a * (_APERY / 3)) - np.euler_gamma)
+    return -(a * x.log() - log_factorial + (a * total).log1p()).expm1()
+
+
 def _incomplete_gamma(upper: bool, a: Tensor, x: Tensor) -> Tensor:
     """The power series below the mean, and Lentz's continued fraction above it."""
     a, x = torch.broadcast_tensors(a.double(), x.double())
@@ -126,6 +141,8 @@ def _incomplete_gamma(upper: bool, a: Tensor, x: Tensor) -> Tensor:
     )
     part = (a * x.log() - x - a.lgamma()).exp() * torch.where(low, total, fraction)
     result = torch.where(low == upper, 1 - part, part)
+    if upper:
+        result = torch.where(low & (a < _SMALL_SHAPE), _upper_for_small_shape(a, x), result)
     none, whole = (x == 0) | (a == INF), (a == 0) | (x == INF)
     result = torch.where(none, float(upper), torch.where(whole, float(not upper), result))
     return torch.where((a < 0) | (x < 0) | ((a == 0) & (x == 0)) | (a.isinf() & x.isinf()), NAN, result)

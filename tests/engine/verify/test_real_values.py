@@ -55,6 +55,7 @@ CASES = {
     "extreme timestamps": (lambda t: (t.amax(1), t.amin(0), t.maximum(t.flip(1)), t.sum(1)), SMALL, TIMESTAMPS),
     "a normalised gate": (gate, NOISE, NOISE - 18),
     "a ranking by sigmoid": (lambda x: x.sigmoid().topk(3)[1], NOISE, NOISE - 18),
+    "the upper incomplete gamma function": (lambda x: torch.igammac(x.abs(), x.flip(0).abs()), NOISE.double(), NOISE.double() * 1e-5),
     "sinh near overflow": (torch.sinh, torch.rand(14, 8, 5, 90), torch.full((1, 1, 1, 2), 88.5)),
     "a million rows": (lambda x: x.sum(0), torch.randn(50, 2), torch.full((1_000_000, 2), 0.1)),
     "the mean of a flat image": (lambda x: x.mean((1, 2)), IMAGE, FLAT_IMAGE),

@@ -100,6 +100,7 @@ RIGHT = {
     "a MobileNetV3 block": (lambda: mobile_block(nn.Hardswish(), nn.Hardsigmoid()), torch.randn(2, 8, 6, 6)),
     "an EfficientNet block": (lambda: mobile_block(nn.SiLU(), nn.Sigmoid()), torch.randn(2, 8, 6, 6)),
     "upsampling onto whole pixels": (lambda: nn.UpsamplingBilinear2d((42, 48)), torch.randn(2, 3, 14, 16)),
+    "the deviation of flat float64": (lambda: Apply(lambda x: x.std(0)), torch.full((50_000, 2), 0.1, dtype=torch.float64)),
     "the tail of GELU": (nn.GELU, torch.randn(4, 6) / 9 - 5),
     "deep": (deep, torch.randn(4, 32)),
     "deep in half precision": (lambda: deep().half(), torch.randn(4, 32).half()),
