@@ -115,9 +115,14 @@ class _Recipe:
         """And the operators that were corrected. Those in `skip` are not."""
         model = with_opset(self._signed(), self.opset)
         _check_slopes(model)
-        defined = {node for node in model.graph.all_nodes() if needs_its_definition(node) and node.op_type not in skip}
-        inline_definitions(model, lambda node: node in defined or (self.inline and _lacks_kernel(node, model)))
-        corrected = finish(model, exact_halves=False, skip=skip) | {node.op_type for node in defined}
+        defined = {node.op_type for node in model.graph.all_nodes() if needs_its_definition(node)}.difference(skip)
+
+        def is_inlined(node: ir.Node) -> bool:
+            is_wanted = needs_its_definition(node) and node.op_type not in skip
+            return is_wanted or (self.inline and _lacks_kernel(node, model))
+
+        inline_definitions(model, is_inlined)
+        corrected = finish(model, exact_halves=False, skip=skip) | defined
         if missing := [n for n in model.graph.all_nodes() if _lacks_kernel(n, model) and not definition(n, model)]:
             fault = f"operators that ONNX Runtime does not implement at opset {self.opset}"
             raise unsupported(missing, fault, "Export it without them.")

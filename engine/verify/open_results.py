@@ -19,7 +19,7 @@ Judge = Callable[[dict[str, Any], Sequence[Tensor], Sequence[Tensor]], bool]
 
 _SUMS = re.compile(
     r"_?conv.*|.*upsample.*|.*interpolate|.*attention.*|_transformer.*|.*(layer|group|instance|batch|rms)_norm.*|(var|std)(_mean)?"
-    r"|.*fft.*|i?stft|[cp]dist|cov|corrcoef|.*_loss|.*_backward_data|affine_grid.*|bilinear|cumprod|einsum|matmul|b?mm|mv|linear|_?embedding_bag"
+    r"|.*fft.*|i?stft|[cp]dist|cov|corrcoef|.*_loss|.*_backward_data|affine_grid.*|bilinear|cumprod|einsum|matmul|b?mm|mv|linear|_?embedding_bag|gru"
 )
 """Sums whose order, and whose terms with weight zero, differ among PyTorch's own kernels."""
 _UNDEFINED = re.compile(

@@ -71,6 +71,25 @@ def test_a_corrected_model_can_still_be_batched(function, draw):
     assert verdict["possible"], verdict
 
 
+def test_a_gru_keeps_its_kernel_though_it_is_probed_with_infinities():
+    torch.manual_seed(1)
+    x = torch.randn(2, 5, 16)
+    assert "Loop" not in op_types(converts(Apply(lambda rnn, x: rnn(x)[0], nn.GRU(16, 32, batch_first=True)), x).model)
+
+
+@pytest.mark.parametrize(("dtype", "length"), [(torch.float32, 7), (torch.float32, 1000), (torch.float64, 10**5)])
+def test_a_stuck_sensor_has_a_deviation_of_exactly_0(dtype, length):
+    stuck = torch.linspace(0.1, 900, 20, dtype=dtype)[:, None].repeat(1, length)
+    (deviations,) = converts(lambda x: x.std(1), torch.randn_like(stuck))(stuck)
+    assert not deviations.any()
+
+
+def test_the_sum_inside_a_loss_is_corrected():
+    model = converted(parsed("(float[n,2] x, int64[n] t) => (float y) { y = SoftmaxCrossEntropyLoss(x, t) }"))
+    loss = run(model, x=np.zeros((10**6, 2), np.float32), t=np.zeros(10**6, np.int64))["y"]
+    np.testing.assert_allclose(loss, np.log(2), 1e-6)
+
+
 @pytest.mark.parametrize("opset", [7, 9, 11, 12, 13, 17])
 def test_an_old_upload_is_corrected_at_its_own_opset(opset):
     nodes = """s = Sigmoid(x)  c = Clip(s)  p = MaxPool <kernel_shape = [1, 1]> (c)  g = GlobalAveragePool(p)

@@ -129,6 +129,8 @@ for _name in ("Max", "Min"):
 @widened
 def var_mean(x: Tensor, dims: Dims, correction: Scalar | None, keep: bool) -> tuple[Tensor, Tensor]:
     centred = x - mean_along(x, dims, True, None)
+    # Without what rounding left of the mean, equal values have a variance of exactly 0, as in PyTorch.
+    centred = centred - sum_along(centred, dims, True, None) / _count(x, dims)
     freedom = as_tensor(_count(x, dims), x.dtype) - (1 if correction is None else correction)
     return sum_along(centred * centred, dims, keep, None) / freedom.clamp(min=0), mean_along(x, dims, keep, None)
 
