@@ -106,6 +106,8 @@ def _agrees(
         if (a.shape, a.dtype) != (b.shape, b.dtype) or b.dtype.kind != "f":
             return a.dtype == b.dtype and np.array_equal(a, b)
         relative, least = relative_tolerance(b, reduced), float(np.finfo(b.dtype).tiny)
+        if b.itemsize == 8 and inputs[0].shape == b.shape:  # nothing finer shows PyTorch's own cancellation near 0
+            error = error + np.where(np.abs(inputs[0]) < 1e-3, np.abs(inputs[0]) * np.finfo(b.dtype).eps, 0)
         share = 1 if b.itemsize == 2 else 0.1
         a, b = a.astype(float), b.astype(float)
         sizes = np.nan_to_num(np.abs(b), posinf=0)

@@ -116,7 +116,8 @@ def _upper_for_small_shape(a: Tensor, x: Tensor) -> Tensor:
         return total + term / (a + n + 1), term
 
     total, _ = loop(18, add_term, torch.zeros_like(x), torch.ones_like(x))
-    log_factorial = a * (a * (math.pi**2 / 12 - a * (_APERY / 3)) - np.euler_gamma)
+    b = (1 + a) - 1  # PyTorch takes lgamma of the rounded 1 + a
+    log_factorial = b * (b * (math.pi**2 / 12 - b * (_APERY / 3)) - np.euler_gamma)
     return -(a * x.log() - log_factorial + (a * total).log1p()).expm1()
 
 
