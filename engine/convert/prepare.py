@@ -15,12 +15,14 @@ import orjson
 from onnx import helper
 
 from engine.convert.job import run_job
+from engine.convert.onnx_model.saturation import with_signed_weights
 from engine.errors import GraphferryError
 from engine.runtimes.onnx_runtime import Session
 from engine.runtimes.prepared import (
     PREPARED_GRAPH,
     TILED_GRAPH,
     TILED_WEIGHTS,
+    has_vnni,
     prepared_folder,
     save_prepared,
     use_prepared,
@@ -79,7 +81,12 @@ def _save(graph: Path, folder: Path) -> bool:
     """Whether the saved copy loads, and answers a made-up input as the plain one does."""
     folder.mkdir()
     feed = Sampler(_inputs(folder.parent), []).draw(1)
-    expected = _results(Session(graph.read_bytes(), threads=1, configure=partial(save_prepared, folder=folder)), feed)
+    plain = graph.read_bytes()
+    quickest = with_signed_weights(plain) if has_vnni() else plain
+    expected = _results(Session(quickest, threads=1, configure=partial(save_prepared, folder=folder)), feed)
+    if quickest is not plain:
+        expected = _results(Session(plain, threads=1), feed)
+    del plain, quickest
     model = onnx.load(folder / PREPARED_GRAPH, load_external_data=False)
     tie_residuals(model.graph)
     (folder / PREPARED_GRAPH).write_bytes(content := model.SerializeToString())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap
 import time
 from collections.abc import Callable, Mapping, Sequence
-from threading import Event, Thread, get_ident
+from threading import Event, Thread
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -75,7 +75,7 @@ class Session:
                 Code.INVALID_MODEL, f"ONNX Runtime cannot load the graph on {device}: {brief(str(error))}."
             ) from None
         self.native._model_bytes = None  # it keeps them only to rebuild the session with other providers
-        self._on_trial = files.on_trial
+        self._on_trial, self._threads = files.on_trial, threads
         self.run_options = ort.RunOptions()
         self._release_weights()  # pages that were only copied, as to a GPU, need not stay
         self.device = device if CUDA in self.native.get_providers() else "cpu"
@@ -98,13 +98,13 @@ class Session:
         interrupted.terminate = True
 
     def run_within(self, seconds: float, inputs: Mapping[str, Datum]) -> dict[str, Datum]:
-        """Fails where a loop has not ended after this thread has used that much CPU time, whatever the load."""
-        options, ended, clock = ort.RunOptions(), Event(), time.pthread_getcpuclockid(get_ident())
-        deadline = time.clock_gettime(clock) + seconds
+        """Fails where a loop has not ended after that much CPU time for each of its threads, whatever the load."""
+        options, ended = ort.RunOptions(), Event()
+        deadline = time.process_time() + seconds * self._threads
 
         def watch() -> None:
-            while (left := deadline - time.clock_gettime(clock)) > 0:
-                if ended.wait(left + 0.01):
+            while (left := deadline - time.process_time()) > 0:
+                if ended.wait(left / self._threads + 0.01):
                     return
             options.terminate = True
 

@@ -19,14 +19,24 @@ TILED_GRAPH, TILED_WEIGHTS = "tiled.onnx", "tiles"
 
 
 @cache
-def prepared_folder() -> str | None:
-    """Its name in a build, which differs for each kind of CPU and each ONNX Runtime. Only Linux has one."""
+def _features() -> list[str] | None:
+    """Only those that decide the kernels: others come and go with a kernel's or a hypervisor's updates."""
     try:
         processor = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
     except OSError:
         return None
-    # Only the features that decide the kernels: others come and go with a kernel's or a hypervisor's updates.
-    features = sorted(set(re.findall(r"\b(?:sse|avx|amx|fma|f16c|asimd|sve|sme|i8mm|bf16|Authentic)\w*", processor)))
+    return sorted(set(re.findall(r"\b(?:sse|avx|amx|fma|f16c|asimd|sve|sme|i8mm|bf16|Authentic)\w*", processor)))
+
+
+def has_vnni() -> bool:
+    return bool({"avx512_vnni", "avx_vnni"}.intersection(_features() or ()))
+
+
+@cache
+def prepared_folder() -> str | None:
+    """Its name in a build, which differs for each kind of CPU and each ONNX Runtime. Only Linux has one."""
+    if (features := _features()) is None:
+        return None
     versions = [
         each.version for name in ("onnxruntime", "onnxruntime-gpu") for each in metadata.distributions(name=name)
     ]

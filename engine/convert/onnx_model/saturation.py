@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
@@ -19,6 +20,8 @@ _FUSED = ("MatMul", "Gemm", "Conv")
 """The optimiser makes integer products of these, where both operands are dequantised."""
 _SAFE = 64
 """Two products of 255 and this fit in 16 bits."""
+_SHIFTED = "graphferry.was_int8"
+"""The key of an initializer's metadata."""
 
 
 def unsign_weights(model: ir.Model, skip: Collection[str]) -> set[str]:
@@ -36,6 +39,18 @@ def unsign_weights(model: ir.Model, skip: Collection[str]) -> set[str]:
         passes.RemoveUnusedNodesPass()(model)
         passes.NameFixPass()(model)
     return changed
+
+
+def with_signed_weights(graph: bytes) -> bytes:
+    """Undoes `unsign_weights`, for a processor with VNNI. That never saturates, and has no use for uint8 weights."""
+    if _SHIFTED.encode() not in graph:
+        return graph
+    model = ir.from_proto(onnx.load_model_from_string(graph))
+    for value in (value for each in model.graphs() for value in each.initializers.values()):
+        if (tensor := value.const_value) and _SHIFTED in tensor.metadata_props and tensor.dtype == ir.DataType.UINT8:
+            value.const_value = ir.tensor(np.asarray(tensor.numpy() ^ np.uint8(128)).view(np.int8), name=value.name)
+            value.dtype = ir.DataType.INT8
+    return bytes(ir.to_proto(model).SerializeToString())
 
 
 def _has_unsigned_data(node: ir.Node) -> bool:
@@ -56,6 +71,7 @@ def _shift(node: ir.Node, weights_at: int, zero_at: int, shifted: dict[ir.Value 
         if old is None or old not in shifted:
             name = f"{weights.name}_unsigned_{len(shifted)}_{node.outputs[0].name}"
             tensor = ir.tensor(np.asarray(array.view(np.uint8) ^ np.uint8(128)), name=name)
+            tensor.metadata_props[_SHIFTED] = "1"
             shifted[old] = ir.val(name, tensor.dtype, array.shape, const_value=tensor)
             _home(node, old).register_initializer(shifted[old])
         node.replace_input_with(at, shifted[old])

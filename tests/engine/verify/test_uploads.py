@@ -8,6 +8,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from engine.convert import onnx_upload
+from engine.convert.onnx_model.saturation import with_signed_weights
 from engine.errors import Code, GraphferryError
 from engine.lower import finish
 from engine.lower.corrections import CORRECTIONS
@@ -91,6 +92,12 @@ def test_rounding_to_the_next_step_causes_no_fence():
 def test_int8_products_do_not_saturate(nodes):
     file = with_weights(f"(uint8[n,32] x) => (y) {{ {nodes} }}", w=np.full((32, 4), 127, np.int8), one=f32(1))
     assert run(converted(file), x=np.full((1, 32), 255, np.uint8))["y"].tolist() == [[255 * 127 * 32] * 4]
+
+    signed = with_signed_weights(converted(file).onnx.graph)
+    assert onnx.TensorProto.UINT8 not in {
+        tensor.data_type for tensor in onnx.load_from_string(signed).graph.initializer if tensor.dims
+    }
+    assert Session(signed).run({"x": np.full((1, 32), 9, np.uint8)})["y"].tolist() == [[9 * 127 * 32] * 4]
 
 
 def test_a_correction_that_moves_an_ordinary_result_is_named():
