@@ -47,7 +47,8 @@ def test_the_recorded_graph_has_no_check_left(text):
     with open(text[1]["onnxruntime"].servable.files["graph"], "rb") as file:  # noqa: PTH123
         graph = GuardedGraph(memoryview(file.read()))
     guard, rest = (onnx.load_model_from_string(part).graph for part in (graph.guard(), graph.unguarded()))
-    assert any(node.name.startswith("check") for node in guard.node) and len(rest.node) < 7
+    assert any(node.name.startswith("check") for node in guard.node)
+    assert {node.op_type for node in rest.node} <= {"Add", "Cast", "Gather", "MatMul", "ReduceSum"}
     assert not any(node.name.startswith("check") for node in rest.node)
 
 
