@@ -179,6 +179,10 @@ def _with_a_long_axis(case: Case, axis: int) -> Case | None:
 def extreme_cases(corpus: Sequence[Case]) -> Iterator[Case]:
     for case in corpus:
         found, first = [_at_other_values(case)], case.runs[0].inputs[0]
-        if first.dtype.kind == "f" and _ACCUMULATES.search(case.call.info.name) and not _QUADRATIC.search(case.name):
+        if (
+            first.dtype in (np.float32, np.float64)
+            and _ACCUMULATES.search(case.call.info.name)
+            and not _QUADRATIC.search(case.name)
+        ):
             found += [_with_a_long_axis(case, axis) for axis in sorted({0, first.ndim - 1}) if first.ndim]
         yield from filter(None, found)

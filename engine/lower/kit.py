@@ -129,7 +129,8 @@ def expect_not_negative(count: Scalar, message: str) -> None:
     expect(count >= 0, message)
     if known(count >= 0) and not is_static(count):
         tracer, term = current(), expression(count)
-        if (term.xreplace(dict.fromkeys(term.free_symbols, sympy.Integer(0)))).is_negative:
+        when_empty = tracer.shape_env.likely(term, dict.fromkeys(term.free_symbols, sympy.Integer(0)))
+        if when_empty is not None and when_empty.is_negative:  # None where it divides by a size
             holds = tracer.sizes.compute(sympy.Ge(term, 0, evaluate=False))
             tracer.checks.assert_value(holds, tracer.locate(message))
 

@@ -15,6 +15,7 @@ from engine.export.axes import FreeAxis, loose_inputs, stretch
 from engine.export.interface import Given, Interface
 from engine.export.results import as_tensor
 from engine.lower.facts import Symbols
+from engine.lower.kit import HALVES
 from engine.lower.trace import Trace
 from engine.torch_private import tree_leaves, tree_map
 from engine.verify.budget import Sizes
@@ -135,7 +136,9 @@ class Probes:
         yield from self.of_values()
         for axis in sizing.axes:
             yield Probe("another size", self._sized(sizing.one_changed(axis)), other_sizes=True)
-        for number, sizes in enumerate(sizing.long_axes()):
+        leaves = tree_leaves(interface.examples[0])
+        has_halves = any(isinstance(leaf, Tensor) and leaf.dtype in HALVES for leaf in leaves)
+        for number, sizes in enumerate(() if has_halves else sizing.long_axes()):  # in those, PyTorch's own sums fail
             work = sizing.cost(sizes).work if number else 0
             yield Probe("a long axis of flat values", self._flat(sizes), other_sizes=True, variant_work=work)
 

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from engine.export.operators import find
 from engine.lower.kit import (
+    HALVES,
     INF,
     Size,
+    UnsupportedError,
     broadcast,
     check,
     checked_index,
@@ -223,6 +225,10 @@ def cholesky_inverse(factor: Tensor, upper: bool) -> Tensor:
 @rule("linalg_matrix_exp")
 def matrix_exp(a: Tensor) -> Tensor:
     """A Taylor series of the matrix, halved until it is small, then squared as often."""
+    if a.dtype in HALVES:
+        raise UnsupportedError(
+            "in half precision, where PyTorch's own result is not usable; call it on float32 tensors"
+        )
     halvings = (
         (a.double().abs().sum(-1, keepdim=True).amax(-2, keepdim=True).log2().ceil() + 1)
         .nan_to_num(0, 0, 0)

@@ -24,6 +24,10 @@ def test_an_index_that_cannot_leave_its_axis_is_not_checked(function):
     assert not {"Less", "Not"} & set(op_types(converts(function, X, X[:2], X[:0]).model))
 
 
+def test_a_range_whose_length_is_a_quotient_of_sizes_leaves_them_free():
+    converts(lambda x, y: torch.arange(x.size(0) * 6 // y.size(0)), (X, X[:2]), (X[:3], X[:5]))
+
+
 def test_negative_positions_still_count_from_the_end():
     converts(lambda x: x[torch.arange(-x.size(0), 0)], X, X[:2])
     converts(lambda x: x[:, (TABLE - 3)[0, : x.size(0)]], X, X[:2])
