@@ -62,7 +62,8 @@ def _values(case: Case, tensors: list[Tensor]) -> Iterator[tuple[str, list[Tenso
     if first.is_floating_point():
         tiny = 1e-3 if first.itemsize == 2 else 1e-6
         for name, how in {"lower tail": (1, -18), "upper tail": (1, 18), "tiny": (tiny, 0)}.items():
-            yield name, changed(partial(normal, *how), [0])
+            if name != "tiny" or case.call.info.name != "mvlgamma":  # outside its domain, and rounded onto a pole
+                yield name, changed(partial(normal, *how), [0])
         for position in alike if not _OPEN_AT_NAN.match(case.call.info.name) else ():
             yield f"NaN in input {position}", changed(with_nan, [position])
     elif first.dtype == torch.int64 and not _SIZED_BY_VALUES.search(case.name):

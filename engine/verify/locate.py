@@ -19,6 +19,7 @@ from engine.export.course import Recorder
 from engine.export.interface import PYTORCH_ERRORS
 from engine.export.replay import Origin, Replay, Scope
 from engine.export.script import Block, Node, Script
+from engine.lower.kit import HALVES
 from engine.tensors.torch_arrays import dequantised
 from engine.torch_private import Op, tree_map
 from engine.verify.compare import Difference, difference, differing, largest_error
@@ -164,10 +165,9 @@ class Follower(Replay):
             return False
         if not strict and only_non_finite(node.kind, tensors_in(args), ours, theirs):
             return True
-        if any(tensor.itemsize == 2 for tensor in theirs) and all(
-            dequantised(x).isfinite().all() for x in tensors_in(args)
-        ):
-            return False  # a model in half precision overflows and rounds as a matter of course, and we must too
+        overflows = any(tensor.dtype in HALVES and not tensor.isfinite().all() for tensor in theirs)
+        if overflows and all(dequantised(tensor).isfinite().all() for tensor in tensors_in(args)):
+            return False  # half precision overflows at ordinary values, so that is part of the model
         if _BLENDS.fullmatch(stem(node.kind)) and not args[0].isfinite().all():
             ours = [_at_whole_pixels(op, args, ours[0], theirs[0])]
         if (exact := _in_float64(node, op, args, theirs)) is None:

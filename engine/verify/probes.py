@@ -169,7 +169,7 @@ class Probes:
 
         match inputs:
             case Inputs.CURVED_FLOATS:
-                return sorted(influence.curved.intersection(chosen) | having(torch.float64))
+                return sorted(influence.curved & having(torch.float32) | having(torch.float64))
             case Inputs.UNBOUNDED_DOUBLES:
                 return sorted(having(torch.float64) - influence.bounded)
             case Inputs.UNBOUNDED_INTEGERS:

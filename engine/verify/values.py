@@ -13,7 +13,7 @@ from torch import Tensor
 Change = Callable[[Tensor, torch.Generator], Tensor]
 _TAIL = 18
 """A sigmoid of minus this is 1.5e-8, which is less than float32's rounding of 1."""
-_TINY = {torch.float64: 1e-60, torch.float16: 1e-3}
+_TINY = {torch.float64: 1e-60, torch.float32: 1e-6}
 """For float64, too small for float32, so that a step in float32 shows."""
 _NOW, _QUARTER = 1_760_000_000_000, 90 * 86_400_000
 """In milliseconds."""
@@ -24,7 +24,7 @@ class Inputs(Enum):
 
     FLOATS = auto()
     CURVED_FLOATS = auto()
-    """They reach a function that has tails, or are float64."""
+    """float64, or float32 that reaches a function with tails. Half precision is not judged relatively."""
     UNBOUNDED_DOUBLES = auto()
     INTEGERS_AND_MASKS = auto()
     UNBOUNDED_INTEGERS = auto()
@@ -117,7 +117,7 @@ KINDS = (
             "the upper tail": lambda tensor, generator: fresh(tensor, generator) + _TAIL,
         },
     ),
-    Kind(Inputs.CURVED_FLOATS, {"tiny values": lambda tensor, g: fresh(tensor, g) * _TINY.get(tensor.dtype, 1e-6)}),
+    Kind(Inputs.CURVED_FLOATS, {"tiny values": lambda tensor, g: fresh(tensor, g) * _TINY[tensor.dtype]}),
     Kind(Inputs.UNBOUNDED_DOUBLES, {"timestamps in seconds": lambda tensor, g: fresh(tensor, g) + _NOW / 1000}),
     Kind(Inputs.INTEGERS_AND_MASKS, {"shuffled integers and masks": _shuffled}),
     Kind(Inputs.INTEGERS_AND_MASKS, {"repeated indices": _repeated}),
