@@ -24,6 +24,8 @@ _PER_ELEMENT, _PER_NODE = 30, 100_000
 """Writing an element, and starting a node, take about as long as this many multiply-adds."""
 _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 _SUMS_OVER_AXES = ("ReduceSum", "ReduceMean", "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSumExp")
+_ONLY_A_LIMIT, _ROUNDS_TO_CONVERGE = 1_000_000, 100
+"""A loop with so high a count is one that runs until its result has converged."""
 _UNKNOWN_ROUNDS = sympy.Symbol("rounds")
 
 Factors = tuple[Any, ...]
@@ -110,7 +112,8 @@ class Workload:
     def _rounds(self, loop: ir.Node) -> Any:
         count = loop.inputs[0]
         if count is not None and count.const_value is not None:
-            return int(count.const_value.numpy().item())
+            limit = int(count.const_value.numpy().item())
+            return limit if limit < _ONLY_A_LIMIT else _ROUNDS_TO_CONVERGE
         return _UNKNOWN_ROUNDS if count is None else self._trace.tracer.sizes.terms.get(count, _UNKNOWN_ROUNDS)
 
     def _multiply_adds(self, node: ir.Node, result: Factors) -> Factors:
