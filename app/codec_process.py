@@ -9,6 +9,7 @@ import asyncio
 import socket
 import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import astuple
 from pathlib import Path
@@ -19,6 +20,7 @@ import numpy as np
 from app.calls import Call, Dialect, Envelope, Reply, TooSlowError
 from app.front_config import FrontConfig
 from app.native import FormField, Json
+from app.outline import Outline
 from app.problems import as_ours
 from app.v2.inference import V2
 from engine.errors import Code, GraphferryError
@@ -28,6 +30,7 @@ from engine.pool.job import Answer
 from engine.pool.wire import Channel, Message, Splitter
 from engine.processes import begin_child, inherited_socket, spawn
 from engine.store.shelf import Shelf
+from engine.tensors.ports import Datum, Port
 
 _IDLE_SECONDS = 10
 
@@ -51,11 +54,18 @@ class CodecProcess:
         values, (status, fields) = await self._ask(b"encode", answer.outputs, (dialect, style, answer.device))
         return Reply(status, fields.encode(), [values["body"].data])
 
-    async def ranks(self, field: bytes) -> str:
+    async def outline(self, field: bytes) -> Outline:
         try:
-            return FormField(self._config).ranks(field, True)
+            return FormField(self._config).outline(field, True)
         except TooSlowError:
-            return str((await self._ask(b"ranks", _as_values(field), None))[1])
+            return Outline(*(await self._ask(b"outline", _as_values(field), None))[1])
+
+    async def values(self, ports: Sequence[Port], field: bytes) -> dict[str, Datum]:
+        """A form's `inputs`, for a model that need not be stored."""
+        try:
+            return FormField(self._config).values(ports, field, True)
+        except TooSlowError:
+            return dict((await self._ask(b"values", _as_values(field), [port.to_json() for port in ports]))[0])
 
     def stop(self) -> None:
         if self._running:
@@ -97,8 +107,10 @@ def _as_values(body: bytes) -> dict[str, Any]:
 
 
 def _do(shelf: Shelf, config: FrontConfig, task: bytes, values: Any, note: Any) -> tuple[Any, Any]:
-    if task == b"ranks":
-        return {}, FormField(config).ranks(values["body"].tobytes(), False)
+    if task == b"outline":
+        return {}, tuple(FormField(config).outline(values["body"].tobytes(), False))
+    if task == b"values":
+        return FormField(config).values([*map(Port.from_json, note)], values["body"].tobytes(), False), None
     if task == b"decode":
         envelope = Envelope(*note)
         call = dialects(config)[envelope.dialect].decode(shelf, envelope, values["body"].tobytes(), False)

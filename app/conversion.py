@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 from typing import Any
 
 from app.forms import Form
 from app.problems import bad_request
 from app.signatures import signature_warnings
-from engine.catalogue import Catalogue
+from engine.catalogue import Catalogue, Publication
 from engine.errors import excerpt
 from engine.options import Options, parse_signature
 from engine.store.folder import ModelFolder, Order
@@ -24,8 +23,8 @@ _PRECISION_ALIASES = {"fp32": "float32", "fp16": "float16", "half": "float16"}
 _SWITCH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
 
-def check_form(form: Form, runtime: str = "onnxruntime") -> tuple[Order, str | None, bool | None]:
-    """The order, the name and the choice of batching. `runtime` holds unless the form names one."""
+def check_form(form: Form, runtime: str = "onnxruntime") -> tuple[Order, Publication]:
+    """`runtime` holds unless the form names one."""
     if form.model_sha256 is None:
         got = f"the text {excerpt(text)}" if (text := form.text("model")) else "none"
         raise bad_request(f"Expected a file in the field 'model', but got {got}. With curl, use -F model=@model.pt.")
@@ -36,22 +35,12 @@ def check_form(form: Form, runtime: str = "onnxruntime") -> tuple[Order, str | N
         raise bad_request(f"'batching' must be true or false, not {excerpt(batching)}.")
     if name:
         check_name(name)
-    return Order(form.model_sha256, form.example_sha256s, options), name, _SWITCH.get(batching)
+    return Order(form.model_sha256, form.example_sha256s, options), Publication(name, _SWITCH.get(batching))
 
 
-async def convert_form(
-    catalogue: Catalogue, form: Form, staged: ModelFolder, ranks: str = "", runtime: str = "onnxruntime"
-) -> StoredModel:
-    """`ranks` are those of a one-step inference's inputs."""
-    order, name, batching = check_form(form, runtime)
-    if not form.example_sha256s and "inputs" in form.fields:
-        # They serve as the example, but only their names and ranks go into the id: other values reuse the model.
-        staged.example(0).write_bytes(form.fields["inputs"])
-        order.example_sha256s.append(hashlib.sha256(ranks.encode()).hexdigest())
-    model = await catalogue.add(order, staged, name, finish="inputs" not in form.fields)
-    if batching is not None:
-        catalogue.store.set_batching(model.id, batching)
-    return catalogue.store.find(model.id)
+async def convert_form(catalogue: Catalogue, form: Form, staged: ModelFolder) -> StoredModel:
+    order, publication = check_form(form)
+    return await catalogue.add(order, staged, publication)
 
 
 def _options(form: Form, default_runtime: str) -> Options:

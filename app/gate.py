@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from app.calls import header_pairs
 from app.front_config import FrontConfig
 from app.journal import CLIENT_LEFT, UNROUTED, Journal, Report, Target, stamp
 from app.problems import is_v2, problem
-from engine.errors import GraphferryError
+from engine.errors import Code, GraphferryError
 from engine.logs import REQUEST_ID
 
 _METHODS = frozenset(("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"))
@@ -25,6 +26,7 @@ _FOR_BROWSERS = [
     (b"cross-origin-resource-policy", b"same-origin"),
     (b"referrer-policy", b"same-origin"),
 ]
+_STOPPED = GraphferryError(Code.DEVICE_UNAVAILABLE, "The server stopped before this request ended. Send it again.")
 
 
 def target_of(scope: Scope) -> Target:
@@ -66,6 +68,10 @@ class Gate:
         routed = {**scope, "method": "GET"} if scope["method"] == "HEAD" else scope
         try:
             await app(routed, visit.receive, visit.send)
+        except asyncio.CancelledError:  # uvicorn would answer with a plain-text 500
+            if not self.is_draining or visit.status != CLIENT_LEFT:
+                raise
+            await problem(_STOPPED, v2=is_v2(scope["path"]))(routed, visit.receive, visit.send)
         finally:
             claim.hold(0)
             scope["route"] = routed.get("route")

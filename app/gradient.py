@@ -15,6 +15,7 @@ from app.departure import unless_gone
 from app.problems import bad_request
 from app.routes import Reference, catalogue_of, json_object, json_response, usable_model
 from app.schemas import problems
+from engine.catalogue import Publication
 from engine.errors import Code, GraphferryError, excerpt
 from engine.options import Options
 from engine.store.folder import Order
@@ -50,7 +51,7 @@ async def make_gradient(request: Request, ref: Reference) -> Response:
         options = _options(original, Options.from_json(stored["options"]), fields)
         folder.link_upload(staged)
         order = Order(stored["sha256"], stored["examples"], options)
-        model = await unless_gone(request.receive, catalogue.add(order, staged, name))
+        model = await unless_gone(request.receive, catalogue.add(order, staged, Publication(name)))
     return json_response(model_json(catalogue.store, model, name))
 
 

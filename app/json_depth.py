@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 
 import numpy as np
@@ -17,6 +18,11 @@ _PIECE = 1 << 20
 def check_depth(text: bytes, what: str, most: int) -> None:
     if text.count(b"[") + text.count(b"{") <= most:
         return
+    if not (encoding := json.detect_encoding(text)).startswith("utf-8"):
+        try:  # in UTF-16 and UTF-32, a byte of any character may look like a quote or a bracket
+            text = text.decode(encoding, "surrogatepass").encode(errors="replace")
+        except UnicodeDecodeError:
+            return  # the parser refuses it before it builds anything
     marks = np.frombuffer((_ESCAPE.sub(b"", text) if b"\\" in text else text).translate(_STEPS, _OTHERS), np.int8)
     depth, quotes = 0, 0
     for start in range(0, len(marks), _PIECE):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from app import calls
 from app.calls import Call, Envelope, Reply, TooSlowError, check_outputs
 from app.front_config import FrontConfig
 from app.json_depth import check_depth
+from app.outline import Outline, outline_of
 from app.problems import bad_request
 from engine.errors import Code, GraphferryError, excerpt
 from engine.pool.job import Answer, weigh
@@ -20,7 +22,7 @@ from engine.tensors.files import NUMPY_MAGIC, read_arguments
 from engine.tensors.json_bulk import parse_bulk
 from engine.tensors.json_in import parse_json, read_inputs
 from engine.tensors.json_out import write_datum
-from engine.tensors.ports import check_shapes
+from engine.tensors.ports import Datum, Port, check_shapes
 
 _KEYS = frozenset(("model", "inputs", "outputs", "timeout"))
 _EXAMPLE = '{"model": "net", "inputs": {"x": [[1, 2, 3, 4]]}}'
@@ -54,7 +56,8 @@ class Json:
         timeout = request.get("timeout")
         if timeout is not None and not (type(timeout) in (int, float) and 0 < timeout < 1e9):
             raise bad_request(f"'timeout' must be a positive number of seconds, not {excerpt(timeout)}.")
-        return self._call(shelf.find(request["model"]), request["inputs"], request.get("outputs"), timeout)
+        model = shelf.find(request["model"])
+        return _call(model, self._values(model.inputs, request["inputs"]), request.get("outputs"), timeout)
 
     def encode(self, style: Any, answer: Answer, hurry: bool) -> Reply:
         if hurry and weigh(answer.outputs) > calls.MOST_WRITTEN_BYTES:
@@ -63,33 +66,27 @@ class Json:
         text = orjson.dumps({**style, "device": answer.device, "outputs": written})
         return Reply(200, calls.JSON_FIELDS, (text,))
 
-    def _call(self, model: StoredModel, inputs: Any, outputs: Any, timeout: float | None = None) -> Call:
-        values = read_inputs(model.inputs, inputs, self.config.max_tensor_mb)
-        check_shapes(model.inputs, values)
-        wanted = None if outputs is None else _wanted(model, outputs)
-        return Call(model, values, wanted, timeout, {"model": model.id, "runtime": model.servable.runtime})
+    def _values(self, ports: Sequence[Port], inputs: Any) -> dict[str, Datum]:
+        values = read_inputs(ports, inputs, self.config.max_tensor_mb)
+        check_shapes(ports, values)
+        return values
 
 
 class FormField(Json):
-    """The body is a form's `inputs`, and the envelope has the rest.
-
-    The reply has the model's warnings, since a caller who sends the file with its inputs never sees its description.
-    """
+    """The body is a form's `inputs`, and the envelope has the rest."""
 
     def guess_model(self, shelf: Shelf, envelope: Envelope, body: bytes) -> StoredModel | None:
         return shelf.find(envelope.model)
 
     def decode(self, shelf: Shelf, envelope: Envelope, body: bytes, hurry: bool) -> Call:
-        model, outputs = shelf.find(envelope.model), envelope.outputs
-        inputs = self._read(body, [port.name for port in model.inputs], hurry)
-        call = self._call(model, inputs, parse_json(outputs, "'outputs'") if outputs and outputs[0] == "[" else outputs)
-        if model.warnings:
-            call.style["warnings"] = model.warnings
-        return call
+        model = shelf.find(envelope.model)
+        return form_call(model, self.values(model.inputs, body, hurry), envelope.outputs)
 
-    def ranks(self, field: bytes, hurry: bool) -> str:
-        """The names and ranks of its inputs."""
-        return ascii(_ranks(self._read(field, [], hurry)))
+    def values(self, ports: Sequence[Port], field: bytes, hurry: bool) -> dict[str, Datum]:
+        return self._values(ports, self._read(field, [port.name for port in ports], hurry))
+
+    def outline(self, field: bytes, hurry: bool) -> Outline:
+        return outline_of(self._read(field, [], hurry))
 
     def _read(self, field: bytes, names: list[str], hurry: bool) -> Any:
         is_binary, limit_mb = field.startswith(NUMPY_MAGIC), self.config.max_body_mb
@@ -105,15 +102,17 @@ class FormField(Json):
             raise
 
 
-def _ranks(value: Any, depth: int = 0) -> Any:
-    if isinstance(value, dict):
-        if "data" in value and isinstance(value.get("shape"), list):
-            return len(value["shape"])
-        return [(key, _ranks(value[key], depth + 1)) for key in sorted(value)] if depth < 2 else None
-    rank = 0
-    while isinstance(value, list):
-        rank, value = rank + 1, value[0] if value else None
-    return getattr(value, "ndim", rank)
+def form_call(model: StoredModel, values: dict[str, Datum], outputs: str | None) -> Call:
+    """The reply has the model's warnings, since a caller who sends the file never sees its description."""
+    call = _call(model, values, parse_json(outputs, "'outputs'") if outputs and outputs[0] == "[" else outputs)
+    if model.warnings:
+        call.style["warnings"] = model.warnings
+    return call
+
+
+def _call(model: StoredModel, values: dict[str, Datum], outputs: Any, timeout: float | None = None) -> Call:
+    wanted = None if outputs is None else _wanted(model, outputs)
+    return Call(model, values, wanted, timeout, {"model": model.id, "runtime": model.servable.runtime})
 
 
 def _parse_long(shelf: Shelf, body: bytes, hurry: bool) -> dict[str, Any] | None:

@@ -17,6 +17,7 @@ from app.download import download
 from app.forms import read_form
 from app.inference import InferenceResponse, read_body
 from app.json_depth import check_depth
+from app.one_step import OneStep
 from app.problems import bad_request
 from app.reviews import Reviews
 from app.schemas import problems
@@ -89,7 +90,7 @@ async def convert(request: Request) -> Response:
     responses=problems(400, 404, 413, 422, 503, 504, 507), openapi_extra=schemas.INFER_BODY,
 )  # fmt: skip
 async def infer_form(request: Request) -> Response:
-    """Runs a stored model. As multipart, it also takes a model file, which it converts and stores first."""
+    """Runs a stored model. As multipart, it also takes a model file, which it converts first."""
     catalogue, settings, inference = catalogue_of(request), request.app.state.settings, request.app.state.inference
     async with catalogue.staging() as staged:
         form = await read_form(request, staged, (*CONVERT_FIELDS, "inputs", "outputs"), settings)
@@ -98,8 +99,10 @@ async def infer_form(request: Request) -> Response:
         if not (reference := form.text("model")):
             if not request.state.may_upload:
                 raise needs_full_key("upload one")
-            ranks = await inference.codecs.ranks(inputs)
-            reference = (await unless_gone(request.receive, convert_form(catalogue, form, staged, ranks, "auto"))).id
+            one_step = OneStep(catalogue, inference, form, staged)
+            reply = await unless_gone(request.receive, one_step.answer())
+            request.state.timing = one_step.timing
+            return Response(b"".join(reply.parts), media_type="application/json")
     envelope = Envelope("form", reference, outputs=form.text("outputs"))
     return InferenceResponse(inference, envelope, inputs)
 
@@ -153,7 +156,9 @@ def _pin(store: Store, name: str, version: int | None) -> None:
 
 @router.delete("/models/{ref}", tags=["models"], status_code=204, responses=problems(404, 409))
 async def delete_model(request: Request, ref: Reference) -> Response:
-    """Drops a version, all of a name's versions, or an id with every name. A model goes with its last name."""
+    """Drops a version, all of a name's versions, or an id with every name. A model goes with its last name,
+    unless it was also stored without one.
+    """
     catalogue_of(request).delete(ref)
     return Response(status_code=204)
 

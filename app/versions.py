@@ -60,6 +60,8 @@ async def import_versions(request: Request, name: Annotated[str, Path(examples=[
     withheld = {each.version: each.sha256 for each in versions.withheld}
     if len(served | withheld) < len(versions.served) + len(versions.withheld):
         raise bad_request("A version is listed twice. List it once.")
+    for model_id in {each.id for each in served.values() if not store.names(each.id)}:
+        store.keep(model_id)
     store.import_versions(name, served, withheld, lambda model_id: _content(store, model_id))
     references = [f"{name}:{version}" for version in served]
     return json_response({"models": [model_json(store, store.find(each), each, graph=False) for each in references]})

@@ -31,7 +31,7 @@ _RETRY_SECONDS = 1
 
 
 @dataclass
-class _Turns:
+class Turns:
     """Of those who want one model. It lives only while any of them waits or works."""
 
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -41,40 +41,71 @@ class _Turns:
     """Uploads that waited for that conversion do not count as repeated."""
 
 
+@dataclass(frozen=True)
+class Publication:
+    """What a request changes besides adding its model. It is applied last, so that a failure applies none of it."""
+
+    name: str | None = None
+    batching: bool | None = None
+
+
 class Catalogue:
     def __init__(self, store: Store, converters: Converters, pool: Pool) -> None:
         self.store, self.converters, self.pool = store, converters, pool
         self.conversions = ConversionTally()
         self.staging = store.staging
         self._rebuilder = Rebuilder(store, converters, pool, self.conversions)
-        self._turns: WeakValueDictionary[str, _Turns] = WeakValueDictionary()
+        self._turns: WeakValueDictionary[str, Turns] = WeakValueDictionary()
         self._rebuilds: dict[str, asyncio.Task[None]] = {}
 
-    async def add(self, order: Order, staged: ModelFolder, name: str | None, *, finish: bool = True) -> StoredModel:
+    async def add(self, order: Order, staged: ModelFolder, publication: Publication) -> StoredModel:
         """Converts a staged upload, unless the store has it already. The same upload twice at once converts once.
 
-        With `finish`, a repeated upload runs the probes that the stored model's verification left out.
+        A repeated upload runs the probes that the stored model's verification left out.
         """
-        model = self._match(order)
-        if not model or self._rebuilder.is_stale(model) or (finish and _is_unfinished(model)):
-            async with self._turn(order.settled().id) as turns:
-                await self._renew(order, staged, finish and not turns.has_converted, turns)
-                if not (model := self._match(order)):
-                    return await self._add(order, staged, name, turns)
-        if name:
-            self.store.add_name(name, model.id)
-        return model
+        model = self.match(order)
+        if not model or self._rebuilder.is_stale(model) or _is_unfinished(model):
+            async with self.turn(order.settled().id) as turns:
+                await self._renew(order, staged, not turns.has_converted, turns)
+                if not (model := self.match(order)):
+                    order = await self.convert(order, staged, turns, was_wrong=self.is_taken(order))
+                    turns.has_converted = True
+                    return await self._store(order, staged, publication)
+        return self.publish(model.id, publication)
+
+    async def add_converted(self, order: Order, staged: ModelFolder, publication: Publication) -> StoredModel:
+        """For what `convert` has left in `staged`."""
+        async with self.turn(order.settled().id):
+            if model := self.match(order):
+                return self.publish(model.id, publication)
+            return await self._store(order, staged, publication)
+
+    def publish(self, model_id: str, publication: Publication) -> StoredModel:
+        """For a model that is stored already. One that has no name yet was stored without, perhaps by a release that
+        did not mark that."""
+        self.store.find(model_id)  # it may have been deleted meanwhile
+        if not publication.name or not self.store.names(model_id):
+            self.store.keep(model_id)
+        if publication.batching is not None:
+            self.store.set_batching(model_id, publication.batching)
+        if publication.name:
+            self.store.add_name(publication.name, model_id)
+        return self.store.find(model_id)
+
+    def is_taken(self, order: Order) -> bool:
+        """Whether a model is stored under it, even one that must not answer."""
+        return bool(self._stored(order))
 
     def _stored(self, order: Order) -> list[StoredModel]:
         return [self.store.find(each) for each in dict.fromkeys((order.settled().id, order.id)) if self.store.has(each)]
 
-    def _match(self, order: Order) -> StoredModel | None:
+    def match(self, order: Order) -> StoredModel | None:
         """A model that PyTorch took over is no answer to an order for ONNX."""
         allows_pytorch = order.options.runtime is not None
         return next((m for m in self._stored(order) if not m.withdrawal and (allows_pytorch or not m.fault)), None)
 
-    async def _renew(self, order: Order, staged: ModelFolder, finish: bool, turns: _Turns) -> None:
-        if not (old := self._match(order)):
+    async def _renew(self, order: Order, staged: ModelFolder, finish: bool, turns: Turns) -> None:
+        if not (old := self.match(order)):
             return
         is_stale = self._rebuilder.is_stale(old)
         if not is_stale and not (finish and _is_unfinished(old)):
@@ -86,29 +117,32 @@ class Catalogue:
                 raise
             return
         turns.has_converted |= finish
-        if refusal and order == order.settled() and self._stored(order) and not self._match(order):
+        if refusal and order == order.settled() and self._stored(order) and not self.match(order):
             raise refusal
 
-    async def _add(self, order: Order, staged: ModelFolder, name: str | None, turns: _Turns) -> StoredModel:
+    async def convert(self, order: Order, staged: ModelFolder, turns: Turns, *, was_wrong: bool) -> Order:
+        """Builds in `staged`, and stores nothing. Gives the order that the result would be stored under."""
         staged.write_request(order)
         self.store.space.check_room(staged.path)
-        await self._convert(staged, turns.refusals, was_wrong=bool(self._stored(order)))
-        turns.has_converted = True
-        if (staged.build(1) / ONNX_FILE).exists():
-            order = order.settled()
-            staged.write_request(order)
+        await self._convert(staged, turns.refusals, was_wrong=was_wrong)
+        return order.settled() if (staged.build(1) / ONNX_FILE).exists() else order
+
+    async def _store(self, order: Order, staged: ModelFolder, publication: Publication) -> StoredModel:
         if self.store.has(order.id):
             await self._rebuilder.replace(self.store.find(order.id), staged.build(1))
-            if name and self.store.has(order.id):
-                self.store.add_name(name, order.id)
-        else:
-            await asyncio.to_thread(flush_tree, staged.path)
-            self.store.add(order.id, staged, name)
+            return self.publish(order.id, publication)
+        staged.write_request(order)
+        if not publication.name:
+            staged.keep.touch()
+        if publication.batching is False:
+            staged.no_batching.touch()
+        await asyncio.to_thread(flush_tree, staged.path)
+        self.store.add(order.id, staged, publication.name)
         return self.store.find(order.id)
 
     @asynccontextmanager
-    async def _turn(self, model_id: str) -> AsyncIterator[_Turns]:
-        turns = self._turns.setdefault(model_id, _Turns())
+    async def turn(self, model_id: str) -> AsyncIterator[Turns]:
+        turns = self._turns.setdefault(model_id, Turns())
         try:
             async with turns.lock:
                 yield proxy(turns)
@@ -154,7 +188,7 @@ class Catalogue:
     async def _rebuild(self, model_id: str) -> None:
         while True:
             try:
-                async with self._turn(model_id):
+                async with self.turn(model_id):
                     if self.store.has(model_id) and self._rebuilder.is_stale(old := self.store.find(model_id)):
                         async with self.staging() as staged:
                             await self._rebuilder.rebuild(old, staged.build(1))
@@ -172,7 +206,7 @@ def _is_unfinished(model: StoredModel) -> bool:
 
 
 def _fingerprint(staged: ModelFolder) -> bytes:
-    """Unlike the id, it covers the values of a one-step inference's inputs, which serve as the first example."""
+    """Unlike the id, it covers the values of a one-step inference's inputs, which are the first example."""
     request = staged.request.read_bytes()
     with suppress(FileNotFoundError), staged.example(0).open("rb") as example:
         return request + hashlib.file_digest(example, "sha256").digest()

@@ -16,10 +16,14 @@ NARROWED = {
 }
 
 
-def write_old_model(root, name, source, graph=None, *, store_format=2, source_format="onnx", **changes):
-    """`graph` is what `source` became, by default itself. `changes` go into the description. Gives the id."""
+def write_old_model(root, name, source, graph=None, *, store_format=2, source_format="onnx", example=None, **changes):
+    """`graph` is what `source` became, by default itself. `changes` go into the description. Gives the id.
+
+    `example` is the digest that the request gives for one, and its content.
+    """
     graph, digest = graph or source, hashlib.sha256(source).hexdigest()
-    request = f'{{"examples":[],"options":{{}},"sha256":"{digest}"}}'.encode()
+    examples = json.dumps([example[0]] if example else [])
+    request = f'{{"examples":{examples},"options":{{}},"sha256":"{digest}"}}'.encode()
     model_id = hashlib.sha256(request).hexdigest()[:16]
     description = {
         "runtime": "onnxruntime", "source": {"format": source_format, "sha256": digest, "bytes": len(source)},
@@ -29,13 +33,15 @@ def write_old_model(root, name, source, graph=None, *, store_format=2, source_fo
     if store_format > 1:
         description["batching"] = {"possible": False, "reason": "The graph could not be analysed."}
     files = {"source": source, "request.json": request, "build-1/model.onnx": graph, "build-1/model.json": json.dumps(description | changes).encode()}  # fmt: skip
+    files |= {"example-0": example[1]} if example else {}
     (root / "models" / model_id / "build-1").mkdir(parents=True)
     for path, content in files.items():
         (root / "models" / model_id / path).write_bytes(content)
     (root / "format").write_text(f"{store_format}\n")
     with closing(sqlite3.connect(root / "names.sqlite", isolation_level=None)) as names:
         names.execute("CREATE TABLE IF NOT EXISTS versions (name TEXT NOT NULL, version INTEGER NOT NULL, id TEXT, PRIMARY KEY (name, version))")  # fmt: skip
-        names.execute("INSERT INTO versions VALUES (?, 1, ?)", [name, model_id])
+        if name:
+            names.execute("INSERT INTO versions VALUES (?, 1, ?)", [name, model_id])
     return model_id
 
 

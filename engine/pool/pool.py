@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -75,10 +75,10 @@ class Pool:
         """Why it is not ready, if it is not."""
         return None if self.scheduler.workers else "A worker is still starting. Retry shortly."
 
-    async def run(self, model: Servable, inputs: Any) -> Answer:
+    async def run(self, model: Servable, inputs: Any, outputs: Sequence[str] | None = None) -> Answer:
         """With None for inputs, it only loads the model."""
         future: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-        job = Job(model, inputs, None, lambda outcome: None if future.done() else future.set_result(outcome))
+        job = Job(model, inputs, outputs, lambda outcome: None if future.done() else future.set_result(outcome))
         self.scheduler.submit(job)
         try:
             outcome = await future

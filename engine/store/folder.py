@@ -80,6 +80,11 @@ class ModelFolder:
         """If it exists, the model's requests are never merged."""
         return self.path / "no-batching"
 
+    @property
+    def keep(self) -> Path:
+        """If it exists, the model was stored without a name, and so outlasts any name that it is given."""
+        return self.path / "keep"
+
     def example(self, number: int) -> Path:
         return self.path / f"example-{number}"
 

@@ -141,7 +141,10 @@ class Shelf:
         raise GraphferryError(Code.MODEL_NOT_FOUND, f"There is no model {excerpt(reference)}. {remedy}")
 
     def _read(self, model_id: str) -> StoredModel:
-        folder = self.folder(model_id)
+        return self.read_folder(model_id, self.folder(model_id))
+
+    def read_folder(self, model_id: str, folder: ModelFolder) -> StoredModel:
+        """`folder` may still be in staging."""
         try:
             build = folder.build(folder.builds()[-1])
             description = orjson.loads((build / DESCRIPTION_FILE).read_bytes())

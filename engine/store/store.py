@@ -162,6 +162,12 @@ class Store(Shelf):
         flush(folder.path)
         self.changes[0] += 1
 
+    def keep(self, model_id: str) -> None:
+        """From now on, only its id deletes it."""
+        if not (folder := self.folder(model_id)).keep.exists():
+            folder.keep.touch()
+            flush(folder.path)
+
     def delete(self, reference: str) -> list[tuple[StoredModel, ModelFolder]]:
         """Gives each model that went with its last name, and the staging folder that now holds its files."""
         name, version, ids = self._resolve(reference)
@@ -171,7 +177,8 @@ class Store(Shelf):
                 self._names.drop_model(reference)
             else:
                 self._names.drop(name, version)
-            gone = [(self.find(each), self.stage()) for each in set(ids.values()) if not self._names.of(each)]
+            unwanted = {each for each in ids.values() if name is None or not self.folder(each).keep.exists()}
+            gone = [(self.find(each), self.stage()) for each in unwanted if not self._names.of(each)]
             for model, bin_folder in gone:
                 self.space.count(self.folder(model.id).path.rename(bin_folder.path), -1)
             flush(self._models)

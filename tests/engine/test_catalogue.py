@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from engine.catalogue import Catalogue
+from engine.catalogue import Catalogue, Publication
 from engine.errors import Code, GraphferryError
 from engine.options import Options
 from engine.pool.config import PoolConfig
@@ -29,7 +29,7 @@ async def upload(catalogue, example=b""):
     async with catalogue.staging() as staged:
         staged.source.touch()
         staged.example(0).write_bytes(example)
-        return await catalogue.add(ORDER, staged, None)
+        return await catalogue.add(ORDER, staged, Publication())
 
 
 @pytest.mark.parametrize(("code", "tries"), [(Code.LIMIT_EXCEEDED, 1), (Code.WORKER_CRASHED, 3)])

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from engine import rebuilder
+from engine.catalogue import Publication
 from engine.convert import job
 from engine.convert.attempt import Attempt
 from engine.errors import Code, GraphferryError
@@ -44,7 +45,7 @@ class Server:
         async def scenario(catalogue):
             async with catalogue.staging() as staged:
                 staged.source.write_bytes(file)
-                return await catalogue.add(Order("digest", [], Options(**options)), staged, None)
+                return await catalogue.add(Order("digest", [], Options(**options)), staged, Publication())
 
         return catalogued(self.root, self._convert, scenario)
 

@@ -1,0 +1,156 @@
+"""`/infer` with a model file. It answers as it would from an empty store, and stores nothing unless it succeeds.
+
+The inputs are the conversion's example. A graph checks whatever it took from its example, so a stored model is tried
+first, and the file is converted again if that model refuses. Only the new conversion's error is ever the reply.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import re
+from dataclasses import replace
+
+from app.calls import Reply, TooSlowError
+from app.conversion import check_form
+from app.exchange import Inference
+from app.forms import Form
+from app.input_values import fixed_arguments, is_shaped_by_values, replace_example, reword_cause
+from app.native import form_call
+from engine.catalogue import Catalogue, Turns
+from engine.errors import Code, GraphferryError
+from engine.store.folder import ModelFolder, Order
+from engine.store.shelf import StoredModel
+from engine.store.space import remove_tree
+from engine.tensors.ports import Datum
+
+_UNFIT = (Code.INVALID_INPUT, Code.MODEL_FAILED, Code.MODEL_WITHDRAWN, Code.MODEL_NOT_FOUND)
+_RAISED_BY_THE_MODEL = re.compile(r"PyTorch itself cannot run .*?\): [\w.]*(?:Error|Exception): ")
+
+
+class _Orders:
+    """Those that a request's model may be stored under. A digest of what it is good for stands for the example's."""
+
+    def __init__(self, order: Order, is_named: bool, types: str, sizes: str, values: str) -> None:
+        def keyed(key: str) -> Order:
+            return replace(order, example_sha256s=[hashlib.sha256(f"{is_named} {key}".encode()).hexdigest()])
+
+        self.for_any_inputs = keyed("any")
+        """An ONNX file, which declares its own."""
+        self.by_types, self.by_sizes, self.by_values = keyed(types), keyed(sizes), keyed(values)
+        self.in_pytorch = replace(keyed(f"pytorch {types}"), options=replace(order.options, runtime="torch"))
+        """In place of a graph that would hold a caller's values."""
+        self.all = [self.by_values, self.by_sizes, self.by_types, self.for_any_inputs]
+        self.all += [self.in_pytorch] if order.options.runtime == "auto" else []
+
+
+class OneStep:
+    def __init__(self, catalogue: Catalogue, inference: Inference, form: Form, staged: ModelFolder) -> None:
+        self._catalogue, self._inference, self._staged = catalogue, inference, staged
+        self._order, self._publication = check_form(form, "auto")
+        self._inputs, self._outputs = form.fields["inputs"], form.text("outputs")
+        self.timing: tuple[float, float] | None = None
+
+    async def answer(self) -> Reply:
+        if self._order.example_sha256s:
+            return await self._answer_with_examples()
+        catalogue, tried = self._catalogue, set[str]()
+        outline = await self._inference.codecs.outline(self._inputs)
+        values = (await asyncio.to_thread(hashlib.sha256, self._inputs)).hexdigest()
+        orders = _Orders(self._order, bool(self._publication.name), *outline, values)
+
+        def untried() -> StoredModel | None:
+            return next((m for m in map(catalogue.match, orders.all) if m and m.id not in tried), None)
+
+        while True:
+            while model := untried():
+                tried.add(model.id)
+                try:
+                    return await self._reuse(model)
+                except GraphferryError as error:
+                    if error.code not in _UNFIT:
+                        raise
+            async with catalogue.turn(f"one-step {orders.by_types.id}") as turns:
+                if not untried():
+                    return await self._answer_afresh(orders, turns)
+
+    async def _answer_with_examples(self) -> Reply:
+        """The inputs then have no part in the model."""
+        catalogue, order = self._catalogue, self._order
+        if not (model := catalogue.match(order)):
+            async with catalogue.turn(f"one-step {order.id}") as turns:
+                if not (model := catalogue.match(order)):
+                    order = await catalogue.convert(order, self._staged, turns, was_wrong=catalogue.is_taken(order))
+                    reply = await self._run_staged(order, await self._values(self._staged_model(order)))
+                    await catalogue.add_converted(order, self._staged, self._publication)
+                    return reply
+        return await self._reuse(model)
+
+    async def _reuse(self, model: StoredModel) -> Reply:
+        model = await self._inference.reviews.usable(model)
+        reply = await self._run(model, await self._values(model))
+        self._catalogue.publish(model.id, self._publication)
+        return reply
+
+    async def _answer_afresh(self, orders: _Orders, turns: Turns) -> Reply:
+        catalogue, staged, is_named = self._catalogue, self._staged, bool(self._publication.name)
+        await asyncio.to_thread(staged.example(0).write_bytes, self._inputs)
+        was_wrong = any(catalogue.is_taken(order) and not catalogue.match(order) for order in orders.all)
+        model = await self._convert(orders.by_types, turns, was_wrong=was_wrong)
+        values = await self._values(model)
+        choices = [orders.by_types, orders.by_sizes]
+        if model.description()["source"]["format"] == "onnx":
+            choices.insert(0, orders.for_any_inputs)
+        fixed = [] if is_named else fixed_arguments(model, values)
+        if fixed and self._order.options.runtime == "auto" and self._order.options.precision in (None, "tf32"):
+            await asyncio.to_thread(remove_tree, staged.build(1))
+            model = await self._convert(orders.in_pytorch, turns, was_wrong=False)
+            values, choices = await self._values(model), [orders.in_pytorch]
+        elif fixed:
+            choices = []
+        if is_shaped_by_values(model, values):
+            choices = []
+        free = next((order for order in choices if not catalogue.match(order)), None)
+        order = free or orders.by_values
+        if model.servable.runtime != "torch":
+            order = order.settled()
+        elif free and not is_named:
+            await asyncio.to_thread(reword_cause, staged, fixed)
+        reply = await self._run_staged(order, values)
+        if free and not is_named:
+            await asyncio.to_thread(replace_example, staged, values)
+        if free or is_named:
+            await catalogue.add_converted(order, staged, self._publication)
+        return reply
+
+    async def _convert(self, order: Order, turns: Turns, *, was_wrong: bool) -> StoredModel:
+        try:
+            return self._staged_model(await self._catalogue.convert(order, self._staged, turns, was_wrong=was_wrong))
+        except GraphferryError as error:
+            if error.code == Code.INVALID_INPUT and _RAISED_BY_THE_MODEL.match(error.detail):
+                raise GraphferryError(Code.MODEL_FAILED, error.detail) from None  # as for any other inference
+            raise
+
+    def _staged_model(self, order: Order) -> StoredModel:
+        if self._publication.batching is False:
+            self._staged.no_batching.touch()
+        return self._catalogue.store.read_folder(order.id, self._staged)
+
+    async def _run_staged(self, order: Order, values: dict[str, Datum]) -> Reply:
+        model = self._staged_model(order)
+        try:
+            return await self._run(model, values)
+        finally:
+            self._catalogue.pool.scheduler.revoke(model.servable)
+
+    async def _values(self, model: StoredModel) -> dict[str, Datum]:
+        return await self._inference.codecs.values(model.inputs, self._inputs)
+
+    async def _run(self, model: StoredModel, values: dict[str, Datum]) -> Reply:
+        call = form_call(model, values, self._outputs)
+        answer = await self._catalogue.pool.run(model.servable, call.inputs, call.outputs)
+        self.timing = answer.waited, answer.ran
+        try:
+            return self._inference.dialects["form"].encode(call.style, answer, True)
+        except TooSlowError:
+            return await self._inference.codecs.encode("form", call.style, answer)
