@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import orjson
@@ -44,6 +44,14 @@ def is_shaped_by_values(model: StoredModel, values: Mapping[str, Datum]) -> bool
     paths = description.get("call", {}).get("outputs", {}).values()
     has_keys = any(isinstance(step, str) for path in paths for step in path)
     return has_keys and (model.servable.unbounded or any(map(_is_scalar, values.values())))
+
+
+def is_narrowed_by_a_branch(model: StoredModel, values: Mapping[str, Datum], wide: Sequence[str]) -> bool:
+    """Whether it reads as float32 what was sent as one of `wide`, which another branch might have taken as it is."""
+    if not model.servable.unbounded or model.description()["source"]["format"] != "torchscript":
+        return False
+    arrays = (each for value in values.values() for each in (value if isinstance(value, list) else [value]))
+    return not {*wide} <= {each.dtype.name for each in arrays if isinstance(each, np.ndarray)}
 
 
 def _is_scalar(value: Datum) -> bool:

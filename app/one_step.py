@@ -10,18 +10,26 @@ import asyncio
 import hashlib
 import re
 from dataclasses import replace
+from functools import partial
 
 from app.calls import Reply, TooSlowError
 from app.conversion import check_form
 from app.exchange import Inference
 from app.forms import Form
-from app.input_values import fixed_arguments, is_shaped_by_values, replace_example, reword_cause
+from app.input_values import (
+    fixed_arguments,
+    is_narrowed_by_a_branch,
+    is_shaped_by_values,
+    replace_example,
+    reword_cause,
+)
 from app.native import form_call
 from engine.catalogue import Catalogue, Turns
 from engine.errors import Code, GraphferryError
 from engine.store.folder import ModelFolder, Order
 from engine.store.shelf import StoredModel
 from engine.store.space import remove_tree
+from engine.store.store import discard
 from engine.tensors.ports import Datum
 
 _UNFIT = (Code.INVALID_INPUT, Code.MODEL_FAILED, Code.MODEL_WITHDRAWN, Code.MODEL_NOT_FOUND)
@@ -49,15 +57,23 @@ class OneStep:
         self._catalogue, self._inference, self._staged = catalogue, inference, staged
         self._order, self._publication = check_form(form, "auto")
         self._inputs, self._outputs = form.fields["inputs"], form.text("outputs")
+        self._has_run_staged = False
         self.timing: tuple[float, float] | None = None
 
     async def answer(self) -> Reply:
-        if self._order.example_sha256s:
-            return await self._answer_with_examples()
+        try:
+            return await (self._answer_with_examples() if self._order.example_sha256s else self._answer())
+        finally:
+            if self._has_run_staged and self._staged.build(1).exists():  # a cluster's nodes may have copies
+                remains = self._catalogue.store.stage()
+                self._staged.build(1).rename(remains.build(1))
+                self._catalogue.pool.forget(remains.path, partial(discard, remains))
+
+    async def _answer(self) -> Reply:
         catalogue, tried = self._catalogue, set[str]()
         outline = await self._inference.codecs.outline(self._inputs)
         values = (await asyncio.to_thread(hashlib.sha256, self._inputs)).hexdigest()
-        orders = _Orders(self._order, bool(self._publication.name), *outline, values)
+        orders = _Orders(self._order, bool(self._publication.name), outline.types, outline.sizes, values)
 
         def untried() -> StoredModel | None:
             return next((m for m in map(catalogue.match, orders.all) if m and m.id not in tried), None)
@@ -72,7 +88,7 @@ class OneStep:
                         raise
             async with catalogue.turn(f"one-step {orders.by_types.id}") as turns:
                 if not untried():
-                    return await self._answer_afresh(orders, turns)
+                    return await self._answer_afresh(orders, outline.wide, turns)
 
     async def _answer_with_examples(self) -> Reply:
         """The inputs then have no part in the model."""
@@ -92,7 +108,7 @@ class OneStep:
         self._catalogue.publish(model.id, self._publication)
         return reply
 
-    async def _answer_afresh(self, orders: _Orders, turns: Turns) -> Reply:
+    async def _answer_afresh(self, orders: _Orders, wide: list[str], turns: Turns) -> Reply:
         catalogue, staged, is_named = self._catalogue, self._staged, bool(self._publication.name)
         await asyncio.to_thread(staged.example(0).write_bytes, self._inputs)
         was_wrong = any(catalogue.is_taken(order) and not catalogue.match(order) for order in orders.all)
@@ -108,7 +124,8 @@ class OneStep:
             values, choices = await self._values(model), [orders.in_pytorch]
         elif fixed:
             choices = []
-        if is_shaped_by_values(model, values):
+        is_declared = bool(signature := self._order.options.signature) and all(entry.dtype for entry in signature)
+        if is_shaped_by_values(model, values) or (not is_declared and is_narrowed_by_a_branch(model, values, wide)):
             choices = []
         free = next((order for order in choices if not catalogue.match(order)), None)
         order = free or orders.by_values
@@ -137,7 +154,7 @@ class OneStep:
         return self._catalogue.store.read_folder(order.id, self._staged)
 
     async def _run_staged(self, order: Order, values: dict[str, Datum]) -> Reply:
-        model = self._staged_model(order)
+        model, self._has_run_staged = self._staged_model(order), True
         try:
             return await self._run(model, values)
         finally:

@@ -8,42 +8,62 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from engine.tensors.dtypes import parse_dtype
+
 _TENSOR_KEYS = {"dtype", "shape", "data"}
 _NON_FINITE = {"NaN", "Infinity", "-Infinity"}
 
 
 class Outline(NamedTuple):
-    """Two digests."""
-
     types: str
-    """Of the names, dtypes and ranks."""
+    """A digest of the names, dtypes and ranks."""
     sizes: str
-    """Of those and the shapes."""
+    """A digest of those and the shapes."""
+    wide: list[str]
+    """Which of float64 and int64 its tensors have. Where PyTorch refuses those, a conversion takes float32."""
 
 
 def outline_of(inputs: Any) -> Outline:
-    sizes: list[Any] = []
-    types = _types(inputs, sizes)
-    return Outline(*(hashlib.sha256(ascii(each).encode()).hexdigest() for each in (types, (types, sizes))))
+    reader = _Reader()
+    types = reader.types(inputs)
+    return Outline(_digest(types), _digest((types, reader.sizes)), sorted({"float64", "int64"} & reader.dtypes))
 
 
-def _types(value: Any, sizes: list[Any]) -> Any:
-    """Adds the shapes to `sizes`. It takes anything, since the model's ports say later what is wrong."""
-    if isinstance(value, np.ndarray):
-        sizes.append(value.shape)
-        return "string" if value.dtype.kind in "US" else value.dtype.name, value.ndim
-    if isinstance(value, dict):
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()
+
+
+class _Reader:
+    """It takes anything, since the model's ports say later what is wrong."""
+
+    def __init__(self) -> None:
+        self.sizes: list[Any] = []
+        self.dtypes: set[str | None] = set()
+        """Of the tensors with an axis."""
+
+    def types(self, value: Any, declared: str | None = None) -> Any:
+        if isinstance(value, np.ndarray):
+            self.sizes.append(value.shape)
+            self.dtypes.add(value.dtype.name if value.ndim else None)
+            return "string" if value.dtype.kind in "US" else value.dtype.name, value.ndim
+        if not isinstance(value, dict):
+            return self._nested(value, declared)
         if "data" not in value or not value.keys() <= _TENSOR_KEYS or not isinstance(value.get("dtype", ""), str):
-            return [(key, _types(item, sizes)) for key, item in sorted(value.items())]
-        shape, data = value.get("shape"), _types(value["data"], sizes)
-        sizes.append(shape if isinstance(shape, list) else _types(shape, sizes))
-        return value.get("dtype"), len(shape) if isinstance(shape, list) else "shape" in value, data
-    rank, level = 0, [value]
-    while (kinds := set(map(type, level))) == {list}:
-        sizes.append(sorted(set(map(len, level))))
-        rank, level = rank + 1, list(chain.from_iterable(level))
-    if kinds & {list, dict}:  # a sequence of tensors, or a tuple
-        return rank, [_types(item, sizes) for item in level]
-    if str in kinds and _NON_FINITE.issuperset(item for item in level if type(item) is str):
-        kinds = kinds - {str} | {float}
-    return rank, sorted(kind.__name__ for kind in (kinds - {int} if float in kinds else kinds))
+            return [(key, self.types(item)) for key, item in sorted(value.items())]
+        shape, dtype = value.get("shape"), value.get("dtype")
+        self.sizes.append(shape)
+        rank = len(shape) if isinstance(shape, list) else self.types(shape)
+        return dtype, rank, self.types(value["data"], parse_dtype(dtype))
+
+    def _nested(self, value: Any, declared: str | None) -> Any:
+        rank, level = 0, [value]
+        while (kinds := set(map(type, level))) == {list}:
+            self.sizes.append(sorted(set(map(len, level))))
+            rank, level = rank + 1, list(chain.from_iterable(level))
+        if kinds & {list, dict}:  # a sequence of tensors, or a tuple
+            return rank, [self.types(item) for item in level]
+        if rank:
+            self.dtypes.add(declared or ("int64" if kinds == {int} else None))
+        if str in kinds and _NON_FINITE.issuperset(item for item in level if type(item) is str):
+            kinds = kinds - {str} | {float}
+        return rank, declared or sorted(kind.__name__ for kind in (kinds - {int} if float in kinds else kinds))

@@ -99,6 +99,12 @@ def test_a_size_that_was_fixed_does_not_bind_the_next_caller(server):
         np.testing.assert_array_equal(got, np.full(shape, 2.0).squeeze(), strict=True)
 
 
+def test_a_branch_that_needs_float32_does_not_round_another_branch_s_inputs(server):
+    file = from_source("if x.size(0) == 2:\n    return x @ torch.ones(2, 2)\nreturn x[1:] - x[:-1]")
+    assert output(send(server, file, np.array([1.0, 2.0]))).tolist() == [3, 3]
+    assert output(send(server, file, np.array([1.7e9, 1.7e9 + 10, 1.7e9 + 30]))).tolist() == [10, 20]
+
+
 def test_int8_is_calibrated_on_the_request_s_own_values(server):
     file, x = traced(torch.nn.Linear(64, 64), torch.ones(1, 64)), np.random.default_rng(0).random((8, 64), np.float32)
     before, alone = listed(server), output(send(server, file, x * 100, precision="int8"))
