@@ -101,6 +101,7 @@ ELEMENT_WISE = [
     Row("BitShift", each(number(5)), INTEGERS, attributes={"direction": "RIGHT"}),
     Row("Pow", each(count=2), FLOATS, exact=torch.pow),
     Row("Pow", each(number(5)), WIDE, WIDE, torch.pow, note="constant"),
+    Row("Pow", each(Constant(np.uint64(3))), FULL, exact=lambda x, _: x**3, note="unsigned exponent"),
     Row("Pow", _powers, "int64", "int64", torch.pow),
     Row("Cast", each(), NUMBERS, attributes={"to": 11}),
     Row("Cast", each(), INTEGERS, attributes={"to": 6}, note="to int32"),

@@ -156,6 +156,8 @@ def _choices(node: ir.Node, dtypes: Dtypes) -> Iterator[Dtypes]:
             return ()
         if dtype == _T.DOUBLE and node.op_type == "Multinomial":  # its result is a random draw
             return (_T.FLOAT,)
+        if dtype == _T.UINT64 and node.op_type == "Pow" and dtypes["T"].is_floating_point():  # only an exponent
+            return (_T.DOUBLE,)
         operands = (value for value in node.inputs if value is not None and value.dtype == dtype)
         if dtype == _T.INT64 and all(magnitude(value) < _WHOLE_IN_FLOAT64 for value in operands):
             return (_T.DOUBLE,)
