@@ -72,7 +72,7 @@ def _precision(form: Form) -> str | None:
 def model_json(store: Store, model: StoredModel, reference: str | None = None, *, graph: bool = True) -> dict[str, Any]:
     """If it was asked for by a name, the warnings about its other names are left out."""
     hidden = ("call",) if graph else ("call", "graph")
-    description = {key: value for key, value in model.description().items() if key not in hidden}
+    description = {key: value for key, value in model.description(graph=graph).items() if key not in hidden}
     description.setdefault("precision", "float32")
     if withdrawal := model.withdrawal:
         description["verification"] = {"status": "withdrawn", "runs": 0, "detail": withdrawal.detail}

@@ -1,4 +1,4 @@
-"""Keeps requests from a build that may be wrong: one that is withdrawn, or that an upgrade has not checked yet."""
+"""Keeps requests from a build that may be wrong: one that is withdrawn or damaged, or that is not checked yet."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from engine.errors import Code, GraphferryError
 from engine.store.shelf import Shelf, StoredModel
 
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Reviews:
         except TimeoutError:
             raise GraphferryError(
                 Code.TIMEOUT,
-                "The request's deadline passed while its model was being rebuilt after an upgrade. "
+                "The request's deadline passed while its model was being rebuilt or checked. "
                 "Retry, or raise its timeout or --queue-timeout.",
             ) from None
         if withdrawal := model.withdrawal:

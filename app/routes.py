@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from typing import Annotated, Any
 
 import orjson
@@ -110,8 +111,12 @@ async def infer_form(request: Request) -> Response:
 @router.get("/models", tags=["models"], response_model=schemas.ModelList)
 async def list_models(request: Request) -> Response:
     """Every stored model, without its graph."""
-    store = catalogue_of(request).store
-    return json_response({"models": [model_json(store, store.find(model_id), graph=False) for model_id in store.ids()]})
+    store, models = catalogue_of(request).store, []
+    for model_id in store.ids():
+        if store.has(model_id):
+            models.append(model_json(store, store.find(model_id), graph=False))
+        await asyncio.sleep(0)  # inference goes on during a long list
+    return json_response({"models": models})
 
 
 @router.get("/models/{ref}", tags=["models"], response_model=schemas.Model, responses=problems(404))

@@ -76,6 +76,9 @@ async def _serve(settings: Settings, listener: socket.socket, load: Sequence[str
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
 
+        if store.watcher.descriptor >= 0:
+            asyncio.get_running_loop().add_reader(store.watcher.descriptor, catalogue.check_changed)
+            stack.callback(asyncio.get_running_loop().remove_reader, store.watcher.descriptor)
         stack.callback(converters.stop)
         stack.callback(catalogue.stop)
         for work in (_keep_converting(converters), _rebuild(catalogue)):

@@ -1,6 +1,7 @@
 """Kills the server with SIGKILL during uploads, again and again, and checks its store after each restart.
 
 Each kill waits for one moment in an upload's life, which it sees in the data folder, so that brief ones are hit too.
+Before each restart one stored file is damaged as well, which must cost no model, name or right answer.
 """
 
 from __future__ import annotations
@@ -39,6 +40,12 @@ _MOMENTS = {
     "just acknowledged": None,
 }
 """With what newly appears in the data folder at that moment."""
+_DAMAGED = (
+    "models/*/build-*/model.onnx",
+    "models/*/build-*/cpu-*/weights",
+    "models/*/build-*/model.json",
+    "names.sqlite",
+)
 _FAULTS = ("acknowledged, then lost", "half-written", "leftovers after the restart", "children that outlived it")
 _X = np.ones((1, _WIDTH), np.float32)
 
@@ -76,6 +83,7 @@ class _Trial:
                 if kill:
                     self._kill(service, *kill)
                     previous = kill[1]
+                    self._damage(*kill)
         return self.counts
 
     def _kill(self, service: Service, number: int, moment: str) -> None:
@@ -99,6 +107,23 @@ class _Trial:
         while any(map(_is_alive, family)) and time.monotonic() < deadline:
             time.sleep(0.01)
         self.counts[moment, _FAULTS[3]] += sum(map(_is_alive, family))
+
+    def _damage(self, number: int, moment: str) -> None:
+        """Zeroes the middle of a file, or cuts it there, and leaves a stray folder beside a build."""
+        choose = random.Random(number).choice
+        if not (paths := [path for pattern in _DAMAGED for path in sorted(self.data.glob(pattern))[:1]]):
+            return
+        path = choose(paths)
+        size = path.stat().st_size
+        with path.open("r+b") as file:
+            file.seek(size // 4)
+            if choose((True, False)):
+                file.write(bytes(size // 2))
+            else:
+                file.truncate()
+        for folder in sorted(self.data.glob("models/*"))[:1]:
+            (folder / "build-1.bak").mkdir(exist_ok=True)
+        self.counts[moment, "files damaged"] += 1
 
     def _check(self, service: Service, moment: str) -> None:
         listed = service.client.get("/models").json().get("models", [])
@@ -138,7 +163,7 @@ def main() -> int:
             for number in range(arguments.stores)
         ]
         counts = sum((trial.result() for trial in trials), Counter[tuple[str, str]]())
-    columns = ("kills", "acknowledged", *_FAULTS)
+    columns = ("kills", "acknowledged", "files damaged", *_FAULTS)
     rows = [[moment, *(str(counts[moment, column]) for column in columns)] for moment in _MOMENTS]
     publish(f"On {hardware()}:\n\n{table(['moment', *columns], rows)}", arguments.write, "kills")
     return int(any(column in _FAULTS for _, column in counts))

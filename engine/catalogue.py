@@ -71,6 +71,7 @@ class Catalogue:
                     order = await self.convert(order, staged, turns, was_wrong=self.is_taken(order))
                     turns.has_converted = True
                     return await self._store(order, staged, publication)
+        await self._rebuilder.restore_upload(order if model.id == order.id else order.settled(), staged)
         return self.publish(model.id, publication)
 
     async def add_converted(self, order: Order, staged: ModelFolder, publication: Publication) -> StoredModel:
@@ -129,6 +130,8 @@ class Catalogue:
 
     async def _store(self, order: Order, staged: ModelFolder, publication: Publication) -> StoredModel:
         if self.store.has(order.id):
+            log.info("Model %s gets a new build from an upload, in place of a wrong or damaged one.", order.id)
+            await self._rebuilder.restore_upload(order, staged)
             await self._rebuilder.replace(self.store.find(order.id), staged.build(1))
             return self.publish(order.id, publication)
         staged.write_request(order)
@@ -181,6 +184,12 @@ class Catalogue:
             task.add_done_callback(lambda _: self._rebuilds.pop(model_id))
         return self._rebuilds[model_id]
 
+    def check_changed(self) -> None:
+        """Checks each model whose files something has written to. Its requests wait for that."""
+        for model_id in filter(self.store.has, self.store.watcher.changed()):
+            self.store.set_unchecked(model_id)
+            self.rebuild_now(model_id)
+
     def stop(self) -> None:
         for task in self._rebuilds.values():
             task.cancel()
@@ -192,6 +201,8 @@ class Catalogue:
                     if self.store.has(model_id) and self._rebuilder.is_stale(old := self.store.find(model_id)):
                         async with self.staging() as staged:
                             await self._rebuilder.rebuild(old, staged.build(1))
+                if self.store.has(model_id) and self.store.find(model_id).is_unchecked:
+                    raise PostponedError(Code.OVERLOADED, "Its files changed during the check.")
             except PostponedError:
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
@@ -202,7 +213,7 @@ class Catalogue:
 
 
 def _is_unfinished(model: StoredModel) -> bool:
-    return bool(model.description().get("verification", {}).get("unfinished"))
+    return bool(model.description(graph=False).get("verification", {}).get("unfinished"))
 
 
 def _fingerprint(staged: ModelFolder) -> bytes:

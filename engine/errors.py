@@ -26,6 +26,7 @@ class Code(StrEnum):
     MODEL_FAILED = "model_failed"
     MODEL_QUARANTINED = "model_quarantined"
     MODEL_WITHDRAWN = "model_withdrawn"
+    MODEL_DAMAGED = "model_damaged"
     LIMIT_EXCEEDED = "limit_exceeded"
     UNSUPPORTED_OP = "unsupported_op"
     INTERNAL_ERROR = "internal_error"

@@ -58,6 +58,7 @@ def parse(words: Sequence[str]) -> Namespace:
         ("inspect", _inspect, "show a model's inputs, outputs, operators and verification"),
         ("serve", _serve, "start the service and its web page"),
         ("models", _models, "list, pin or delete a server's models"),
+        ("backup", _backup, "copy a data folder, even while a server uses it"),
         ("ops", _ops, "list the PyTorch operators that convert"),
         ("doctor", _doctor, "check this machine: PyTorch, ONNX Runtime, GPUs and the sandbox"),
     ):
@@ -105,6 +106,14 @@ def _convert(parser: ArgumentParser) -> None:
     group.add_argument("--of", action="append", metavar="OUTPUT", help="only of this output; repeatable")
     _conversion(parser, "onnxruntime")
     _client(parser)
+
+
+def _backup(parser: ArgumentParser) -> None:
+    parser.epilog = _examples("backup backups/monday", "serve --data-dir backups/monday")
+    parser.add_argument("folder", metavar="FOLDER", help="a new folder, which becomes a data folder of its own")
+    default = os.environ.get("GRAPHFERRY_DATA_DIR") or Settings().data_dir
+    parser.add_argument("--data-dir", default=default, metavar="PATH", help="the one to copy (default: as for serve)")
+    parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def _infer(parser: ArgumentParser) -> None:

@@ -15,6 +15,7 @@ from engine.confine.policy import Policy
 from engine.convert.outputs import check_build
 from engine.convert.runner import Converters
 from engine.errors import Code, GraphferryError
+from engine.store.checksums import write_checksums
 from engine.store.folder import ModelFolder
 
 log = logging.getLogger("graphferry")
@@ -35,6 +36,7 @@ class ClusterConverters(Converters):
         self.check_room()
         await self._convert(folder, build)
         await asyncio.to_thread(check_build, build)
+        await asyncio.to_thread(write_checksums, build)
 
     def _is_full(self) -> bool:
         free = sum(self._at_once - node.conversions for node in self._pool.nodes())

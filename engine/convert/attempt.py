@@ -12,7 +12,8 @@ from engine.store.folder import ModelFolder
 
 REFUTES = "refutes_earlier_build"
 """A key of a converter's error: what it found shows that the earlier graph is wrong too."""
-_FILE = "attempt.json"
+_FILE, _COMPARISON_FILE = "attempt.json", "comparison.json"
+_MAX_COMPARISON_BYTES = 1 << 12
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,26 @@ class Attempt:
     def read(cls, folder: ModelFolder) -> Attempt | None:
         path = folder.path / _FILE
         return cls(**orjson.loads(path.read_bytes())) if path.exists() else None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Of a new build with the one that it is to replace."""
+
+    may_replace: bool
+    detail: str
+
+    def write(self, build: Path) -> None:
+        (build / _COMPARISON_FILE).write_bytes(orjson.dumps(self))
+
+    @classmethod
+    def read(cls, build: Path) -> Comparison | None:
+        try:
+            with (build / _COMPARISON_FILE).open("rb") as file:
+                fields = orjson.loads(file.read(_MAX_COMPARISON_BYTES))
+            return cls(fields["may_replace"] is True, str(fields["detail"]))
+        except (OSError, ValueError, TypeError, KeyError):
+            return None
 
 
 def earlier_file(folder: ModelFolder, name: str) -> Path:

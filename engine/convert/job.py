@@ -9,11 +9,13 @@ import orjson
 
 from engine.convert.attempt import Attempt
 from engine.convert.pipeline import convert
-from engine.convert.rebuild import rebuild
+from engine.convert.rebuild import compare_with_earlier, rebuild
 from engine.convert.recognise import recognise
 from engine.convert.revision import revision
 from engine.convert.stages import Stage, enter, reporting_to
+from engine.errors import Code, GraphferryError
 from engine.options import Options
+from engine.store.checksums import file_sha256
 from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, SERVED_FILE, WEIGHTS_FILE, ModelFolder
 from engine.tune.aside import tune_aside
 from engine.tune.cuda_kernels import cuda_support
@@ -29,7 +31,15 @@ def _write_build(folder: ModelFolder, build: Path) -> None:
     request = folder.read_request()
     examples = [folder.example(number).read_bytes() for number in range(len(request["examples"]))]
     options, attempt = Options.from_json(request["options"]), Attempt.read(folder)
+    if not (attempt and attempt.method == "correct") and file_sha256(folder.source) != request["sha256"]:
+        raise GraphferryError(Code.MODEL_DAMAGED, "The stored source does not match its checksum. Upload it again.")
     converted = rebuild(attempt, folder, options, examples) if attempt else convert(folder.source, options, examples)
+    if (
+        attempt
+        and attempt.method == "convert"
+        and (found := compare_with_earlier(converted, folder, options, examples))
+    ):
+        found.write(build)
     source = converted.description.get("source") or {
         "format": recognise(folder.source),
         "sha256": request["sha256"],

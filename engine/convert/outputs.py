@@ -16,7 +16,7 @@ import orjson
 
 from engine.confine.policy import Policy
 from engine.errors import Code, GraphferryError
-from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, REVIEW_FILE
+from engine.store.folder import CHECKSUMS_FILE, DESCRIPTION_FILE, ONNX_FILE, REVIEW_FILE
 from engine.tensors.ports import Port
 
 ERROR_FILE = "error.json"
@@ -72,6 +72,7 @@ def check_build(build: Path) -> None:
             and not description.keys() & {"id", "names"}
             and isinstance(description.get("verification", {}), dict)
             and not any(build.glob(f"{REVIEW_FILE}*"))
+            and not any(build.glob(f"{CHECKSUMS_FILE}*"))
         )
     except _MALFORMED:
         is_sound = False

@@ -10,13 +10,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import copy_context
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 import orjson
 
-from engine.convert.attempt import REFUTES, Attempt, earlier_file
+from engine.convert.attempt import REFUTES, Attempt, Comparison, earlier_file
+from engine.convert.comparison import compare
 from engine.convert.pipeline import convert
 from engine.convert.result import Converted
 from engine.errors import Code, GraphferryError
@@ -47,6 +49,21 @@ def rebuild(attempt: Attempt, folder: ModelFolder, options: Options, examples: S
         if any(_refutes(mismatch, folder) for mismatch in _mismatches(error)):
             error.extra[REFUTES] = True
         raise
+
+
+def compare_with_earlier(
+    converted: Converted, folder: ModelFolder, options: Options, examples: Sequence[bytes]
+) -> Comparison | None:
+    """None unless both builds have a graph."""
+    graph, weights = earlier_file(folder, ONNX_FILE), earlier_file(folder, WEIGHTS_FILE)
+    if not converted.onnx or not graph.exists():
+        return None
+    report = orjson.loads(earlier_file(folder, DESCRIPTION_FILE).read_bytes()).get("precision_error", {})
+    reported = max(report.get("relative_error") or 0, (report.get("mismatched") or 0) / 2)
+    exact = partial(convert, folder.source, replace(options, precision=None, runtime=None), examples)
+    with ExitStack() as stack:
+        data = stack.enter_context(weights.open("rb")) if weights.exists() else None
+        return compare(OnnxFiles(graph.read_bytes(), data), reported, converted, examples, exact)
 
 
 def _mismatches(error: BaseException | None) -> Iterator[MismatchError]:

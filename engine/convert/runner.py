@@ -17,6 +17,7 @@ from engine.convert.outputs import DISK_FULL_EXIT, check_build, check_folder, ch
 from engine.convert.revision import revision
 from engine.errors import Code, GraphferryError, disk_full
 from engine.processes import crashed, ending, reap
+from engine.store.checksums import write_checksums
 from engine.store.folder import ModelFolder
 
 _CHECK_SECONDS, _DYING_SECONDS = 0.5, 10
@@ -93,6 +94,7 @@ class Converters:
         """Converts `folder`'s source into `build`."""
         await self.run_task("engine.convert.prepare:convert_and_prepare", folder.path, build)
         await asyncio.to_thread(check_build, build)
+        await asyncio.to_thread(write_checksums, build)
 
     async def run_task(self, function: str, source: Path, output: Path, *arguments: Any) -> None:
         """Calls `module:function` with the other arguments, in a converter that can reach only those two folders.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,8 @@ from engine.options import Options
 ONNX_FILE, WEIGHTS_FILE, DESCRIPTION_FILE = "model.onnx", "model.onnx.data", "model.json"
 SERVED_FILE = "served.onnx"
 """A fused copy, for workers on the CPU."""
-REVIEW_FILE = "review.json"
+REVIEW_FILE, CHECKSUMS_FILE = "review.json", "checksums.json"
+_BUILD = re.compile(r"build-([1-9][0-9]*)")
 
 
 @dataclass(frozen=True)
@@ -92,8 +94,9 @@ class ModelFolder:
         return self.path / f"build-{number}"
 
     def builds(self) -> list[int]:
-        """Oldest first. The last one serves."""
-        return sorted(int(path.name.removeprefix("build-")) for path in self.path.glob("build-*"))
+        """Oldest first. The last one serves. Anything else, such as `build-1.bak`, is left alone."""
+        matches = (_BUILD.fullmatch(path.name) for path in self.path.glob("build-*") if path.is_dir())
+        return sorted(int(match[1]) for match in matches if match)
 
     def link_upload(self, other: ModelFolder) -> None:
         """Gives `other` this source and its examples. They then outlive this folder, and take no more space."""

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import orjson
 
 from engine.errors import Code, GraphferryError, excerpt
+from engine.store.names_copy import save_copy
 from engine.tensors.triton_config import TritonConfig
 
 ID_PATTERN = re.compile(r"[0-9a-f]{16}")
@@ -59,12 +60,18 @@ class Names:
     """A deleted version keeps its row, with no id, so that its number stays taken."""
 
     def __init__(self, path: Path) -> None:
+        self._root = path.parent
         self._database = sqlite3.connect(path, isolation_level=None)
         self._database.execute("PRAGMA synchronous = EXTRA")  # removing the journal is the commit, so flush that too
         self._database.executescript(f"BEGIN; {_TABLES} COMMIT;")
 
     def close(self) -> None:
         self._database.close()
+
+    def save_copy(self) -> None:
+        """After each change. Inside a transaction, its end does that."""
+        if not self._database.in_transaction:
+            save_copy(self._database, self._root)
 
     def versions(self, name: str) -> dict[int, str]:
         """The id of each version, oldest first."""
@@ -105,6 +112,7 @@ class Names:
             self._database.execute("DELETE FROM defaults WHERE name = ?", [name])
         else:
             self._database.execute("REPLACE INTO defaults VALUES (?, ?)", [name, version])
+        self.save_copy()
 
     def add(self, name: str, model_id: str) -> None:
         if list(self.versions(name).values())[-1:] != [model_id]:
@@ -113,6 +121,7 @@ class Names:
                 "FROM versions WHERE name = :name",
                 {"name": name, "id": model_id},
             )
+            self.save_copy()
 
     def drop(self, name: str, version: int | None) -> None:
         with self._transaction():
@@ -184,6 +193,7 @@ class Names:
         with self._database:  # commits, or rolls back on an error
             self._database.execute("BEGIN IMMEDIATE")
             yield
+        self.save_copy()
 
 
 def _taken(name: str, version: int) -> GraphferryError:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import mmap
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,14 @@ from engine.pool.job import Servable
 from engine.runtimes.prepared import PREPARED_GRAPH, TILED_WEIGHTS, prepared_folder
 from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, SERVED_FILE, WEIGHTS_FILE, ModelFolder, Review
 from engine.store.names import ID_PATTERN, NAME_PATTERN, Names
+from engine.store.names_copy import NAMES_FILE
+from engine.store.summary import UNKNOWN, UNREADABLE, Summary, read_summary, spare_summary
 from engine.tensors.ports import Port
 from engine.tensors.triton_config import TritonConfig
 
-CHANGES_FILE = "changes"
+CHANGES_FILE, CHECKS_FOLDER = "changes", "checks"
 _REFERENCE = re.compile(rf"({NAME_PATTERN.pattern})(?::([0-9]{{1,19}}))?")
-_LOOPS = ("Loop", "If", "prim::Loop", "prim::If")
-"""A branch may hold a loop."""
+_NO_DESCRIPTION = f"Its {DESCRIPTION_FILE} cannot be read."
 _REMEDY = "GET /models lists what is stored, and POST /convert adds to it."
 
 
@@ -42,6 +43,11 @@ class StoredModel:
     """Of the version that it was found by, if that came from a Triton repository."""
     has_independent_rows: bool = False
     """So it can be batched, whether or not that is turned off."""
+    summary: Summary = UNKNOWN
+    is_unchecked: bool = False
+    """Its files are still to be compared with their checksums, or to be rebuilt since they differ."""
+    damage: str | None = None
+    """Which file is damaged, and why that could not be repaired."""
 
     @property
     def v2_inputs(self) -> list[Port]:
@@ -57,7 +63,9 @@ class StoredModel:
 
     @property
     def withdrawal(self) -> GraphferryError | None:
-        """The answer to every use of a graph that is known to be wrong."""
+        """The answer to every use of a graph that is known to be wrong, or of damaged files."""
+        if self.damage:
+            return damaged(self.damage)
         if not self.fault or self.servable.runtime == "torch":
             return None
         return GraphferryError(
@@ -67,14 +75,19 @@ class StoredModel:
         )
 
     def awaits_review(self, revision: str) -> bool:
-        """Whether another revision made its graph, and this one has not tried to rebuild it yet."""
-        return (self.review or self).revision != revision and self.servable.runtime != "torch"
+        """Whether its files are unchecked, or its graph is another revision's that this one has not tried yet."""
+        is_foreign = (self.review or self).revision != revision and self.servable.runtime != "torch"
+        return self.is_unchecked or (is_foreign and not self.damage)
 
-    def description(self) -> dict[str, Any]:
+    def description(self, *, graph: bool = True) -> dict[str, Any]:
+        if not graph:
+            return self.summary.fields()
         try:
             return dict(orjson.loads((self.build / DESCRIPTION_FILE).read_bytes()))
-        except FileNotFoundError:
-            raise _deleted(self.id) from None
+        except UNREADABLE:
+            if not self.build.parent.exists():
+                raise _deleted(self.id) from None
+            raise damaged(self.damage or _NO_DESCRIPTION) from None
 
 
 class Shelf:
@@ -82,7 +95,7 @@ class Shelf:
 
     def __init__(self, root: Path) -> None:
         self.root, self._models = root, root / "models"
-        self._names = Names(root / "names.sqlite")
+        self._names = Names(root / NAMES_FILE)
         with (root / CHANGES_FILE).open("r+b") as file:
             self.changes = memoryview(mmap.mmap(file.fileno(), 8)).cast("Q")
         """Its one item grows with each change."""
@@ -141,27 +154,62 @@ class Shelf:
         raise GraphferryError(Code.MODEL_NOT_FOUND, f"There is no model {excerpt(reference)}. {remedy}")
 
     def _read(self, model_id: str) -> StoredModel:
-        return self.read_folder(model_id, self.folder(model_id))
+        model = self.read_folder(model_id, self.folder(model_id))
+        try:
+            damage = (self.root / CHECKS_FOLDER / model_id).read_text()
+        except FileNotFoundError:
+            return model
+        return replace(model, is_unchecked=not damage, damage=damage or None)
 
     def read_folder(self, model_id: str, folder: ModelFolder) -> StoredModel:
         """`folder` may still be in staging."""
+        build = folder.build(max(folder.builds(), default=0))
         try:
-            build = folder.build(folder.builds()[-1])
-            description = orjson.loads((build / DESCRIPTION_FILE).read_bytes())
-            servable, review = _servable(folder, build, description), Review.read(build)
-        except (FileNotFoundError, IndexError):
-            raise _deleted(model_id) from None
-        inputs, outputs = ([Port.from_json(entry) for entry in description[side]] for side in ("inputs", "outputs"))
-        warnings = description.get("warnings", ())
-        model = StoredModel(model_id, build, description["revision"], inputs, outputs, servable, warnings, review)
-        return replace(model, has_independent_rows=description.get("batching", {}).get("possible", False))
+            model = _model(model_id, folder, build, read_summary(build), Review.read(build))
+        except UNREADABLE:
+            try:
+                model = _model(model_id, folder, build, spare_summary(build), None)
+            except UNREADABLE:
+                model = _model(model_id, folder, build, UNKNOWN, None)
+            model = replace(model, is_unchecked=True)
+        if not folder.path.exists():
+            raise _deleted(model_id)
+        return model
+
+
+class _LostPorts(list[Port]):
+    """Of a model without a description. A request is then told of the damage, and not that its inputs are wrong."""
+
+    def __iter__(self) -> Iterator[Port]:
+        raise damaged(_NO_DESCRIPTION)
+
+    def __len__(self) -> int:
+        raise damaged(_NO_DESCRIPTION)
+
+
+def _model(model_id: str, folder: ModelFolder, build: Path, summary: Summary, review: Review | None) -> StoredModel:
+    fields = summary.fields()
+    inputs, outputs = (
+        _LostPorts() if summary is UNKNOWN else [Port.from_json(entry) for entry in fields[side]]
+        for side in ("inputs", "outputs")
+    )
+    servable, warnings = _servable(folder, build, fields, summary.has_loops), fields.get("warnings", ())
+    model = StoredModel(model_id, build, fields["revision"], inputs, outputs, servable, warnings, review)
+    return replace(model, summary=summary, has_independent_rows=fields.get("batching", {}).get("possible", False))
+
+
+def damaged(cause: str) -> GraphferryError:
+    return GraphferryError(
+        Code.MODEL_DAMAGED,
+        f"The model is damaged on disk. {cause} Uploading the same file again repairs it, under the same id and names.",
+    )
 
 
 def _deleted(model_id: str) -> GraphferryError:
     return GraphferryError(Code.MODEL_NOT_FOUND, f"The model {model_id} has been deleted. {_REMEDY}")
 
 
-def _servable(folder: ModelFolder, build: Path, description: dict[str, Any]) -> Servable:
+def _servable(folder: ModelFolder, build: Path, description: dict[str, Any], unbounded: bool) -> Servable:
     if description["runtime"] == "torch":
         files = {"source": folder.source, "description": build / DESCRIPTION_FILE}
     else:
@@ -169,11 +217,11 @@ def _servable(folder: ModelFolder, build: Path, description: dict[str, Any]) -> 
         if name := prepared_folder():
             optional |= {"prepared": build / name / PREPARED_GRAPH, "prepared_folder": build / name}
         files = {"graph": build / ONNX_FILE} | {role: path for role, path in optional.items() if path.exists()}
-    size = sum(files[role].stat().st_size for role in files.keys() & {"source", "graph", "weights"})
+    weighed = [files[role] for role in files.keys() & {"source", "graph", "weights"}]
+    size = sum(path.stat().st_size for path in weighed if path.exists())
     repeatable = folder.no_batching.exists()
     mergeable = description.get("batching", {}).get("possible", False) and not repeatable
     paths = {role: str(path) for role, path in files.items()}
-    unbounded = any(node["op_type"] in _LOOPS for node in description["graph"]["nodes"])
     tf32 = description.get("precision") == "tf32"
     tiles = files["prepared_folder"] / TILED_WEIGHTS if "prepared_folder" in files else None
     tiles_size = tiles.stat().st_size if tiles and tiles.exists() else 0

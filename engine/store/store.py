@@ -6,17 +6,20 @@ import asyncio
 import fcntl
 import sqlite3
 import tempfile
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
-from engine.store.folder import ModelFolder, Review, flush
+from engine.store.folder import DESCRIPTION_FILE, ModelFolder, Review, flush
 from engine.store.names import Content, Import
-from engine.store.shelf import CHANGES_FILE, Shelf, StoredModel
+from engine.store.names_copy import recover_names
+from engine.store.shelf import CHANGES_FILE, CHECKS_FOLDER, Shelf, StoredModel
 from engine.store.space import Space, remove_tree
+from engine.store.watcher import Watcher
 
-FORMAT = 2
-"""It only adds to format 1, whose readers would rebuild a model without its `method`."""
+FORMAT = 3
+"""It only adds to formats 1 and 2, whose readers would ignore pinned versions and serve withdrawn builds."""
 
 
 class StoreError(Exception):
@@ -36,7 +39,13 @@ class Store(Shelf):
             (root / "models").mkdir(exist_ok=True)
             with (root / CHANGES_FILE).open("ab") as changes:
                 changes.write(bytes(max(0, 8 - changes.tell())))
+            recover_names(root)
             super().__init__(root)
+            self._names.save_copy()
+            self._checks = root / CHECKS_FOLDER
+            self._checks.mkdir(exist_ok=True)
+            for model_id in self.ids():
+                (self._checks / model_id).write_bytes(b"")
             flush(root)
             with suppress(PermissionError):
                 flush(root.parent)
@@ -45,8 +54,12 @@ class Store(Shelf):
             raise StoreError(
                 f"The data folder {root} cannot be used: {reason}. Choose another with --data-dir."
             ) from None
+        self.watcher = Watcher()
+        self.writes_seen: Counter[str] = Counter()
+        """By model. A check counts only if this has not grown meanwhile."""
         for folder in map(self.folder, self.ids()):
-            for number in folder.builds()[:-1]:
+            is_whole = folder.builds() and (folder.build(folder.builds()[-1]) / DESCRIPTION_FILE).exists()
+            for number in folder.builds()[:-1] if is_whole else ():
                 remove_tree(folder.build(number))
         self.space = Space(root, limit_mb)
         self.space.hold_reserve()
@@ -69,7 +82,7 @@ class Store(Shelf):
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self._lock.seek(0)
-            if (found := self._lock.read().strip()) not in ("", "1", str(FORMAT)):
+            if (found := self._lock.read().strip()) not in ("", "1", "2", str(FORMAT)):
                 raise StoreError(
                     f"{root} has store format {found:.20}, and this version reads format {FORMAT}. Upgrade graphferry."
                 )
@@ -84,6 +97,7 @@ class Store(Shelf):
             flush(marker)
 
     def close(self) -> None:
+        self.watcher.close()
         self._names.close()
         self._lock.close()
 
@@ -103,6 +117,7 @@ class Store(Shelf):
         """`staged` is complete, and flushed to disk. If this fails, the store is as it was."""
         self.space.check_room(staged.path)
         self.space.hold_reserve()
+        (self._checks / model_id).unlink(missing_ok=True)
         stored = staged.path.rename(self.folder(model_id).path)
         try:
             flush(self._models)
@@ -113,6 +128,7 @@ class Store(Shelf):
             self.changes[0] += 1
             raise
         self.space.count(stored, +1)
+        self.watcher.watch(stored)
 
     def add_build(self, model_id: str, build: Path) -> None:
         """The earlier build stays until the next start, for the requests that still use it.
@@ -120,8 +136,25 @@ class Store(Shelf):
         The store's limit does not apply, since it would keep a wrong build in place of a right one.
         """
         folder = self.folder(model_id)
-        self.space.count(build.rename(folder.build(folder.builds()[-1] + 1)), +1)
+        self.space.count(build.rename(folder.build(max(folder.builds(), default=0) + 1)), +1)
         flush(folder.path)
+        self.watcher.watch(folder.path)
+        self.set_checked(model_id)
+
+    def set_unchecked(self, model_id: str) -> None:
+        """Requests for the model then wait for `set_checked`."""
+        self.writes_seen[model_id] += 1
+        (self._checks / model_id).write_bytes(b"")
+        self.changes[0] += 1
+
+    def set_checked(self, model_id: str, damage: str | None = None) -> None:
+        """This is not flushed, since each start checks again."""
+        if damage:
+            self.space.release_reserve()
+            (self._checks / model_id).write_text(damage, errors="replace")
+            self.space.hold_reserve()
+        else:
+            (self._checks / model_id).unlink(missing_ok=True)
         self.changes[0] += 1
 
     def set_review(self, model: StoredModel, review: Review) -> None:

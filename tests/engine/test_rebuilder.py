@@ -1,5 +1,7 @@
 """Rebuilds with the real converter in this process, so that a test can set its budget and take corrections away."""
 
+from hashlib import sha256
+
 import numpy as np
 import onnx
 import pytest
@@ -45,7 +47,9 @@ class Server:
         async def scenario(catalogue):
             async with catalogue.staging() as staged:
                 staged.source.write_bytes(file)
-                return await catalogue.add(Order("digest", [], Options(**options)), staged, Publication())
+                return await catalogue.add(
+                    Order(sha256(file).hexdigest(), [], Options(**options)), staged, Publication()
+                )
 
         return catalogued(self.root, self._convert, scenario)
 
@@ -103,7 +107,7 @@ def test_pytorch_takes_over_a_build_that_the_new_verification_refutes(server):
     with pytest.raises(GraphferryError, match="sigmoid"):
         server.upload(GATE)
     model = server.upload(GATE, runtime="auto")
-    assert (model.id, model.servable.runtime) == (Order("digest", [], Options()).id, "torch")
+    assert (model.id, model.servable.runtime) == (Order(sha256(GATE).hexdigest(), [], Options()).id, "torch")
     assert server.start("second").servable.runtime == "torch"
     CORRECTIONS.update(server.corrections)
     model = server.start("third")
@@ -143,3 +147,29 @@ def test_a_busy_or_killed_converter_is_no_verdict(server, monkeypatch, code):
     server.fail = lambda attempt: len(server.attempts) == 1 and code
     model = server.start("second")
     assert (model.revision, model.withdrawal) == ("second", None)
+
+
+@pytest.mark.parametrize(
+    ("precision", "factor", "words"),
+    [
+        ("int8", 1, "its graph is the same"),
+        ("int8", 1.001, "keeps serving"),
+        ("int8", -1, "earlier build is wrong"),
+        (None, 1.001, "earlier build is wrong"),
+    ],
+)
+def test_a_rebuild_changes_answers_only_if_they_were_wrong(server, caplog, precision, factor, words):
+    weights = np.random.default_rng(0).standard_normal((64, 64), np.float32)
+    old = server.upload(one_node("MatMul", "float32", ["n", 64], weights), precision=precision)
+    if factor != 1:
+        graph = onnx.load(old.build / "model.onnx")
+        next(node for node in graph.graph.node if node.output[0] == "y").output[0] = "unscaled"
+        graph.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(factor), "factor"))
+        graph.graph.node.append(onnx.helper.make_node("Mul", ["unscaled", "factor"], ["y"]))
+        onnx.save(graph, old.build / "model.onnx")
+    feed = {"x": weights[:4]}
+    before = Session((old.build / "model.onnx").read_bytes()).run(feed)["y"]
+    caplog.set_level("INFO", "graphferry")
+    after = Session((server.start("second").build / "model.onnx").read_bytes()).run(feed)["y"]
+    assert words in caplog.text
+    assert np.array_equal(before, after) == ("wrong" not in words)

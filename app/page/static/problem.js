@@ -15,6 +15,7 @@ const HEADINGS = {
   shape_not_dynamic: "An axis cannot be free",
   verification_failed: "The conversion differs from the original",
   model_failed: "The model raised an error",
+  model_damaged: "This model is damaged on disk",
   model_withdrawn: "This model is withdrawn",
   limit_exceeded: "A limit was reached",
   unsupported_op: "Some operators are not supported",

@@ -14,6 +14,7 @@ from engine.convert.outputs import check_build, check_folder
 from engine.convert.runner import Converters
 from engine.errors import GraphferryError
 from engine.options import Options
+from engine.store.checksums import file_sha256
 from engine.store.folder import ModelFolder, Order
 from tests.app.processes import eventually, is_gone
 from tests.models import one_node
@@ -104,7 +105,7 @@ def test_a_task_is_confined(converting, task, tmp_path):
 def test_a_model_with_a_data_file_converts_while_confined(converting, task, tmp_path):
     folder = ModelFolder(tmp_path / "source")
     folder.source.write_bytes(zipped({"m.onnx": one_node("Add", "float32", [2000], np.ones(2000, np.float32))}))
-    folder.write_request(Order("", [], Options()))
+    folder.write_request(Order(file_sha256(folder.source), [], Options()))
     converting[0].run(task("convert_as_if_large"))
     check_build(tmp_path / "output")
     assert {path.name for path in (tmp_path / "output").iterdir()} == {"model.json", "model.onnx", "model.onnx.data"}
