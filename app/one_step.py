@@ -32,7 +32,7 @@ from engine.store.space import remove_tree
 from engine.store.store import discard
 from engine.tensors.ports import Datum
 
-_UNFIT = (Code.INVALID_INPUT, Code.MODEL_FAILED, Code.MODEL_WITHDRAWN, Code.MODEL_NOT_FOUND)
+_UNFIT = (Code.INVALID_INPUT, Code.MODEL_FAILED, Code.MODEL_NOT_FOUND)
 _RAISED_BY_THE_MODEL = re.compile(r"PyTorch itself cannot run .*?\): [\w.]*(?:Error|Exception): ")
 
 
@@ -84,7 +84,8 @@ class OneStep:
                 try:
                     return await self._reuse(model)
                 except GraphferryError as error:
-                    if error.code not in _UNFIT:
+                    is_usable = catalogue.store.has(model.id) and not catalogue.store.find(model.id).withdrawal
+                    if is_usable and error.code not in _UNFIT:
                         raise
             async with catalogue.turn(f"one-step {orders.by_types.id}") as turns:
                 if not untried():
