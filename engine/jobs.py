@@ -9,8 +9,9 @@ import re
 import secrets
 import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
@@ -53,17 +54,21 @@ class Jobs:
         self._folder, self._most_unfinished, self._keep_seconds = folder, most_unfinished, keep_seconds
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._stopping = False
+        self._writer = ThreadPoolExecutor(1)
+        """Flushing would stop the event loop. One thread keeps the writes in order."""
+        self._starting = 0
         folder.mkdir(exist_ok=True)
         records = filter(None, (_read(path) for path in folder.iterdir() if _RECORD.fullmatch(path.name)))
         self._jobs = {job.id: job for job in sorted(records, key=lambda job: job.created)}
         for job in self._jobs.values():
             if job.finished is None:
-                self._finish(job, Status.FAILED, _INTERRUPTED)
+                self._write_end(ended := _ended(job, Status.FAILED, _INTERRUPTED))
+                self._jobs[job.id] = ended
         self._expire()
 
     def check_room(self) -> None:
-        if len(self._tasks) >= self._most_unfinished:
-            detail = f"{len(self._tasks)} jobs are unfinished. Retry later, cancel some, or raise --max-jobs."
+        if (unfinished := len(self._tasks) + self._starting) >= self._most_unfinished:
+            detail = f"{unfinished} jobs are unfinished. Retry later, cancel some, or raise --max-jobs."
             raise GraphferryError(Code.OVERLOADED, detail)
 
     async def start(
@@ -73,7 +78,11 @@ class Jobs:
         self.check_room()
         self._expire()
         job = Job(secrets.token_hex(12), name, time.time())
-        self._write(job)
+        self._starting += 1
+        try:
+            await asyncio.wrap_future(self._writer.submit(self._write, job))
+        finally:
+            self._starting -= 1
         self._jobs[job.id] = job
         self._tasks[job.id] = asyncio.create_task(self._run(job, convert, build, held.pop_all()))
         await asyncio.sleep(0)  # a task that is cancelled before its first step would skip its clean-up
@@ -111,21 +120,29 @@ class Jobs:
                 held.callback(asyncio.create_task(_follow(job, build)).cancel)
                 job.model = await convert()
         except GraphferryError as error:
-            self._finish(job, Status.FAILED, error)
+            await self._finish(job, Status.FAILED, error)
         except asyncio.CancelledError:
             if self._stopping:
-                self._finish(job, Status.FAILED, _INTERRUPTED)
+                await self._finish(job, Status.FAILED, _INTERRUPTED)
             else:
-                self._finish(job, Status.CANCELLED)
+                await self._finish(job, Status.CANCELLED)
             raise
         else:
             job.stage = None
-            self._finish(job, Status.SUCCEEDED)
+            await self._finish(job, Status.SUCCEEDED)
         finally:
             del self._tasks[job.id]
 
-    def _finish(self, job: Job, status: Status, error: GraphferryError | None = None) -> None:
-        job.status, job.error, job.finished = status, error.to_json() if error else None, time.time()
+    async def _finish(self, job: Job, status: Status, error: GraphferryError | None = None) -> None:
+        """Clients see the end only once it is on disk."""
+        ended = _ended(job, status, error)
+        writing = asyncio.wrap_future(self._writer.submit(self._write_end, ended))
+        while not writing.done():
+            with suppress(asyncio.CancelledError):  # it is too late to cancel
+                await asyncio.shield(writing)
+        job.status, job.error, job.finished = ended.status, ended.error, ended.finished
+
+    def _write_end(self, job: Job) -> None:
         try:
             self._write(job)
         except OSError as fault:
@@ -148,6 +165,10 @@ class Jobs:
                 del self._jobs[job.id]
                 with suppress(OSError):
                     (self._folder / f"{job.id}.json").unlink()
+
+
+def _ended(job: Job, status: Status, error: GraphferryError | None) -> Job:
+    return replace(job, status=status, error=error.to_json() if error else None, finished=time.time())
 
 
 async def _follow(job: Job, build: Path) -> None:

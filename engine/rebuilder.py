@@ -170,8 +170,8 @@ class Rebuilder:
             return
         if not self._store.has(old.id):
             return
-        self._store.set_review(old, Review(revision(), cause if is_wrong else None))
-        if is_wrong and has_graph:
+        await self._store.set_review(old, Review(revision(), cause if is_wrong else None))
+        if is_wrong and has_graph and self._store.has(old.id):
             self._pool.scheduler.revoke(old.servable, self._store.find(old.id).withdrawal)
             log.warning("Model %s gives wrong answers and could not be rebuilt, so it is withdrawn: %r", old.id, cause)
         else:
@@ -222,11 +222,13 @@ class Rebuilder:
                 await self._converters.run(folder, build)
 
     async def replace(self, old: StoredModel, build: Path, fault: str | None = None) -> None:
-        Review(revision(), fault).write(build)
+        await asyncio.to_thread(Review(revision(), fault).write, build)
         await asyncio.to_thread(flush_tree, build)
         if self._store.has(old.id):
             self._store.add_build(old.id, build)
             self._pool.scheduler.unload(old.servable, for_good=True)
+            with suppress(FileNotFoundError):  # it was deleted meanwhile
+                await asyncio.to_thread(flush, old.build.parent)
 
 
 def _reason_to_replace(old: StoredModel, comparison: Comparison | None, attempt: Attempt) -> str:

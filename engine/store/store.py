@@ -131,13 +131,12 @@ class Store(Shelf):
         self.watcher.watch(stored)
 
     def add_build(self, model_id: str, build: Path) -> None:
-        """The earlier build stays until the next start, for the requests that still use it.
+        """The earlier build stays until the next start, for the requests that still use it. The caller flushes.
 
         The store's limit does not apply, since it would keep a wrong build in place of a right one.
         """
         folder = self.folder(model_id)
         self.space.count(build.rename(folder.build(max(folder.builds(), default=0) + 1)), +1)
-        flush(folder.path)
         self.watcher.watch(folder.path)
         self.set_checked(model_id)
 
@@ -157,11 +156,11 @@ class Store(Shelf):
             (self._checks / model_id).unlink(missing_ok=True)
         self.changes[0] += 1
 
-    def set_review(self, model: StoredModel, review: Review) -> None:
+    async def set_review(self, model: StoredModel, review: Review) -> None:
         self.space.release_reserve()  # a full disk must not keep a wrong build serving
         try:
             self.space.count(model.build, -1)
-            review.write(model.build)
+            await asyncio.to_thread(review.write, model.build)
         finally:
             self.space.count(model.build, +1)
             self.changes[0] += 1

@@ -98,6 +98,8 @@ def test_old_and_surplus_jobs_expire_and_a_stop_fails_the_unfinished(tmp_path, m
         jobs = engine_jobs.Jobs(tmp_path, 8, 60)
         endless = await jobs.start(asyncio.Event().wait, tmp_path, None, AsyncExitStack())
         first, second, third = [await jobs.start(quick, tmp_path, None, AsyncExitStack()) for _ in range(3)]
+        while third.finished is None:  # its end is written in a thread
+            await asyncio.sleep(0)
         assert jobs.newest_first() == [third, second, endless]
         second.finished -= 61
         for gone in (first, second):
