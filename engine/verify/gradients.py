@@ -98,10 +98,15 @@ class GradientInquiry(Inquiry):
 
 
 def _only_non_finite(call: Call, ours: Results) -> bool:
-    """Backward kernels differ, among PyTorch's own too, in whether a zero gradient times NaN is left out."""
-    if not all(leaf.isfinite().all() for leaf in tree_leaves(call.given) if isinstance(leaf, Tensor)):
-        return all(name in ours and ours[name].shape == theirs.shape for name, theirs in call.expected.items())
+    """Backward kernels differ, among PyTorch's own too, in whether a zero gradient times NaN is left out.
+
+    So ours may have a NaN where autograd's has none, but never a plain number where autograd's has a NaN.
+    """
     if ours.keys() != call.expected.keys() or any(ours[name].shape != call.expected[name].shape for name in ours):
         return False
+    if any((theirs.isnan() & ours[name].isfinite()).any() for name, theirs in call.expected.items()):
+        return False
+    if not all(leaf.isfinite().all() for leaf in tree_leaves(call.given) if isinstance(leaf, Tensor)):
+        return True
     defined = {name: torch.where(theirs.isfinite(), ours[name], theirs) for name, theirs in call.expected.items()}
     return first_difference(defined, call.expected) is None
