@@ -12,10 +12,8 @@ from engine.cluster.peer import LostError
 from engine.cluster.pool import ClusterPool
 from engine.cluster.terms import Terms
 from engine.confine.policy import Policy
-from engine.convert.outputs import check_build
 from engine.convert.runner import Converters
 from engine.errors import Code, GraphferryError
-from engine.store.checksums import write_checksums
 from engine.store.folder import ModelFolder
 
 log = logging.getLogger("graphferry")
@@ -32,17 +30,12 @@ class ClusterConverters(Converters):
         )
         self._pool, self._turn = pool, asyncio.Lock()
 
-    async def run(self, folder: ModelFolder, build: Path) -> None:
-        self.check_room()
-        await self._convert(folder, build)
-        await asyncio.to_thread(check_build, build)
-        await asyncio.to_thread(write_checksums, build)
-
     def _is_full(self) -> bool:
         free = sum(self._at_once - node.conversions for node in self._pool.nodes())
         return self._pool.waiting_conversions >= free + self._max_waiting or super()._is_full()
 
-    async def _convert(self, folder: ModelFolder, build: Path) -> None:
+    async def convert(self, folder: ModelFolder, build: Path) -> None:
+        self.check_room()
         for _ in range(_TRIES):
             build.mkdir()
             node = await self._free_node()

@@ -59,7 +59,7 @@ class Steward:
         build = self._cache.folder(result)
         watching = asyncio.create_task(self._watch(result, build))
         try:
-            await self._converters.run(ModelFolder(self._cache.folder(source)), build)
+            await self._converters.convert(ModelFolder(self._cache.folder(source)), build)
         finally:
             watching.cancel()
         return await self._cache.adopt(build)

@@ -92,9 +92,13 @@ class Converters:
 
     async def run(self, folder: ModelFolder, build: Path) -> None:
         """Converts `folder`'s source into `build`."""
-        await self.run_task("engine.convert.prepare:convert_and_prepare", folder.path, build)
+        await self.convert(folder, build)
         await asyncio.to_thread(check_build, build)
         await asyncio.to_thread(write_checksums, build)
+
+    async def convert(self, folder: ModelFolder, build: Path) -> None:
+        """The converter's part alone. A cluster's node leaves the checks and checksums to the server."""
+        await self.run_task("engine.convert.prepare:convert_and_prepare", folder.path, build)
 
     async def run_task(self, function: str, source: Path, output: Path, *arguments: Any) -> None:
         """Calls `module:function` with the other arguments, in a converter that can reach only those two folders.

@@ -58,7 +58,8 @@ class _Fuser:
             result = self._kernel("MultiHeadAttention", [*parts, None, None, bias], settings)
         if attention.open_rows is not None:  # quicker here, where each flag covers all the heads
             flags = build.Gather(build.Expand(attention.open_rows, [1, 1, 1, 1]), 0, axis=1)
-            result = build.Where(flags, result, 0.0)
+            factors = build.cast(flags, ir.DataType.FLOAT) if attention.multiplies else None
+            result = build.Where(flags, result, 0.0) if factors is None else build.Mul(result, factors)
         split = build.Reshape(result, [0, 0, int(heads), int(width)])
         build.graph.insert_after(producer(attention.result), build.nodes)
         build.nodes = []

@@ -12,6 +12,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from engine.lower.legalise.nodes import maker
 from engine.tune.rows.facts import Size, stretches_to
 from engine.tune.rows.step import small_constant
 
@@ -31,6 +32,8 @@ class Attention:
     open_rows: ir.Value | None
     """Where it is false the result is zero, as PyTorch has it for a row that is wholly masked."""
     result: ir.Value
+    multiplies: bool = False
+    """Whether that zero is a product, which keeps a NaN. The mask then has such rows opened."""
 
     @property
     def has_boolean_mask(self) -> bool:
@@ -38,7 +41,13 @@ class Attention:
         where = self.bias and self.bias.producer()
         if not where or where.op_identifier() != ("", "Where", "") or self.open_rows is None:
             return False
-        return [*map(_number, where.inputs[1:])] == [0, -math.inf] and _any_of(self.open_rows) is where.inputs[0]
+        flags = where.inputs[0]
+        if self.multiplies:
+            op_type, sides = maker(flags) if flags else ("", ())
+            if op_type != "Or" or maker(sides[1]) != ("Not", (self.open_rows,)):
+                return False
+            flags = sides[0]
+        return [*map(_number, where.inputs[1:])] == [0, -math.inf] and _any_of(self.open_rows) is flags
 
 
 def find_attention(graph: ir.Graph, shapes: Shapes) -> list[Attention]:
@@ -111,9 +120,13 @@ def _match(softmax: ir.Node) -> Attention | None:
     if not (operands := operands_of(scores, "MatMul")) or softmax.attributes.get_int("axis") not in (-1, 3):
         return None
     (queries, query_scale), (keys, key_scale) = map(_unscaled, operands)
-    mixed, open_rows = mix.outputs[0], None
+    mixed, open_rows, multiplies = mix.outputs[0], None, False
     if (where := _only_user(mixed, "Where")) and where.inputs[1] is mixed and _number(where.inputs[2]) == 0:
         mixed, open_rows = where.outputs[0], where.inputs[0]
+    elif (product := _only_user(mixed, "Mul")) and product.inputs[0] is mixed and product.inputs[1]:
+        op_type, sources = maker(product.inputs[1])
+        if op_type == "Cast" and sources[0].dtype == ir.DataType.BOOL:
+            mixed, open_rows, multiplies = product.outputs[0], sources[0], True
     merge = _only_user(mixed, "Transpose")
     if merge is None or merge.outputs[0].is_graph_output() or not _untransposed(merge.outputs[0], _HEADS_FIRST):
         return None
@@ -122,7 +135,7 @@ def _match(softmax: ir.Node) -> Attention | None:
     if query is None or key is None or value is None or query.dtype != ir.DataType.FLOAT:
         return None
     usable = math.isfinite(scale) and scale > 1e-20  # the kernel takes 0 to mean its default
-    return Attention(query, key, value, scale, bias, open_rows, merge.outputs[0]) if usable else None
+    return Attention(query, key, value, scale, bias, open_rows, merge.outputs[0], multiplies) if usable else None
 
 
 def _fits(attention: Attention, shapes: Shapes) -> bool:

@@ -159,7 +159,7 @@ def test_requests_that_are_no_whole_form(service):
 def test_an_onnx_upload_gets_the_same_description(service):
     nodes = [
         helper.make_node("MatMul", ["x", "w"], ["h"], name="dense"),
-        helper.make_node("Elu", ["h"], ["y"], alpha=0.5),
+        helper.make_node("LeakyRelu", ["h"], ["y"], alpha=0.5),
     ]
     weights = np.full((4, 2), 1234.5, np.float32)
     file = onnx_file(nodes, [port("x", "float32", [None, 4])], [port("y", "float32", [None, 2])], w=weights)
@@ -168,7 +168,7 @@ def test_an_onnx_upload_gets_the_same_description(service):
     assert (model["source"]["format"], model["verification"]["status"]) == ("onnx", "passed")
     assert model["inputs"] == [{"name": "x", "dtype": "float32", "shape": ["x_0", 4]}]
     assert {"name": "h", "dtype": "float32", "shape": ["x_0", 2]} in model["graph"]["values"]
-    assert (op_types(model), model["graph"]["nodes"][1]["attributes"]) == (["MatMul", "Elu"], {"alpha": 0.5})
+    assert (op_types(model), model["graph"]["nodes"][1]["attributes"]) == (["MatMul", "LeakyRelu"], {"alpha": 0.5})
     assert "1234.5" not in reply.text
     np.testing.assert_array_equal(service.outputs(model, [ROWS])[0], ROWS @ weights)
 

@@ -120,7 +120,9 @@ def test_a_reflection_longer_than_its_axis_fails_as_in_pytorch(service):
 @in_place_or_not
 def test_elu(service, form, in_place):
     x = torch.randn(2, 5)
-    assert op_types(served(service, module_file(form, nn.ELU(0.7, inplace=in_place), x), x, x * 40)) == ["Elu"]
+    model = served(service, module_file(form, nn.ELU(0.7, inplace=in_place), x), x, x * 40)
+    (tiny,) = service.outputs(model, [np.full((1, 5), -1e-10, np.float32)])
+    np.testing.assert_allclose(tiny, -0.7e-10, 1e-5)
 
 
 EXTREMES = (

@@ -84,6 +84,13 @@ def test_a_stuck_sensor_has_a_deviation_of_exactly_0(dtype, length):
     assert not deviations.any()
 
 
+def test_an_infinite_target_spoils_its_whole_least_squares_problem():
+    a, b = torch.randn(2, 2, 3), torch.randn(2, 2, 3)
+    local = converts(lambda a, b: torch.linalg.lstsq(a, b, driver="gelsd")[0], (a, b))
+    b[0, 0, 0] = torch.inf
+    assert np.isnan(local(a, b)[0]).all((1, 2)).tolist() == [True, False]
+
+
 def test_the_sum_inside_a_loss_is_corrected():
     model = converted(parsed("(float[n,2] x, int64[n] t) => (float y) { y = SoftmaxCrossEntropyLoss(x, t) }"))
     loss = run(model, x=np.zeros((10**6, 2), np.float32), t=np.zeros(10**6, np.int64))["y"]

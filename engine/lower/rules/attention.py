@@ -43,25 +43,22 @@ def attention(
         scores = scores + _bias(torch.arange(query.shape[-2])[:, None] >= torch.arange(key.shape[-2]), query.dtype)
     if mask is None:
         return F.dropout(scores.softmax(-1), dropout) @ value
-    scores = scores + (_bias(mask, query.dtype) if mask.dtype == torch.bool else mask.to(query.dtype))
     # A row that is wholly masked gives zeros, not NaN. So does its gradient.
     open_rows = (mask if mask.dtype == torch.bool else mask != -INF).any(-1, keepdim=True)
-    if not is_filled(open_rows, True) and not is_taped() and _has_float_inputs():
-        open_rows = open_rows | _reads_nan(query, key, value)
+    # PyTorch multiplies even such a row by what it ignores, so a NaN there must come through.
+    keeps_nan = not is_filled(open_rows, True) and not is_taped() and _has_float_inputs()
+    if keeps_nan:
+        mask = mask | ~open_rows if mask.dtype == torch.bool else torch.where(open_rows, mask, 0)
+    scores = scores + (_bias(mask, query.dtype) if mask.dtype == torch.bool else mask.to(query.dtype))
     result = F.dropout((torch.where(open_rows, scores, 0) if is_taped() else scores).softmax(-1), dropout) @ value
+    if keeps_nan:
+        return result * open_rows.to(result.dtype)
     return result if is_filled(open_rows, True) else torch.where(open_rows, result, 0)
 
 
 def _has_float_inputs() -> bool:
     """Whether a request can bring a NaN. A model of token ids pays nothing for one."""
     return any(value.dtype and value.dtype.is_floating_point() for value in current().builder.graph.inputs)
-
-
-def _reads_nan(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """For each row of queries in any head. PyTorch multiplies even a wholly masked row by what it ignores."""
-    heads = [-3] if min(query.ndim, key.ndim, value.ndim) > 3 else []
-    own = (query * 0).sum([*heads, -1], keepdim=True)
-    return sum(((x * 0).sum([*heads, -2, -1], keepdim=True) for x in (key, value)), own).isnan()
 
 
 def _bias(allowed: Tensor, dtype: torch.dtype) -> Tensor:

@@ -191,6 +191,7 @@ def least_squares(a: Tensor, b: Tensor, cutoff: float | None, driver: str | None
     targets = (b.unsqueeze(-1) if is_vector else b).double()
     u, values, vh, kept = _spectrum(a, None, _tolerances(0.0 if driver == "gels" else cutoff)[0], False)
     x = _pseudo_inverse(u, values, vh, kept) @ targets
+    x = x + (targets * 0).sum([-2, -1], keepdim=True)  # LAPACK scales all columns by the largest value, finite or not
     residuals = a.new_zeros(0)
     if driver != "gelsy" and a.shape[-2] > a.shape[-1]:
         check(kept, "the matrix must have full rank, since PyTorch's residuals would change shape")

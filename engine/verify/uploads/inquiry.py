@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from engine.errors import GraphferryError
 from engine.runtimes.onnx_runtime import Session
+from engine.tensors.json_in import MAX_RANK
 from engine.verify.uploads import variants
 from engine.verify.uploads.compare import Gap, Results, differences, gaps
 from engine.verify.uploads.evaluator import evaluate, exact_if_wrong
@@ -54,10 +55,12 @@ class Fault:
 
 
 def attempt(session: Session | None, feed: Feed) -> Results | None:
+    """None too where a made-up shape gave a result more axes than could be served."""
     try:
-        return session.run_within(SECONDS_A_RUN, feed) if session else None
+        results = session.run_within(SECONDS_A_RUN, feed) if session else None
     except GraphferryError:
         return None
+    return None if any(getattr(result, "ndim", 0) > MAX_RANK for result in (results or {}).values()) else results
 
 
 class Inquiry:

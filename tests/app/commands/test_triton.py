@@ -188,7 +188,7 @@ def test_serve_takes_over_a_repository_and_every_front_follows_a_pin(tmp_path):
 def test_serve_does_not_let_a_stored_version_answer_for_one_that_failed(graphferry, service, monkeypatch):
     monkeypatch.setattr("app.commands.connecting.private_server", lambda *_: nullcontext((service.url, None)))
     monkeypatch.setattr("app.server.serve", lambda *_, **__: pytest.fail("it started"))
-    lay_out("repository", {"outdated/1/model.onnx": adding(2), "other/1/model.onnx": adding(3)})
+    lay_out("repository", {"outdated/1/model.onnx": adding(2), "current/1/model.onnx": adding(3)})
     assert graphferry("convert", "repository").code == 0
     lay_out("repository", {"outdated/1/model.onnx": adding(7)})
     ran = graphferry("serve", "repository")

@@ -171,12 +171,12 @@ class TestPool:
             answers += threads.map(call.send, [pool.service.client] * 16)
         assert len({y.tobytes() for y in answers}) == 1
 
-    def test_a_model_whose_file_has_gone_fails_alone(self, pool):
+    def test_a_model_whose_file_has_gone_is_made_again(self, pool):
         model = succeeded(pool.service.convert(one_node("Abs", "float32", ["n"])))["id"]
         for file in pool.store.glob(f"models/{model}/build-1/*.onnx"):
             file.unlink()
-        for _ in range(2):
-            refusal(pool.post(model, [1]), 404, "model_not_found")
+        eventually(lambda: pool.post(model, [-1]).is_success)
+        assert pool.result(model, [-1]) == [1]
         assert pool.result("triple", [1]) == [3]
 
     def test_a_conversion_s_errors_and_stage_come_back_and_it_can_be_cancelled(self, pool):
