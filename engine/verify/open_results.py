@@ -44,6 +44,8 @@ def only_non_finite(kind: str, inputs: Sequence[Tensor], ours: Sequence[Tensor],
     is_complex, is_undefined = any(tensor.is_complex() for tensor in inputs), bool(_UNDEFINED.fullmatch(name))
 
     def explained(a: Tensor, b: Tensor) -> Tensor:
+        if name in ("nansum", "nanmean") and inputs[0].isinf().any():  # PyTorch also skips a partial sum that is NaN
+            return a.isnan()
         if not (is_complex or is_undefined or _SUMS.fullmatch(name)):
             return torch.tensor(False)
         if finite:

@@ -91,6 +91,10 @@ def test_an_infinite_target_spoils_its_whole_least_squares_problem():
     assert np.isnan(local(a, b)[0]).all((1, 2)).tolist() == [True, False]
 
 
+def test_a_long_nansum_converts_though_pytorch_loses_opposite_infinities_in_it():
+    converts(torch.nansum, torch.full([1 << 17], 0.1))
+
+
 def test_the_sum_inside_a_loss_is_corrected():
     model = converted(parsed("(float[n,2] x, int64[n] t) => (float y) { y = SoftmaxCrossEntropyLoss(x, t) }"))
     loss = run(model, x=np.zeros((10**6, 2), np.float32), t=np.zeros(10**6, np.int64))["y"]
