@@ -28,8 +28,10 @@ _INTEGERS = {
     "timestamps": (1_750 * 10**9, 1_760 * 10**9, False),
     "past 2^53": (2**53, 2**55, True),
 }
-_SIZED_BY_VALUES = re.compile(r"bincount|one_hot|repeat_interleave|polynomial|_unsafe|unpool|linspace|logspace|shift")
-"""A large integer there is a size, a degree, an unchecked index or a shift that C leaves undefined."""
+_SIZED_BY_VALUES = re.compile(
+    r"bincount|one_hot|repeat_interleave|polynomial|_unsafe|unpool|linspace|logspace|shift|polygamma|zeta"
+)
+"""A large integer there is a size, a degree, a number of PyTorch's own steps, an unchecked index or an open shift."""
 _LEFT_OPEN = re.compile(r"(long|int|short|char|byte|to|searchsorted|bucketize|linalg.cholesky_ex)$")
 """At other values, these are casts out of range, searches in unsorted data, or failed factorisations."""
 _OPEN_AT_NAN = re.compile(r"(linalg\.)?lu(_factor(_ex)?)?$|mode$|special.*polynomial")
