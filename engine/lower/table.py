@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -17,12 +16,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class Rule:
     function: Callable[..., Any]
     fold: bool
-
-    @property
-    def family(self) -> str:
-        """The name of the file or folder under `rules` that it is written in."""
-        function = inspect.unwrap(self.function)
-        return str(getattr(function, "func", function).__module__).split(".")[3]
+    tape_parts: bool = False
 
 
 RULES: dict[Op, Rule] = {}
@@ -46,14 +40,15 @@ def _register(
     return decorate
 
 
-def rule(*names: str, fold: bool = True) -> Callable[[Function], Function]:
+def rule(*names: str, fold: bool = True, tape_parts: bool = False) -> Callable[[Function], Function]:
     """Registers a rule for exact overloads, such as `add.Tensor`.
 
     The function takes the schema's arguments by position. It returns tensors, made with other PyTorch operators,
     or ONNX values, which get the shape and dtype of PyTorch's result. `NotImplemented` hands over to PyTorch's
-    decomposition. With `fold=False`, the rule also runs when every argument is a constant.
+    decomposition. With `fold=False`, the rule also runs when every argument is a constant. With `tape_parts=True`,
+    a gradient goes back through the calls that the rule makes, not through the operator's own derivative.
     """
-    return _register(RULES, names, lambda function: Rule(function, fold))
+    return _register(RULES, names, lambda function: Rule(function, fold, tape_parts))
 
 
 def complex_rule(*names: str) -> Callable[[Function], Function]:

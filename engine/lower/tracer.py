@@ -307,7 +307,7 @@ def _is_one_step(op: Op, args: list[Any]) -> bool:
     if any(parameter.written for parameter in operators.parameters(op)) or any(map(_is_complex, tree_leaves(args))):
         return False
     if op in RULES:
-        return RULES[op].family not in ("complex_numbers", "fourier")
+        return not RULES[op].tape_parts
     return not (is_composite(op) or operators.is_view(op))
 
 

@@ -45,18 +45,18 @@ def parts(z: Tensor | Scalar, dtype: torch.dtype | None = None) -> tuple[Tensor,
     return real.to(dtype or real.dtype), imaginary.to(dtype or real.dtype)
 
 
-@rule("complex")
+@rule("complex", tape_parts=True)
 def join(real: Tensor, imaginary: Tensor) -> Tensor:
     real, imaginary = map(current().copy, torch.broadcast_tensors(real, imaginary))
     return current().make(real.shape, real.dtype.to_complex(), Content(parts=(real, imaginary)))
 
 
-@rule("polar")
+@rule("polar", tape_parts=True)
 def polar(size: Tensor, angle: Tensor) -> Tensor:
     return join(size * angle.cos(), size * angle.sin())
 
 
-@rule("view_as_complex")
+@rule("view_as_complex", tape_parts=True)
 def view_as_complex(x: Tensor) -> Tensor:
     same_size(x.shape[-1], 2)
     return join(x.select(-1, 0), x.select(-1, 1))
@@ -217,7 +217,7 @@ def absolute(z: Tensor) -> Tensor:
     return (real.double() ** 2 + imaginary.double() ** 2).sqrt().to(real.dtype)
 
 
-@rule("angle")
+@rule("angle", tape_parts=True)
 def angle_of_real(x: Tensor) -> Tensor:
     x = x.to(promote(x, kind=Promotion.INT_TO_FLOAT))
     return torch.where(x.isnan(), x, (x < 0).to(x.dtype) * math.pi)

@@ -82,7 +82,7 @@ def complex_to_complex(z: Tensor, dims: list[int], normalisation: int, forward: 
     return _scaled(z, math.prod(z.shape[dim] for dim in dims), normalisation)
 
 
-@rule("_fft_r2c")
+@rule("_fft_r2c", tape_parts=True)
 def real_to_complex(x: Tensor, dims: list[int], normalisation: int, one_sided: bool) -> Tensor:
     z = _transform(x, dims[-1], True, x.shape[dims[-1]] // 2 + 1 if one_sided else None)
     return _scaled(complex_to_complex(z, dims[:-1], 0, True), math.prod(x.shape[dim] for dim in dims), normalisation)
@@ -104,7 +104,7 @@ def _window(window: Tensor | None, length: int | None, size: int, dtype: torch.d
     return F.pad(window, (before, size - window.shape[0] - before))
 
 
-@rule("stft.center")
+@rule("stft.center", tape_parts=True)
 @complex_rule("stft.center")
 def stft(
     x: Tensor, size: int, hop: int | None, length: int | None, window: Tensor | None, centre: bool, pad_mode: str,
@@ -120,7 +120,7 @@ def stft(
     return z if as_complex or (as_complex is None and frames.is_complex()) else torch.view_as_real(z)
 
 
-@rule("stft")
+@rule("stft", tape_parts=True)
 @complex_rule("stft")
 def stft_uncentred(
     x: Tensor, size: int, hop: int | None, length: int | None, window: Tensor | None, *rest: Any
