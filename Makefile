@@ -45,7 +45,7 @@ format: .venv/.dev
 	$(BIN)/ruff format .
 
 generated: install
-	$(BIN)/python -m app.api > openapi/openapi.json
+	$(BIN)/python -m app.routes.application > openapi/openapi.json
 	$(BIN)/python -m engine.lower.support > docs/operators.md
 
 bench-install: .venv/.dev .venv/.bench

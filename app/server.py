@@ -13,25 +13,24 @@ from pathlib import Path
 
 import uvloop
 
-from app.api import create_app
-from app.exchange import Inference
-from app.exposure import decide_access, within_descriptors
-from app.fronts import Fronts
-from app.http_server import HttpServer
-from app.log_writer import start_front_logging
-from app.reviews import Reviews
+from app.auth.bind_check import decide_access, within_descriptors
+from app.dataplane.build_guard import BuildGuard
+from app.dataplane.handler import DataPlane
+from app.frontends.supervisor import Fronts
+from app.http.server import HttpServer
+from app.routes.application import create_app
 from app.settings import Settings
-from engine.catalogue import Catalogue
+from app.telemetry.log_writer import start_front_logging
 from engine.cluster.converters import ClusterConverters
 from engine.cluster.pool import ClusterPool
-from engine.cluster.terms import Terms
 from engine.convert.revision import revision
-from engine.convert.runner import Converters
+from engine.convert.service.converters import Converters
 from engine.errors import GraphferryError
-from engine.jobs import Jobs
-from engine.pool import heap
-from engine.pool.devices import usable_cores
 from engine.pool.pool import Pool
+from engine.process import malloc
+from engine.registry.jobs import Jobs
+from engine.registry.registry import ModelRegistry
+from engine.resources import usable_cores
 from engine.store.store import Store, StoreError
 
 log = logging.getLogger("graphferry")
@@ -41,7 +40,7 @@ _CORES_FOR_A_FRONT, _MOST_FRONTS = 4, 8
 def serve(settings: Settings, listener: socket.socket | None = None, load: Sequence[str] = ()) -> str | None:
     """Runs until SIGTERM or Ctrl-C, with the models in `load` loaded first. Gives the reason if it cannot start."""
     start_front_logging()
-    heap.keep_freed_memory()
+    malloc.keep_freed_memory()
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
         listener = listener or socket.create_server((settings.host, settings.port), family=family, backlog=2048)
@@ -63,25 +62,25 @@ async def _serve(settings: Settings, listener: socket.socket, load: Sequence[str
         store = Store(settings.data_dir, settings.max_store_mb)
         stack.callback(store.close)
         access = decide_access(settings, listener.getsockname()[0], store.root)
-        front = within_descriptors(settings.front)
+        front = within_descriptors(settings.http_limits)
         pool, converters = _back_end(settings, store.root / "operators.json")
-        catalogue = Catalogue(store, converters, pool)
-        reviews = Reviews(store, revision(), settings.queue_timeout, catalogue.rebuild_now)
-        inference = Inference(store, pool.scheduler, front, reviews)
-        fronts = Fronts(store.root, pool.scheduler, front, access, reviews)
+        registry = ModelRegistry(store, converters, pool)
+        build_guard = BuildGuard(store, revision(), settings.queue_timeout, registry.rebuild_now)
+        inference = DataPlane(store, pool.scheduler, front, build_guard)
+        fronts = Fronts(store.root, pool.scheduler, front, access, build_guard)
         jobs = Jobs(store.root / "jobs", settings.max_jobs, settings.keep_jobs)
-        app = create_app(catalogue, settings, inference, fronts, jobs)
+        app = create_app(registry, settings, inference, fronts, jobs)
         server = HttpServer(app, inference, access, fronts, fronts.drain)
         # uvicorn raises the signal again after draining. With the default handler, that would skip our clean-up.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
 
         if store.watcher.descriptor >= 0:
-            asyncio.get_running_loop().add_reader(store.watcher.descriptor, catalogue.check_changed)
+            asyncio.get_running_loop().add_reader(store.watcher.descriptor, registry.check_changed)
             stack.callback(asyncio.get_running_loop().remove_reader, store.watcher.descriptor)
         stack.callback(converters.stop)
-        stack.callback(catalogue.stop)
-        for work in (_keep_converting(converters), _rebuild(catalogue)):
+        stack.callback(registry.stop)
+        for work in (_keep_converting(converters), _rebuild(registry)):
             stack.callback(asyncio.create_task(work).cancel)
         await pool.start()
         stack.push_async_callback(pool.stop)
@@ -99,11 +98,9 @@ async def _serve(settings: Settings, listener: socket.socket, load: Sequence[str
 
 def _back_end(settings: Settings, memo: Path) -> tuple[Pool, Converters]:
     if settings.ray:
-        terms = Terms(*(getattr(settings, name) for name in Terms._fields))
-        cluster = ClusterPool(settings.pool, terms)
-        return cluster, ClusterConverters(cluster, terms, memo, settings.policy)
-    limits = settings.conversions, settings.convert_timeout, settings.converter_idle
-    return Pool(settings.pool), Converters(*limits, memo, settings.policy, settings.max_conversion_queue)
+        cluster = ClusterPool(settings)
+        return cluster, ClusterConverters(cluster, settings, memo)
+    return Pool(settings), Converters(settings, memo)
 
 
 async def _keep_converting(converters: Converters) -> None:
@@ -117,9 +114,9 @@ async def _keep_converting(converters: Converters) -> None:
         await asyncio.sleep(1)
 
 
-async def _rebuild(catalogue: Catalogue) -> None:
+async def _rebuild(registry: ModelRegistry) -> None:
     # A cluster converts on its nodes, which may come much later.
-    while not catalogue.converters.operators or catalogue.pool.trouble():
+    while not registry.converters.operators or registry.pool.unready_reason():
         await asyncio.sleep(0.1)
     log.info("Ready to convert")
-    await catalogue.rebuild_stale()
+    await registry.rebuild_stale()

@@ -19,7 +19,7 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.pages import publish
-from benchmarks.service import Service, serving, succeeded
+from tests.support.service import Service, serving, succeeded
 
 _CHECKS = (
     "not_a_server_error,status_code_conformance,content_type_conformance,response_headers_conformance,"

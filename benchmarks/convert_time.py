@@ -18,7 +18,7 @@ from typing import Any
 
 from benchmarks.peers import ts2ep_exporter
 from benchmarks.pretrained import MINILM
-from benchmarks.service import serving, succeeded
+from tests.support.service import serving, succeeded
 
 ROUNDS = 3
 

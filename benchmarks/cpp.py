@@ -19,9 +19,9 @@ import onnxruntime as ort
 import torch
 from torch import nn
 
-from benchmarks.compiled import Compiled
 from benchmarks.pages import figure, hardware, publish, table
-from benchmarks.service import Service, serving, succeeded
+from tests.support.compiled import Compiled
+from tests.support.service import Service, serving, succeeded
 
 FLAGS = ("-O3", "-march=native")
 _ROUNDS = 5

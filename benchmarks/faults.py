@@ -24,10 +24,10 @@ import psutil
 import torch
 
 from benchmarks.pages import figure, hardware, publish, table
-from benchmarks.service import Service, children, serving, succeeded
 from benchmarks.serving.memory import await_idle_converter, family, footprint
-from benchmarks.serving.protocols import NATIVE, V2_BINARY, V2_JSON, Request, request
 from engine.tensors.dtypes import Array
+from tests.support.protocols import NATIVE, V2_BINARY, V2_JSON, Request, request
+from tests.support.service import Service, children, serving, succeeded
 
 RIGHT, ABANDONED, WRONG, HUNG = "right", "abandoned", "WRONG", "HUNG"
 _DOCUMENTED = {"503 worker_crashed", "503 overloaded", "503 device_unavailable"}
@@ -158,7 +158,7 @@ def _abandoner(service: Service, subject: Subject, stop: threading.Event) -> Cou
 def _killer(service: Service, stop: threading.Event) -> int:
     random, kills = np.random.default_rng(0), 0
     while not stop.wait(random.exponential(_KILL_SECONDS)):
-        if workers := children(service, "engine.pool.worker", "engine.pool.torch_worker"):
+        if workers := children(service, "engine.worker.onnx_worker", "engine.worker.torch_worker"):
             with suppress(psutil.NoSuchProcess):
                 workers[random.integers(len(workers))].kill()
                 kills += 1
@@ -179,7 +179,7 @@ def _at_rest(service: Service, cases: list[list[Case]], clients: int) -> Resourc
     return Resources(footprint(service.process.pid).proportional, descriptors, shared, len(processes))
 
 
-def _tally(outcomes: Counter[str]) -> str:
+def _stats(outcomes: Counter[str]) -> str:
     return ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.most_common())
 
 
@@ -211,9 +211,9 @@ def main() -> None:
     labels = "memory, MB", "descriptors", "mappings of shared memory", "processes"
     rows = [
         ("workers killed", str(killing.result())),
-        ("requests", _tally(answers)),
-        ("endless requests, and a finite one after each two", _tally(abandoned)),
-        ("models converted, run and deleted", _tally(conversions)),
+        ("requests", _stats(answers)),
+        ("endless requests, and a finite one after each two", _stats(abandoned)),
+        ("models converted, run and deleted", _stats(conversions)),
         *((label, f"{figure(a)} before, {figure(b)} after") for label, a, b in zip(labels, before, after, strict=True)),
     ]
     head = f"{options.clients} clients for {options.seconds} s", hardware()

@@ -26,8 +26,8 @@ import torch
 from benchmarks.operators import BROKEN, PASS, REFUSED, VERDICTS, WRONG, run_stock
 from benchmarks.opinfo import Case, Run, cases
 from benchmarks.pages import publish, table
-from benchmarks.service import Service, npz, serving
 from engine.tensors.dtypes import Array
+from tests.support.service import Service, npz, serving
 
 
 def _backward(file: bytes, arrays: Sequence[Array]) -> Run:

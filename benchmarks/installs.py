@@ -24,8 +24,8 @@ from playwright.sync_api import Error as BrowserError
 from playwright.sync_api import sync_playwright
 
 from benchmarks.pages import publish, table
-from benchmarks.service import free_port, succeeded, wait_until_up
 from benchmarks.serving.environments import CACHE
+from tests.support.service import free_port, succeeded, wait_until_up
 
 ROOT = Path(__file__).parents[1]
 _ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHONPATH", "GRAPHFERRY_"))}

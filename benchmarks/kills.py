@@ -25,9 +25,9 @@ import psutil
 from onnx import TensorProto, helper, numpy_helper
 
 from benchmarks.pages import hardware, publish, table
-from benchmarks.service import Service, serving
-from engine.pool.devices import usable_cores
+from engine.resources import usable_cores
 from engine.tensors.dtypes import Array
+from tests.support.service import Service, serving
 
 _WIDTH = 600
 """The model is then large enough to be prepared, in a fork of its converter."""

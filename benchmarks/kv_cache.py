@@ -23,7 +23,7 @@ import transformers
 from torch import Tensor, nn
 
 from benchmarks.pretrained import TOLERANCE
-from benchmarks.service import Service, serving, succeeded
+from tests.support.service import Service, serving, succeeded
 
 NAME = "distilbert/distilgpt2"
 MAX_BYTES = 3e9

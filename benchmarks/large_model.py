@@ -22,8 +22,8 @@ import onnxruntime as ort
 import psutil
 import torch
 
-from benchmarks.service import Service, serving, succeeded
 from engine.tensors.dtypes import Array
+from tests.support.service import Service, serving, succeeded
 
 _WIDTH = 4096
 _LAYER_BYTES = _WIDTH * _WIDTH * 4

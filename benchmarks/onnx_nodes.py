@@ -23,8 +23,8 @@ import onnxruntime as ort
 from onnx.backend.test.case.test_case import TestCase
 from onnx.backend.test.loader import load_model_tests
 
-from benchmarks.service import Service, decode, encode, serving
 from engine.tensors.dtypes import name_of
+from tests.support.service import Service, decode, encode, serving
 
 PASS, REFUSED, WRONG, BROKEN = "pass", "refused", "wrong", "5xx"
 _BFLOAT16_TOLERANCE = 2**-6

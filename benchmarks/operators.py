@@ -25,9 +25,9 @@ import torch
 from benchmarks.extremes import extreme_cases
 from benchmarks.opinfo import Case, cases
 from benchmarks.peers import deprecated_exporter, ts2ep_exporter
-from benchmarks.service import Service, decode, npz, serving
-from engine.runtimes.onnx_runtime import ort  # type: ignore[attr-defined]
+from engine.backends.onnxruntime.session import ort  # type: ignore[attr-defined]
 from engine.tensors.dtypes import Array
+from tests.support.service import Service, decode, npz, serving
 
 VERDICTS = PASS, REFUSED, WRONG, BROKEN = "pass", "refused", "wrong", "broken"
 Exporter = Callable[[bytes, Sequence[torch.Tensor]], bytes]

@@ -25,9 +25,9 @@ import torch
 import uvloop
 
 from benchmarks.pages import figure, hardware, publish, table
-from benchmarks.service import Service, serving, succeeded
 from benchmarks.serving.load import rate, reply_times
-from benchmarks.serving.protocols import NATIVE, V2_BINARY, Request, request
+from tests.support.protocols import NATIVE, V2_BINARY, Request, request
+from tests.support.service import Service, serving, succeeded
 
 _FACTOR, _KEPT = 10, 0.8
 _CLIENTS = (16, 64, 128)

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
-from benchmarks.browser import chromium, item, laid_out
-from benchmarks.service import serving, succeeded
+from tests.support.browser import chromium, item, laid_out
+from tests.support.service import serving, succeeded
 
 FOLDER = Path(__file__).parents[1] / "docs/pictures"
 

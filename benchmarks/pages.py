@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from engine.pool.devices import usable_cores
+from engine.resources import usable_cores
 
 
 def figure(number: float) -> str:

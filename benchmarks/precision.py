@@ -20,9 +20,9 @@ import transformers
 
 from benchmarks.pages import figure, hardware, publish, spread, table
 from benchmarks.pretrained import MINILM
-from benchmarks.service import serving, succeeded
 from benchmarks.serving.load import CONNECTIONS, median_milliseconds, rate, reply_times
-from benchmarks.serving.protocols import V2_BINARY, Request, request
+from tests.support.protocols import V2_BINARY, Request, request
+from tests.support.service import serving, succeeded
 
 _PRECISIONS = ("float32", "float16", "int8")
 _SHAPES = ((1, 32), (1, 128), (8, 32))

@@ -22,7 +22,7 @@ import transformers
 from huggingface_hub import hf_hub_download
 from torch import Tensor, nn
 
-from benchmarks.service import Service, serving, succeeded
+from tests.support.service import Service, serving, succeeded
 
 TOLERANCE = 1e-4
 

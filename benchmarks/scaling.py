@@ -22,9 +22,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.opinfo import agree
+from engine.backends.onnxruntime.session import Session
 from engine.convert.pipeline import convert
 from engine.options import Declared, Options
-from engine.runtimes.onnx_runtime import Session
 
 MOST_GROWTH = 40
 

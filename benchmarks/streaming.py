@@ -21,8 +21,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.service import Service, decode, encode, serving, succeeded
 from engine.tensors.dtypes import Array
+from tests.support.service import Service, decode, encode, serving, succeeded
 
 PACKAGE = "silero-vad==6.3"
 CHUNKS = 20

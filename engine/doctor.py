@@ -18,12 +18,12 @@ from typing import NamedTuple
 import onnxruntime as ort
 import torch
 
+from engine.backends.onnxruntime.cuda_provider import CUDA, load_libraries
+from engine.backends.onnxruntime.session import prove
+from engine.devices import count_gpus
 from engine.errors import GraphferryError, summarise
-from engine.pool.config import PoolConfig
-from engine.pool.devices import count_gpus
 from engine.pool.pool import Pool
-from engine.runtimes.cuda_provider import CUDA, load_libraries
-from engine.runtimes.onnx_runtime import prove
+from engine.settings import EngineSettings
 
 _LIBRARIES = ("libcudart.so.13", "libcublas.so.13", "libcublasLt.so.13", "libcurand.so.10", "libcudnn.so.9")
 _LEAST_DRIVER = 13000
@@ -128,7 +128,7 @@ def _pytorch(lack: str, gpus: int) -> Finding:
 
 async def _workers(device: str, *, gpus_work: bool) -> Finding:
     """By starting them, confined as a server's are."""
-    topic, pool = "will use", Pool(PoolConfig(device))
+    topic, pool = "will use", Pool(EngineSettings(device))
     unconfined = "A GPU works outside the sandbox, so try --confine off, and please report it."
     try:
         await pool.start()

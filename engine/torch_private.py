@@ -1,8 +1,8 @@
 """Every private PyTorch name that the engine uses, so that an upgrade has one file to check.
 
 Private members of the objects named here are used too: an operator's `_schema`, and the methods of
-TorchScript's graphs and modules (in `engine.export` alone), and the methods of `ShapeEnv` that
-`engine.lower.facts` overrides.
+TorchScript's graphs and modules (in `engine.importer` alone), and the methods of `ShapeEnv` that
+`engine.lower.symbolic.shape_env` overrides.
 """
 
 from __future__ import annotations

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from benchmarks.service import serving, succeeded
-from tests.models import mlp_file
+from tests.support.models import mlp_file
+from tests.support.service import serving, succeeded
 
 torch.set_num_threads(1)  # on tensors this small, a second thread only spins
 

@@ -13,7 +13,7 @@ import onnxruntime
 import pytest
 import torch
 
-from benchmarks.service import free_port, wait_until_up
+from tests.support.service import free_port, wait_until_up
 
 ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text()

@@ -15,19 +15,19 @@ from statistics import median
 
 import psutil
 
-from benchmarks.cluster.nodes import RayNode, loopback_cluster, suspended
 from benchmarks.pages import figure, hardware, publish, spread, table
-from benchmarks.service import Service, serving, succeeded
 from benchmarks.serving.load import CONNECTIONS, median_milliseconds, rate, reply_times
 from benchmarks.serving.models import CASES, TITLES, Model, cached_model
-from benchmarks.serving.protocols import V2_BINARY, Request, request
+from tests.support.cluster.nodes import RayNode, loopback_cluster, suspended
+from tests.support.protocols import V2_BINARY, Request, request
+from tests.support.service import Service, serving, succeeded
 
 TARGET = 0.8
 LOCAL, RAY = "local pool", "two Ray nodes"
 _LOADS = (("resnet", CONNECTIONS), ("mlp", CONNECTIONS), ("mlp", 1))
 """The first has the target. In the last, each request is a call of its own."""
 _FRONT, _LINK, _ACTORS, _DAEMONS, _WORKERS = _PARTS = "front", "link", "actors", "Ray's daemons", "workers"
-_MARKS = {"engine.cluster.link": _LINK, "ray::Actor": _ACTORS, "engine.pool.worker": _WORKERS}
+_MARKS = {"engine.cluster.transport.driver": _LINK, "ray::Actor": _ACTORS, "engine.worker.onnx_worker": _WORKERS}
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Entrant:
             converting = False
             for _, process in processes:
                 with suppress(psutil.Error):
-                    converting |= "engine.convert.template" in process.cmdline()
+                    converting |= "engine.convert.service.forkserver" in process.cmdline()
             if not converting and [part for part, _ in processes].count(_WORKERS) == 2:
                 return
             time.sleep(0.2)

@@ -29,7 +29,7 @@ def main() -> None:
     parser.add_argument("--write", type=Path, metavar="PAGE", help="put the result in this page")
     options = parser.parse_args()
     with atheris.instrument_imports(include=["app", "engine"], enable_loader_override=False):
-        target = importlib.import_module(f"benchmarks.fuzz.{options.parser}")
+        target = importlib.import_module(f"tests.support.fuzz.{options.parser}")
     warnings.simplefilter("ignore")
     corpus, end, runs = tempfile.TemporaryDirectory(), time.process_time() + options.seconds, 0
     for number, seed in enumerate(target.SEEDS):

@@ -23,13 +23,13 @@ import onnxruntime as ort
 import torch
 from torch import Tensor
 
-from benchmarks.gpu.harness import RUNTIMES, Built, build, obstacle, pool_on
 from benchmarks.gpu.models import MODELS
 from benchmarks.pages import figure, hardware, publish, table
-from engine.pool.devices import usable_cores
+from engine.backends.onnxruntime.cuda_provider import CPU, CUDA, number_of
 from engine.pool.pool import Pool
-from engine.runtimes.cuda_provider import CPU, CUDA, number_of
+from engine.resources import usable_cores
 from engine.tensors.dtypes import Array
+from tests.support.gpu import RUNTIMES, Built, build, obstacle, pool_on
 
 Call = Callable[[Sequence[Tensor]], Awaitable[Array]]
 _BARE = {"torch": "TorchScript loop", "onnxruntime": "session.run"}

@@ -12,8 +12,8 @@ from collections import defaultdict
 import onnxruntime as ort
 from onnxruntime.capi import _pybind_state
 
-from engine.runtimes.cuda_provider import CUDA, load_libraries
-from engine.tune.cuda_kernels import TABLE
+from engine.backends.onnxruntime.cuda_provider import CUDA, load_libraries
+from engine.optimise.cuda_kernels import TABLE
 
 _OPEN_END = 2**31 - 1
 

@@ -16,7 +16,6 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.service import succeeded
 from benchmarks.serving.bare import bare_runtime
 from benchmarks.serving.entrants import BARE, ENTRANTS, OURS
 from benchmarks.serving.memory import await_idle_converter, footprint, measure_growth, measure_turnover
@@ -26,6 +25,7 @@ from benchmarks.serving.results import Results, Row
 from benchmarks.serving.servers import CORES, Server, converted_files, graphferry
 from benchmarks.serving.speed import measure_files, measure_speed
 from benchmarks.serving.targets import outcomes
+from tests.support.service import succeeded
 
 _SERVERS = [*dict.fromkeys(entrant.server.lower() for entrant in ENTRANTS), BARE]
 _PARTS = ["speed", "exporter", "growth", "turnover"]

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from benchmarks.serving import servers
 from benchmarks.serving.models import Model
-from benchmarks.serving.protocols import NATIVE, V2_BINARY, V2_JSON
 from benchmarks.serving.servers import CORES, Server
+from tests.support.protocols import NATIVE, V2_BINARY, V2_JSON
 
 OURS, TRITON, MLSERVER, FASTAPI, BARE = "graphferry", "Triton", "MLServer", "FastAPI", "bare"
 UNBATCHED, BATCHED, THREADED = "unbatched", "batched", "one worker"

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.serving.protocols import Request
 from engine.tensors.dtypes import Array
+from tests.support.protocols import Request
 
 CONNECTIONS = 16
 _FEWEST_REPLIES = 3

@@ -12,13 +12,13 @@ import numpy as np
 import onnx
 import psutil
 
-from benchmarks.service import Service, serving, succeeded
 from benchmarks.serving.load import CONNECTIONS, reply_times
 from benchmarks.serving.models import Model
-from benchmarks.serving.protocols import NATIVE, V2_BINARY, V2_JSON, request
 from benchmarks.serving.results import Footprint, Growth, Turnover
 from benchmarks.serving.servers import Server
 from engine.tensors.dtypes import Array
+from tests.support.protocols import NATIVE, V2_BINARY, V2_JSON, request
+from tests.support.service import Service, serving, succeeded
 
 _MEGABYTE = 2**20
 _BUDGET_MB = 128
@@ -44,7 +44,7 @@ def await_idle_converter(pid: int) -> None:
     deadline = time.monotonic() + _CONVERTER_LEAVES_WITHIN
     while time.monotonic() < deadline:
         with suppress(psutil.NoSuchProcess):
-            if not any("engine.convert.template" in process.cmdline() for process in family(pid)):
+            if not any("engine.convert.service.forkserver" in process.cmdline() for process in family(pid)):
                 return
         time.sleep(0.5)
 

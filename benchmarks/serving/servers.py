@@ -14,14 +14,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.service import free_port, serving, succeeded, wait_until_up
 from benchmarks.serving.environments import mlserver_command, triton_packages
 from benchmarks.serving.load import CONNECTIONS
 from benchmarks.serving.models import Model
-from benchmarks.serving.protocols import DATATYPES
-from engine.pool.devices import usable_cores
+from engine.resources import usable_cores
 from engine.store.folder import ONNX_FILE, SERVED_FILE
 from engine.tensors.dtypes import Array
+from tests.support.protocols import DATATYPES
+from tests.support.service import free_port, serving, succeeded, wait_until_up
 
 CORES = usable_cores()
 _HOST = "127.0.0.1"

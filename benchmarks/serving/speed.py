@@ -15,10 +15,10 @@ from benchmarks.serving.bare import Bare, levelled
 from benchmarks.serving.entrants import BARE, FASTAPI, MLSERVER, OURS, TRITON, Entrant
 from benchmarks.serving.load import CONNECTIONS, median_milliseconds, rate, reply_times
 from benchmarks.serving.models import CASES, TITLES, Model
-from benchmarks.serving.protocols import request
 from benchmarks.serving.results import DOWNLOAD, EXPORTER, SERVED, Results, Row, Series
 from benchmarks.serving.servers import Server
 from engine.tensors.dtypes import Array
+from tests.support.protocols import request
 
 Measurement = tuple[Series, Row, Callable[[], float]]
 _NEIGHBOURS = (MLSERVER, FASTAPI, OURS, BARE, TRITON)

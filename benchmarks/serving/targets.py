@@ -8,8 +8,8 @@ from statistics import median
 
 from benchmarks.serving.entrants import BARE, FASTAPI, MLSERVER, OURS, TRITON, UNBATCHED
 from benchmarks.serving.models import TITLES
-from benchmarks.serving.protocols import NATIVE, V2_BINARY, V2_JSON
 from benchmarks.serving.results import DOWNLOAD, EXPORTER, SERVED, Results, Row, Series
+from tests.support.protocols import NATIVE, V2_BINARY, V2_JSON
 
 _Peer = Callable[[Row], bool]
 _FORMS = (NATIVE, V2_JSON, V2_BINARY)

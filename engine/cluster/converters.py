@@ -8,12 +8,11 @@ import shutil
 from pathlib import Path
 
 from engine.cluster.node import Node
-from engine.cluster.peer import LostError
 from engine.cluster.pool import ClusterPool
-from engine.cluster.terms import Terms
-from engine.confine.policy import Policy
-from engine.convert.runner import Converters
+from engine.cluster.transport.rpc import LostError
+from engine.convert.service.converters import Converters
 from engine.errors import Code, GraphferryError
+from engine.settings import EngineSettings
 from engine.store.folder import ModelFolder
 
 log = logging.getLogger("graphferry")
@@ -24,15 +23,13 @@ _LOOK_SECONDS = 0.1
 class ClusterConverters(Converters):
     """`--conversions` counts for each node. Other tasks, such as listing the operators, still run on this machine."""
 
-    def __init__(self, pool: ClusterPool, terms: Terms, memo: Path, policy: Policy) -> None:
-        super().__init__(
-            terms.conversions, terms.convert_timeout, terms.converter_idle, memo, policy, terms.max_conversion_queue
-        )
+    def __init__(self, pool: ClusterPool, settings: EngineSettings, memo: Path) -> None:
+        super().__init__(settings, memo)
         self._pool, self._turn = pool, asyncio.Lock()
 
     def _is_full(self) -> bool:
-        free = sum(self._at_once - node.conversions for node in self._pool.nodes())
-        return self._pool.waiting_conversions >= free + self._max_waiting or super()._is_full()
+        free = sum(self._settings.conversions - node.conversions for node in self._pool.nodes())
+        return self._pool.waiting_conversions >= free + self._settings.max_conversion_queue or super()._is_full()
 
     async def convert(self, folder: ModelFolder, build: Path) -> None:
         self.check_room()
@@ -53,7 +50,9 @@ class ClusterConverters(Converters):
         self._pool.waiting_conversions += 1
         try:
             async with self._turn:
-                while not (free := [node for node in self._pool.nodes() if node.conversions < self._at_once]):
+                while not (
+                    free := [node for node in self._pool.nodes() if node.conversions < self._settings.conversions]
+                ):
                     if refusal := self._pool.refusal():
                         raise refusal
                     await asyncio.sleep(_LOOK_SECONDS)

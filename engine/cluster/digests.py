@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from pathlib import Path
 
-from engine.cluster.transfer import identify
+from engine.cluster.transport.files import identify
 
 _MOST_FILES = 1 << 14
 

@@ -10,17 +10,17 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-from engine.cluster.census import Member
-from engine.cluster.connection import Connection
+from engine.backends.onnxruntime.optimised_cache import CACHED_GRAPH
 from engine.cluster.digests import Digests
-from engine.cluster.peer import Handlers, LostError, OnMessage, Peer
-from engine.cluster.terms import Terms, config_to_json
-from engine.cluster.transfer import fetch, place_in, read_piece
+from engine.cluster.discovery import Member
+from engine.cluster.transport.connection import Connection
+from engine.cluster.transport.files import fetch, place_in, read_piece
+from engine.cluster.transport.rpc import Handlers, LostError, OnMessage, Peer
 from engine.convert.stages import STAGE_FILE
 from engine.errors import Code, GraphferryError, disk_full
-from engine.pool.config import PoolConfig
-from engine.pool.job import Servable
-from engine.runtimes.prepared import PREPARED_GRAPH
+from engine.sandbox.policy import unconfined_reason
+from engine.scheduler.types import Servable
+from engine.settings import EngineSettings
 from engine.store.folder import ModelFolder
 
 _PREPARED = "prepared"
@@ -52,9 +52,9 @@ class Node:
         for peer in self._peers:
             peer.close()
 
-    async def begin(self, terms: Terms, config: PoolConfig) -> None:
-        must_confine = not config.policy.obstacle()  # a server that cannot has already said so
-        facts = await self.steward.call("begin", tuple(terms), config_to_json(config), must_confine)
+    async def begin(self, config: EngineSettings) -> None:
+        must_confine = not unconfined_reason(config)  # a server that cannot has already said so
+        facts = await self.steward.call("begin", config.to_json(), must_confine)
         self.folder, self._prepared_folder, self.memory = facts
 
     def lease(self) -> int:
@@ -70,9 +70,9 @@ class Node:
         # The server's own prepared copy is no use here. One that a node with this CPU made may lie beside it.
         if device == "cpu" and self._prepared_folder and "graph" in files:
             folder = files["graph"].parent / self._prepared_folder
-            if (folder / PREPARED_GRAPH).exists():
+            if (folder / CACHED_GRAPH).exists():
                 files |= {f"{_PREPARED}/{path.name}": path for path in folder.glob("*")}
-                paths |= {"prepared": f"{_PREPARED}/{PREPARED_GRAPH}", "prepared_folder": _PREPARED}
+                paths |= {"prepared": f"{_PREPARED}/{CACHED_GRAPH}", "prepared_folder": _PREPARED}
         there = await self._send(lease, files)
         return model._replace(files={role: f"{there}/{path}" for role, path in paths.items()})
 

@@ -13,18 +13,17 @@ from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from engine.cluster.census import CENSUS_SECONDS, Claim, Member, claims
-from engine.cluster.connection import Connection, knock
-from engine.cluster.demand import Bundle, Demand
+from engine.cluster.autoscaling import Bundle, Demand
 from engine.cluster.digests import Digests
+from engine.cluster.discovery import CENSUS_SECONDS, Claim, Member, claims
 from engine.cluster.node import Node
-from engine.cluster.peer import LostError
-from engine.cluster.terms import Terms
+from engine.cluster.transport.connection import Connection, knock
+from engine.cluster.transport.rpc import LostError
 from engine.cluster.worker import Post
+from engine.devices import WorkerSpec
 from engine.errors import Code, GraphferryError
-from engine.pool.config import PoolConfig
-from engine.pool.devices import Share
 from engine.pool.pool import LONGEST_PAUSE, Kept, Pool
+from engine.settings import RAY_AUTO, EngineSettings
 
 log = logging.getLogger("graphferry")
 _REFUSED_PAUSE = 5
@@ -37,7 +36,7 @@ class _Site:
     """A node in use, with each of its actors whose workers are up."""
 
     node: Node
-    posts: dict[Post, Share] = field(default_factory=dict)
+    posts: dict[Post, WorkerSpec] = field(default_factory=dict)
 
     def is_idle_since(self, moment: float) -> bool:
         is_busy = any(worker.is_busy for post in self.posts for worker in post.workers.values())
@@ -45,7 +44,7 @@ class _Site:
 
 
 class ClusterPool(Pool):
-    def __init__(self, config: PoolConfig, terms: Terms) -> None:
+    def __init__(self, config: EngineSettings) -> None:
         if not find_spec("ray"):
             detail = "--ray needs Ray, which is not installed. In graphferry's checkout, run: pip install '.[ray]'"
             raise GraphferryError(Code.DEVICE_UNAVAILABLE, detail)
@@ -53,7 +52,7 @@ class ClusterPool(Pool):
             detail = "With --ray, Ray assigns the GPUs. Use --device cuda, and CUDA_VISIBLE_DEVICES on each node."
             raise GraphferryError(Code.DEVICE_UNAVAILABLE, detail)
         super().__init__(config)
-        self._terms = terms
+        self._address = config.ray or RAY_AUTO
         self._connection: Connection | None = None
         self._digests, self._demand = Digests(), Demand(config.device)
         self._asked: list[Bundle] | None = None
@@ -66,7 +65,7 @@ class ClusterPool(Pool):
         self.waiting_conversions = 0
 
     async def start(self) -> None:
-        """Returns at once: the cluster may come later, and `trouble` says what is missing until then."""
+        """Returns at once: the cluster may come later, and `unready_reason` says what is missing until then."""
         self._begin(self._stay_connected())
         self._begin(self._keep_time())
 
@@ -77,7 +76,7 @@ class ClusterPool(Pool):
         if self._connection:
             await self._connection.stop()
 
-    def trouble(self) -> str | None:
+    def unready_reason(self) -> str | None:
         if not (self._connection and self._connection.is_answering):
             return f"Ray's head is not answering. {self._complaints.get('', 'Retry shortly.')}"
         if self.scheduler.workers:
@@ -85,7 +84,7 @@ class ClusterPool(Pool):
         if self._complaints:
             return f"No node of the Ray cluster can be used. {next(iter(self._complaints.values()))}"
         if self._sites:
-            return super().trouble()
+            return super().unready_reason()
         kind = "a GPU" if self._config.device == "cuda" else "CPUs"
         return f"The Ray cluster has no node with {kind}. Add one with `ray start --address`."
 
@@ -93,7 +92,7 @@ class ClusterPool(Pool):
         """For work that has nowhere to go, once waiting has become pointless."""
         if self.scheduler.workers or time.monotonic() - self._last_staffed < _GRACE_SECONDS:
             return None
-        return GraphferryError(Code.DEVICE_UNAVAILABLE, self.trouble() or "")
+        return GraphferryError(Code.DEVICE_UNAVAILABLE, self.unready_reason() or "")
 
     def nodes(self) -> list[Node]:
         return [site.node for site in self._sites.values() if site.posts and not site.node.steward.closed.is_set()]
@@ -117,13 +116,13 @@ class ClusterPool(Pool):
 
     async def _stay_connected(self) -> None:
         while True:
-            if reason := await knock(self._terms.ray):
+            if reason := await knock(self._address):
                 self._complain("", reason)
                 if self._connection:  # the head has gone, and no worker will come soon
                     self._last_staffed = -math.inf
                 await asyncio.sleep(CENSUS_SECONDS)
                 continue
-            self._connection = connection = Connection(self._terms.ray, self._follow)
+            self._connection = connection = Connection(self._address, self._follow)
             self._asked = None
             self._complain("", await connection.lost())
             self._follow([])
@@ -156,7 +155,7 @@ class ClusterPool(Pool):
             self._resting.clear()
         elif len(working) > 1:
             site = min(working, key=lambda site: site.node.used)
-            if site.is_idle_since(time.monotonic() - self._terms.ray_idle):
+            if site.is_idle_since(time.monotonic() - self._config.ray_idle):
                 log.info("Letting the idle node %s go until there is a backlog.", site.node.member.name)
                 self._resting.add(site.node.member.id)
                 site.node.close()
@@ -165,7 +164,7 @@ class ClusterPool(Pool):
         """Until the node goes. If Ray still lists it then, the next census starts it afresh."""
         node, member = site.node, site.node.member
         try:
-            await node.begin(self._terms, self._config)
+            await node.begin(self._config)
         except (GraphferryError, LostError) as error:
             node.close()
             if node.steward.refusal or isinstance(error, GraphferryError):
@@ -198,7 +197,7 @@ class ClusterPool(Pool):
         node = site.node
         post = Post(node, claim.resources, self._config, self.scheduler.finished)
         try:
-            share = Share("cpu", claim.threads, host=node.member.name, host_memory=node.memory)
+            share = WorkerSpec("cpu", claim.threads, host=node.member.name, host_memory=node.memory)
             gpu = await post.peer.call("gpu")
             on_gpu = [replace(share, device=f"cuda:{gpu}")] * claim.workers
             workers = await self._first_workers(post.hire, (lambda: on_gpu) if gpu else None, [share] * claim.workers)
@@ -213,7 +212,7 @@ class ClusterPool(Pool):
     def _hire_for_pytorch(self, taken: Counter[str]) -> Kept | None:
         """Beside the ONNX Runtime worker of a share, since that actor holds the GPU."""
 
-        def crowding(entry: tuple[Post, Share]) -> tuple[int, int, int]:
+        def crowding(entry: tuple[Post, WorkerSpec]) -> tuple[int, int, int]:
             post, share = entry
             on_node = sum(count for place, count in taken.items() if place.startswith(f"{share.host}/"))
             return on_node, taken[share.place], -len(post.workers)  # on one device, they share one actor's forkserver
@@ -226,5 +225,5 @@ class ClusterPool(Pool):
 
     def _complain(self, subject: str, text: str) -> None:
         if self._complaints.get(subject) != text:
-            log.warning("%s", text if subject else f"No connection to Ray at {self._terms.ray}. {text}")
+            log.warning("%s", text if subject else f"No connection to Ray at {self._address}. {text}")
         self._complaints[subject] = text

@@ -14,29 +14,28 @@ from typing import Any
 import orjson
 
 from engine.cluster.node import Node
-from engine.cluster.peer import LostError
-from engine.cluster.terms import config_to_json
+from engine.cluster.transport.rpc import LostError
+from engine.devices import WorkerSpec
 from engine.errors import Code, GraphferryError
-from engine.pool import wire
-from engine.pool.config import PoolConfig
-from engine.pool.devices import Share
-from engine.pool.job import Answer, Servable
-from engine.pool.seats import Report
-from engine.pool.wire import Message
+from engine.process import ipc
+from engine.process.ipc import Message
+from engine.scheduler.types import InferResult, Servable
+from engine.scheduler.workers import RunResult
+from engine.settings import EngineSettings
 
-OnReport = Callable[["RemoteWorker", int, Report], None]
+OnReport = Callable[["RemoteWorker", int, RunResult], None]
 
 
 class Post:
     """The actor for one GPU or CPU share."""
 
-    def __init__(self, node: Node, resources: dict[str, int], config: PoolConfig, on_report: OnReport) -> None:
+    def __init__(self, node: Node, resources: dict[str, int], config: EngineSettings, on_report: OnReport) -> None:
         self.node, self.config, self.on_report = node, config, on_report
         self.workers: dict[int, RemoteWorker] = {}
         self._numbers = count(1)
         self.peer = node.open(resources, {}, self._received)
 
-    def hire(self, share: Share) -> RemoteWorker:
+    def hire(self, share: WorkerSpec) -> RemoteWorker:
         number = next(self._numbers)
         worker = self.workers[number] = RemoteWorker(self, number, share)
         return worker
@@ -50,7 +49,7 @@ class Post:
 class RemoteWorker:
     """Each lane's messages leave in order, so those after a load wait until the model has reached the node."""
 
-    def __init__(self, post: Post, number: int, share: Share) -> None:
+    def __init__(self, post: Post, number: int, share: WorkerSpec) -> None:
         self.share, self._post, self._number = share, post, number
         self.free_memory: int | None = None
         self.up_since, self._is_up = math.inf, False
@@ -93,20 +92,20 @@ class RemoteWorker:
         for position, (inputs, outputs) in enumerate(runs, 1):
             label = orjson.dumps([lane, session, len(runs) - position])
             buffers += (
-                wire.plain(wire.RUN, self._number, label)
+                ipc.plain(ipc.RUN, self._number, label)
                 if inputs is None
-                else wire.tensors(wire.RUN, self._number, label, inputs, outputs)
+                else ipc.tensors(ipc.RUN, self._number, label, inputs, outputs)
             )
         self._unanswered[lane] += len(runs)
         self._outboxes[lane].append(buffers)
         self._flush()
 
     def cancel(self, lane: int, later_runs: int) -> None:
-        self._outboxes[lane].append(wire.plain(wire.STOP, self._number, orjson.dumps([lane, None, later_runs])))
+        self._outboxes[lane].append(ipc.plain(ipc.STOP, self._number, orjson.dumps([lane, None, later_runs])))
         self._flush()
 
     def unload(self, lane: int, session: int) -> None:
-        self._outboxes[lane].append(wire.plain(wire.DROP, self._number, orjson.dumps([lane, session])))
+        self._outboxes[lane].append(ipc.plain(ipc.DROP, self._number, orjson.dumps([lane, session])))
         self._flush()
         if lease := self._leases.pop(session, None):
             self._post.node.release(lease)
@@ -114,13 +113,13 @@ class RemoteWorker:
     def received(self, message: Message) -> None:
         lane, self.free_memory, *figures = orjson.loads(message.label)
         self._unanswered[lane] -= 1
-        outcome: Answer | GraphferryError
-        if message.kind == wire.FAILED:
+        outcome: InferResult | GraphferryError
+        if message.kind == ipc.FAILED:
             outcome = message.error()
         else:
             outputs, device = message.values()
-            outcome = Answer(outputs, self.share.device if device.startswith("cuda") else device)
-        self._post.on_report(self, lane, Report(outcome, *figures))
+            outcome = InferResult(outputs, self.share.device if device.startswith("cuda") else device)
+        self._post.on_report(self, lane, RunResult(outcome, *figures))
 
     async def _begin(self) -> Exception | None:
         try:
@@ -134,7 +133,7 @@ class RemoteWorker:
     async def _live(self) -> GraphferryError:
         post = self._post
         try:
-            arguments = self._number, asdict(self.share), config_to_json(post.config), post.node.folder
+            arguments = self._number, asdict(self.share), post.config.to_json(), post.node.folder
             return GraphferryError.from_json(await post.peer.call("work", *arguments))
         except GraphferryError as error:
             return error
@@ -153,11 +152,11 @@ class RemoteWorker:
         try:
             there = await self._post.node.lend(lease, model, self.share.device)
         except GraphferryError as error:
-            return wire.failed(self._number, error, orjson.dumps(where))
+            return ipc.failed(self._number, error, orjson.dumps(where))
         except LostError:
             self._post.peer.close()
             return []
-        return wire.plain(wire.LOAD, self._number, orjson.dumps([*where, tuple(there), threads]))
+        return ipc.plain(ipc.LOAD, self._number, orjson.dumps([*where, tuple(there), threads]))
 
     def _arrived(self, journey: asyncio.Task[list[Any]]) -> None:
         if journey is self._excused:

@@ -10,14 +10,14 @@ from pathlib import Path
 
 import numpy as np
 
-from engine.codegen.expressions import Buffer, Role, type_name, variables
-from engine.codegen.indices import BATCH, ROW
-from engine.codegen.kernels import Kernel
+from engine.codegen.ir.expressions import Buffer, Role, type_name, variables
+from engine.codegen.ir.indices import BATCH, ROW
+from engine.codegen.ir.kernels import Kernel
+from engine.codegen.ir.tensors import Rows
 from engine.codegen.ports import Parameter, named_axes
 from engine.codegen.printing import Printer, indented, number
 from engine.codegen.program import Program
 from engine.codegen.schedule import Stage
-from engine.codegen.tensors import Rows
 
 _SUPPORT = Path(__file__).with_name("support.hpp").read_text().strip().split("\n\n")[1:]
 _DEFINED = re.compile(r"^(?:using|inline) [^=(\n]*?(\w+)(?: =|\()", re.MULTILINE)

@@ -9,12 +9,12 @@ from itertools import zip_longest
 
 import numpy as np
 
-from engine.codegen.expressions import Buffer, Load, Role
-from engine.codegen.indices import Index, flatten, times_batch
+from engine.codegen.ir.expressions import Buffer, Load, Role
+from engine.codegen.ir.indices import Index, flatten, times_batch
+from engine.codegen.ir.tensors import Rows, Tensor
 from engine.codegen.refusals import Refusals
-from engine.codegen.tensors import Rows, Tensor
 from engine.errors import excerpt
-from engine.tensors.ports import Axis, Port
+from engine.tensors.ports import Axis, TensorSpec
 
 _DTYPES = ("float32", "int64", "int32", "bool")
 _FIX_AXIS = (
@@ -52,7 +52,7 @@ def named_axes(axes: Sequence[int]) -> str:
     return f"{'axis' if len(axes) == 1 else 'axes'} {' and '.join(map(str, axes))}"
 
 
-def is_supported(port: Port, side: str, refusals: Refusals) -> bool:
+def is_supported(port: TensorSpec, side: str, refusals: Refusals) -> bool:
     if port.kind != "tensor":
         fault = f"is a {port.kind}"
     elif port.dtype not in _DTYPES:
@@ -66,7 +66,7 @@ def is_supported(port: Port, side: str, refusals: Refusals) -> bool:
 
 
 def input_parameters(
-    ports: Sequence[Port], usual: Mapping[str, Sequence[int | None]], refusals: Refusals
+    ports: Sequence[TensorSpec], usual: Mapping[str, Sequence[int | None]], refusals: Refusals
 ) -> dict[str, Parameter]:
     """`usual` holds the sizes that free axes may be fixed at, by input."""
     batch, parameters = _batch_names(ports, usual), {}
@@ -86,7 +86,7 @@ def input_parameters(
     return parameters
 
 
-def _batch_names(ports: Sequence[Port], usual: Mapping[str, Sequence[int | None]]) -> set[Axis]:
+def _batch_names(ports: Sequence[TensorSpec], usual: Mapping[str, Sequence[int | None]]) -> set[Axis]:
     """The axis called "batch", or else the first free first axis; and other free first axes that may be the same."""
     free = [
         (axis, at, size)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import count
 from typing import Any
 
-from engine.codegen.expressions import (
+from engine.codegen.ir.expressions import (
     FLOAT,
     INT64,
     Buffer,
@@ -22,8 +22,8 @@ from engine.codegen.expressions import (
     parts,
     type_name,
 )
-from engine.codegen.indices import Atom, Linear
-from engine.codegen.kernels import Assignment, Product
+from engine.codegen.ir.indices import Atom, Linear
+from engine.codegen.ir.kernels import Assignment, Product
 
 _LONGEST_INLINE = 48
 _PLACEHOLDER = re.compile(r"(?:(?<=\()|(?<=, ))\{(\d+)\}(?=[,)])|\{(\d+)\}")

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from engine.codegen.expressions import Buffer, Role
-from engine.codegen.kernels import Assignment, emit, loops_over, recording
+from engine.codegen.ir.expressions import Buffer, Role
+from engine.codegen.ir.kernels import Assignment, emit, loops_over, recording
+from engine.codegen.ir.tensors import Tensor
 from engine.codegen.ports import Parameter, input_parameters, is_supported
 from engine.codegen.refusals import Refusals
 from engine.codegen.schedule import Memory, Stage, plan_memory, schedule
 from engine.codegen.simplify import simplify
-from engine.codegen.tensors import Tensor
 from engine.codegen.walk import Walk
-from engine.tensors.ports import Port
+from engine.tensors.ports import TensorSpec
 
 MOST_WEIGHT_BYTES = 16 << 20
 """A compiler needs some hundred bytes of memory for each number in an initialiser."""
@@ -33,7 +33,10 @@ class Program:
 
 
 def program_of(
-    model: ir.Model, inputs: Sequence[Port], outputs: Sequence[Port], usual: Mapping[str, Sequence[int | None]]
+    model: ir.Model,
+    inputs: Sequence[TensorSpec],
+    outputs: Sequence[TensorSpec],
+    usual: Mapping[str, Sequence[int | None]],
 ) -> Program:
     """`usual` holds the sizes that free axes may be fixed at, by input. `model` is changed."""
     simplify(model)

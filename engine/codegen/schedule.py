@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from engine.codegen.expressions import Buffer, Dtype, Role
-from engine.codegen.kernels import Kernel
+from engine.codegen.ir.expressions import Buffer, Dtype, Role
+from engine.codegen.ir.kernels import Kernel
 
 _ALIGNMENT = 8
 """Elements."""

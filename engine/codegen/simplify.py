@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from engine.lower.legalise.functions import inline_definitions
+from engine.passes.legalise.functions import inline_definitions
 
 
 def simplify(model: ir.Model) -> None:

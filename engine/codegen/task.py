@@ -15,19 +15,19 @@ import torch
 from engine.codegen.header import header_text
 from engine.codegen.program import MOST_WEIGHT_BYTES, program_of, refuse_weights
 from engine.codegen.refusals import Refusals
-from engine.convert.recognise import recognise
+from engine.convert.formats.detect import detect_format
 from engine.errors import GraphferryError
-from engine.export.gradient import gradient_name
-from engine.export.inputs import discover
-from engine.export.interface import Interface
-from engine.export.opening import open_script
-from engine.export.results import name_outputs, pick
-from engine.lower.edges.exits import flatten
+from engine.importer.interface.discovery import discover
+from engine.importer.interface.gradient import gradient_name
+from engine.importer.interface.interface import Interface
+from engine.importer.interface.outputs import name_outputs, pick
+from engine.importer.opening import open_script
+from engine.lower.signature.outputs import flatten
 from engine.options import Options
 from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, WEIGHTS_FILE, ModelFolder
 from engine.tensors.files import read_arguments
 from engine.tensors.json_in import read_inputs
-from engine.tensors.ports import Port
+from engine.tensors.ports import TensorSpec
 
 _LARGEST_READ = 16 * MOST_WEIGHT_BYTES
 """Up to here a graph is read though it is too large, so that the refusal lists its other faults too."""
@@ -41,7 +41,7 @@ def write_header(source: Path, output: Path, build: str, namespace: str, filenam
         refuse_weights(size, refusals)
         refusals.raise_any()
     description = orjson.loads((source / build / DESCRIPTION_FILE).read_bytes())
-    inputs, outputs = ([Port.from_json(entry) for entry in description[side]] for side in ("inputs", "outputs"))
+    inputs, outputs = ([TensorSpec.from_json(entry) for entry in description[side]] for side in ("inputs", "outputs"))
     free = {(at, axis) for port in inputs for at, axis in enumerate(port.shape or ()) if not isinstance(axis, int)}
     needs_sizes = len(free) > 1 or any(at for at, _ in free)
     model = ir.from_proto(onnx.load_model_from_string(graph.read_bytes()))
@@ -49,12 +49,12 @@ def write_header(source: Path, output: Path, build: str, namespace: str, filenam
     (output / filename).write_text(header_text(program, namespace))
 
 
-def _usual_sizes(folder: ModelFolder, inputs: Sequence[Port]) -> dict[str, Sequence[int | None]]:
+def _usual_sizes(folder: ModelFolder, inputs: Sequence[TensorSpec]) -> dict[str, Sequence[int | None]]:
     """The shapes of the example, or those that the file was traced with. An axis that was asked to be free has none."""
     request = folder.read_request()
     options = Options.from_json(request["options"])
     examples = [folder.example(0).read_bytes()] if request["examples"] else []
-    if (file_format := recognise(folder.source)) == "onnx":
+    if (file_format := detect_format(folder.source)) == "onnx":
         return _of_example(examples[0], inputs) if examples else {}
     interface = discover(open_script(folder.source, file_format, options.method), options.signature, examples)
     sizes: dict[str, Sequence[int | None]] = {}
@@ -72,7 +72,7 @@ def _of_upstream_gradients(interface: Interface) -> dict[str, Sequence[int | Non
     return {name: value.shape for name, value in values.items() if isinstance(value, torch.Tensor)}
 
 
-def _of_example(content: bytes, inputs: Sequence[Port]) -> dict[str, Sequence[int | None]]:
+def _of_example(content: bytes, inputs: Sequence[TensorSpec]) -> dict[str, Sequence[int | None]]:
     with suppress(GraphferryError):
         given = read_inputs(inputs, read_arguments(content, [port.name for port in inputs], "Example"))
         return {name: value.shape for name, value in given.items() if isinstance(value, np.ndarray)}

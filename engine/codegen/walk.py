@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from engine.codegen.expressions import type_name, value_of
-from engine.codegen.kernels import Recording, store, stored
+from engine.backends.onnxruntime.session import Session
+from engine.codegen.ir.expressions import type_name, value_of
+from engine.codegen.ir.kernels import Recording, store, stored
+from engine.codegen.ir.tensors import MOST_LISTED, Tensor, constant, listed
 from engine.codegen.refusals import Refusals, UnsupportedError
 from engine.codegen.rules import RULES
 from engine.codegen.rules.step import POINTWISE, Step
-from engine.codegen.tensors import MOST_LISTED, Tensor, constant, listed
-from engine.describe import SOURCE_MODULE, SOURCE_OP
 from engine.errors import GraphferryError
-from engine.lower.builder import RANDOM_OPS
-from engine.runtimes.onnx_runtime import Session
+from engine.graph.builder import RANDOM_OPS
+from engine.graph.describe import SOURCE_MODULE, SOURCE_OP
 
 _READ_SIZES = ("Shape", "Size")
 _REPEAT = ("Expand", "Tile", "ConstantOfShape")

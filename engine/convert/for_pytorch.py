@@ -10,21 +10,21 @@ from typing import Any
 
 from torch import Tensor
 
-from engine.convert.result import Converted
+from engine.backends.pytorch.session import as_datum
 from engine.errors import Code, GraphferryError
-from engine.export import operators
-from engine.export.arguments import Type
-from engine.export.course import Recorder
-from engine.export.interface import PYTORCH_ERRORS, Input, Interface
-from engine.export.listing import list_graph
-from engine.export.refusals import finding
-from engine.export.results import EACH, Path, children, free_name, name_outputs, pick
-from engine.export.script import Node
-from engine.export.slots import NUMBERS, Slot
-from engine.export.survey import changeable_attributes
-from engine.runtimes.pytorch import as_datum
+from engine.graph.converted import Converted
+from engine.importer.interface.interface import PYTORCH_ERRORS, Input, Interface
+from engine.importer.interface.outputs import EACH, Path, children, free_name, name_outputs, pick
+from engine.importer.interface.pytree import NUMBERS, Slot
+from engine.importer.interpreter import operators
+from engine.importer.interpreter.execution_path import Recorder
+from engine.importer.interpreter.visitor import changeable_attributes
+from engine.importer.ir.arguments import Type
+from engine.importer.ir.script import Node
+from engine.importer.listing import list_graph
+from engine.importer.unsupported import finding
 from engine.tensors.dtypes import name_of
-from engine.tensors.ports import Axis, Port
+from engine.tensors.ports import Axis, TensorSpec
 from engine.torch_private import Op, tree_leaves
 
 _CALLS_FOR_STATE = 3
@@ -113,22 +113,22 @@ def _stand_in(kind: Type | None) -> Any:
     return {"List": [], "Tensor": 0.0, "int": 0, "float": 0.0, "bool": False, "str": ""}.get(kind.kind if kind else "")
 
 
-def _port(name: str, samples: Sequence[Any], role: str | None = None, *, optional: bool = False) -> Port:
+def _port(name: str, samples: Sequence[Any], role: str | None = None, *, optional: bool = False) -> TensorSpec:
     arrays = [as_datum(leaf) for leaf in tree_leaves(list(samples)) if leaf is not None]
     ranks = {array.ndim for array in arrays}
     shape = (None,) * ranks.pop() if len(ranks) == 1 and not role else None
     kind = "sequence" if any(isinstance(sample, list) for sample in samples) else "tensor"
     dtype = name_of(arrays[0].dtype) if arrays else "float32"
-    return Port(name, dtype, shape, kind, optional or any(sample is None for sample in samples), role=role)
+    return TensorSpec(name, dtype, shape, kind, optional or any(sample is None for sample in samples), role=role)
 
 
-def _input_port(entry: Input, sample: Any) -> Port:
+def _input_port(entry: Input, sample: Any) -> TensorSpec:
     """PyTorch itself says which sizes it takes, so only the signature restricts them."""
     if entry.kind in NUMBERS:
-        return Port(entry.name, NUMBERS[entry.kind], (), optional=entry.optional)
+        return TensorSpec(entry.name, NUMBERS[entry.kind], (), optional=entry.optional)
     port = _port(entry.name, [sample], optional=entry.optional)
     shape: tuple[Axis, ...] | None = entry.axes or port.shape
-    return Port(port.name, port.dtype, shape, port.kind, port.optional)
+    return TensorSpec(port.name, port.dtype, shape, port.kind, port.optional)
 
 
 def _state(interface: Interface) -> dict[str, Any]:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from engine.convert.result import Converted
 from engine.convert.to_onnx import convert_program
 from engine.errors import Code, GraphferryError
-from engine.export.gradient import Wanted
-from engine.export.interface import Interface
-from engine.export.refusals import listed
+from engine.graph.converted import Converted
+from engine.importer.interface.gradient import Wanted
+from engine.importer.interface.interface import Interface
+from engine.importer.unsupported import listed
 
 
 def convert_gradient(interface: Interface, opset: int, wanted: Mapping[str, Any]) -> Converted:

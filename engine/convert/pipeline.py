@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from engine.convert.for_pytorch import describe_for_pytorch
+from engine.convert.formats.detect import detect_format
 from engine.convert.gradient import convert_gradient
-from engine.convert.onnx_upload import convert_onnx
-from engine.convert.recognise import recognise
-from engine.convert.result import Converted
+from engine.convert.onnx_import.convert import convert_onnx
 from engine.convert.stages import Stage, enter
 from engine.convert.to_onnx import convert_program
 from engine.errors import Code, GraphferryError
-from engine.export.inputs import discover
-from engine.export.interface import Interface
-from engine.export.opening import open_script
+from engine.graph.converted import Converted
+from engine.importer.interface.discovery import discover
+from engine.importer.interface.interface import Interface
+from engine.importer.opening import open_script
 from engine.options import DEFAULT_OPSET, OPSETS, Options
 from engine.precision.reduce import at_precision
 
@@ -26,7 +26,7 @@ def convert(path: Path, options: Options | None = None, examples: Sequence[bytes
     """Converts the file in this process. Loading a TorchScript file runs its code."""
     options = options or Options()
     enter(Stage.RECOGNISE)
-    if (file_format := recognise(path)) == "onnx":
+    if (file_format := detect_format(path)) == "onnx":
         if options.method or options.runtime == "torch":
             field = "'method'" if options.method else "runtime=torch"
             raise GraphferryError(Code.BAD_REQUEST, f"{field} is for PyTorch's files, and this is ONNX. Leave it out.")

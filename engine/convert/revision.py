@@ -9,8 +9,8 @@ from importlib import metadata
 from pathlib import Path
 
 _ENGINE = Path(__file__).resolve().parent.parent
-_WHOLE_FOLDERS = ("export", "lower", "verify", "tune", "precision", "tensors")
-_ENTRY = "convert/prepare.py"
+_WHOLE_FOLDERS = ("importer", "lower", "graph", "passes", "verify", "optimise", "precision", "tensors")
+_ENTRY = "convert/cpu_cache.py"
 _LIBRARIES = ("torch", "onnx", "onnx-ir", "onnxruntime", "onnxruntime-gpu", "numpy", "ml-dtypes", "sympy")
 _IMPORT = re.compile(r"^ *(?:from|import) engine([\w.]*)(?: import (\([^)]*|.*))?", re.MULTILINE)
 _TEXT_OR_COMMENT = re.compile(

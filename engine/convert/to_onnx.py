@@ -4,19 +4,25 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from engine.convert.result import Converted
 from engine.convert.stages import Stage, enter
-from engine.describe import describe
 from engine.errors import Code, GraphferryError
-from engine.export.axes import FreeAxis, candidates
-from engine.export.gradient import Wanted
-from engine.export.interface import Interface
+from engine.graph.converted import Converted
+from engine.graph.describe import describe
+from engine.importer.interface.axes import FreeAxis, candidates
+from engine.importer.interface.gradient import Wanted
+from engine.importer.interface.interface import Interface
 from engine.lower.assemble import assemble
-from engine.lower.finish import serialise
-from engine.lower.free_axes import axis_names, example_size, fixed_axis_warnings, not_dynamic, trace_freely
-from engine.lower.target import Freedom, Target
-from engine.lower.trace import Trace, TraceError
-from engine.verify.probes import Probes
+from engine.lower.dynamic_axes import (
+    axis_names,
+    example_size,
+    fixed_axis_warnings,
+    lower_with_dynamic_axes,
+    not_dynamic,
+)
+from engine.lower.lowering import Lowering, LoweringError
+from engine.lower.options import LoweringOptions, Specialisation
+from engine.passes.finalise import serialise
+from engine.verify.probes.probes import Probes
 from engine.verify.verifier import OtherSizeFailedError, verify
 
 _RETRIED = (Code.UNSUPPORTED_OP, Code.VERIFICATION_FAILED)
@@ -25,11 +31,11 @@ _INEXACT_GATES = ("LSTM", "GRU")
 
 def convert_program(interface: Interface, opset: int, gradient: Wanted | None = None) -> Converted:
     """As freely as it converts. Arguments other than plain tensors are fixed only where nothing else helps."""
-    target, freedoms = Target(opset, gradient=gradient), [Freedom.FULL]
+    target, freedoms = LoweringOptions(opset, gradient=gradient), [Specialisation.FULL]
     if any(entry.optional or entry.kind not in ("tensor", "str") for entry in interface.inputs):
-        freedoms.append(Freedom.SIZES)
+        freedoms.append(Specialisation.SIZES)
     if any(entry.kind == "sequence" for entry in interface.inputs):
-        freedoms.append(Freedom.NONE)
+        freedoms.append(Specialisation.NONE)
     for freedom in freedoms[:-1]:
         try:
             return _with_most_axes(interface, replace(target, freedom=freedom), give_up_axes=False)
@@ -39,9 +45,9 @@ def convert_program(interface: Interface, opset: int, gradient: Wanted | None = 
     return _with_most_axes(interface, replace(target, freedom=freedoms[-1]), give_up_axes=True)
 
 
-def _with_most_axes(interface: Interface, target: Target, *, give_up_axes: bool) -> Converted:
+def _with_most_axes(interface: Interface, target: LoweringOptions, *, give_up_axes: bool) -> Converted:
     """Some operators convert only at known sizes. Those that nobody asked for go first, the batch axis last."""
-    wanted = candidates(interface, optional=target.freedom < Freedom.FULL)
+    wanted = candidates(interface, optional=target.freedom < Specialisation.FULL)
     asked = [axis for axis in wanted if axis.asked]
     grown = [axis for axis in reversed(wanted) if not axis.asked and axis.size != example_size(interface, axis)]
     # PyTorch's recurrent kernels take a feature axis of any size, so one of size 1 may have been grown by mistake.
@@ -68,17 +74,19 @@ def _with_most_axes(interface: Interface, target: Target, *, give_up_axes: bool)
 
 
 def _with_most_branches(
-    interface: Interface, axes: list[FreeAxis], target: Target, wanted: list[FreeAxis]
+    interface: Interface, axes: list[FreeAxis], target: LoweringOptions, wanted: list[FreeAxis]
 ) -> Converted:
     """A branch or loop on sizes that does not convert goes the example's way, and restricts them."""
     cause = None
     while True:
         trace = None
         try:
-            trace = trace_freely(interface, axes, target)
+            trace = lower_with_dynamic_axes(interface, axes, target)
             return _finish(interface, trace, fixed_axis_warnings(trace, wanted))
         except GraphferryError as error:
-            more = error.resolvable if isinstance(error, TraceError) else trace.program.resolvable if trace else set()
+            more = (
+                error.resolvable if isinstance(error, LoweringError) else trace.program.resolvable if trace else set()
+            )
             if cause and error.code == Code.SHAPE_NOT_DYNAMIC:
                 raise GraphferryError(error.code, f"{error.detail} With it free: {cause.detail}") from None
             if error.code not in _RETRIED or more <= target.resolved:
@@ -86,19 +94,23 @@ def _with_most_branches(
             cause, target = cause or error, replace(target, resolved=target.resolved | more)
 
 
-def _finish(interface: Interface, trace: Trace, axis_warnings: list[dict[str, str]]) -> Converted:
+def _finish(interface: Interface, trace: Lowering, axis_warnings: list[dict[str, str]]) -> Converted:
     probes = Probes(trace)
     lowered = assemble(trace, axis_names(trace))
     enter(Stage.VERIFY)
     try:
         verdict = verify(trace, lowered, probes)
     except GraphferryError:
-        if trace.target.careful or not any(node.op_type in _INEXACT_GATES for node in lowered.model.graph.all_nodes()):
+        if trace.target.exact_sigmoid or not any(
+            node.op_type in _INEXACT_GATES for node in lowered.model.graph.all_nodes()
+        ):
             raise
-        return _finish(interface, Trace(interface, trace.axes, replace(trace.target, careful=True)), axis_warnings)
+        return _finish(
+            interface, Lowering(interface, trace.axes, replace(trace.target, exact_sigmoid=True)), axis_warnings
+        )
     model = verdict.model
     if verdict.least_sizes:
-        trace = Trace(interface, trace.axes, trace.target)
+        trace = Lowering(interface, trace.axes, trace.target)
         lowered = assemble(trace, axis_names(trace), verdict.least_sizes)
         model = verify(trace, lowered, probes).model if verdict.fenced else serialise(lowered.model)
     description = describe(lowered.model)

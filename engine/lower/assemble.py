@@ -10,22 +10,22 @@ import sympy
 import torch
 from onnx_ir.passes import common as passes
 
-from engine.describe import SOURCE_MODULE, SOURCE_OP
 from engine.errors import Code, GraphferryError
-from engine.export.axes import FreeAxis
-from engine.export.results import Output, free_name, name_outputs
-from engine.export.slots import Slot
-from engine.lower.builder import RANDOM_OPS
-from engine.lower.checks import show
-from engine.lower.edges.exits import Shape
-from engine.lower.finish import finish
-from engine.lower.flow.stacking import collect_by_scanning
-from engine.lower.ordering import check_sizes_first, put_assertions_first
-from engine.lower.reach import upstream
-from engine.lower.sizes import settle
-from engine.lower.trace import Trace
-from engine.lower.tracer import Tracer
+from engine.graph.builder import RANDOM_OPS
+from engine.graph.dependencies import dependencies
+from engine.graph.describe import SOURCE_MODULE, SOURCE_OP
+from engine.importer.interface.axes import FreeAxis
+from engine.importer.interface.outputs import Output, free_name, name_outputs
+from engine.importer.interface.pytree import Slot
+from engine.lower.assert_order import check_sizes_first, put_assertions_first
+from engine.lower.control_flow.stacking import collect_by_scanning
+from engine.lower.lowering import Lowering
+from engine.lower.signature.outputs import Shape
+from engine.lower.symbolic.runtime_asserts import show
+from engine.lower.symbolic.sizes import settle
+from engine.lower.tracing.tracer import Tracer
 from engine.options import OPSETS
+from engine.passes.finalise import finalise
 from engine.torch_private import expression
 
 _LAST_OPSET_WITH_RANDOM = 21
@@ -45,7 +45,7 @@ class Lowered:
     random_outputs: set[str]
 
 
-def assemble(trace: Trace, names: dict[str, str], least_sizes: Mapping[FreeAxis, int] | None = None) -> Lowered:
+def assemble(trace: Lowering, names: dict[str, str], least_sizes: Mapping[FreeAxis, int] | None = None) -> Lowered:
     """`names` gives the name of each free axis's symbol. A trace can be assembled only once."""
     tracer, symbols = trace.tracer, trace.arguments.symbols
     names = names | {str(s): f"len({e.name})" if e.is_list else e.name for s, e in symbols.items()}
@@ -69,7 +69,7 @@ def assemble(trace: Trace, names: dict[str, str], least_sizes: Mapping[FreeAxis,
     random = {
         name
         for name, (value, _) in results.items()
-        if any((node := source.producer()) and node.op_type in RANDOM_OPS for source in upstream([value]))
+        if any((node := source.producer()) and node.op_type in RANDOM_OPS for source in dependencies([value]))
     }
     if random and tracer.builder.opset > _LAST_OPSET_WITH_RANDOM:
         raise GraphferryError(
@@ -77,7 +77,7 @@ def assemble(trace: Trace, names: dict[str, str], least_sizes: Mapping[FreeAxis,
             f"The model draws random numbers, for which ONNX Runtime has no kernels after opset "
             f"{_LAST_OPSET_WITH_RANDOM}. Choose an 'opset' from {OPSETS[0]} to {_LAST_OPSET_WITH_RANDOM}.",
         )
-    put_assertions_first(tracer, upstream(size_checks))
+    put_assertions_first(tracer, dependencies(size_checks))
     _write_shapes(trace, names)
     model, warnings = complete(tracer)
     state = {state.path: state.slot for state in trace.state if state.slot}
@@ -85,7 +85,7 @@ def assemble(trace: Trace, names: dict[str, str], least_sizes: Mapping[FreeAxis,
     return Lowered(model, outputs, state, state_outputs, constraints, _fixed_arguments(trace) + warnings, random)
 
 
-def _fixed_arguments(trace: Trace) -> list[dict[str, str]]:
+def _fixed_arguments(trace: Lowering) -> list[dict[str, str]]:
     fixed = dict(trace.arguments.fixed)
     for term in trace.conditions:
         if isinstance(term, sympy.Eq) and term.rhs.is_Number and (entry := trace.arguments.symbols.get(term.lhs)):
@@ -98,7 +98,7 @@ def _fixed_arguments(trace: Trace) -> list[dict[str, str]]:
 def _add_output(tracer: Tracer, name: str, value: ir.Value, shape: Shape, size_checks: list[ir.Value]) -> None:
     build, source = tracer.builder, value.producer()
     build.metadata = dict(source.metadata_props) if source else {SOURCE_OP: "prim::Return", SOURCE_MODULE: ""}
-    reached = upstream([value]) if size_checks else set()
+    reached = dependencies([value]) if size_checks else set()
     output = tracer.checks.after([*tracer.checks.passed, *(z for z in size_checks if z not in reached)], value)
     if output.producer() is None or output in build.graph.outputs:
         output = build.fresh_copy(output)
@@ -108,7 +108,7 @@ def _add_output(tracer: Tracer, name: str, value: ir.Value, shape: Shape, size_c
     build.graph.outputs.append(output)
 
 
-def _write_shapes(trace: Trace, names: dict[str, str]) -> None:
+def _write_shapes(trace: Lowering, names: dict[str, str]) -> None:
     shapes, graph = trace.tracer.shapes, trace.tracer.builder.graph
     declared = {value for value in graph.inputs if value.shape is not None}
     for value, shape in shapes.items():
@@ -137,7 +137,7 @@ def complete(tracer: Tracer) -> tuple[ir.Model, list[dict[str, str]]]:
     model = ir.Model(graph, ir_version=10 if tracer.builder.opset < 23 else 11, producer_name="graphferry")
     collect_by_scanning(tracer)
     passes.RemoveUnusedNodesPass()(model)
-    finish(model, exact_halves=True)
+    finalise(model, exact_halves=True)
     # Those passes keep the constants of bodies that were traced and then dropped, whose nodes still count as uses.
     used = {value for node in graph.all_nodes() for value in node.inputs}
     for name in [name for name, value in graph.initializers.items() if value not in used]:

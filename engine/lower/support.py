@@ -7,10 +7,10 @@ import re
 import textwrap
 from collections import defaultdict
 
-import engine.export.archives.kernels
+import engine.importer.torchscript.compat.kernels
 import engine.lower.rules  # noqa: F401
-from engine.export import operators
-from engine.lower.table import COMPLEX_RULES, QUANTISED_RULES, RULES, Rule
+from engine.importer.interpreter import operators
+from engine.lower.tracing.registry import COMPLEX_RULES, QUANTISED_RULES, RULES, Rule
 from engine.torch_private import Op, all_operators, decomposition_table, in_dispatcher, is_composite
 
 _DEAD_ENDS = re.compile(
@@ -32,7 +32,7 @@ def is_covered(op: Op) -> bool:
     return functional is not None and functional is not op and is_covered(functional)
 
 
-def _family(rule: Rule) -> str:
+def family_of(rule: Rule) -> str:
     """The file or folder under `rules/` that holds it. It is only a heading in docs/operators.md."""
     function = inspect.unwrap(rule.function)
     return str(getattr(function, "func", function).__module__).partition(".rules.")[2].partition(".")[0]
@@ -41,7 +41,7 @@ def _family(rule: Rule) -> str:
 def _families() -> dict[str, str]:
     """Of the operators with a rule. One that also takes ordinary tensors is listed by how those convert."""
     only_quantised = {op: rule for op, rule in QUANTISED_RULES.items() if _ONLY_QUANTISED.search(op.name())}
-    return {operators.base_name(op): _family(rule) for op, rule in (only_quantised | COMPLEX_RULES | RULES).items()}
+    return {operators.base_name(op): family_of(rule) for op, rule in (only_quantised | COMPLEX_RULES | RULES).items()}
 
 
 def listing() -> list[dict[str, str]]:

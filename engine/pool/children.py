@@ -11,8 +11,8 @@ from contextlib import ExitStack, suppress
 
 import orjson
 
-from engine.confine.relay import relay
-from engine.processes import reap, spawn_guarded
+from engine.process.log_forwarder import relay
+from engine.process.spawn import reap, spawn_untrusted
 
 _IDLE_SECONDS = 300
 """After this long without a worker, the forkserver leaves."""
@@ -49,7 +49,7 @@ class Forked:
 
 
 class TorchForkserver:
-    """The handle on engine/pool/torch_forkserver.py, which starts with the first worker."""
+    """The handle on engine/worker/torch_forkserver.py, which starts with the first worker."""
 
     def __init__(self) -> None:
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
@@ -57,7 +57,7 @@ class TorchForkserver:
         self._idle_timer: asyncio.TimerHandle | None = None
 
     def fork(self, sockets: list[socket.socket], *arguments: str, cell: str) -> Forked:
-        """Like `spawn_guarded`. It does not wait for the forkserver, which finds the order once it is up."""
+        """Like `spawn_untrusted`. It does not wait for the forkserver, which finds the order once it is up."""
         with ExitStack() as lent, ExitStack() as kept:
             for each in sockets:
                 lent.enter_context(each)
@@ -70,7 +70,7 @@ class TorchForkserver:
             ours.sendall(orjson.dumps([cell, *arguments]))
             socket.send_fds(self._control(), [b"."], [theirs.fileno(), writing, *(each.fileno() for each in sockets)])
             kept.pop_all()
-        relay(errors, "engine.pool.torch_worker")
+        relay(errors, "engine.worker.torch_worker")
         child = Forked(ours)
         self._children += 1
         child.exit_code.add_done_callback(self._child_ended)
@@ -90,7 +90,7 @@ class TorchForkserver:
             self.stop()
             control, theirs = socket.socketpair()
             control.setblocking(False)
-            self._running = spawn_guarded("engine.pool.torch_forkserver", [theirs]), control
+            self._running = spawn_untrusted("engine.worker.torch_forkserver", [theirs]), control
         return self._running[1]
 
     def _child_ended(self, _: object) -> None:

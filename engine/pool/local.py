@@ -14,19 +14,19 @@ from typing import Any
 
 import orjson
 
-from engine.confine.hatch import Hatch
+from engine.backends.setup import Setup
+from engine.devices import WorkerSpec
 from engine.errors import Code, GraphferryError
-from engine.pool import wire
 from engine.pool.children import Forked, Spawned, TorchForkserver
-from engine.pool.config import PoolConfig
-from engine.pool.devices import Share
-from engine.pool.job import Answer, Servable
-from engine.pool.seats import Report
-from engine.pool.wire import Channel, Message
-from engine.processes import cell_for, crashed, ending, spawn_guarded
-from engine.runtimes.setup import Setup
+from engine.process import ipc
+from engine.process.ipc import Channel, Message
+from engine.process.spawn import crashed, describe_exit, sandbox_spec, spawn_untrusted
+from engine.sandbox.shared_dir import SharedDir
+from engine.scheduler.types import InferResult, Servable
+from engine.scheduler.workers import RunResult
+from engine.settings import EngineSettings
 
-_ONNX_WORKER = "engine.pool.worker"
+_ONNX_WORKER = "engine.worker.onnx_worker"
 _FRAMING = 8
 """Strings and small tensors take this many times their size in a message, at most."""
 _BUFFER_BYTES = 1 << 20
@@ -38,9 +38,9 @@ class LocalWorker:
 
     def __init__(
         self,
-        share: Share,
-        on_report: Callable[[LocalWorker, int, Report], None],
-        config: PoolConfig,
+        share: WorkerSpec,
+        on_report: Callable[[LocalWorker, int, RunResult], None],
+        config: EngineSettings,
         forkserver: TorchForkserver,
     ) -> None:
         self.share, self._on_report = share, on_report
@@ -51,14 +51,14 @@ class LocalWorker:
         ours, theirs = zip(*(socket.socketpair() for _ in range(2 * share.lanes + 1)), strict=True)
         for each in (*ours[:-1:2], *theirs[:-1:2]):
             each.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
-        self._hatch = Hatch(config.policy)
-        cell = cell_for(config.policy, self._hatch.path, share.device)
-        told = orjson.dumps({name: value for name, value in vars(config).items() if name != "policy"}).decode()
+        self._hatch = SharedDir(config)
+        cell = sandbox_spec(config, self._hatch.path, share.device)
+        told = config.to_json()
         try:
             self._process: Forked | Spawned = (
                 forkserver.fork(list(theirs), told, share.device, cell=cell)
                 if share.runtime == "torch"
-                else Spawned(spawn_guarded(_ONNX_WORKER, list(theirs), told, share.device, cell=cell))
+                else Spawned(spawn_untrusted(_ONNX_WORKER, list(theirs), told, share.device, cell=cell))
             )
         except OSError:
             self._hatch.close()
@@ -75,31 +75,30 @@ class LocalWorker:
     async def started(self) -> None:
         """Waits until it has run a model on its device, or raises the reason why it cannot."""
         first = await self._started
-        if first is None or first.kind == wire.FAILED:
+        if first is None or first.kind == ipc.FAILED:
             exit_code = await self.stop()
-            detail = f"A worker on {self.share.device} ended as it started ({ending(exit_code)})."
+            detail = f"A worker on {self.share.device} ended as it started ({describe_exit(exit_code)})."
             raise first.error() if first else GraphferryError(Code.DEVICE_UNAVAILABLE, detail)
 
     async def ended(self) -> GraphferryError:
         """Waits for its end, and gives the error for the request that it was running."""
         await self._closed.wait()
         exit_code = await self.stop()
-        if exit_code == wire.DEVICE_LOST:
+        if exit_code == ipc.DEVICE_LOST:
             detail = (
                 f"The model made {self.share.device} fail with a device assert or an illegal access, most often from "
                 "an index that is out of range. Check the input; on the CPU, the error says more."
             )
             return GraphferryError(Code.MODEL_FAILED, detail)
-        if exit_code == wire.ABANDONED:
+        if exit_code == ipc.ABANDONED:
             return GraphferryError(Code.WORKER_CRASHED, "The worker ended, to stop a run that nobody waited for.")
         if crashed(exit_code):
             runtime = "PyTorch" if self.share.runtime == "torch" else "ONNX Runtime"
             return GraphferryError(
-                Code.MODEL_FAILED, f"The model crashed {runtime} on this input ({ending(exit_code)})."
+                Code.MODEL_FAILED, f"The model crashed {runtime} on this input ({describe_exit(exit_code)})."
             )
-        detail = (
-            f"The worker was stopped ({ending(exit_code)}), perhaps for lack of memory. It is being replaced; retry."
-        )
+        how = describe_exit(exit_code)
+        detail = f"The worker was stopped ({how}), perhaps for lack of memory. It is being replaced; retry."
         return GraphferryError(Code.WORKER_CRASHED, detail)
 
     def kill(self) -> None:
@@ -127,39 +126,37 @@ class LocalWorker:
                 raise GraphferryError(Code.INTERNAL_ERROR, f"The model cannot be read: {error.strerror}.") from None
             with suppress(OSError):  # it has just died, and the request is queued again once that is noticed
                 socket.send_fds(self._descriptors[lane], [b"."], descriptors)
-        setup = Setup(self.share.device, threads, model.tf32, model.mergeable, model.repeatable)
-        self._channels[lane].send(wire.plain(wire.LOAD, session, orjson.dumps([list(model.files), tuple(setup)])))
+        setup = Setup(self.share.device, threads, model.tf32, model.batchable, model.repeatable)
+        self._channels[lane].send(ipc.plain(ipc.LOAD, session, orjson.dumps([list(model.files), tuple(setup)])))
 
     def run(self, lane: int, session: int, runs: Sequence[tuple[Any, Sequence[str] | None]]) -> None:
         buffers = []
         for inputs, outputs in runs:
             buffers += (
-                wire.plain(wire.RUN, session)
-                if inputs is None
-                else wire.tensors(wire.RUN, session, b"", inputs, outputs)
+                ipc.plain(ipc.RUN, session) if inputs is None else ipc.tensors(ipc.RUN, session, b"", inputs, outputs)
             )
         self._channels[lane].send(buffers)
         self._runs_sent[lane] += len(runs)
 
     def cancel(self, lane: int, later_runs: int) -> None:
         with suppress(OSError):  # it has died, or it hangs and will meet --run-timeout
-            message = wire.CANCELLATION.pack(lane, max(0, self._runs_sent[lane] - later_runs))
+            message = ipc.CANCELLATION.pack(lane, max(0, self._runs_sent[lane] - later_runs))
             self._cancellations.send(message, socket.MSG_DONTWAIT)
 
     def unload(self, lane: int, session: int) -> None:
         self._hatch.take_back(session)
-        self._channels[lane].send(wire.plain(wire.DROP, session))
+        self._channels[lane].send(ipc.plain(ipc.DROP, session))
 
     def _received(self, lane: int, message: Message) -> None:
-        seconds, grown, loaded, short_of_memory, free = wire.MEASURES.unpack(message.label)
+        seconds, grown, loaded, short_of_memory, free = ipc.MEASURES.unpack(message.label)
         if free >= 0:
             self.free_memory = free
         if not self._started.done():
             self.up_since = time.monotonic()
             self._started.set_result(message)
             return
-        outcome = message.error() if message.kind == wire.FAILED else Answer(*message.values())
-        self._on_report(self, lane, Report(outcome, seconds, grown, loaded, short_of_memory))
+        outcome = message.error() if message.kind == ipc.FAILED else InferResult(*message.values())
+        self._on_report(self, lane, RunResult(outcome, seconds, grown, loaded, short_of_memory))
 
     def _lost(self) -> None:
         self.kill()

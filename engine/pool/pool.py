@@ -12,15 +12,16 @@ from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+from engine.devices import WorkerSpec, count_gpus, cpu_shares, gpu_shares
 from engine.errors import Code, GraphferryError
 from engine.pool.children import TorchForkserver
-from engine.pool.config import PoolConfig
-from engine.pool.devices import Share, count_gpus, cpu_shares, gpu_shares, usable_cores
-from engine.pool.job import Answer, Job, Outcome, Servable
 from engine.pool.local import LocalWorker
-from engine.pool.placement import wide_threads
-from engine.pool.scheduler import Scheduler
-from engine.pool.seats import Worker
+from engine.resources import usable_cores
+from engine.scheduler.placement import wide_threads
+from engine.scheduler.scheduler import Scheduler
+from engine.scheduler.types import InferResult, Outcome, PendingRequest, Servable
+from engine.scheduler.workers import Worker
+from engine.settings import EngineSettings
 
 log = logging.getLogger("graphferry")
 LONGEST_PAUSE = 30.0
@@ -39,11 +40,11 @@ class Kept(Worker, Protocol):
     async def stop(self) -> object: ...
 
 
-Hire = Callable[[Share], Kept]
+Hire = Callable[[WorkerSpec], Kept]
 
 
 class Pool:
-    def __init__(self, config: PoolConfig) -> None:
+    def __init__(self, config: EngineSettings) -> None:
         self._config, self._cores = config, usable_cores()
         loop = asyncio.get_running_loop()
         self.scheduler = Scheduler(config, self._cores, loop.call_soon, loop.call_later, self._recruit)
@@ -71,14 +72,16 @@ class Pool:
         self._forkserver.stop()
         await asyncio.gather(*(worker.stop() for worker in self._workers))
 
-    def trouble(self) -> str | None:
+    def unready_reason(self) -> str | None:
         """Why it is not ready, if it is not."""
         return None if self.scheduler.workers else "A worker is still starting. Retry shortly."
 
-    async def run(self, model: Servable, inputs: Any, outputs: Sequence[str] | None = None) -> Answer:
+    async def run(self, model: Servable, inputs: Any, outputs: Sequence[str] | None = None) -> InferResult:
         """With None for inputs, it only loads the model."""
         future: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-        job = Job(model, inputs, outputs, lambda outcome: None if future.done() else future.set_result(outcome))
+        job = PendingRequest(
+            model, inputs, outputs, lambda outcome: None if future.done() else future.set_result(outcome)
+        )
         self.scheduler.submit(job)
         try:
             outcome = await future
@@ -97,14 +100,14 @@ class Pool:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    def _hire(self, share: Share) -> Kept:
+    def _hire(self, share: WorkerSpec) -> Kept:
         try:
             return LocalWorker(share, self.scheduler.finished, self._config, self._forkserver)
         except OSError as error:  # out of descriptors, processes or memory, which may pass
             raise GraphferryError(Code.WORKER_CRASHED, f"A worker could not start: {error.strerror}. Retry.") from None
 
     async def _first_workers(
-        self, hire: Hire, on_gpus: Callable[[], list[Share]] | None, on_the_cpu: list[Share]
+        self, hire: Hire, on_gpus: Callable[[], list[WorkerSpec]] | None, on_the_cpu: list[WorkerSpec]
     ) -> list[Kept]:
         workers = None
         if on_gpus and self._config.device != "cpu":
@@ -121,7 +124,7 @@ class Pool:
         )
         return workers
 
-    async def _start(self, hire: Hire, shares: list[Share]) -> list[Kept]:
+    async def _start(self, hire: Hire, shares: list[WorkerSpec]) -> list[Kept]:
         """All of them, or none."""
         workers = [hire(share) for share in shares]
         self._workers.update(workers)
@@ -146,7 +149,7 @@ class Pool:
         self.scheduler.left(worker, error)
         return error
 
-    async def _replacement(self, hire: Hire, share: Share) -> Kept:
+    async def _replacement(self, hire: Hire, share: WorkerSpec) -> Kept:
         pause = 0.1
         while True:
             try:
@@ -168,7 +171,7 @@ class Pool:
 
     def _hire_for_pytorch(self, taken: Counter[str]) -> Kept | None:
         try:
-            return self._hire(Share(min(self._devices, key=taken.__getitem__), wide_threads(self._cores), "torch"))
+            return self._hire(WorkerSpec(min(self._devices, key=taken.__getitem__), wide_threads(self._cores), "torch"))
         except GraphferryError:  # the next tick tries again
             return None
 

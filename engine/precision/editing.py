@@ -9,11 +9,11 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from engine.convert.onnx_model.maps import HiddenMaps
-from engine.describe import describe
-from engine.lower.finish import serialise
-from engine.lower.legalise.replace import Replacement, infer_shapes, replace_nodes
-from engine.runtimes.onnx_runtime import OnnxFiles
+from engine.backends.onnxruntime.session import OnnxFiles
+from engine.graph.describe import describe
+from engine.graph.maps import HiddenMaps
+from engine.passes.finalise import serialise
+from engine.passes.rewriter import Replacement, infer_shapes, replace_nodes
 from engine.tensors.dtypes import Array
 
 _FREE_INITIALIZERS = 4

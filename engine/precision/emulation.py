@@ -8,8 +8,8 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from engine.lower.builder import Builder
-from engine.lower.legalise.replace import attributes_of
+from engine.graph.builder import Builder
+from engine.passes.rewriter import attributes_of
 from engine.precision.editing import Draft
 from engine.precision.float16 import WEIGHTED
 from engine.torch_private import TorchDispatchMode, tree_map

@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from engine.export.interface import Interface
+from engine.importer.interface.interface import Interface
+from engine.optimise.samples import Sampler
 from engine.tensors.files import read_arguments
 from engine.tensors.json_in import read_inputs
-from engine.tensors.ports import Port
+from engine.tensors.ports import TensorSpec
 from engine.tensors.torch_arrays import to_array
 from engine.torch_private import tree_map
-from engine.tune.samples import Sampler
 
 Feed = Mapping[str, Any]
 _ROWS = (4, 1)
 
 
-def example_feeds(ports: Sequence[Port], examples: Sequence[bytes], interface: Interface | None) -> list[Feed]:
+def example_feeds(ports: Sequence[TensorSpec], examples: Sequence[bytes], interface: Interface | None) -> list[Feed]:
     """The examples as the graph's inputs. A PyTorch file's have been read already, or made up."""
     names = [port.name for port in ports]
     if interface is None:
@@ -33,7 +33,7 @@ def _as_array(leaf: Any) -> Any:
     return to_array(leaf) if isinstance(leaf, Tensor) else np.array(leaf, object)
 
 
-def made_up_feeds(ports: Sequence[Port]) -> list[Feed]:
+def synthetic_feeds(ports: Sequence[TensorSpec]) -> list[Feed]:
     sampler = Sampler([port for port in ports if not port.optional], [])
     return [sampler.draw(rows) for rows in _ROWS]
 

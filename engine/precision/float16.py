@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from engine.lower.builder import Builder
-from engine.lower.legalise.replace import attributes_of
+from engine.graph.builder import Builder
+from engine.passes.rewriter import attributes_of
 from engine.precision.editing import Draft, float_constant
 from engine.tensors.dtypes import Array
 

@@ -11,9 +11,9 @@ from collections.abc import Hashable, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from engine.lower.builder import Builder
-from engine.lower.legalise.nodes import along
-from engine.lower.legalise.replace import attributes_of
+from engine.graph.builder import Builder
+from engine.passes.nodes import along
+from engine.passes.rewriter import attributes_of
 from engine.precision.editing import Draft, float_constant
 from engine.precision.float16 import WEIGHTED, joins_weights_and_bias
 from engine.tensors.dtypes import Array

@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from engine.convert.result import Converted
+from engine.backends.onnxruntime.session import OnnxFiles, Session
+from engine.backends.pytorch.session import as_datum
 from engine.errors import Code, GraphferryError
-from engine.export.interface import Interface
+from engine.graph.converted import Converted
+from engine.importer.interface.interface import Interface
 from engine.precision.editing import Draft
 from engine.precision.emulation import RoundingToTf32, round_every_half, round_to_tf32
 from engine.precision.error import Error, Results, measure
-from engine.precision.feeds import Feed, example_feeds, made_up_feeds, variations
+from engine.precision.feeds import Feed, example_feeds, synthetic_feeds, variations
 from engine.precision.float16 import compute_in_float16, store_in_float16
 from engine.precision.int8 import compute_in_int8, store_in_int8, tap_peaks
-from engine.runtimes.onnx_runtime import OnnxFiles, Session
-from engine.runtimes.pytorch import as_datum
 from engine.tensors.dtypes import Array
-from engine.tensors.ports import Port
+from engine.tensors.ports import TensorSpec
 from engine.torch_private import tree_leaves
 
 _USUAL = {"float16": 0.02, "int8": 0.2}
@@ -73,10 +73,10 @@ class _Original:
         self.files, self.graph = files, description["graph"]
         self._feeds: list[Feed] = []
         self._expected: list[Results] = []
-        session, ports = Session(files), [Port.from_json(entry) for entry in description["inputs"]]
+        session, ports = Session(files), [TensorSpec.from_json(entry) for entry in description["inputs"]]
         self._take(session, example_feeds(ports, examples, interface))
         if not self._feeds:
-            self._take(session, made_up_feeds(ports))
+            self._take(session, synthetic_feeds(ports))
         if not self._feeds:
             raise GraphferryError(
                 Code.INPUTS_REQUIRED,

@@ -13,7 +13,7 @@ from engine.store.checksums import damaged_build_file, damaged_upload_file
 from engine.store.folder import ModelFolder, flush, flush_tree
 from engine.store.names import ID_PATTERN
 from engine.store.names_copy import NAMES_FILE, is_sound
-from engine.store.space import remove_tree
+from engine.store.quota import remove_tree
 
 _MAX_PASSES = 100
 

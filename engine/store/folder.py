@@ -45,7 +45,7 @@ class Review:
 
 
 @dataclass(frozen=True)
-class Order:
+class BuildSpec:
     """What was asked for. A model's id depends on that alone."""
 
     source_sha256: str
@@ -60,7 +60,7 @@ class Order:
     def id(self) -> str:
         return hashlib.sha256(self.text()).hexdigest()[:16]
 
-    def settled(self) -> Order:
+    def settled(self) -> BuildSpec:
         """The order under which a model is stored if it converts: `auto` then leaves no mark on the id."""
         return replace(self, options=replace(self.options, runtime=None)) if self.options.runtime == "auto" else self
 
@@ -103,7 +103,7 @@ class ModelFolder:
         for path in (self.source, *self.path.glob("example-*")):
             os.link(path, other.path / path.name)
 
-    def write_request(self, order: Order) -> None:
+    def write_request(self, order: BuildSpec) -> None:
         self.request.write_bytes(order.text())
 
     def read_request(self) -> dict[str, Any]:

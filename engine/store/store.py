@@ -14,8 +14,8 @@ from pathlib import Path
 from engine.store.folder import DESCRIPTION_FILE, ModelFolder, Review, flush
 from engine.store.names import Content, Import
 from engine.store.names_copy import recover_names
-from engine.store.shelf import CHANGES_FILE, CHECKS_FOLDER, Shelf, StoredModel
-from engine.store.space import Space, remove_tree
+from engine.store.quota import Quota, remove_tree
+from engine.store.reader import CHANGES_FILE, CHECKS_FOLDER, StoredModel, StoreReader
 from engine.store.watcher import Watcher
 
 FORMAT = 3
@@ -26,7 +26,7 @@ class StoreError(Exception):
     """The data folder cannot be used."""
 
 
-class Store(Shelf):
+class Store(StoreReader):
     """The one process that changes a data folder."""
 
     def __init__(self, root: Path, limit_mb: int | None = None) -> None:
@@ -61,7 +61,7 @@ class Store(Shelf):
             is_whole = folder.builds() and (folder.build(folder.builds()[-1]) / DESCRIPTION_FILE).exists()
             for number in folder.builds()[:-1] if is_whole else ():
                 remove_tree(folder.build(number))
-        self.space = Space(root, limit_mb)
+        self.space = Quota(root, limit_mb)
         self.space.hold_reserve()
 
     def _sweep(self) -> None:

@@ -12,13 +12,13 @@ import simdjson
 
 from engine.tensors.dtypes import Array, is_float
 from engine.tensors.json_in import MAX_RANK
-from engine.tensors.ports import Port
+from engine.tensors.ports import TensorSpec
 
 _BYTES_PER_SEARCH = 512
 """One call of `find` takes as long as counting in this many bytes."""
 
 
-def parse_bulk(body: bytes, ports_of: Callable[[str], Sequence[Port]]) -> dict[str, Any] | None:
+def parse_bulk(body: bytes, ports_of: Callable[[str], Sequence[TensorSpec]]) -> dict[str, Any] | None:
     """The body with each tensor's data as an array, or None where anything is unusual.
 
     After None, the ordinary parser reads the body and words any error.
@@ -43,7 +43,7 @@ class _Reader:
     def __init__(self) -> None:
         self.lists = 0
 
-    def request(self, body: bytes, ports_of: Callable[[str], Sequence[Port]]) -> dict[str, Any] | None:
+    def request(self, body: bytes, ports_of: Callable[[str], Sequence[TensorSpec]]) -> dict[str, Any] | None:
         document: Any = simdjson.Parser().parse(body)
         if not isinstance(document["model"], str):
             return None
@@ -57,7 +57,7 @@ class _Reader:
             request["inputs"] = self.tensor(inputs, port)
         return None if hides_a_list(body, self.lists) else request
 
-    def tensor(self, value: Any, port: Port) -> Any:
+    def tensor(self, value: Any, port: TensorSpec) -> Any:
         if port.kind == "sequence" and isinstance(value, simdjson.Array):
             self.lists += 1
             return [self.tensor(item, replace(port, kind="tensor")) for item in value]

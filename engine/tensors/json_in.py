@@ -17,7 +17,7 @@ import orjson
 from engine.errors import Code, GraphferryError, excerpt
 from engine.tensors.dtypes import DTYPES, Array, is_float, is_integer, name_of, parse_dtype
 from engine.tensors.nesting import unnest
-from engine.tensors.ports import Datum, Port, check_names, check_size, invalid_input, show_shape
+from engine.tensors.ports import Datum, TensorSpec, check_names, check_size, invalid_input, show_shape
 
 MAX_RANK = 32
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
@@ -59,7 +59,7 @@ def _finite(token: str) -> float:
     return number
 
 
-def by_name(ports: Sequence[Port], inputs: Any) -> dict[str, Any]:
+def by_name(ports: Sequence[TensorSpec], inputs: Any) -> dict[str, Any]:
     """The `inputs` of a request as an object by name; a model's only input may come bare."""
     needed = [port for port in ports if not port.optional] or ports
     if isinstance(inputs, dict):
@@ -78,7 +78,7 @@ def by_name(ports: Sequence[Port], inputs: Any) -> dict[str, Any]:
     return {needed[0].name: inputs}
 
 
-def read_inputs(ports: Sequence[Port], inputs: Any, limit_mb: int | None = None) -> dict[str, Datum]:
+def read_inputs(ports: Sequence[TensorSpec], inputs: Any, limit_mb: int | None = None) -> dict[str, Datum]:
     """`limit_mb` is for each tensor."""
     given = by_name(ports, inputs)
     return {
@@ -88,7 +88,7 @@ def read_inputs(ports: Sequence[Port], inputs: Any, limit_mb: int | None = None)
     }
 
 
-def _read_datum(port: Port, value: Any, limit_mb: int | None) -> Datum:
+def _read_datum(port: TensorSpec, value: Any, limit_mb: int | None) -> Datum:
     if port.kind == "tensor":
         return _read_item(port, port.name, value, limit_mb)
     if port.kind == "sequence" and (isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim > 0)):
@@ -101,7 +101,7 @@ def _read_datum(port: Port, value: Any, limit_mb: int | None) -> Datum:
     raise invalid_input(f"Input {port.name!r} expects a {port.kind} of {port.dtype} but got {excerpt(value)}.")
 
 
-def _map_keys(port: Port, texts: list[str]) -> list[Any]:
+def _map_keys(port: TensorSpec, texts: list[str]) -> list[Any]:
     if port.key == "string":
         return list(_strings(port.name, texts))
     try:
@@ -122,7 +122,7 @@ def _items(name: str, sequence: list[Any] | Array) -> list[Any]:
     return sequence if isinstance(sequence, list) else [sequence[i, ...] for i in range(len(sequence))]
 
 
-def _read_item(port: Port, name: str, value: Any, limit_mb: int | None) -> Array:
+def _read_item(port: TensorSpec, name: str, value: Any, limit_mb: int | None) -> Array:
     array = read_tensor(name, value, port.dtype, limit_mb)
     if array.size == 0 and not isinstance(value, dict) and port.shape and array.ndim < len(port.shape):
         # Nested lists cannot spell the axes that follow an empty one.

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from engine.tensors.ports import Port
+from engine.tensors.ports import TensorSpec
 
 
-def unnest(ports: Sequence[Port], inputs: Mapping[str, Any]) -> dict[str, Any]:
+def unnest(ports: Sequence[TensorSpec], inputs: Mapping[str, Any]) -> dict[str, Any]:
     """By the names of the ports, as far as they fit. The items of a sequence may come as `xs.0`, `xs.1`..."""
     names = [port.name for port in ports]
     stems = {port.name.partition(".")[0] for port in ports if not port.role}

@@ -16,7 +16,7 @@ Datum: TypeAlias = "Array | list[Datum] | dict[Any, Datum] | None"
 
 
 @dataclass(frozen=True, slots=True)
-class Port:
+class TensorSpec:
     """One input or output. A shape of None has an unknown rank; `key` is the dtype of a map's keys."""
 
     name: str
@@ -41,7 +41,7 @@ class Port:
         return fields
 
     @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> Port:
+    def from_json(cls, fields: Mapping[str, Any]) -> TensorSpec:
         shape = fields["shape"]
         return cls(**{**fields, "shape": None if shape is None else tuple(shape)})
 
@@ -66,7 +66,7 @@ def check_size(name: str, shape: Sequence[int], dtype: str, limit_mb: int | None
         )
 
 
-def check_names(ports: Sequence[Port], given: Collection[str]) -> None:
+def check_names(ports: Sequence[TensorSpec], given: Collection[str]) -> None:
     known = {port.name for port in ports}
     faults = [f"there is no input named {excerpt(name)}" for name in given if name not in known][:8]
     faults += [f"input {port.name!r} is missing" for port in ports if not port.optional and port.name not in given]
@@ -76,7 +76,7 @@ def check_names(ports: Sequence[Port], given: Collection[str]) -> None:
         raise invalid_input(f"{text[0].upper()}{text[1:]}. The model takes {expected}.")
 
 
-def check_shapes(ports: Sequence[Port], values: Mapping[str, Any]) -> None:
+def check_shapes(ports: Sequence[TensorSpec], values: Mapping[str, Any]) -> None:
     """Holds each tensor to its port's rank and fixed axes, and axes that share a name to one size."""
     seen: dict[str, tuple[int, str]] = {}
     for port in ports:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from engine.errors import Code, GraphferryError, excerpt
-from engine.tensors.ports import Port, show_shape
+from engine.tensors.ports import TensorSpec, show_shape
 
 FREE = -1
 
@@ -46,7 +46,7 @@ class TritonConfig:
         inputs, outputs = (tuple(map(tensor, fields[side])) for side in ("inputs", "outputs"))
         return cls(fields["max_batch_size"], inputs, outputs)
 
-    def client_ports(self, tensors: Sequence[TensorConfig], ports: Sequence[Port]) -> list[Port]:
+    def client_ports(self, tensors: Sequence[TensorConfig], ports: Sequence[TensorSpec]) -> list[TensorSpec]:
         """The model's ports under the config's names and shapes."""
         by_name, batch = {port.name: port for port in ports}, ("batch",) if self.max_batch_size else ()
         return [
@@ -62,7 +62,7 @@ class TritonConfig:
             return tuple(shape)
         return reshaped(shape, tensor.dims, tensor.reshape, self.max_batch_size > 0)
 
-    def check(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
+    def check(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> None:
         """Raises unless it describes the model with these ports."""
         if self.max_batch_size < 0:
             raise _unfit("max_batch_size is negative")
@@ -77,7 +77,7 @@ class TritonConfig:
         if not self.outputs:
             raise _unfit("it has no output")
 
-    def _check_tensor(self, side: str, tensor: TensorConfig, ports: Mapping[str, Port]) -> None:
+    def _check_tensor(self, side: str, tensor: TensorConfig, ports: Mapping[str, TensorSpec]) -> None:
         what = f"{side} {excerpt(tensor.name)}"
         if (port := ports.get(tensor.port)) is None:
             raise _unfit(f"{what} is none of the model's, which are {', '.join(map(str, ports.values()))}")

@@ -10,17 +10,17 @@ import numpy as np
 import onnx_ir as ir
 from torch import Tensor
 
-from engine.export.course import Course, EndlessError
-from engine.export.interface import PYTORCH_ERRORS, Given
-from engine.export.results import pick
+from engine.backends.onnxruntime.session import Session
+from engine.importer.interface.interface import PYTORCH_ERRORS, Given
+from engine.importer.interface.outputs import pick
+from engine.importer.interpreter.execution_path import EndlessError, ExecutionPath
 from engine.lower.assemble import Lowered
-from engine.lower.trace import Trace
-from engine.runtimes.onnx_runtime import Session
+from engine.lower.lowering import Lowering
 from engine.tensors.ports import Datum, show_shape
 from engine.tensors.torch_arrays import to_array, to_tensor
 from engine.torch_private import tree_leaves, tree_map
 from engine.verify.compare import Difference, difference
-from engine.verify.probes import Probe
+from engine.verify.probes.probes import Probe
 
 Results = dict[str, Tensor]
 """By output. Each item of a sequence has an entry of its own, and an absent output has none."""
@@ -35,7 +35,7 @@ class Call:
     given: Given
     state: Mapping[str, Any]
     """What earlier calls left in the attributes."""
-    course: Course | None
+    course: ExecutionPath | None
     expected: Results
     state_after: dict[str, Any]
     upstream: Mapping[str, Tensor]
@@ -53,7 +53,7 @@ class Call:
 class Reference:
     """PyTorch, in the terms of the graph's inputs and outputs."""
 
-    def __init__(self, trace: Trace, lowered: Lowered) -> None:
+    def __init__(self, trace: Lowering, lowered: Lowered) -> None:
         self.interface, self._lowered = trace.interface, lowered
         self._follow_course = not trace.program.follows_example or trace.interface.script.has_loops
         self._made_up = {output.name for output in trace.wiring.upstream} if trace.wiring else set()

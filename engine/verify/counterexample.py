@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from engine.backends.onnxruntime.session import Session
 from engine.errors import Code, GraphferryError
-from engine.runtimes.onnx_runtime import Session
 from engine.tensors.ports import Datum
 
 _SECONDS = 600

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from engine.export import operators
-from engine.lower.kit import aten
+from engine.importer.interpreter import operators
 from engine.lower.rules.attention import KEY_PADDING, dense_encoder_layer, multi_head_attention
+from engine.lower.rules.helpers import aten
 from engine.torch_private import Op
 
 _PRESENT: Any = WeakTensorKeyDictionary()

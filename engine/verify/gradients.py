@@ -11,21 +11,21 @@ import torch
 from torch import Tensor
 
 from engine.errors import summarise
-from engine.export.attributes import cloned
-from engine.export.gradient import differentiate
-from engine.export.interface import PYTORCH_ERRORS, Given
-from engine.export.refusals import finding
-from engine.export.script import Node
+from engine.importer.interface.gradient import differentiate
+from engine.importer.interface.interface import PYTORCH_ERRORS, Given
+from engine.importer.ir.attributes import cloned
+from engine.importer.ir.script import Node
+from engine.importer.unsupported import finding
 from engine.lower.assemble import Lowered
-from engine.lower.trace import Trace
-from engine.lower.translation import unsupported
+from engine.lower.interpreter import unsupported
+from engine.lower.lowering import Lowering
 from engine.torch_private import Op, tree_leaves
 from engine.verify.calls import Call, Reference, Results, Symptom, first_difference
+from engine.verify.diagnosis.diagnosis import Inquiry
+from engine.verify.diagnosis.rounding import Jittered, jitter, within_rounding
+from engine.verify.diagnosis.unspecified import stem
 from engine.verify.fused import transformers_in_steps
-from engine.verify.inquiry import Inquiry
-from engine.verify.open_results import stem
-from engine.verify.probes import Probe
-from engine.verify.rounding import Jittered, jitter, within_rounding
+from engine.verify.probes.probes import Probe
 
 _MOST_TRIALS = 24
 """Where rounding puts a value on the other side of a kink, it may take several trials to do so again."""
@@ -33,7 +33,7 @@ _PICKS_AMONG_TIES = re.compile(r"m?sort|topk|kthvalue|(nan)?(median|quantile)|mo
 
 
 class GradientReference(Reference):
-    def __init__(self, trace: Trace, lowered: Lowered) -> None:
+    def __init__(self, trace: Lowering, lowered: Lowered) -> None:
         super().__init__(trace, lowered)
         assert trace.wiring
         self._wiring = trace.wiring

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 import onnx_ir as ir
 
+from engine.backends.onnxruntime.session import OnnxFiles, Session
 from engine.errors import GraphferryError
-from engine.lower.finish import serialise
-from engine.lower.legalise.barriers import Place, insert_barriers, takes_barrier
-from engine.runtimes.onnx_runtime import OnnxFiles, Session
-from engine.verify.forked import CrashError, forked
+from engine.passes.finalise import serialise
+from engine.passes.optimiser_guards.barriers import Place, insert_barriers, takes_barrier
+from engine.process.forked import CrashError, run_forked
 
 _T = TypeVar("_T")
 
@@ -39,7 +39,7 @@ def fence_optimiser(
             return is_right(Session(files, configure=every_pass)) and is_right(Session(files))
 
         try:
-            return forked(trial)
+            return run_forked(trial)
         except (CrashError, GraphferryError):
             return False
 

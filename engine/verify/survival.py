@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from engine.runtimes.onnx_runtime import OnnxFiles, Session
+from engine.backends.onnxruntime.session import OnnxFiles, Session
 
 _CPU_SECONDS = 60
 """For each test."""

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
-from engine.export.course import Course, EndlessError, Side
-from engine.export.interface import Given, Interface
-from engine.verify.budget import Budget
+from engine.importer.interface.interface import Given, Interface
+from engine.importer.interpreter.execution_path import EndlessError, ExecutionPath, Side
 from engine.verify.calls import Call
-from engine.verify.inquiry import Inquiry
-from engine.verify.probes import Probe, Probes
+from engine.verify.diagnosis.diagnosis import Inquiry
+from engine.verify.probes.budget import Budget
+from engine.verify.probes.probes import Probe, Probes
 
 _TRACING_A_STEP, _FOLLOWING_A_STEP = 3e7, 3e6
 """In multiply-adds that would take as long."""
@@ -22,7 +22,7 @@ def check_unreached(
     """False if PyTorch fails on one of the sides when it is forced there. A wrong operator raises."""
     example = interface.examples[0]
 
-    def check(probe: Probe, given: Given, course: Course) -> bool:
+    def check(probe: Probe, given: Given, course: ExecutionPath) -> bool:
         named = replace(probe, name=f"{probe.name}, forced down a side that no input reached")
         return inquiry.check_forced(Call(named, given, {}, course, {}, {}, {}), course.sides.intersection(sides))
 
@@ -47,12 +47,12 @@ def check_unreached(
 
 def _route(
     interface: Interface, given: Given, wanted: list[Side], earlier: list[list[Side]]
-) -> tuple[list[Side], Course] | None:
+) -> tuple[list[Side], ExecutionPath] | None:
     """Sides to force so that a call takes as many of the wanted ones as it can, since each course costs a trace.
 
     A side may lie inside one that an `earlier` route forced.
     """
-    best: tuple[list[Side], Course] | None = None
+    best: tuple[list[Side], ExecutionPath] | None = None
     for side in reversed(wanted):  # a side is listed after those inside it
         starts = [best[0]] if best else [[], *(route[:end] for route in earlier for end in range(1, len(route) + 1))]
         for start in starts:
@@ -63,7 +63,7 @@ def _route(
     return best
 
 
-def _course(interface: Interface, given: Given, forced: Collection[Side]) -> Course | None:
+def _course(interface: Interface, given: Given, forced: Collection[Side]) -> ExecutionPath | None:
     try:
         course = interface.course(given, forced=forced)
     except EndlessError:

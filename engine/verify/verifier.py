@@ -11,23 +11,23 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
+from engine.backends.failures import CheckFailedError
+from engine.backends.onnxruntime.session import OnnxFiles, Session
 from engine.errors import Code, GraphferryError
-from engine.export.axes import FreeAxis
+from engine.importer.interface.axes import FreeAxis
 from engine.lower.assemble import Lowered
-from engine.lower.finish import serialise
-from engine.lower.trace import Trace
-from engine.runtimes.failures import CheckFailedError
-from engine.runtimes.onnx_runtime import OnnxFiles, Session
-from engine.verify.budget import Budget
+from engine.lower.lowering import Lowering
+from engine.passes.finalise import serialise
+from engine.process.forked import CrashError, run_forked
 from engine.verify.calls import Call, Reference, Results, first_difference, run
 from engine.verify.compare import largest_error
-from engine.verify.forked import CrashError, forked
+from engine.verify.diagnosis.diagnosis import REMEDY, Inquiry
+from engine.verify.diagnosis.rounding import tensors_in
+from engine.verify.diagnosis.unspecified import reached_rows
 from engine.verify.gradients import GradientInquiry, GradientReference
-from engine.verify.inquiry import REMEDY, Inquiry
-from engine.verify.open_results import reached_rows
 from engine.verify.optimiser import fence_optimiser
-from engine.verify.probes import Probe, Probes, next_calls
-from engine.verify.rounding import tensors_in
+from engine.verify.probes.budget import Budget
+from engine.verify.probes.probes import Probe, Probes, next_calls
 from engine.verify.survival import survived
 from engine.verify.unreached import check_unreached
 
@@ -60,7 +60,7 @@ class Verdict:
     """Whether the graph needed barriers against the optimiser."""
 
 
-def verify(trace: Trace, lowered: Lowered, probes: Probes) -> Verdict:
+def verify(trace: Lowering, lowered: Lowered, probes: Probes) -> Verdict:
     """A mismatch raises. Where the optimiser is at fault, this adds barriers to the lowered model."""
     fences = 0
     while True:
@@ -70,7 +70,7 @@ def verify(trace: Trace, lowered: Lowered, probes: Probes) -> Verdict:
 
 
 class Verifier:
-    def __init__(self, trace: Trace, lowered: Lowered, probes: Probes, fences: int) -> None:
+    def __init__(self, trace: Lowering, lowered: Lowered, probes: Probes, fences: int) -> None:
         self._lowered, self._interface, self._probes, self._fences = lowered, trace.interface, probes, fences
         reference, inquiry = (GradientReference, GradientInquiry) if trace.wiring else (Reference, Inquiry)
         self._reference = reference(trace, lowered)
@@ -111,14 +111,14 @@ class Verifier:
     def _load(self) -> Session:
         try:
             if _has_halves(self._lowered.model):
-                forked(lambda: Session(self._model, threads=1).device)
+                run_forked(lambda: Session(self._model, threads=1).device)
             return Session(self._model)
         except CrashError:
             detail = "ONNX Runtime crashes when it loads the converted model."
         except GraphferryError as error:
             detail = f"The converted model is unusable. {error.detail}"
         try:
-            forked(lambda: Session(self._model, threads=1, optimise=False).device)
+            run_forked(lambda: Session(self._model, threads=1, optimise=False).device)
         except (CrashError, GraphferryError):
             raise GraphferryError(Code.VERIFICATION_FAILED, f"{detail} {REMEDY}") from None
         raise self._fence(lambda _: True) or GraphferryError(Code.VERIFICATION_FAILED, f"{detail} {_BLAME} {REMEDY}")

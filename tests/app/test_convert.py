@@ -10,9 +10,9 @@ import torch
 from onnx import helper
 from torch import nn
 
-from benchmarks.service import npz, succeeded
-from tests.models import Mlp, countdown_file, mlp_file, one_node, onnx_file, port, saved, scripted, traced
-from tests.parity import assert_same, op_types, pytorch_results, refusal
+from tests.support.models import Mlp, countdown_file, mlp_file, one_node, onnx_file, port, saved, scripted, traced
+from tests.support.parity import assert_same, op_types, pytorch_results, refusal
+from tests.support.service import npz, succeeded
 
 
 def test_a_traced_file_is_a_whole_request(service, mlp):

@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from benchmarks.compiled import Compiled
-from benchmarks.service import succeeded
 from engine.codegen.rules import RULES
-from tests.models import Apply, one_node, traced
-from tests.parity import refusal
+from tests.support.compiled import Compiled
+from tests.support.models import Apply, one_node, traced
+from tests.support.parity import refusal
+from tests.support.service import succeeded
 
 ROOT = Path(__file__).parents[2]
 MANUAL = (ROOT / "docs/cpp.md").read_text()

@@ -9,15 +9,15 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from app import schemas
 from app.cli import run
-from benchmarks.service import serving, succeeded
+from app.routes import schemas
 from engine.store.store import Store
 from tests.app.processes import eventually
 from tests.app.test_isolation import X, product
-from tests.models import mlp_file, one_node
-from tests.parity import refusal
-from tests.stores import write_old_model
+from tests.support.models import mlp_file, one_node
+from tests.support.parity import refusal
+from tests.support.service import serving, succeeded
+from tests.support.stores import write_old_model
 
 FLAGS = ("--device", "cpu", "--workers", "1")
 

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from app import schemas
+from app.routes import schemas
 from app.settings import Settings
 from engine.errors import Code
 

@@ -3,9 +3,9 @@ import io
 import os
 import zipfile
 
-from app.download import download
-from engine.pool.job import Servable
-from engine.store.shelf import StoredModel
+from app.routes.models.download import download
+from engine.scheduler.types import Servable
+from engine.store.reader import StoredModel
 
 
 def test_a_model_with_a_weights_file_is_a_zip_that_is_sent_in_pieces(tmp_path):

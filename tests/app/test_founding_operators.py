@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from benchmarks.service import npz, succeeded
-from tests.models import from_source, one_node, scripted, traced
-from tests.parity import op_types, refusal, served, warning_codes
+from tests.support.models import from_source, one_node, scripted, traced
+from tests.support.parity import op_types, refusal, served, warning_codes
+from tests.support.service import npz, succeeded
 
 both_forms = pytest.mark.parametrize("form", ["traced", "scripted"])
 in_place_or_not = pytest.mark.parametrize("in_place", [False, True])

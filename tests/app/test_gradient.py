@@ -14,10 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from benchmarks.service import npz, succeeded
-from engine.runtimes.onnx_runtime import Session
-from tests.models import Apply, Mlp, from_source, one_node, traced
-from tests.parity import assert_same, autograd, refusal
+from engine.backends.onnxruntime.session import Session
+from tests.support.models import Apply, Mlp, from_source, one_node, traced
+from tests.support.parity import assert_same, autograd, refusal
+from tests.support.service import npz, succeeded
 
 
 def ask(service, reference, **fields):

@@ -7,11 +7,11 @@ import torch
 from onnx import TensorProto, helper
 from torch import nn
 
-from app import schemas
-from benchmarks.service import decode, npz, succeeded
+from app.routes import schemas
 from engine.tensors.dtypes import DTYPES
-from tests.models import Mlp, from_source, mlp_file, one_node, onnx_file, port, scripted, traced
-from tests.parity import assert_same, pytorch_results, refusal
+from tests.support.models import Mlp, from_source, mlp_file, one_node, onnx_file, port, scripted, traced
+from tests.support.parity import assert_same, pytorch_results, refusal
+from tests.support.service import decode, npz, succeeded
 
 ROW = [[1, 2, 3, 4]]
 

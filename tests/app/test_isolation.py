@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.service import children, serving, succeeded
-from engine.confine.platform import obstacle
+from engine.sandbox.platform import unsupported_reason
 from tests.app.processes import eventually
-from tests.models import from_source, one_node
-from tests.onnx_models import parsed
-from tests.parity import refusal
+from tests.support.models import from_source, one_node
+from tests.support.onnx_models import parsed
+from tests.support.parity import refusal
+from tests.support.service import children, serving, succeeded
 
 X = np.ones((1, 600), np.float32)
 
@@ -25,14 +25,14 @@ def product(seed):
     return one_node("MatMul", "float32", [1, 600], weights), X @ weights
 
 
-@pytest.mark.skipif(bool(obstacle()), reason=str(obstacle()))
+@pytest.mark.skipif(bool(unsupported_reason()), reason=str(unsupported_reason()))
 def test_a_confined_worker_maps_the_stores_own_weights_until_the_model_is_deleted(service):
     file, expected = product(0)
     model = succeeded(service.convert(file))
     np.testing.assert_allclose(service.outputs(model, [X])[0], expected, rtol=1e-5)
     data = Path(service.process.args[service.process.args.index("--data-dir") + 1])
     (stored,) = data.glob(f"models/{model['id']}/build-1/cpu-*/weights")
-    workers = children(service, "engine.pool.worker")
+    workers = children(service, "engine.worker.onnx_worker")
     assert all("Seccomp:\t2" in Path(f"/proc/{worker.pid}/status").read_text() for worker in workers)
     mapped = {Path(region.path) for worker in workers for region in worker.memory_maps()}
     lent = [path for path in data.glob("staging/worker-*/*/weights") if path.samefile(stored)]
@@ -42,13 +42,13 @@ def test_a_confined_worker_maps_the_stores_own_weights_until_the_model_is_delete
 
 
 def test_a_model_that_asks_for_a_terabyte_fails_alone(service, mlp):
-    workers = children(service, "engine.pool.worker")
+    workers = children(service, "engine.worker.onnx_worker")
     greedy = from_source("return x + torch.ones([1000000, 250000]).cumsum(0).sum()")
     assert "--process-memory-mb" in refusal(service.convert(greedy, b"[1.0]"), 422, "limit_exceeded")
     model = succeeded(service.convert(parsed("(int64[2] s) => (float[?, ?] y) {y = ConstantOfShape(s)}")))
     assert "--process-memory-mb" in refusal(service.infer(model, [np.array([10**6, 250_000])]), 422, "limit_exceeded")
     assert service.infer(mlp, [np.ones((1, 4), np.float32)]).is_success
-    assert children(service, "engine.pool.worker") == workers
+    assert children(service, "engine.worker.onnx_worker") == workers
 
 
 def test_the_same_upload_at_once_converts_once_and_deleting_it_in_use_is_safe(service):

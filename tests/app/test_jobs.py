@@ -5,12 +5,12 @@ from contextlib import AsyncExitStack
 import psutil
 import pytest
 
-from app.jobs import JobState
-from benchmarks.service import children, serving, succeeded
-from engine import jobs as engine_jobs
+from app.routes.convert.jobs import JobState
 from engine.errors import GraphferryError
+from engine.registry import jobs as engine_jobs
 from tests.app.processes import eventually, is_gone
-from tests.models import from_source, mlp_file
+from tests.support.models import from_source, mlp_file
+from tests.support.service import children, serving, succeeded
 
 
 def long_file():
@@ -63,10 +63,10 @@ def test_jobs_are_bounded_cancelled_and_never_lost(tmp_path):
     flags = ("--device", "cpu", "--workers", "1", "--conversions", "1", "--max-jobs", "2")
     with serving(*flags, data_dir=tmp_path) as service:
         done = ended(service, start(service, mlp_file()))
-        idle = set(children(service, "engine.convert.template"))
+        idle = set(children(service, "engine.convert.service.forkserver"))
         first = start(service, long_file(), example=b"[1.0]")
         assert reaching(service, first, "running")["stage"]
-        converters = set(children(service, "engine.convert.template")) - idle
+        converters = set(children(service, "engine.convert.service.forkserver")) - idle
         second = start(service, long_file(), example=b"[2.0]")
         assert second.json()["status"] == "queued"
         refused = start(service, mlp_file())

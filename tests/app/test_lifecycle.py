@@ -12,10 +12,10 @@ import numpy as np
 import psutil
 import pytest
 
-from benchmarks.service import COMMAND, children, free_port, serving, succeeded
 from tests.app.processes import FOREVER, eventually, is_gone, wait_until_busy
-from tests.models import countdown_file, from_source, mlp_file, one_node
-from tests.parity import refusal
+from tests.support.models import countdown_file, from_source, mlp_file, one_node
+from tests.support.parity import refusal
+from tests.support.service import COMMAND, children, free_port, serving, succeeded
 
 ROWS = [np.ones((2, 4), np.float32)]
 
@@ -26,7 +26,7 @@ def small():
         yield running
 
 
-@pytest.mark.parametrize("module", ["engine.pool.worker", "engine.convert.template"])
+@pytest.mark.parametrize("module", ["engine.worker.onnx_worker", "engine.convert.service.forkserver"])
 def test_a_killed_process_is_replaced(small, module):
     (victim,) = eventually(lambda: children(small, module))
     model = succeeded(small.convert(mlp_file()))
@@ -41,7 +41,7 @@ def test_a_killed_process_is_replaced(small, module):
 
 def test_a_full_queue_sheds_load_and_a_crash_fails_only_what_was_running(small):
     model = succeeded(small.convert(countdown_file()))
-    (worker,) = children(small, "engine.pool.worker")
+    (worker,) = children(small, "engine.worker.onnx_worker")
     with ThreadPoolExecutor(4) as threads:
         endless = threads.submit(small.infer, model, FOREVER)
         wait_until_busy(worker)
@@ -65,7 +65,7 @@ def test_an_endless_conversion_does_not_block_inference(small):
             small.convert, from_source("while bool(x.sum() > 0):\n    x = x + 0\nreturn x"), b"[1.0]"
         )
         (template,) = eventually(
-            lambda: [process for process in children(small, "engine.convert.template") if process.children()]
+            lambda: [process for process in children(small, "engine.convert.service.forkserver") if process.children()]
         )
         assert small.infer(model, ROWS).status_code == 200
         assert not endless.done()
@@ -80,11 +80,11 @@ def test_time_limits_stop_endless_models_and_an_idle_converter_leaves():
         assert "--convert-timeout" in refusal(reply, 422, "limit_exceeded")
         assert "--run-timeout" in refusal(service.infer(model, FOREVER), 422, "limit_exceeded")
         assert service.outputs(model, [np.array(5)])[0] == 10
-        eventually(lambda: not children(service, "engine.convert.template"))
+        eventually(lambda: not children(service, "engine.convert.service.forkserver"))
         assert service.client.get("/readyz").is_success
         with ThreadPoolExecutor() as threads:
             upload = threads.submit(service.convert, mlp_file())
-            eventually(lambda: children(service, "engine.convert.template"))[0].kill()
+            eventually(lambda: children(service, "engine.convert.service.forkserver"))[0].kill()
             assert "could not start" in refusal(upload.result(), 503, "worker_crashed")
         assert "converter" in refusal(service.client.get("/readyz"), 503, "device_unavailable")
         eventually(lambda: service.client.get("/readyz").is_success)
@@ -102,7 +102,7 @@ def test_sigterm_drains_and_the_store_survives_restarts_and_upgrades(tmp_path):
         counter = succeeded(service.convert(countdown_file()))
         family = psutil.Process(service.process.pid).children(recursive=True)
         running = threads.submit(service.outputs, counter, [np.array(1_500_000)])
-        wait_until_busy(*children(service, "engine.pool.worker"))
+        wait_until_busy(*children(service, "engine.worker.onnx_worker"))
         with socket.create_connection(("127.0.0.1", service.client.base_url.port)) as unfinished:
             unfinished.sendall(b"POST /infer HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 2\r\n\r\n")
             assert b"100 Continue" in unfinished.recv(100)
@@ -139,7 +139,7 @@ def test_the_front_process_loads_no_framework(service, mlp):
     mapped = " ".join(region.path for region in psutil.Process(service.process.pid).memory_maps())
     assert "libtorch" not in mapped
     assert "onnxruntime" not in mapped
-    for worker in children(service, "engine.pool.worker"):
+    for worker in children(service, "engine.worker.onnx_worker"):
         assert not any("libtorch" in region.path for region in worker.memory_maps())
         assert worker.environ()["ORT_DISABLE_TELEMETRY"] == "1"
 

@@ -13,11 +13,11 @@ import psutil
 import pytest
 from onnx import helper
 
-from benchmarks.service import children, decode, npz, serving, succeeded
 from tests.app.processes import FOREVER, eventually, is_gone, wait_until_busy
-from tests.models import countdown_file, one_node, onnx_file, port
-from tests.parity import refusal
-from tests.stores import mark_unfinished, write_old_model
+from tests.support.models import countdown_file, one_node, onnx_file, port
+from tests.support.parity import refusal
+from tests.support.service import children, decode, npz, serving, succeeded
+from tests.support.stores import mark_unfinished, write_old_model
 
 NEGATE = one_node("Neg", "float32", ["n"])
 OTHER_OUTPUT = onnx_file(
@@ -83,7 +83,7 @@ def test_a_rebuild_never_takes_an_output_away(server):
 
 
 def test_every_front_sees_a_change_at_once_and_passes_on_what_it_does_not_serve(server):
-    (front,) = children(server, "app.front")
+    (front,) = children(server, "app.frontends.process")
     with connections(server, 2) as clients:
         for number in (1, 2):
             succeeded(server.convert(one_node("Add", "float32", ["n"], np.float32(number)), name="moving"))
@@ -98,7 +98,11 @@ def test_every_front_sees_a_change_at_once_and_passes_on_what_it_does_not_serve(
         for client in clients:
             refusal(infer(client, "moving", [0]), 404, "model_not_found")
     front.kill()
-    eventually(lambda: children(server, "app.front") not in ([], [front]) and server.client.get("/readyz").is_success)
+    eventually(
+        lambda: (
+            children(server, "app.frontends.process") not in ([], [front]) and server.client.get("/readyz").is_success
+        )
+    )
     with connections(server, 2) as clients:
         assert [result(client, "kept", [1]) for client in clients] == [[-1]] * 2
 
@@ -107,7 +111,7 @@ def test_merged_callers_get_their_own_answers_and_their_own_errors(server):
     lookup = helper.make_node("Gather", ["table", "x"], ["y"])
     file = onnx_file([lookup], [port("x", "int64", ["n"])], [port("y", "int64", ["n"])], table=np.arange(5000) * 3)
     model = succeeded(server.convert(file))["id"]
-    (worker,) = children(server, "engine.pool.worker")
+    (worker,) = children(server, "engine.worker.onnx_worker")
 
     def call(client, number):
         if number % 50 == 49:
@@ -140,7 +144,7 @@ def test_merged_callers_get_their_own_answers_and_their_own_errors(server):
 
 def test_behind_an_endless_run_a_quick_model_is_served_and_the_late_and_the_gone_leave(server):
     model = succeeded(server.convert(countdown_file()))
-    (worker,) = children(server, "engine.pool.worker")
+    (worker,) = children(server, "engine.worker.onnx_worker")
     body = json.dumps({"model": model["id"], "inputs": 2**62})
     with ThreadPoolExecutor() as threads, connections(server, 2) as clients:
         endless = threads.submit(server.infer, model, FOREVER)
@@ -164,7 +168,7 @@ def test_behind_an_endless_run_a_quick_model_is_served_and_the_late_and_the_gone
 
 def test_a_run_stops_when_its_client_leaves_any_front(server):
     model = succeeded(server.convert(countdown_file()))
-    (worker,) = eventually(lambda: children(server, "engine.pool.worker"))
+    (worker,) = eventually(lambda: children(server, "engine.worker.onnx_worker"))
     body = json.dumps({"model": model["id"], "inputs": 2**62})
     for header, pipelined in (("", 0), ("", 0), ("", 1), ("Connection: te\r\n", 0)):
         endless = f"POST /infer HTTP/1.1\r\n{header}Content-Length: {len(body)}\r\n\r\n{body}".encode()
@@ -178,7 +182,7 @@ def test_a_run_stops_when_its_client_leaves_any_front(server):
 
 def test_a_request_that_waits_for_a_replaced_build_can_still_leave(server, old_store):
     model = succeeded(server.convert(countdown_file()))["id"]
-    (worker,) = children(server, "engine.pool.worker")
+    (worker,) = children(server, "engine.worker.onnx_worker")
     body = json.dumps({"model": model, "inputs": 2**62})
 
     def queued(count):
@@ -207,14 +211,14 @@ def test_large_bodies_are_read_and_written_by_another_process(server):
         lambda: server.client.post("/infer", files={"model": NEGATE, "inputs": json.dumps(x.tolist()).encode()}),
     ):
         np.testing.assert_array_equal(decode(succeeded(send())["outputs"]["y"]), -x)
-        assert children(server, "app.codec_process")
+        assert children(server, "app.dataplane.offload")
     assert "null" in refusal(infer(server.client, "kept", [*x.tolist(), None]), 422, "invalid_input")
 
 
 def test_prepared_weights_are_mapped_and_leave_with_their_model(server, old_store):
     weights = [np.random.default_rng(seed).normal(size=(1024, 2048)).astype(np.float32) for seed in range(3)]
     models = [succeeded(server.convert(one_node("MatMul", "float32", ["n", 1024], each))) for each in weights]
-    (worker,) = children(server, "engine.pool.worker")
+    (worker,) = children(server, "engine.worker.onnx_worker")
 
     def mapped():
         """By inode, since a worker opens a hard link."""

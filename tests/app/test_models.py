@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from benchmarks.service import succeeded
-from tests.models import one_node
-from tests.parity import refusal
+from tests.support.models import one_node
+from tests.support.parity import refusal
+from tests.support.service import succeeded
 
 
 @pytest.fixture

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.service import decode, npz, serving, succeeded
 from tests.app.processes import FOREVER, eventually
-from tests.models import countdown_file, from_source, one_node, traced
-from tests.parity import refusal
-from tests.stores import write_old_model
+from tests.support.models import countdown_file, from_source, one_node, traced
+from tests.support.parity import refusal
+from tests.support.service import decode, npz, serving, succeeded
+from tests.support.stores import write_old_model
 
 OLD_NAMELESS, OLD_ONE_STEP = one_node("Neg", "float32", ["old"]), one_node("Abs", "float32", ["old"])
 
@@ -31,7 +31,7 @@ def store(tmp_path_factory):
 def server(store, tmp_path_factory):
     """It gives requests no time to end after SIGTERM, so that no test has to wait for that."""
     command = tmp_path_factory.mktemp("bin") / "graphferry"
-    code = "from app import cli, http_server\nhttp_server._DRAIN_SECONDS = 0\ncli.main()"
+    code = "from app import cli\nfrom app.http import server\nserver._DRAIN_SECONDS = 0\ncli.main()"
     command.write_text(f"#!{sys.executable}\n{code}\n")
     command.chmod(0o700)
     flags = "--device", "cpu", "--workers", "1", "--converter-idle", "600"

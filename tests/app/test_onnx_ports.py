@@ -12,9 +12,9 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from benchmarks.service import succeeded
-from tests.onnx_models import parsed, zipped
-from tests.parity import refusal
+from tests.support.onnx_models import parsed, zipped
+from tests.support.parity import refusal
+from tests.support.service import succeeded
 
 LABELS = ["cat", "dög", "cat", "dög"]
 

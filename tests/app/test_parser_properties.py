@@ -10,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from app.json_depth import check_depth
-from benchmarks.fuzz import binary_frames, recognition, tensor_json
-from benchmarks.fuzz.decoding import essence
+from app.dataplane.codecs.json_depth import check_depth
 from engine.errors import GraphferryError
-from engine.pool import wire
+from engine.process import ipc
 from engine.tensors.frames import pack, unpack
+from tests.support.fuzz import binary_frames, recognition, tensor_json
+from tests.support.fuzz.decoding import essence
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None, database=None)
 TOKENS = [b"", b"-1", b"0", b"-0", b"1e400", b"1.0", b"null", b"true", b"[]", b"{}", b"[[1]]", b'"string"', b'"\\ud800"', b"4294967296", b"18446744073709551616", b"\xff"]  # fmt: skip
@@ -55,7 +55,7 @@ values = st.none() | tensors | texts | st.lists(tensors, max_size=2) | st.dictio
 @settings(seeded, max_examples=100)
 @given(st.dictionaries(st.text(max_size=3), values, max_size=3), st.integers(1, 99))
 def test_any_values_cross_between_processes_unchanged(sent, piece):
-    stream, splitter = b"".join(wire.tensors(wire.RUN, 1, b"", sent)), wire.Splitter()
+    stream, splitter = b"".join(ipc.tensors(ipc.RUN, 1, b"", sent)), ipc.FrameDecoder()
     (message,) = (
         each for start in range(0, len(stream), piece) for each in splitter.feed(stream[start : start + piece])
     )
@@ -63,7 +63,7 @@ def test_any_values_cross_between_processes_unchanged(sent, piece):
 
 
 def test_a_message_cannot_pass_its_bytes_off_as_objects():
-    (message,) = wire.Splitter().feed(b"".join(wire.tensors(wire.RESULT, 1, b"", {"x": np.zeros(1, np.uint64)})))
+    (message,) = ipc.FrameDecoder().feed(b"".join(ipc.tensors(ipc.RESULT, 1, b"", {"x": np.zeros(1, np.uint64)})))
     with pytest.raises(ValueError, match="numeric"):
         replace(message, payload=message.payload.replace(b"uint64", b"string")).values()
 

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.service import children, decode, succeeded
 from tests.app.processes import eventually, is_gone
-from tests.models import from_source
-from tests.parity import refusal
+from tests.support.models import from_source
+from tests.support.parity import refusal
+from tests.support.service import children, decode, succeeded
 
-MODULE, FORKSERVER = "engine.pool.torch_worker", "engine.pool.torch_forkserver"
+MODULE, FORKSERVER = "engine.worker.torch_worker", "engine.worker.torch_forkserver"
 
 
 def test_a_model_that_cannot_convert_is_served_by_a_worker_of_its_own(service):

@@ -11,13 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from app.calls import Envelope
-from app.codec_process import dialects
-from app.front_config import FrontConfig
-from app.stencils import cut_reply, cut_request
-from engine.pool.job import Answer, Servable
-from engine.store.shelf import StoredModel
-from engine.tensors.ports import Port
+from app.dataplane.codecs.templates import cut_reply, cut_request
+from app.dataplane.offload import dialects
+from app.dataplane.types import RequestMeta
+from app.settings import HttpLimits
+from engine.scheduler.types import InferResult, Servable
+from engine.store.reader import StoredModel
+from engine.tensors.ports import TensorSpec
 
 DATATYPES = {"float32": "FP32", "float64": "FP64", "int32": "INT32", "int64": "INT64"}
 TOKENS = [
@@ -28,15 +28,17 @@ TOKENS = [
 
 def codecs(form, dtype):
     """A body whose data and shape are alike, with its decoder and encoder."""
-    ports = [[Port(name, dtype, ("n", "m"))] for name in "xy"]
+    ports = [[TensorSpec(name, dtype, ("n", "m"))] for name in "xy"]
     model = StoredModel("id", Path(), "", *ports, Servable("", "onnxruntime", {}, 0))
     shelf = SimpleNamespace(find=lambda _: model, find_version=lambda _: (model, 1))
     entry = {"name": "x", "shape": [1, 2], "datatype": DATATYPES[dtype]}
     binary = {"inputs": [entry | {"parameters": {"binary_data_size": 2 * np.dtype(dtype).itemsize}}], "parameters": {"binary_data_output": True}}  # fmt: skip
     body = json.dumps({"native": {"model": "m", "inputs": [[1, 2]]}, "v2": {"inputs": [entry | {"data": [1, 2]}]}, "binary": binary}[form]).encode()  # fmt: skip
-    envelope = Envelope("native" if form == "native" else "v2", "m", None, str(len(body)) if form == "binary" else None)
+    envelope = RequestMeta(
+        "native" if form == "native" else "v2", "m", None, str(len(body)) if form == "binary" else None
+    )
     body += np.array([1, 2], dtype).tobytes() * (form == "binary")
-    dialect = dialects(FrontConfig())[envelope.dialect]
+    dialect = dialects(HttpLimits())[envelope.dialect]
     style = dialect.decode(shelf, envelope, body, False).style
     return (
         body,
@@ -70,10 +72,10 @@ def test_requests(form, dtype):
 @given(data=st.data())
 def test_replies(form, dtype, data):
     _, _, encode = codecs(form, dtype)
-    usual = Answer({"y": np.array([[5, 6]], dtype)}, "cpu")
+    usual = InferResult({"y": np.array([[5, 6]], dtype)}, "cpu")
     stencil = cut_reply(usual, encode)
     assert stencil.write(usual)
     array = data.draw(arrays(dtype, st.sampled_from([(1, 2), (1, 2), (2, 1), (1, 3)])))
-    answer = Answer({"y": array}, data.draw(st.sampled_from(["cpu", "cpu", "cuda:0"])))
+    answer = InferResult({"y": array}, data.draw(st.sampled_from(["cpu", "cpu", "cuda:0"])))
     if reply := stencil.write(answer):
         assert (reply.fields, b"".join(reply.parts)) == (encode(answer).fields, b"".join(encode(answer).parts))

@@ -6,9 +6,9 @@ import json
 import numpy as np
 import pytest
 
-from benchmarks.service import decode, succeeded
-from tests.models import one_node
-from tests.parity import refusal
+from tests.support.models import one_node
+from tests.support.parity import refusal
+from tests.support.service import decode, succeeded
 
 NEGATE = one_node("Neg", "float32", ["n", 2])
 ENCODINGS = ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]

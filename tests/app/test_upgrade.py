@@ -8,15 +8,15 @@ import onnxruntime
 import pytest
 import torch
 
-from app import schemas
 from app.cli import run
-from benchmarks.service import serving, succeeded
+from app.routes import schemas
 from tests.app.processes import eventually
 from tests.app.test_load import connections, infer, result
-from tests.models import from_source, one_node, traced
-from tests.onnx_models import parsed
-from tests.parity import refusal
-from tests.stores import NARROWED, mark_unfinished, write_old_model
+from tests.support.models import from_source, one_node, traced
+from tests.support.onnx_models import parsed
+from tests.support.parity import refusal
+from tests.support.service import serving, succeeded
+from tests.support.stores import NARROWED, mark_unfinished, write_old_model
 
 WIDE = [3_000_000_000, -3_000_000_000, 5, 2_200_000_000]
 CUSTOM = parsed("(float[n] x) => (float[n] y) { y = custom.Operator(x) }", domains=', "custom" : 1')

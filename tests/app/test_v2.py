@@ -10,9 +10,9 @@ import tritonclient.http as triton
 from onnx import TensorProto, helper
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype, triton_to_np_dtype
 
-from benchmarks.service import succeeded
 from engine.tensors.dtypes import DTYPES
-from tests.models import one_node, onnx_file, port
+from tests.support.models import one_node, onnx_file, port
+from tests.support.service import succeeded
 
 NUMBERS = [
     "bool",

@@ -9,12 +9,12 @@ import pytest
 import torch
 from sklearn.linear_model import LinearRegression
 
-from benchmarks.service import npz, succeeded
-from engine.convert.recognise import recognise
-from engine.protobuf import field
-from tests.models import Mlp, mlp_file, one_node
-from tests.onnx_models import zipped
-from tests.parity import refusal
+from engine.convert.formats.detect import detect_format
+from engine.tensors.protobuf import field
+from tests.support.models import Mlp, mlp_file, one_node
+from tests.support.onnx_models import zipped
+from tests.support.parity import refusal
+from tests.support.service import npz, succeeded
 
 RELU = one_node("Relu", "float32", ["n", 2])
 TRACE = "torch.jit.save(torch.jit.trace(model.eval(), example), 'model.pt')"
@@ -52,7 +52,7 @@ NOT_MODELS = {
             "checkpoint": (checkpoint(), "is a training checkpoint", "'epoch'", "weights_only=False)['net'])", TRACE),
             "checkpoint of a module": ({"model": Mlp(), "epoch": 1}, "training checkpoint", "model = torch.load("),
             "nested checkpoint": ({"run": {"step": 1, "ema": Mlp().state_dict()}}, "training checkpoint", "['run']['ema'])"),
-            "whole model": (Mlp(), "pickled whole model ('tests.models.Mlp')", "weights_only=False", TRACE),
+            "whole model": (Mlp(), "pickled whole model ('tests.support.models.Mlp')", "weights_only=False", TRACE),
             "tensor": (torch.ones(2), "a lone tensor", "numpy.save"),
         }.items()
     },
@@ -125,4 +125,4 @@ def test_a_lite_interpreter_file_is_torchscript(service):
 
 def test_an_exported_program_is_recognised(tmp_path):
     torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(2),)), tmp_path / "model.pt2")
-    assert recognise(tmp_path / "model.pt2") == "pt2"
+    assert detect_format(tmp_path / "model.pt2") == "pt2"

@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks.browser import CHROMIUM, PATIENCE_MS, chromium
+from tests.support.browser import CHROMIUM, PATIENCE_MS, chromium
 
 WINDOW = {"width": 1100, "height": 640}
 

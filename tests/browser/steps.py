@@ -2,7 +2,7 @@
 
 import json
 
-from benchmarks.service import succeeded
+from tests.support.service import succeeded
 
 MARKUP = """<img src=x onerror="alert('1')">&amp;$(false)`false`\\é😀"""
 """Would break HTML, a shell's quotes and a Python string alike."""

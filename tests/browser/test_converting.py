@@ -8,10 +8,10 @@ import torch
 from playwright.sync_api import expect
 from torch import nn
 
-from benchmarks.browser import item
-from benchmarks.service import npz
 from tests.browser.steps import MARKUP, choose, downloaded, file, press, run
-from tests.models import from_source, mlp_file, one_node, traced
+from tests.support.browser import item
+from tests.support.models import from_source, mlp_file, one_node, traced
+from tests.support.service import npz
 
 DROP = """([name, bytes]) => {
     const transfer = new DataTransfer();

@@ -9,10 +9,10 @@ from onnx import helper
 from playwright.sync_api import expect
 from torch import nn
 
-from benchmarks.browser import item, laid_out
 from tests.browser.steps import MARKUP, press, show
-from tests.models import from_source, onnx_file, port, traced
-from tests.onnx_models import parsed
+from tests.support.browser import item, laid_out
+from tests.support.models import from_source, onnx_file, port, traced
+from tests.support.onnx_models import parsed
 
 BOXES = "items => items.map(item => item.querySelector('.box').getBoundingClientRect().toJSON())"
 

@@ -10,10 +10,10 @@ import pytest
 from onnx import TensorProto, helper
 from playwright.sync_api import expect
 
-from benchmarks.service import npz, serving
 from tests.browser.steps import MARKUP, choose, downloaded, file, press, run, show
-from tests.models import one_node, onnx_file, port
-from tests.onnx_models import parsed
+from tests.support.models import one_node, onnx_file, port
+from tests.support.onnx_models import parsed
+from tests.support.service import npz, serving
 
 needs_curl = pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
 SIZES = """async (model) => Object.fromEntries((await import("/page/trial/sizes.js")).chooseSizes(model).sizes)"""

@@ -9,8 +9,8 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from benchmarks.cluster.manifest import MANIFEST, faults
-from engine.cluster.address import parse_address
+from engine.settings import parse_ray_address
+from tests.support.cluster.manifest import MANIFEST, faults
 
 DEPLOY = MANIFEST.parent
 CLUSTER, *OTHERS = yaml.safe_load_all(MANIFEST.read_text())
@@ -29,7 +29,7 @@ def test_the_compose_file_follows_the_compose_specification():
     command = [sys.executable, "-m", "check_jsonschema", "--builtin-schema", "vendor.compose-spec"]
     subprocess.run([*command, DEPLOY / "compose.yaml"], check=True)
     services = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
-    assert {parse_address(each["environment"]["GRAPHFERRY_RAY"]) for each in services.values()} == {"head:6379"}
+    assert {parse_ray_address(each["environment"]["GRAPHFERRY_RAY"]) for each in services.values()} == {"head:6379"}
     assert [name for name, each in services.items() if "ports" in each] == ["front"]
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from benchmarks.gpu.harness import obstacle
 from engine.doctor import examine
+from tests.support.gpu import obstacle
 
 
 @pytest.mark.parametrize(("device", "lack", "outcome"), [("cpu", "ok", "ok"), ("auto", "warning", "ok"), ("cuda", "failed", "failed")])  # fmt: skip

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from tests.models import Apply, from_source, saved, traced
+from tests.support.models import Apply, from_source, saved, traced
 
 
 def trace(function, layers=list):

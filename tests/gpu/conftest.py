@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from benchmarks.gpu.harness import RUNTIMES, obstacle
+from tests.support.gpu import RUNTIMES, obstacle
 
 
 @pytest.fixture(scope="session")

@@ -2,9 +2,9 @@
 
 import pytest
 
-from benchmarks.gpu.harness import obstacle
-from tests.kernels.audit import check
-from tests.kernels.table import ROWS
+from tests.engine.passes.kernels.audit import check
+from tests.engine.passes.kernels.table import ROWS
+from tests.support.gpu import obstacle
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.label(""))

@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks.gpu.harness import build
 from engine.torch_private import tree_leaves
 from tests.gpu.cases import FOUNDING, HARD, normal, trace
+from tests.support.gpu import build
 
 CASES = FOUNDING | HARD
 ROWS = (2, 5, 1, 3, 3, 3, 3, 3, 3, 20)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.gpu.harness import build, pool_on
 from engine.errors import Code, GraphferryError
 from tests.gpu.cases import HARD, tokens
+from tests.support.gpu import build, pool_on
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +28,7 @@ def encoder(tmp_path_factory, runtime):
 
 def test_each_caller_gets_its_own_rows(encoder, runtime, device):
     built, check = encoder
-    assert built.servable.mergeable == (runtime == "onnxruntime")
+    assert built.servable.batchable == (runtime == "onnxruntime")
 
     async def run():
         async with pool_on(device) as pool:

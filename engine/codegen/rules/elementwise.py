@@ -8,14 +8,14 @@ from functools import partial, reduce
 import numpy as np
 import onnx_ir as ir
 
-from engine.codegen.arithmetic import OPERATORS
-from engine.codegen.expressions import BOOL, DOUBLE, value_of
-from engine.codegen.kernels import require
-from engine.codegen.operations import apply, cast
+from engine.codegen.ir.arithmetic import OPERATORS
+from engine.codegen.ir.expressions import BOOL, DOUBLE, value_of
+from engine.codegen.ir.kernels import require
+from engine.codegen.ir.operations import apply, cast
+from engine.codegen.ir.tensors import Tensor, filled
 from engine.codegen.refusals import UnsupportedError
 from engine.codegen.rules import step as table
 from engine.codegen.rules.step import Step
-from engine.codegen.tensors import Tensor, filled
 
 rule = partial(table.rule, pointwise=True)
 

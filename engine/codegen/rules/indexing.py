@@ -7,14 +7,14 @@ from functools import partial, reduce
 
 import numpy as np
 
-from engine.codegen.arithmetic import compute
-from engine.codegen.expressions import INT64, Load, as_index
-from engine.codegen.indices import Index, Linear
-from engine.codegen.kernels import Assignment, Layout, emit, loops_over, pending_after, require, stored
-from engine.codegen.operations import apply, cast, gather
+from engine.codegen.ir.arithmetic import compute
+from engine.codegen.ir.expressions import INT64, Load, as_index
+from engine.codegen.ir.indices import Index, Linear
+from engine.codegen.ir.kernels import Assignment, Layout, emit, loops_over, pending_after, require, stored
+from engine.codegen.ir.operations import apply, cast, gather
+from engine.codegen.ir.tensors import Tensor, constant, reshape, sliced, squeeze
 from engine.codegen.refusals import AcrossBatchError, UnsupportedError
 from engine.codegen.rules.step import Step, rule
-from engine.codegen.tensors import Tensor, constant, reshape, sliced, squeeze
 
 _OUT_OF_RANGE = "has an index out of range"
 _REDUCTIONS = {"none": None, "add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}

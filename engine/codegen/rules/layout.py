@@ -8,13 +8,11 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from engine.codegen.expressions import BOOL, FLOAT, INT64, value_of
-from engine.codegen.indices import ZERO, times_batch
-from engine.codegen.kernels import assemble, require, stored
-from engine.codegen.operations import apply, cast, gather
-from engine.codegen.refusals import AcrossBatchError, UnsupportedError
-from engine.codegen.rules.step import Step, rule
-from engine.codegen.tensors import (
+from engine.codegen.ir.expressions import BOOL, FLOAT, INT64, value_of
+from engine.codegen.ir.indices import ZERO, times_batch
+from engine.codegen.ir.kernels import assemble, require, stored
+from engine.codegen.ir.operations import apply, cast, gather
+from engine.codegen.ir.tensors import (
     MOST_LISTED,
     Rows,
     Tensor,
@@ -31,6 +29,8 @@ from engine.codegen.tensors import (
     transpose,
     unsqueeze,
 )
+from engine.codegen.refusals import AcrossBatchError, UnsupportedError
+from engine.codegen.rules.step import Step, rule
 
 
 @rule("Shape")

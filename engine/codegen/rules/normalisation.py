@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from engine.codegen.kernels import stored
-from engine.codegen.operations import apply, reduce
+from engine.codegen.ir.kernels import stored
+from engine.codegen.ir.operations import apply, reduce
+from engine.codegen.ir.tensors import Tensor, constant, filled, reshape, squeeze, unsqueeze
 from engine.codegen.refusals import UnsupportedError
 from engine.codegen.rules.layout import padded
 from engine.codegen.rules.reductions import mean
 from engine.codegen.rules.step import Step, rule
-from engine.codegen.tensors import Tensor, constant, filled, reshape, squeeze, unsqueeze
 
 
 def _epsilon(step: Step) -> float:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from engine.codegen.operations import apply, multiply, over_rows
+from engine.codegen.ir.operations import apply, multiply, over_rows
+from engine.codegen.ir.tensors import Rows, Tensor, common_shape, filled, reshape, squeeze, transpose, unsqueeze
 from engine.codegen.refusals import AcrossBatchError, UnsupportedError
 from engine.codegen.rules.step import Step, rule
-from engine.codegen.tensors import Rows, Tensor, common_shape, filled, reshape, squeeze, transpose, unsqueeze
 
 
 def _matrix_product(a: Tensor, b: Tensor) -> Tensor:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from engine.codegen.indices import ZERO, times_batch
-from engine.codegen.kernels import stored
-from engine.codegen.operations import apply, cast, reduce
+from engine.codegen.ir.indices import ZERO, times_batch
+from engine.codegen.ir.kernels import stored
+from engine.codegen.ir.operations import apply, cast, reduce
+from engine.codegen.ir.tensors import Tensor, listed, positions, squeeze
 from engine.codegen.rules.step import Step, rule
-from engine.codegen.tensors import Tensor, listed, positions, squeeze
 
 _PLAIN = {"ReduceSum": "Add", "ReduceProd": "Mul", "ReduceMax": "Max", "ReduceMin": "Min"}
 _BEYOND = 2**62

@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
-from engine.codegen.expressions import value_of, variables
-from engine.codegen.indices import BATCH, ZERO, Linear
+from engine.codegen.ir.expressions import value_of, variables
+from engine.codegen.ir.indices import BATCH, ZERO, Linear
+from engine.codegen.ir.tensors import Tensor
 from engine.codegen.refusals import UnsupportedError
-from engine.codegen.tensors import Tensor
 
 
 @dataclass(frozen=True)

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from engine.codegen.expressions import as_index
-from engine.codegen.indices import ZERO, Index, flatten, unflatten
-from engine.codegen.kernels import assemble, contiguous, stored
-from engine.codegen.operations import apply, multiply, reduce
+from engine.codegen.ir.expressions import as_index
+from engine.codegen.ir.indices import ZERO, Index, flatten, unflatten
+from engine.codegen.ir.kernels import assemble, contiguous, stored
+from engine.codegen.ir.operations import apply, multiply, reduce
+from engine.codegen.ir.tensors import Tensor, constant, filled, in_buffer, reshape, sliced, squeeze, transpose
 from engine.codegen.refusals import UnsupportedError
 from engine.codegen.rules.layout import padded
 from engine.codegen.rules.normalisation import per_channel
 from engine.codegen.rules.reductions import mean
 from engine.codegen.rules.step import Step, rule
-from engine.codegen.tensors import Tensor, constant, filled, in_buffer, reshape, sliced, squeeze, transpose
 
 
 @dataclass(frozen=True)

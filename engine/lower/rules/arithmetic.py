@@ -8,8 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from engine.lower.kit import (
-    HALVES,
+from engine.lower.rules.helpers import (
+    HALF_DTYPES,
     INF,
     Scalar,
     Value,
@@ -35,7 +35,7 @@ def add(a: Tensor, b: Tensor, alpha: Scalar) -> Value | Tensor:
     if a.dtype == torch.bool:
         return a | b if alpha else a
     if not known(alpha == 1):
-        return torch.add(a.float(), b.float() * alpha) if a.dtype in HALVES else torch.add(a, b * alpha)
+        return torch.add(a.float(), b.float() * alpha) if a.dtype in HALF_DTYPES else torch.add(a, b * alpha)
     return op.Add(a, b)
 
 

@@ -10,9 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.lower.bindings import Content, binding_of
-from engine.lower.kit import (
-    HALVES,
+from engine.lower.rules.helpers import (
+    HALF_DTYPES,
     INF,
     Scalar,
     Size,
@@ -26,7 +25,8 @@ from engine.lower.kit import (
     rule,
     same_size,
 )
-from engine.lower.tracer import current
+from engine.lower.tracing.aliasing import Content, binding_of
+from engine.lower.tracing.tracer import current
 
 
 @rule("scaled_dot_product_attention")
@@ -38,7 +38,7 @@ def attention(
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     factor = as_tensor(query.shape[-1], torch.float64).rsqrt() if scale is None else scale
     # Halves are scaled first: their products overflow sooner than PyTorch's float32 accumulator.
-    scores = (query * factor) @ key.mT if query.dtype in HALVES else (query @ key.mT) * factor
+    scores = (query * factor) @ key.mT if query.dtype in HALF_DTYPES else (query @ key.mT) * factor
     if causal:
         scores = scores + _bias(torch.arange(query.shape[-2])[:, None] >= torch.arange(key.shape[-2]), query.dtype)
     if mask is None:

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.lower.kit import (
+from engine.lower.rules.gamma import polynomial
+from engine.lower.rules.helpers import (
     INF,
     pointwise,
     warn,
 )
-from engine.lower.rules.gamma import polynomial
 
 
 def _power_series(order: int, x: Tensor, sign: int, terms: int, *, second_kind: bool = False) -> Tensor:

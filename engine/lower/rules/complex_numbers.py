@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.export import operators
-from engine.lower.bindings import Content, binding_of
-from engine.lower.kit import (
+from engine.importer.interpreter import operators
+from engine.lower.rules.helpers import (
     Promotion,
     Scalar,
     as_tensor,
@@ -24,7 +23,8 @@ from engine.lower.kit import (
     rule,
     same_size,
 )
-from engine.lower.tracer import current
+from engine.lower.tracing.aliasing import Content, binding_of
+from engine.lower.tracing.tracer import current
 from engine.torch_private import untraced
 
 

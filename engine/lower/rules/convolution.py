@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.lower.kit import (
-    HALVES,
+from engine.lower.rules.helpers import (
+    HALF_DTYPES,
     Size,
     is_static,
     op,
@@ -21,7 +21,7 @@ from engine.lower.kit import (
     wrap,
 )
 from engine.lower.rules.views import take_range
-from engine.lower.tracer import current
+from engine.lower.tracing.tracer import current
 
 
 def window_count(size: Size, extent: Size, stride: Size, padding: Size) -> Size:
@@ -60,7 +60,7 @@ def convolve_transposed(
         (n - 1) * s - 2 * p + r + e + 1
         for n, s, p, r, e in zip(x.shape[2:], stride, padding, reach, extra, strict=True)
     ]
-    if x.dtype in (torch.float32, *HALVES) and all(e < s for e, s in zip(extra, stride, strict=True)):
+    if x.dtype in (torch.float32, *HALF_DTYPES) and all(e < s for e, s in zip(extra, stride, strict=True)):
         result = op.ConvTranspose(
             x, weight, bias, strides=stride, pads=padding * 2, dilations=dilation, output_padding=extra, group=groups
         )

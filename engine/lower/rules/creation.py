@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.lower.bindings import binding_of
-from engine.lower.kit import (
+from engine.lower.rules.helpers import (
     NUMBER_DTYPES,
     Scalar,
     Size,
@@ -27,7 +26,8 @@ from engine.lower.kit import (
     rule,
     wrap,
 )
-from engine.lower.tracer import current
+from engine.lower.tracing.aliasing import binding_of
+from engine.lower.tracing.tracer import current
 from engine.tensors.torch_arrays import onnx_dtype
 
 

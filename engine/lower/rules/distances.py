@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from engine.lower.kit import (
+from engine.lower.rules.helpers import (
     Promotion,
     check,
     promote,

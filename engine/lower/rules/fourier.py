@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.lower.kit import (
+from engine.lower.rules.complex_numbers import join, parts
+from engine.lower.rules.helpers import (
     Size,
     UnsupportedError,
     along,
@@ -25,7 +26,6 @@ from engine.lower.kit import (
     rule,
     static,
 )
-from engine.lower.rules.complex_numbers import join, parts
 from engine.lower.rules.scatter import put
 from engine.lower.rules.views import take, take_range
 from engine.torch_private import untraced

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.lower import series
-from engine.lower.kit import (
-    HALVES,
+from engine.graph import series
+from engine.lower.rules.helpers import (
+    HALF_DTYPES,
     INF,
     NAN,
     Promotion,
@@ -103,7 +103,7 @@ def polygamma(order: int, x: Tensor) -> Tensor:
         return (torch.special.zeta(order + 1, wide) * float((-1) ** (order + 1) * math.factorial(order))).to(x.dtype)  # type: ignore[no-any-return]
     # PyTorch reflects with a rounded pi * x, which is why its poles are finite.
     reflected = torch.special.zeta(2, torch.where(x < 0.5, 1 - wide, wide))
-    angle, turns = ((x.float() if x.dtype in HALVES else x) * math.pi).double(), wide.round()
+    angle, turns = ((x.float() if x.dtype in HALF_DTYPES else x) * math.pi).double(), wide.round()
     sine = reduce(lambda rest, piece: rest - turns * piece, _PI_IN_PIECES, angle).sin()
     return torch.where(x < 0.5, (math.pi / sine) ** 2 - reflected, torch.where(x == INF, 0, reflected)).to(x.dtype)
 

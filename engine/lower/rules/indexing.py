@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.lower.bounds import stays_within
-from engine.lower.kit import (
+from engine.lower.rules.helpers import (
     Scalar,
     Size,
     UnsupportedError,
@@ -28,10 +27,11 @@ from engine.lower.kit import (
     widened,
     wrap,
 )
+from engine.lower.rules.index_bounds import stays_within
 from engine.lower.rules.joining import runs_ended
 from engine.lower.rules.views import take as take_along
 from engine.lower.rules.views import take_range
-from engine.lower.tracer import current
+from engine.lower.tracing.tracer import current
 
 
 def at_least_1d(x: Tensor) -> Tensor:

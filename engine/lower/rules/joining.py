@@ -7,7 +7,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from engine.lower.kit import (
+from engine.lower.rules.helpers import (
     Size,
     check,
     known,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.lower.kit import (
+from engine.lower.rules.helpers import (
     Scalar,
     Value,
     as_tensor,

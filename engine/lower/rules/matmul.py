@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from engine.lower.kit import (
+from engine.lower.rules.helpers import (
     Scalar,
     as_tensor,
     broadcast,

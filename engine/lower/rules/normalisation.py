@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.lower.kit import (
-    HALVES,
+from engine.lower.rules.helpers import (
+    HALF_DTYPES,
     Size,
     along,
     as_tensor,
@@ -47,7 +47,7 @@ def _from_input(
     x: Tensor, axes: list[int], weight: Tensor | None, bias: Tensor | None, means: Tensor | None,
     variances: Tensor | None, momentum: float, eps: float,
 ) -> Tensor:  # fmt: skip
-    result, mean, variance = _standardise(x.float() if x.dtype in HALVES else x, axes, eps)
+    result, mean, variance = _standardise(x.float() if x.dtype in HALF_DTYPES else x, axes, eps)
     count = as_tensor(math.prod(x.shape[axis] for axis in axes), result.dtype)
     _update(means, mean, momentum)
     _update(variances, variance * count / (count - 1), momentum)

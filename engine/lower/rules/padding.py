@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from engine.lower.kit import (
+from engine.lower.rules.helpers import (
     Scalar,
     Size,
     Value,
@@ -21,7 +21,7 @@ from engine.lower.kit import (
     wrap,
 )
 from engine.lower.rules.views import take, take_range
-from engine.lower.tracer import current
+from engine.lower.tracing.tracer import current
 
 
 def _pad(mode: str, x: Tensor, pads: list[Size], value: Scalar | None = None) -> Tensor:

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from engine.lower.kit import (
+from engine.lower.rules.helpers import (
     NAN,
     loop,
     pointwise,

@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.lower.kit import (
-    HALVES,
+from engine.lower.rules.convolution import window_count
+from engine.lower.rules.helpers import (
+    HALF_DTYPES,
     Size,
     is_static,
     is_taped,
@@ -22,7 +23,6 @@ from engine.lower.kit import (
     widened,
     wrap,
 )
-from engine.lower.rules.convolution import window_count
 from engine.lower.rules.indexing import pick
 from engine.lower.rules.reductions import position_of
 from engine.lower.rules.views import take
@@ -56,7 +56,7 @@ class Windows:
     @property
     def is_native(self) -> bool:
         return (
-            self.x.dtype in (torch.float32, *HALVES)
+            self.x.dtype in (torch.float32, *HALF_DTYPES)
             and not is_taped()
             and is_static(*self.kernel, *self.stride, *self.before)
             and all(pad < size for pad, size in zip(self.after, self.kernel, strict=True))  # as ONNX Runtime demands

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.lower.kit import (
+from engine.lower.rules.helpers import (
     Size,
     as_tensor,
     aten,
@@ -18,7 +18,7 @@ from engine.lower.kit import (
     rule,
     warn,
 )
-from engine.lower.tracer import current
+from engine.lower.tracing.tracer import current
 
 
 def _uniform_like(x: Tensor, low: float = 0.0, high: float = 1.0) -> Tensor:

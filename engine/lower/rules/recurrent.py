@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.lower.kit import (
+from engine.lower.rules.helpers import (
     Scalar,
     Size,
     check,
@@ -30,7 +30,7 @@ from engine.lower.kit import (
 )
 from engine.lower.rules.indexing import keep_rows, unpack_rows
 from engine.lower.rules.views import take
-from engine.lower.tracer import current
+from engine.lower.tracing.tracer import current
 
 _GATE_ORDERS = {"LSTM": [0, 3, 1, 2], "GRU": [1, 0, 2], "RNN": [0]}
 """Where each of ONNX's gates is among PyTorch's."""
@@ -142,7 +142,13 @@ def _layers(
         x = F.dropout(x, dropout, training) if layer else x
         state = [tensor[layer * count : (layer + 1) * count] for tensor in initial]
         own = directions[layer * count : (layer + 1) * count]
-        if x.dtype == torch.float64 or not weights or own[0].projection is not None or is_taped() or current().careful:
+        if (
+            x.dtype == torch.float64
+            or not weights
+            or own[0].projection is not None
+            or is_taped()
+            or current().exact_sigmoid
+        ):
             runs = [_looped_direction(cell, x, lengths, [s[d] for s in state], own[d], d == 1) for d in range(count)]
             steps, *ends = zip(*runs, strict=True)
             x, last = torch.cat(steps, 2), [torch.stack(end) for end in ends]

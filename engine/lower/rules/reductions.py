@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.lower.kit import (
-    HALVES,
+from engine.lower.rules.helpers import (
+    HALF_DTYPES,
     INF,
     Promotion,
     Scalar,
@@ -182,5 +182,5 @@ def _norm(x: Tensor, order: Scalar, dims: Dims, keep: bool) -> Tensor:
 def cumsum(x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
     x = accumulator(x, dtype)
     # PyTorch keeps the running total of float32 in float64.
-    wide = x.to({torch.float32: torch.float64}.get(x.dtype, torch.float32 if x.dtype in HALVES else x.dtype))
+    wide = x.to({torch.float32: torch.float64}.get(x.dtype, torch.float32 if x.dtype in HALF_DTYPES else x.dtype))
     return like(op.CumSum(wide, dim), x).to(x.dtype) if x.ndim else x

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.lower.kit import (
-    HALVES,
+from engine.lower.rules.helpers import (
+    HALF_DTYPES,
     Size,
     UnsupportedError,
     along,
@@ -149,7 +149,7 @@ for _name, _method in {
 
 @rule("grid_sampler", "grid_sampler_2d", "grid_sampler_3d")
 def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> Tensor:
-    if x.dtype in HALVES:
+    if x.dtype in HALF_DTYPES:
         raise UnsupportedError("in half precision, where PyTorch rounds the coordinates; call it on float32 tensors")
     if opset() < 20 and x.ndim != 4:
         raise UnsupportedError("in three dimensions, below opset 20")

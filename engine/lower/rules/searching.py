@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.lower.kit import (
+from engine.lower.rules.helpers import (
     INF,
     Scalar,
     Size,

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from engine.lower.kit import (
+from engine.lower.rules.helpers import (
     INF,
     Size,
     as_tensor,
@@ -20,7 +20,7 @@ from engine.lower.kit import (
 from engine.lower.rules.indexing import at_least_1d, pick
 from engine.lower.rules.reductions import position_of
 from engine.lower.rules.views import take_range
-from engine.lower.tracer import current
+from engine.lower.tracing.tracer import current
 
 
 def _top(key: Tensor, dim: int, count: Size, descending: bool) -> Tensor:

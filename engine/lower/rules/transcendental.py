@@ -9,8 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from engine.lower import series
-from engine.lower.kit import (
+from engine.graph import series
+from engine.lower.rules.helpers import (
     Value,
     as_tensor,
     like,
@@ -18,7 +18,7 @@ from engine.lower.kit import (
     pointwise,
     rule,
 )
-from engine.lower.tracer import current
+from engine.lower.tracing.tracer import current
 
 
 def _direct(op_type: str, x: Tensor) -> Value:

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.lower.bindings import binding_of
-from engine.lower.kit import (
+from engine.lower.rules.helpers import (
     Size,
     Value,
     as_tensor,
@@ -31,9 +30,10 @@ from engine.lower.kit import (
     static,
     wrap,
 )
-from engine.lower.sizes import settle
-from engine.lower.tracer import current
-from engine.lower.writes import become, refuse_if_outer
+from engine.lower.symbolic.sizes import settle
+from engine.lower.tracing.aliasing import binding_of
+from engine.lower.tracing.in_place import become, refuse_if_outer
+from engine.lower.tracing.tracer import current
 from engine.torch_private import expression, hint
 
 _TO_THE_END = 2**62

@@ -14,7 +14,7 @@ import onnx
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
-from engine.lower.legalise.patterns import constant
+from engine.passes.optimiser_guards.patterns import constant
 from engine.tensors.dtypes import Array
 from engine.verify.uploads.compare import ROUNDING
 from engine.verify.uploads.feeds import is_float

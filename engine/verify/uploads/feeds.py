@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from engine.tensors.dtypes import DTYPES, Array
-from engine.tensors.ports import Port
+from engine.tensors.ports import TensorSpec
 
 Feed = dict[str, Any]
 Sizes = dict[str, int]
@@ -24,7 +24,7 @@ def is_float(array: object) -> bool:
     return isinstance(array, np.ndarray) and "float" in array.dtype.name
 
 
-def _axes(port: Port) -> list[int | str]:
+def _axes(port: TensorSpec) -> list[int | str]:
     shape = (None, None) if port.shape is None else port.shape
     return [f"{port.name}_{at}" if axis is None else axis for at, axis in enumerate(shape)]
 
@@ -32,7 +32,7 @@ def _axes(port: Port) -> list[int | str]:
 class Feeds:
     """The inputs named in `sizing` never get extreme values."""
 
-    def __init__(self, ports: Sequence[Port], sizing: Collection[str]) -> None:
+    def __init__(self, ports: Sequence[TensorSpec], sizing: Collection[str]) -> None:
         self._ports, self._sizing = ports, sizing
         self._random = np.random.default_rng(0)
 
@@ -54,7 +54,7 @@ class Feeds:
             for port in self._ports
         }
 
-    def _datum(self, port: Port, shape: Sequence[int], positive: bool) -> Any:
+    def _datum(self, port: TensorSpec, shape: Sequence[int], positive: bool) -> Any:
         if port.kind == "map":
             return {"1" if port.key == "string" else 1: self._tensor(port.dtype, (), positive)}
         tensor = self._tensor(port.dtype, shape, positive)

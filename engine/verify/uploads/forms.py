@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from engine.describe import dtype_name
+from engine.backends.onnxruntime.session import OnnxFiles, Session
 from engine.errors import GraphferryError
-from engine.runtimes.onnx_runtime import OnnxFiles, Session
+from engine.graph.describe import dtype_name
 from engine.verify.uploads import variants
 from engine.verify.uploads.compare import ROUNDING
 from engine.verify.uploads.evaluator import is_trusted

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir
 
-from engine.lower.builder import RANDOM_OPS
-from engine.lower.legalise.patterns import scalar
+from engine.graph.builder import RANDOM_OPS
+from engine.passes.optimiser_guards.patterns import scalar
 
 _SIZES_FROM = {
     "ConstantOfShape": 0, "Range": 0, "Expand": 1, "Tile": 1, "Pad": 1, "Resize": 1, "Upsample": 1, "OneHot": 1,

@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from engine.lower.legalise.barriers import takes_barrier
-from engine.lower.legalise.patterns import constant
+from engine.passes.optimiser_guards.barriers import takes_barrier
+from engine.passes.optimiser_guards.patterns import constant
 from engine.tensors.dtypes import Array
 from engine.verify.uploads.feeds import is_float
 

@@ -7,22 +7,22 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from engine.backends.onnxruntime.session import Session
 from engine.errors import Code, GraphferryError
-from engine.runtimes.onnx_runtime import Session
-from engine.tensors.ports import Port
+from engine.process.forked import CrashError, run_forked
+from engine.tensors.ports import TensorSpec
 from engine.verify.counterexample import MismatchError
-from engine.verify.forked import CrashError, forked
 from engine.verify.optimiser import fence_optimiser
-from engine.verify.uploads.course import Course, Depth, Outcome
+from engine.verify.uploads.diagnosis import SECONDS_A_RUN, Fault
 from engine.verify.uploads.feeds import Feed
 from engine.verify.uploads.forms import Forms, open_session
-from engine.verify.uploads.inquiry import SECONDS_A_RUN, Fault
+from engine.verify.uploads.probes import Course, Depth, Outcome
 
 _MOST_FENCES = 6
 _NOT_THE_FILE = "The file is not at fault. Please report it."
 
 
-def verify_upload(forms: Forms, ports: Sequence[Port], examples: Sequence[Feed]) -> tuple[Forms, Outcome]:
+def verify_upload(forms: Forms, ports: Sequence[TensorSpec], examples: Sequence[Feed]) -> tuple[Forms, Outcome]:
     """The forms come back with any barriers that the optimiser needs. A wrong answer raises.
 
     So does a graph that ONNX Runtime cannot load, with the code `invalid_model`.
@@ -30,7 +30,7 @@ def verify_upload(forms: Forms, ports: Sequence[Port], examples: Sequence[Feed])
     depth, fences = Depth.FULL, 0
     while True:
         try:
-            outcome = forked(partial(_run, forms, ports, examples, depth))
+            outcome = run_forked(partial(_run, forms, ports, examples, depth))
         except (CrashError, GraphferryError) as error:
             if isinstance(error, GraphferryError) and error.code != Code.INVALID_MODEL:
                 raise
@@ -47,7 +47,7 @@ def verify_upload(forms: Forms, ports: Sequence[Port], examples: Sequence[Feed])
         forms, fences = replace(forms, files=forms.to_files(forms.served)), fences + 1
 
 
-def _run(forms: Forms, ports: Sequence[Port], examples: Sequence[Feed], depth: Depth) -> Outcome:
+def _run(forms: Forms, ports: Sequence[TensorSpec], examples: Sequence[Feed], depth: Depth) -> Outcome:
     return Course(forms, ports, examples, depth).run()
 
 
@@ -65,7 +65,7 @@ def _ends(session: Session, examples: Sequence[Feed]) -> bool:
 
 def _survives(forms: Forms, examples: Sequence[Feed], *, optimise: bool) -> bool:
     try:
-        return forked(lambda: _ends(open_session(forms.files, optimise=optimise), examples))
+        return run_forked(lambda: _ends(open_session(forms.files, optimise=optimise), examples))
     except (CrashError, GraphferryError):
         return False
 

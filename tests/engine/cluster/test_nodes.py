@@ -7,17 +7,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from engine.backends.onnxruntime.optimised_cache import cache_folder_name
 from engine.cluster import pool as cluster_pool
-from engine.cluster.census import Member
-from engine.cluster.steward import Steward
-from engine.cluster.supervisor import Supervisor
-from engine.cluster.terms import Terms
-from engine.cluster.tunnel import socket_pair
+from engine.cluster.discovery import Member
+from engine.cluster.on_node.agent import Steward
+from engine.cluster.on_node.supervisor import Supervisor
+from engine.cluster.transport.stream import socket_pair
 from engine.errors import GraphferryError
-from engine.pool.config import PoolConfig
-from engine.pool.job import Servable
-from engine.runtimes.prepared import prepared_folder
-from tests.models import one_node
+from engine.scheduler.types import Servable
+from engine.settings import EngineSettings
+from tests.support.models import one_node
 
 IDLE_SECONDS = 1000
 
@@ -71,7 +70,7 @@ def run(tmp_path, monkeypatch):
 
     async def life(story):
         rig.test = asyncio.current_task()
-        rig.pool = cluster_pool.ClusterPool(PoolConfig(), Terms("auto", 100, IDLE_SECONDS, 1, 60, 60, 1))
+        rig.pool = cluster_pool.ClusterPool(EngineSettings(ray="auto", ray_idle=IDLE_SECONDS))
         await rig.pool.start()
         try:
             await story(rig)
@@ -146,13 +145,13 @@ def test_a_prepared_copy_goes_only_to_the_kind_of_cpu_that_made_it(run, tmp_path
     async def story(rig):
         await rig.until(1, "a")
         (node,) = rig.pool.nodes()
-        for name in ("cpu-000000000000", prepared_folder()):
+        for name in ("cpu-000000000000", cache_folder_name()):
             (tmp_path / name).mkdir()
             (tmp_path / name / "model.onnx").write_text(name)
             model = rig.model._replace(files=rig.model.files | {"prepared": str(tmp_path / "cpu-000000000000/model.onnx")})  # fmt: skip
             assert list((await node.lend(node.lease(), model, "cuda:0")).files) == ["graph"]
             there = await node.lend(node.lease(), model, "cpu")
-            assert ("prepared" in there.files) == (name == prepared_folder())
-        assert [path.read_text() for path in tmp_path.glob("nodes/*/staging/*/prepared/*")] == [prepared_folder()]
+            assert ("prepared" in there.files) == (name == cache_folder_name())
+        assert [path.read_text() for path in tmp_path.glob("nodes/*/staging/*/prepared/*")] == [cache_folder_name()]
 
     run(story)

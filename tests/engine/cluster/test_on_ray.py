@@ -15,14 +15,14 @@ import psutil
 import pytest
 
 import engine
-from benchmarks.cluster.nodes import loopback_cluster, suspended
-from benchmarks.service import succeeded
 from tests.app.processes import eventually, is_gone
 from tests.engine.pool import test_back_ends
 from tests.engine.pool.back_ends import TEMPLATE, TRIPLE, WORKER, BackEnd, named, server
-from tests.models import one_node
-from tests.parity import refusal
-from tests.stores import mark_unfinished
+from tests.support.cluster.nodes import loopback_cluster, suspended
+from tests.support.models import one_node
+from tests.support.parity import refusal
+from tests.support.service import succeeded
+from tests.support.stores import mark_unfinished
 
 DEMAND = """
 import json, sys
@@ -200,9 +200,9 @@ def test_work_spreads_and_a_node_that_dies_under_load_costs_no_request_and_no_co
 def test_a_node_with_another_version_is_refused(life, log, tmp_path):
     life.grow_to(1)
     life.stock()
-    for package in ("engine", "benchmarks"):
+    for package in ("engine", "tests"):
         shutil.copytree(Path(engine.__file__).parents[1] / package, tmp_path / package)
-    with (tmp_path / "engine/pool/wire.py").open("a") as source:
+    with (tmp_path / "engine/process/ipc.py").open("a") as source:
         source.write("# a later release\n")
     other = life.cluster.add(PYTHONPATH=str(tmp_path))
     eventually(lambda: "Install the same graphferry" in log.read_text())

@@ -12,26 +12,25 @@ from functools import partial
 
 import pytest
 
-from engine.cluster.address import parse_address
-from engine.cluster.cache import Cache
-from engine.cluster.census import Member, claims
-from engine.cluster.demand import Demand
-from engine.cluster.peer import LostError, Peer
-from engine.cluster.transfer import PIECE, fetch, place_in
-from engine.cluster.tunnel import MOST_BYTES, End, socket_pair
+from engine.cluster.autoscaling import Demand
+from engine.cluster.discovery import Member, claims
+from engine.cluster.on_node.cache import Cache
+from engine.cluster.transport.files import PIECE, fetch, place_in
+from engine.cluster.transport.rpc import LostError, Peer
+from engine.cluster.transport.stream import MOST_BYTES, End, socket_pair
 from engine.errors import GraphferryError
-from engine.pool import wire
-from engine.pool.config import PoolConfig
+from engine.process import ipc
+from engine.settings import EngineSettings, parse_ray_address
 
 CPU, GPU = {"CPU": 1}, {"GPU": 1, "CPU": 4}
 
 
 def test_addresses_as_people_type_them():
     typed = {" head:6380 ": "head:6380", "10.0.0.7": "10.0.0.7:6379", "[::1]:7/": "[::1]:7", "Auto": "auto"}
-    assert {text: parse_address(text) for text in typed} == typed
+    assert {text: parse_ray_address(text) for text in typed} == typed
     for text in ("ray://head:10001", "http://head:8265", "local", "head:70000", "head:", "--head", ""):
         with pytest.raises(ArgumentTypeError, match="HOST:PORT"):
-            parse_address(text)
+            parse_ray_address(text)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +62,7 @@ def test_reasons_not_to_start(tmp_path, prelude, flags, words):
     ],
 )
 def test_a_node_is_shared_out_like_one_machine(cpus, gpus, config, expected):
-    assert claims(Member("id", "address", cpus, gpus), PoolConfig(**config)) == expected
+    assert claims(Member("id", "address", cpus, gpus), EngineSettings(**config)) == expected
 
 
 def test_only_a_lasting_backlog_is_demand_and_it_at_most_doubles_the_cluster():
@@ -75,7 +74,7 @@ def test_only_a_lasting_backlog_is_demand_and_it_at_most_doubles_the_cluster():
 
 def test_a_stream_is_cut_only_in_very_large_messages_and_survives_any_order_of_parcels():
     draw = random.Random(0)
-    messages = [wire.plain(1, 2, b"label", draw.randbytes(size))[0] for size in (0, 5, 600_000, 2 * MOST_BYTES + 9, 70)]
+    messages = [ipc.plain(1, 2, b"label", draw.randbytes(size))[0] for size in (0, 5, 600_000, 2 * MOST_BYTES + 9, 70)]
 
     async def carry():
         (source, first), (second, sink) = socket_pair(), socket_pair()

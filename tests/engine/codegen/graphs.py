@@ -7,8 +7,8 @@ from onnx import helper
 
 from engine.codegen.header import header_text
 from engine.codegen.program import program_of
-from engine.describe import port as port_of
-from tests.models import onnx_file, port
+from engine.graph.describe import port as port_of
+from tests.support.models import onnx_file, port
 
 INPUTS = {
     "x": ("float32", ["batch", 4, 5, 6]),

@@ -8,11 +8,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from benchmarks.compiled import Compiled
 from engine.codegen.namespaces import checked_namespace
 from engine.errors import Code, GraphferryError
 from tests.engine.codegen.graphs import graph_of, header
-from tests.models import helper, onnx_file, port
+from tests.support.compiled import Compiled
+from tests.support.models import helper, onnx_file, port
 
 FLAT = {"m": ("float32", ["batch", 1000])}
 FUNCTIONS = {"Exp": torch.exp, "Log": torch.log, "Tanh": torch.tanh, "Erf": torch.erf, "Softplus": F.softplus}

@@ -6,11 +6,11 @@ import shutil
 import numpy as np
 import pytest
 
-from benchmarks.compiled import SANITIZERS, Compiled
+from engine.backends.onnxruntime.session import Session
 from engine.codegen.rules import RULES
-from engine.runtimes.onnx_runtime import Session
 from tests.engine.codegen import cases
 from tests.engine.codegen.graphs import INPUTS, graph_of, header
+from tests.support.compiled import SANITIZERS, Compiled
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="g++ is not installed")
 GROUPS = {

@@ -3,9 +3,9 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
+from engine.backends.onnxruntime.session import Session
 from engine.errors import Code, GraphferryError
-from engine.runtimes.onnx_runtime import Session
-from tests.onnx_models import converted, parsed, run
+from tests.support.onnx_models import converted, parsed, run
 
 NEWEST = onnx.defs.onnx_opset_version()
 X = np.random.default_rng(0).normal(size=(2, 3, 3, 3)).astype(np.float32)

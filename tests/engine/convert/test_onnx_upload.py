@@ -4,11 +4,11 @@ import pytest
 import torch
 from onnx import TensorProto, helper
 
+from engine.backends.onnxruntime.session import Session
 from engine.errors import Code, GraphferryError
-from engine.runtimes.onnx_runtime import Session
-from tests.models import one_node, onnx_file, port
-from tests.onnx_models import converted, parsed, run
-from tests.parity import Local, op_types
+from tests.support.models import one_node, onnx_file, port
+from tests.support.onnx_models import converted, parsed, run
+from tests.support.parity import Local, op_types
 
 
 @pytest.mark.parametrize(("opset", "served_as"), [(6, 13), (11, 11), (onnx.defs.onnx_opset_version(), 26)])

@@ -8,8 +8,8 @@ import pytest
 from onnx import numpy_helper
 
 from engine.errors import Code, GraphferryError
-from engine.lower import finish
-from tests.onnx_models import converted, parsed, run, zipped
+from engine.passes import finalise
+from tests.support.onnx_models import converted, parsed, run, zipped
 
 SIZE = 1100
 W, K, INNER, X = np.random.default_rng(0).random((4, SIZE), np.float32)
@@ -79,7 +79,7 @@ def test_a_zip_becomes_one_file(kind):
 
 
 def test_a_large_zip_keeps_a_data_file_through_a_change_of_opset(monkeypatch):
-    monkeypatch.setattr(finish, "ONE_FILE_LIMIT", W.nbytes)
+    monkeypatch.setattr(finalise, "ONE_FILE_LIMIT", W.nbytes)
     model = converted(ZIPS["plain"], opset=19)
     assert len(model.onnx.graph) < W.nbytes
     assert_right(model)

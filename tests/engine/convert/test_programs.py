@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from engine.errors import GraphferryError
-from tests.models import from_source, saved, scripted, traced
-from tests.parity import Local, warning_codes
+from tests.support.models import from_source, saved, scripted, traced
+from tests.support.parity import Local, warning_codes
 
 X = torch.tensor([[1.0, -2.0], [3.0, 4.0], [0.5, 0.0]])
 

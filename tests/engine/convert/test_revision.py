@@ -20,5 +20,5 @@ def test_code_and_texts_count(edit):
 
 def test_it_covers_what_the_converter_imports_and_not_the_server():
     files = converter_code(Path(engine.__file__).parent).keys()
-    assert files >= {"torch_private.py", "tensors/dtypes.py", "protobuf.py", "options.py", "runtimes/onnx_runtime.py"}
-    assert not files & {"catalogue.py", "pool/scheduler.py", "store/store.py"}
+    assert files >= {"torch_private.py", "tensors/dtypes.py", "options.py", "backends/onnxruntime/session.py"}
+    assert not files & {"registry/registry.py", "scheduler/scheduler.py", "store/store.py"}

@@ -9,16 +9,17 @@ import orjson
 import psutil
 import pytest
 
-from engine.confine.policy import Policy
-from engine.convert.outputs import check_build, check_folder
-from engine.convert.runner import Converters
+from engine.convert.service.converters import Converters
+from engine.convert.service.validate_artifacts import check_build, check_folder
 from engine.errors import GraphferryError
 from engine.options import Options
+from engine.sandbox.policy import unconfined_reason
+from engine.settings import EngineSettings
 from engine.store.checksums import file_sha256
-from engine.store.folder import ModelFolder, Order
+from engine.store.folder import BuildSpec, ModelFolder
 from tests.app.processes import eventually, is_gone
-from tests.models import one_node
-from tests.onnx_models import zipped
+from tests.support.models import one_node
+from tests.support.onnx_models import zipped
 
 TASKS = """
 import os, time
@@ -41,9 +42,9 @@ def write(source, output, count, size, seconds):
     time.sleep(seconds)
 
 def convert_as_if_large(source, output):
-    from engine.convert.prepare import convert_and_prepare
-    from engine.lower import finish
-    finish.ONE_FILE_LIMIT = 1
+    from engine.convert.cpu_cache import convert_and_prepare
+    from engine.passes import finalise
+    finalise.ONE_FILE_LIMIT = 1
     convert_and_prepare(source, output)
 
 def hide(source, output):
@@ -64,7 +65,12 @@ def converting(tmp_path_factory):
     library = tmp_path_factory.mktemp("library")
     (library / "tasks.py").write_text(TASKS)
     (library / "tasks-1.dist-info").mkdir()
-    converters = Converters(1, 600, 600, library / "memo", Policy(process_memory_mb=512, max_build_mb=2), 1)
+    converters = Converters(
+        EngineSettings(
+            conversions=1, converter_idle=600, max_conversion_queue=1, process_memory_mb=512, max_build_mb=2
+        ),
+        library / "memo",
+    )
     with asyncio.Runner() as runner:
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("PYTHONPATH", str(library))
@@ -95,7 +101,7 @@ def test_a_task_gets_its_arguments_and_no_secret(converting, task, tmp_path):
     assert (tmp_path / "output/echo").read_text() == "hello"
 
 
-@pytest.mark.skipif(bool(Policy().obstacle()), reason="this platform cannot confine")
+@pytest.mark.skipif(bool(unconfined_reason(EngineSettings())), reason="this platform cannot confine")
 def test_a_task_is_confined(converting, task, tmp_path):
     (tmp_path / "other").touch()
     with pytest.raises(GraphferryError, match="Permission denied"):
@@ -105,7 +111,7 @@ def test_a_task_is_confined(converting, task, tmp_path):
 def test_a_model_with_a_data_file_converts_while_confined(converting, task, tmp_path):
     folder = ModelFolder(tmp_path / "source")
     folder.source.write_bytes(zipped({"m.onnx": one_node("Add", "float32", [2000], np.ones(2000, np.float32))}))
-    folder.write_request(Order(file_sha256(folder.source), [], Options()))
+    folder.write_request(BuildSpec(file_sha256(folder.source), [], Options()))
     converting[0].run(task("convert_as_if_large"))
     check_build(tmp_path / "output")
     assert {path.name for path in (tmp_path / "output").iterdir()} == {"model.json", "model.onnx", "model.onnx.data"}
@@ -177,10 +183,10 @@ LEFT = {
 def test_what_a_converter_leaves_is_checked(tmp_path, kind):
     (build := tmp_path / "build").mkdir()
     (other := tmp_path / "other").touch()
-    check_folder(build, Policy())
+    check_folder(build, EngineSettings())
     LEFT[kind](build, other)
     with pytest.raises(GraphferryError, match="The conversion left") as raised:
-        check_folder(build, Policy())
+        check_folder(build, EngineSettings())
     assert raised.value.code == "invalid_model"
 
 

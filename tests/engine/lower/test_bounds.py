@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from engine.errors import GraphferryError
-from tests.models import from_source
-from tests.parity import Local, converts, op_types
+from tests.support.models import from_source
+from tests.support.parity import Local, converts, op_types
 
 TABLE, X = torch.tensor([[2, 0, 1, 1, 0, 2, 1, 0]]), torch.randn(6, 3)
 

@@ -13,9 +13,9 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves
 
 from engine.errors import GraphferryError
-from engine.export.loading import load, sound_packing
-from tests.models import Apply, from_source, saved, scripted, traced
-from tests.parity import Local, converts, pytorch_results, warning_codes
+from engine.importer.torchscript.loading import load, sound_packing
+from tests.support.models import Apply, from_source, saved, scripted, traced
+from tests.support.parity import Local, converts, pytorch_results, warning_codes
 
 SEVEN_BIT_WEIGHTS = {"dtype": torch.qint8, "quant_min": -64, "quant_max": 63}
 """No processor saturates with these, so PyTorch's answer is the same on all."""

@@ -10,11 +10,12 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves
 
-from engine.lower.table import COMPLEX_RULES, RULES
-from engine.lower.tracer import Tracer
+from engine.lower.support import family_of
+from engine.lower.tracing.registry import COMPLEX_RULES, RULES
+from engine.lower.tracing.tracer import Tracer
 from tests.engine.lower.rule_cases import CASES, INPUTS
-from tests.models import Apply, from_source, scripted
-from tests.parity import Local, converts, op_types, warning_codes
+from tests.support.models import Apply, from_source, scripted
+from tests.support.parity import Local, converts, op_types, warning_codes
 
 
 def weights(*shape):
@@ -166,7 +167,7 @@ def test_a_scripted_encoder_with_a_padding_mask():
 def test_every_rule_has_a_case(request):
     if sum(item.module is request.module for item in request.session.items) < len(ROWS):
         pytest.skip("only some of the cases were selected")
-    rules = [rule for rule in (*RULES.values(), *COMPLEX_RULES.values()) if rule.family != "quantised"]
+    rules = [rule for rule in (*RULES.values(), *COMPLEX_RULES.values()) if family_of(rule) != "quantised"]
     missing = {written(rule) for rule in rules} - followed
     # A saved file drops calls that have no result, so only PyTorch's decompositions reach these.
     assert {code.co_name for code in missing} <= {"assert_async", "assert_scalar", "hints_for_the_compiler"}

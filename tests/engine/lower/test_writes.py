@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.models import from_source
-from tests.parity import Local
+from tests.support.models import from_source
+from tests.support.parity import Local
 
 BODIES = {
     "through a reshape": "y.view(-1, 2).masked_fill_(torch.tensor([False, True]), -9.0)",

@@ -12,13 +12,17 @@ import orjson
 import psutil
 from onnx import helper
 
-from benchmarks.cluster.nodes import Cluster, suspended
-from benchmarks.service import Service, serving, succeeded
 from engine.convert.revision import revision
 from tests.app.processes import eventually, is_gone
-from tests.models import from_source, onnx_file, port
+from tests.support.cluster.nodes import Cluster, suspended
+from tests.support.models import from_source, onnx_file, port
+from tests.support.service import Service, serving, succeeded
 
-WORKER, TORCH_WORKER, TEMPLATE = "engine.pool.worker", "engine.pool.torch_worker", "engine.convert.template"
+WORKER, TORCH_WORKER, TEMPLATE = (
+    "engine.worker.onnx_worker",
+    "engine.worker.torch_worker",
+    "engine.convert.service.forkserver",
+)
 FLAGS = ["--max-queue", "12", "--run-timeout", "10", "--quarantine-after", "2", "--converter-idle", "600", "--max-output-mb", "16"]  # fmt: skip
 TRIPLE = onnx_file(
     [helper.make_node("Gather", ["table", "x"], ["y"])],

@@ -5,7 +5,7 @@ import os
 import numpy as np
 
 from engine.errors import DeviceLostError, OutOfMemoryError
-from engine.pool.lanes import work
+from engine.worker.loop import work
 
 
 class Runtime:

@@ -11,17 +11,18 @@ import pytest
 import torch
 from onnx import helper
 
-from benchmarks.cluster.nodes import suspended
-from benchmarks.service import succeeded
-from benchmarks.serving.protocols import V2_BINARY, request
-from engine.confine.policy import Policy
-from engine.convert.prepare import prepare
-from engine.tune.winograd import trial
-from engine.tune.winograd.layers import BLOCKED
+from engine.convert.cpu_cache import prepare
+from engine.optimise.winograd import trial
+from engine.optimise.winograd.layers import BLOCKED
+from engine.sandbox.policy import unconfined_reason
+from engine.settings import EngineSettings
 from tests.app.processes import eventually, is_gone, wait_until_busy
 from tests.engine.pool.back_ends import TEMPLATE, TORCH_WORKER, TRIPLE, WORKER, BackEnd, named, server
-from tests.models import countdown_file, from_source, mlp_file, one_node, onnx_file, port, traced
-from tests.parity import refusal
+from tests.support.cluster.nodes import suspended
+from tests.support.models import countdown_file, from_source, mlp_file, one_node, onnx_file, port, traced
+from tests.support.parity import refusal
+from tests.support.protocols import V2_BINARY, request
+from tests.support.service import succeeded
 
 
 @pytest.fixture(scope="module")
@@ -198,7 +199,7 @@ class TestPool:
         )
         (worker,) = pool.processes(TORCH_WORKER)
         assert not [name for name in worker.environ() if name.startswith("RAY_")]
-        assert Policy().obstacle() or "Seccomp:\t2" in Path(f"/proc/{worker.pid}/status").read_text()
+        assert unconfined_reason(EngineSettings()) or "Seccomp:\t2" in Path(f"/proc/{worker.pid}/status").read_text()
         assert pool.service.client.delete(f"/models/{original['id']}").is_success
         eventually(lambda: is_gone(worker))
 
@@ -219,13 +220,13 @@ class TestPool:
     def test_models_run_without_the_rights_of_the_server_or_the_cluster(self, pool):
         for process in pool.workers(2) + pool.processes(TEMPLATE):
             assert not [name for name in process.environ() if name.startswith("RAY_")]
-        if not Policy().obstacle():
+        if not unconfined_reason(EngineSettings()):
             for worker in pool.workers(2):
                 assert "Seccomp:\t2" in Path(f"/proc/{worker.pid}/status").read_text()
 
     def test_ray_is_loaded_only_by_the_link_of_a_server_that_was_given_a_cluster(self, pool):
         family = [pool.own()[0].parent(), *pool.own()]
         with_ray = [each for each in family if any("_raylet" in region.path for region in each.memory_maps())]
-        assert with_ray == named(family, "engine.cluster.link")
+        assert with_ray == named(family, "engine.cluster.transport.driver")
         assert len(with_ray) == bool(pool.cluster)
         assert bool(named(family, WORKER) or named(family, TEMPLATE)) != bool(pool.cluster)

@@ -6,12 +6,13 @@ import numpy as np
 import onnx
 import pytest
 
+from engine.backends.onnxruntime.session import Session, prove
+from engine.devices import WorkerSpec, cpu_shares, gpu_shares
 from engine.errors import GraphferryError
-from engine.pool.config import PoolConfig
-from engine.pool.devices import Share, cpu_shares, gpu_shares, usable_cores, usable_memory
-from engine.pool.job import Servable
 from engine.pool.pool import Pool
-from engine.runtimes.onnx_runtime import Session, prove
+from engine.resources import usable_cores, usable_memory
+from engine.scheduler.types import Servable
+from engine.settings import EngineSettings
 
 MODEL = onnx.parser.parse_model("""
     <ir_version: 10, opset_import: ["" : 21]>
@@ -35,7 +36,7 @@ def test_a_reply_names_the_device_that_really_ran_it(device, tmp_path):
     model = Servable("model", "onnxruntime", {"graph": str(tmp_path / "model.onnx")}, len(MODEL))
 
     async def run():
-        pool = Pool(PoolConfig(device, workers=1))
+        pool = Pool(EngineSettings(device, workers=1))
         await pool.start()
         try:
             return await pool.run(model, {"x": np.array([[-4, -4], [1, 2]], np.float32)})
@@ -55,9 +56,9 @@ def test_a_quiet_fall_back_to_the_cpu_is_noticed():
 
 
 def test_shares():
-    assert cpu_shares(None, 4) == [Share("cpu", 1)] * 4
-    assert cpu_shares(None, 64) == [Share("cpu", 4)] * 16
-    assert cpu_shares(2, 8) == [Share("cpu", 4)] * 2
+    assert cpu_shares(None, 4) == [WorkerSpec("cpu", 1)] * 4
+    assert cpu_shares(None, 64) == [WorkerSpec("cpu", 4)] * 16
+    assert cpu_shares(2, 8) == [WorkerSpec("cpu", 4)] * 2
     assert [share.device for share in gpu_shares("auto", None, 8, 2)] == ["cuda:0", "cuda:1"]
     assert [share.device for share in gpu_shares("cuda:3,1", 3, 8, 4)] == ["cuda:3", "cuda:1", "cuda:3"]
     with pytest.raises(GraphferryError, match="cuda:2 was asked for, but the driver finds 2"):

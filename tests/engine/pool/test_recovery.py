@@ -5,14 +5,13 @@ import asyncio
 import numpy as np
 import pytest
 
-from engine.confine.policy import Policy
 from engine.errors import Code, GraphferryError
 from engine.pool import local
-from engine.pool.config import PoolConfig
-from engine.pool.job import Servable
 from engine.pool.pool import Pool
+from engine.scheduler.types import Servable
+from engine.settings import EngineSettings
 
-MODEL = Servable("model", "onnxruntime", {}, 0, mergeable=True)
+MODEL = Servable("model", "onnxruntime", {}, 0, batchable=True)
 
 
 @pytest.fixture
@@ -20,7 +19,7 @@ def with_pool(monkeypatch):
     monkeypatch.setattr(local, "_ONNX_WORKER", "tests.engine.pool.faulty_worker")
 
     async def run(scenario):
-        pool = Pool(PoolConfig("cpu", 2, max_output_mb=1, policy=Policy(confine=False)))
+        pool = Pool(EngineSettings("cpu", 2, max_output_mb=1, confine=False))
         await pool.start()
         try:
             await scenario(pool)
@@ -63,7 +62,7 @@ def test_a_worker_returns_once_the_system_can_start_one_again(with_pool, monkeyp
         raise refusals.pop()
 
     async def scenario(pool):
-        monkeypatch.setattr(local, "spawn_guarded", reluctant)
+        monkeypatch.setattr(local, "spawn_untrusted", reluctant)
         with pytest.raises(GraphferryError, match="device assert"):
             await ask(pool, [-1])
         async with asyncio.timeout(120):

@@ -7,13 +7,13 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks.service import npz, succeeded
 from engine.errors import Code, GraphferryError
-from engine.lower import finish
+from engine.passes import finalise
 from engine.precision.reduce import at_precision
-from tests.models import Apply, mlp_file, onnx_file, port, traced
-from tests.onnx_models import converted, parsed, run
-from tests.parity import Local, op_types, pytorch_results, refusal, warning_codes
+from tests.support.models import Apply, mlp_file, onnx_file, port, traced
+from tests.support.onnx_models import converted, parsed, run
+from tests.support.parity import Local, op_types, pytorch_results, refusal, warning_codes
+from tests.support.service import npz, succeeded
 
 RANDOM = np.random.default_rng(0)
 
@@ -197,7 +197,7 @@ def test_a_model_that_refuses_made_up_inputs_needs_an_example():
 
 
 def test_a_model_with_a_data_file(monkeypatch):
-    monkeypatch.setattr(finish, "ONE_FILE_LIMIT", 3000)
+    monkeypatch.setattr(finalise, "ONE_FILE_LIMIT", 3000)
     weight, x = RANDOM.normal(size=(64, 32)), RANDOM.normal(size=(4, 64)).astype(np.float32)
     for precision in ("float16", "int8"):
         assert 0 < relative(run(reduced(linear(weight), precision, x), x=x)["y"], x @ weight) < 0.03

@@ -2,10 +2,10 @@ from contextlib import closing
 
 import pytest
 
-from engine.store.shelf import Shelf
+from engine.store.reader import StoreReader
 from engine.store.store import Store
-from tests.models import one_node
-from tests.stores import write_old_model
+from tests.support.models import one_node
+from tests.support.stores import write_old_model
 
 
 @pytest.mark.parametrize("store_format", [1, 2])
@@ -14,7 +14,7 @@ def test_an_earlier_store_keeps_its_names_and_takes_a_pin_that_other_processes_s
         write_old_model(tmp_path, op, one_node(op, "float32", [2]), store_format=store_format) for op in ("Neg", "Abs")
     )
     with closing(Store(tmp_path)) as store:
-        front = Shelf(tmp_path)
+        front = StoreReader(tmp_path)
         store.add_name("Neg", second)
         assert (front.find("Neg").id, front.names(second)) == (second, ["Abs:1", "Neg:2"])
         store.set_default_version("Neg", 1)

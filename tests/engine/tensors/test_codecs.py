@@ -13,7 +13,7 @@ from engine.tensors.frames import pack, unpack
 from engine.tensors.json_bulk import parse_bulk
 from engine.tensors.json_in import parse_json, read_inputs, read_tensor
 from engine.tensors.json_out import write_datum
-from engine.tensors.ports import Port
+from engine.tensors.ports import TensorSpec
 
 quick = settings(derandomize=True, max_examples=300, deadline=None, database=None)
 NUMERIC = ["bool", "uint8", "int32", "int64", "uint64", "float16", "float32", "float64"]
@@ -35,7 +35,7 @@ def test_json_round_trips_exactly_and_is_strict(array, transposed):
 @quick
 @given(nested | tensors.map(np.ndarray.tolist), st.sampled_from(NUMERIC), st.sampled_from(["named", "bare", "object"]))
 def test_the_bulk_parser_agrees_with_the_plain_one(value, dtype, form):
-    ports = [Port("x", dtype, None)]
+    ports = [TensorSpec("x", dtype, None)]
     inputs = {"named": {"x": value}, "bare": value, "object": {"x": {"data": value}}}[form]
     body = json.dumps({"model": "m", "inputs": inputs}).encode()
 
@@ -53,7 +53,8 @@ def test_the_bulk_parser_agrees_with_the_plain_one(value, dtype, form):
 def test_the_bulk_parser_takes_ordinary_bodies_and_leaves_hidden_lists():
     def parse(data):
         return parse_bulk(
-            b'{"model": "m", "outputs": ["y"], "inputs": {"x": %b}}' % data, lambda _: [Port("x", "float32", None)]
+            b'{"model": "m", "outputs": ["y"], "inputs": {"x": %b}}' % data,
+            lambda _: [TensorSpec("x", "float32", None)],
         )
 
     assert parse(b"[[1, 2.5], [3, 4]]")["inputs"]["x"].tolist() == [[1, 2.5], [3, 4]]

@@ -7,11 +7,12 @@ import pytest
 import torch
 from torch import nn
 
-from engine.verify import sizing, survival
-from engine.verify.budget import work_limit
+from engine.verify import survival
+from engine.verify.probes import sizes
+from engine.verify.probes.budget import work_limit
 from engine.verify.verifier import Verifier
-from tests.models import Apply, one_node, traced
-from tests.parity import Local, converts
+from tests.support.models import Apply, one_node, traced
+from tests.support.parity import Local, converts
 
 
 @pytest.fixture
@@ -64,7 +65,7 @@ def test_axes_do_not_all_grow_at_once_where_that_takes_much_memory(calls):
 
 
 def test_a_heavy_model_is_probed_at_smaller_sizes(calls, monkeypatch):
-    monkeypatch.setattr(sizing, "_HEAVY", 1e7)
+    monkeypatch.setattr(sizes, "_HEAVY", 1e7)
     Local(traced(nn.Conv1d(8, 8, 33), torch.randn(8, 8, 1000)))
     assert dict(calls)["NaN"][0] < 8
 

@@ -6,9 +6,9 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from engine.lower.legalise.replace import infer_shapes
+from engine.passes.rewriter import infer_shapes
 from engine.verify.optimiser import fence_optimiser, fewest
-from tests.onnx_models import parsed
+from tests.support.onnx_models import parsed
 
 RECIPROCAL = """(int64[2] x) => (int64[2] y) <int64 one = {1}, int64[2] k = {10, 10}> {
     a = Abs(x)  r = Div(one, a)  m = Mul(r, k)  y = Neg(m)

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from engine.export import operators
-from engine.verify.open_results import JUDGES, stem
+from engine.importer.interpreter import operators
+from engine.verify.diagnosis.unspecified import JUDGES, stem
 
 
 def grid(values, scale=1.0, dtype=torch.quint8):

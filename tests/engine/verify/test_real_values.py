@@ -7,14 +7,14 @@ import torch.nn.functional as F
 from torch import nn
 
 from engine.errors import GraphferryError
-from engine.export.operators import find
-from engine.lower import finish
-from engine.lower.corrections import CORRECTIONS
-from engine.lower.table import RULES, Rule
+from engine.importer.interpreter.operators import find
+from engine.lower.tracing.registry import RULES, Rule
+from engine.passes import finalise
+from engine.passes.corrections import CORRECTIONS
 from engine.verify import verifier
 from engine.verify.counterexample import MismatchError
-from tests.models import Apply, traced
-from tests.parity import Local, assert_same, converts, pytorch_results
+from tests.support.models import Apply, traced
+from tests.support.parity import Local, assert_same, converts, pytorch_results
 
 torch.manual_seed(0)
 SMALL, NOISE = torch.randint(-200, 200, (4, 8)), torch.randn(4, 16)
@@ -110,7 +110,7 @@ def test_float64_that_is_computed_in_float32_is_refused(monkeypatch):
 
 @pytest.fixture
 def unguarded(monkeypatch):
-    monkeypatch.setattr(finish, "guard_fusions", lambda _: None)
+    monkeypatch.setattr(finalise, "guard_fusions", lambda _: None)
 
 
 OPTIMISED_WRONGLY = ["a norm without keepdim", "a norm of the fourth power", "a norm whose gain widens it", "a transposed half"]  # fmt: skip

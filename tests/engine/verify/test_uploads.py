@@ -7,16 +7,16 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from engine.convert import onnx_upload
-from engine.convert.onnx_model.saturation import with_signed_weights
+from engine.backends.onnxruntime.session import Session
+from engine.convert.onnx_import import convert
+from engine.convert.onnx_import.saturation import with_signed_weights
 from engine.errors import Code, GraphferryError
-from engine.lower import finish
-from engine.lower.corrections import CORRECTIONS
-from engine.runtimes.onnx_runtime import Session
-from engine.verify.budget import work_limit
+from engine.passes import finalise
+from engine.passes.corrections import CORRECTIONS
 from engine.verify.counterexample import MismatchError
-from tests.engine.lower.test_fusions import WRONG, noise
-from tests.onnx_models import converted, run, with_weights
+from engine.verify.probes.budget import work_limit
+from tests.engine.passes.test_optimiser_guards import WRONG, noise
+from tests.support.onnx_models import converted, run, with_weights
 
 f32 = np.float32
 WIDE = np.array([3_000_000_000, -3_000_000_000, 5, 2_200_000_000])
@@ -65,7 +65,7 @@ def test_float64_keeps_its_digits_in_a_resize():
     "name", ["norm without keepdims", "quantised twice", "transpose, cast and product", "reshaped shape"]
 )
 def test_an_optimisers_fault_that_has_no_guard_is_fenced(name, monkeypatch):
-    monkeypatch.setattr(finish, "guard_fusions", lambda model: None)
+    monkeypatch.setattr(finalise, "guard_fusions", lambda model: None)
     file, feed = WRONG[name]
     model = converted(file)
     np.testing.assert_allclose(run(model, **feed)["y"], Session(file, optimise=False).run(feed)["y"], 1e-4, 1e-5)
@@ -113,7 +113,7 @@ def test_a_change_of_opset_that_changes_the_answer_is_refused(monkeypatch):
         model.opset_imports[""] = opset
         return model
 
-    monkeypatch.setattr(onnx_upload, "with_opset", relabelled)
+    monkeypatch.setattr(convert, "with_opset", relabelled)
     with pytest.raises(MismatchError, match="the file gives"):
         converted(with_weights("(float[2,3,4] x) => (y) { y = Softmax(x) }", 11), opset=13)
 

@@ -6,21 +6,23 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from engine.backends.onnxruntime.session import Session
 from engine.errors import Code, GraphferryError
-from engine.export.operators import find
-from engine.lower import kit
-from engine.lower.table import RULES, Rule
-from engine.runtimes.onnx_runtime import Session
+from engine.importer.interpreter.operators import find
+from engine.lower.rules import helpers
+from engine.lower.tracing.registry import RULES, Rule
 from engine.verify.counterexample import MismatchError
-from tests.models import Apply, from_source, traced
-from tests.parity import Local, assert_same, converts, pytorch_results, warning_codes
+from tests.support.models import Apply, from_source, traced
+from tests.support.parity import Local, assert_same, converts, pytorch_results, warning_codes
 
 POSITIVE = torch.linspace(0.1, 0.9, 24).reshape(4, 6)
 IDS = torch.tensor([3, 0, 2, 1])
 
 
 def skips_nan(x, dims, keep):
-    return kit.wrap(kit.op.ReduceMax(x.nan_to_num(-torch.inf, torch.inf, -torch.inf), dims, keepdims=0), x.shape[:1])
+    return helpers.wrap(
+        helpers.op.ReduceMax(x.nan_to_num(-torch.inf, torch.inf, -torch.inf), dims, keepdims=0), x.shape[:1]
+    )
 
 
 WRONG = {
@@ -43,7 +45,7 @@ WRONG = {
         lambda x, mask: F.scaled_dot_product_attention(x, x, x, mask), [POSITIVE, torch.ones(4, 4, dtype=torch.bool)], "a closed mask row",
     ),
     "small bias": ("tanh", lambda x: 2.002 * (2 * x).sigmoid() - 1, torch.tanh, [POSITIVE], "example 1"),
-    "dtype": ("sqrt", lambda x: kit.like(kit.op.Sqrt(x.double()), x), lambda x: x.abs().sqrt(), [POSITIVE], "example 1"),
+    "dtype": ("sqrt", lambda x: helpers.like(helpers.op.Sqrt(x.double()), x), lambda x: x.abs().sqrt(), [POSITIVE], "example 1"),
 }  # fmt: skip
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.lower.kit import Size, along, as_tensor, aten, known, per_axis, static
+from engine.lower.rules.helpers import Size, along, as_tensor, aten, known, per_axis, static
 from engine.lower.rules.quantised.steps import dequantize, held, on_grid, quantise, round_to
-from engine.lower.table import quantised_rule
+from engine.lower.tracing.registry import quantised_rule
 
 _LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
 """How many channels PyTorch's channels-last kernel takes at a time. It rounds the rest by other code."""

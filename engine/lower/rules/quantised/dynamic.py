@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.export.packed import PackedLinear, cell_layers, grid_of
-from engine.lower.kit import INF, check, like, op, rule, same_size, warn, wrap
+from engine.importer.interpreter.packed import PackedLinear, cell_layers, grid_of
+from engine.lower.rules.helpers import INF, check, like, op, rule, same_size, warn, wrap
 from engine.lower.rules.quantised.layers import integer_product
 from engine.lower.rules.quantised.steps import fused, stored, weight
 from engine.lower.rules.recurrent import Cell, Direction, packed_layers, padded_layers
-from engine.lower.tracer import current
+from engine.lower.tracing.tracer import current
 from engine.torch_private import untraced
 
 _SMALLEST_SCALE = float(np.float32(6.1e-5))

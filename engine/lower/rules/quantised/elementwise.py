@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.export import operators
-from engine.lower import writes
-from engine.lower.bindings import binding_of
-from engine.lower.kit import along, like, op, static
-from engine.lower.quantised import Grid, is_quantised
+from engine.importer.interpreter import operators
+from engine.lower.rules.helpers import along, like, op, static
 from engine.lower.rules.quantised.steps import held, known_value, on_grid, stored
-from engine.lower.table import quantised_rule
-from engine.lower.tracer import current
+from engine.lower.tracing.aliasing import binding_of
+from engine.lower.tracing.in_place import write
+from engine.lower.tracing.quantised import Grid, is_quantised
+from engine.lower.tracing.registry import quantised_rule
+from engine.lower.tracing.tracer import current
 from engine.torch_private import untraced
 
 _LEVELS = 256
@@ -113,7 +113,7 @@ for _name in ("quantized::add", "quantized::add_relu", "quantized::mul", "quanti
 def relu6(x: Tensor, in_place: bool) -> Tensor:
     result = _unary("quantized::relu6", x, False)
     if in_place:  # the schema does not declare this write
-        writes.write(current(), binding_of(x), result)
+        write(current(), binding_of(x), result)
     return result
 
 

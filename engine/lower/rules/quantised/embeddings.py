@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.export.packed import grid_of
-from engine.lower.kit import UnsupportedError, rule
+from engine.importer.interpreter.packed import grid_of
+from engine.lower.rules.helpers import UnsupportedError, rule
 from engine.lower.rules.quantised.steps import fused, weight
 from engine.torch_private import untraced
 

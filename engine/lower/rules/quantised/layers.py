@@ -14,11 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.export.packed import PackedConvolution, PackedLinear, grid_of
-from engine.lower.kit import along, op, same_size, static, warn, wrap
-from engine.lower.quantised import Grid, is_quantised
+from engine.importer.interpreter.packed import PackedConvolution, PackedLinear, grid_of
+from engine.lower.rules.helpers import along, op, same_size, static, warn, wrap
 from engine.lower.rules.quantised.steps import dequantize, held, on_grid, quantise, stored, weight
-from engine.lower.table import quantised_rule
+from engine.lower.tracing.quantised import Grid, is_quantised
+from engine.lower.tracing.registry import quantised_rule
 from engine.torch_private import untraced
 
 _SATURATION = (

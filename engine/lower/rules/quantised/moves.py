@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.export import operators
-from engine.lower.kit import Scalar, UnsupportedError
-from engine.lower.quantised import is_quantised
+from engine.importer.interpreter import operators
+from engine.lower.rules.helpers import Scalar, UnsupportedError
 from engine.lower.rules.quantised.steps import dequantize, held, on_grid, quantise
-from engine.lower.table import quantised_rule
-from engine.lower.tracer import current
+from engine.lower.tracing.quantised import is_quantised
+from engine.lower.tracing.registry import quantised_rule
+from engine.lower.tracing.tracer import current
 from engine.torch_private import tree_leaves, tree_map
 
 _REARRANGE = (

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.lower.kit import Scalar, UnsupportedError, along, as_tensor, aten, is_filled, rule
+from engine.lower.rules.helpers import Scalar, UnsupportedError, along, as_tensor, aten, is_filled, rule
 from engine.lower.rules.quantised.steps import known_value, weight
 from engine.torch_private import untraced
 

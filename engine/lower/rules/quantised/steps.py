@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.export.operators import DTYPES
-from engine.export.optimised import STAND_INS
-from engine.lower.bindings import binding_of
-from engine.lower.kit import UnsupportedError, constant_of, like, op, rule, static
-from engine.lower.quantised import Grid, Quantised, is_quantised
-from engine.lower.table import quantised_rule
-from engine.lower.tracer import current
+from engine.importer.interpreter.jit_only_nodes import STAND_INS
+from engine.importer.interpreter.operators import DTYPES
+from engine.lower.rules.helpers import UnsupportedError, constant_of, like, op, rule, static
+from engine.lower.tracing.aliasing import binding_of
+from engine.lower.tracing.quantised import Grid, Quantised, is_quantised
+from engine.lower.tracing.registry import quantised_rule
+from engine.lower.tracing.tracer import current
 from engine.torch_private import untraced
 
 

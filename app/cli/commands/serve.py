@@ -1,0 +1,45 @@
+"""`graphferry serve`."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+from dataclasses import fields
+
+from app.cli.errors import Exit, usage
+from app.settings import Settings
+
+
+def run(arguments: Namespace) -> Exit:
+    settings = Settings(**{entry.name: getattr(arguments, entry.name) for entry in fields(Settings)})
+    models = _store_models(arguments) if arguments.models else []
+
+    from app.server import serve  # noqa: PLC0415
+
+    if reason := serve(settings, load=models):
+        sys.exit(reason)
+    return Exit.OK
+
+
+def _store_models(arguments: Namespace) -> list[str]:
+    """Their ids. A private server on the same store does it, so the real one never answers without them."""
+    from app.cli import batch, connecting  # noqa: PLC0415 - a server without models is spared these
+    from app.cli.files import folders  # noqa: PLC0415
+    from app.cli.triton.publishing import Publisher, check_not_outdated  # noqa: PLC0415
+
+    sources = folders.gather(arguments.models, arguments, named=True)
+    if missing := [source.label for source in sources if source.is_stored]:
+        raise usage(f"There is no file {missing[0]}.")
+    with connecting.connect(arguments, data_dir=arguments.data_dir) as client:
+        results = batch.convert_all(
+            sources, lambda each, report: batch.Result(each, client.convert(each, report)), Publisher(client)
+        )
+        check_not_outdated(client, results)
+        names = dict.fromkeys(result.source.fields["name"] for result in results if result.model)
+        defaults = [client.model(name)["id"] for name in names]
+    for result in results:
+        if result.error and result.source.label in arguments.models:  # a folder may hold some that do not convert
+            result.error.detail = f"{result.source.label}: {result.error.detail}"
+            raise result.error
+    batch.report_all(results, stored=True)
+    return defaults or sys.exit(Exit.MODEL)

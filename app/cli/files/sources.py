@@ -1,0 +1,119 @@
+"""What a command was asked to work on, with the conversion flags as `/convert`'s fields."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+import unicodedata
+from argparse import Namespace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from app.cli.errors import usage
+from engine.store.names import ID_PATTERN, NAME_PATTERN
+
+if TYPE_CHECKING:
+    from app.cli.triton.repository import Version
+
+MODEL_SUFFIXES = (".pt", ".pth", ".pt2", ".ptl", ".ts", ".torchscript", ".jit", ".onnx", ".zip")
+_TEXT_FLAGS = ("name", "opset", "runtime", "precision", "method", "batching")
+_MAX_STEM = 110
+"""It leaves room for a digest and `-gradient`."""
+_REFERENCE = re.compile(rf"{NAME_PATTERN.pattern}(?::[0-9]+)?")
+
+
+@dataclass(frozen=True)
+class Source:
+    label: str
+    """What the user calls it."""
+    path: Path | None
+    """None for a model that the server has already, whose reference is the label."""
+    stem: Path
+    """Its result's place in an output folder, less the suffix. It is made of file names alone, never of content."""
+    name: str = ""
+    """What to store it as, unless --name says."""
+    fields: dict[str, str] = field(default_factory=dict)
+    examples: tuple[Path, ...] = ()
+    obstacle: str | None = None
+    """Why it cannot even be tried."""
+    is_model: bool = True
+    version_of: Path | None = None
+    """The Triton model whose versions share its name."""
+    version: Version | None = None
+    is_for_other_backend: bool = False
+
+    @property
+    def is_withheld(self) -> bool:
+        """Whether its Triton model's version_policy leaves it out."""
+        return self.version is not None and not self.version.is_served
+
+    @property
+    def is_stored(self) -> bool:
+        return self.path is None and not self.obstacle
+
+    def nameless(self) -> Source:
+        return replace(self, fields={field: value for field, value in self.fields.items() if field != "name"})
+
+    def with_flags(self, arguments: Namespace, *, named: bool) -> Source:
+        """Flags win over what a folder or a config.pbtxt says."""
+        fields = {name: value for name in _TEXT_FLAGS if (value := getattr(arguments, name))}
+        if signature := _signature(arguments):
+            fields["signature"] = signature
+        if self.is_stored and (fields or arguments.example):
+            flag = next(iter(fields), "example")
+            raise usage(f"--{flag} applies to a file as it is converted, but {self.label} is a stored model.")
+        defaults = {"runtime": arguments.default_runtime} | ({"name": self.name} if named and self.name else {})
+        examples = tuple(arguments.example or self.examples)
+        for example in examples:
+            example.stat()
+        return replace(self, fields=defaults | self.fields | fields, examples=examples)
+
+
+def source_of(word: str) -> Source:
+    """A file if there is one, else a stored model."""
+    path = Path(word)
+    if os.path.isfile(path):  # noqa: PTH113 - pathlib raises for a name that is too long
+        return Source(word, path, Path(path.stem), storable(path.stem))
+    if _REFERENCE.fullmatch(word) and path.suffix.lower() not in MODEL_SUFFIXES:
+        return Source(word, None, Path(word.replace(":", "-")))
+    raise usage(f"{word} is not a regular file." if os.path.lexists(path) else f"There is no file {word}.")
+
+
+def storable(text: str) -> str:
+    """The nearest thing that is a model's name. Where letters are lost, a digest of the text keeps it distinct."""
+    if NAME_PATTERN.fullmatch(text) and not ID_PATTERN.fullmatch(text):
+        return text
+    text = unicodedata.normalize("NFC", text)  # file systems differ in how they store accents
+    name = re.sub(r"[^A-Za-z0-9._-]+", "-", text).lstrip("._-").rstrip("-")
+    if not name or not text.isascii() or len(name) > _MAX_STEM:
+        return with_digest(name or "model", text)
+    return f"model-{name}" if ID_PATTERN.fullmatch(name) else name
+
+
+def with_digest(name: str, text: str) -> str:
+    digest = hashlib.sha256(os.fsencode(unicodedata.normalize("NFC", text))).hexdigest()
+    return f"{name[:_MAX_STEM]}-{digest[:8]}"
+
+
+def _signature(arguments: Namespace) -> str | None:
+    if arguments.shape:
+        return json.dumps([_declared(text) for text in arguments.shape])
+    if not (text := arguments.signature) or text.lstrip().startswith(("[", "{")):
+        return text or None
+    try:
+        return json.dumps(json.loads(Path(text.removeprefix("@")).read_bytes()))
+    except ValueError as error:
+        raise usage(f"{text} is not JSON: {error}.") from None
+
+
+def _declared(text: str) -> dict[str, Any]:
+    """The server reads a size that comes as text."""
+    shape, _, dtype = text.partition(":")
+    shape = re.sub(r"(?<=[0-9])x(?=[0-9])", ",", shape.strip("[]() "))  # 1x3x224x224
+    axes = [None if axis == "?" else axis for axis in re.split(r"[,\s]+", shape) if axis]
+    if "..." in axes:
+        raise usage(f"--shape {text} still has '...'. Put the sizes of the other axes there.")
+    return {"shape": axes, "dtype": dtype or None}

@@ -1,0 +1,49 @@
+"""A model's file as it is sent. An ONNX file whose weights lie beside it goes with them, as one zip."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import re
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from engine.tensors.protobuf import parts
+
+_LOCATION = re.compile(rb"\x0a\x08location(?=\x12)")
+"""The key of a tensor's external-data entry. Searching for it also finds the tensors of subgraphs and attributes."""
+_LONGEST_ENTRY = 4096
+
+
+def weights_of(path: Path) -> dict[str, Path]:
+    """The files that a model names, by those names. It cannot name one outside its own folder."""
+    with path.open("rb") as file:
+        if file.read(2) in (b"PK", b""):
+            return {}
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            entries = [content[found.end() : found.end() + _LONGEST_ENTRY] for found in _LOCATION.finditer(content)]
+    names = {os.fsdecode(bytes(value)) for entry in entries for value in parts(memoryview(entry), 2)[:1]}
+    homes = (path.parent.resolve(), path.resolve().parent)  # a model hub's cache links each file to a common folder
+    plain = (name for name in sorted(names) if name.isprintable() and not {"..", "/"} & {*Path(name).parts})
+    files = {name: path.parent / name for name in plain if os.path.isfile(path.parent / name)}  # noqa: PTH113
+    return {name: file for name, file in files.items() if any(map(file.resolve().is_relative_to, homes))}
+
+
+@contextmanager
+def open_model(path: Path) -> Iterator[IO[bytes]]:
+    if not (weights := weights_of(path)):
+        with path.open("rb") as file:
+            yield file
+        return
+    with tempfile.TemporaryFile() as bundle:
+        with zipfile.ZipFile(bundle, "w") as archive:
+            for name, member in {"model.onnx": path, **weights}.items():
+                entry = zipfile.ZipInfo(name)  # with no date, so that the same files get the same id
+                with member.open("rb") as file, archive.open(entry, "w", force_zip64=True) as packed:
+                    shutil.copyfileobj(file, packed)
+        yield bundle

@@ -1,0 +1,1 @@
+"""Inference, from a request's bytes to the response's, for every protocol."""

@@ -1,0 +1,1 @@
+"""Extra processes that speak HTTP for the one worker pool (`--fronts`)."""

@@ -1,0 +1,1 @@
+"""The HTTP transport: connections, their limits, and what every request passes through."""

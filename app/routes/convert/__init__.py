@@ -1,0 +1,1 @@
+"""The routes that convert a model."""

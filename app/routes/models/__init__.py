@@ -1,0 +1,1 @@
+"""The routes that list, change, download and delete stored models."""

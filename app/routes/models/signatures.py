@@ -1,0 +1,93 @@
+"""Warns of a version that clients of the previous version cannot use as it is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from engine.errors import GraphferryError
+from engine.store.reader import StoredModel, StoreReader
+from engine.tensors.ports import Axis, TensorSpec
+
+_MAX_CHANGES = 4
+
+
+def signature_warnings(store: StoreReader, references: Sequence[str]) -> list[dict[str, str]]:
+    """One for each `name:version` that does not fit the version before it."""
+    warnings = []
+    for reference in references:
+        name, _, version = reference.partition(":")
+        if not (earlier := [number for number in store.versions(name) if number < int(version)]):
+            continue
+        previous = f"{name}:{earlier[-1]}"
+        with suppress(GraphferryError):  # a model that cannot be read has no signature to compare
+            if changes := _changes(store.find(previous), store.find(reference))[:_MAX_CHANGES]:
+                detail = (
+                    f"{reference} does not fit the clients of {previous}: {'; '.join(changes)}. They can ask for "
+                    f"{previous}, or PATCH /models/{name} can make it the default_version."
+                )
+                warnings.append({"code": "signature_changed", "detail": detail})
+    return warnings
+
+
+def _changes(old: StoredModel, new: StoredModel) -> list[str]:
+    """For clients of /infer, and for those of /v2, who see a Triton config's names."""
+    sides = (
+        (old.inputs, new.inputs, old.outputs, new.outputs),
+        (old.v2_inputs, new.v2_inputs, old.v2_outputs, new.v2_outputs),
+    )
+    found = [change for ports in sides for change in (*_input_changes(*ports[:2]), *_output_changes(*ports[2:]))]
+    return list(dict.fromkeys(found))
+
+
+def _input_changes(old: Sequence[TensorSpec], new: Sequence[TensorSpec]) -> Iterator[str]:
+    before, after = ({port.name: port for port in ports} for ports in (old, new))
+    for port in old:
+        if port.name not in after:
+            yield f"input {port.name!r} is gone"
+        elif not _covers(after[port.name], port):
+            yield f"input {port} became {after[port.name]}"
+    for port in new:
+        if not port.optional and (port.name not in before or before[port.name].optional):
+            yield f"input {port.name!r} is now required"
+    tied: dict[str, Axis] = {}
+    for port in new:
+        if (earlier := before.get(port.name)) and port.shape and earlier.shape and _covers(port, earlier):
+            for position, (axis, was) in enumerate(zip(port.shape, earlier.shape, strict=True)):
+                identity = f"{port.name}[{position}]" if was is None else was
+                if isinstance(axis, str) and tied.setdefault(axis, identity) != identity:
+                    yield f"axis {position} of input {port.name!r} must now equal the other axes named {axis!r}"
+
+
+def _output_changes(old: Sequence[TensorSpec], new: Sequence[TensorSpec]) -> Iterator[str]:
+    after = {port.name: port for port in new}
+    for port in old:
+        if port.name not in after:
+            yield f"output {port.name!r} is gone"
+        elif not _has_type_of(after[port.name], port) or _shapes_differ(port, after[port.name]):
+            yield f"output {port} became {after[port.name]}"
+        elif after[port.name].optional and not port.optional:
+            yield f"output {port.name!r} may now be absent"
+
+
+def _has_type_of(port: TensorSpec, other: TensorSpec) -> bool:
+    return (port.dtype, port.kind, port.key) == (other.dtype, other.kind, other.key)
+
+
+def _covers(wide: TensorSpec, narrow: TensorSpec) -> bool:
+    """Whether `wide` takes every tensor that `narrow` takes."""
+    if not _has_type_of(wide, narrow) or wide.shape is None:
+        return _has_type_of(wide, narrow)
+    if narrow.shape is None or len(wide.shape) != len(narrow.shape):
+        return False
+    return all(not isinstance(axis, int) or axis == other for axis, other in zip(wide.shape, narrow.shape, strict=True))
+
+
+def _shapes_differ(old: TensorSpec, new: TensorSpec) -> bool:
+    """An output's free axis follows the inputs, so it may well have the size that the other fixes."""
+    if old.shape is None or new.shape is None:
+        return False
+    return len(old.shape) != len(new.shape) or any(
+        isinstance(was, int) and isinstance(axis, int) and was != axis
+        for was, axis in zip(old.shape, new.shape, strict=True)
+    )

@@ -1,0 +1,308 @@
+"""The API's shapes, for the OpenAPI document. Requests are parsed by the codecs, not by these classes."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from app.http.errors import MEDIA_TYPE, status_of
+from engine.errors import Code
+from engine.options import DEFAULT_OPSET, OPSETS
+from engine.store.names import NAME_PATTERN
+
+
+class Port(BaseModel):
+    name: str
+    dtype: str = Field(examples=["float32"])
+    shape: list[int | str | None] | None = Field(
+        description="A number is a fixed axis and a string a free one. Null is unknown.", examples=[["batch", 4]]
+    )
+    kind: Literal["tensor", "sequence", "map"] = "tensor"
+    optional: bool = False
+    key: str | None = Field(None, description="The dtype of a map's keys.")
+    role: Literal["state"] | None = Field(None, description="Send a state output back as the next call's input.")
+
+
+class NodeSource(BaseModel):
+    op: str = Field(examples=["aten::prelu"])
+    module: str = Field(description="The module's path; empty for the top module.", examples=["act"])
+
+
+class Node(BaseModel):
+    name: str
+    op_type: str
+    domain: str
+    inputs: list[str]
+    outputs: list[str]
+    attributes: dict[str, Any] = Field(description="`If` and `Loop` bodies nest here as graphs.")
+    source: NodeSource | None = Field(description="Null in an ONNX upload.")
+
+
+class Graph(BaseModel):
+    opset: int | None = Field(description="Null under the `torch` runtime.")
+    nodes: list[Node]
+    initializers: list[Port] = Field(description="Names, dtypes and shapes only: never the weights.")
+    values: list[Port]
+
+
+class Source(BaseModel):
+    format: Literal["torchscript", "onnx", "pt2"]
+    sha256: str
+    bytes: int
+
+
+class Verification(BaseModel):
+    """A conversion is compared with PyTorch, and an ONNX upload with the file as it was sent."""
+
+    status: Literal["passed", "partial", "skipped", "withdrawn"] = Field(
+        description="`skipped` is for a model that PyTorch runs. A `withdrawn` one was found wrong after it was stored."
+    )
+    runs: int
+    unfinished: bool = Field(False, description="Probes were left out to save work. A repeated upload runs them.")
+    max_abs_error: float | None = Field(None, description="Over the examples and the other sizes that were tried.")
+    detail: str | None = Field(None, description="Why it is not `passed`.")
+
+
+class ModelWarning(BaseModel):
+    code: str = Field(examples=["axis_fixed", "training_mode", "kernel_corrected"])
+    detail: str
+
+
+class Batching(BaseModel):
+    possible: bool = Field(description="Whether its rows were shown to be independent.")
+    reason: str
+    enabled: bool = Field(description="It is possible, and has not been turned off.")
+
+
+class PrecisionError(BaseModel):
+    """Against the float32 graph. The figures are null for a model whose results are random."""
+
+    max_abs_error: float | None
+    relative_error: float | None = Field(description="Root mean square, over that of the result, of the worst output.")
+    mismatched: float | None = Field(description="The share of integers, flags, texts and shapes that changed.")
+    runs: int
+    detail: str
+
+
+class CpuNodes(BaseModel):
+    op_type: str
+    count: int
+    reason: str
+
+
+class CudaSupport(BaseModel):
+    opset_supported: bool = Field(description="No operator lacks a CUDA kernel only because of the opset.")
+    cpu_nodes: list[CpuNodes] = Field(description="What a GPU worker has to run on the CPU.")
+
+
+class ModelSummary(BaseModel):
+    id: str = Field(examples=["9f2c41d07be35a68"])
+    names: list[str] = Field(examples=[["mlp:1"]])
+    default_versions: dict[str, int] | None = Field(None, description="The pinned version of each name that has one.")
+    runtime: Literal["onnxruntime", "torch"]
+    source: Source
+    inputs: list[Port]
+    outputs: list[Port]
+    constraints: list[str] = Field(description="Further conditions on the free axes.", examples=[["sequence <= 512"]])
+    verification: Verification
+    precision: Literal["float32", "tf32", "float16", "int8"]
+    precision_error: PrecisionError | None = None
+    warnings: list[ModelWarning]
+    batching: Batching | None = None
+    cuda: CudaSupport | None = None
+    revision: str = Field(description="Of the converter that made it.")
+
+
+class Model(ModelSummary):
+    graph: Graph
+
+
+class ModelList(BaseModel):
+    models: list[ModelSummary]
+
+
+class Tensor(BaseModel):
+    dtype: str = Field(examples=["float32"])
+    shape: list[int] = Field(examples=[[1, 3]])
+    data: Any = Field(
+        description='Nested lists. Non-finite values are "NaN", "Infinity" and "-Infinity".',
+        examples=[[[0.2, 0.5, 0.3]]],
+    )
+
+
+class Inference(BaseModel):
+    model: str = Field(description="The model's id.")
+    runtime: Literal["onnxruntime", "torch"]
+    device: str = Field(description="Where it really ran.", examples=["cpu", "cuda:0"])
+    outputs: dict[str, Tensor | list[Any] | dict[str, Any] | None]
+
+
+class FormInference(Inference):
+    """The reply to a multipart request."""
+
+    warnings: list[ModelWarning] | None = Field(None, description="The model's warnings, if it has any.")
+
+
+class Operator(BaseModel):
+    op: str = Field(examples=["aten::prelu"])
+    by: Literal["rule", "decomposition"]
+
+
+class OperatorList(BaseModel):
+    ops: list[Operator]
+
+
+class Health(BaseModel):
+    status: Literal["ok"]
+
+
+_FILE = {"type": "string", "format": "binary"}
+_CONVERT_FIELDS = {
+    "model": {
+        **_FILE,
+        "description": "TorchScript, .pt2, ONNX, or a zip of ONNX with its data. `make run` writes examples/mlp.pt.",
+    },
+    "example": {
+        "type": "array",
+        "items": _FILE,
+        "default": [],
+        "description": "Real arguments: .npz, .npy, or JSON like /infer's `inputs`.",
+    },
+    "signature": {
+        "type": "string",
+        "default": "",
+        "description": 'The inputs by position, as JSON: `[{"name": "x", "dtype": "float32", "shape": ["batch", 4]}]`.',
+    },
+    "name": {
+        "type": "string",
+        "pattern": f"^{NAME_PATTERN.pattern}$",
+        "example": "mlp",
+        "description": "A name to call the model by.",
+    },
+    "opset": {
+        "type": "integer",
+        "default": "",
+        "description": (
+            f"The ONNX opset to emit: {OPSETS[0]} to {OPSETS[-1]}. Without it, "
+            f"{DEFAULT_OPSET}, or an ONNX upload's own."
+        ),
+    },
+    "runtime": {
+        "type": "string",
+        "enum": ["onnxruntime", "torch", "auto"],
+        "description": "`auto` is ONNX Runtime where the model converts, else PyTorch. It is /infer's default.",
+    },
+    "precision": {
+        "type": "string",
+        "enum": ["float32", "tf32", "float16", "int8"],
+        "description": "Inputs and outputs keep their types. The reply has the measured error.",
+    },
+    "method": {"type": "string", "default": "", "description": "The method to serve, if not `forward`."},
+    "batching": {"type": "string", "enum": ["true", "false"], "description": "With false, requests are never merged."},
+}
+_INPUTS = "An object of tensors by name or, for a model with one input, the tensor itself."
+
+
+def _form(fields: dict[str, Any], required: list[str]) -> dict[str, Any]:
+    return {"multipart/form-data": {"schema": {"type": "object", "properties": fields, "required": required}}}
+
+
+CONVERT_BODY = {"requestBody": {"required": True, "content": _form(_CONVERT_FIELDS, ["model"])}}
+_CHANGE = {
+    "type": "object",
+    "minProperties": 1,
+    "additionalProperties": False,
+    "properties": {
+        "batching": {"type": "boolean"},
+        "default_version": {
+            "type": ["integer", "null"],
+            "description": "What the bare name means; null is the newest.",
+        },
+    },
+}
+CHANGE_BODY = {"requestBody": {"required": True, "content": {"application/json": {"schema": _CHANGE}}}}
+_INFER_JSON = {
+    "schema": {
+        "type": "object",
+        "required": ["model", "inputs"],
+        "additionalProperties": False,
+        "properties": {
+            "model": {"type": "string", "description": "An id, a name (its default version), or `name:version`."},
+            "inputs": {
+                "description": f"{_INPUTS} A tensor is a nested list, or an object with `dtype`, `shape` and `data`."
+            },
+            "outputs": {
+                "type": "array",
+                "items": {"type": "string"},
+                "description": "The outputs wanted; all by default.",
+            },
+            "timeout": {"type": "number", "description": "The seconds that it may wait for a worker."},
+        },
+    },
+    "examples": {
+        "lists": {
+            "summary": "Nested lists (convert examples/mlp.pt first)",
+            "value": {"model": "mlp", "inputs": {"x": [[1, 2, 3, 4]]}},
+        },
+        "flat": {
+            "summary": "Flat data with a shape",
+            "value": {
+                "model": "mlp:1",
+                "inputs": {"x": {"dtype": "float32", "shape": [2, 4], "data": [1, 2, 3, 4, 5, 6, 7, 8]}},
+            },
+        },
+    },
+}
+_INFER_FIELDS = {
+    **_CONVERT_FIELDS,
+    "inputs": {
+        "type": "string",
+        "example": "[[1, 2, 3, 4]]",
+        "description": f"{_INPUTS} JSON text, or an .npz or .npy file.",
+    },
+    "outputs": {"type": "string", "default": "", "description": "The outputs wanted, as a JSON list."},
+}
+INFER_BODY = {
+    "requestBody": {
+        "required": True,
+        "content": {"application/json": _INFER_JSON, **_form(_INFER_FIELDS, ["model", "inputs"])},
+    }
+}
+
+PROBLEM = {
+    "type": "object",
+    "required": ["status", "title", "code", "detail"],
+    "properties": {
+        "status": {"type": "integer"},
+        "title": {"type": "string"},
+        "code": {"type": "string", "enum": [code.value for code in Code]},
+        "detail": {"type": "string", "description": "The cause and the remedy."},
+        "unsupported": {
+            "type": "array",
+            "items": {"type": "object"},
+            "description": "With `unsupported_op`: every such operator.",
+        },
+        "mismatch": {
+            "type": "object",
+            "description": "With `verification_failed`: the operator, the probe and both values.",
+        },
+        "arguments": {"type": "array", "items": {"type": "object"}, "description": "With `inputs_required`."},
+        "signature": {
+            "type": "array",
+            "items": {"type": "object"},
+            "description": "With `inputs_required`: one to fill in.",
+        },
+    },
+}
+
+
+def problems(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    content = {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
+    return {
+        status: {
+            "description": ", ".join(f"`{code}`" for code in Code if status_of(code) == status),
+            "content": content,
+        }
+        for status in statuses
+    }

@@ -1,0 +1,192 @@
+"""ONNX Runtime with bound inputs and CUDA graphs.
+
+Each graph has a session of its own, with fixed shapes. ONNX Runtime can then fold away the arithmetic on sizes, which
+it would run on the CPU and refuse to capture. It cannot free one graph of a session, either, and a replay writes to
+addresses that a shared arena would have lent to others.
+"""
+
+from __future__ import annotations
+
+import logging
+import mmap
+import weakref
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from typing import IO, Any
+
+import numpy as np
+import onnxruntime as ort
+
+from engine.backends.cuda.capture_lock import CaptureLock
+from engine.backends.cuda.cuda_graphs import Feed, Replays, is_numeric
+from engine.backends.cuda.pinned_memory import PinnedBuffers
+from engine.backends.failures import explain
+from engine.backends.onnxruntime.cuda_provider import CPU, number_of, pinned_bytes, select, share_arena
+from engine.backends.onnxruntime.input_asserts import GuardedGraph
+from engine.backends.onnxruntime.session import OnnxFiles, Session
+from engine.backends.setup import Setup
+from engine.errors import GraphferryError
+from engine.tensors.dtypes import Array
+from engine.tensors.ports import Datum
+
+log = logging.getLogger("graphferry")
+_GRAPHS_SHARE = 0.2
+"""Of the worker's memory."""
+_WORKING_BYTES = 256 << 20
+"""What a recording may take beyond twice its weights."""
+_PATIENCE_SECONDS = 0.2
+"""For the other lane to end its run. Under steady load it is hardly ever idle."""
+_gate = CaptureLock()
+_recordings: weakref.WeakSet[_Recording] = weakref.WeakSet()
+_replayer = ThreadPoolExecutor(1, "replayer")
+"""ONNX Runtime keeps a graph for the thread that recorded it, and a model's requests come from both lanes."""
+
+
+@cache
+def _stage(device: str) -> PinnedBuffers:
+    return PinnedBuffers(partial(pinned_bytes, device))
+
+
+class BoundSession:
+    def __init__(self, graph: IO[bytes], weights: IO[bytes] | None, setup: Setup) -> None:
+        mapped = mmap.mmap(graph.fileno(), 0, access=mmap.ACCESS_READ)
+        with _gate.passing():
+            select(setup.device)
+            files, configure = OnnxFiles(mapped[:], weights), partial(_configure, setup)
+            session = Session(files, setup.device, setup.threads, configure=configure, cuda=_options(setup))
+        self.device = session.device
+        self.cpu_nodes = Counter() if self.device == "cpu" else _cpu_nodes(session.native)
+        """By operator. ONNX Runtime also keeps arithmetic on sizes there, by choice."""
+        if self.cpu_nodes:
+            listed = ", ".join(f"{count} {op!r}" for op, count in self.cpu_nodes.most_common())
+            log.info("A model on %s has nodes that stay on the CPU: %s", self.device, listed)
+        self._plain, self.interrupt = partial(_run_bound, session), session.interrupt
+        self.replays: Replays | None = None
+        may_replay = session.binds and not weights and not setup.repeatable
+        if may_replay and not (parsed := GuardedGraph(memoryview(mapped))).has_bodies:
+            record = partial(_record, parsed, 2 * len(mapped) + _WORKING_BYTES, setup._replace(device=self.device))
+            reduced = setup.tf32 or parsed.has_halves
+            self.replays = Replays(self._plain, record, pads=setup.independent_rows, reduced=reduced)
+
+    def stage(self, inputs: Mapping[str, Datum]) -> Mapping[str, Datum]:
+        with _gate.passing():
+            return _stage(self.device).hold(inputs) or inputs
+
+    def run(self, inputs: Mapping[str, Datum], outputs: Sequence[str] | None = None) -> dict[str, Datum]:
+        if self.replays is None:
+            return self._plain(inputs, outputs)
+        results = self.replays.run(inputs)
+        return {name: results[name] for name in outputs} if outputs else results
+
+
+def _options(setup: Setup) -> dict[str, object]:
+    return {"use_tf32": int(setup.tf32)}
+
+
+def _configure(setup: Setup, options: Any) -> None:
+    options.enable_cpu_mem_arena = False
+    if setup.device == "cpu":
+        return
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    if setup.memory:  # the weights come from the arena too: reserved beside it, they would switch its limit off
+        share_arena(setup.device, int(setup.memory * (1 - _GRAPHS_SHARE)))
+        options.add_session_config_entry("session.use_env_allocators", "1")
+
+
+def _cpu_nodes(native: Any) -> Counter[str]:
+    parts = (part for part in native.get_provider_graph_assignment_info() if part.ep_name == CPU)
+    return Counter(node.op_type for part in parts for node in part.get_nodes())
+
+
+def _run_bound(session: Session, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None) -> dict[str, Datum]:
+    with _gate.passing():
+        select(session.device)
+        if not session.binds or not all(map(is_numeric, inputs.values())):
+            return session.run(inputs, outputs)
+        names = outputs or session.outputs
+        try:
+            binding = session.native.io_binding()
+            for name, array in inputs.items():
+                binding.bind_cpu_input(name, np.require(array, requirements="C"))
+            for name in names:
+                binding.bind_output(name)
+            binding.synchronize_inputs()
+            session.native.run_with_iobinding(binding, session.run_options)
+            binding.synchronize_outputs()
+            return dict(zip(names, binding.copy_outputs_to_cpu(), strict=True))
+        except Exception as error:
+            raise explain(error, session.device) from None
+
+
+def _record(graph: GuardedGraph, size: int, setup: Setup, feed: Feed, results: Feed) -> _Recording | None:
+    return _replayer.submit(_record_here, graph, size, setup, feed, results).result()
+
+
+def _record_here(graph: GuardedGraph, size: int, setup: Setup, feed: Feed, results: Feed) -> _Recording | None:
+    if setup.memory and size + sum(each.size for each in _recordings) > _GRAPHS_SHARE * setup.memory:
+        return None
+    try:
+        recording = _Recording(graph, size, setup, feed, results)
+    except Exception as error:
+        raise error if isinstance(error, GraphferryError) else explain(error, setup.device) from None
+    with _gate.closed(_PATIENCE_SECONDS) as is_alone:
+        if not is_alone:
+            return None
+        recording.replay(feed)  # in its first call ONNX Runtime warms up, and then captures
+    _recordings.add(recording)
+    return recording
+
+
+class _Buffer:
+    """A tensor on the device that stays where it is, and its pinned twin."""
+
+    def __init__(self, like: Array, device: str) -> None:
+        self.array = pinned_bytes(device, like.nbytes).view(like.dtype).reshape(like.shape)
+        self.host = ort.OrtValue.ortvalue_from_numpy(self.array)
+        self.device = ort.OrtValue.ortvalue_from_shape_and_type(
+            like.shape, like.dtype.type, device.partition(":")[0], number_of(device)
+        )
+
+
+class _Recording:
+    def __init__(self, graph: GuardedGraph, size: int, setup: Setup, feed: Feed, results: Feed) -> None:
+        def configure(options: Any) -> None:
+            options.enable_cpu_mem_arena = False
+            for name, array in feed.items():
+                for axis, length in zip(graph.axes(name), array.shape, strict=False):
+                    if axis:
+                        options.add_free_dimension_override_by_name(axis, length)
+
+        self.size, self._device = size, setup.device
+        select(setup.device)
+        self._guard = Session(guard, threads=1) if (guard := graph.guard()) else None
+        exact = {"enable_cuda_graph": 1, "gpu_mem_limit": size, "arena_extend_strategy": "kSameAsRequested"}
+        self._session = Session(
+            graph.unguarded(), setup.device, setup.threads, configure=configure, cuda=_options(setup) | exact
+        )
+        self._inputs = {name: _Buffer(array, setup.device) for name, array in feed.items()}
+        self._outputs = {name: _Buffer(array, setup.device) for name, array in results.items()}
+        self._binding = self._session.native.io_binding()
+        for name, buffer in self._inputs.items():
+            self._binding.bind_ortvalue_input(name, buffer.device)
+        for name, buffer in self._outputs.items():
+            self._binding.bind_ortvalue_output(name, buffer.device)
+
+    def __call__(self, feed: Feed) -> dict[str, Array]:
+        return _replayer.submit(self.replay, feed).result()
+
+    def replay(self, feed: Feed) -> dict[str, Array]:
+        if self._guard:
+            self._guard.run(feed)
+        try:
+            for name, buffer in self._inputs.items():
+                np.copyto(buffer.array, feed[name])
+                buffer.device.update_inplace(buffer.host)
+            self._session.native.run_with_iobinding(self._binding)
+            for buffer in self._outputs.values():
+                buffer.host.update_inplace(buffer.device)
+        except Exception as error:
+            raise explain(error, self._device) from None
+        return {name: buffer.array.copy() for name, buffer in self._outputs.items()}

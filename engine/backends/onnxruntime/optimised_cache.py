@@ -1,0 +1,55 @@
+"""A model as ONNX Runtime has optimised it for this CPU, saved so that no worker does that work again.
+
+Its weights are saved as the kernels want them. Sessions map that file, so they load at once and share one copy.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import platform
+import re
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+CACHED_GRAPH = "model.onnx"
+WINOGRAD_GRAPH, WINOGRAD_WEIGHTS = "tiled.onnx", "tiles"
+"""A second graph with Winograd's convolutions, and its further weights. It is quicker only on one thread."""
+
+
+@cache
+def _features() -> list[str] | None:
+    """Only those that decide the kernels: others come and go with a kernel's or a hypervisor's updates."""
+    try:
+        processor = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    except OSError:
+        return None
+    return sorted(set(re.findall(r"\b(?:sse|avx|amx|fma|f16c|asimd|sve|sme|i8mm|bf16|Authentic)\w*", processor)))
+
+
+def has_vnni() -> bool:
+    return bool({"avx512_vnni", "avx_vnni"}.intersection(_features() or ()))
+
+
+@cache
+def cache_folder_name() -> str | None:
+    """Its name in a build, which differs for each kind of CPU and each ONNX Runtime. Only Linux has one."""
+    if (features := _features()) is None:
+        return None
+    versions = [
+        each.version for name in ("onnxruntime", "onnxruntime-gpu") for each in metadata.distributions(name=name)
+    ]
+    return "cpu-" + hashlib.sha256(repr((platform.machine(), features, versions[:1])).encode()).hexdigest()[:12]
+
+
+def save_to_cache(options: Any, folder: Path) -> None:
+    """Sets a session's options so that making it fills `folder`."""
+    options.optimized_model_filepath = str(folder / CACHED_GRAPH)
+    options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+    options.add_session_config_entry("session.save_external_prepacked_constant_initializers", "1")
+
+
+def load_from_cache(options: Any, folder: int) -> None:
+    """By descriptor. Weights that are handed over as a buffer would be packed again, into private memory."""
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", f"/proc/self/fd/{folder}")

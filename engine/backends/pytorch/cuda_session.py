@@ -1,0 +1,131 @@
+"""PyTorch with a frozen graph, inference mode, copies on a stream of their own, and CUDA graphs."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.backends.cuda.cuda_graphs import Call, Feed, Replays, same_results
+from engine.backends.cuda.pinned_memory import PinnedBuffers, Staged
+from engine.backends.pytorch.cuda_capture import captured
+from engine.backends.pytorch.session import TorchSession, explained
+from engine.backends.setup import Setup
+from engine.errors import DeviceLostError, GraphferryError, OutOfMemoryError
+from engine.importer.interface.interface import PYTORCH_ERRORS
+from engine.importer.interface.outputs import pick
+from engine.importer.interpreter.visitor import changeable_attributes
+from engine.importer.ir.attributes import cloned
+from engine.importer.torchscript.program import TorchScript
+from engine.tensors.dtypes import Array
+from engine.tensors.ports import Datum
+from engine.torch_private import frozen_method, tree_map, unfused
+
+log = logging.getLogger("graphferry")
+
+
+class TunedTorchSession(TorchSession):
+    """A model that has state, or whose frozen form answers differently, makes the plain session's calls."""
+
+    def __init__(self, source: BinaryIO, description: Mapping[str, Any], setup: Setup) -> None:
+        super().__init__(source, description, setup)
+        self._on_gpu, self._reduced = self.device != "cpu", setup.tf32
+        self._stage = PinnedBuffers(lambda size: torch.empty(size, dtype=torch.uint8, pin_memory=self._on_gpu).numpy())
+        # Streams are lent in turn from a pool for each priority, so a capture is never given this one.
+        self._copies = torch.cuda.Stream(self.device, priority=-1) if self._on_gpu else None
+        self.frozen, self._is_proven = None if setup.repeatable else self._freeze(), False
+        self.replays = Replays(self._run_frozen, self._record, pads=setup.independent_rows, reduced=setup.tf32)
+
+    def _freeze(self) -> Callable[..., Any] | None:
+        script = self._script
+        if isinstance(script, TorchScript) and not self._state and not changeable_attributes(script):
+            with suppress(*PYTORCH_ERRORS):  # as in training mode
+                return frozen_method(script.module, script.method)
+        return None
+
+    def stage(self, inputs: Mapping[str, Datum]) -> Mapping[str, Datum]:
+        """Copies them to the GPU while the request before this one computes."""
+        with self._on_device():
+            if (staged := self._stage.hold(inputs)) is None:
+                return inputs
+            if self._copies is not None:
+                with torch.cuda.stream(self._copies):
+                    sent = {name: torch.from_numpy(x).to(self.device, non_blocking=True) for name, x in staged.items()}
+                    done = self._copies.record_event()
+                done.synchronize()  # only this lane waits, and its buffer is then free again
+                staged.sent = sent
+            return staged
+
+    def run(self, inputs: Mapping[str, Datum], outputs: Sequence[str] | None = None) -> dict[str, Datum]:
+        with self._on_device():
+            results = self.replays.run(inputs) if self._is_proven else self._prove(inputs)
+        return {name: results[name] for name in outputs} if outputs else results
+
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
+        with explained(self.device):
+            if self._on_gpu:
+                torch.cuda.set_device(self.device)  # each lane's thread has its own current GPU
+            yield
+
+    def _tensors(self, inputs: Mapping[str, Datum]) -> dict[str, Any]:
+        if not isinstance(inputs, Staged) or not inputs.sent:
+            return super()._tensors(inputs)
+        sent, inputs.sent = inputs.sent, None  # the model may write to them, so they serve one call
+        for tensor in sent.values():
+            tensor.record_stream(torch.cuda.current_stream())
+        return dict(sent)
+
+    def _prove(self, inputs: Mapping[str, Datum]) -> dict[str, Datum]:
+        expected = super().run(inputs)
+        if self.frozen:
+            self._is_proven = same_results(self._run_frozen(inputs), expected, reduced=self._reduced)
+            if not self._is_proven:
+                log.info("A model runs unfrozen and without CUDA graphs, since its frozen form did not match it.")
+                self.frozen = None
+        return expected
+
+    def _call_frozen(self, given: Mapping[str, Any]) -> Any:
+        assert self.frozen is not None
+        with torch.inference_mode(), unfused():
+            return self.frozen(*self._arguments(given))
+
+    def _run_frozen(self, inputs: Mapping[str, Datum]) -> dict[str, Datum]:
+        try:
+            with explained(self.device):
+                return self._outputs(self._call_frozen(self._tensors(inputs)), {}, None)
+        except (DeviceLostError, OutOfMemoryError):
+            raise
+        except GraphferryError:  # inference mode refuses some programs, and the plain call words errors best
+            return super().run(inputs)
+
+    def _record(self, feed: Feed, results: Feed) -> Call:
+        def call() -> dict[str, Any]:
+            result = self._call_frozen(cloned(arguments))  # the model may write to them
+            return {name: pick(result, self._paths[name]) for name in results}
+
+        def replay(given: Feed) -> dict[str, Array]:
+            with explained(self.device):
+                for name, tensor in arguments.items():
+                    np.copyto(hosts_in[name].numpy(), given[name])
+                    tensor.copy_(hosts_in[name], non_blocking=True)
+                for name, tensor in again().items():
+                    hosts_out[name].copy_(tensor, non_blocking=True)
+                if self._on_gpu:
+                    torch.cuda.current_stream().synchronize()
+            return {name: host.numpy().copy() for name, host in hosts_out.items()}
+
+        with explained(self.device):
+            hosts_in, hosts_out = tree_map(self._pinned, (dict(feed), dict(results)))
+            arguments = {name: host.to(self.device, copy=True) for name, host in hosts_in.items()}
+            again = captured(call, self.device) if self._on_gpu else call
+        return replay
+
+    def _pinned(self, array: Array) -> Tensor:
+        tensor = torch.from_numpy(array.copy())
+        return tensor.pin_memory() if self._on_gpu else tensor

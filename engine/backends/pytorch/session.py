@@ -1,0 +1,154 @@
+"""Runs a model's original file in PyTorch. Only the workers of that runtime import this."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.backends.failures import device_failure
+from engine.backends.setup import Setup
+from engine.errors import Code, GraphferryError, summarise
+from engine.importer.interface.interface import PYTORCH_ERRORS
+from engine.importer.interface.outputs import pick
+from engine.importer.interface.pytree import Slot
+from engine.importer.ir.script import Script
+from engine.importer.opening import open_script
+from engine.tensors.dtypes import Array
+from engine.tensors.ports import Datum, invalid_input
+from engine.tensors.torch_arrays import to_array, to_tensor
+from engine.torch_private import tree_leaves, tree_map
+
+log = logging.getLogger("graphferry")
+
+
+class TorchSession:
+    """`description` is the stored one, whose `call` says how inputs and outputs map to arguments and results."""
+
+    def __init__(self, source: BinaryIO, description: Mapping[str, Any], setup: Setup) -> None:
+        call = description["call"]
+        file_format = description["source"]["format"]
+        self.device = setup.device
+        if self.device != "cpu" and (obstacle := _gpu_obstacle(description)):
+            log.warning("PyTorch runs a model on the CPU, not on %s, since %s.", self.device, obstacle)
+            self.device = "cpu"
+        torch.set_num_threads(setup.threads)
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = setup.tf32
+        with explained(self.device):
+            if self.device != "cpu":
+                _open_gpu(self.device, setup.memory)
+            self._script = _open(source, file_format, call["method"], self.device)
+        self._slots = list(map(Slot.from_json, call["arguments"]))
+        self._paths: dict[str, list[Any]] = call["outputs"]
+        self._state = {path: Slot.from_json(slot) for path, slot in call["state"].items()}
+        self._state_outputs: dict[str, str] = call["state_outputs"]
+
+    def stage(self, inputs: Mapping[str, Datum]) -> Mapping[str, Datum]:
+        return inputs
+
+    def interrupt(self) -> None:
+        """PyTorch has no way to, so the worker ends."""
+
+    def run(self, inputs: Mapping[str, Datum], outputs: Sequence[str] | None = None) -> dict[str, Datum]:
+        script = self._script
+        with explained(self.device):  # a GPU reports a failure late, perhaps only as the results are read
+            given = self._tensors(inputs)
+            arguments = self._arguments(given)
+            state = {
+                path: _filled(slot, given)
+                for path, slot in self._state.items()
+                if any(leaf.name in given for leaf in slot.leaves())
+            }
+            with script.attributes.holding(state):
+                result = script.run(arguments)
+                after = {path: script.attributes.read(path) for path in self._state}
+            return self._outputs(result, after, outputs)
+
+    def _tensors(self, inputs: Mapping[str, Datum]) -> dict[str, Any]:
+        return dict(tree_map(lambda x: x.item() if x.dtype == object else to_tensor(x).to(self.device), dict(inputs)))
+
+    def _arguments(self, given: Mapping[str, Any]) -> list[Any]:
+        return [_filled(slot, given, a.default) for slot, a in zip(self._slots, self._script.arguments, strict=True)]
+
+    def _outputs(self, result: Any, after: Mapping[str, Any], outputs: Sequence[str] | None) -> dict[str, Datum]:
+        found = {name: pick(result, path) for name, path in self._paths.items()}
+        try:
+            carried = {
+                name: item for path, slot in self._state.items() for name, item in slot.split(after[path]).items()
+            }
+        except (KeyError, ValueError):
+            carried = {}
+        if _count(found) != _count(result) or _count(carried) != _count(after):
+            raise GraphferryError(
+                Code.MODEL_FAILED,
+                "The model gave a result or state with parts that none of its examples gave, and that have no output. "
+                "Convert it again with this input as a further example.",
+            )
+        found |= {output: carried.get(name) for name, output in self._state_outputs.items()}
+        return {name: tree_map(as_datum, found[name]) for name in outputs or found}
+
+
+def reseed() -> None:
+    """After a fork, or every worker would draw the same random numbers. CUDA's are seeded when it starts."""
+    torch.default_generator.seed()
+
+
+def _gpu_obstacle(description: Mapping[str, Any]) -> str | None:
+    if description["source"]["format"] == "pt2":
+        return "it is a .pt2 file"
+    if any(node["op_type"].startswith("quantized::") for node in description["graph"]["nodes"]):
+        return "its quantised kernels exist only for the CPU"
+    return None if torch.cuda.is_available() else "this PyTorch cannot use CUDA, as graphferry doctor explains"
+
+
+def _open_gpu(device: str, memory: int | None) -> None:
+    torch.cuda.set_device(device)
+    if memory:
+        share = memory / torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(share, 1.0), device)
+
+
+def _open(source: BinaryIO, file_format: str, method: str, device: str) -> Script:
+    try:
+        # The descriptor stays open, since weights that a call writes to are read again from the file.
+        return open_script(Path(f"/dev/fd/{os.dup(source.fileno())}"), file_format, method, device)
+    except GraphferryError as error:
+        raise device_failure(error, device) or error from None
+
+
+def _filled(slot: Slot, given: Mapping[str, Any], default: Any = None) -> Any:
+    try:
+        return slot.fill(given, default)
+    except KeyError as error:
+        raise invalid_input(f"Input {error} is missing, though other parts of the same value are given.") from None
+
+
+def _count(structure: Any) -> int:
+    return sum(leaf is not None for leaf in tree_leaves(structure))
+
+
+def as_datum(leaf: Any) -> Array:
+    """A complex tensor gets a last axis of two, for its real and imaginary parts."""
+    if not isinstance(leaf, Tensor):
+        return leaf if leaf is None else np.array(leaf, dtype=object)  # type: ignore[return-value]
+    dense = (leaf if leaf.layout == torch.strided else leaf.to_dense()).cpu().resolve_conj()
+    return to_array(torch.view_as_real(dense) if dense.is_complex() else dense)
+
+
+@contextmanager
+def explained(device: str) -> Iterator[None]:
+    """Makes PyTorch's errors ours."""
+    try:
+        yield
+    except (MemoryError, *PYTORCH_ERRORS) as error:
+        raise device_failure(error, device) or GraphferryError(
+            Code.MODEL_FAILED,
+            f"The model failed: {summarise(error)}. Check the input's sizes and values against the model.",
+        ) from None

@@ -1,0 +1,1 @@
+"""Messages and files between the server and Ray actors."""

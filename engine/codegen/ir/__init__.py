@@ -1,0 +1,1 @@
+"""Lazy tensors, and the expressions and loops that compute them."""

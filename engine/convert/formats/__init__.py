@@ -1,0 +1,1 @@
+"""Detects the format of an uploaded file without running any of it."""

@@ -1,0 +1,147 @@
+"""An uploaded zip, however its maker spelled the names. No entry is ever written under its own name."""
+
+from __future__ import annotations
+
+import errno
+import lzma
+import posixpath
+import re
+import stat
+import unicodedata
+import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from itertools import product
+from pathlib import Path
+from typing import IO, Self
+
+from engine.errors import Code, GraphferryError, excerpt, summarise
+from engine.sandbox.limits import leaves_its_folder, read_directory
+
+_REZIP = "Zip the files again with: python -m zipfile -c model.zip model.onnx model.onnx.data"
+_UTF8_FLAG, _ENCRYPTED_FLAG = 0x800, 0x1
+_CODE_PAGES = ("utf-8", "cp437", "cp850", "cp852", "cp866", "cp932", "cp936", "cp949", "cp950", "cp1252")
+"""Without the UTF-8 flag, a name is in its maker's code page, and the zip does not say which."""
+_ONNX_START = re.compile(rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")
+"""An IR version, and the tag of the next field."""
+_MATCHES: tuple[Callable[[str], str], ...] = (str, str.casefold)
+"""Exactly, and else as on Windows and macOS, which ignore case."""
+_MOST_SNIFFED = 4096
+_CHUNK = 1 << 22
+
+
+def is_zip(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == b"PK"
+
+
+class Archive:
+    def __init__(self, path: Path) -> None:
+        try:
+            self.expanded = sum(entry.file_size for entry in read_directory(path))
+            self._zip = zipfile.ZipFile(path)
+        except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError, OSError, ValueError):
+            raise GraphferryError(
+                Code.INVALID_MODEL,
+                f"The file starts like a zip archive, as TorchScript and .pt2 files do, but its {path.stat().st_size} "
+                "bytes end before the archive does: it is truncated or damaged. Copy or download it again.",
+            ) from None
+        self.entries = {
+            name: entry for entry in self._zip.infolist() if not _is_clutter(name := entry.filename.replace("\\", "/"))
+        }
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._zip.close()
+
+    @contextmanager
+    def open(self, entry: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
+        if entry.flag_bits & _ENCRYPTED_FLAG:
+            raise _unreadable(entry, f"is protected by a password. {_REZIP}")
+        if stat.S_ISLNK(entry.external_attr >> 16):
+            raise _unreadable(entry, f"is a symbolic link, not the file itself. {_REZIP}")
+        try:
+            with self._zip.open(entry) as file:
+                yield file
+        except NotImplementedError:
+            how = "is compressed by a method that is not read here, such as Windows' Deflate64 for large files."
+            raise _unreadable(entry, f"{how} {_REZIP}") from None
+        except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, UnicodeDecodeError, OSError) as error:
+            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # the disk's fault
+                raise
+            raise _unreadable(entry, f"is damaged ({summarise(error)}). Copy or download the zip again.") from None
+
+    def head(self, entry: zipfile.ZipInfo, size: int) -> bytes:
+        with self.open(entry) as file:
+            return file.read(size)
+
+    def extract(self, entry: zipfile.ZipInfo, size: int, target: Path) -> None:
+        """The first `size` bytes. The rest is read too, for the checksum, unless that would be most of the work."""
+        with self.open(entry) as source, target.open("wb") as file:
+            while chunk := source.read(min(_CHUNK, size - file.tell())):
+                file.write(chunk)
+            while entry.file_size <= 2 * size + _CHUNK and source.read(_CHUNK):
+                pass
+
+    @cached_property
+    def onnx_files(self) -> list[zipfile.ZipInfo]:
+        """By name, or failing that by content."""
+        named = [entry for name, entry in self.entries.items() if name.lower().endswith(".onnx")]
+        others = list(self.entries.values())[:_MOST_SNIFFED]
+        return named or [entry for entry in others if _ONNX_START.match(self.head(entry, 3))]
+
+    def onnx_file(self) -> zipfile.ZipInfo:
+        if len(self.onnx_files) != 1:
+            names = ", ".join(excerpt(entry.filename) for entry in self.onnx_files[:5])
+            detail = f"The zip holds {len(self.onnx_files)} ONNX files ({names}). Send one, with its data files."
+            raise GraphferryError(Code.INVALID_MODEL, detail)
+        return self.onnx_files[0]
+
+    def data_file(self, location: str) -> zipfile.ZipInfo | None:
+        """The entry that the ONNX file means by `location`."""
+        if leaves_its_folder(location):
+            raise GraphferryError(
+                Code.INVALID_MODEL,
+                f"The model looks for its weights at {excerpt(location, 200)}, outside its own folder. Save it again "
+                "with onnx.save(model, 'model.onnx', save_as_external_data=True, location='model.onnx.data').",
+            )
+        paths = [posixpath.join(posixpath.dirname(name), _tidy(location)) for name in _spellings(self.onnx_file())]
+        for spell in _MATCHES:
+            if found := {entry for path in paths for entry in self._by_name.get((spell, spell(path)), ())}:
+                return found.pop() if len(found) == 1 else None
+        return None
+
+    @cached_property
+    def _by_name(self) -> dict[tuple[object, str], set[zipfile.ZipInfo]]:
+        index: dict[tuple[object, str], set[zipfile.ZipInfo]] = defaultdict(set)
+        for entry in self.entries.values():
+            for name, spell in product(_spellings(entry), _MATCHES):
+                index[spell, spell(name)].add(entry)
+        return index
+
+
+def _tidy(name: str) -> str:
+    return posixpath.normpath(unicodedata.normalize("NFC", name).replace("\\", "/"))
+
+
+def _spellings(entry: zipfile.ZipInfo) -> set[str]:
+    names = {entry.filename}
+    if not entry.flag_bits & _UTF8_FLAG and not entry.filename.isascii():
+        for code_page in _CODE_PAGES:
+            with suppress(UnicodeError):
+                names.add(entry.filename.encode("cp437").decode(code_page))
+    return set(map(_tidy, names))
+
+
+def _is_clutter(name: str) -> bool:
+    *folders, last = name.split("/")
+    return "__MACOSX" in folders or last in ("", ".DS_Store", "Thumbs.db", "desktop.ini") or last.startswith("._")
+
+
+def _unreadable(entry: zipfile.ZipInfo, fault: str) -> GraphferryError:
+    return GraphferryError(Code.INVALID_MODEL, f"In the zip, {excerpt(entry.filename, 200)} {fault}")

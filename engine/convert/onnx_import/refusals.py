@@ -1,0 +1,57 @@
+"""The errors for an ONNX upload that cannot be served."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from engine.errors import Code, GraphferryError, summarise
+
+MALFORMED = (
+    onnx.checker.ValidationError, onnx.shape_inference.InferenceError, LookupError, RuntimeError, TypeError, ValueError,
+)  # fmt: skip
+"""What onnx and onnx-ir raise for a model that makes no sense."""
+
+
+def invalid(detail: str) -> GraphferryError:
+    return GraphferryError(Code.INVALID_MODEL, detail)
+
+
+def malformed(error: BaseException) -> GraphferryError:
+    while error.__cause__:
+        error = error.__cause__
+    return invalid(f"The file is not valid ONNX: {summarise(error)}. Export the model again.")
+
+
+def stats(nodes: Iterable[ir.Node | onnx.NodeProto]) -> list[dict[str, Any]]:
+    """The entries of an `unsupported_op` error."""
+    entries: dict[str, dict[str, Any]] = {}
+    for node in nodes:
+        name = f"{node.domain}::{node.op_type}".removeprefix("::")
+        entries.setdefault(name, {"op": name, "count": 0, "module": "", "source": node.name or ""})["count"] += 1
+    return list(entries.values())
+
+
+def unsupported(nodes: Iterable[ir.Node | onnx.NodeProto], fault: str, remedy: str) -> GraphferryError:
+    entries = stats(nodes)
+    names = ", ".join(entry["op"] for entry in entries[:20])
+    return GraphferryError(Code.UNSUPPORTED_OP, f"The model uses {fault}: {names}. {remedy}", unsupported=entries)
+
+
+class NotConvertibleError(Exception):
+    """These nodes have no form in the opset that was wanted."""
+
+    def __init__(self, nodes: Iterable[ir.Node], reason: str) -> None:
+        super().__init__(reason)
+        self.nodes = list(nodes)
+
+
+def rank_of(node: ir.Node, position: int) -> int:
+    """Of an input whose rank a change of opset depends on."""
+    value = node.inputs[position]
+    if value is None or value.shape is None:
+        raise NotConvertibleError([node], "that depends on a rank which the file does not give")
+    return len(value.shape)

@@ -1,0 +1,1 @@
+"""Converts a stored model again, and compares the new build with the old."""

@@ -1,0 +1,124 @@
+"""One attempt to rebuild a stored model, in a converter process. engine/registry/rebuilder.py chooses the attempts."""
+
+from __future__ import annotations
+
+import math
+import tempfile
+import zipfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import copy_context
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+import orjson
+
+from engine.backends.onnxruntime.session import OnnxFiles, Session
+from engine.convert.pipeline import convert
+from engine.convert.rebuild.attempt import REFUTES, Attempt, Comparison, earlier_file
+from engine.convert.rebuild.comparison import compare
+from engine.errors import Code, GraphferryError
+from engine.graph.converted import Converted
+from engine.options import Options
+from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, WEIGHTS_FILE, ModelFolder
+from engine.verify.counterexample import MismatchError
+from engine.verify.probes.budget import work_limit
+
+_UNFIT_EXAMPLE = (Code.BAD_REQUEST, Code.INVALID_INPUT, Code.MODEL_FAILED)
+_MADE_AGAIN = ("runtime", "revision", "cuda", "batching")
+
+
+def rebuild(attempt: Attempt, folder: ModelFolder, options: Options, examples: Sequence[bytes]) -> Converted:
+    if attempt.method == "pytorch":
+        converted = convert(folder.source, replace(options, runtime="torch"), examples)
+        detail = f"PyTorch runs this model, since its ONNX graph gave wrong answers. {attempt.cause}"
+        converted.description["warnings"].append({"code": "not_converted", "detail": detail})
+        return converted
+    context = copy_context()
+    if attempt.exhaustive:
+        context.run(work_limit.set, math.inf)
+    try:
+        if attempt.method == "correct":
+            return context.run(_corrected, folder, examples, attempt.cause)
+        return context.run(convert, folder.source, options, examples)
+    except GraphferryError as error:
+        if any(_refutes(mismatch, folder) for mismatch in _mismatches(error)):
+            error.extra[REFUTES] = True
+        raise
+
+
+def compare_with_earlier(
+    converted: Converted, folder: ModelFolder, options: Options, examples: Sequence[bytes]
+) -> Comparison | None:
+    """None unless both builds have a graph."""
+    graph, weights = earlier_file(folder, ONNX_FILE), earlier_file(folder, WEIGHTS_FILE)
+    if not converted.onnx or not graph.exists():
+        return None
+    report = orjson.loads(earlier_file(folder, DESCRIPTION_FILE).read_bytes()).get("precision_error", {})
+    reported = max(report.get("relative_error") or 0, (report.get("mismatched") or 0) / 2)
+    exact = partial(convert, folder.source, replace(options, precision=None, runtime=None), examples)
+    with ExitStack() as stack:
+        data = stack.enter_context(weights.open("rb")) if weights.exists() else None
+        return compare(OnnxFiles(graph.read_bytes(), data), reported, converted, examples, exact)
+
+
+def _mismatches(error: BaseException | None) -> Iterator[MismatchError]:
+    """A mismatch may have been reworded as another error, such as `shape_not_dynamic`."""
+    while error:
+        if isinstance(error, MismatchError):
+            yield error
+        error = error.__context__
+
+
+def _refutes(mismatch: MismatchError, folder: ModelFolder) -> bool:
+    graph, weights = earlier_file(folder, ONNX_FILE), earlier_file(folder, WEIGHTS_FILE)
+    with ExitStack() as stack, suppress(FileNotFoundError, GraphferryError):
+        data = stack.enter_context(weights.open("rb")) if weights.exists() else None
+        return mismatch.refutes(Session(OnnxFiles(graph.read_bytes(), data)))
+    return False
+
+
+def _corrected(folder: ModelFolder, examples: Sequence[bytes], cause: str) -> Converted:
+    """The earlier graph, treated as an ONNX upload. That corrects its kernels and keeps its inputs and outputs."""
+    with _as_upload(folder) as upload:
+        try:
+            converted = convert(upload, Options(), examples)
+        except GraphferryError as error:
+            if not examples or error.code not in _UNFIT_EXAMPLE:  # they were written for the source
+                raise
+            converted = convert(upload)
+    assert converted.onnx is not None
+    if _operators(converted.onnx.graph) == _operators(earlier_file(folder, ONNX_FILE).read_bytes()):
+        raise GraphferryError(Code.INVALID_MODEL, "The earlier graph needs no correction.")
+    earlier = orjson.loads(earlier_file(folder, DESCRIPTION_FILE).read_bytes())
+    warnings = [warning for warning in earlier["warnings"] if warning["code"] != "nan_differs"]
+    warnings += [warning for warning in converted.description["warnings"] if warning not in warnings]
+    detail = (
+        "This is an earlier conversion with ONNX Runtime's kernels corrected. It was not compared with the original "
+        f"again, since that could not be rebuilt. {cause}"
+    )
+    runs = converted.description["verification"]["runs"]
+    verification = {"status": "partial", "runs": runs, "unfinished": True, "detail": detail}  # so an upload tries again
+    kept = {key: value for key, value in earlier.items() if key not in _MADE_AGAIN}
+    changed = {"graph": converted.description["graph"], "verification": verification, "warnings": warnings}
+    return Converted(converted.onnx, kept | changed)
+
+
+@contextmanager
+def _as_upload(folder: ModelFolder) -> Iterator[Path]:
+    if not earlier_file(folder, WEIGHTS_FILE).exists():
+        yield earlier_file(folder, ONNX_FILE)
+        return
+    with tempfile.NamedTemporaryFile() as bundle:
+        with zipfile.ZipFile(bundle.name, "w", strict_timestamps=False) as archive:
+            for name in (ONNX_FILE, WEIGHTS_FILE):
+                archive.write(earlier_file(folder, name), name)
+        yield Path(bundle.name)
+
+
+def _operators(graph: bytes) -> Counter[str]:
+    return Counter(node.op_type for node in ir.from_proto(onnx.load_model_from_string(graph)).graph.all_nodes())

@@ -1,0 +1,1 @@
+"""Runs conversions in sandboxed converter processes."""

@@ -1,0 +1,132 @@
+"""What a converter leaves in its folder. It has run a stranger's code, so none of that is taken on trust."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from engine.errors import Code, GraphferryError
+from engine.settings import EngineSettings
+from engine.store.folder import CHECKSUMS_FILE, DESCRIPTION_FILE, ONNX_FILE, REVIEW_FILE
+from engine.tensors.ports import TensorSpec
+
+ERROR_FILE = "error.json"
+DISK_FULL_EXIT = errno.ENOSPC
+"""The exit code of a converter that had no room even for that file."""
+_MOST_LEFT = 256
+_DESCRIPTION_BYTES, _ERROR_BYTES = 256 << 20, 4 << 20
+_LONGEST_DETAIL = 1 << 14
+_NOT_A_CONVERTERS = (Code.UNAUTHORIZED, Code.FORBIDDEN, Code.OVERLOADED)
+_MALFORMED = (OSError, ValueError, TypeError, LookupError, AttributeError, RecursionError)
+
+
+def too_much_written(settings: EngineSettings) -> GraphferryError:
+    return GraphferryError(
+        Code.LIMIT_EXCEEDED,
+        f"The conversion wrote more than {settings.max_build_mb} MiB. Send a smaller model, or raise --max-build-mb.",
+    )
+
+
+def check_growth(folder: Path, settings: EngineSettings) -> None:
+    """While the converter works, when it may have each of a zip's entries unpacked."""
+    _check_size(_list(folder, settings.max_entries + _MOST_LEFT), settings)
+
+
+def check_folder(folder: Path, settings: EngineSettings) -> None:
+    """Once it has ended. Raises its own error, or what is wrong with its files."""
+    found = _list(folder, _MOST_LEFT)
+    names = Counter(status.st_ino for status in found)
+    for status in found:
+        is_plain = stat.S_ISREG(status.st_mode) and status.st_nlink == names[status.st_ino]
+        if not (is_plain or stat.S_ISDIR(status.st_mode)) or status.st_mode & (stat.S_ISUID | stat.S_IRUSR) != 0o400:
+            raise _tampered("a link or a special file")
+    if (folder / ERROR_FILE).exists():
+        raise _reported(folder / ERROR_FILE)
+    _check_size(found, settings)
+
+
+def check_build(build: Path) -> None:
+    """The description must hold all that the server reads of it, or one upload would break the list of models."""
+    try:
+        description = _json(build / DESCRIPTION_FILE, _DESCRIPTION_BYTES)
+        orjson.dumps([description])  # it writes less deep nesting than it reads
+        ports = [TensorSpec.from_json(entry) for side in ("inputs", "outputs") for entry in description[side]]
+        texts = [description["revision"], description["source"]["format"]]
+        texts += [text for port in ports for text in (port.name, port.dtype)]
+        texts += [node["op_type"] for node in description["graph"]["nodes"]]
+        texts += [warning[key] for warning in description.get("warnings", ()) for key in ("code", "detail")]
+        is_sound = (
+            all(isinstance(text, str) for text in texts)
+            and all(isinstance(axis, int | str | None) for port in ports for axis in port.shape or ())
+            and description["runtime"] == ("onnxruntime" if (build / ONNX_FILE).is_file() else "torch")
+            and isinstance(description["batching"]["possible"], bool)
+            and not description.keys() & {"id", "names"}
+            and isinstance(description.get("verification", {}), dict)
+            and not any(build.glob(f"{REVIEW_FILE}*"))
+            and not any(build.glob(f"{CHECKSUMS_FILE}*"))
+        )
+    except _MALFORMED:
+        is_sound = False
+    if not is_sound:
+        raise _tampered("no sound description")
+
+
+def _list(folder: Path, most: int) -> list[os.stat_result]:
+    try:
+        found = list(islice(_walk(folder), most + 1))
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            raise GraphferryError(Code.OVERLOADED, "The server has too many files open. Retry.") from None
+        raise _tampered("a folder that cannot be read") from None
+    if len(found) > most:
+        raise _tampered("too many files")
+    return found
+
+
+def _walk(folder: Path) -> Iterator[os.stat_result]:
+    """What goes while it is counted is passed over."""
+    folders = [folder]
+    while folders:
+        with suppress(FileNotFoundError), os.scandir(folders.pop()) as entries:
+            for entry in entries:
+                with suppress(FileNotFoundError):
+                    yield entry.stat(follow_symlinks=False)
+                    if entry.is_dir(follow_symlinks=False):
+                        folders.append(Path(entry.path))
+
+
+def _check_size(found: list[os.stat_result], settings: EngineSettings) -> None:
+    if sum({status.st_ino: status.st_size for status in found}.values()) > settings.max_build_mb << 20:
+        raise too_much_written(settings)
+
+
+def _json(path: Path, most_bytes: int) -> Any:
+    if path.stat().st_size > most_bytes:
+        raise _tampered(f"a report of more than {most_bytes >> 20} MiB")
+    return orjson.loads(path.read_bytes())
+
+
+def _reported(path: Path) -> GraphferryError:
+    with suppress(*_MALFORMED):
+        fields = _json(path, _ERROR_BYTES)
+        orjson.dumps([fields])
+        code, detail = Code(fields.pop("code")), fields.pop("detail")
+        if isinstance(detail, str) and code not in _NOT_A_CONVERTERS and not fields.keys() & {"status", "title"}:
+            return GraphferryError(code, detail[:_LONGEST_DETAIL], **fields)
+    return _tampered("an error that cannot be read")
+
+
+def _tampered(what: str) -> GraphferryError:
+    return GraphferryError(
+        Code.INVALID_MODEL,
+        f"The conversion left {what}, so the model is damaged or writes files of its own. Save it again without that.",
+    )

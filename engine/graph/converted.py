@@ -1,0 +1,16 @@
+"""What a conversion gives."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from engine.backends.onnxruntime.session import OnnxFiles
+
+
+@dataclass(frozen=True)
+class Converted:
+    onnx: OnnxFiles | None
+    """None for a model that PyTorch is to run."""
+    description: dict[str, Any]
+    """`inputs`, `outputs`, `constraints`, `graph`, `verification` and `warnings`, as the API gives them."""

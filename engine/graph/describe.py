@@ -1,0 +1,95 @@
+"""An ONNX model as the API's JSON. It never holds weights."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import onnx_ir as ir
+
+from engine.tensors.ports import Axis, TensorSpec
+
+SOURCE_OP, SOURCE_MODULE = "graphferry.op", "graphferry.module"
+"""The keys of a node's metadata that say where it came from."""
+_LONGEST_LIST = 64
+"""Longer attribute lists are weights in disguise, as in a tree ensemble."""
+_RENAMED = {"FLOAT": "float32", "DOUBLE": "float64"}
+_Kind = ir.AttributeType
+
+
+def describe(model: ir.Model) -> dict[str, Any]:
+    """`inputs`, `outputs` and `graph`."""
+    graph = _graph(model.graph)
+    inputs, outputs = graph.pop("inputs"), graph.pop("outputs")
+    return {"inputs": inputs, "outputs": outputs, "graph": {"opset": model.opset_imports.get(""), **graph}}
+
+
+def _graph(graph: ir.Graph) -> dict[str, Any]:
+    return {
+        "inputs": [port(value).to_json() for value in graph.inputs if not value.is_initializer()],
+        "outputs": [port(value).to_json() for value in graph.outputs],
+        "nodes": [_node(node) for node in graph],
+        "initializers": [{"name": name, **_tensor(value.const_value)} for name, value in graph.initializers.items()],
+        "values": [port(value).to_json() for node in graph for value in node.outputs if value.name and value.type],
+    }
+
+
+def dtype_name(dtype: ir.DataType) -> str:
+    return _RENAMED.get(dtype.name, dtype.name.lower())
+
+
+def port(value: ir.Value) -> TensorSpec:
+    kind = value.type
+    optional = isinstance(kind, ir.OptionalType)
+    if isinstance(kind, ir.OptionalType):
+        kind = kind.elem_type
+    shape: tuple[Axis, ...] | None = None
+    if value.shape is not None:
+        shape = tuple(axis if isinstance(axis, int) else axis.value for axis in value.shape)
+    dtype = dtype_name(value.dtype) if value.dtype is not None else "undefined"
+    return TensorSpec(
+        str(value.name), dtype, shape, "sequence" if isinstance(kind, ir.SequenceType) else "tensor", optional
+    )
+
+
+def _node(node: ir.Node) -> dict[str, Any]:
+    metadata = node.metadata_props
+    return {
+        "name": node.name or "",
+        "op_type": node.op_type,
+        "domain": node.domain,
+        "inputs": [(value and value.name) or "" for value in node.inputs],
+        "outputs": [value.name or "" for value in node.outputs],
+        "attributes": {name: _attribute(attribute) for name, attribute in node.attributes.items()},
+        "source": {"op": metadata[SOURCE_OP], "module": metadata.get(SOURCE_MODULE, "")}
+        if SOURCE_OP in metadata
+        else None,
+    }
+
+
+def _tensor(tensor: Any) -> dict[str, Any]:
+    return {"dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape)}
+
+
+def _attribute(attribute: ir.Attr) -> Any:
+    if attribute.type in (_Kind.INTS, _Kind.FLOATS, _Kind.STRINGS) and len(attribute.value) > _LONGEST_LIST:
+        dtype = {_Kind.INTS: "int64", _Kind.FLOATS: "float32", _Kind.STRINGS: "string"}[attribute.type]
+        return {"dtype": dtype, "shape": [len(attribute.value)]}
+    return _plain(attribute.value)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, ir.Graph):
+        return _graph(value)
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    if isinstance(value, int | float | str):
+        return value
+    if isinstance(value, ir.TensorProtocol):
+        is_setting = value.size == 1 and value.dtype != ir.DataType.STRING and "COMPLEX" not in value.dtype.name
+        return _tensor(value) | ({"value": _plain(value.numpy().item())} if is_setting else {})
+    return str(value)

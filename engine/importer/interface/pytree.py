@@ -1,0 +1,73 @@
+"""How an argument or a piece of state is made up of named inputs.
+
+Tuples and dicts are flattened: `batch: Dict[str, Tensor]` gives the inputs `batch.ids` and `batch.mask`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from engine.importer.interface.outputs import as_tensor
+
+NUMBERS = {"int": "int64", "float": "float64", "bool": "bool"}
+"""The kinds of slot that hold one Python number, with the dtype of their input."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    kind: str
+    """`tensor`, `int`, `float`, `bool`, `str`, `numbers` (a list, sent as a vector) and `sequence` are one input each,
+    as is `scalars` (a list of numbers, sent as a sequence).
+
+    `tuple`, `list`, `dict` and `optional` have parts. `none` takes no input.
+    """
+    name: str
+    parts: tuple[Slot, ...] = ()
+    keys: tuple[Any, ...] = ()
+    """Of a dict. For `numbers`, the kind of number."""
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Slot:
+        return cls(fields["kind"], fields["name"], tuple(map(cls.from_json, fields["parts"])), tuple(fields["keys"]))
+
+    @property
+    def is_input(self) -> bool:
+        return self.kind not in ("tuple", "list", "dict", "optional", "none")
+
+    def leaves(self) -> Iterator[Slot]:
+        if self.is_input:
+            yield self
+        for part in self.parts:
+            yield from part.leaves()
+
+    def assemble(self, parts: list[Any]) -> Any:
+        if self.kind == "dict":
+            return dict(zip(self.keys, parts, strict=True))
+        return None if self.kind == "none" else tuple(parts) if self.kind == "tuple" else parts
+
+    def fill(self, given: Mapping[str, Any], default: Any = None) -> Any:
+        """The value that these inputs stand for. An optional slot without any of its own is `default`."""
+        if self.kind == "optional":
+            is_given = any(given.get(leaf.name) is not None for leaf in self.leaves())
+            return self.parts[0].fill(given) if is_given else default
+        if not self.is_input:
+            return self.assemble([part.fill(given) for part in self.parts])
+        if (datum := given.get(self.name)) is None:
+            raise KeyError(self.name)
+        if self.kind == "scalars":
+            return [item.item() for item in datum]
+        return datum.tolist() if self.kind in (*NUMBERS, "numbers") else datum
+
+    def split(self, value: Any) -> dict[str, Any]:
+        """The inverse of `fill`."""
+        if value is None:
+            return {}
+        if self.kind == "scalars":
+            return {self.name: list(map(as_tensor, value))}
+        if self.is_input:
+            return {self.name: as_tensor(value) if self.kind in (*NUMBERS, "numbers") else value}
+        items = [value] if self.kind == "optional" else [value[key] for key in self.keys] if self.keys else value
+        pairs = zip(self.parts, items, strict=True)
+        return {name: datum for part, item in pairs for name, datum in part.split(item).items()}

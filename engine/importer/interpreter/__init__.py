@@ -1,0 +1,1 @@
+"""Interprets the blocks of `ir`, one operator at a time."""

@@ -1,0 +1,250 @@
+"""An interpreter for TorchScript graphs. Subclasses decide what an operator call does."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import namedtuple
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.importer.interpreter import operators
+from engine.importer.interpreter.builtins import BUILTINS, PROPERTIES, SYMBOLIC, ModelRaisedError
+from engine.importer.interpreter.jit_only_nodes import STAND_INS
+from engine.importer.ir.script import Block, Node, Script, class_name
+from engine.importer.unsupported import place
+from engine.torch_private import Op, in_dispatcher, tree_leaves
+
+Scope = dict[int, Any]
+_BUILT_IN_CLASSES = "__torch__.torch.classes."
+_TWIN = re.compile(r"[._]?hacked_twin$")
+_PYTHON_TYPES: dict[str, Any] = {
+    "Tensor": Tensor, "int": (int, torch.SymInt), "float": (float, torch.SymFloat), "bool": (bool, torch.SymBool),
+    "str": str, "NoneType": type(None),
+}  # fmt: skip
+
+
+class UnsupportedError(Exception):
+    """An operator, or one use of it, has no conversion. The message, if any, says which use."""
+
+
+@dataclass(eq=False)
+class Instance:
+    """A module or other object. Writes to its attributes stay here, and never reach the loaded file."""
+
+    class_name: str
+    path: str
+    native: Any = None
+    attributes: dict[str, Any] = field(default_factory=dict)
+
+    def path_of(self, name: str) -> str:
+        return f"{self.path}.{name}" if self.path else name
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where in the model an operator is called."""
+
+    op: str
+    module: str
+    node: Node
+    caller: Node | None
+
+    @property
+    def source(self) -> str:
+        """The line in the author's own code: a scripted `F.relu` is reported where it is called."""
+        own = self.node.source
+        outer = self.caller.source if self.caller and own.startswith("torch/") else ""
+        return outer if outer and not outer.startswith("code/") else own
+
+    @property
+    def place(self) -> str:
+        return place(self.module, self.source)
+
+    def __str__(self) -> str:
+        return f"{self.op} in {self.place}"
+
+
+class Interpreter:
+    """Runs the model on real tensors."""
+
+    def __init__(self, script: Script) -> None:
+        self.script = script
+        self._module = ""
+        self._caller: Node | None = None
+        self._constants: dict[Node, Any] = {}
+        self.step = 0
+        """How many nodes have been started."""
+
+    @cached_property
+    def root(self) -> Instance:
+        root: Instance = self.adopt(self.script.module, "")
+        return root
+
+    def run(self, arguments: Sequence[Any]) -> Any:
+        return self._call_method(self.root, self.script.method, arguments)
+
+    def origin(self, node: Node) -> Origin:
+        return Origin(node.kind, node.module or self._module, node, self._caller)
+
+    def apply(self, node: Node, op: Op, args: list[Any]) -> Any:
+        """Calls a tensor operator."""
+        return operators.invoke(op, args)
+
+    def own(self, tensor: Tensor, name: str) -> Tensor:
+        """Takes in a weight, buffer or constant of the model."""
+        return tensor.detach()
+
+    def set_attribute(self, instance: Instance, name: str, value: Any) -> None:
+        instance.attributes[name] = value
+
+    def get_attribute(self, instance: Instance, name: str) -> Any:
+        if name not in instance.attributes:
+            instance.attributes[name] = self.adopt(instance.native.getattr(name), instance.path_of(name))
+        return instance.attributes[name]
+
+    def locate(self, path: str) -> tuple[Instance, str]:
+        """The owner and the name of an attribute."""
+        *owners, name = path.split(".")
+        return reduce(self.get_attribute, owners, self.root), name
+
+    def members(self, container: Instance) -> list[Any]:
+        """The modules of a `ModuleList`."""
+        names = itertools.takewhile(container.native.hasattr, map(str, itertools.count()))
+        return [self.get_attribute(container, name) for name in names]
+
+    def run_block(self, block: Block, arguments: Sequence[Any], scope: Scope) -> list[Any]:
+        scope.update(zip(block.inputs, arguments, strict=True))
+        for node in block.nodes:
+            self.step += 1
+            results = self.evaluate(node, [scope[value] for value in node.inputs], scope)
+            scope.update(zip(node.outputs, results, strict=True))
+        return [scope[value] for value in block.outputs]
+
+    def evaluate(self, node: Node, args: list[Any], scope: Scope) -> Sequence[Any]:
+        match node.kind:
+            case "prim::If":
+                return self.branch(node, args[0], scope)
+            case "prim::Loop":
+                return self.loop(node, args[0], args[1], args[2:], scope)
+            case "prim::TupleUnpack" | "prim::ListUnpack":
+                return list(args[0])
+        result = self._single(node, args)
+        return [result] if len(node.outputs) == 1 else result if node.outputs else []
+
+    def require(self, conditions: Iterable[tuple[Any, str]]) -> None:
+        """What a file demands of its inputs, with the reasons."""
+        for holds, reason in conditions:
+            if not holds:
+                raise ModelRaisedError(f"the inputs do not fit the program: {reason}")
+
+    def decide(self, node: Node, condition: Any) -> bool:
+        """Which side of a branch to take, or whether a loop goes on."""
+        return bool(condition)
+
+    def branch(self, node: Node, condition: Any, scope: Scope) -> Sequence[Any]:
+        return self.run_block(node.blocks[0 if self.decide(node, condition) else 1], [], scope)
+
+    def loop(self, node: Node, limit: Any, going: Any, carried: list[Any], scope: Scope) -> Sequence[Any]:
+        index = 0
+        while self.decide(node, going & (index < limit)):
+            going, *carried = self.run_block(node.blocks[0], [index, *carried], scope)
+            index += 1
+        return carried
+
+    def _single(self, node: Node, args: list[Any]) -> Any:
+        match node.kind:
+            case "prim::Constant":
+                if node not in self._constants:
+                    self._constants[node] = self.adopt(node.detail, f"{self._module}.constant".lstrip("."))
+                return self._constants[node]
+            case "prim::GetAttr":
+                return self.get_attribute(args[0], node.detail)
+            case "prim::SetAttr":
+                return self.set_attribute(args[0], node.detail, args[1])
+            case "prim::CreateObject":
+                return Instance(node.detail, self._module)
+            case "prim::CallMethod":
+                if not isinstance(args[0], Instance):
+                    raise UnsupportedError(f"{class_name(args[0])}.{node.detail} is implemented in C++")
+                return self._call_method(args[0], node.detail, args[1:])
+            case "prim::ModuleContainerIndex":
+                return (
+                    self.get_attribute(args[0], args[1]) if isinstance(args[1], str) else self.members(args[0])[args[1]]
+                )
+            case "prim::fork":
+                return self.run_block(node.blocks[0], args, {})[0]
+            case "prim::PythonOp":
+                return node.detail(*args)
+            case "prim::Require":
+                return self.require(node.detail(*args))
+            case "prim::CallFunction":
+                return self._call(args[0], args[1:], self._module, self._caller or node)
+            case "prim::TupleConstruct":
+                return namedtuple("Fields", node.detail, rename=True)(*args) if node.detail else tuple(args)
+            case "prim::isinstance":
+                return any(_is_instance(args[0], name) for name in node.detail)
+            case "prim::Enter" | "prim::Exit":
+                entering = node.kind == "prim::Enter"
+                return self._call_method(
+                    args[0], "__enter__" if entering else "__exit__", [] if entering else [None] * 3
+                )
+        return self._operator(node, args)
+
+    def _operator(self, node: Node, args: list[Any]) -> Any:
+        op = node.op
+        if node.kind in STAND_INS:
+            return STAND_INS[node.kind](node.native, *args)
+        if node.kind in PROPERTIES:
+            return PROPERTIES[node.kind](*args)
+        if op is not None and _TWIN.search(op.name()):  # the same operator, for index lists that hold no None
+            op = operators.find(_TWIN.sub("", op.name()))
+        if op is not None and in_dispatcher(op):
+            if node.detail is not None:
+                args = [args[0], node.detail, *args[2:]]
+            return self.apply(node, op, operators.bind(op, args, {}))
+        if node.kind in BUILTINS:
+            return BUILTINS[node.kind](*args)
+        if op is None or any(isinstance(leaf, (Tensor, Instance, *SYMBOLIC)) for leaf in tree_leaves(args)):
+            raise UnsupportedError
+        return operators.invoke(op, args)
+
+    def _call_method(self, instance: Instance, name: str, args: Sequence[Any]) -> Any:
+        return self._call(f"{instance.class_name}.{name}", [instance, *args], instance.path, None)
+
+    def _call(self, function: str, args: Sequence[Any], module: str, caller: Node | None) -> Any:
+        block = self.script.function(function)
+        if block is None:
+            raise UnsupportedError(f"{function.removeprefix('__torch__.')} is implemented in C++")
+        outer = self._module, self._caller
+        self._module, self._caller = module, caller
+        try:
+            return self.run_block(block, args, {})[0]
+        finally:
+            self._module, self._caller = outer
+
+    def adopt(self, value: Any, path: str) -> Any:
+        """Takes in a value that the file holds."""
+        if isinstance(value, Tensor):
+            return self.own(value, path)
+        if (name := class_name(value)) and not name.startswith(_BUILT_IN_CLASSES):
+            return Instance(name, path, value)
+        if isinstance(value, dict):
+            return {key: self.adopt(item, f"{path}.{key}") for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            items = [self.adopt(item, f"{path}.{i}") for i, item in enumerate(value)]
+            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        return value
+
+
+def _is_instance(value: Any, name: str) -> bool:
+    if name.endswith("[]"):
+        return isinstance(value, list) and all(_is_instance(item, name[:-2]) for item in value)
+    if name in _PYTHON_TYPES:
+        return isinstance(value, _PYTHON_TYPES[name]) and (name != "int" or not isinstance(value, bool))
+    raise UnsupportedError(f"a test for the type {name or 'tuple'}")

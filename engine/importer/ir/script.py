@@ -1,0 +1,120 @@
+"""A PyTorch program in plain Python structures, whichever kind of file it came from."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from engine.importer.ir.arguments import Argument, Type
+from engine.importer.ir.attributes import Attributes, cloned
+from engine.importer.ir.classes import Record
+from engine.torch_private import Op, in_dispatcher
+
+_INSIDE_TORCH = re.compile(r"(^|/)torch/")
+
+
+@dataclass(eq=False)
+class Node:
+    kind: str
+    inputs: list[int]
+    outputs: list[int]
+    blocks: list[Block]
+    op: Op | None
+    detail: Any
+    """A constant, a member's name, a named tuple's fields, types to test for, a second operand, a function to call,
+    or whether a cast takes None."""
+    native: Any = None
+    module: str = ""
+    """Its module's path, where the graph does not call the modules' methods."""
+    line: str = ""
+
+    @property
+    def is_unpacked(self) -> bool:
+        """Whether its result is a list that is at once taken apart, so that its length is fixed."""
+        return True
+
+    @property
+    def source(self) -> str:
+        """`file:line` in the code that the model was made from."""
+        return self.line
+
+
+def authors_line(frames: Sequence[tuple[str, str]]) -> str:
+    """Of files and lines, innermost first, the first that is not PyTorch's own if there is one."""
+    frames = [(file.replace("\\", "/"), line) for file, line in frames]
+    if not frames:
+        return ""
+    file, line = next((frame for frame in frames if not _INSIDE_TORCH.search(frame[0])), frames[0])
+    return f"{file.rpartition('-packages/')[2] if '-packages/' in file else file.rpartition('/')[2]}:{line}"
+
+
+@dataclass(eq=False)
+class Block:
+    inputs: list[int]
+    nodes: list[Node]
+    outputs: list[int]
+
+    @cached_property
+    def always_raises(self) -> bool:
+        return any(
+            node.kind == "prim::RaiseException"
+            or (node.kind == "prim::If" and all(block.always_raises for block in node.blocks))
+            for node in self.nodes
+        )
+
+    @cached_property
+    def computes(self) -> bool:
+        """Whether it does more than pick values, or work on numbers."""
+        return any(node.kind.startswith("prim::Call") or (node.op and in_dispatcher(node.op)) for node in self.nodes)
+
+
+class Module:
+    """Holds tensors as a TorchScript module does, for a file that has no modules of its own."""
+
+    CLASS_NAME = "Module"
+
+    def __init__(self) -> None:
+        self.members: dict[str, Any] = {}
+        self.getattr, self.setattr = self.members.__getitem__, self.members.__setitem__
+
+
+def class_name(native: Any) -> str | None:
+    """The qualified class name of a module or other TorchScript object; None for any other value."""
+    if isinstance(native, torch.ScriptObject):
+        return str(native._type().qualified_name())
+    if isinstance(native, Record):
+        return native.qualified_name
+    return Module.CLASS_NAME if isinstance(native, Module) else None
+
+
+class Script(ABC):
+    """One method of a file's top module, and all that it calls."""
+
+    module: Any
+    method: str
+    arguments: list[Argument]
+    result_type: Type | None = None
+    attributes: Attributes
+    has_loops: bool
+    """Whether an input might keep it running for ever."""
+    has_forks: bool = False
+    """Whether it waits for PyTorch's own threads, which a forked process lacks."""
+
+    def run(self, arguments: Sequence[Any]) -> Any:
+        """PyTorch's own answer. Call it inside `attributes.holding`, which undoes what it changes."""
+        with torch.no_grad():
+            return cloned(self.call(cloned(list(arguments))))  # a result may be an attribute, which is put back
+
+    @abstractmethod
+    def call(self, arguments: Sequence[Any]) -> Any:
+        """Like `run`, but on these very tensors, and with autograd as it is."""
+
+    @abstractmethod
+    def function(self, qualified_name: str) -> Block | None:
+        """A function or method that a node calls, unless it is implemented in C++."""

@@ -1,0 +1,1 @@
+"""Loads TorchScript files."""

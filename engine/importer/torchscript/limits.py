@@ -1,0 +1,59 @@
+"""Caps a TorchScript file's nodes and nesting, and refuses the operators that reach outside the process."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from engine.importer.torchscript.archive import Archive
+from engine.sandbox.limits import check_nesting, check_nodes, is_allowed, refuse_operators
+from engine.torch_private import is_operator
+
+_CALLS = ("prim::CallMethod", "prim::CallFunction")
+_FREE = ("prim::Constant", "prim::GetAttr", "prim::ListConstruct")
+
+
+def check_code(archive: Archive) -> None:
+    """Before loading, which takes long for a large file, and runs its `__setstate__`."""
+    operators = archive.operators()
+    check_nodes(len(operators))
+    refuse_operators(name for name in operators if not is_allowed(name) and is_operator(name))
+
+
+def check_graphs(unit: Any) -> None:
+    """After loading, since text can disguise a call, and a few short functions can call each other a billion times."""
+    measurer = _Measurer(unit)
+    for name in measurer.functions:
+        measurer.function(name)
+    refuse_operators(measurer.refused)
+
+
+class _Measurer:
+    """A size is the nodes and the depth that there would be with every call inlined."""
+
+    def __init__(self, unit: Any) -> None:
+        self.functions = {function.qualified_name: function for function in unit.get_functions()}
+        self.refused: list[str] = []
+        self._sizes: dict[str, tuple[int, int]] = {}
+
+    def function(self, name: str) -> tuple[int, int]:
+        if name in self.functions and name not in self._sizes:
+            self._sizes[name] = self._block(self.functions[name].graph)
+        return self._sizes.get(name, (0, 0))
+
+    def _block(self, block: Any) -> tuple[int, int]:
+        count = depth = 0
+        for node in block.nodes():
+            if (kind := node.kind()) in _FREE:
+                continue
+            if not is_allowed(kind) and is_operator(kind):
+                self.refused.append(kind)
+            bodies = [node.g("Subgraph")] if kind == "prim::fork" else node.blocks()
+            parts = [(nodes, inner + 1) for nodes, inner in map(self._block, bodies)]
+            if kind in _CALLS:
+                owner = node.inputsAt(0).type().annotation_str
+                parts.append(self.function(f"{owner}.{node.s('name')}" if kind == "prim::CallMethod" else owner))
+            count += 1 + sum(nodes for nodes, _ in parts)
+            depth = max([depth, *(inner for _, inner in parts)])
+        check_nodes(count)
+        check_nesting(depth)
+        return count, depth

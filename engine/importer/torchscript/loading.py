@@ -1,0 +1,115 @@
+"""Opens a TorchScript archive, as a module that this PyTorch runs on the device asked for."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from engine.errors import Code, GraphferryError, summarise
+from engine.importer.ir.classes import declare_classes
+from engine.importer.torchscript.archive import Archive
+from engine.importer.torchscript.compat import (
+    devices,
+    kernels,  # noqa: F401 - kernels registers itself
+    mobile,
+    upgrades,
+)
+from engine.importer.torchscript.limits import check_code, check_graphs
+from engine.torch_private import load_from_memory, load_script
+
+_RELEASE = torch.__version__.partition("+")[0]
+_FAILURES = (RuntimeError, ValueError, IndexError, SyntaxError, zipfile.BadZipFile)
+_MOST_NAMED = 20
+
+
+def load(path: Path, device: str = "cpu") -> tuple[Any, Any]:
+    """The module, on `device`, and the compilation unit that holds the functions that its graphs call."""
+    archive = Archive(path)
+    check_code(archive)
+    try:
+        declare_classes(archive)
+        with sound_packing() if archive.mentions("ops.quantized.conv_transpose") else nullcontext():
+            if archive.mentions("ops.prepacked."):
+                module, unit = load_from_memory(mobile.unpacked(path), device)
+            else:
+                module, unit = load_script(str(path), device)
+    except _FAILURES as error:
+        raise _unreadable(archive, error) from None
+    check_graphs(unit)
+    if archive.mentions("torch.to_mkldnn("):
+        upgrades.make_dense(module, unit)
+    if archive.is_old:
+        upgrades.upgrade(unit)
+    devices.move(unit, torch.device(device))
+    return module, unit
+
+
+@contextmanager
+def sound_packing() -> Iterator[None]:
+    """With VNNI the default engine packs int8 weights for oneDNN, whose transposed convolutions are far off."""
+    backend: Any = torch.backends.quantized
+    usual = backend.engine
+    backend.engine = "fbgemm" if usual == "x86" else usual
+    try:
+        yield
+    finally:
+        backend.engine = usual
+
+
+def _unreadable(archive: Archive, error: Exception) -> GraphferryError:
+    if archive.mentions("ops.prim.ConstantMKLDNNTensor("):
+        return GraphferryError(
+            Code.INVALID_MODEL,
+            "The model was saved after torch.jit.optimize_for_inference on a CPU, which leaves its convolutions' "
+            "weights out of the file, so PyTorch cannot load it either. Save the model from before that step: "
+            "torch.jit.save(torch.jit.freeze(model), path).",
+        )
+    if "model.json" in archive.records:
+        return GraphferryError(
+            Code.INVALID_MODEL,
+            f"The file is from PyTorch 1.2 or earlier, whose format PyTorch {_RELEASE} does not read. "
+            "Save it again in PyTorch 1.9, which reads both: torch.jit.load(old).save(new).",
+        )
+    if missing := [entry for entry in archive.missing() if not _is_replaced(entry["op"])]:
+        return _lacking(missing)
+    if archive.mentions("_prepack(") and archive.is_old:
+        return GraphferryError(
+            Code.INVALID_MODEL,
+            f"The model was quantised by an early PyTorch, whose packed weights PyTorch {_RELEASE} cannot load: "
+            f"{summarise(error, 200)}. Quantise the float model again in PyTorch 1.6 or later, and save that.",
+        )
+    return GraphferryError(
+        Code.INVALID_MODEL,
+        f"The file is a TorchScript archive, but PyTorch cannot load it: {summarise(error)}. "
+        "Copy it again, or save it again with torch.jit.save(model, path).",
+    )
+
+
+def _is_replaced(name: str) -> bool:
+    return name.startswith("torch.classes.xnnpack.") or (name.startswith("prepacked::") and name.endswith("_run"))
+
+
+def _lacking(missing: list[dict[str, Any]]) -> GraphferryError:
+    names = [entry["op"] for entry in missing]
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    remedies = []
+    if any(name.startswith("aten::") for name in names):
+        remedies.append(
+            f"An aten operator is from another release: run the model's code in PyTorch {_RELEASE}, and save it there."
+        )
+    if not all(name.startswith("aten::") for name in names):
+        remedies.append(
+            "No extension is loaded here, under either runtime: write those parts in built-in operators, "
+            "or move them out of the model, and save it again."
+        )
+    return GraphferryError(
+        Code.UNSUPPORTED_OP,
+        f"The model needs {', '.join(names[:_MOST_NAMED])}{more}, which "
+        f"{'is' if len(names) == 1 else 'are'} not part of PyTorch {_RELEASE}. {' '.join(remedies)}",
+        unsupported=missing,
+    )

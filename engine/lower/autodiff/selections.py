@@ -1,0 +1,52 @@
+"""The derivatives of what rules move data with. Pooling, padding and interpolation are made of these."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from engine.lower.rules.helpers import Size, UnsupportedError, along, like, op
+from engine.lower.rules.indexing import keep_rows, pick, unpack_rows
+from engine.lower.rules.scatter import put
+from engine.lower.rules.views import take, take_range
+from engine.lower.tracing.registry import derivative
+
+
+@derivative(take)
+def take_back(upstream: Sequence[Tensor], _wanted: list[bool], x: Tensor, dim: int, index: Tensor) -> list[Tensor]:
+    dim %= x.ndim
+    rows = upstream[0].reshape(*x.shape[:dim], math.prod(index.shape), *x.shape[dim + 1 :])
+    positions = along(index.reshape(-1), dim, x.ndim).expand(rows.shape)
+    return [put(torch.zeros_like(x), dim, positions, rows, "add")]
+
+
+@derivative(pick)
+def pick_back(upstream: Sequence[Tensor], _wanted: list[bool], x: Tensor, dim: int, index: Tensor) -> list[Tensor]:
+    return [put(torch.zeros_like(x), dim, index, upstream[0], "add")]
+
+
+@derivative(take_range)
+def take_range_back(
+    upstream: Sequence[Tensor], _wanted: list[bool], x: Tensor, dim: int, start: Size, length: Size
+) -> list[Tensor]:
+    return [like(op.Pad(upstream[0], [start, x.shape[dim] - start - length], None, [dim]), x)]
+
+
+@derivative(keep_rows)
+def keep_rows_back(
+    upstream: Sequence[Tensor], _wanted: list[bool], _x: Tensor, present: Tensor, _count: Size
+) -> list[Tensor]:
+    return [unpack_rows(upstream[0], present, 0)]
+
+
+@derivative(put)
+def put_back(
+    upstream: Sequence[Tensor], _wanted: list[bool], _x: Tensor, dim: int, index: Tensor, _source: Tensor,
+    reduction: str | None = None,
+) -> list[Tensor | None]:  # fmt: skip
+    if reduction != "add":
+        raise UnsupportedError("its derivative is not converted")
+    return [upstream[0], None, None, pick(upstream[0], dim, index)]

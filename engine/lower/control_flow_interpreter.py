@@ -1,0 +1,227 @@
+"""The translation of a whole program: what depends on the inputs becomes `If`, `Loop` and sequences."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.importer.interpreter import operators
+from engine.importer.interpreter.builtins import SYMBOLIC, UNSET, ModelRaisedError
+from engine.importer.interpreter.interpreter import Origin, Scope, UnsupportedError
+from engine.importer.ir.script import Block, Node, Script
+from engine.lower.control_flow import dicts, lists
+from engine.lower.control_flow.branches import choose, for_each_option
+from engine.lower.control_flow.loops import ENDLESS, repeat
+from engine.lower.control_flow.values import ABSENT, Choice, Unknown, many_of, narrowed
+from engine.lower.interpreter import CHANGES_A_CONTAINER, LoweringInterpreter, inspected
+from engine.lower.options import LoweringOptions
+from engine.lower.rules import script_scalars
+from engine.lower.rules.helpers import is_static, known, likely, per_axis
+from engine.lower.symbolic.sizes import settle
+from engine.lower.tracing.aliasing import binding_of
+from engine.lower.tracing.tracer import Tracer, current
+from engine.torch_private import expression, hint
+
+_UNROLLED_NODES, _UNROLLED_ROUNDS = 1000, 10_000
+"""A loop of known length is unrolled, which keeps all sizes known, until it has taken this much."""
+_CUTS = ("aten::unbind", "aten::chunk", "aten::split", "aten::split_with_sizes", "prim::tolist")
+
+
+class ControlFlowInterpreter(LoweringInterpreter):
+    def __init__(self, script: Script, tracer: Tracer, target: LoweringOptions) -> None:
+        super().__init__(script, tracer, target.changed_constants)
+        self.sides: dict[tuple[Node, bool], Origin] = {}
+        """The sides of branches, and the bodies of loops, that only some inputs reach."""
+        self.resolvable: set[Node] = set()
+        """The nodes that could go the example's way instead."""
+        self.suspects: set[Node] = set()
+        """Of those, the ones around something unsupported."""
+        self.follows_example = True
+        """Whether every input takes the same course."""
+        self._resolved = target.resolved
+        self._open: list[Node] = []
+
+    def note_unsupported(self, origin: Origin, error: Exception) -> None:
+        super().note_unsupported(origin, error)
+        self.suspects.update(self._open[-1:] or {origin.node} & self.resolvable)
+
+    def compute(self, node: Node, args: list[Any], scope: Scope) -> Sequence[Any]:
+        args = list(map(narrowed, args))
+        for position, index, value in inspected(node, args):
+            if isinstance(value, Choice):
+                results = for_each_option(value, partial(self._with_option, node, args, scope, (position, index)))
+                in_place = position == 0 and index is None and node.op and operators.parameters(node.op)[0].written
+                return [value] if in_place and node.kind.endswith("_") else results
+            if value is UNSET:
+                raise ModelRaisedError(self.tracer.locate("a variable has no value"))
+            if isinstance(value, list | dict):
+                self.tracer.memory.check(self.tracer.memory.container(value))
+        if (key := dicts.doubtful_key(node.kind, args)) is not ABSENT:
+            cases = held if isinstance(held := args[0][key], Choice) else Choice(0, [held])
+            return for_each_option(
+                cases, lambda item: self.evaluate(node, [dicts.with_item(args[0], key, item), *args[1:]], scope)
+            )
+        if (result := dicts.by_symbolic_key(node.kind, args)) is not NotImplemented:
+            return [result]
+        if node.kind in ("aten::__is__", "aten::__isnot__") and _may_be_the_same(*args):
+            raise UnsupportedError("which tensor it is depends on a branch or loop")
+        if (result := self._on_lists(node, args)) is not NotImplemented:
+            return [result] if len(node.outputs) == 1 and node.kind != "prim::ListUnpack" else result or []
+        if node.kind == "aten::squeeze" and node not in self._resolved and (test := _rank_test(*args)) is not None:
+            self.resolvable.add(node)
+            self.follows_example = False
+            again = partial(self.evaluate, node, args, scope)
+            return choose(test, again, again)
+        if node.kind == "prim::unchecked_cast" and isinstance(args[0], Choice) and not node.detail:
+            return [Choice(args[0].tag, [UNSET if option is None else option for option in args[0].options])]
+        if script_scalars.are_symbolic_numbers(args) and node.op is not None:
+            if script_scalars.needs_tensors(node, args):
+                return [script_scalars.through_tensors(node, args)]
+            if node not in self._resolved and script_scalars.differs_when_empty(node, args):
+                self.resolvable.add(node)
+                args = list(map(script_scalars.as_read, args))
+        return super().compute(node, args, scope)
+
+    def _with_option(
+        self, node: Node, args: list[Any], scope: Scope, place: tuple[int, int | None], option: Any
+    ) -> Sequence[Any]:
+        position, index = place
+        args = list(args)
+        args[position] = option if index is None else [*args[position][:index], option, *args[position][index + 1 :]]
+        doubtful, self.doubtful = self.doubtful, node.op is not None
+        try:
+            return self.evaluate(node, args, scope)
+        finally:
+            self.doubtful = doubtful
+
+    def _on_lists(self, node: Node, args: list[Any]) -> Any:
+        """`NotImplemented` where ordinary lists will do. Any others among `args` have then been made ordinary."""
+        kind = node.kind
+        if (pieces := self._pieces(node, args)) is not None:
+            return pieces
+        if kind == "prim::ModuleContainerIndex" and not is_static(args[1]):
+            return lists.item_at(self.members(args[0]), args[1])
+        varying = [position for position, index, value in inspected(node, args) if index is None and many_of(value)]
+        if kind in lists.LIST_OPERATORS and any(isinstance(arg, list | tuple) for arg in args[:2]):
+            is_indexed = kind in lists.INDEXED and not isinstance(args[0], dict | Tensor)
+            numbers = args[: 2 if kind in CHANGES_A_CONTAINER else None] if is_indexed else []
+            if 0 in varying or (varying and kind in lists.JOINING) or not is_static(*numbers):
+                return lists.LIST_OPERATORS[kind](*args)
+        if varying and kind == "prim::ListUnpack":
+            return lists.spelled_out(args[0], len(node.outputs))
+        for position in (
+            varying if kind not in ("aten::__is__", "aten::__isnot__", "aten::format", "aten::clear") else ()
+        ):
+            items = lists.spelled_out(args[position])
+            self.tracer.memory.replace(self.tracer.memory.container(args[position]))
+            args[position][:] = items
+        return NotImplemented
+
+    def _pieces(self, node: Node, args: list[Any]) -> list[Any] | None:
+        """For the operators that cut a tensor into a number of pieces that may vary."""
+        if node.kind not in _CUTS or node in self._resolved or node.is_unpacked or not _is_real(args[0]):
+            return None
+        call: list[Any] = [node.kind, *args]
+        match call:
+            case "prim::tolist", x, *_ if x.ndim == 1 and not is_static(x.shape[0]):
+                pieces = lists.numbers_of(x)
+            case "aten::unbind", x, dim if not is_static(x.shape[dim]):
+                pieces = lists.rows(x, dim)
+            case "aten::split" | "aten::split_with_sizes", x, list(sizes), dim if many_of(sizes):
+                pieces = lists.sections(x, sizes, dim)
+            case "aten::split", x, size, dim if not isinstance(size, list) and not is_static(-(-x.shape[dim] // size)):
+                pieces = lists.chunks(x, size, dim)
+            case "aten::chunk", x, count, dim if not is_static(x.shape[dim]):
+                pieces = lists.chunks(x, torch.sym_max(1, (x.shape[dim] + count - 1) // count), dim)
+            case _:
+                return None
+        self.resolvable.add(node)
+        self.follows_example = False
+        return pieces
+
+    @contextmanager
+    def _dynamic(self, node: Node, *numbers: Any) -> Iterator[None]:
+        is_resolvable = all(hint(number) is not None for number in numbers)
+        if is_resolvable:
+            self.resolvable.add(node)
+            self._open.append(node)
+        try:
+            yield
+        finally:
+            if is_resolvable:
+                self._open.pop()
+
+    def _side(self, node: Node, side: bool, block: Block, arguments: Sequence[Any], scope: Scope) -> list[Any]:
+        noted, origin = len(self.unsupported), self.origin(node)
+        try:
+            results = self.run_block(block, arguments, dict(scope))
+        except ModelRaisedError:
+            del self.unsupported[noted:]  # such as the making of its message
+            raise
+        if not any(other.always_raises for other in node.blocks):
+            self.follows_example = False
+            if block.computes:
+                self.sides[node, side] = origin
+        return results
+
+    def branch(self, node: Node, condition: Any, scope: Scope) -> Sequence[Any]:
+        condition = settle(condition)
+        if not isinstance(condition, SYMBOLIC):
+            return super().branch(node, condition, scope)
+        then, otherwise = (partial(self._side, node, i == 0, block, [], scope) for i, block in enumerate(node.blocks))
+        if node.blocks[1].always_raises:  # a side that raises is tried first, so that the other is traced only once
+            return choose(torch.sym_not(condition), otherwise, then)
+        if node.blocks[0].always_raises:
+            return choose(condition, then, otherwise)
+        if node in self._resolved and hint(condition) is not None:
+            side = bool(likely(condition))
+            reason = f"only one side of {self.origin(node)} is converted"
+            self.tracer.checks.require(condition if side else torch.sym_not(condition), reason)
+            return super().branch(node, side, scope)
+        with self._dynamic(node, condition):
+            return choose(condition, then, otherwise)
+
+    def loop(self, node: Node, limit: Any, going: Any, carried: list[Any], scope: Scope) -> Sequence[Any]:
+        block, nodes, resolved = node.blocks[0], self.tracer.builder.nodes, node in self._resolved
+        limit = int(limit) if resolved and hint(limit) is not None else settle(limit)  # `int` fixes a free axis
+        index, first = 0, len(nodes)
+        while not isinstance(going, Unknown) and (is_static(going) or (resolved and hint(going) is not None)):
+            if known(index >= limit) or not going:
+                return carried
+            is_long = len(nodes) - first > _UNROLLED_NODES or index > _UNROLLED_ROUNDS
+            if not is_static(limit) or (is_long and not resolved):
+                break
+            going, *carried = self.run_block(block, [index, *carried], scope)
+            index += 1
+        if isinstance(going, Unknown):
+            return self.evaluate(node, [limit, going, *carried], scope)
+        if known(index >= limit):
+            return carried
+
+        def body(round_: Any, *values: Any) -> list[Any]:
+            return self._side(node, True, block, [round_ + index, *values], scope)
+
+        with self._dynamic(node, limit, going):
+            return repeat(limit if known(limit == ENDLESS) else limit - index, settle(going), carried, body)
+
+
+def _is_real(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.is_complex()
+
+
+def _may_be_the_same(a: Any, b: Any) -> bool:
+    if a is b or not isinstance(a, Tensor) or not isinstance(b, Tensor):
+        return False
+    return not current().memory.sources(binding_of(a)).isdisjoint(current().memory.sources(binding_of(b)))
+
+
+def _rank_test(x: Tensor, dims: Any = None) -> Any:
+    """Whether `squeeze` drops an axis whose size only the running graph knows, if there is such an axis."""
+    axes = range(x.ndim) if dims is None else per_axis(dims, 1) if x.ndim else ()
+    tests = (x.shape[axis] == 1 for axis in axes if hint(x.shape[axis]) is None)
+    return next((test for test in tests if current().shape_env.decided(expression(test)) is None), None)

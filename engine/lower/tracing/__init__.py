@@ -1,0 +1,1 @@
+"""Intercepts PyTorch operator calls on fake tensors, and dispatches them to rules."""

@@ -1,0 +1,121 @@
+"""Shape arithmetic, done on symbols."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import sympy
+
+from engine.optimise.batchability.facts import ONE, ZERO, Fact, Size, known, never_negative, product
+from engine.optimise.batchability.step import Step
+from engine.tensors.dtypes import Array
+
+
+class _UndecidedError(Exception):
+    pass
+
+
+def at_least(a: Size, b: Size) -> Size | None:
+    """1 or 0 where that is the answer at every size."""
+    return ONE if never_negative(a - b) else ZERO if never_negative(b - a - 1) else None
+
+
+def _decided(truth: Size | None) -> Size:
+    if truth is None:
+        raise _UndecidedError
+    return truth
+
+
+def _equal(a: Size, b: Size) -> Size:
+    return ONE if a == b else _decided(ZERO if ZERO in (at_least(a, b), at_least(b, a)) else None)
+
+
+def _divide(a: Size, b: Size) -> Size:
+    if a.is_Integer and b.is_Integer and b:
+        return sympy.Integer(int(a / b))
+    return _decided(a / b if (a / b).is_integer else None)
+
+
+def _remainder(a: Size, b: Size) -> Size:
+    if a.is_Integer and b.is_Integer and a >= 0 and b > 0:
+        return a % b
+    return _decided(ZERO if (a / b).is_integer else None)
+
+
+_BY_ELEMENT: dict[str, Callable[..., Size]] = {
+    "Add": operator.add, "Sub": operator.sub, "Mul": lambda a, b: sympy.expand(a * b), "Neg": operator.neg,
+    "Div": _divide, "Mod": _remainder, "Equal": _equal, "Identity": operator.pos,
+    "GreaterOrEqual": lambda a, b: _decided(at_least(a, b)), "Greater": lambda a, b: _decided(at_least(a, b + 1)),
+    "LessOrEqual": lambda a, b: _decided(at_least(b, a)), "Less": lambda a, b: _decided(at_least(b, a + 1)),
+    "Not": lambda a: 1 - a, "And": operator.mul, "Or": lambda a, b: a + b - a * b,
+    "Where": lambda c, a, b: a if a == b or _decided(c if c.is_Integer else None) else b,
+    "Max": lambda *all_: reduce(lambda a, b: a if _decided(at_least(a, b)) else b, all_),
+    "Min": lambda *all_: reduce(lambda a, b: b if _decided(at_least(a, b)) else a, all_),
+    "Abs": lambda a: a if _decided(at_least(a, ZERO)) else -a,
+}  # fmt: skip
+
+
+def evaluate(step: Step) -> list[Fact] | None:
+    """The output's elements, for a node that computes with small integer tensors. None for any other."""
+    if step.op == "Shape":
+        return [known(step[0].shape[step.attribute("start", 0) : step.attribute("end")])]
+    if step.op == "Size":
+        return [known(product(step[0].shape))]
+    arrays = [fact.elements for fact in step.facts if fact.elements is not None]
+    if not arrays or len(arrays) != len(step.facts) or len(step.node.outputs) != 1:
+        return None
+    try:
+        if step.op in _BY_ELEMENT:
+            result = np.frompyfunc(_BY_ELEMENT[step.op], len(arrays), 1)(*arrays)
+        else:
+            result = _rearrange(step, arrays)
+    except (_UndecidedError, ValueError, IndexError):  # the last two where the node could not run
+        return None
+    return [known(result)] if _fits(result, step.node.outputs[0].dtype) else None
+
+
+def _fits(result: Any, dtype: ir.DataType | None) -> bool:
+    """Sizes fit in 32 bits. Narrower types wrap round, so they hold only known numbers."""
+    if dtype is None or not (dtype.is_integer() or dtype == ir.DataType.BOOL):
+        return False
+    low, high = (0, 1) if dtype == ir.DataType.BOOL else (dtype.min, dtype.max)
+    wide = dtype in (ir.DataType.INT32, ir.DataType.INT64)
+    return all(low <= n <= high if n.is_Integer else wide for n in np.asarray(result, object).flat)
+
+
+def _integers(array: Array) -> Array:
+    _decided(ONE if all(number.is_Integer for number in array.flat) else None)
+    return array.astype(np.int64)
+
+
+def _rearrange(step: Step, arrays: list[Array]) -> Any:
+    x = arrays[0]
+
+    def integers(position: int, attribute: str = "") -> tuple[int, ...] | None:
+        sizes = step.sizes(position, attribute)
+        return None if sizes is None else tuple(_integers(np.array(sizes, object)).tolist())
+
+    match step.op:
+        case "Cast" | "CastLike":
+            return x
+        case "Concat":
+            return np.concatenate(arrays, step.attribute("axis"))
+        case "Gather":
+            return np.take(x, _integers(arrays[1]), step.attribute("axis", 0))
+        case "Squeeze":
+            return np.squeeze(x, integers(1, "axes") or None)
+        case "Unsqueeze":
+            return np.expand_dims(x, integers(1, "axes") or ())
+        case "Reshape":
+            return x.reshape(_integers(arrays[1]))
+        case "ReduceProd" if x.ndim == 1 and not step.attribute("noop_with_empty_axes"):
+            return np.array([sympy.expand(product(x))]).reshape([1] if step.attribute("keepdims", 1) else [])
+        case "Slice" if x.ndim == 1 and integers(4) in (None, (1,)):
+            (start,), (end,) = integers(1, "starts") or (), integers(2, "ends") or ()
+            return x[start:end]
+    raise _UndecidedError

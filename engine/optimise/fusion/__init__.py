@@ -1,0 +1,1 @@
+"""Rewrites that let ONNX Runtime use its fused kernels."""

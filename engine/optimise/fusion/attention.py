@@ -1,0 +1,136 @@
+"""Puts ONNX Runtime's fused kernels in place of attention that is written out.
+
+That saves four transposes and two passes over the scores, and without a mask the scores are never stored whole.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from engine.graph.builder import Builder
+from engine.optimise.fusion.find_attention import Attention, Shapes, find_attention, operands_of, producer
+from engine.tensors.dtypes import Array
+
+_DOMAIN = "com.microsoft"
+STANDARD_OPSET, RAISED_OPSET = 23, 21
+"""The first with `Attention`, and the oldest from which a model can go there as it is."""
+CHANGED_OPERATORS = frozenset(("AveragePool", "MaxPool", "QuantizeLinear", "DequantizeLinear"))
+"""Between the two. All others only take more dtypes."""
+
+
+def fuse_attention(model: ir.Model, shapes: Shapes) -> int:
+    """Gives the number of places changed. The nodes replaced are left in the graph, unused."""
+    found = find_attention(model.graph, shapes)
+    fuser = _Fuser(model, shapes)
+    replacements = [pair for attention in found for pair in fuser.fuse(attention)]
+    for old, new in replacements:
+        old.replace_all_uses_with(new)
+    if found:
+        model.opset_imports[_DOMAIN] = 1
+    return len(found)
+
+
+class _Fuser:
+    def __init__(self, model: ir.Model, shapes: Shapes) -> None:
+        self._build = Builder(model.graph, model.opset_imports.get("", 0), "served_")
+        self._model, self._shapes = model, shapes
+        self._biases: dict[Hashable, ir.Value] = {}
+        self._conditions: dict[Hashable, ir.Value] = {}
+
+    def fuse(self, attention: Attention) -> list[tuple[ir.Value, ir.Value]]:
+        """Adds the new nodes, and gives each old value with the one that is to replace it."""
+        build = self._build
+        batch, length, heads, width = (*self._shapes[attention.query][:2], *self._shapes[attention.value][2:])
+        parts = [self._merge_heads(part) for part in (attention.query, attention.key, attention.value)]
+        settings = {"num_heads": int(heads), "scale": attention.scale}
+        # Attention does the three projections too, but always stores the scores.
+        if attention.bias is not None and (packed := self._packed(parts)):
+            bias = self._bias(attention, packed[0], packed[0])
+            result = self._kernel("Attention", [*packed, None, None, bias], settings)
+        elif attention.has_boolean_mask and self._reach_standard_opset():
+            result = self._standard(attention, parts, settings)
+        else:
+            bias = self._bias(attention, parts[0], parts[1])
+            result = self._kernel("MultiHeadAttention", [*parts, None, None, bias], settings)
+        if attention.open_rows is not None:  # quicker here, where each flag covers all the heads
+            flags = build.Gather(build.Expand(attention.open_rows, [1, 1, 1, 1]), 0, axis=1)
+            factors = build.cast(flags, ir.DataType.FLOAT) if attention.multiplies else None
+            result = build.Where(flags, result, 0.0) if factors is None else build.Mul(result, factors)
+        split = build.Reshape(result, [0, 0, int(heads), int(width)])
+        build.graph.insert_after(producer(attention.result), build.nodes)
+        build.nodes = []
+        merged = [
+            user.outputs[0]
+            for user in attention.result.consumers()
+            if user.op_type == "Reshape" and self._shapes.get(user.outputs[0]) == (batch, length, heads * width)
+        ]
+        return [(attention.result, split), *((value, result) for value in merged if not value.is_graph_output())]
+
+    def _reach_standard_opset(self) -> bool:
+        """Raises the model's opset if that changes nothing else. Gives whether it has the standard `Attention`."""
+        model, build = self._model, self._build
+        is_near = RAISED_OPSET <= build.opset < STANDARD_OPSET and not model.functions
+        if is_near and CHANGED_OPERATORS.isdisjoint(node.op_type for node in model.graph.all_nodes()):
+            model.opset_imports[""] = build.opset = STANDARD_OPSET
+        return build.opset >= STANDARD_OPSET
+
+    def _standard(self, attention: Attention, parts: Sequence[ir.Value], settings: dict[str, Any]) -> ir.Value:
+        """This kernel reads the heads where they lie, which saves a third on short sequences.
+
+        It refuses empty inputs, and takes float32's lowest number for a closed place, so it gets no other masks.
+        """
+        build, heads, bias = self._build, settings["num_heads"], self._bias(attention, parts[0], parts[1])
+        with build.scope():
+            result = build.Attention(*parts, bias, q_num_heads=heads, kv_num_heads=heads, scale=settings["scale"])
+            usual = build.subgraph([], [result])
+        with build.scope():
+            empty = build.subgraph([], [self._kernel("MultiHeadAttention", [*parts, None, None, bias], settings)])
+        if (sizes := (self._shapes[attention.query], self._shapes[attention.key])) not in self._conditions:
+            self._conditions[sizes] = build.Greater(build.Min(*map(build.Size, parts[:2])), 0)
+        has_scores = self._conditions[sizes]
+        return build.typed(ir.TensorType(ir.DataType.FLOAT), "If", has_scores, then_branch=usual, else_branch=empty)
+
+    def _kernel(self, op: str, inputs: Sequence[ir.Value | None], settings: dict[str, Any]) -> ir.Value:
+        node = ir.node(op, inputs, settings, domain=_DOMAIN, name=self._build.new_name(op))
+        self._build.nodes.append(node)
+        result = node.outputs[0]
+        result.name, result.dtype = f"{node.name}_out", ir.DataType.FLOAT
+        return result
+
+    def _merge_heads(self, part: ir.Value) -> ir.Value:
+        batch, length, heads, width = self._shapes[part]
+        if (source := operands_of(part, "Reshape")) and self._shapes.get(source[0]) == (batch, length, heads * width):
+            return source[0]  # type: ignore[no-any-return]
+        return self._build.Reshape(part, [0, 0, int(heads * width)])
+
+    def _bias(self, attention: Attention, queries: ir.Value, keys: ir.Value) -> ir.Value | None:
+        """With its last two axes at full length. The layers of a model mostly share one."""
+        if attention.bias is None:
+            return None
+        build, key = self._build, (attention.bias, self._shapes[attention.query][1], self._shapes[attention.key][1])
+        if key not in self._biases:
+            lengths = [build.Gather(build.Shape(part), [1]) for part in (queries, keys)]
+            self._biases[key] = build.Expand(attention.bias, build.Concat([1, 1], *lengths, axis=0))
+        return self._biases[key]
+
+    def _packed(self, parts: Sequence[ir.Value]) -> list[ir.Value] | None:
+        """Where all three are linear layers on one input: that input, and their weights and biases side by side."""
+        layers = [layer for part in parts if (layer := _linear(part))]
+        if len(layers) != len(parts) or len({(x, weight.shape) for x, weight, _ in layers}) != 1:
+            return None
+        inputs, weights, biases = zip(*layers, strict=True)
+        return [inputs[0], *(self._build.constant(np.concatenate(arrays, -1)) for arrays in (weights, biases))]
+
+
+def _linear(value: ir.Value) -> tuple[ir.Value, Array, Array] | None:
+    """The input, weight and bias of the linear layer that makes `value`."""
+    terms = sorted(operands_of(value, "Add"), key=lambda term: term.const_value is not None)
+    factors = operands_of(terms[0], "MatMul") if terms else []
+    if not factors or factors[1].const_value is None or terms[1].const_value is None:
+        return None
+    weight, bias = factors[1].const_value.numpy(), terms[1].const_value.numpy()
+    return (factors[0], weight, bias) if weight.ndim == 2 and bias.shape == weight.shape[1:] else None

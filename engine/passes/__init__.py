@@ -1,0 +1,1 @@
+"""ONNX-to-ONNX passes that every model goes through, converted or uploaded."""

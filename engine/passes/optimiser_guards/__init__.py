@@ -1,0 +1,1 @@
+"""Keeps the optimiser of ONNX Runtime from the fusions that it gets wrong."""

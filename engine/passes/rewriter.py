@@ -1,0 +1,63 @@
+"""The walk that all rewrites share."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from engine.graph.builder import Builder
+
+Replacement = Callable[[Builder, ir.Node], Sequence[ir.Value]]
+"""Gives new values for a node's outputs, or none to keep the node."""
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+class Rewrites(dict[str, Callable[..., Any]]):
+    """Functions by operator name."""
+
+    def of(self, *op_types: str) -> Callable[[_F], _F]:
+        def register(function: _F) -> _F:
+            self.update(dict.fromkeys(op_types, function))
+            return function
+
+        return register
+
+
+def attributes_of(node: ir.Node) -> dict[str, Any]:
+    return {name: attribute.value for name, attribute in node.attributes.items()}
+
+
+def infer_shapes(model: ir.Model) -> None:
+    passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
+
+
+def replace_nodes(model: ir.Model, replacement: Replacement) -> bool:
+    """Whether anything was replaced. New nodes are offered to `replacement` in their turn."""
+    build = Builder(model.graph, model.opset_imports.get("", 0), _unused_prefix(model))
+    changed = False
+    for node in ir.traversal.RecursiveGraphIterator(model.graph):
+        build.metadata = node.metadata_props
+        with build.scope() as nodes:
+            results = replacement(build, node)
+        if results:
+            assert node.graph is not None
+            ir.convenience.replace_nodes_and_values(node.graph, node, [node], nodes, node.outputs, results)
+            changed = True
+    return changed
+
+
+def by_operator(rewrites: Mapping[str, Replacement]) -> Replacement:
+    return lambda build, node: (
+        rewrites[node.op_type](build, node) if node.op_type in rewrites and not node.domain else []
+    )
+
+
+def _unused_prefix(model: ir.Model) -> str:
+    """The model may have been rewritten before, here or before it was uploaded."""
+    names = (*model.graph.initializers, *(value.name for node in model.graph.all_nodes() for value in node.outputs))
+    taken = {name.partition("_")[0] for name in names if name}
+    return next(stem for n in itertools.count() if (stem := f"legal{n or ''}") not in taken) + "_"

@@ -1,0 +1,1 @@
+"""Starting child processes, and messages between them."""

@@ -1,0 +1,1 @@
+"""The kernel interfaces that the sandbox uses."""

@@ -1,0 +1,1 @@
+"""Decides which worker runs which requests, and when. It does no I/O."""

@@ -1,0 +1,228 @@
+"""The store as any process may read it."""
+
+from __future__ import annotations
+
+import mmap
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from engine.backends.onnxruntime.optimised_cache import CACHED_GRAPH, WINOGRAD_WEIGHTS, cache_folder_name
+from engine.errors import Code, GraphferryError, excerpt
+from engine.scheduler.types import Servable
+from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, SERVED_FILE, WEIGHTS_FILE, ModelFolder, Review
+from engine.store.names import ID_PATTERN, NAME_PATTERN, Names
+from engine.store.names_copy import NAMES_FILE
+from engine.store.summary import UNKNOWN, UNREADABLE, Summary, read_summary, spare_summary
+from engine.tensors.ports import TensorSpec
+from engine.tensors.triton_config import TritonConfig
+
+CHANGES_FILE, CHECKS_FOLDER = "changes", "checks"
+_REFERENCE = re.compile(rf"({NAME_PATTERN.pattern})(?::([0-9]{{1,19}}))?")
+_NO_DESCRIPTION = f"Its {DESCRIPTION_FILE} cannot be read."
+_REMEDY = "GET /models lists what is stored, and POST /convert adds to it."
+
+
+@dataclass(frozen=True, eq=False)
+class StoredModel:
+    """What inference needs to know. The full description stays on disk."""
+
+    id: str
+    build: Path
+    revision: str
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    servable: Servable
+    warnings: Sequence[dict[str, str]] = ()
+    review: Review | None = None
+    triton: TritonConfig | None = None
+    """Of the version that it was found by, if that came from a Triton repository."""
+    has_independent_rows: bool = False
+    """So it can be batched, whether or not that is turned off."""
+    summary: Summary = UNKNOWN
+    is_unchecked: bool = False
+    """Its files are still to be compared with their checksums, or to be rebuilt since they differ."""
+    damage: str | None = None
+    """Which file is damaged, and why that could not be repaired."""
+
+    @property
+    def v2_inputs(self) -> list[TensorSpec]:
+        return self.triton.client_ports(self.triton.inputs, self.inputs) if self.triton else self.inputs
+
+    @property
+    def v2_outputs(self) -> list[TensorSpec]:
+        return self.triton.client_ports(self.triton.outputs, self.outputs) if self.triton else self.outputs
+
+    @property
+    def fault(self) -> str | None:
+        return self.review.fault if self.review else None
+
+    @property
+    def withdrawal(self) -> GraphferryError | None:
+        """The answer to every use of a graph that is known to be wrong, or of damaged files."""
+        if self.damage:
+            return damaged(self.damage)
+        if not self.fault or self.servable.runtime == "torch":
+            return None
+        return GraphferryError(
+            Code.MODEL_WITHDRAWN,
+            f"The model is withdrawn: its stored graph gives wrong answers, and it could not be rebuilt. {self.fault} "
+            "Upload the file again, mended if need be. Under the same name, it takes this one's place.",
+        )
+
+    def awaits_review(self, revision: str) -> bool:
+        """Whether its files are unchecked, or its graph is another revision's that this one has not tried yet."""
+        is_foreign = (self.review or self).revision != revision and self.servable.runtime != "torch"
+        return self.is_unchecked or (is_foreign and not self.damage)
+
+    def description(self, *, graph: bool = True) -> dict[str, Any]:
+        if not graph:
+            return self.summary.fields()
+        try:
+            return dict(orjson.loads((self.build / DESCRIPTION_FILE).read_bytes()))
+        except UNREADABLE:
+            if not self.build.parent.exists():
+                raise _deleted(self.id) from None
+            raise damaged(self.damage or _NO_DESCRIPTION) from None
+
+
+class StoreReader:
+    """It remembers what it has found until the store's owner counts a change, in a file that all have mapped."""
+
+    def __init__(self, root: Path) -> None:
+        self.root, self._models = root, root / "models"
+        self._names = Names(root / NAMES_FILE)
+        with (root / CHANGES_FILE).open("r+b") as file:
+            self.changes = memoryview(mmap.mmap(file.fileno(), 8)).cast("Q")
+        """Its one item grows with each change."""
+        self._seen = self.changes[0]
+        self._found: dict[str, tuple[StoredModel, int]] = {}
+
+    def ids(self) -> list[str]:
+        return sorted(path.name for path in self._models.iterdir() if ID_PATTERN.fullmatch(path.name))
+
+    def has(self, model_id: str) -> bool:
+        return self.folder(model_id).path.is_dir()
+
+    def folder(self, model_id: str) -> ModelFolder:
+        return ModelFolder(self._models / model_id)
+
+    def names(self, model_id: str) -> list[str]:
+        return self._names.of(model_id)
+
+    def versions(self, name: str) -> list[int]:
+        return list(self._names.versions(name))
+
+    def default_version(self, name: str) -> int | None:
+        return self._names.default(name)
+
+    def find(self, reference: str) -> StoredModel:
+        """By id, by name (its default version, or else its newest), or by `name:version`."""
+        return self.find_version(reference)[0]
+
+    def find_version(self, reference: str) -> tuple[StoredModel, int]:
+        """The model and its version, which is 1 for an id."""
+        if self._seen != self.changes[0]:
+            self._seen = self.changes[0]
+            self._found.clear()
+        if (found := self._found.get(reference)) is None:
+            name, asked, ids = self._resolve(reference)
+            version, model_id = (name and asked is None and self._names.current(name)) or max(ids.items())
+            if model_id not in self._found:
+                self._found[model_id] = self._read(model_id), 1
+            model = self._found[model_id][0]
+            if name and (config := self._names.config(name, version)):
+                model = replace(model, triton=config)
+            found = self._found[reference] = model, version
+        return found
+
+    def _resolve(self, reference: str) -> tuple[str | None, int | None, dict[int, str]]:
+        """The name and version in a reference, and the id of each version that it covers."""
+        if ID_PATTERN.fullmatch(reference) and self.has(reference):
+            return None, None, {1: reference}
+        remedy = _REMEDY
+        if (match := _REFERENCE.fullmatch(reference)) and (versions := self._names.versions(match[1])):
+            if match[2] is None:
+                return match[1], None, versions
+            if (version := int(match[2])) in versions:
+                return match[1], version, {version: versions[version]}
+            remedy = f"The versions of {match[1]!r} are {', '.join(map(str, versions))}."
+        raise GraphferryError(Code.MODEL_NOT_FOUND, f"There is no model {excerpt(reference)}. {remedy}")
+
+    def _read(self, model_id: str) -> StoredModel:
+        model = self.read_folder(model_id, self.folder(model_id))
+        try:
+            damage = (self.root / CHECKS_FOLDER / model_id).read_text()
+        except FileNotFoundError:
+            return model
+        return replace(model, is_unchecked=not damage, damage=damage or None)
+
+    def read_folder(self, model_id: str, folder: ModelFolder) -> StoredModel:
+        """`folder` may still be in staging."""
+        build = folder.build(max(folder.builds(), default=0))
+        try:
+            model = _model(model_id, folder, build, read_summary(build), Review.read(build))
+        except UNREADABLE:
+            try:
+                model = _model(model_id, folder, build, spare_summary(build), None)
+            except UNREADABLE:
+                model = _model(model_id, folder, build, UNKNOWN, None)
+            model = replace(model, is_unchecked=True)
+        if not folder.path.exists():
+            raise _deleted(model_id)
+        return model
+
+
+class _LostPorts(list[TensorSpec]):
+    """Of a model without a description. A request is then told of the damage, and not that its inputs are wrong."""
+
+    def __iter__(self) -> Iterator[TensorSpec]:
+        raise damaged(_NO_DESCRIPTION)
+
+    def __len__(self) -> int:
+        raise damaged(_NO_DESCRIPTION)
+
+
+def _model(model_id: str, folder: ModelFolder, build: Path, summary: Summary, review: Review | None) -> StoredModel:
+    fields = summary.fields()
+    inputs, outputs = (
+        _LostPorts() if summary is UNKNOWN else [TensorSpec.from_json(entry) for entry in fields[side]]
+        for side in ("inputs", "outputs")
+    )
+    servable, warnings = _servable(folder, build, fields, summary.has_loops), fields.get("warnings", ())
+    model = StoredModel(model_id, build, fields["revision"], inputs, outputs, servable, warnings, review)
+    return replace(model, summary=summary, has_independent_rows=fields.get("batching", {}).get("possible", False))
+
+
+def damaged(cause: str) -> GraphferryError:
+    return GraphferryError(
+        Code.MODEL_DAMAGED,
+        f"The model is damaged on disk. {cause} Uploading the same file again repairs it, under the same id and names.",
+    )
+
+
+def _deleted(model_id: str) -> GraphferryError:
+    return GraphferryError(Code.MODEL_NOT_FOUND, f"The model {model_id} has been deleted. {_REMEDY}")
+
+
+def _servable(folder: ModelFolder, build: Path, description: dict[str, Any], unbounded: bool) -> Servable:
+    if description["runtime"] == "torch":
+        files = {"source": folder.source, "description": build / DESCRIPTION_FILE}
+    else:
+        optional = {"weights": build / WEIGHTS_FILE, "served": build / SERVED_FILE}
+        if name := cache_folder_name():
+            optional |= {"prepared": build / name / CACHED_GRAPH, "prepared_folder": build / name}
+        files = {"graph": build / ONNX_FILE} | {role: path for role, path in optional.items() if path.exists()}
+    weighed = [files[role] for role in files.keys() & {"source", "graph", "weights"}]
+    size = sum(path.stat().st_size for path in weighed if path.exists())
+    repeatable = folder.no_batching.exists()
+    batchable = description.get("batching", {}).get("possible", False) and not repeatable
+    paths = {role: str(path) for role, path in files.items()}
+    tf32 = description.get("precision") == "tf32"
+    tiles = files["prepared_folder"] / WINOGRAD_WEIGHTS if "prepared_folder" in files else None
+    tiles_size = tiles.stat().st_size if tiles and tiles.exists() else 0
+    return Servable(str(build), description["runtime"], paths, size, batchable, unbounded, tf32, tiles_size, repeatable)

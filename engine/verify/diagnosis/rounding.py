@@ -1,0 +1,120 @@
+"""How far PyTorch's own results move under other rounding, which is how far ours may be from them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.importer.interface.interface import PYTORCH_ERRORS
+from engine.importer.interpreter import operators
+from engine.importer.interpreter.builtins import ModelRaisedError
+from engine.importer.interpreter.execution_path import EndlessError, Limits, Recorder
+from engine.importer.ir.script import Node, Script
+from engine.tensors.torch_arrays import dequantised
+from engine.torch_private import Op, tree_leaves
+from engine.verify.compare import difference, differing, largest_error
+
+_TRIALS = 4
+_ULPS = 2
+_LEAST_JITTER = 1e-12
+"""Relative. A long sum in float64 loses this much, which is still far inside its tolerance."""
+_SAMPLE = 1 << 14
+_MARGIN = 8
+"""How many times PyTorch's own observed spread an error may be."""
+
+
+def tensors_in(structure: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(structure) if isinstance(leaf, Tensor) and not leaf.is_nested]
+
+
+def jitter(tensor: Any, generator: torch.Generator, *, spread: bool) -> Any:
+    """The tensor as other rounding might have left it. With `spread`, as after a sum of terms of its usual size."""
+    if not isinstance(tensor, Tensor) or not (tensor.is_floating_point() or tensor.is_complex()) or not tensor.numel():
+        return tensor
+    size = tensor.abs().double().nan_to_num(0, 0, 0)
+    size = size + size.flatten()[:: size.numel() // _SAMPLE | 1].median() if spread else size
+    noise = (
+        torch.randn(tensor.shape, generator=generator, dtype=torch.float64)
+        * size
+        * (_ULPS * max(torch.finfo(tensor.dtype).eps, _LEAST_JITTER))
+    )
+    return (tensor + noise).to(tensor.dtype)
+
+
+def within_rounding(
+    ours: Mapping[Any, Tensor], theirs: Mapping[Any, Tensor], rerun: Callable[[], Mapping[Any, Tensor]],
+    most_trials: int = _TRIALS, *, strict: bool = False,
+) -> bool:  # fmt: skip
+    """Whether PyTorch's own results move as far as ours are off, when `rerun` rounds differently."""
+    trials = []
+    for _ in range(most_trials):
+        with contextlib.suppress(EndlessError, ModelRaisedError, *PYTORCH_ERRORS):
+            trials.append(rerun())
+        if within_spread(ours, theirs, trials, strict=strict):
+            return True
+    return False
+
+
+def within_spread(
+    ours: Mapping[Any, Tensor],
+    theirs: Mapping[Any, Tensor],
+    trials: Sequence[Mapping[Any, Tensor]],
+    *,
+    strict: bool,
+) -> bool:
+    if ours.keys() != theirs.keys():
+        return any(trial.keys() != theirs.keys() for trial in trials)
+    for key, expected in theirs.items():
+        if difference(got := ours[key], expected, strict=strict) is None:
+            continue
+        others = [trial[key] for trial in trials if key in trial]
+        if not expected.is_floating_point() or any(other.shape != expected.shape for other in others):
+            if all(difference(other, expected) is None for other in others):
+                return False
+            continue
+        slack = _MARGIN * max((largest_error(other, expected) for other in others), default=0.0)
+        # Where rounding decides between a number, an infinity and NaN, any of them will do.
+        unstable = [(other.isnan() != expected.isnan()) | (other.isinf() != expected.isinf()) for other in others]
+        if got.shape == expected.shape and unstable:
+            got = torch.where(torch.stack(unstable).any(0), expected, got)
+        if difference(got, expected, strict=strict, slack=slack):
+            return False
+        # One value that rounding takes over a step is no excuse for a step in all the others.
+        wrong = differing(dequantised(got), dequantised(expected), strict=strict)
+        if wrong.any() and _errors(got, expected)[wrong].sum() > _MARGIN * sum(
+            _errors(other, expected).sum() for other in others
+        ):
+            return False
+    return True
+
+
+def _errors(got: Tensor, expected: Tensor) -> Tensor:
+    return (dequantised(got).double() - dequantised(expected).double()).abs().nan_to_num(0, 0, 0)
+
+
+class Jittered(Recorder):
+    """PyTorch, with each operator's result, and any gradient for it, rounded a little differently."""
+
+    def __init__(self, script: Script, limits: Limits, generator: torch.Generator) -> None:
+        super().__init__(script, limits)
+        self._generator = generator
+
+    def apply(self, node: Node, op: Op, args: list[Any]) -> Any:
+        result = super().apply(node, op, args)
+        if not operators.is_view(op):
+            for tensor in tensors_in(result):
+                if all(tensor.stride()) and (writes(op) or not any(tensor is arg for arg in args)):
+                    shake = partial(jitter, generator=self._generator, spread=torch.Tag.pointwise not in op.tags)
+                    tensor.data.copy_(shake(tensor.data))
+                    if tensor.requires_grad:
+                        tensor.register_hook(shake)
+        return result
+
+
+def writes(op: Op) -> bool:
+    return any(parameter.written for parameter in operators.parameters(op))

@@ -1,0 +1,1 @@
+"""The inputs that a conversion is tested on."""

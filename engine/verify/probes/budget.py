@@ -1,0 +1,160 @@
+"""How much verification may do. It is counted in work, not in seconds, so the machine's load changes no verdict."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+import sympy
+
+from engine.importer.interface.axes import FreeAxis
+from engine.lower.lowering import Lowering
+from engine.torch_private import expression
+
+work_limit: ContextVar[float] = ContextVar("work_limit", default=1e12)
+"""Multiply-adds, or their equivalent, for the probes that may be left out. With `math.inf`, none is.
+
+A verification that this cut short has the status `partial`, and `"unfinished": true` in its report.
+"""
+_PER_ELEMENT, _PER_NODE = 30, 100_000
+"""Writing an element, and starting a node, take about as long as this many multiply-adds."""
+_VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
+_SUMS_OVER_AXES = ("ReduceSum", "ReduceMean", "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSumExp")
+_ONLY_A_LIMIT, _ROUNDS_TO_CONVERGE = 1_000_000, 100
+"""A loop with so high a count is one that runs until its result has converged."""
+_UNKNOWN_ROUNDS = sympy.Symbol("rounds")
+
+Factors = tuple[Any, ...]
+"""Numbers and symbolic sizes, to be multiplied."""
+Sizes = Mapping[FreeAxis, int]
+
+
+class Budget:
+    def __init__(self) -> None:
+        self._left = work_limit.get()
+        self.cut = 0
+        """How many times it did not allow something."""
+
+    def allows(self, work: float) -> bool:
+        """Takes the work from what is left, if that is enough."""
+        if work > self._left:
+            self.cut += 1
+            return False
+        self._left -= work
+        return True
+
+
+class Cost(NamedTuple):
+    work: float
+    largest: float
+    """The number of elements in the largest tensor, other than the weights."""
+
+
+class Workload:
+    """Estimates what one run costs, from the symbolic shapes. Make it before `assemble`, which rewrites the nodes."""
+
+    def __init__(self, trace: Lowering) -> None:
+        self._trace = trace
+        self._work: Counter[Factors] = Counter()
+        self._shapes: dict[ir.Value, Factors] = {}
+        self.sums: dict[Factors, None] = {}
+        """The number of terms in each sum of floats."""
+        for value in trace.tracer.builder.graph.inputs:
+            self._shape(value)
+        self._count(trace.tracer.builder.nodes, ())
+        self._tensors = set(self._shapes.values())
+        self._factors = {factor for factors in (*self._work, *self._tensors) for factor in factors}
+
+    def at(self, sizes: Sizes) -> Cost:
+        """A size or a number of rounds that only the running graph knows is taken to be that of the longest axis."""
+        facts, longest = self._trace.facts, sympy.Integer(max([*sizes.values(), 1]))
+        given = {self._trace.symbols[axis]: sympy.Integer(size) for axis, size in sizes.items()}
+
+        def number(factor: Any) -> float:
+            if isinstance(factor, int):
+                return factor
+            unknown = dict.fromkeys(factor.free_symbols - facts.example.keys(), longest)
+            return max(float(facts.likely(factor, given | unknown) or 0), 0)
+
+        numbers = {factor: number(factor) for factor in self._factors}
+        return Cost(
+            sum(count * math.prod(map(numbers.__getitem__, factors)) for factors, count in self._work.items()),
+            max((math.prod(map(numbers.__getitem__, shape)) for shape in self._tensors), default=1),
+        )
+
+    def _shape(self, value: ir.Value | None) -> Factors:
+        """Empty where it is not known."""
+        if value is None:
+            return ()
+        if value.const_value is not None:
+            return tuple(value.const_value.shape)
+        if value not in self._shapes and (shape := self._trace.tracer.shapes.get(value)) is not None:
+            self._shapes[value] = tuple(n if isinstance(n, int) else expression(n) for n in shape if n is not None)
+        return self._shapes.get(value, ())
+
+    def _count(self, nodes: Iterable[ir.Node], rounds: Factors) -> None:
+        for node in nodes:
+            self._work[rounds] += _PER_NODE
+            results = [self._shape(value) for value in node.outputs]
+            for shape in results if node.op_type not in _VIEWS else ():
+                self._work[(*rounds, *shape)] += _PER_ELEMENT
+            if products := self._multiply_adds(node, results[0] if results else ()):
+                self._work[(*rounds, *products)] += 1
+            if (terms := self._terms(node)) and (dtype := node.outputs[0].dtype) and dtype.is_floating_point():
+                self.sums[terms] = None
+            for body in bodies_of(node):
+                self._count(body, (*rounds, self._rounds(node)) if node.op_type == "Loop" else rounds)
+
+    def _rounds(self, loop: ir.Node) -> Any:
+        count = loop.inputs[0]
+        if count is not None and count.const_value is not None:
+            limit = int(count.const_value.numpy().item())
+            return limit if limit < _ONLY_A_LIMIT else _ROUNDS_TO_CONVERGE
+        return _UNKNOWN_ROUNDS if count is None else self._trace.tracer.sizes.terms.get(count, _UNKNOWN_ROUNDS)
+
+    def _multiply_adds(self, node: ir.Node, result: Factors) -> Factors:
+        match node.op_type:
+            case "MatMul" | "MatMulInteger" | "Gemm":
+                return (*result, *self._terms(node))
+            case "Conv" | "ConvInteger":
+                return (*result, *self._shape(node.inputs[1])[1:])
+            case "ConvTranspose":
+                return (*self._shape(node.inputs[0]), *self._shape(node.inputs[1])[1:])
+            case "LSTM" | "GRU" | "RNN":
+                return (*self._shape(node.inputs[0])[:2], *self._shape(node.inputs[2]), 2)
+            case "AveragePool" | "MaxPool" | "LpPool":
+                return (*result, *node.attributes.get_ints("kernel_shape", ()))
+        return ()
+
+    def _terms(self, node: ir.Node) -> Factors:
+        """How many values the node adds up for one result."""
+        kind, attributes = node.op_type, node.attributes
+        if not (shape := self._shape(node.inputs[0]) if node.inputs else ()):
+            return ()
+        if kind in _SUMS_OVER_AXES or kind == "CumSum":
+            axes = node.inputs[1].const_value if node.inputs[1:] and node.inputs[1] else None
+            return _along(shape, axes.numpy().ravel().tolist()) if axes is not None and axes.size else shape
+        match kind:
+            case "MatMul" | "MatMulInteger" | "Gemm":
+                return shape[:1] if attributes.get_int("transA") else shape[-1:]
+            case "Softmax" | "LogSoftmax" | "LpNormalization":
+                return _along(shape, [attributes.get_int("axis", -1)])
+            case "LayerNormalization" | "RMSNormalization":
+                return shape[attributes.get_int("axis", -1) :]
+            case "InstanceNormalization" | "GroupNormalization" | "GlobalAveragePool":
+                return shape[2:]
+            case "ScatterElements" | "ScatterND" if attributes.get_string("reduction") == "add":
+                return _along(self._shape(node.inputs[2]), [attributes.get_int("axis", 0)])
+        return ()
+
+
+def _along(shape: Factors, axes: Sequence[int]) -> Factors:
+    return tuple(shape[axis] for axis in axes if -len(shape) <= axis < len(shape))
+
+
+def bodies_of(node: ir.Node) -> list[ir.Graph]:
+    return [entry.as_graph() for entry in node.attributes.values() if entry.type == ir.AttributeType.GRAPH]

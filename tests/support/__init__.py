@@ -1,0 +1,1 @@
+"""Servers, models and other helpers that tests and benchmarks share."""

@@ -1,0 +1,1 @@
+"""Seeds and properties for fuzzing the parsers."""

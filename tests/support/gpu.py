@@ -1,0 +1,107 @@
+"""Models and a pool from `engine` alone, for the benchmark and for tests/gpu. Neither needs the HTTP side."""
+
+from __future__ import annotations
+
+import io
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+import torch
+
+from engine.backends.onnxruntime.cuda_session import BoundSession
+from engine.backends.onnxruntime.session import prove
+from engine.backends.pytorch.cuda_session import TunedTorchSession
+from engine.backends.setup import Setup
+from engine.convert.pipeline import convert
+from engine.devices import WorkerSpec, count_gpus
+from engine.errors import GraphferryError
+from engine.optimise.optimiser import Optimiser
+from engine.options import Options
+from engine.pool.pool import Kept, Pool
+from engine.scheduler.types import Servable
+from engine.settings import EngineSettings
+from engine.tensors.dtypes import Array
+
+RUNTIMES = ("onnxruntime", "torch")
+
+
+@cache
+def obstacle(runtime: str, device: str) -> str | None:
+    """Why this runtime cannot use the device, or None if it can."""
+    try:
+        if device != "cpu":
+            count_gpus()
+        if runtime == "onnxruntime":
+            prove(device)
+    except GraphferryError as error:
+        return error.detail
+    if runtime == "torch" and device != "cpu" and not torch.cuda.is_available():
+        return f"PyTorch {torch.__version__} cannot use CUDA."
+    return None
+
+
+@dataclass(frozen=True)
+class Built:
+    servable: Servable
+    description: dict[str, Any]
+
+    def feed(self, tensors: Sequence[torch.Tensor]) -> dict[str, Array]:
+        return {port["name"]: x.numpy() for port, x in zip(self.description["inputs"], tensors, strict=False)}
+
+    def session(self, device: str) -> BoundSession | TunedTorchSession:
+        """What a GPU's worker opens, in this process."""
+        model, setup = self.servable, Setup(device, 1, self.servable.tf32, self.servable.batchable)
+        with Path(model.files.get("graph") or model.files["source"]).open("rb") as file:
+            if model.runtime == "torch":
+                return TunedTorchSession(file, self.description, setup)
+            return BoundSession(file, None, setup)
+
+
+def build(source: Path, example: Sequence[torch.Tensor], runtime: str, precision: str | None = None) -> Built:
+    """Converts a TorchScript file, and writes what its worker needs beside it."""
+    arrays = io.BytesIO()
+    np.savez(arrays, *(tensor.numpy() for tensor in example))
+    options = Options(runtime="torch" if runtime == "torch" else None, precision=precision)
+    converted = convert(source, options, [arrays.getvalue()])
+    description = converted.description | {"source": {"format": "torchscript"}}
+    tuner, stem = Optimiser(converted.onnx, description, [arrays.getvalue()]), f"{source}.{runtime}.{precision}"
+    batchable = tuner.batching()["possible"]
+    contents = {"description": orjson.dumps(description)}
+    if converted.onnx:
+        contents = {"graph": converted.onnx.graph} | ({"served": copy} if (copy := tuner.served_copy()) else {})
+    files = {} if converted.onnx else {"source": str(source)}
+    for role, content in contents.items():
+        files[role] = f"{stem}.{role}"
+        Path(files[role]).write_bytes(content)
+    return Built(
+        Servable(stem, runtime, files, source.stat().st_size, batchable, tf32=precision == "tf32"), description
+    )
+
+
+class _PoolOn(Pool):
+    """PyTorch's workers use the GPU even where this ONNX Runtime cannot."""
+
+    def __init__(self, device: str, threads: int, **settings: Any) -> None:
+        super().__init__(EngineSettings("cpu" if obstacle("onnxruntime", device) else device, 1, **settings))
+        self._for_pytorch = WorkerSpec(device, threads, "torch")
+
+    def _hire_for_pytorch(self, taken: Counter[str]) -> Kept:
+        return self._hire(self._for_pytorch)
+
+
+@asynccontextmanager
+async def pool_on(device: str, threads: int = 1, **settings: Any) -> AsyncIterator[Pool]:
+    """With one worker for each runtime."""
+    pool = _PoolOn(device, threads, **settings)
+    await pool.start()
+    try:
+        yield pool
+    finally:
+        await pool.stop()
