@@ -44,7 +44,7 @@ compile_script, parse_schema = _C.CompilationUnit, _C.parse_schema
 
 
 def load_script(path: str, device: str) -> tuple[Any, Any]:
-    """What `torch.jit.load` does, but keeping the compilation unit, which holds the functions that a graph calls."""
+    """Like `torch.jit.load`, but also returns the compilation unit, which holds the functions that graphs call."""
     unit = _C.CompilationUnit()
     return _C.import_ir_module(unit, path, torch.device(device), {}, False), unit
 
@@ -55,7 +55,7 @@ def load_from_memory(file: Any, device: str) -> tuple[Any, Any]:
 
 
 def register_class(qualified_name: str, python_class: Any, attributes: Sequence[str] = ()) -> None:
-    """PyTorch then hands out that scripted class's objects as these. It takes their attributes from a compiled twin."""
+    """Makes PyTorch return a scripted class's objects as `python_class`. A compiled stub names the attributes."""
     _name_to_pyclass[qualified_name] = python_class
     if issubclass(python_class, Enum) or _python_cu.get_class(qualified_name) is not None:
         return
@@ -65,7 +65,7 @@ def register_class(qualified_name: str, python_class: Any, attributes: Sequence[
     tree: Any = ast.parse(source).body[0]
     methods = [build_def(context, tree.body[0], None, "__init__", self_name=name)]
     definition = build_class_def(context, tree, methods, [], name, [])
-    # It never returns unless each method has an entry for its defaults.
+    # This hangs unless each method has an entry for its defaults.
     _C._jit_script_class_compile(qualified_name, definition, {"__init__": {}}, lambda _: None)
 
 
@@ -92,16 +92,12 @@ def size_oblivious() -> AbstractContextManager[Any]:
 
 
 def new_symbol(shapes: ShapeEnv, example: float, *, is_size: bool) -> Any:
-    """A symbolic number with a value in the example. A size is taken to be positive."""
+    """A symbolic number whose hint is `example`. A size is assumed to be positive."""
     from torch._dynamo.source import ConstantSource  # noqa: PLC0415 - slow, and only tracing needs it
 
     source: _Source = ConstantSource(f"input{len(shapes.var_to_range)}")
     symbol = shapes.create_symbol(
-        example,
-        source,
-        DimDynamic.DYNAMIC,
-        positive=is_size or None,
-        do_not_specialize_zero_one=True,
+        example, source, DimDynamic.DYNAMIC, positive=is_size or None, do_not_specialize_zero_one=True
     )
     create = shapes.create_symfloatnode if isinstance(example, float) else shapes.create_symintnode
     return create(symbol, hint=example, source=source)
@@ -136,7 +132,7 @@ def all_operators() -> list[Op]:
 
 @contextmanager
 def unfused() -> Iterator[None]:
-    """Keeps TorchScript's executor at its first stage. Later ones compile kernels, again for each new shape."""
+    """Keeps TorchScript's executor in its profiling stage. Later stages compile kernels, again for each new shape."""
     before = _C._jit_set_num_profiled_runs(2**30)
     try:
         yield
@@ -145,7 +141,7 @@ def unfused() -> Iterator[None]:
 
 
 def frozen_method(module: Any, name: str) -> Callable[..., Any]:
-    """What `torch.jit.freeze` does, for a module that has no Python wrapper. The weights are shared."""
+    """Like `torch.jit.freeze`, for a module that has no Python wrapper. The weights are shared."""
     frozen = _C._freeze_module(module, [] if name == "forward" else [name])
     method: Any = frozen._get_method(name)
     _C._jit_pass_optimize_frozen_graph(method.graph, True)

@@ -1,1 +1,1 @@
-"""Opens a TorchScript file and replays it, one operator at a time."""
+"""Loads TorchScript and `.pt2` files, finds their inputs and outputs, and interprets them one operator at a time."""

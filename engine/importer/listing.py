@@ -1,4 +1,4 @@
-"""A program's own nodes as the API's JSON, with its calls written out in place."""
+"""Lists a program's nodes in the API's JSON format, with calls inlined."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from engine.importer.interpreter.interpreter import Instance
-from engine.importer.interpreter.visitor import Survey
+from engine.importer.interpreter.visitor import Visitor
 from engine.importer.ir.script import Node, Script
 from engine.tensors.torch_arrays import dtype_name
 
@@ -20,8 +20,8 @@ def list_graph(script: Script) -> dict[str, Any]:
     return {"opset": None, "nodes": lister.nodes, "initializers": list(lister.weights.values()), "values": []}
 
 
-class _Lister(Survey):
-    """A value is its name."""
+class _Lister(Visitor):
+    """Represents a value by its name."""
 
     def __init__(self, script: Script) -> None:
         super().__init__(script)

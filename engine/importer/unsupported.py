@@ -1,4 +1,4 @@
-"""The entries of an `unsupported_op` error."""
+"""Builds and formats the entries of an `unsupported_op` error."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ def finding(op: str, module: str = "", source: str = "", reason: str = "", count
 
 
 def by_operator(findings: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-    """One entry for each, with the first place and the first reason."""
+    """Merges the findings for each operator, keeping the first location and the first reason."""
     found: dict[str, dict[str, Any]] = {}
     for entry in findings:
         first = found.get(entry["op"], entry | {"count": 0})
@@ -19,14 +19,14 @@ def by_operator(findings: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
     return list(found.values())
 
 
-def place(module: str, source: str) -> str:
+def format_location(module: str, source: str) -> str:
     return (f"module {module!r}" if module else "the top module") + (f" ({source})" if source else "")
 
 
 def listed(findings: Iterable[Mapping[str, Any]]) -> str:
     return "; ".join(
         entry["op"]
-        + (f" in {place(entry['module'], entry['source'])}" if "::" in entry["op"] else "")
+        + (f" in {format_location(entry['module'], entry['source'])}" if "::" in entry["op"] else "")
         + (f": {entry['reason']}" if "reason" in entry else "")
         for entry in findings
     )

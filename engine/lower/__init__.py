@@ -1,1 +1,1 @@
-"""Turns the operators that a replay calls into an ONNX graph that ONNX Runtime loads."""
+"""Lowers the operator calls of an interpreted PyTorch program to an ONNX graph that ONNX Runtime can load."""

@@ -1,4 +1,4 @@
-"""From a trace to a finished ONNX model: its checks, outputs and shapes."""
+"""Builds the finished ONNX model from a `Lowering`, adding its size checks, outputs and shapes."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from engine.importer.interface.axes import FreeAxis
 from engine.importer.interface.outputs import Output, free_name, name_outputs
 from engine.importer.interface.pytree import Slot
 from engine.lower.assert_order import check_sizes_first, put_assertions_first
-from engine.lower.control_flow.stacking import collect_by_scanning
+from engine.lower.control_flow.scan_outputs import collect_by_scanning
 from engine.lower.lowering import Lowering
 from engine.lower.signature.outputs import Shape
 from engine.lower.symbolic.runtime_asserts import show
-from engine.lower.symbolic.sizes import settle
+from engine.lower.symbolic.sizes import maybe_static
 from engine.lower.tracing.tracer import Tracer
 from engine.options import OPSETS
 from engine.passes.finalise import finalise
@@ -38,32 +38,32 @@ class Lowered:
     state: dict[str, Slot]
     """By the attribute's path."""
     state_outputs: dict[str, str]
-    """The output that gives the next value for each input of state."""
+    """For each state input, the name of the output that gives its next value."""
     constraints: list[str]
     """The conditions on sizes that the graph checks, as text."""
     warnings: list[dict[str, str]]
     random_outputs: set[str]
 
 
-def assemble(trace: Lowering, names: dict[str, str], least_sizes: Mapping[FreeAxis, int] | None = None) -> Lowered:
-    """`names` gives the name of each free axis's symbol. A trace can be assembled only once."""
-    tracer, symbols = trace.tracer, trace.arguments.symbols
+def assemble(lowering: Lowering, names: dict[str, str], min_sizes: Mapping[FreeAxis, int] | None = None) -> Lowered:
+    """`names` gives the axis name for each symbol. A `Lowering` can be assembled only once."""
+    tracer, symbols = lowering.tracer, lowering.arguments.symbols
     names = names | {str(s): f"len({e.name})" if e.is_list else e.name for s, e in symbols.items()}
     # The symbols are declared positive, so sympy would drop ">= 1" as always true.
     minimums = {
-        sympy.Ge(trace.size_of(axis), least, evaluate=False): "below that, ONNX Runtime and PyTorch disagree"
-        for axis, least in (least_sizes or {}).items()
+        sympy.Ge(lowering.size_of(axis), minimum, evaluate=False): "below that, ONNX Runtime and PyTorch disagree"
+        for axis, minimum in (min_sizes or {}).items()
     }
-    conditions = {term: (show(term, names), reason) for term, reason in (trace.conditions | minimums).items()}
+    conditions = {term: (show(term, names), reason) for term, reason in (lowering.conditions | minimums).items()}
     size_checks = check_sizes_first(tracer, conditions, symbols.keys())
 
-    taken = set(trace.entries.values)
-    labels = {path: label for path, (label, *_) in trace.results.items()}
-    outputs = name_outputs(labels, trace.example_result, taken)
+    taken = set(lowering.entries.values)
+    labels = {path: label for path, (label, *_) in lowering.results.items()}
+    outputs = name_outputs(labels, lowering.example_result, taken)
     taken |= {output.name for output in outputs}
-    state_outputs = {name: free_name(name, taken) for name in trace.state_results}
-    results = {output.name: trace.results[output.path][1:] for output in outputs}
-    results |= {state_outputs[name]: result for name, result in trace.state_results.items()}
+    state_outputs = {name: free_name(name, taken) for name in lowering.state_results}
+    results = {output.name: lowering.results[output.path][1:] for output in outputs}
+    results |= {state_outputs[name]: result for name, result in lowering.state_results.items()}
     for name, (value, shape) in results.items():
         _add_output(tracer, name, value, shape, size_checks)
     random = {
@@ -78,17 +78,17 @@ def assemble(trace: Lowering, names: dict[str, str], least_sizes: Mapping[FreeAx
             f"{_LAST_OPSET_WITH_RANDOM}. Choose an 'opset' from {OPSETS[0]} to {_LAST_OPSET_WITH_RANDOM}.",
         )
     put_assertions_first(tracer, dependencies(size_checks))
-    _write_shapes(trace, names)
+    _write_shapes(lowering, names)
     model, warnings = complete(tracer)
-    state = {state.path: state.slot for state in trace.state if state.slot}
+    state = {state.path: state.tree for state in lowering.state if state.tree}
     constraints = [text for text, _ in conditions.values()]
-    return Lowered(model, outputs, state, state_outputs, constraints, _fixed_arguments(trace) + warnings, random)
+    return Lowered(model, outputs, state, state_outputs, constraints, _fixed_arguments(lowering) + warnings, random)
 
 
-def _fixed_arguments(trace: Lowering) -> list[dict[str, str]]:
-    fixed = dict(trace.arguments.fixed)
-    for term in trace.conditions:
-        if isinstance(term, sympy.Eq) and term.rhs.is_Number and (entry := trace.arguments.symbols.get(term.lhs)):
+def _fixed_arguments(lowering: Lowering) -> list[dict[str, str]]:
+    fixed = dict(lowering.arguments.fixed)
+    for term in lowering.conditions:
+        if isinstance(term, sympy.Eq) and term.rhs.is_Number and (entry := lowering.arguments.symbols.get(term.lhs)):
             value = {"bool": bool, "float": float}.get(entry.kind, int)(term.rhs)
             fixed[entry.name] = f"{value} items" if entry.is_list else str(value)
     details = (f"Argument {name!r} is fixed at {value}, and anything else is refused." for name, value in fixed.items())
@@ -108,28 +108,28 @@ def _add_output(tracer: Tracer, name: str, value: ir.Value, shape: Shape, size_c
     build.graph.outputs.append(output)
 
 
-def _write_shapes(trace: Lowering, names: dict[str, str]) -> None:
-    shapes, graph = trace.tracer.shapes, trace.tracer.builder.graph
+def _write_shapes(lowering: Lowering, names: dict[str, str]) -> None:
+    shapes, graph = lowering.tracer.shapes, lowering.tracer.builder.graph
     declared = {value for value in graph.inputs if value.shape is not None}
     for value, shape in shapes.items():
         if not value.is_initializer() and value not in declared:
-            sizes = map(settle, shape)
+            sizes = map(maybe_static, shape)
             value.shape = ir.Shape([show(expression(n), names) if isinstance(n, torch.SymInt) else n for n in sizes])
-    # A formula of the graph's inner symbols would tell nobody anything.
-    for port in (*(value for value in graph.inputs if value not in declared), *graph.outputs):
-        for index, size in enumerate(shapes.get(port, ())):
-            if port.shape and size is not None and trace.facts.is_local(expression(size)):
-                port.shape[index] = f"{port.name}_{index}"
-    # An input's axis needs a name of its own, even if it follows from others.
-    for axis in filter(trace.is_derived, trace.axes):
+    # An expression in the graph's internal symbols means nothing to users, so such an axis gets a plain name.
+    for value in (*(value for value in graph.inputs if value not in declared), *graph.outputs):
+        for index, size in enumerate(shapes.get(value, ())):
+            if value.shape and size is not None and lowering.facts.is_local(expression(size)):
+                value.shape[index] = f"{value.name}_{index}"
+    # An input's axis needs its own name, even if its size is derived from other axes.
+    for axis in filter(lowering.is_derived, lowering.axes):
         for position, index in axis.places:
-            input_shape = trace.entries.values[trace.interface.inputs[position].name].shape
+            input_shape = lowering.entries.values[lowering.interface.inputs[position].name].shape
             assert input_shape is not None
-            input_shape[index] = names[str(trace.symbols[axis])]
+            input_shape[index] = names[str(lowering.symbols[axis])]
 
 
 def complete(tracer: Tracer) -> tuple[ir.Model, list[dict[str, str]]]:
-    """The model, once its outputs have been added, and its warnings."""
+    """Finalises the graph, whose outputs must have been added. Returns the model and its warnings."""
     graph = tracer.builder.graph
     graph.extend(tracer.builder.nodes)
     if tracer.checks.reordered:
@@ -138,7 +138,7 @@ def complete(tracer: Tracer) -> tuple[ir.Model, list[dict[str, str]]]:
     collect_by_scanning(tracer)
     passes.RemoveUnusedNodesPass()(model)
     finalise(model, exact_halves=True)
-    # Those passes keep the constants of bodies that were traced and then dropped, whose nodes still count as uses.
+    # Those passes keep the constants of discarded trial bodies, whose nodes still count as uses.
     used = {value for node in graph.all_nodes() for value in node.inputs}
     for name in [name for name, value in graph.initializers.items() if value not in used]:
         del graph.initializers[name]

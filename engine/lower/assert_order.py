@@ -1,4 +1,4 @@
-"""Makes checks run before the nodes that they protect, whose own errors would be cryptic, or crashes."""
+"""Makes asserts run before the nodes that they protect, which would otherwise fail cryptically or crash."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def _gated(tracer: Tracer, zeros: list[ir.Value], value: ir.Value) -> ir.Value:
 def check_sizes_first(
     tracer: Tracer, conditions: Mapping[Any, tuple[str, str]], numbers: Collection[Any]
 ) -> list[ir.Value]:
-    """Checks each condition, with its text and reason, before any kernel sees a tensor input."""
+    """Asserts each condition before any kernel reads a tensor input. `conditions` gives its text and reason."""
     tracer.builder.metadata = {SOURCE_OP: _SIZE_CHECK, SOURCE_MODULE: ""}
     zeros = [
         tracer.checks.zero_if(
@@ -46,7 +46,7 @@ def check_sizes_first(
 
 
 def put_assertions_first(tracer: Tracer, earlier: Collection[ir.Value]) -> None:
-    """What follows one of the model's own assertions waits for it, as it does in PyTorch. `earlier` never does."""
+    """Makes the nodes after each of the model's assertions wait for it, as in PyTorch, except those in `earlier`."""
     zero: ir.Value | None = None
     waiting: set[ir.Value | None] = set()
     gates: dict[ir.Value, ir.Value] = {}

@@ -1,4 +1,4 @@
-"""The translation of a whole program: what depends on the inputs becomes `If`, `Loop` and sequences."""
+"""Extends the lowering interpreter to input-dependent control flow, which becomes `If`, `Loop` and sequences."""
 
 from __future__ import annotations
 
@@ -15,35 +15,35 @@ from engine.importer.interpreter.builtins import SYMBOLIC, UNSET, ModelRaisedErr
 from engine.importer.interpreter.interpreter import Origin, Scope, UnsupportedError
 from engine.importer.ir.script import Block, Node, Script
 from engine.lower.control_flow import dicts, lists
-from engine.lower.control_flow.branches import choose, for_each_option
-from engine.lower.control_flow.loops import ENDLESS, repeat
-from engine.lower.control_flow.values import ABSENT, Choice, Unknown, many_of, narrowed
+from engine.lower.control_flow.branches import for_each_option, trace_if
+from engine.lower.control_flow.loops import NO_TRIP_LIMIT, trace_loop
+from engine.lower.control_flow.values import ABSENT, Choice, Unknown, dynamic_list_of, narrowed
 from engine.lower.interpreter import CHANGES_A_CONTAINER, LoweringInterpreter, inspected
 from engine.lower.options import LoweringOptions
 from engine.lower.rules import script_scalars
 from engine.lower.rules.helpers import is_static, known, likely, per_axis
-from engine.lower.symbolic.sizes import settle
+from engine.lower.symbolic.sizes import maybe_static
 from engine.lower.tracing.aliasing import binding_of
 from engine.lower.tracing.tracer import Tracer, current
 from engine.torch_private import expression, hint
 
-_UNROLLED_NODES, _UNROLLED_ROUNDS = 1000, 10_000
-"""A loop of known length is unrolled, which keeps all sizes known, until it has taken this much."""
-_CUTS = ("aten::unbind", "aten::chunk", "aten::split", "aten::split_with_sizes", "prim::tolist")
+_MAX_UNROLLED_NODES, _MAX_UNROLLED_ITERATIONS = 1000, 10_000
+"""A loop with a static trip count is unrolled, which keeps all sizes known, until it exceeds either limit."""
+_SPLITS = ("aten::unbind", "aten::chunk", "aten::split", "aten::split_with_sizes", "prim::tolist")
 
 
 class ControlFlowInterpreter(LoweringInterpreter):
-    def __init__(self, script: Script, tracer: Tracer, target: LoweringOptions) -> None:
-        super().__init__(script, tracer, target.changed_constants)
+    def __init__(self, script: Script, tracer: Tracer, options: LoweringOptions) -> None:
+        super().__init__(script, tracer, options.changed_constants)
         self.sides: dict[tuple[Node, bool], Origin] = {}
-        """The sides of branches, and the bodies of loops, that only some inputs reach."""
+        """The branches and loop bodies that only some inputs reach."""
         self.resolvable: set[Node] = set()
-        """The nodes that could go the example's way instead."""
+        """The nodes that could be specialised to the example instead of being converted as dynamic control flow."""
         self.suspects: set[Node] = set()
-        """Of those, the ones around something unsupported."""
+        """The specialisable nodes that are, or enclose, something unsupported."""
         self.follows_example = True
-        """Whether every input takes the same course."""
-        self._resolved = target.resolved
+        """Whether every input takes the same execution path."""
+        self._resolved = options.resolved
         self._open: list[Node] = []
 
     def note_unsupported(self, origin: Origin, error: Exception) -> None:
@@ -60,9 +60,9 @@ class ControlFlowInterpreter(LoweringInterpreter):
             if value is UNSET:
                 raise ModelRaisedError(self.tracer.locate("a variable has no value"))
             if isinstance(value, list | dict):
-                self.tracer.memory.check(self.tracer.memory.container(value))
-        if (key := dicts.doubtful_key(node.kind, args)) is not ABSENT:
-            cases = held if isinstance(held := args[0][key], Choice) else Choice(0, [held])
+                self.tracer.mutations.check(self.tracer.mutations.container(value))
+        if (key := dicts.uncertain_key(node.kind, args)) is not ABSENT:
+            cases = contents if isinstance(contents := args[0][key], Choice) else Choice(0, [contents])
             return for_each_option(
                 cases, lambda item: self.evaluate(node, [dicts.with_item(args[0], key, item), *args[1:]], scope)
             )
@@ -76,7 +76,7 @@ class ControlFlowInterpreter(LoweringInterpreter):
             self.resolvable.add(node)
             self.follows_example = False
             again = partial(self.evaluate, node, args, scope)
-            return choose(test, again, again)
+            return trace_if(test, again, again)
         if node.kind == "prim::unchecked_cast" and isinstance(args[0], Choice) and not node.detail:
             return [Choice(args[0].tag, [UNSET if option is None else option for option in args[0].options])]
         if script_scalars.are_symbolic_numbers(args) and node.op is not None:
@@ -84,47 +84,46 @@ class ControlFlowInterpreter(LoweringInterpreter):
                 return [script_scalars.through_tensors(node, args)]
             if node not in self._resolved and script_scalars.differs_when_empty(node, args):
                 self.resolvable.add(node)
-                args = list(map(script_scalars.as_read, args))
+                args = list(map(script_scalars.as_opaque, args))
         return super().compute(node, args, scope)
 
     def _with_option(
-        self, node: Node, args: list[Any], scope: Scope, place: tuple[int, int | None], option: Any
+        self, node: Node, args: list[Any], scope: Scope, where: tuple[int, int | None], option: Any
     ) -> Sequence[Any]:
-        position, index = place
+        position, index = where
         args = list(args)
         args[position] = option if index is None else [*args[position][:index], option, *args[position][index + 1 :]]
-        doubtful, self.doubtful = self.doubtful, node.op is not None
+        may_be_rejected, self.may_be_rejected = self.may_be_rejected, node.op is not None
         try:
             return self.evaluate(node, args, scope)
         finally:
-            self.doubtful = doubtful
+            self.may_be_rejected = may_be_rejected
 
     def _on_lists(self, node: Node, args: list[Any]) -> Any:
-        """`NotImplemented` where ordinary lists will do. Any others among `args` have then been made ordinary."""
+        """Converts a dynamic list operation. Otherwise makes any dynamic `args` static and returns `NotImplemented`."""
         kind = node.kind
         if (pieces := self._pieces(node, args)) is not None:
             return pieces
         if kind == "prim::ModuleContainerIndex" and not is_static(args[1]):
             return lists.item_at(self.members(args[0]), args[1])
-        varying = [position for position, index, value in inspected(node, args) if index is None and many_of(value)]
+        varying = [i for i, index, value in inspected(node, args) if index is None and dynamic_list_of(value)]
         if kind in lists.LIST_OPERATORS and any(isinstance(arg, list | tuple) for arg in args[:2]):
             is_indexed = kind in lists.INDEXED and not isinstance(args[0], dict | Tensor)
             numbers = args[: 2 if kind in CHANGES_A_CONTAINER else None] if is_indexed else []
             if 0 in varying or (varying and kind in lists.JOINING) or not is_static(*numbers):
                 return lists.LIST_OPERATORS[kind](*args)
         if varying and kind == "prim::ListUnpack":
-            return lists.spelled_out(args[0], len(node.outputs))
-        for position in (
-            varying if kind not in ("aten::__is__", "aten::__isnot__", "aten::format", "aten::clear") else ()
-        ):
-            items = lists.spelled_out(args[position])
-            self.tracer.memory.replace(self.tracer.memory.container(args[position]))
+            return lists.as_static_list(args[0], len(node.outputs))
+        takes_any_list = kind in ("aten::__is__", "aten::__isnot__", "aten::format", "aten::clear")
+        for position in () if takes_any_list else varying:
+            items = lists.as_static_list(args[position])
+            self.tracer.mutations.replace(self.tracer.mutations.container(args[position]))
             args[position][:] = items
         return NotImplemented
 
     def _pieces(self, node: Node, args: list[Any]) -> list[Any] | None:
-        """For the operators that cut a tensor into a number of pieces that may vary."""
-        if node.kind not in _CUTS or node in self._resolved or node.is_unpacked or not _is_real(args[0]):
+        """Converts an operator that splits a tensor into a dynamic number of pieces. None for any other call."""
+        if node.kind not in _SPLITS or node in self._resolved or node.is_unpacked or not _is_real(args[0]):
             return None
         call: list[Any] = [node.kind, *args]
         match call:
@@ -132,7 +131,7 @@ class ControlFlowInterpreter(LoweringInterpreter):
                 pieces = lists.numbers_of(x)
             case "aten::unbind", x, dim if not is_static(x.shape[dim]):
                 pieces = lists.rows(x, dim)
-            case "aten::split" | "aten::split_with_sizes", x, list(sizes), dim if many_of(sizes):
+            case "aten::split" | "aten::split_with_sizes", x, list(sizes), dim if dynamic_list_of(sizes):
                 pieces = lists.sections(x, sizes, dim)
             case "aten::split", x, size, dim if not isinstance(size, list) and not is_static(-(-x.shape[dim] // size)):
                 pieces = lists.chunks(x, size, dim)
@@ -156,58 +155,63 @@ class ControlFlowInterpreter(LoweringInterpreter):
             if is_resolvable:
                 self._open.pop()
 
-    def _side(self, node: Node, side: bool, block: Block, arguments: Sequence[Any], scope: Scope) -> list[Any]:
+    def _run_body(self, node: Node, taken: bool, block: Block, arguments: Sequence[Any], scope: Scope) -> list[Any]:
         noted, origin = len(self.unsupported), self.origin(node)
         try:
             results = self.run_block(block, arguments, dict(scope))
         except ModelRaisedError:
-            del self.unsupported[noted:]  # such as the making of its message
+            del self.unsupported[noted:]  # whatever led up to the raise, such as formatting its message, is not needed
             raise
         if not any(other.always_raises for other in node.blocks):
             self.follows_example = False
             if block.computes:
-                self.sides[node, side] = origin
+                self.sides[node, taken] = origin
         return results
 
     def branch(self, node: Node, condition: Any, scope: Scope) -> Sequence[Any]:
-        condition = settle(condition)
+        condition = maybe_static(condition)
         if not isinstance(condition, SYMBOLIC):
             return super().branch(node, condition, scope)
-        then, otherwise = (partial(self._side, node, i == 0, block, [], scope) for i, block in enumerate(node.blocks))
-        if node.blocks[1].always_raises:  # a side that raises is tried first, so that the other is traced only once
-            return choose(torch.sym_not(condition), otherwise, then)
+        then, otherwise = (partial(self._run_body, node, i == 0, b, [], scope) for i, b in enumerate(node.blocks))
+        if node.blocks[1].always_raises:  # the raising branch goes first, so that the other is traced only once
+            return trace_if(torch.sym_not(condition), otherwise, then)
         if node.blocks[0].always_raises:
-            return choose(condition, then, otherwise)
+            return trace_if(condition, then, otherwise)
         if node in self._resolved and hint(condition) is not None:
-            side = bool(likely(condition))
+            taken = bool(likely(condition))
             reason = f"only one side of {self.origin(node)} is converted"
-            self.tracer.checks.require(condition if side else torch.sym_not(condition), reason)
-            return super().branch(node, side, scope)
+            self.tracer.checks.require(condition if taken else torch.sym_not(condition), reason)
+            return super().branch(node, taken, scope)
         with self._dynamic(node, condition):
-            return choose(condition, then, otherwise)
+            return trace_if(condition, then, otherwise)
 
-    def loop(self, node: Node, limit: Any, going: Any, carried: list[Any], scope: Scope) -> Sequence[Any]:
+    def loop(self, node: Node, limit: Any, keep_going: Any, carried: list[Any], scope: Scope) -> Sequence[Any]:
         block, nodes, resolved = node.blocks[0], self.tracer.builder.nodes, node in self._resolved
-        limit = int(limit) if resolved and hint(limit) is not None else settle(limit)  # `int` fixes a free axis
+        limit = (
+            int(limit) if resolved and hint(limit) is not None else maybe_static(limit)
+        )  # `int` fixes a dynamic axis
         index, first = 0, len(nodes)
-        while not isinstance(going, Unknown) and (is_static(going) or (resolved and hint(going) is not None)):
-            if known(index >= limit) or not going:
+        while not isinstance(keep_going, Unknown) and (
+            is_static(keep_going) or (resolved and hint(keep_going) is not None)
+        ):
+            if known(index >= limit) or not keep_going:
                 return carried
-            is_long = len(nodes) - first > _UNROLLED_NODES or index > _UNROLLED_ROUNDS
+            is_long = len(nodes) - first > _MAX_UNROLLED_NODES or index > _MAX_UNROLLED_ITERATIONS
             if not is_static(limit) or (is_long and not resolved):
                 break
-            going, *carried = self.run_block(block, [index, *carried], scope)
+            keep_going, *carried = self.run_block(block, [index, *carried], scope)
             index += 1
-        if isinstance(going, Unknown):
-            return self.evaluate(node, [limit, going, *carried], scope)
+        if isinstance(keep_going, Unknown):
+            return self.evaluate(node, [limit, keep_going, *carried], scope)
         if known(index >= limit):
             return carried
 
-        def body(round_: Any, *values: Any) -> list[Any]:
-            return self._side(node, True, block, [round_ + index, *values], scope)
+        def body(iteration: Any, *values: Any) -> list[Any]:
+            return self._run_body(node, True, block, [iteration + index, *values], scope)
 
-        with self._dynamic(node, limit, going):
-            return repeat(limit if known(limit == ENDLESS) else limit - index, settle(going), carried, body)
+        with self._dynamic(node, limit, keep_going):
+            remaining = limit if known(limit == NO_TRIP_LIMIT) else limit - index
+            return trace_loop(remaining, maybe_static(keep_going), carried, body)
 
 
 def _is_real(value: Any) -> bool:
@@ -217,11 +221,11 @@ def _is_real(value: Any) -> bool:
 def _may_be_the_same(a: Any, b: Any) -> bool:
     if a is b or not isinstance(a, Tensor) or not isinstance(b, Tensor):
         return False
-    return not current().memory.sources(binding_of(a)).isdisjoint(current().memory.sources(binding_of(b)))
+    return not current().mutations.sources(binding_of(a)).isdisjoint(current().mutations.sources(binding_of(b)))
 
 
 def _rank_test(x: Tensor, dims: Any = None) -> Any:
-    """Whether `squeeze` drops an axis whose size only the running graph knows, if there is such an axis."""
+    """The condition under which `squeeze` drops an axis whose size is known only at run time, or None."""
     axes = range(x.ndim) if dims is None else per_axis(dims, 1) if x.ndim else ()
     tests = (x.shape[axis] == 1 for axis in axes if hint(x.shape[axis]) is None)
     return next((test for test in tests if current().shape_env.decided(expression(test)) is None), None)

@@ -1,4 +1,4 @@
-"""The replay that drives the tracer. It goes on after an unsupported operator, to find them all."""
+"""The interpreter that drives the tracer. It continues after an unsupported operator, to report them all."""
 
 from __future__ import annotations
 
@@ -10,24 +10,24 @@ from torch import Tensor
 
 from engine.errors import Code, GraphferryError, summarise
 from engine.importer.interpreter import operators
-from engine.importer.interpreter.builtins import BUILTINS, PROPERTIES, ModelRaisedError, Vague
+from engine.importer.interpreter.builtins import BUILTINS, PROPERTIES, ModelRaisedError, PartialText
 from engine.importer.interpreter.interpreter import Instance, Interpreter, Origin, Scope, UnsupportedError
 from engine.importer.ir.script import Node, Script
 from engine.importer.unsupported import by_operator, finding, listed
 from engine.lower.control_flow.values import UNKNOWN, Unknown
 from engine.lower.support import is_covered
-from engine.lower.tracing.aliasing import Content, binding_of
+from engine.lower.tracing.aliasing import TensorData, binding_of
 from engine.lower.tracing.tracer import Tracer
 from engine.tensors.torch_arrays import onnx_dtype
 from engine.torch_private import GuardOnDataDependentSymNode, Op, tree_map
 
-_LEADING = {
+_INSPECTED_ARGUMENTS = {
     **dict.fromkeys(("prim::CallFunction", "prim::TupleConstruct", "prim::ListConstruct", "prim::DictConstruct"), 0),
     **dict.fromkeys(("prim::unchecked_cast", "prim::unchecked_unwrap_optional", "prim::RaiseException"), 0),
     **dict.fromkeys(("prim::CallMethod", "prim::SetAttr", "aten::append"), 1),
     **dict.fromkeys(("prim::Loop", "aten::insert", "aten::_set_item"), 2),
 }
-"""How many of its arguments a node looks at, where it only passes the others on."""
+"""For nodes that only pass some arguments on: how many leading arguments they inspect."""
 CHANGES_A_CONTAINER = frozenset(
     f"aten::{name}"
     for name in ("append", "insert", "_set_item", "Delete", "pop", "popitem", "extend", "add_", "mul_", "reverse",
@@ -41,9 +41,9 @@ _PYTORCH_REFUSES = (RuntimeError, IndexError, ValueError)
 
 
 def inspected(node: Node, args: list[Any]) -> list[tuple[int, int | None, Any]]:
-    """The values that a node looks at: the argument's position, the item's if it is a list, and the value."""
+    """The values that a node inspects, as (argument position, index in that list argument or None, value)."""
     found: list[tuple[int, int | None, Any]] = []
-    for position, arg in enumerate(args[: _LEADING.get(node.kind)]):
+    for position, arg in enumerate(args[: _INSPECTED_ARGUMENTS.get(node.kind)]):
         found.append((position, None, arg))
         if type(arg) is list and node.kind not in _MOVES_ITEMS and node.kind not in CHANGES_A_CONTAINER:
             found += [(position, index, item) for index, item in enumerate(arg)]
@@ -55,13 +55,13 @@ class LoweringInterpreter(Interpreter):
         self.tracer = tracer
         self.unsupported: list[tuple[Origin, str]] = []
         self.fixed_at: dict[Any, Origin] = {}
-        """Where each symbol was found to be a number, or another symbol."""
+        """The operator call at which each symbol was found to equal a number or another symbol."""
         self.saved: dict[str, tuple[Instance, str, Any]] = {}
-        """Each attribute that the call may read before it sets it, with what the file holds there."""
+        """Each attribute that the call may read before assigning it, with its owner, name and saved value."""
         self.constants: dict[str, Tensor] = {}
         self.unknown_constants: dict[ir.Value, str] = {}
-        self.doubtful = False
-        """Whether PyTorch might refuse the arguments of the operator at hand, as they are one case of several."""
+        self.may_be_rejected = False
+        """Whether the current operator's arguments come from one option of a `Choice`, which PyTorch might reject."""
         self._changed_constants = changed_constants
         self._owned: dict[int, tuple[Tensor, Tensor]] = {}
         super().__init__(script)
@@ -71,19 +71,19 @@ class LoweringInterpreter(Interpreter):
             is_constant = name.rpartition(".")[2] == "constant" and name not in self.script.attributes
             label = f"{name} {len(self.constants)}"
             if is_constant and label in self._changed_constants:
-                traced = self._stand_in(tensor)
+                traced = self._placeholder(tensor)
                 self.unknown_constants[self.tracer.value(traced)] = name
             else:
                 traced = self.tracer.lift(tensor, name)
             if is_constant:
                 self.constants[label] = traced
-            binding_of(traced).born = 0
+            binding_of(traced).created_at = 0
             self._owned[id(tensor)] = tensor, traced
         return self._owned[id(tensor)][1]
 
     def adopt(self, value: Any, path: str) -> Any:
         adopted = super().adopt(value, path)
-        self.tracer.memory.stamp(adopted, born=0)
+        self.tracer.mutations.register(adopted, created_at=0)
         return adopted
 
     def get_attribute(self, instance: Instance, name: str) -> Any:
@@ -92,44 +92,44 @@ class LoweringInterpreter(Interpreter):
         return instance.attributes[name]
 
     def set_attribute(self, instance: Instance, name: str, value: Any) -> None:
-        memory = self.tracer.memory
+        mutations = self.tracer.mutations
         if self.tracer.shape_env.nested and instance.native is not None:
-            self.get_attribute(instance, name)  # what it holds if this body does not run
+            self.get_attribute(instance, name)  # load the value that it keeps if this body does not run
         if name in instance.attributes:
-            memory.replace(memory.attribute(instance, name))
-        memory.spoil_sharers(memory.container(instance.attributes))
+            mutations.replace(mutations.attribute(instance, name))
+        mutations.invalidate_aliases(mutations.container(instance.attributes))
         super().set_attribute(instance, name, value)
 
     def evaluate(self, node: Node, args: list[Any], scope: Scope) -> Sequence[Any]:
-        self.tracer.move_to(origin := self.origin(node))
+        self.tracer.set_origin(origin := self.origin(node))
         if node.kind == "prim::RaiseException":
             message = args[0].strip().rstrip(":") if isinstance(args[0], str) else ""
             kind = str(args[1]).rpartition(".")[2] if args[1:] and args[1] else "an exception"
-            raise ModelRaisedError(f"{message or kind}, in {origin.place}")
+            raise ModelRaisedError(f"{message or kind}, in {origin.location}")
         if unknown := next((value for *_, value in inspected(node, args) if isinstance(value, Unknown)), None):
             return self._skip(node, args, scope, unknown)
         try:
             results = self.compute(node, args, scope)
         except (ModelRaisedError, GraphferryError, MemoryError):
             raise
-        except Exception as error:  # PyTorch ran the example, so whatever went wrong is a gap of ours
+        except Exception as error:  # PyTorch ran the example, so any other failure is a gap in the converter
             self.note_unsupported(origin, error)
             return self._skip(node, args, scope, UNKNOWN)
         finally:
             for symbol in self.tracer.shape_env.replacements.keys() - self.fixed_at.keys():
                 self.fixed_at[symbol] = origin
         for result in results:
-            self.tracer.memory.stamp(result)
+            self.tracer.mutations.register(result)
         return results
 
     def compute(self, node: Node, args: list[Any], scope: Scope) -> Sequence[Any]:
-        """Evaluates a node whose arguments are known."""
-        if node.kind not in _MAKES_MESSAGES and any(isinstance(arg, Vague) for arg in args):
+        """Evaluates a node that inspects no `Unknown` argument."""
+        if node.kind not in _MAKES_MESSAGES and any(isinstance(arg, PartialText) for arg in args):
             raise UnsupportedError("it uses text that is made of a value that only the request knows")
         if node.kind == "prim::requires_grad" and self.tracer.tape:
-            return [self.tracer.tape.follows(args[0])]
+            return [self.tracer.tape.tracks(args[0])]
         if node.kind in CHANGES_A_CONTAINER and isinstance(args[0], list | dict):
-            self.tracer.memory.write(self.tracer.memory.container(args[0]))
+            self.tracer.mutations.write(self.tracer.mutations.container(args[0]))
         try:
             return super().evaluate(node, args, scope)
         except (IndexError, KeyError, ZeroDivisionError) as error:
@@ -145,6 +145,7 @@ class LoweringInterpreter(Interpreter):
         self.unsupported.append((origin, _reason(error)))
 
     def _skip(self, node: Node, args: list[Any], scope: Scope, unknown: Unknown) -> Sequence[Any]:
+        """Gives up on a node, but still looks for unsupported operators in it and in its blocks."""
         writes = node.kind in CHANGES_A_CONTAINER or (node.op and any(p.written for p in operators.parameters(node.op)))
         if unknown.reason and (node.blocks or (writes and not isinstance(args[0], Unknown))):
             self.unsupported.append((self.origin(node), unknown.reason))
@@ -159,7 +160,7 @@ class LoweringInterpreter(Interpreter):
         return [unknown] * len(node.outputs)
 
     def apply(self, node: Node, op: Op, args: list[Any]) -> Any:
-        if self.doubtful:
+        if self.may_be_rejected:
             self._predict(op, args)
         try:
             return self.tracer.apply(op, args)
@@ -169,26 +170,26 @@ class LoweringInterpreter(Interpreter):
             if isinstance(expected := self._predict(op, args), Exception):
                 raise
             self.note_unsupported(self.origin(node), error)
-            return tree_map(self._stand_in, expected)
+            return tree_map(self._placeholder, expected)
 
     def _predict(self, op: Op, args: list[Any]) -> Any:
-        """Or the reason why that cannot be done. In a body, PyTorch's own refusal makes a path that fails."""
-        facts = self.tracer.shape_env
-        guessed = facts.guessed
+        """The call's shapes and dtypes, or the exception. Inside a body, PyTorch's own error becomes a model error."""
+        shape_env = self.tracer.shape_env
+        guessed = shape_env.guessed
         try:
             return self.tracer.predict(op, args)
         except Exception as error:
-            is_ours = facts.guessed > guessed or "symbolic" in str(error).lower() or "SymInt" in str(error)
-            if facts.nested and type(error) in _PYTORCH_REFUSES and not is_ours:
+            is_ours = shape_env.guessed > guessed or "symbolic" in str(error).lower() or "SymInt" in str(error)
+            if shape_env.nested and type(error) in _PYTORCH_REFUSES and not is_ours:
                 raise ModelRaisedError(self.tracer.locate(summarise(error, 200))) from None
             return error
 
-    def _stand_in(self, like: Any) -> Any:
+    def _placeholder(self, like: Any) -> Any:
         if not isinstance(like, Tensor):
             return like
         if like.dtype.is_complex:
-            part = self._stand_in(self.tracer.make(like.shape, like.dtype.to_real(), Content()))
-            return self.tracer.make(like.shape, like.dtype, Content(parts=(part, part)))
+            part = self._placeholder(self.tracer.make(like.shape, like.dtype.to_real(), TensorData()))
+            return self.tracer.make(like.shape, like.dtype, TensorData(parts=(part, part)))
         return self.tracer.wrap(self.tracer.builder.placeholder(onnx_dtype(like.dtype)), like.shape)
 
     def raise_unsupported(self) -> None:

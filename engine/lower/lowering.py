@@ -1,4 +1,4 @@
-"""One replay of a program with symbolic sizes, for one choice of free axes."""
+"""Interprets a program once with symbolic sizes, for one choice of dynamic axes."""
 
 from __future__ import annotations
 
@@ -23,24 +23,24 @@ from engine.importer.interpreter.builtins import ModelRaisedError
 from engine.importer.interpreter.interpreter import UnsupportedError
 from engine.importer.ir.script import Node
 from engine.importer.unsupported import finding
-from engine.lower.control_flow.lattice import Form, join
+from engine.lower.control_flow.lattice import AbstractValue, join
 from engine.lower.control_flow_interpreter import ControlFlowInterpreter
 from engine.lower.interpreter import unsupported
 from engine.lower.options import LoweringOptions
 from engine.lower.signature.arguments import Arguments
-from engine.lower.signature.gradients import Backward
-from engine.lower.signature.inputs import Entries
+from engine.lower.signature.gradients import GradientBuilder
+from engine.lower.signature.inputs import GraphInputs
 from engine.lower.signature.outputs import Shape, emit, flatten
-from engine.lower.signature.state import State, changed_attributes, lasting_form
+from engine.lower.signature.state import StateAttribute, changed_attributes, portable_abstract
 from engine.lower.tracing.aliasing import binding_of
 from engine.lower.tracing.tracer import Tracer
 from engine.torch_private import expression, untraced
 
-_MOST_STATE_PASSES = 8
+_MAX_STATE_PASSES = 8
 
 
 class LoweringError(GraphferryError):
-    """A failure that taking the example's way at the `resolvable` nodes might avoid."""
+    """A failure that might be avoided by specialising the given nodes to the example."""
 
     def __init__(self, error: GraphferryError, resolvable: Collection[Node]) -> None:
         super().__init__(error.code, error.detail, **error.extra)
@@ -48,7 +48,7 @@ class LoweringError(GraphferryError):
 
 
 class Lowering:
-    """A replay with symbolic sizes. Ask it about the axes, then `assemble` the model."""
+    """The result of tracing a program with symbolic sizes. Query it about the axes, then `assemble` the model."""
 
     def __init__(self, interface: Interface, axes: Sequence[FreeAxis], target: LoweringOptions) -> None:
         self.interface, self.axes, self.target = interface, list(axes), target
@@ -57,16 +57,16 @@ class Lowering:
         self._sizes = {axis: self.facts.input_number(axis.size, is_size=True) for axis in axes}
         self.symbols = {axis: expression(size) for axis, size in self._sizes.items()}
         self.program = ControlFlowInterpreter(interface.script, tracer, target)
-        self.entries = Entries()
+        self.entries = GraphInputs()
         self.arguments = Arguments(self.entries, target.freedom)
         self.fixed_at, self.matched = self.program.fixed_at, tracer.checks.matched
         self.fixed_by_model: set[FreeAxis] = set()
-        """Filled in by `trace_freely`. PyTorch is not asked about these: some kernels would read out of bounds."""
-        self.state: list[State] = []
+        """Set by `lower_with_dynamic_axes`. PyTorch is not run at other sizes of these: it may read out of bounds."""
+        self.state: list[StateAttribute] = []
         self.wiring: Wiring | None = None
-        """Of a gradient model."""
+        """Set only for a gradient model."""
         self.example_result = interface.example_result
-        """It decides the order of the outputs."""
+        """Determines the order of the outputs."""
         try:
             with tracer.tracing():
                 self._run()
@@ -79,15 +79,16 @@ class Lowering:
         with self._refusing("an argument"):
             free = {place: size for axis, size in self._sizes.items() for place in axis.places}
             self.arguments.declare(interface, free)
-            backward = self.target.gradient and Backward(interface, entries, self.target.gradient)
+            backward = self.target.gradient and GradientBuilder(interface, entries, self.target.gradient)
             pairs = zip(interface.slots, interface.script.arguments, strict=True)
             arguments = [entries.read(slot, program.adopt(argument.default, argument.name)) for slot, argument in pairs]
             taken = {entry.name for entry in interface.inputs}
-            for path, form in self.target.state.items():
+            for path, abstract in self.target.state.items():
                 owner, name = program.locate(path)
-                self.state.append(State(path, free_name(path, taken), form, program.get_attribute(owner, name)))
+                initial = program.get_attribute(owner, name)
+                self.state.append(StateAttribute(path, free_name(path, taken), abstract, initial))
                 owner.attributes[name] = self.state[-1].enter(entries)
-        self.tracer.memory.stamp(arguments)
+        self.tracer.mutations.register(arguments)
         with self._refusing("its course"):
             result = self._differentiate(backward, arguments) if backward else program.run(arguments)
         program.raise_unsupported()
@@ -100,7 +101,7 @@ class Lowering:
         with self._refusing("state"):
             self._leave_state()
 
-    def _differentiate(self, backward: Backward, arguments: list[Any]) -> dict[str, Any]:
+    def _differentiate(self, backward: GradientBuilder, arguments: list[Any]) -> dict[str, Any]:
         program, self.wiring = self.program, backward.wiring
         results = backward.run(lambda: program.run(arguments))
         program.raise_unsupported()
@@ -119,25 +120,24 @@ class Lowering:
             raise unsupported([finding(what, reason=str(error))]) from None
 
     def _leave_state(self) -> None:
-        known, memory = self.target.state, self.tracer.memory
+        known, mutations = self.target.state, self.tracer.mutations
         finals = changed_attributes(self.program.saved)
-        self.next_state: dict[str, Form] = {
-            path: join(known[path], form, growing=True) if path in known else form
-            for path in {**known, **finals}
-            for form in [lasting_form(finals[path]) if path in finals else known[path]]
-        }
+        self.next_state = dict(known)
+        for path, value in finals.items():
+            abstract = portable_abstract(value)
+            self.next_state[path] = join(known[path], abstract, growing=True) if path in known else abstract
         self.changed_constants = self.target.changed_constants | {
-            label for label, tensor in self.program.constants.items() if binding_of(tensor) in memory.frame.written
+            label for label, tensor in self.program.constants.items() if binding_of(tensor) in mutations.frame.written
         }
         self.state_results: dict[str, tuple[ir.Value, Shape]] = {}
         for state in self.state if self.next_state == known else ():
             owner, name, _ = self.program.saved[state.path]
             self.state_results |= zip(state.names, map(emit, state.leave(owner.attributes[name])), strict=True)
 
-    def needed_state(self) -> dict[str, Form]:
-        """The state that can reach a result, now or in a later call."""
+    def needed_state(self) -> dict[str, AbstractValue]:
+        """The state that can affect a result, in this call or a later one."""
         roots = [*(value for _, value, _ in self.results.values()), *self.tracer.checks.passed]
-        needed: list[State] = []
+        needed: list[StateAttribute] = []
         while True:
             reached = dependencies([*roots, *(self.state_results[name][0] for state in needed for name in state.names)])
             found = [s for s in self.state if any(self.entries.values[name] in reached for name in s.names)]
@@ -150,7 +150,7 @@ class Lowering:
         return {state.path: self.target.state[state.path] for state in needed}
 
     def size_of(self, axis: FreeAxis) -> sympy.Expr:
-        """What the model makes of an axis: a number, its own symbol, or an expression of others."""
+        """An axis's size after tracing: a number, its own symbol, or an expression in other symbols."""
         return expression(self._sizes[axis])
 
     def is_derived(self, axis: FreeAxis) -> bool:
@@ -158,7 +158,7 @@ class Lowering:
 
     @cached_property
     def conditions(self) -> dict[Any, str]:
-        """All that must hold among the inputs' symbols, with the reason where one is known."""
+        """The conditions that the inputs' symbols must satisfy, each with its reason where one is known."""
         derived = [self.symbols[axis] for axis in self.axes if self.is_derived(axis)]
         derived += [symbol for symbol in self.arguments.symbols if self.facts.replace(symbol) != symbol]
         return {sympy.Eq(s, self.facts.replace(s)): "" for s in derived} | self.tracer.checks.restrictions()
@@ -168,15 +168,17 @@ class Lowering:
         return self.symbols[axis] in self.tracer.sizes.used
 
 
-def trace_with_state(interface: Interface, axes: Sequence[FreeAxis], target: LoweringOptions) -> Lowering:
-    """Calls follow each other like the rounds of a loop, so the model is traced until its state's forms are stable."""
-    first = trace = Lowering(interface, axes, target)
-    for _ in range(_MOST_STATE_PASSES):
-        wider = replace(target, state=trace.next_state, changed_constants=trace.changed_constants)
-        if wider == trace.target:
-            needed = replace(target, state=trace.needed_state() if trace is not first else {})
-            return trace if needed == trace.target else Lowering(interface, axes, needed) if needed.state else first
-        trace = Lowering(interface, axes, wider)
+def lower_with_state(interface: Interface, axes: Sequence[FreeAxis], target: LoweringOptions) -> Lowering:
+    """Treats successive calls as loop iterations: retraces until the state's abstract values reach a fixed point."""
+    first = lowering = Lowering(interface, axes, target)
+    for _ in range(_MAX_STATE_PASSES):
+        wider = replace(target, state=lowering.next_state, changed_constants=lowering.changed_constants)
+        if wider == lowering.target:
+            needed = replace(target, state=lowering.needed_state() if lowering is not first else {})
+            if needed == lowering.target:
+                return lowering
+            return Lowering(interface, axes, needed) if needed.state else first
+        lowering = Lowering(interface, axes, wider)
     raise unsupported([finding("state", reason="it has another rank or kind after each call")])
 
 

@@ -1,4 +1,4 @@
-"""The choices that a trace is made with."""
+"""The options for one lowering."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from enum import IntEnum
 
 from engine.importer.interface.gradient import Wanted
 from engine.importer.ir.script import Node
-from engine.lower.control_flow.lattice import Form
+from engine.lower.control_flow.lattice import AbstractValue
 
 
 class Specialisation(IntEnum):
-    """How far the inputs other than plain tensors may differ from the example."""
+    """How much the inputs other than plain tensors may differ from the example."""
 
     NONE = 0
     SIZES = 1
-    """Numbers, the lengths of lists and which inputs are given are fixed. The tensors of a list have any size."""
+    """Numbers, list lengths and which optional inputs are present are fixed. Tensors in a list have any size."""
     FULL = 2
 
 
@@ -24,13 +24,13 @@ class Specialisation(IntEnum):
 class LoweringOptions:
     opset: int
     exact_sigmoid: bool = False
-    """Whether recurrent layers become loops. The gates of ONNX Runtime's own are exact to 1e-7, but not relatively."""
+    """Whether recurrent layers become loops. ONNX Runtime's gates have an absolute, not relative, error of 1e-7."""
     freedom: Specialisation = Specialisation.FULL
     resolved: frozenset[Node] = frozenset()
-    """Branches and loops on the inputs' sizes that go the example's way, which restricts those sizes."""
-    state: Mapping[str, Form] = field(default_factory=dict)
-    """The attributes that one call leaves for the next, each with the form that a call leaves in it."""
+    """Branches and loops on input sizes that are specialised to the example, which constrains those sizes."""
+    state: Mapping[str, AbstractValue] = field(default_factory=dict)
+    """The attributes that one call changes for the next, each with its abstract value after a call."""
     changed_constants: frozenset[str] = frozenset()
-    """Constants of the graph that a call writes to. They are traced as unknown, to see whether that matters."""
+    """Graph constants that a call writes to. They are traced as unknown, to see whether a result depends on them."""
     gradient: Wanted | None = None
-    """Makes it the model's gradient model."""
+    """If set, the gradient model is built instead of the model itself."""

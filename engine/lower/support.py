@@ -1,4 +1,4 @@
-"""Which operators have a way to ONNX. `python -m engine.lower.support` prints docs/operators.md."""
+"""Lists the operators that convert to ONNX. `python -m engine.lower.support` prints docs/operators.md."""
 
 from __future__ import annotations
 
@@ -13,18 +13,18 @@ from engine.importer.interpreter import operators
 from engine.lower.tracing.registry import COMPLEX_RULES, QUANTISED_RULES, RULES, Rule
 from engine.torch_private import Op, all_operators, decomposition_table, in_dispatcher, is_composite
 
-_DEAD_ENDS = re.compile(
+_UNLISTED = re.compile(
     r"aten::(_[a-z].*|.*(backward|sparse|mkldnn|cudnn|miopen|fbgemm|quantiz|nested|padded|slow_conv|thnn|ldl_).*"
     r"|linalg_eigvals|ctc_loss|histogramdd|fractional_max_pool\dd|coalesce|to_dense|pin_memory|retains?_grad|sspaddmm|smm"
     r"|cauchy.*|exponential.*|geometric.*|log_normal.*|multinomial|poisson|set_.*|resize_as.*|sym_.*|is_.*|stride|size|data)"
 )
-"""Decompositions that are internal, or that lead to a kernel with no rule."""
+"""Operators left off the list: internal ones, and those that decompose to a kernel with no rule."""
 _NAMESPACES = ("aten::", "quantized::")
 _ONLY_QUANTISED = re.compile(r"quantize|::q_|int_repr")
 
 
 def is_covered(op: Op) -> bool:
-    """Whether a rule or a decomposition takes `op`. A decomposition may still reach an operator that has neither."""
+    """Whether `op` has a rule or a decomposition. A decomposition may still reach an operator that has neither."""
     tables = RULES, COMPLEX_RULES, QUANTISED_RULES, decomposition_table
     if any(op in table for table in tables) or not in_dispatcher(op) or is_composite(op):
         return True
@@ -33,13 +33,13 @@ def is_covered(op: Op) -> bool:
 
 
 def family_of(rule: Rule) -> str:
-    """The file or folder under `rules/` that holds it. It is only a heading in docs/operators.md."""
+    """The file or folder under `rules/` that defines the rule. Used only for headings in docs/operators.md."""
     function = inspect.unwrap(rule.function)
     return str(getattr(function, "func", function).__module__).partition(".rules.")[2].partition(".")[0]
 
 
 def _families() -> dict[str, str]:
-    """Of the operators with a rule. One that also takes ordinary tensors is listed by how those convert."""
+    """The family of each operator with a rule. Its rule for ordinary tensors decides, if it has several."""
     only_quantised = {op: rule for op, rule in QUANTISED_RULES.items() if _ONLY_QUANTISED.search(op.name())}
     return {operators.base_name(op): family_of(rule) for op, rule in (only_quantised | COMPLEX_RULES | RULES).items()}
 
@@ -47,10 +47,12 @@ def _families() -> dict[str, str]:
 def listing() -> list[dict[str, str]]:
     """Every supported operator by name, with how it converts: by a `rule`, or by PyTorch's `decomposition`."""
     names = (operators.base_name(op) for op in all_operators() if is_covered(op))
-    found = {name: "decomposition" for name in names if not _DEAD_ENDS.fullmatch(name)}
+    found = {name: "decomposition" for name in names if not _UNLISTED.fullmatch(name)}
     found |= dict.fromkeys(_families().keys(), "rule")
-    found |= {name: found.get(name.removesuffix("_"), how) for name, how in found.items()}  # in place, as not in place
-    return [{"op": name, "by": how} for name, how in sorted(found.items()) if name.startswith(_NAMESPACES)]
+    found |= {
+        name: found.get(name.removesuffix("_"), params) for name, params in found.items()
+    }  # `add_` is listed like `add`
+    return [{"op": name, "by": params} for name, params in sorted(found.items()) if name.startswith(_NAMESPACES)]
 
 
 def page() -> str:

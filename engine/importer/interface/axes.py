@@ -1,4 +1,4 @@
-"""Which input axes to trace as free, and at which sizes."""
+"""Chooses which input axes to trace as dynamic, and at which sizes."""
 
 from __future__ import annotations
 
@@ -13,17 +13,18 @@ from engine.importer.interface.interface import Given, Interface
 from engine.torch_private import tree_map
 
 Place = tuple[int, int]
-"""An input's position, and one of its axes."""
+"""An input's position, and the index of one of its axes."""
 
 
 @dataclass(frozen=True)
 class FreeAxis:
-    """One size that may vary, and the places that have it."""
+    """One size that may vary, and the input axes that share it."""
 
     places: tuple[Place, ...]
     size: int
     """The size to trace with."""
     asked: bool
+    """Whether the signature declares it dynamic."""
     name: str | None = None
 
 
@@ -32,14 +33,14 @@ def sizes_of(axes: Iterable[FreeAxis]) -> dict[Place, int]:
 
 
 def stretch(tensor: Tensor, axis: int, size: int) -> Tensor:
-    """Cut or repeated to a new size, so that ids and masks stay valid."""
+    """Truncates or repeats `tensor` along `axis`, so that ids and masks stay valid."""
     if tensor.shape[axis] == 0:
         return tensor.new_zeros([size if i == axis else n for i, n in enumerate(tensor.shape)])
     return tensor if tensor.shape[axis] == size else tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
 
 
 def resize(interface: Interface, sizes: Mapping[Place, int]) -> Given:
-    """The first example at other sizes. Optional tensors and those in lists follow where they had the same size."""
+    """The first example at other sizes. Matching axes of optional tensors and of tensors in lists are resized too."""
     example = interface.examples[0]
     resized = list(example)
     for (position, axis), size in sizes.items():
@@ -52,25 +53,18 @@ def resize(interface: Interface, sizes: Mapping[Place, int]) -> Given:
             tensor = stretch(tensor, own, min(alike)[1]) if alike else tensor
         return tensor
 
-    return [
-        tree_map(follow, datum)
-        if position in loose_inputs(interface) and all(position != p for p, _ in sizes)
-        else datum
-        for position, datum in enumerate(resized)
-    ]
+    following = set(loose_inputs(interface)) - {position for position, _ in sizes}
+    return [tree_map(follow, datum) if position in following else datum for position, datum in enumerate(resized)]
 
 
 def loose_inputs(interface: Interface) -> list[int]:
     """The positions of the first example's optional tensors and lists of tensors."""
     pairs = enumerate(zip(interface.inputs, interface.examples[0], strict=True))
-    return [
-        i
-        for i, (e, datum) in pairs
-        if datum is not None and (e.kind == "sequence" or (e.kind == "tensor" and e.optional))
-    ]
+    given = ((i, entry) for i, (entry, datum) in pairs if datum is not None)
+    return [i for i, entry in given if entry.kind == "sequence" or (entry.kind == "tensor" and entry.optional)]
 
 
-def with_axes(interface: Interface, *, optional: bool) -> dict[int, Tensor]:
+def tensor_inputs(interface: Interface, *, optional: bool) -> dict[int, Tensor]:
     """The first example's tensors whose axes are traced as symbols, by position."""
     pairs = enumerate(zip(interface.inputs, interface.examples[0], strict=True))
     return {
@@ -79,9 +73,9 @@ def with_axes(interface: Interface, *, optional: bool) -> dict[int, Tensor]:
 
 
 def candidates(interface: Interface, *, optional: bool) -> list[FreeAxis]:
-    """Every axis that the signature leaves open. Tracing then finds those that the model fixes."""
+    """Every axis that the signature does not fix. Tracing then finds those that the model fixes."""
     axes: dict[object, FreeAxis] = {}
-    for position, tensor in with_axes(interface, optional=optional).items():
+    for position, tensor in tensor_inputs(interface, optional=optional).items():
         entry = interface.inputs[position]
         for axis, size in enumerate(tensor.shape):
             declared = None if entry.axes is None else entry.axes[axis]
@@ -93,8 +87,8 @@ def candidates(interface: Interface, *, optional: bool) -> list[FreeAxis]:
 
 
 def _grow_small(interface: Interface, axes: list[FreeAxis]) -> list[FreeAxis]:
-    """At size 1 an axis might be broadcast or squeezed. It is traced larger, wherever PyTorch takes that."""
-    taken = {size for tensor in with_axes(interface, optional=True).values() for size in tensor.shape}
+    """Enlarges axes of size 0 or 1, which might be broadcast or squeezed, wherever PyTorch accepts a larger size."""
+    taken = {size for tensor in tensor_inputs(interface, optional=True).values() for size in tensor.shape}
     unused = (size for size in itertools.count(2) if size not in taken)
     small = [axis for axis in axes if axis.size < 2]
     grown = {axis: axis for axis in axes if axis.size >= 2}

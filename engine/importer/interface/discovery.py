@@ -1,4 +1,4 @@
-"""Works out what a model takes, from the file, the examples and the signature."""
+"""Determines a model's inputs from the file, the examples and the signature."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from engine.errors import excerpt
-from engine.importer.interface.input_layout import lay_out, spread
+from engine.importer.interface.input_layout import flatten_argument, input_tree
 from engine.importer.interface.interface import Given, Input, Interface
 from engine.importer.interface.pytree import NUMBERS, Slot
-from engine.importer.interface.synthetic_inputs import make_up, torch_dtype
+from engine.importer.interface.synthetic_inputs import synthetic_example, torch_dtype
 from engine.importer.interpreter.execution_path import NO_LIMITS
 from engine.importer.ir.arguments import Argument, show_call
 from engine.importer.ir.script import Script
@@ -31,46 +31,45 @@ _TENSOR_KEYS = {"dtype", "shape", "data"}
 def discover(script: Script, signature: Sequence[Declared], example_files: Sequence[bytes]) -> Interface:
     signature = [entry for entry in signature if not _names_state(script, entry)]
     arguments = _renamed(script.arguments, signature)
-    recorded = {name: value for a in arguments for name, value in spread(a.type, a.name, a.recorded).items()}
+    recorded = {name: value for a in arguments for name, value in flatten_argument(a.type, a.name, a.recorded).items()}
     files = [_read_file(content, arguments, recorded, number) for number, content in enumerate(example_files, 1)]
     declared = _declared(script, arguments, signature, recorded | {k: v for file in files for k, v in file.items()})
     mentioned = dict.fromkeys(name for name, entry in declared.items() if entry.shape is not None and not files)
     mentioned |= {} if files else recorded
     mentioned |= {name: value for file in files for name, value in file.items()}
-    slots = [lay_out(argument, argument.name, mentioned) for argument in arguments]
-    leaves = [leaf for slot in slots for leaf in slot.leaves()]
-    optional = {name for slot in slots for name in _optional_names(slot)}
+    slots = [input_tree(argument, argument.name, mentioned) for argument in arguments]
+    leaves = [leaf for tree in slots for leaf in tree.leaves()]
+    optional = {name for tree in slots for name in _optional_names(tree)}
     defaults = _defaults(arguments, slots)
     known = defaults | _gathered(leaves, recorded)
-    ports = [_port(leaf, declared.get(leaf.name, Declared()), known, leaf.name in optional) for leaf in leaves]
+    specs = [_tensor_spec(leaf, declared.get(leaf.name, Declared()), known, leaf.name in optional) for leaf in leaves]
     inputs = [
-        Input(port.name, leaf.kind, port.shape, port.optional, defaults.get(port.name))
-        for port, leaf in zip(ports, leaves, strict=True)
+        Input(spec.name, leaf.kind, spec.shape, spec.optional, defaults.get(spec.name))
+        for spec, leaf in zip(specs, leaves, strict=True)
     ]
     interface = Interface(script, slots, inputs, made_up=not files, warnings=_fixed_warnings(arguments, slots))
 
-    examples = [_read_example(_gathered(leaves, file), inputs, ports) for file in files]
+    examples = [_read_example(_gathered(leaves, file), inputs, specs) for file in files]
     for number, example in sorted(enumerate(examples, 1), key=lambda pair: sum(datum is None for datum in pair[1])):
-        interface.examples.append(_runnable(interface, example, ports, number))
+        interface.examples.append(_runnable(interface, example, specs, number))
         if script.has_loops:
-            interface.limits = (
-                replace(interface, limits=NO_LIMITS).course(interface.examples[-1]).widen(interface.limits)
-            )
-    interface.examples = interface.examples or [make_up(interface, ports, known)]
+            path = replace(interface, limits=NO_LIMITS).course(interface.examples[-1])
+            interface.limits = path.widen(interface.limits)
+    interface.examples = interface.examples or [synthetic_example(interface, specs, known)]
     return interface
 
 
 def _names_state(script: Script, entry: Declared) -> bool:
-    """A reply's `inputs` may be sent back as the signature."""
+    """Whether the entry is a state input. Users may send a response's `inputs` back as the signature."""
     name = entry.name or ""
     return name in script.attributes and name.partition(".")[0] not in {a.name for a in script.arguments}
 
 
 def _renamed(arguments: Sequence[Argument], signature: Sequence[Declared]) -> list[Argument]:
-    """An entry renames the argument at its position, up to the first argument that has several parts."""
+    """Renames each argument after the signature entry at its position, up to the first argument with several parts."""
     names = [entry.name for entry in signature]
     if len(names) != len(arguments) and set(names) <= {argument.name for argument in arguments}:
-        return list(arguments)  # the entries go by name, and skip some
+        return list(arguments)  # the entries match by name, and skip some arguments
     renamed = list(arguments)
     for position, (argument, name) in enumerate(zip(arguments, names, strict=False)):
         if re.search("Tuple|Dict|__torch__", argument.type.text) or (name or "").startswith(f"{argument.name}."):
@@ -82,15 +81,15 @@ def _renamed(arguments: Sequence[Argument], signature: Sequence[Declared]) -> li
 
 
 def _positions(arguments: Sequence[Argument], mentioned: Mapping[str, Any]) -> list[Slot]:
-    """What the entries of a signature, or the unnamed arrays of an example, stand for in turn."""
-    slots = (lay_out(argument, argument.name, mentioned) for argument in arguments)
-    return [leaf for slot in slots for leaf in [*slot.leaves()] or [slot]]
+    """The inputs that a signature's entries, or an example's unnamed arrays, correspond to, in order."""
+    slots = (input_tree(argument, argument.name, mentioned) for argument in arguments)
+    return [leaf for tree in slots for leaf in [*tree.leaves()] or [tree]]
 
 
 def _declared(
     script: Script, arguments: Sequence[Argument], signature: Sequence[Declared], mentioned: Mapping[str, Any]
 ) -> dict[str, Declared]:
-    names = [slot.name for slot in _positions(arguments, {e.name: None for e in signature if e.name} | dict(mentioned))]
+    names = [tree.name for tree in _positions(arguments, {e.name: None for e in signature if e.name} | dict(mentioned))]
     if len(signature) > len(names):
         call = show_call(script.method, arguments)
         raise invalid_input(f"'signature' has {len(signature)} entries, but the model takes {call}.")
@@ -100,7 +99,7 @@ def _declared(
 def _read_file(
     content: bytes, arguments: Sequence[Argument], recorded: Mapping[str, Any], number: int
 ) -> dict[str, Any]:
-    """By the names of the inputs, with each item of a list under its index."""
+    """Reads an example file into values by input name. Each item of a list is under `name.index`."""
     types = {argument.name: argument.type for argument in arguments}
     given = read_arguments(content, [name for name in types if name == "inputs"], f"Example {number}")
     needed = [argument for argument in arguments if not argument.has_default] or arguments
@@ -113,31 +112,29 @@ def _read_file(
             listed = ", ".join(map(repr, types)) or "none"
             raise invalid_input(f"Example {number} must name the model's inputs ({listed}), but is {excerpt(given)}.")
         given = {needed[0].name: given}
-    unnamed = [key for key in given if key.startswith("arr_") and key not in types]
-    names = dict(
-        zip((f"arr_{i}" for i in range(len(unnamed))), _unnamed(arguments, recorded, len(unnamed)), strict=False)
-    )
+    count = sum(key.startswith("arr_") and key not in types for key in given)
+    names = dict(zip((f"arr_{i}" for i in range(count)), _unnamed(arguments, recorded, count), strict=False))
     flat: dict[str, Any] = {}
     for key, value in given.items():
         name = names.get(key, key)
-        flat |= spread(types[name], name, value) if name in types else {name: value}
+        flat |= flatten_argument(types[name], name, value) if name in types else {name: value}
     return flat
 
 
 def _unnamed(arguments: Sequence[Argument], recorded: Mapping[str, Any], count: int) -> Iterator[str]:
-    """A list of unknown length takes the arrays that the other required arguments leave over."""
+    """Names for an example's unnamed arrays. A list of unknown length gets those that the other arguments leave."""
     spare = count - len(_positions([argument for argument in arguments if not argument.has_default], recorded))
-    for slot in _positions(arguments, {argument.name: None for argument in arguments} | dict(recorded)):
-        if slot.kind == "sequence":
-            length = sum(name.startswith(f"{slot.name}.") for name in recorded) or max(spare, 0) + 1
+    for tree in _positions(arguments, {argument.name: None for argument in arguments} | dict(recorded)):
+        if tree.kind == "sequence":
+            length = sum(name.startswith(f"{tree.name}.") for name in recorded) or max(spare, 0) + 1
             spare -= length - 1
-            yield from (f"{slot.name}.{index}" for index in range(length))
+            yield from (f"{tree.name}.{index}" for index in range(length))
         else:
-            yield slot.name
+            yield tree.name
 
 
 def _gathered(leaves: Sequence[Slot], flat: Mapping[str, Any]) -> dict[str, Any]:
-    """With the items of each sequence in one list."""
+    """Collects the `name.index` items of each sequence input into one list."""
     values = {name: value for name, value in flat.items() if value is not None}
     for leaf in (leaf for leaf in leaves if leaf.kind == "sequence"):
         while (name := f"{leaf.name}.{len(values.get(leaf.name, ()))}") in values:
@@ -145,17 +142,17 @@ def _gathered(leaves: Sequence[Slot], flat: Mapping[str, Any]) -> dict[str, Any]
     return values
 
 
-def _optional_names(slot: Slot) -> Iterator[str]:
-    if slot.kind == "optional":
-        yield from (leaf.name for leaf in slot.leaves())
-    for part in slot.parts:
+def _optional_names(tree: Slot) -> Iterator[str]:
+    if tree.kind == "optional":
+        yield from (leaf.name for leaf in tree.leaves())
+    for part in tree.parts:
         yield from _optional_names(part)
 
 
 def _defaults(arguments: Sequence[Argument], slots: Sequence[Slot]) -> dict[str, Any]:
-    pairs = ((a.default, slot) for a, slot in zip(arguments, slots, strict=True) if slot.parts and a.has_default)
-    found = {name: datum for default, slot in pairs for name, datum in slot.split(default).items()}
-    numbers = {leaf.name for slot in slots for leaf in slot.leaves() if leaf.kind not in ("tensor", "sequence")}
+    pairs = ((a.default, tree) for a, tree in zip(arguments, slots, strict=True) if tree.parts and a.has_default)
+    found = {name: datum for default, tree in pairs for name, datum in tree.split(default).items()}
+    numbers = {leaf.name for tree in slots for leaf in tree.leaves() if leaf.kind not in ("tensor", "sequence")}
     return {name: datum for name, datum in found.items() if name in numbers}
 
 
@@ -166,12 +163,12 @@ def _fixed_warnings(arguments: Sequence[Argument], slots: Sequence[Slot]) -> lis
             "detail": f"Argument {argument.name!r} is fixed at {argument.default!r:.60}. "
             "Put it in the example to make it an input.",
         }
-        for argument, slot in zip(arguments, slots, strict=True)
-        if slot.kind == "optional" and not slot.parts
+        for argument, tree in zip(arguments, slots, strict=True)
+        if tree.kind == "optional" and not tree.parts
     ]
 
 
-def _port(leaf: Slot, entry: Declared, known: Mapping[str, Any], optional: bool) -> TensorSpec:
+def _tensor_spec(leaf: Slot, entry: Declared, known: Mapping[str, Any], optional: bool) -> TensorSpec:
     if leaf.kind == "str":
         return TensorSpec(leaf.name, "string", (), optional=optional)
     if leaf.kind in NUMBERS:
@@ -182,41 +179,39 @@ def _port(leaf: Slot, entry: Declared, known: Mapping[str, Any], optional: bool)
     return TensorSpec(leaf.name, dtype, entry.shape, leaf.kind, optional)
 
 
-def _read_example(given: Mapping[str, Any], inputs: Sequence[Input], ports: Sequence[TensorSpec]) -> Given:
-    check_names(ports, given)
+def _read_example(given: Mapping[str, Any], inputs: Sequence[Input], specs: Sequence[TensorSpec]) -> Given:
+    check_names(specs, given)
 
-    def read(entry: Input, port: TensorSpec, value: Any) -> Any:
-        array = read_tensor(port.name, value, port.dtype or None)
+    def read(entry: Input, spec: TensorSpec, value: Any) -> Any:
+        array = read_tensor(spec.name, value, spec.dtype or None)
         if entry.kind in (*NUMBERS, "str") and array.size == 1:
             array = array.reshape(())
-        check_shapes(
-            [replace(port, kind="tensor", shape=(None,) if entry.kind == "numbers" else port.shape)], {port.name: array}
-        )
+        shape = (None,) if entry.kind == "numbers" else spec.shape
+        check_shapes([replace(spec, kind="tensor", shape=shape)], {spec.name: array})
         if entry.kind == "str":
             return array.item()
-        torch_dtype(port.name, array.dtype.name)
+        torch_dtype(spec.name, array.dtype.name)
         return to_tensor(array)
 
-    example = [
-        None
-        if (value := given.get(port.name)) is None
-        else [read(entry, port, item) for item in value]
-        if entry.kind == "sequence"
-        else read(entry, port, value)
-        for entry, port in zip(inputs, ports, strict=True)
-    ]
-    pairs = zip(ports, example, strict=True)
-    check_shapes(ports, {port.name: datum for port, datum in pairs if isinstance(datum, Tensor)})
+    example: Given = []
+    for entry, spec in zip(inputs, specs, strict=True):
+        if (value := given.get(spec.name)) is not None:
+            value = (
+                [read(entry, spec, item) for item in value] if entry.kind == "sequence" else read(entry, spec, value)
+            )
+        example.append(value)
+    pairs = zip(specs, example, strict=True)
+    check_shapes(specs, {spec.name: datum for spec, datum in pairs if isinstance(datum, Tensor)})
     return [_one_dtype(datum) if isinstance(datum, list) else datum for datum in example]
 
 
 def _one_dtype(tensors: list[Tensor]) -> list[Tensor]:
-    """In JSON, one item of a list may happen to hold only whole numbers."""
+    """Gives a list's tensors the same dtype. In JSON, an item of a float list may happen to hold only integers."""
     dtype = next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), tensors[0].dtype)
     return [tensor.to(dtype) for tensor in tensors]
 
 
-def _kinds(interface: Interface, example: Given) -> str:
+def _describe(interface: Interface, example: Given) -> str:
     return ", ".join(
         f"{name!r} {dtype_name(tensor.dtype)} {show_shape(tensor.shape)}"
         for name, datum in interface.by_name(example).items()
@@ -232,7 +227,7 @@ def _like_first(interface: Interface, example: Given, number: int) -> Given:
         if not isinstance(datum, Tensor) or not isinstance(model, Tensor):
             return datum
         if datum.ndim != model.ndim:
-            ours, first = _kinds(interface, example), _kinds(interface, interface.examples[0])
+            ours, first = _describe(interface, example), _describe(interface, interface.examples[0])
             raise invalid_input(f"Example {number} has {ours}, but the first has {first}.")
         return to_tensor(convert(name, to_array(datum), dtype_name(model.dtype)))
 
@@ -240,8 +235,8 @@ def _like_first(interface: Interface, example: Given, number: int) -> Given:
     return [like(entry.name, datum, tree_leaves(first)[0]) for entry, datum, first in rows]
 
 
-def _runnable(interface: Interface, example: Given, ports: Sequence[TensorSpec], number: int) -> Given:
-    """The example, as float32 where no dtype is fixed and PyTorch refuses NumPy's float64 or JSON's integers."""
+def _runnable(interface: Interface, example: Given, specs: Sequence[TensorSpec], number: int) -> Given:
+    """Runs the example, and returns it. If PyTorch rejects it, undeclared float64 or int64 inputs become float32."""
     if interface.examples:
         example = _like_first(interface, example, number)
     try:
@@ -250,14 +245,14 @@ def _runnable(interface: Interface, example: Given, ports: Sequence[TensorSpec],
         raise invalid_input(f"Example {number} gives only part of an argument: {error} is missing.") from None
     if reason is None:
         return example
-    for loose in () if interface.examples else ((torch.float64,), (torch.float64, torch.int64)):
+    for wide in () if interface.examples else ((torch.float64,), (torch.float64, torch.int64)):
         other = [
-            datum if port.dtype or datum is None else tree_map(lambda t: t.float() if t.dtype in loose else t, datum)  # noqa: B023
-            for datum, port in zip(example, ports, strict=True)
+            datum if spec.dtype or datum is None else tree_map(lambda t: t.float() if t.dtype in wide else t, datum)  # noqa: B023
+            for datum, spec in zip(example, specs, strict=True)
         ]
         if interface.failure(other, trusted=True) is None:
             return other
     raise invalid_input(
-        f"PyTorch itself cannot run the model on example {number} ({_kinds(interface, example)}): {reason}. "
+        f"PyTorch itself cannot run the model on example {number} ({_describe(interface, example)}): {reason}. "
         "Send an example that the model takes."
     )

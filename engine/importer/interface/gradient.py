@@ -1,4 +1,4 @@
-"""What a gradient model differentiates, and PyTorch's own answer to it."""
+"""Specifies what a gradient model differentiates, and computes the reference gradients with PyTorch."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from engine.torch_private import tree_leaves, tree_map
 
 @dataclass(frozen=True)
 class Wanted:
-    """The names of the inputs to differentiate by, and of the outputs to differentiate. None is all that can be."""
+    """The names of the outputs to differentiate, and of the inputs to differentiate by. None means all eligible."""
 
     inputs: Sequence[str] | None = None
     outputs: Sequence[str] | None = None
@@ -27,26 +27,26 @@ class Wanted:
 
 @dataclass(frozen=True)
 class Wiring:
-    """How a gradient model's own inputs and outputs stand to those of the original."""
+    """How a gradient model's inputs and outputs relate to those of the original model."""
 
     inputs: list[str]
-    """Those that it gives the gradient for."""
+    """The original's inputs whose gradients it returns."""
     upstream: list[Output]
-    """Each has the name of a further input, and the path of the result that it is the gradient of."""
+    """For each upstream gradient: the name of its extra input, and the path of the result that it belongs to."""
 
 
 def gradient_name(name: str) -> str:
     return f"grad_{name}"
 
 
-def chosen(side: str, names: Sequence[str] | None, possible: Collection[str]) -> list[str]:
-    """Those of the `possible` inputs or outputs that were asked for, in the model's order."""
+def chosen(field: str, names: Sequence[str] | None, possible: Collection[str]) -> list[str]:
+    """The requested `names` among the `possible` inputs or outputs, in the model's order."""
     if not possible:
-        raise GraphferryError(Code.INVALID_MODEL, f"The model has no floating-point tensor among its {side}.")
+        raise GraphferryError(Code.INVALID_MODEL, f"The model has no floating-point tensor among its {field}.")
     if others := [name for name in names or () if name not in possible]:
         raise GraphferryError(
             Code.BAD_REQUEST,
-            f"'{side}' has {excerpt(others[0])}, which autograd cannot follow: it is not a floating-point tensor in "
+            f"'{field}' has {excerpt(others[0])}, which autograd cannot follow: it is not a floating-point tensor in "
             f"the example. Choose among {', '.join(map(repr, possible))}.",
         )
     return [name for name in possible if names is None or name in names]
@@ -55,7 +55,7 @@ def chosen(side: str, names: Sequence[str] | None, possible: Collection[str]) ->
 def differentiate(
     call: Callable[[list[Any]], Any], interface: Interface, given: Given, wiring: Wiring
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Runs `call` under autograd. Gives the gradients, and the upstream ones that were made up for them."""
+    """Runs `call` under autograd. Returns the gradients, and the random upstream gradients that were used."""
     with torch.enable_grad():
         sources = {name: tree_map(_leaf, interface.by_name(given)[name]) for name in wiring.inputs}
         data = [sources.get(entry.name, datum) for entry, datum in zip(interface.inputs, given, strict=True)]

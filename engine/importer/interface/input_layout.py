@@ -1,4 +1,4 @@
-"""Lays a method's arguments out as named inputs, from their types and the names that are mentioned."""
+"""Flattens a method's arguments into named inputs, using their types and the input names that the user mentions."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from engine.tensors.ports import invalid_input
 _SCALARS = {"Tensor": "tensor", "str": "str", **{kind: kind for kind in NUMBERS}}
 
 
-def spread(kind: Type, name: str, value: Any) -> dict[str, Any]:
-    """A value that nests as its type does, by the names of its inputs."""
+def flatten_argument(kind: Type, name: str, value: Any) -> dict[str, Any]:
+    """Flattens a nested value of type `kind` into a dict by input name."""
     if value is None:
         return {}
     if kind.kind == "Optional":
-        return spread(kind.parts[0], name, value)
+        return flatten_argument(kind.parts[0], name, value)
     if kind.kind == "Dict" and isinstance(value, dict):
         parts = [(key, kind.parts[1], item) for key, item in value.items()]
     elif kind.fields and isinstance(value, dict) and value.keys() <= set(kind.fields):
@@ -37,7 +37,8 @@ def spread(kind: Type, name: str, value: Any) -> dict[str, Any]:
         raise invalid_input(f"Argument {name!r} is a {kind.text}. Give it in that form, or by parts as '{name}.…'.")
     else:
         return {name: np.asarray(value) if isinstance(value, np.generic) else value}
-    return {leaf: datum for key, part, item in parts for leaf, datum in spread(part, f"{name}.{key}", item).items()}
+    flat = (flatten_argument(part, f"{name}.{key}", item) for key, part, item in parts)
+    return {leaf: datum for each in flat for leaf, datum in each.items()}
 
 
 def _labels(kind: Type) -> Sequence[Any]:
@@ -48,14 +49,14 @@ def dtypes_differ(values: Iterable[Any]) -> bool:
     return len({value.dtype for value in values if isinstance(value, Tensor | np.ndarray)}) > 1
 
 
-def lay_out(argument: Argument, name: str, mentioned: Mapping[str, Any]) -> Slot:
-    """`mentioned` has the names in the examples, the signature and the file's own record, with any values."""
+def input_tree(argument: Argument, name: str, mentioned: Mapping[str, Any]) -> Slot:
+    """`mentioned` has the input names, with any values, from the examples, the signature and the traced inputs."""
     kind = argument.type
     if not argument.has_default or kind.kind == "None":
-        return _slot(kind, name, mentioned)
+        return _tree(kind, name, mentioned)
     if kind.kind == "Optional" and argument.default is not None:
         kind = kind.parts[0]
-    return _slot(kind if kind.kind == "Optional" else Type("Optional", kind.text, (kind,)), name, mentioned)
+    return _tree(kind if kind.kind == "Optional" else Type("Optional", kind.text, (kind,)), name, mentioned)
 
 
 def _below(name: str, mentioned: Collection[str]) -> list[str]:
@@ -63,29 +64,27 @@ def _below(name: str, mentioned: Collection[str]) -> list[str]:
 
 
 def _is_plain(kind: Type) -> bool:
-    """Whether the type says all that there is to know about the input."""
+    """Whether the type fully describes the input, so that it needs no example."""
     return kind.kind in NUMBERS or (kind.kind == "Optional" and _is_plain(kind.parts[0]))
 
 
 def _member(union: Type, example: Any) -> Type:
-    """The one that the example gives, or else the most general."""
+    """The member of the union that matches the example, or else the most general one."""
     members = {member.kind: member for member in union.parts}
     own = {bool: ["bool"], int: ["int", "float"], float: ["float"], str: ["str"]}.get(type(example), [])
     own = own or (["Tensor", "List"] if isinstance(example, list | np.ndarray) else [])
     return next((members[kind] for kind in (*own, "Tensor", "float", "int") if kind in members), union.parts[0])
 
 
-def _slot(kind: Type, name: str, mentioned: Mapping[str, Any]) -> Slot:
+def _tree(kind: Type, name: str, mentioned: Mapping[str, Any]) -> Slot:
     below = _below(name, mentioned)
     match kind.kind:
         case "Optional":
             is_input = name in mentioned or below or _is_plain(kind)
-            return Slot("optional", name, (_slot(kind.parts[0], name, mentioned),) if is_input else ())
+            return Slot("optional", name, (_tree(kind.parts[0], name, mentioned),) if is_input else ())
         case "Tuple":
-            parts = (
-                _slot(part, f"{name}.{key}", mentioned) for key, part in zip(_labels(kind), kind.parts, strict=True)
-            )
-            return Slot("tuple", name, tuple(parts))
+            parts = zip(_labels(kind), kind.parts, strict=True)
+            return Slot("tuple", name, tuple(_tree(part, f"{name}.{key}", mentioned) for key, part in parts))
         case "List" if kind.parts[0].kind in NUMBERS:
             return Slot("numbers", name, keys=(kind.parts[0].kind,))
         case "List":
@@ -93,16 +92,16 @@ def _slot(kind: Type, name: str, mentioned: Mapping[str, Any]) -> Slot:
                 return Slot("sequence", name)
             indices = [int(head) for key in below if (head := key.partition(".")[0]).isdecimal() and len(head) < 5]
             count = max(indices, default=-1) + 1
-            return Slot("list", name, tuple(_slot(kind.parts[0], f"{name}.{i}", mentioned) for i in range(count)))
+            return Slot("list", name, tuple(_tree(kind.parts[0], f"{name}.{i}", mentioned) for i in range(count)))
         case "Dict" if kind.parts[0].kind in ("str", "int"):
             value = kind.parts[1]
             keys = list(dict.fromkeys(key if value.kind in _SCALARS else key.partition(".")[0] for key in below))
             if kind.parts[0].kind == "int" and not all(key.removeprefix("-").isdecimal() for key in keys):
                 raise invalid_input(f"Argument {name!r} is a {kind.text}, so its keys must be integers.")
             typed = tuple(map(int, keys)) if kind.parts[0].kind == "int" else tuple(keys)
-            return Slot("dict", name, tuple(_slot(value, f"{name}.{key}", mentioned) for key in keys), typed)
+            return Slot("dict", name, tuple(_tree(value, f"{name}.{key}", mentioned) for key in keys), typed)
         case "Union":
-            return _slot(_member(kind, mentioned.get(name)), name, mentioned)
+            return _tree(_member(kind, mentioned.get(name)), name, mentioned)
         case "None":
             return Slot("none", name)
         case plain if plain in _SCALARS:

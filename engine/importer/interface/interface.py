@@ -1,4 +1,4 @@
-"""What a model takes, and how to call it."""
+"""A model's inputs, its examples, and how to call it."""
 
 from __future__ import annotations
 
@@ -17,19 +17,19 @@ from engine.tensors.ports import Axis
 
 PYTORCH_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, torch.jit.Error)
 Given = list[Any]
-"""For each input: a tensor (0-d for a number), a list of tensors, text, or None where it is left out."""
+"""For each input: a tensor (0-d for a number), a list of tensors, a string, or None if it is omitted."""
 
 
 @dataclass(frozen=True, eq=False)
 class Input:
     name: str
     kind: str
-    """That of its slot."""
+    """One of the leaf kinds of `InputTree`."""
     axes: tuple[Axis, ...] | None
-    """As the signature gives them; None where it is silent."""
+    """The axes that the signature declares, or None if it declares none."""
     optional: bool = False
     default: Any = None
-    """Of a number or a text."""
+    """The default of a number or string argument."""
 
     @property
     def is_list(self) -> bool:
@@ -43,9 +43,9 @@ class Interface:
     """One for each argument."""
     inputs: list[Input]
     examples: list[Given] = field(default_factory=list)
-    """The first, which drives the export, is the one that leaves the fewest inputs out."""
+    """The first example, which is the one traced, omits the fewest inputs."""
     made_up: bool = False
-    """Whether the first example's values are ours."""
+    """Whether the first example's values were generated rather than given by the user."""
     warnings: list[dict[str, str]] = field(default_factory=list)
     limits: Limits = field(default_factory=Limits)
 
@@ -53,14 +53,14 @@ class Interface:
         return {entry.name: datum for entry, datum in zip(self.inputs, given, strict=True) if datum is not None}
 
     def sample(self, position: int) -> Any:
-        """A value for this input, or None for an optional one that nothing gives a value."""
+        """A value for this input from any example or its default. None for an optional input that has neither."""
         values = (*(example[position] for example in self.examples), self.inputs[position].default)
         return next((value for value in values if value is not None), None)
 
     def arguments(self, given: Sequence[Any]) -> list[Any]:
         named = self.by_name(given)
         pairs = zip(self.slots, self.script.arguments, strict=True)
-        return [slot.fill(named, argument.default) for slot, argument in pairs]
+        return [tree.fill(named, argument.default) for tree, argument in pairs]
 
     def run(self, given: Sequence[Any]) -> Any:
         with self.script.attributes.holding({}):
@@ -73,12 +73,12 @@ class Interface:
     def course(
         self, given: Sequence[Any], state: Mapping[str, Any] | None = None, forced: Collection[Side] = ()
     ) -> ExecutionPath:
-        """The branches and rounds that PyTorch takes. Raises `EndlessError` far beyond the examples' own."""
+        """The branches and iterations that PyTorch takes. Raises if a loop runs far longer than in the examples."""
         with self.script.attributes.holding(state or {}):
             return Recorder(self.script, self.limits, forced).follow(self.arguments(given))
 
     def failure(self, given: Sequence[Any], *, trusted: bool = False) -> str | None:
-        """Why PyTorch does not take these inputs, or None if it does. Inputs of our own might never end a loop."""
+        """Why PyTorch rejects these inputs, or None. Unless `trusted`, they are first checked for endless loops."""
         try:
             if self.script.has_loops and not trusted:
                 self.course(given)

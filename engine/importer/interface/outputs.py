@@ -1,4 +1,4 @@
-"""A model's results as named outputs."""
+"""Names a model's results as flat outputs."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import Tensor
 Path = tuple[Any, ...]
 """The indices and keys that lead to a value."""
 EACH = None
-"""In a path: every item of a list, which makes the output a sequence."""
+"""A path element for every item of a list, which makes the output a sequence."""
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,9 @@ class Output:
 
 
 def children(value: Any, label: str) -> Iterator[tuple[Any, str, Any]] | None:
-    """The key, the label and the value of each part, or None for a value without parts.
+    """The key, label and value of each child, or None for a leaf.
 
-    Dict keys and named-tuple fields make up a label; positions count only below one of those.
+    A label is made of dict keys and named-tuple fields. Positions are added only below one of those.
     """
     if isinstance(value, dict):
         return ((key, join_label(label, key), item) for key, item in value.items())
@@ -41,7 +41,7 @@ def join_label(label: str, key: Any) -> str:
 
 
 def name_outputs(labels: dict[Path, str], example: Any, taken: Collection[str]) -> list[Output]:
-    """Those that the example gives are numbered first, so that an optional one renames no other."""
+    """Outputs that the example produces are numbered first, so that an optional output does not renumber the others."""
     taken = set(taken)
     outputs = []
     for number, path in enumerate(sorted(labels, key=lambda path: pick(example, path) is None)):
@@ -51,18 +51,18 @@ def name_outputs(labels: dict[Path, str], example: Any, taken: Collection[str]) 
 
 
 def free_name(name: str, taken: set[str]) -> str:
-    """Takes `name`, with `_out` added if it is in use."""
+    """Returns `name`, with `_out` appended until it is unique, and adds it to `taken`."""
     name = next(candidate for n in itertools.count() if (candidate := name + "_out" * n) not in taken)
     taken.add(name)
     return name
 
 
 def pick(value: Any, path: Sequence[Any]) -> Any:
-    """What a real result holds there: a tensor, a list of them, text, or None."""
+    """The value at `path` in a real result: a tensor, a list of tensors, a string, or None."""
     if value is None or not path:
-        return (
-            as_tensor(value) if isinstance(value, Tensor | int | float) else value if isinstance(value, str) else None
-        )
+        if isinstance(value, Tensor | int | float):
+            return as_tensor(value)
+        return value if isinstance(value, str) else None
     if path[0] is EACH:
         return [pick(item, path[1:]) for item in value]
     try:
@@ -72,7 +72,7 @@ def pick(value: Any, path: Sequence[Any]) -> Any:
 
 
 def as_tensor(value: Any) -> Tensor:
-    """Python's floats are float64. A quantised tensor is given as the floats that it stands for."""
+    """A result as a plain tensor. Python floats become float64, and quantised tensors are dequantised."""
     if isinstance(value, Tensor):
         return value.dequantize() if value.is_quantized else value.detach()
     is_float = isinstance(value[0] if isinstance(value, list) and value else value, float)

@@ -1,6 +1,6 @@
-"""How an argument or a piece of state is made up of named inputs.
+"""Describes how an argument or a state attribute is flattened into named inputs.
 
-Tuples and dicts are flattened: `batch: Dict[str, Tensor]` gives the inputs `batch.ids` and `batch.mask`.
+For example, `batch: Dict[str, Tensor]` gives the inputs `batch.ids` and `batch.mask`.
 """
 
 from __future__ import annotations
@@ -12,21 +12,21 @@ from typing import Any
 from engine.importer.interface.outputs import as_tensor
 
 NUMBERS = {"int": "int64", "float": "float64", "bool": "bool"}
-"""The kinds of slot that hold one Python number, with the dtype of their input."""
+"""The leaf kinds that hold one Python number, with the dtype of their input."""
 
 
 @dataclass(frozen=True)
 class Slot:
     kind: str
-    """`tensor`, `int`, `float`, `bool`, `str`, `numbers` (a list, sent as a vector) and `sequence` are one input each,
-    as is `scalars` (a list of numbers, sent as a sequence).
+    """A leaf is one input: `tensor`, `int`, `float`, `bool`, `str`, `sequence`, or a list of numbers sent as a vector
+    (`numbers`) or as a sequence (`scalars`).
 
     `tuple`, `list`, `dict` and `optional` have parts. `none` takes no input.
     """
     name: str
     parts: tuple[Slot, ...] = ()
     keys: tuple[Any, ...] = ()
-    """Of a dict. For `numbers`, the kind of number."""
+    """A dict's keys. For `numbers`, the kind of number."""
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Slot:
@@ -48,7 +48,7 @@ class Slot:
         return None if self.kind == "none" else tuple(parts) if self.kind == "tuple" else parts
 
     def fill(self, given: Mapping[str, Any], default: Any = None) -> Any:
-        """The value that these inputs stand for. An optional slot without any of its own is `default`."""
+        """Builds the nested value from inputs by name. An optional tree with none of its inputs gives `default`."""
         if self.kind == "optional":
             is_given = any(given.get(leaf.name) is not None for leaf in self.leaves())
             return self.parts[0].fill(given) if is_given else default

@@ -1,4 +1,4 @@
-"""An example of our own, for a model that comes without one."""
+"""Generates an example for a model that comes without one."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from engine.tensors.ports import Axis, TensorSpec, invalid_input, show_shape
 from engine.tensors.torch_arrays import TORCH_DTYPES, dtype_name
 from engine.torch_private import tree_leaves, tree_map
 
-_MOST_ELEMENTS = 1 << 28
+_MAX_ELEMENTS = 1 << 28
 _GUESSED_SIZES = (2, 8, 32, 64, 224)
 _GUESSED_BOUNDS = ((0, 50), (0, 2), (1, 2), (0, 1))
 """Integers may be ids, masks or lengths, and floats may be probabilities, so narrower ranges are tried in turn."""
@@ -35,57 +35,59 @@ def torch_dtype(name: str, dtype: str) -> torch.dtype:
     return TORCH_DTYPES[dtype]
 
 
-def make_up(interface: Interface, ports: Sequence[TensorSpec], known: Mapping[str, Any]) -> Given:
-    """An example that PyTorch takes. `known` has the shapes that the file records, and the arguments' defaults."""
-    entries = list(zip(interface.inputs, ports, strict=True))
-    is_open = any(not slot.parts and slot.kind in ("list", "dict") for slot in interface.slots)
-    if is_open or any(_is_unknown(entry, port) for entry, port in entries if entry.name not in known):
-        raise inputs_required(interface, ports, known, "This file does not record the shapes of its inputs")
+def synthetic_example(interface: Interface, specs: Sequence[TensorSpec], known: Mapping[str, Any]) -> Given:
+    """Generates inputs that PyTorch accepts. `known` has the shapes that the file records, and arguments' defaults."""
+    entries = list(zip(interface.inputs, specs, strict=True))
+    is_open = any(not tree.parts and tree.kind in ("list", "dict") for tree in interface.slots)
+    if is_open or any(_is_unknown(entry, spec) for entry, spec in entries if entry.name not in known):
+        raise inputs_required(interface, specs, known, "This file does not record the shapes of its inputs")
     generator = torch.Generator().manual_seed(0)
     reason, tried = None, []
     for guess in _GUESSED_SIZES:
         named: dict[str, int] = {}
-        blanks = [_blank(entry, port, known.get(entry.name), guess, named) for entry, port in entries]
-        tensors = [leaf for leaf in tree_leaves(blanks) if isinstance(leaf, Tensor)]
+        placeholders = [_placeholder(entry, spec, known.get(entry.name), guess, named) for entry, spec in entries]
+        tensors = [leaf for leaf in tree_leaves(placeholders) if isinstance(leaf, Tensor)]
         if (shown := ", ".join(f"{dtype_name(t.dtype)} {show_shape(t.shape)}" for t in tensors)) in tried:
             continue
         tried.append(shown)
-        if sum(math.prod(max(size, 1) for size in tensor.shape) for tensor in tensors) > _MOST_ELEMENTS:
-            reason = reason or f"they hold more than {_MOST_ELEMENTS} elements"
+        if sum(math.prod(max(size, 1) for size in tensor.shape) for tensor in tensors) > _MAX_ELEMENTS:
+            reason = reason or f"they hold more than {_MAX_ELEMENTS} elements"
             break
         for bounds in _GUESSED_BOUNDS:
-            given = [_filled(entry, blank, bounds, generator) for entry, blank in zip(ports, blanks, strict=True)]
+            given = [_filled(spec, each, bounds, generator) for spec, each in zip(specs, placeholders, strict=True)]
             if (failure := interface.failure(given)) is None:
                 return given
             reason = reason or failure
     cause = f"PyTorch cannot run the model on made-up inputs ({tried[0]}): {reason}"
-    raise inputs_required(interface, ports, known, cause)
+    raise inputs_required(interface, specs, known, cause)
 
 
-def _is_unknown(entry: Input, port: TensorSpec) -> bool:
-    return entry.kind == "str" or (entry.kind not in NUMBERS and port.shape is None)
+def _is_unknown(entry: Input, spec: TensorSpec) -> bool:
+    return entry.kind == "str" or (entry.kind not in NUMBERS and spec.shape is None)
 
 
-def _blank(entry: Input, port: TensorSpec, known: Any, guess: int, named: dict[str, int]) -> Any:
-    """The input, with meta tensors where values are still to be chosen."""
+def _placeholder(entry: Input, spec: TensorSpec, known: Any, guess: int, named: dict[str, int]) -> Any:
+    """The input, with meta tensors in place of the values that have yet to be generated."""
     if entry.kind == "str" or (entry.kind in (*NUMBERS, "numbers") and (known is not None or entry.optional)):
         return known if known is None or entry.kind == "str" else as_tensor(known)
-    dtype = torch_dtype(port.name, port.dtype or "float32")
+    dtype = torch_dtype(spec.name, spec.dtype or "float32")
     if entry.kind in NUMBERS:
         return torch.tensor(2, dtype=dtype)
 
-    def blank(recorded: Tensor | None) -> Tensor:
-        shape = _shape(port.shape, None if recorded is None else recorded.shape, guess, named)
+    def placeholder(recorded: Tensor | None) -> Tensor:
+        shape = _shape(spec.shape, None if recorded is None else recorded.shape, guess, named)
         if recorded is not None and (list(recorded.shape), recorded.dtype) == (shape, dtype):
             return recorded  # a .pt2 file has the values too
-        if math.prod(shape) > _MOST_ELEMENTS:  # even a meta tensor's size can overflow
-            shape = [_MOST_ELEMENTS + 1]
+        if math.prod(shape) > _MAX_ELEMENTS:  # even a meta tensor's size can overflow
+            shape = [_MAX_ELEMENTS + 1]
         return torch.empty(shape, dtype=dtype, device="meta")
 
-    return list(map(blank, known or [None] * _SEQUENCE_LENGTH)) if entry.kind == "sequence" else blank(known)
+    if entry.kind == "sequence":
+        return list(map(placeholder, known or [None] * _SEQUENCE_LENGTH))
+    return placeholder(known)
 
 
-def _filled(port: TensorSpec, blank: Any, bounds: tuple[int, int], generator: torch.Generator) -> Any:
+def _filled(spec: TensorSpec, placeholder: Any, bounds: tuple[int, int], generator: torch.Generator) -> Any:
     low, high = bounds
 
     def fill(like: Any) -> Any:
@@ -93,10 +95,10 @@ def _filled(port: TensorSpec, blank: Any, bounds: tuple[int, int], generator: to
             return like
         if like.is_floating_point():
             return (torch.randn if high > 2 else torch.rand)(like.shape, generator=generator).to(like.dtype)
-        is_mask = like.dtype == torch.bool or "mask" in port.name
+        is_mask = like.dtype == torch.bool or "mask" in spec.name
         return torch.randint(low, min(high, 2) if is_mask else high, like.shape, generator=generator).to(like.dtype)
 
-    return tree_map(fill, blank)
+    return tree_map(fill, placeholder)
 
 
 def _shape(
@@ -115,7 +117,7 @@ def _shape(
 
 
 def inputs_required(
-    interface: Interface, ports: Sequence[TensorSpec], known: Mapping[str, Any], cause: str
+    interface: Interface, specs: Sequence[TensorSpec], known: Mapping[str, Any], cause: str
 ) -> GraphferryError:
     def shape(entry: Input) -> list[Axis]:
         if isinstance(recorded := known.get(entry.name), Tensor):
@@ -124,8 +126,8 @@ def inputs_required(
 
     script = interface.script
     template = [
-        {"name": entry.name, "dtype": port.dtype or "float32", "shape": shape(entry)}
-        for entry, port in zip(interface.inputs, ports, strict=True)
+        {"name": entry.name, "dtype": spec.dtype or "float32", "shape": shape(entry)}
+        for entry, spec in zip(interface.inputs, specs, strict=True)
     ]
     return GraphferryError(
         Code.INPUTS_REQUIRED,

@@ -16,7 +16,7 @@ from engine.importer.interpreter.operators import CPU, DTYPES
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 UNSET = object()
-"""A variable on a path that never reads it, as after an early return."""
+"""The value of a variable on a path that never reads it, such as after an early return."""
 
 
 class ModelRaisedError(Exception):
@@ -45,10 +45,6 @@ def _to_bool(value: Any) -> Any:
     if isinstance(value, Tensor):
         return _item(value.to(torch.bool))
     return value if isinstance(value, bool | torch.SymBool) else value != 0
-
-
-def _not(value: Any) -> Any:
-    return torch.sym_not(value)
 
 
 def _equal(a: Any, b: Any) -> Any:
@@ -92,30 +88,33 @@ def _to(tensor: Tensor, *rest: Any) -> Tensor:
     return tensor.to(tensor.dtype if dtype is None else DTYPES[dtype], copy=copy)
 
 
-class Vague(str):
-    """Text with `...` in place of a value. It will do for a message, and for nothing else."""
+class PartialText(str):
+    """A string with `...` in place of a value known only at run time. It may be used only in messages."""
 
     __slots__ = ()
 
 
 def _joined(*texts: str) -> str:
-    return (Vague if any(isinstance(text, Vague) for text in texts) else str)("".join(texts))
+    return (PartialText if any(isinstance(text, PartialText) for text in texts) else str)("".join(texts))
 
 
 def _format(template: str, *values: Any) -> str:
     first, *rest = template.split("{}")
     pairs = zip(map(_show, values), rest, strict=False)
-    return _joined(Vague() if isinstance(template, Vague) else "", first, *(text for pair in pairs for text in pair))
+    marker = PartialText() if isinstance(template, PartialText) else ""
+    return _joined(marker, first, *(text for pair in pairs for text in pair))
 
 
 def _show(value: Any) -> str:
     if isinstance(value, list | tuple):
         return _joined("[", *[text for item in value for text in (", ", _show(item))][1:], "]")
-    return value if isinstance(value, str) else str(value) if isinstance(value, int | float | None) else Vague("...")
+    if isinstance(value, str):
+        return value
+    return str(value) if isinstance(value, int | float | None) else PartialText("...")
 
 
 def rounded_once(result: Any) -> Any:
-    """Algebra would regroup `n * 0.7 * 0.1` as `n * 0.07`, which rounds differently. It leaves a division alone."""
+    """Stops sympy from regrouping `n * 0.7 * 0.1` as `n * 0.07`, which rounds differently. Division is a barrier."""
     return result / 1.0 if isinstance(result, torch.SymFloat) else result
 
 
@@ -175,14 +174,14 @@ BUILTINS: dict[str, Callable[..., Any]] = {
     "prim::max": _extreme(torch.sym_max),
     "aten::sum": sum,
     "aten::eq": _equal,
-    "aten::ne": lambda a, b: _not(_equal(a, b)),
+    "aten::ne": lambda a, b: torch.sym_not(_equal(a, b)),
     "aten::lt": operator.lt,
     "aten::le": operator.le,
     "aten::gt": operator.gt,
     "aten::ge": operator.ge,
     "aten::__and__": operator.and_,
     "aten::__or__": operator.or_,
-    "aten::__not__": _not,
+    "aten::__not__": torch.sym_not,
     "aten::__is__": operator.is_,
     "aten::__isnot__": operator.is_not,
     "aten::all": lambda values: reduce(operator.and_, map(_to_bool, values), True),
@@ -279,4 +278,14 @@ PROPERTIES: dict[str, Callable[..., Any]] = {
     "prim::is_meta": _never,
     "prim::requires_grad": lambda tensor: tensor.requires_grad,
 }
-"""Questions about a tensor. These win over a PyTorch operator of the same name."""
+"""Queries about a tensor. These take precedence over a PyTorch operator of the same name."""
+
+
+def _interpolate(x: Tensor, size: Any, scale: Any, mode: str, corners: Any, recompute: Any, *_: Any) -> Tensor:
+    """A scripted `F.interpolate` from PyTorch 1.5 or earlier, which by default recomputed its scale from the sizes."""
+    recompute = None if scale is None else recompute is not False
+    return torch.nn.functional.interpolate(x, size, scale, mode, corners, recompute)
+
+
+OVERRIDES: dict[str, Callable[..., Any]] = {"aten::__interpolate": _interpolate}
+"""Replacements for nodes that cannot be run as they are, by kind. These take precedence over everything else."""

@@ -1,4 +1,4 @@
-"""The course that one real call takes through a program's branches and loops."""
+"""Records the branches and loop iterations that one call with real tensors takes."""
 
 from __future__ import annotations
 
@@ -14,20 +14,20 @@ from engine.importer.interpreter.interpreter import Interpreter
 from engine.importer.ir.attributes import cloned
 from engine.importer.ir.script import Node, Script
 
-_LEEWAY = 20
+_HEADROOM = 20
 Side = tuple[Node, bool]
-"""Of a branch, or whether a loop goes on."""
+"""An `If` node and which branch it takes, or a `Loop` node and whether it continues."""
 
 
 class EndlessError(Exception):
-    """A loop that may never end. PyTorch's own executor cannot be stopped, so it must not be given this input."""
+    """A loop exceeded its limits. PyTorch's executor cannot be interrupted, so it must not be given this input."""
 
 
 @dataclass(frozen=True)
 class Limits:
     rounds: float = 1000
     seconds: float = 5.0
-    """Of CPU time, which the machine's load does not change."""
+    """CPU time, so that the machine's load does not affect the limit."""
 
 
 NO_LIMITS = Limits(math.inf, math.inf)
@@ -36,7 +36,7 @@ NO_LIMITS = Limits(math.inf, math.inf)
 @dataclass
 class ExecutionPath:
     decisions: list[bool] = field(default_factory=list)
-    """At each branch, and before each round of a loop."""
+    """The outcome at each branch, and before each loop iteration."""
     sides: set[Side] = field(default_factory=set)
     rounds: int = 0
     steps: int = 0
@@ -45,11 +45,11 @@ class ExecutionPath:
 
     def widen(self, limits: Limits) -> Limits:
         """Limits that leave ample room for calls like this one."""
-        return Limits(max(limits.rounds, _LEEWAY * self.rounds), max(limits.seconds, _LEEWAY * self.seconds))
+        return Limits(max(limits.rounds, _HEADROOM * self.rounds), max(limits.seconds, _HEADROOM * self.seconds))
 
 
 class Recorder(Interpreter):
-    """Each of the `forced` sides is taken the first time that the call gets there, whatever its condition."""
+    """Each branch in `forced` is taken the first time that the call reaches its node, whatever the condition."""
 
     def __init__(self, script: Script, limits: Limits, forced: Collection[Side] = ()) -> None:
         super().__init__(script)
@@ -58,7 +58,7 @@ class Recorder(Interpreter):
         self._limits, self._started = limits, time.thread_time()
 
     def follow(self, arguments: Sequence[Any]) -> ExecutionPath:
-        """As far as the call gets. Why it fails is for PyTorch itself to say."""
+        """Records the path until the call returns or fails. Errors are ignored: running PyTorch itself reports them."""
         try:
             with torch.no_grad():
                 self.run(cloned(arguments))
@@ -72,11 +72,11 @@ class Recorder(Interpreter):
 
     def decide(self, node: Node, condition: Any) -> bool:
         course = self.course
-        course.decisions.append(side := self._forced.pop(node, bool(condition)))
-        course.sides.add((node, side))
+        course.decisions.append(taken := self._forced.pop(node, bool(condition)))
+        course.sides.add((node, taken))
         if node.kind == "prim::Loop":
             course.rounds += 1
             course.seconds = time.thread_time() - self._started
             if course.rounds > self._limits.rounds or course.seconds > self._limits.seconds:
                 raise EndlessError(f"{self.origin(node)} does not seem to end")
-        return side
+        return taken

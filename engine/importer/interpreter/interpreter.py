@@ -14,10 +14,9 @@ import torch
 from torch import Tensor
 
 from engine.importer.interpreter import operators
-from engine.importer.interpreter.builtins import BUILTINS, PROPERTIES, SYMBOLIC, ModelRaisedError
-from engine.importer.interpreter.jit_only_nodes import STAND_INS
+from engine.importer.interpreter.builtins import BUILTINS, OVERRIDES, PROPERTIES, SYMBOLIC, ModelRaisedError
 from engine.importer.ir.script import Block, Node, Script, class_name
-from engine.importer.unsupported import place
+from engine.importer.unsupported import format_location
 from engine.torch_private import Op, in_dispatcher, tree_leaves
 
 Scope = dict[int, Any]
@@ -30,7 +29,7 @@ _PYTHON_TYPES: dict[str, Any] = {
 
 
 class UnsupportedError(Exception):
-    """An operator, or one use of it, has no conversion. The message, if any, says which use."""
+    """An operator, or one use of it, cannot be converted. The message, if any, says which use."""
 
 
 @dataclass(eq=False)
@@ -63,11 +62,11 @@ class Origin:
         return outer if outer and not outer.startswith("code/") else own
 
     @property
-    def place(self) -> str:
-        return place(self.module, self.source)
+    def location(self) -> str:
+        return format_location(self.module, self.source)
 
     def __str__(self) -> str:
-        return f"{self.op} in {self.place}"
+        return f"{self.op} in {self.location}"
 
 
 class Interpreter:
@@ -97,7 +96,7 @@ class Interpreter:
         return operators.invoke(op, args)
 
     def own(self, tensor: Tensor, name: str) -> Tensor:
-        """Takes in a weight, buffer or constant of the model."""
+        """Hook for a weight, buffer or constant of the model. Returns the tensor to compute with."""
         return tensor.detach()
 
     def set_attribute(self, instance: Instance, name: str, value: Any) -> None:
@@ -138,22 +137,22 @@ class Interpreter:
         return [result] if len(node.outputs) == 1 else result if node.outputs else []
 
     def require(self, conditions: Iterable[tuple[Any, str]]) -> None:
-        """What a file demands of its inputs, with the reasons."""
+        """Checks the conditions that a `.pt2` file puts on its inputs, each given with its reason."""
         for holds, reason in conditions:
             if not holds:
                 raise ModelRaisedError(f"the inputs do not fit the program: {reason}")
 
     def decide(self, node: Node, condition: Any) -> bool:
-        """Which side of a branch to take, or whether a loop goes on."""
+        """Whether to take a branch's first block, or to run another iteration of a loop."""
         return bool(condition)
 
     def branch(self, node: Node, condition: Any, scope: Scope) -> Sequence[Any]:
         return self.run_block(node.blocks[0 if self.decide(node, condition) else 1], [], scope)
 
-    def loop(self, node: Node, limit: Any, going: Any, carried: list[Any], scope: Scope) -> Sequence[Any]:
+    def loop(self, node: Node, limit: Any, keep_going: Any, carried: list[Any], scope: Scope) -> Sequence[Any]:
         index = 0
-        while self.decide(node, going & (index < limit)):
-            going, *carried = self.run_block(node.blocks[0], [index, *carried], scope)
+        while self.decide(node, keep_going & (index < limit)):
+            keep_going, *carried = self.run_block(node.blocks[0], [index, *carried], scope)
             index += 1
         return carried
 
@@ -174,9 +173,8 @@ class Interpreter:
                     raise UnsupportedError(f"{class_name(args[0])}.{node.detail} is implemented in C++")
                 return self._call_method(args[0], node.detail, args[1:])
             case "prim::ModuleContainerIndex":
-                return (
-                    self.get_attribute(args[0], args[1]) if isinstance(args[1], str) else self.members(args[0])[args[1]]
-                )
+                container, key = args
+                return self.get_attribute(container, key) if isinstance(key, str) else self.members(container)[key]
             case "prim::fork":
                 return self.run_block(node.blocks[0], args, {})[0]
             case "prim::PythonOp":
@@ -189,17 +187,16 @@ class Interpreter:
                 return namedtuple("Fields", node.detail, rename=True)(*args) if node.detail else tuple(args)
             case "prim::isinstance":
                 return any(_is_instance(args[0], name) for name in node.detail)
-            case "prim::Enter" | "prim::Exit":
-                entering = node.kind == "prim::Enter"
-                return self._call_method(
-                    args[0], "__enter__" if entering else "__exit__", [] if entering else [None] * 3
-                )
+            case "prim::Enter":
+                return self._call_method(args[0], "__enter__", [])
+            case "prim::Exit":
+                return self._call_method(args[0], "__exit__", [None] * 3)
         return self._operator(node, args)
 
     def _operator(self, node: Node, args: list[Any]) -> Any:
         op = node.op
-        if node.kind in STAND_INS:
-            return STAND_INS[node.kind](node.native, *args)
+        if node.kind in OVERRIDES:
+            return OVERRIDES[node.kind](*args)
         if node.kind in PROPERTIES:
             return PROPERTIES[node.kind](*args)
         if op is not None and _TWIN.search(op.name()):  # the same operator, for index lists that hold no None
@@ -229,7 +226,7 @@ class Interpreter:
             self._module, self._caller = outer
 
     def adopt(self, value: Any, path: str) -> Any:
-        """Takes in a value that the file holds."""
+        """Converts a value loaded from the file to the interpreter's representation."""
         if isinstance(value, Tensor):
             return self.own(value, path)
         if (name := class_name(value)) and not name.startswith(_BUILT_IN_CLASSES):

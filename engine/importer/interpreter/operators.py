@@ -1,4 +1,4 @@
-"""PyTorch operators, called with one positional argument for each entry of their schema."""
+"""Looks up PyTorch operators, and calls them with one positional argument for each entry of their schema."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 
 from engine.torch_private import Op
 
-# TorchScript passes these as integers: the position in each tuple.
+# TorchScript passes these enums as integers, which index the tuples below.
 DTYPES = (
     torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64,
     torch.complex32, torch.complex64, torch.complex128, torch.bool, torch.qint8, torch.quint8, torch.qint32,
@@ -26,7 +26,7 @@ CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class Parameter:
+class SchemaParameter:
     name: str
     type: str
     default: Any
@@ -59,9 +59,9 @@ def base_name(op: Op) -> str:
 
 
 @cache
-def parameters(op: Op) -> tuple[Parameter, ...]:
+def parameters(op: Op) -> tuple[SchemaParameter, ...]:
     return tuple(
-        Parameter(
+        SchemaParameter(
             name=argument.name,
             type=str(argument.real_type).removeprefix("Optional[").removesuffix("]"),
             default=argument.default_value,

@@ -1,4 +1,4 @@
-"""What PyTorch's packed-parameter objects hold. Call these on real tensors, outside tracing."""
+"""Unpacks the packed-parameter objects of quantised layers. Call these on real tensors, outside tracing."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from torch import Tensor
 @dataclass(frozen=True)
 class PackedLinear:
     weight: Tensor
-    """Quantised, or float32 that holds float16 numbers."""
+    """Quantised, or float32 that holds float16 values."""
     bias: Tensor | None
     reduce_range: bool = False
-    """Whether a dynamically quantised input takes 7 bits."""
+    """Whether a dynamically quantised input uses only 7 bits."""
 
     @classmethod
     def of(cls, packed: Any, reduce_range: bool = False) -> PackedLinear:
@@ -47,12 +47,12 @@ class PackedConvolution:
         return cls(weight, bias, stride, padding, dilation, packed.transpose(), extra, packed.groups())
 
     def apply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        how = self.stride, self.padding, self.dilation, self.transposed, self.output_padding, self.groups
-        return torch.convolution(x, weight, bias, *how)
+        params = self.stride, self.padding, self.dilation, self.transposed, self.output_padding, self.groups
+        return torch.convolution(x, weight, bias, *params)
 
 
 def cell_layers(packed: Any) -> list[PackedLinear]:
-    """The two layers of one direction of a recurrent layer: on the input, and on the state."""
+    """The input-to-hidden and hidden-to-hidden layers of one direction of a recurrent layer."""
     kind, _, _, flags, layers = packed.__getstate__()[0]
     if kind not in ("quantized_dynamic", "quantized_fp16"):
         raise NotImplementedError("its weights are in the format of torch.jit.quantized; use quantize_dynamic instead")

@@ -1,4 +1,4 @@
-"""Walks all of a program's code without running it, following its calls through the modules."""
+"""Visits all of a program's nodes without running them, following calls into submodules."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from engine.importer.interpreter.interpreter import Instance, Interpreter
 from engine.importer.ir.script import Block, Node, Script
 
 
-class Survey(ABC):
-    """A subclass chooses what stands for a value. Modules and function names stand for themselves."""
+class Visitor(ABC):
+    """A subclass chooses how values are represented. Modules and function names represent themselves."""
 
     def __init__(self, script: Script) -> None:
-        self._script, self._replay = script, Interpreter(script)
+        self._script, self._interpreter = script, Interpreter(script)
 
     def walk(self, arguments: list[Any]) -> None:
-        root = self._replay.root
+        root = self._interpreter.root
         self._call(f"{root.class_name}.{self._script.method}", [root, *arguments], "")
 
     @abstractmethod
@@ -25,7 +25,7 @@ class Survey(ABC):
 
     @abstractmethod
     def visit(self, node: Node, args: list[Any], scope: dict[int, Any], module: str) -> list[Any]:
-        """Any other node. It calls `block` for the node's own blocks."""
+        """Handles any node other than a resolved call or attribute read. It must call `block` for the node's blocks."""
 
     def block(self, block: Block, arguments: list[Any], scope: dict[int, Any], module: str) -> list[Any]:
         scope = scope | dict(zip(block.inputs, arguments, strict=True))
@@ -42,7 +42,7 @@ class Survey(ABC):
         results = None
         match node.kind, args:
             case "prim::GetAttr", [Instance() as owner]:
-                value = self._replay.get_attribute(owner, node.detail)
+                value = self._interpreter.get_attribute(owner, node.detail)
                 results = [value if isinstance(value, Instance) else self.attribute(owner.path_of(node.detail), value)]
             case "prim::Constant", _ if isinstance(node.detail, str) and self._script.function(node.detail):
                 results = [node.detail]
@@ -54,14 +54,14 @@ class Survey(ABC):
 
 
 def changeable_attributes(script: Script) -> list[str]:
-    """Those that some path through the code both reads and may change."""
-    finder = _Changes(script)
+    """The paths of the attributes that the code both reads and may change."""
+    finder = _ChangeFinder(script)
     finder.walk([frozenset()] * len(script.arguments))
     return [path for path in finder.read if path in finder.changed and path in script.attributes]
 
 
-class _Changes(Survey):
-    """A value is the set of attributes whose memory it may share."""
+class _ChangeFinder(Visitor):
+    """Represents a value as the set of attributes that it may alias."""
 
     def __init__(self, script: Script) -> None:
         super().__init__(script)
@@ -85,6 +85,6 @@ class _Changes(Survey):
         for block in blocks:
             results = self.block(block, [everything] * len(block.inputs), scope, module)
             everything = everything.union(*(result for result in results if isinstance(result, frozenset)))
-        if node.op and node.kind != "prim::data":  # a view, an item or the written argument comes from the first
+        if node.op and node.kind != "prim::data":  # a view, an item or an in-place result aliases the first argument
             everything = shared[0] if shared and operators.shares_memory(node.op) else frozenset()
         return [everything] * len(node.outputs)

@@ -14,7 +14,7 @@ class Type:
     text: str
     parts: tuple[Type, ...] = ()
     fields: tuple[str, ...] = ()
-    """Of a named tuple."""
+    """The field names of a named tuple."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Argument:
     has_default: bool = False
     default: Any = None
     recorded: Any = None
-    """What the model was traced with, where the file says. Its tensors have a dtype and a shape, but no data."""
+    """The value that the model was traced with, if the file records it. Its tensors may be meta tensors."""
 
 
 def show_call(method: str, arguments: Sequence[Argument]) -> str:

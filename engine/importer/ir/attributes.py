@@ -1,4 +1,4 @@
-"""A loaded model's attributes. Each call starts from the saved ones, so that nothing leaks from one to the next."""
+"""Saves and restores a loaded model's attributes, so that nothing leaks from one call to the next."""
 
 from __future__ import annotations
 
@@ -10,10 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.importer.ir.classes import Record
 from engine.torch_private import tree_leaves, tree_map, untraced, write_count
 
-_COPIED_ELEMENTS = 1 << 16
+_MAX_COPIED_ELEMENTS = 1 << 16
+
+
+class Record:
+    """A copy of an object of a scripted class. PyTorch sets its attributes, and reads them when it is passed back."""
+
+    qualified_name = ""
+
+    def getattr(self, name: str) -> Any:
+        return vars(self)[name]
+
+    def setattr(self, name: str, value: Any) -> None:
+        vars(self)[name] = value
 
 
 @dataclass(frozen=True)
@@ -24,8 +35,8 @@ class _Attribute:
 
 
 @dataclass(frozen=True)
-class _Inside:
-    """An object that PyTorch hands out only as a copy, reached through its owner."""
+class _RecordProxy:
+    """Reads and writes, through its owner, an object that PyTorch returns only as a copy."""
 
     owner: Any
     name: str
@@ -40,10 +51,10 @@ class _Inside:
 
 
 class Attributes:
-    """Those that the model's code reads or assigns, by path.
+    """The attributes that the model's code reads or assigns, by path.
 
-    `names_of(object)` gives the names that the code uses on that object, or None for any other kind of value.
-    With `untracked_writes`, the code writes through `.data`, which PyTorch does not count.
+    `names_of(value)` gives the attribute names that the code uses on an object, or None for any other kind of value.
+    `untracked_writes` means that the code writes through `.data`, which does not raise a tensor's version counter.
     """
 
     def __init__(
@@ -62,12 +73,12 @@ class Attributes:
             for path, entry in self._all.items()
             if entry.name in assigned or isinstance(entry.saved, list | dict | tuple)
         }
-        # Batch norm's kernel does not count its writes either, so buffers are copied. Weights are too large for that.
+        # Batch norm's kernel does not raise the counter either, so buffers are copied. Weights are too large to copy.
         self._copies: list[tuple[Tensor, Tensor]] = []
         self._counts: dict[tuple[str, int], tuple[Tensor, int]] = {}
         for path, entry in self._all.items():
             for index, tensor in enumerate(_tensors(entry.saved)):
-                if untracked_writes or (not tensor.requires_grad and tensor.numel() <= _COPIED_ELEMENTS):
+                if untracked_writes or (not tensor.requires_grad and tensor.numel() <= _MAX_COPIED_ELEMENTS):
                     self._copies.append((tensor, tensor.detach().clone()))
                 else:
                     self._counts[path, index] = tensor, write_count(tensor)
@@ -79,7 +90,7 @@ class Attributes:
                 yield prefix + name, _Attribute(owner, name, value)
             else:
                 yield from self._walk(
-                    _Inside(owner, name) if isinstance(value, Record) else value, f"{prefix}{name}.", inner
+                    _RecordProxy(owner, name) if isinstance(value, Record) else value, f"{prefix}{name}.", inner
                 )
 
     def __contains__(self, path: str) -> bool:
@@ -102,7 +113,7 @@ class Attributes:
 
     @contextmanager
     def holding(self, state: Mapping[str, Any]) -> Iterator[None]:
-        """Sets these attributes for a while. Afterwards all are as they were saved."""
+        """Sets the attributes in `state` for the duration of the context, then restores all to their saved values."""
         try:
             for path, value in state.items():
                 entry = self._all[path]

@@ -1,4 +1,4 @@
-"""A PyTorch program in plain Python structures, whichever kind of file it came from."""
+"""The intermediate representation of a PyTorch program: nodes, blocks, and the `Script` that holds them."""
 
 from __future__ import annotations
 
@@ -12,8 +12,7 @@ from typing import Any
 import torch
 
 from engine.importer.ir.arguments import Argument, Type
-from engine.importer.ir.attributes import Attributes, cloned
-from engine.importer.ir.classes import Record
+from engine.importer.ir.attributes import Attributes, Record, cloned
 from engine.torch_private import Op, in_dispatcher
 
 _INSIDE_TORCH = re.compile(r"(^|/)torch/")
@@ -27,16 +26,17 @@ class Node:
     blocks: list[Block]
     op: Op | None
     detail: Any
-    """A constant, a member's name, a named tuple's fields, types to test for, a second operand, a function to call,
-    or whether a cast takes None."""
+    """Depends on `kind`: a constant, a member's name, a named tuple's fields, the types to test for, a numeric second
+    operand, a function to call, or whether a cast accepts None.
+    """
     native: Any = None
     module: str = ""
-    """Its module's path, where the graph does not call the modules' methods."""
+    """The path of its module, in a graph whose module calls have been inlined."""
     line: str = ""
 
     @property
     def is_unpacked(self) -> bool:
-        """Whether its result is a list that is at once taken apart, so that its length is fixed."""
+        """Whether its result is a list that is immediately unpacked, which fixes its length."""
         return True
 
     @property
@@ -45,8 +45,8 @@ class Node:
         return self.line
 
 
-def authors_line(frames: Sequence[tuple[str, str]]) -> str:
-    """Of files and lines, innermost first, the first that is not PyTorch's own if there is one."""
+def user_source_line(frames: Sequence[tuple[str, str]]) -> str:
+    """Formats the innermost (file, line) frame outside PyTorch, or else the innermost. `frames` starts innermost."""
     frames = [(file.replace("\\", "/"), line) for file, line in frames]
     if not frames:
         return ""
@@ -70,7 +70,7 @@ class Block:
 
     @cached_property
     def computes(self) -> bool:
-        """Whether it does more than pick values, or work on numbers."""
+        """Whether it calls a function or a tensor operator, rather than only selecting values or computing numbers."""
         return any(node.kind.startswith("prim::Call") or (node.op and in_dispatcher(node.op)) for node in self.nodes)
 
 
@@ -94,7 +94,7 @@ def class_name(native: Any) -> str | None:
 
 
 class Script(ABC):
-    """One method of a file's top module, and all that it calls."""
+    """One method of a file's top module, and everything that it calls."""
 
     module: Any
     method: str
@@ -102,19 +102,19 @@ class Script(ABC):
     result_type: Type | None = None
     attributes: Attributes
     has_loops: bool
-    """Whether an input might keep it running for ever."""
+    """Whether some input might make it run for ever."""
     has_forks: bool = False
-    """Whether it waits for PyTorch's own threads, which a forked process lacks."""
+    """Whether it uses PyTorch's inter-op threads, which a forked process lacks."""
 
     def run(self, arguments: Sequence[Any]) -> Any:
-        """PyTorch's own answer. Call it inside `attributes.holding`, which undoes what it changes."""
+        """Runs it in PyTorch, on copies of the arguments. Call it inside `attributes.holding`, to undo its changes."""
         with torch.no_grad():
-            return cloned(self.call(cloned(list(arguments))))  # a result may be an attribute, which is put back
+            return cloned(self.call(cloned(list(arguments))))  # a result may be an attribute, which is later restored
 
     @abstractmethod
     def call(self, arguments: Sequence[Any]) -> Any:
-        """Like `run`, but on these very tensors, and with autograd as it is."""
+        """Like `run`, but without copying the tensors or disabling autograd."""
 
     @abstractmethod
     def function(self, qualified_name: str) -> Block | None:
-        """A function or method that a node calls, unless it is implemented in C++."""
+        """The body of a function or method that a node calls. None if it is implemented in C++."""

@@ -1,4 +1,4 @@
-"""`.pt2` files from `torch.export`, read as data.
+"""Reads `.pt2` files from `torch.export` as data.
 
-`torch.export.load` unpickles freely, evaluates the file's formulas and guards as Python, and loads its libraries.
+`torch.export.load` is unsafe: it unpickles anything, evaluates the file's guards as Python, and loads its libraries.
 """

@@ -1,4 +1,4 @@
-"""The records of a `.pt2` archive: the program's JSON, its weights and its sample inputs."""
+"""Reads the records of a `.pt2` archive: the program's JSON, its weights and its sample inputs."""
 
 from __future__ import annotations
 
@@ -20,18 +20,14 @@ from engine.importer.interpreter.operators import DTYPES
 from engine.sandbox.limits import check_expansion, check_nesting, check_nodes, is_allowed, refuse_operators
 from engine.torch_private import is_operator
 
-SCALAR_TYPES = dict(enumerate(DTYPES[:12], 1)) | {
-    13: torch.bfloat16,
-    28: torch.uint16,
-    34: torch.uint32,
-    35: torch.uint64,
-}
+SCALAR_TYPES = dict(enumerate(DTYPES[:12], 1))
+SCALAR_TYPES |= {13: torch.bfloat16, 28: torch.uint16, 34: torch.uint32, 35: torch.uint64}
 RESAVE = "Export and save it again with torch.export.save(torch.export.export(model, example), 'model.pt2')."
 _OLD_PROGRAM = "serialized_exported_program.json"
 _LOCAL_HEADER = struct.Struct("<26xHH")
 
 
-class Archive:
+class Pt2Archive:
     def __init__(self, path: Path, method: str | None) -> None:
         self._file = path.open("rb")
         self._zip = zipfile.ZipFile(self._file)
@@ -39,9 +35,8 @@ class Archive:
         is_old = any(entry.filename == _OLD_PROGRAM for entry in entries)
         self._records = {entry.filename if is_old else entry.filename.partition("/")[2]: entry for entry in entries}
         self._name = "" if is_old else self._choose(method)
-        self.program: dict[str, Any] = json.loads(
-            self._read(f"models/{self._name}.json" if self._name else _OLD_PROGRAM)
-        )
+        record = f"models/{self._name}.json" if self._name else _OLD_PROGRAM
+        self.program: dict[str, Any] = json.loads(self._read(record))
         targets = list(_targets(self.program["graph_module"]["graph"], 0))
         check_nodes(len(targets))
         names = ("::".join(target.split(".")[2:4]) for target in targets if target.startswith("torch.ops."))
@@ -71,9 +66,8 @@ class Archive:
         for folder, old in (("weights", "state_dict"), ("constants", "constants")):
             config = f"data/{folder}/{self._name}_{folder}_config.json"
             if config not in self._records:
-                found |= (
-                    self._unpickle(f"data/{folder}/{self._name}.pt" if self._name else f"serialized_{old}.pt") or {}
-                )
+                pickled = f"data/{folder}/{self._name}.pt" if self._name else f"serialized_{old}.pt"
+                found |= self._unpickle(pickled) or {}
                 continue
             storages: dict[str, Tensor] = {}  # tied weights share a record
             for path, entry in json.loads(self._read(config))["config"].items():
@@ -92,22 +86,21 @@ class Archive:
         return {path: tensor.detach() for path, tensor in found.items()}
 
     def _raw(self, name: str) -> Tensor:
-        """PyTorch stores records aligned and uncompressed, so they are mapped, and cost memory only while read."""
+        """A record's bytes. Large, aligned, uncompressed records are mapped, so they cost memory only when read."""
         entry = self._records[name]
         if not entry.file_size:
             return torch.empty(0, dtype=torch.uint8)
         self._file.seek(entry.header_offset)
-        start = (
-            entry.header_offset + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(self._file.read(_LOCAL_HEADER.size)))
-        )
+        name_and_extra = sum(_LOCAL_HEADER.unpack(self._file.read(_LOCAL_HEADER.size)))
+        start = entry.header_offset + _LOCAL_HEADER.size + name_and_extra
         if entry.compress_type != zipfile.ZIP_STORED or start % 16 or entry.file_size < 1 << 24:
             return torch.frombuffer(bytearray(self._read(name)), dtype=torch.uint8)
-        lead = start % mmap.ALLOCATIONGRANULARITY  # only this record, since all that is mapped counts against the cap
+        lead = start % mmap.ALLOCATIONGRANULARITY  # map only this record: mappings count towards the memory limit
         mapped = mmap.mmap(self._file.fileno(), lead + entry.file_size, access=mmap.ACCESS_COPY, offset=start - lead)
         return torch.frombuffer(mapped, dtype=torch.uint8, offset=lead)
 
     def sample_inputs(self, containers: Collection[str]) -> Any:
-        """`(args, kwargs)`, or None. `containers` are the classes that the program's own inputs are said to have."""
+        """`(args, kwargs)`. None if absent, or if unpickling needs `containers`, the program's own input classes."""
         name = f"data/sample_inputs/{self._name}.pt" if self._name else "serialized_example_inputs.pt"
         return self._unpickle(name, skip_for=containers) if name in self._records else None
 
@@ -127,7 +120,7 @@ class Archive:
 
 
 def _targets(graph: Mapping[str, Any], depth: int) -> Iterator[str]:
-    """What each node calls, in the bodies of branches and loops too."""
+    """The target of each node, including those in branches and loops."""
     check_nesting(depth)
     for node in graph["nodes"]:
         yield node["target"]

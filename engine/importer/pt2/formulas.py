@@ -1,4 +1,4 @@
-"""The conditions that an exported program puts on its inputs. They are Python text, which is never run."""
+"""Evaluates the guards that an exported program puts on its inputs. They are Python source, parsed but never run."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_HIGHEST_POWER = 8
+_MAX_POWER = 8
 
 
 def _power(base: Any, exponent: Any) -> Any:
-    if not isinstance(exponent, int | float) or exponent > _HIGHEST_POWER:
+    if not isinstance(exponent, int | float) or exponent > _MAX_POWER:
         raise ValueError("a condition has too high a power")
     return base**exponent
 
@@ -33,14 +33,14 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sym_min": torch.sym_min, "floor": math.floor, "ceil": math.ceil, "trunc": math.trunc, "float": torch.sym_float,
     "sym_float": torch.sym_float, "int": torch.sym_int,
 }  # fmt: skip
-_ABOUT_MEMORY = (".stride()", ".storage_offset()", "._base")
-"""Every input here is contiguous, and no result depends on that."""
-_SPECIAL_SIZES = 2
-"""Export assumes that a size is at least this, but PyTorch itself then takes 0 and 1 too."""
+_LAYOUT_GUARDS = (".stride()", ".storage_offset()", "._base")
+"""Guards on memory layout are skipped: every input here is contiguous, and no result depends on the layout."""
+_ASSUMED_MIN_SIZE = 2
+"""Export assumes that a dynamic size is at least this, but PyTorch then accepts 0 and 1 too."""
 
 
 def evaluate(text: str, names: Mapping[str, Any]) -> Any:
-    """Arithmetic on sizes, as Python or as sympy's `srepr`. Raises `KeyError` for an unknown name."""
+    """Evaluates arithmetic on sizes, written in Python or sympy's `srepr`. Raises `KeyError` for an unknown name."""
 
     def value(node: ast.AST) -> Any:
         match node:
@@ -78,7 +78,7 @@ def _only_symbol(text: str) -> str | None:
 
 
 def conditions(program: Mapping[str, Any], inputs: Sequence[tuple[Any, Any]], named: Any) -> Iterator[tuple[Any, str]]:
-    """Each, with its reason. `inputs` pairs what the file expects (a size list, or a constant) with what is given."""
+    """Yields each condition with its reason. `inputs` pairs each expected description or constant with its value."""
     symbols: dict[str, Any] = {}
     derived = []
     for expected, given in inputs:
@@ -101,10 +101,10 @@ def conditions(program: Mapping[str, Any], inputs: Sequence[tuple[Any, Any]], na
         yield size == evaluate(text, symbols), "it was exported with these sizes tied"
     for symbol, size in symbols.items():
         limits = program["range_constraints"].get(symbol, {})
-        if (limits.get("min_val") or 0) > _SPECIAL_SIZES:
+        if (limits.get("min_val") or 0) > _ASSUMED_MIN_SIZE:
             yield size >= limits["min_val"], "it was exported for that range"
         if limits.get("max_val") is not None and limits["max_val"] < 2**62:
             yield size <= limits["max_val"], "it was exported for that range"
     for guard in program.get("guards_code", ()):
-        if not any(word in guard for word in _ABOUT_MEMORY) and not guard.endswith(f">= {_SPECIAL_SIZES}"):
+        if not any(word in guard for word in _LAYOUT_GUARDS) and not guard.endswith(f">= {_ASSUMED_MIN_SIZE}"):
             yield evaluate(guard, {"L": named}), "export assumed it"

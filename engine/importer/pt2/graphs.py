@@ -1,4 +1,4 @@
-"""An exported graph's JSON as the blocks that the replay runs."""
+"""Converts an exported graph's JSON to the blocks that the interpreter runs."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from typing import Any
 import torch
 
 from engine.importer.interpreter import operators
-from engine.importer.ir.script import Block, Node, authors_line
+from engine.importer.ir.script import Block, Node, user_source_line
 from engine.importer.pt2.archive import SCALAR_TYPES
 from engine.torch_private import Op
 
 Json = Mapping[str, Any]
 Names = dict[str, int]
-_ENDLESS = 2**63 - 1
+_NO_TRIP_LIMIT = 2**63 - 1
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _FORMATS = {1: torch.contiguous_format, 2: torch.channels_last, 3: torch.channels_last_3d, 4: torch.preserve_format}
 _ON_NUMBERS = (
@@ -78,7 +78,7 @@ class GraphReader:
         return Block(values, nodes, outputs)
 
     def inline(self, graph: Json, operands: Sequence[int]) -> list[int]:
-        """Adds the graph's nodes, and gives its results."""
+        """Adds the graph's nodes to the current block, and returns its results."""
         names = {
             name: value for entry, value in zip(graph["inputs"], operands, strict=True) if (name := name_of(entry))
         }
@@ -86,7 +86,7 @@ class GraphReader:
         for node in graph["nodes"]:
             metadata = node["metadata"]
             self._module = (metadata.get("nn_module_stack", "").rpartition(";")[2].split(",")[1:2] or [""])[0]
-            self._source = authors_line(_FRAME.findall(metadata.get("stack_trace", ""))[::-1])
+            self._source = user_source_line(_FRAME.findall(metadata.get("stack_trace", ""))[::-1])
             self._node(node, names)
         self._module, self._source = outer
         return [self._argument(entry, names) for entry in graph["outputs"]]
@@ -123,16 +123,11 @@ class GraphReader:
         name = target.removeprefix("torch.ops.").replace(".", "::", 1).removesuffix(".default")
         results: Sequence[int] | None = None
         if target in _PYTHON:
-            results = [
-                self.one("prim::PythonOp", *(self._argument(a, names) for a in arguments), detail=_PYTHON[target])
-            ]
+            results = self.add("prim::PythonOp", [self._argument(a, names) for a in arguments], detail=_PYTHON[target])
         elif name.startswith("higher_order::"):
             results = self._higher_order(name.partition("::")[2], arguments, names)
-            outputs = (
-                [{"as_tensor": item} for item in outputs[0]["as_tensors"]]
-                if outputs and "as_tensors" in outputs[0]
-                else outputs
-            )
+            if outputs and "as_tensors" in outputs[0]:
+                outputs = [{"as_tensor": item} for item in outputs[0]["as_tensors"]]
         elif target.startswith("torch.ops.") and (op := operators.find(name)):
             results = self.call(op, {e["name"]: self._argument(e["arg"], names) for e in node["inputs"]}, len(outputs))
         if results is None:
@@ -141,11 +136,8 @@ class GraphReader:
         for entry, value in zip(outputs, results, strict=False):
             items = entry.get("as_tensors")
             if items is not None:
-                names.update(
-                    zip(
-                        (item["name"] for item in items), self.add("prim::ListUnpack", [value], len(items)), strict=True
-                    )
-                )
+                unpacked = self.add("prim::ListUnpack", [value], len(items))
+                names.update(zip((item["name"] for item in items), unpacked, strict=True))
             elif result := name_of(entry):
                 names[result] = value
 
@@ -153,11 +145,12 @@ class GraphReader:
         graphs = [entry["as_graph"]["graph"] for entry in arguments if "as_graph" in entry]
         last = max((i for i, entry in enumerate(arguments) if "as_graph" in entry), default=-1)
         groups = [self._operands(entry, names) for entry in arguments[last + 1 :]]
+        operands = [value for group in groups for value in group]
         match name:
             case "cond":
                 condition = self.one("aten::Bool", self._argument(arguments[0], names))
-                sides = [self.block(0, lambda graph=graph: self.inline(graph, groups[0])) for graph in graphs]
-                return self.add("prim::If", [condition], len(sides[0].outputs), blocks=sides)
+                branches = [self.block(0, lambda graph=graph: self.inline(graph, groups[0])) for graph in graphs]
+                return self.add("prim::If", [condition], len(branches[0].outputs), blocks=branches)
             case "while_loop":
                 return self._while(graphs[0], graphs[1], groups[0], groups[1])
             case "map_impl":
@@ -169,33 +162,29 @@ class GraphReader:
             case "wrap_with_set_grad_enabled":
                 before = self.one("aten::is_grad_enabled")
                 self.add("aten::set_grad_enabled", [self._argument(arguments[0], names)], 0)
-                results = self.inline(graphs[0], [value for group in groups for value in group])
+                results = self.inline(graphs[0], operands)
                 self.add("aten::set_grad_enabled", [before], 0)
                 return results
             case "wrap_with_autocast" | "invoke_subgraph":
-                return self.inline(
-                    graphs[0], [value for group in groups for value in group][-len(graphs[0]["inputs"]) :]
-                )
+                return self.inline(graphs[0], operands[-len(graphs[0]["inputs"]) :])
         return None
 
     def _operands(self, entry: Json, names: Names) -> list[int]:
         ((kind, content),) = entry.items()
-        return (
-            [self._item(kind, item, names) for item in content]
-            if isinstance(content, list)
-            else [self._argument(entry, names)]
-        )
+        if isinstance(content, list):
+            return [self._item(kind, item, names) for item in content]
+        return [self._argument(entry, names)]
 
     def _while(self, test: Json, body: Json, carried: list[int], rest: list[int]) -> list[int]:
-        def going(values: Sequence[int]) -> int:
+        def keep_going(values: Sequence[int]) -> int:
             return self.one("aten::Bool", self.inline(test, [*values, *rest])[0])
 
         def step(_index: int, *values: int) -> list[int]:
             results = self.inline(body, [*values, *rest])
-            return [going(results), *results]
+            return [keep_going(results), *results]
 
         self.has_loops = True
-        start = [self.constant(_ENDLESS), going(carried), *carried]
+        start = [self.constant(_NO_TRIP_LIMIT), keep_going(carried), *carried]
         return self.add("prim::Loop", start, len(carried), blocks=[self.block(1 + len(carried), step)])
 
     def _scan(self, body: Json, carried: list[int], sliced: list[int], rest: list[int]) -> list[int]:
@@ -215,7 +204,7 @@ class GraphReader:
 
 
 def name_of(entry: Json) -> str | None:
-    """Of the value that an argument stands for, unless it is a constant or a list."""
+    """The name of the value that an argument refers to. None for a constant or a list."""
     ((_, content),) = entry.items()
     if not isinstance(content, dict) or "graph" in content:
         return None

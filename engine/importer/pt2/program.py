@@ -1,4 +1,4 @@
-"""An exported program as a script: a module of tensors, and one method."""
+"""Presents an exported program as a `Script`: a module of tensors, and one method."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from engine.importer.interpreter.interpreter import Interpreter, UnsupportedErro
 from engine.importer.ir.arguments import Argument, Type
 from engine.importer.ir.attributes import Attributes
 from engine.importer.ir.script import Block, Module, Script
-from engine.importer.pt2.archive import RESAVE, SCALAR_TYPES, Archive
+from engine.importer.pt2.archive import RESAVE, SCALAR_TYPES, Pt2Archive
 from engine.importer.pt2.formulas import conditions
 from engine.importer.pt2.graphs import GraphReader, name_of
 from engine.importer.pt2.trees import Tree
@@ -39,13 +39,13 @@ _DAMAGED = (
 _TENSOR = Type("Tensor", "Tensor")
 
 
-class Exported(Script):
-    """PyTorch's answer is that of calling the graph's operators in turn, which is all that its own module does."""
+class ExportedProgram(Script):
+    """`call` interprets the graph's operators in order, which is also all that PyTorch's own exported module does."""
 
     def __init__(self, path: Path, method: str | None = None) -> None:
         self.method = method or "forward"
         try:
-            archive = Archive(path, None if method == "forward" else method)
+            archive = Pt2Archive(path, None if method == "forward" else method)
             self._program = archive.program
             self.module = _module(archive.tensors())
             self._read_arguments(archive)
@@ -57,17 +57,17 @@ class Exported(Script):
             )
             raise GraphferryError(Code.INVALID_MODEL, f"{detail} {RESAVE}") from None
         if reader.missing:
-            raise _lacking(reader.missing)
+            raise _missing_operators(reader.missing)
         self.has_loops = reader.has_loops
         self.attributes = Attributes(
             self.module,
             lambda value: list(value.members) if isinstance(value, Module) else None,
             (),
-            lambda: _module(Archive(path, None if method == "forward" else method).tensors()),
+            lambda: _module(Pt2Archive(path, None if method == "forward" else method).tensors()),
             untracked_writes=False,
         )
 
-    def _read_arguments(self, archive: Archive) -> None:
+    def _read_arguments(self, archive: Pt2Archive) -> None:
         top = self._program["graph_module"]
         graph, call = top["graph"], top["module_call_graph"][0]["signature"]
         named_tuples = top.get("treespec_namedtuple_fields", {})
@@ -80,7 +80,7 @@ class Exported(Script):
         pairs = zip(top["signature"]["input_specs"], graph["inputs"], strict=True)
         entries = [entry for spec, entry in pairs if spec.keys() & {"user_input", "constant_input"}]
         self._expected = [_expectation(entry, graph) for entry in entries]
-        examples = list(map(_blank, self._expected))
+        examples = list(map(_placeholder, self._expected))
         saved = tree_leaves(archive.sample_inputs(list(tree.classes())))
         if len(saved) == len(examples):
             examples = [
@@ -92,9 +92,8 @@ class Exported(Script):
         for name, part in zip(self._names, self._trees, strict=True):
             recorded, wanted = part.nest(leaves, keyed=False), part.nest(expected, keyed=False)
             is_constant = not isinstance(wanted, dict | tuple)
-            self.arguments.append(
-                Argument(name, _type(part, recorded), is_constant, recorded if is_constant else None, recorded)
-            )
+            default = recorded if is_constant else None
+            self.arguments.append(Argument(name, _type(part, recorded), is_constant, default, recorded))
 
     def _forward(self, reader: GraphReader, module: int, *arguments: int) -> list[int]:
         top = self._program["graph_module"]
@@ -121,15 +120,13 @@ class Exported(Script):
         given = [leaf for tree, value in zip(self._trees, arguments, strict=True) for leaf in leaves(tree, value)]
         reader.add("prim::Require", given, 0, detail=self._conditions)
         inputs = iter(given)
-        operands = [
-            next(inputs)
-            if kind in ("user_input", "constant_input")
-            else reader.constant(None)
-            if kind == "token"
-            else member(spec)
-            for entry in top["signature"]["input_specs"]
-            for kind, spec in entry.items()
-        ]
+        operands = []
+        for entry in top["signature"]["input_specs"]:
+            for kind, spec in entry.items():
+                if kind in ("user_input", "constant_input"):
+                    operands.append(next(inputs))
+                else:
+                    operands.append(reader.constant(None) if kind == "token" else member(spec))
         results = []
         for entry, value in zip(top["signature"]["output_specs"], reader.inline(top["graph"], operands), strict=True):
             if spec := entry.get("buffer_mutation") or entry.get("parameter_mutation"):
@@ -145,9 +142,9 @@ class Exported(Script):
             stem, _, index = name.rpartition("_")
             if index.isdecimal() and stem not in self._names:
                 named.setdefault(stem, {})[int(index)] = named[name]
-        named.setdefault("flat_args", given)  # as a strict export calls them
+        named.setdefault("flat_args", given)  # the name that a strict export uses
         for expected, value in zip(self._expected, given, strict=True):
-            if isinstance(value, Tensor) and value.dtype != (dtype := _blank(expected).dtype):
+            if isinstance(value, Tensor) and value.dtype != (dtype := _placeholder(expected).dtype):
                 yield False, f"it was exported for {dtype}"
         yield from conditions(self._program, list(zip(self._expected, given, strict=True)), named)
 
@@ -170,24 +167,24 @@ def _module(tensors: Mapping[str, Tensor]) -> Module:
 
 
 def _expectation(entry: Mapping[str, Any], graph: Mapping[str, Any]) -> Any:
-    """A tensor's or a free integer's description, or a constant."""
+    """The file's description of a tensor or dynamic integer input, or the value of a constant input."""
     ((kind, content),) = entry.items()
     if name := name_of(entry):
         return graph["tensor_values" if kind == "as_tensor" else "sym_int_values"][name]
     return None if kind == "as_none" else float(content) if kind == "as_float" else content
 
 
-def _blank(expected: Any) -> Any:
-    """An input like the one that it was exported with, but without a tensor's data."""
+def _placeholder(expected: Any) -> Any:
+    """An input like the one that the program was exported with, using a meta tensor for a tensor."""
     if not isinstance(expected, dict):
         return expected
     if "sizes" not in expected:
         return expected["as_int"] if "as_int" in expected else expected["as_expr"]["hint"]["as_int"]
-    return torch.empty(list(map(_blank, expected["sizes"])), dtype=SCALAR_TYPES[expected["dtype"]], device="meta")
+    return torch.empty(list(map(_placeholder, expected["sizes"])), dtype=SCALAR_TYPES[expected["dtype"]], device="meta")
 
 
 def _type(tree: Tree, example: Any) -> Type:
-    """Lists and dicts have a fixed layout here, so they are taken as tuples."""
+    """The type of an argument. Exported lists and dicts have a fixed structure, so they are typed as tuples."""
     if tree.children is not None:
         parts = tuple(map(_type, tree.children, example))
         return Type("Tuple", f"Tuple[{', '.join(part.text for part in parts)}]", parts, tuple(map(str, tree.keys)))
@@ -196,7 +193,7 @@ def _type(tree: Tree, example: Any) -> Type:
     return _TENSOR if isinstance(example, Tensor) else Type(type(example).__name__, type(example).__name__)
 
 
-def _lacking(missing: Mapping[tuple[str, str, str], int]) -> GraphferryError:
+def _missing_operators(missing: Mapping[tuple[str, str, str], int]) -> GraphferryError:
     found = by_operator(finding(*where, count=count) for where, count in missing.items())
     return GraphferryError(
         Code.UNSUPPORTED_OP,

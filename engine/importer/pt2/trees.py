@@ -1,4 +1,4 @@
-"""How an exported program's flat inputs and outputs nest."""
+"""Parses the pytree specs that say how an exported program's flat inputs and outputs nest."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ class Tree:
     children: tuple[Tree, ...] | None
     """None for a leaf."""
     keys: tuple[Any, ...] = ()
-    """Of a dict, a named tuple or a dataclass."""
+    """The keys of a dict, or the fields of a named tuple or dataclass."""
     class_name: str = ""
 
     @classmethod
@@ -29,9 +29,8 @@ class Tree:
                 keys = keys.get("dict_context")
             if isinstance(keys, list) and keys and isinstance(keys[0], list):  # a dataclass lists its empty fields too
                 keys = keys[0]
-            return cls(
-                children, tuple(keys) if isinstance(keys, list) and len(keys) == len(children) else (), spec["type"]
-            )
+            has_keys = isinstance(keys, list) and len(keys) == len(children)
+            return cls(children, tuple(keys) if has_keys else (), spec["type"])
 
         return read(json.loads(text)[1])
 
@@ -41,7 +40,7 @@ class Tree:
             yield from child.classes()
 
     def nest(self, leaves: Iterator[Any], *, keyed: bool) -> Any:
-        """As tuples or, with `keyed`, as dicts where there are keys."""
+        """Nests `leaves` in tuples or, with `keyed`, in dicts wherever there are keys."""
         if self.children is None:
             return next(leaves)
         items = tuple(child.nest(leaves, keyed=keyed) for child in self.children)

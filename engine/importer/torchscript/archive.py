@@ -1,8 +1,10 @@
-"""The code inside a TorchScript archive, read without loading it."""
+"""Reads the source code inside a TorchScript archive without loading it."""
 
 from __future__ import annotations
 
+import ast
 import contextlib
+import enum
 import re
 import zipfile
 from collections.abc import Iterator
@@ -12,20 +14,24 @@ from typing import Any
 
 import torch
 
-from engine.torch_private import is_operator
+from engine.importer.ir.attributes import Record
+from engine.importer.unsupported import by_operator, finding
+from engine.torch_private import is_operator, register_class
 
-_TEXT = re.compile(r'"(?:[^"\\\n]|\\.)*"')
+_STRING_LITERAL = re.compile(r'"(?:[^"\\\n]|\\.)*"')
 _CALL = re.compile(r"(?<![\w.])(?:ops\.(\w+)|torch)\.(\w+)\(|\b__torch__\.torch\.classes\.(\w+)\.(\w+)")
-_CODE_LIMIT = 1 << 26
+_PLAIN_CLASS = re.compile(r"^class (\w+):\n((?:  \w+ : .+\n)*)", re.MULTILINE)
+_ENUM = re.compile(r"^class (\w+)\(Enum\):\n((?:  \w+ = .+\n)+)", re.MULTILINE)
+_MAX_CODE_BYTES = 1 << 26
 
 
-class Archive:
+class TorchScriptArchive:
     def __init__(self, path: Path) -> None:
         self.path = path
 
     @cached_property
     def records(self) -> list[str]:
-        """Without the folder that holds them all."""
+        """The names of its records, without the top-level folder."""
         with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(self.path) as file:
             return [name.partition("/")[2] for name in file.namelist()]
         return []
@@ -37,31 +43,44 @@ class Archive:
 
     @cached_property
     def code(self) -> dict[str, str]:
-        """By record, with string constants emptied. What is damaged, or past a limit on size, is left out."""
-        found, room = {}, _CODE_LIMIT
+        """The source of each code record, with string literals emptied. Damaged or oversized code is left out."""
+        found, room = {}, _MAX_CODE_BYTES
         with contextlib.suppress(Exception), zipfile.ZipFile(self.path) as file:
             for name in file.namelist():
                 if name.endswith(".py") and room > 0:
                     with file.open(name) as record:
                         text = record.read(room)
                     room -= len(text)
-                    found[name.partition("/")[2]] = _TEXT.sub('""', text.decode(errors="replace"))
+                    found[name.partition("/")[2]] = _STRING_LITERAL.sub('""', text.decode(errors="replace"))
         return found
 
     def mentions(self, text: str) -> bool:
         return any(text in code for code in self.code.values())
 
     def operators(self) -> list[str]:
-        """One for each call."""
+        """The operator name of each call in the code."""
         calls = (call for code in self.code.values() for call in _CALL.findall(code))
         return [f"{namespace or 'aten'}::{name}" for namespace, name, _, _ in calls if name]
 
     def missing(self) -> list[dict[str, Any]]:
         """Each operator and C++ class that the code names and this PyTorch lacks, as entries of `unsupported`."""
-        found: dict[str, dict[str, Any]] = {}
-        for name, source in self._unknown_names():
-            found.setdefault(name, {"op": name, "count": 0, "module": "", "source": source})["count"] += 1
-        return list(found.values())
+        return by_operator(finding(name, source=source) for name, source in self._unknown_names())
+
+    def declare_classes(self) -> None:
+        """Registers a Python class for each scripted class and enum. PyTorch cannot return their values otherwise."""
+        for record, code in self.code.items():
+            prefix = record.removeprefix("code/").removesuffix(".py").replace("/", ".")
+            for name, lines in _PLAIN_CLASS.findall(code):
+                record_class = type(name, (Record,), {"qualified_name": f"{prefix}.{name}"})
+                register_class(f"{prefix}.{name}", record_class, [line.split()[0] for line in lines.splitlines()])
+            for name, lines in _ENUM.findall(self._with_literals(record) if "(Enum):" in code else ""):
+                members = (line.strip().partition(" = ") for line in lines.splitlines())
+                values = [(key, ast.literal_eval(text)) for key, _, text in members]
+                register_class(f"{prefix}.{name}", enum.Enum(name, values))
+
+    def _with_literals(self, record: str) -> str:
+        with zipfile.ZipFile(self.path) as file, file.open(file.namelist()[self.records.index(record)]) as source:
+            return source.read(2 * len(self.code[record]) + (1 << 20)).decode(errors="replace")
 
     def _unknown_names(self) -> Iterator[tuple[str, str]]:
         for record, code in self.code.items():

@@ -1,10 +1,10 @@
-"""Caps a TorchScript file's nodes and nesting, and refuses the operators that reach outside the process."""
+"""Limits a TorchScript file's node count and nesting, and refuses operators that reach outside the process."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from engine.importer.torchscript.archive import Archive
+from engine.importer.torchscript.archive import TorchScriptArchive
 from engine.sandbox.limits import check_nesting, check_nodes, is_allowed, refuse_operators
 from engine.torch_private import is_operator
 
@@ -12,15 +12,15 @@ _CALLS = ("prim::CallMethod", "prim::CallFunction")
 _FREE = ("prim::Constant", "prim::GetAttr", "prim::ListConstruct")
 
 
-def check_code(archive: Archive) -> None:
-    """Before loading, which takes long for a large file, and runs its `__setstate__`."""
+def check_code(archive: TorchScriptArchive) -> None:
+    """Checks the source before loading, which is slow for a large file and runs the file's `__setstate__`."""
     operators = archive.operators()
     check_nodes(len(operators))
     refuse_operators(name for name in operators if not is_allowed(name) and is_operator(name))
 
 
 def check_graphs(unit: Any) -> None:
-    """After loading, since text can disguise a call, and a few short functions can call each other a billion times."""
+    """Checks again after loading: source can disguise a call, and a few short functions can expand to billions."""
     measurer = _Measurer(unit)
     for name in measurer.functions:
         measurer.function(name)
@@ -28,7 +28,7 @@ def check_graphs(unit: Any) -> None:
 
 
 class _Measurer:
-    """A size is the nodes and the depth that there would be with every call inlined."""
+    """Measures the node count and nesting depth that each function would have with every call inlined."""
 
     def __init__(self, unit: Any) -> None:
         self.functions = {function.qualified_name: function for function in unit.get_functions()}

@@ -1,4 +1,4 @@
-"""Opens a TorchScript archive, as a module that this PyTorch runs on the device asked for."""
+"""Loads a TorchScript archive as a module that this PyTorch can run on the requested device."""
 
 from __future__ import annotations
 
@@ -11,8 +11,7 @@ from typing import Any
 import torch
 
 from engine.errors import Code, GraphferryError, summarise
-from engine.importer.ir.classes import declare_classes
-from engine.importer.torchscript.archive import Archive
+from engine.importer.torchscript.archive import TorchScriptArchive
 from engine.importer.torchscript.compat import (
     devices,
     kernels,  # noqa: F401 - kernels registers itself
@@ -24,16 +23,16 @@ from engine.torch_private import load_from_memory, load_script
 
 _RELEASE = torch.__version__.partition("+")[0]
 _FAILURES = (RuntimeError, ValueError, IndexError, SyntaxError, zipfile.BadZipFile)
-_MOST_NAMED = 20
+_MAX_NAMED = 20
 
 
 def load(path: Path, device: str = "cpu") -> tuple[Any, Any]:
     """The module, on `device`, and the compilation unit that holds the functions that its graphs call."""
-    archive = Archive(path)
+    archive = TorchScriptArchive(path)
     check_code(archive)
     try:
-        declare_classes(archive)
-        with sound_packing() if archive.mentions("ops.quantized.conv_transpose") else nullcontext():
+        archive.declare_classes()
+        with fbgemm_packing() if archive.mentions("ops.quantized.conv_transpose") else nullcontext():
             if archive.mentions("ops.prepacked."):
                 module, unit = load_from_memory(mobile.unpacked(path), device)
             else:
@@ -50,8 +49,8 @@ def load(path: Path, device: str = "cpu") -> tuple[Any, Any]:
 
 
 @contextmanager
-def sound_packing() -> Iterator[None]:
-    """With VNNI the default engine packs int8 weights for oneDNN, whose transposed convolutions are far off."""
+def fbgemm_packing() -> Iterator[None]:
+    """Avoids the default int8 engine. With VNNI it packs for oneDNN, whose transposed convolutions are far off."""
     backend: Any = torch.backends.quantized
     usual = backend.engine
     backend.engine = "fbgemm" if usual == "x86" else usual
@@ -61,7 +60,7 @@ def sound_packing() -> Iterator[None]:
         backend.engine = usual
 
 
-def _unreadable(archive: Archive, error: Exception) -> GraphferryError:
+def _unreadable(archive: TorchScriptArchive, error: Exception) -> GraphferryError:
     if archive.mentions("ops.prim.ConstantMKLDNNTensor("):
         return GraphferryError(
             Code.INVALID_MODEL,
@@ -76,7 +75,7 @@ def _unreadable(archive: Archive, error: Exception) -> GraphferryError:
             "Save it again in PyTorch 1.9, which reads both: torch.jit.load(old).save(new).",
         )
     if missing := [entry for entry in archive.missing() if not _is_replaced(entry["op"])]:
-        return _lacking(missing)
+        return _missing_operators(missing)
     if archive.mentions("_prepack(") and archive.is_old:
         return GraphferryError(
             Code.INVALID_MODEL,
@@ -94,9 +93,9 @@ def _is_replaced(name: str) -> bool:
     return name.startswith("torch.classes.xnnpack.") or (name.startswith("prepacked::") and name.endswith("_run"))
 
 
-def _lacking(missing: list[dict[str, Any]]) -> GraphferryError:
+def _missing_operators(missing: list[dict[str, Any]]) -> GraphferryError:
     names = [entry["op"] for entry in missing]
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
     remedies = []
     if any(name.startswith("aten::") for name in names):
         remedies.append(
@@ -109,7 +108,7 @@ def _lacking(missing: list[dict[str, Any]]) -> GraphferryError:
         )
     return GraphferryError(
         Code.UNSUPPORTED_OP,
-        f"The model needs {', '.join(names[:_MOST_NAMED])}{more}, which "
+        f"The model needs {', '.join(names[:_MAX_NAMED])}{more}, which "
         f"{'is' if len(names) == 1 else 'are'} not part of PyTorch {_RELEASE}. {' '.join(remedies)}",
         unsupported=missing,
     )

@@ -15,7 +15,7 @@ from engine.errors import Code, GraphferryError, excerpt
 from engine.importer.interpreter import operators
 from engine.importer.ir.arguments import Argument, Type
 from engine.importer.ir.attributes import Attributes
-from engine.importer.ir.script import Block, Node, Script, authors_line, class_name
+from engine.importer.ir.script import Block, Node, Script, class_name, user_source_line
 from engine.importer.torchscript.loading import load
 from engine.importer.torchscript.traced_inputs import recorded_inputs
 from engine.torch_private import children_of, unfused
@@ -35,7 +35,7 @@ class _NativeNode(Node):
     def source(self) -> str:
         text = self.native.sourceRange()
         frames = [(m[1] or m[3], m[2] or m[4]) for m in _FRAME.finditer(text)]
-        line = authors_line([frame for frame in frames if frame[1] != "0"])
+        line = user_source_line([frame for frame in frames if frame[1] != "0"])
         return line or next((":".join(frame) for frame in _SERIALISED.findall(text)), "")  # the archive's own code
 
 
@@ -89,7 +89,7 @@ class TorchScript(Script):
 
 
 def _submodules(value: Any) -> dict[str, None]:
-    """The code need not name them: it may index a `ModuleList`."""
+    """The names of all submodules, since code that indexes a `ModuleList` does not name them."""
     return {name: None for name, _ in children_of(value).items()} if isinstance(value, torch.ScriptModule) else {}
 
 
@@ -114,15 +114,12 @@ def _copy_block(block: Any) -> Block:
 
 
 def _has_traced_number(node: Any) -> bool:
-    """Tracing stores the 2 of `x * 2` as a tensor. PyTorch's executor makes it a number again, which decides dtypes."""
+    """Tracing stores the 2 of `x * 2` as a tensor. PyTorch's executor makes it a number again, which affects dtypes."""
     if node.kind() not in _WITH_NUMBERS or ".Tensor(" not in node.schema():
         return False
     other = node.inputsAt(1)
-    return (
-        other.node().kind() == "prim::Constant"
-        and isinstance(value := other.toIValue(), torch.Tensor)
-        and not value.ndim
-    )
+    value = other.toIValue() if other.node().kind() == "prim::Constant" else None
+    return isinstance(value, torch.Tensor) and not value.ndim
 
 
 def _copy_node(node: Any) -> Node:
@@ -163,7 +160,7 @@ def _detail(node: Any) -> Any:
 
 
 def _outermost(text: str) -> str:
-    """`text` without what its parentheses hold."""
+    """`text` with all parenthesised parts removed."""
     while (shorter := re.sub(r"\([^()]*\)", "", text)) != text:
         text = shorter
     return text

@@ -1,4 +1,4 @@
-"""The inputs that a file was traced with.
+"""Reads the shapes and dtypes of the inputs that a file was traced with.
 
 PyTorch's own `_restore_shapes` reads only plain tensors, and fails to load a file that was traced with a list.
 """
@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-_LARGEST_RECORD = 1 << 20
+_MAX_RECORD_BYTES = 1 << 20
 
 
 class _ShapeReader(pickle.Unpickler):
@@ -36,11 +36,11 @@ class _ShapeReader(pickle.Unpickler):
 
 
 def recorded_inputs(path: Path, method: str) -> list[Any]:
-    """Empty where the file has no readable record."""
+    """The traced inputs of `method`, as meta tensors. Empty if the file has no readable record of them."""
     try:
         with zipfile.ZipFile(path) as archive:
             name = next(name for name in archive.namelist() if name.partition("/")[2] == "traced_inputs.pkl")
             with archive.open(name) as record:
-                return list(_ShapeReader(io.BytesIO(record.read(_LARGEST_RECORD))).load()[method])
-    except Exception:  # a damaged pickle raises many kinds, and the model is of use without the record
+                return list(_ShapeReader(io.BytesIO(record.read(_MAX_RECORD_BYTES))).load()[method])
+    except Exception:  # a damaged pickle can raise almost anything, and the model is usable without the record
         return []

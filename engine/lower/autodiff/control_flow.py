@@ -1,4 +1,4 @@
-"""Back through a branch, as a second `If` on the same condition, and through a loop, as a `Loop` the other way."""
+"""Differentiates a branch as a second `If` on the same condition, and a loop as a `Loop` that runs in reverse."""
 
 from __future__ import annotations
 
@@ -9,13 +9,12 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from engine.lower.autodiff.backward import Gradients, or_zeros, sweep
-from engine.lower.control_flow.bodies import Side, if_node
-from engine.lower.control_flow.branches import choose
-from engine.lower.control_flow.loops import repeat
+from engine.lower.autodiff.backward import Gradients, backpropagate, or_zeros
+from engine.lower.control_flow.bodies import Subgraph, if_node
+from engine.lower.control_flow.branches import trace_if
+from engine.lower.control_flow.loops import trace_loop
 from engine.lower.control_flow.packing import as_value
-from engine.lower.control_flow.stacks import with_item
-from engine.lower.control_flow.taping import TapedBody
+from engine.lower.control_flow.taping import TapedBody, append_to_stack
 from engine.lower.rules.helpers import Scalar, Size, UnsupportedError, as_tensor, like, op
 from engine.lower.rules.views import take, take_range
 from engine.lower.symbolic.sizes import INT64
@@ -24,70 +23,70 @@ from engine.lower.tracing.tracer import current
 from engine.tensors.torch_arrays import onnx_dtype
 
 
-@derivative(with_item)
-def with_item_back(upstream: Sequence[Tensor], _wanted: list[bool], stack: Tensor, _item: Tensor) -> list[Tensor]:
+@derivative(append_to_stack)
+def append_backward(upstream: Sequence[Tensor], _needs_grad: list[bool], stack: Tensor, _item: Tensor) -> list[Tensor]:
     count = stack.shape[0]
     return [take_range(upstream[0], 0, 0, count), take(upstream[0], 0, as_tensor(count, torch.int64))]
 
 
-@derivative(choose)
-def choose_back(
-    upstream: Gradients, _wanted: list[bool], condition: Scalar, bodies: Sequence[TapedBody], *sources: Tensor
+@derivative(trace_if)
+def if_backward(
+    upstream: Gradients, _needs_grad: list[bool], condition: Scalar, bodies: Sequence[TapedBody], *sources: Tensor
 ) -> list[Tensor | None]:
-    def go_back(body: TapedBody) -> list[ir.Value]:
-        return list(map(as_value, _through(body, upstream, sources)))
+    def step_backward(body: TapedBody) -> list[ir.Value]:
+        return list(map(as_value, _body_backward(body, upstream, sources)))
 
-    sides = list(map(_side_like, bodies))
-    finals = if_node(condition, sides, [partial(go_back, body) for body in bodies])
-    for side, body in zip(sides, bodies, strict=True):
-        _repeat(body.side.graph, side.graph, {})
+    branches = list(map(_subgraph_like, bodies))
+    finals = if_node(condition, branches, [partial(step_backward, body) for body in bodies])
+    for subgraph, body in zip(branches, bodies, strict=True):
+        _inline_forward(body.subgraph.graph, subgraph.graph, {})
     return [None, None, *map(like, finals, sources)]
 
 
-@derivative(repeat)
-def repeat_back(
-    upstream: Gradients, _wanted: list[bool], node: ir.Node, body: TapedBody, shapes: list[list[Size]],
+@derivative(trace_loop)
+def loop_backward(
+    upstream: Gradients, _needs_grad: list[bool], node: ir.Node, body: TapedBody, shapes: list[list[Size]],
     *sources: Tensor,
 ) -> list[Tensor | None]:  # fmt: skip
-    """`sources` are what the loop starts with, and then what its body takes from outside."""
-    build, forward, side = current().builder, body.side.graph, _side_like(body)
+    """`sources` are the loop's initial values, followed by the tensors that its body captures."""
+    build, forward, subgraph = current().builder, body.subgraph.graph, _subgraph_like(body)
     outer = sources[len(shapes) :]
     ends = [source.new_zeros(shape) for source, shape in zip(sources, shapes, strict=False)]
     starts = or_zeros([*upstream, *[None] * len(outer)], [*ends, *outer])
     history = _history(node, forward)
     count = op.Gather(op.Shape(history[forward.inputs[0]]), 0)
-    with side.entered():
-        index, going = build.placeholder(INT64, []), build.placeholder(ir.DataType.BOOL, [])
+    with subgraph.entered():
+        index, keep_going = build.placeholder(INT64, []), build.placeholder(ir.DataType.BOOL, [])
         carried = [build.placeholder(onnx_dtype(start.dtype), [None] * start.ndim) for start in starts]
-        round_ = op.Sub(op.Sub(count, 1), index)
+        iteration = op.Sub(op.Sub(count, 1), index)
         inputs = {
-            value: rounds if isinstance(value.type, ir.SequenceType) else op.Gather(rounds, round_)
-            for value, rounds in history.items()
+            value: iterations if isinstance(value.type, ir.SequenceType) else op.Gather(iterations, iteration)
+            for value, iterations in history.items()
         }
         later = list(map(like, carried, [*body.results, *outer]))
-        found = _through(body, later[: len(shapes)], [*body.entering, *outer])
+        found = _body_backward(body, later[: len(shapes)], [*body.entering, *outer])
         found[len(shapes) :] = map(torch.add, later[len(shapes) :], found[len(shapes) :])
-        graph = build.subgraph([index, going, *carried], [going, *map(as_value, found)])
-    _repeat(forward, graph, inputs)
+        graph = build.subgraph([index, keep_going, *carried], [keep_going, *map(as_value, found)])
+    _inline_forward(forward, graph, inputs)
     results = build.node("Loop", [count, True, *map(as_value, starts)], {"body": graph}, len(starts))
     for result, value in zip(results, carried, strict=True):
         result.type = value.type
     return [None, None, None, *map(like, results, sources)]
 
 
-def _side_like(body: TapedBody) -> Side:
-    side = Side()
-    side.body.assumptions = body.side.body.assumptions
-    return side
+def _subgraph_like(body: TapedBody) -> Subgraph:
+    subgraph = Subgraph()
+    subgraph.body.assumptions = body.subgraph.body.assumptions
+    return subgraph
 
 
-def _through(body: TapedBody, upstream: Gradients, sources: Sequence[Tensor]) -> list[Tensor]:
-    found = sweep(body.tape, body.steps, zip(body.results, upstream, strict=True))
+def _body_backward(body: TapedBody, upstream: Gradients, sources: Sequence[Tensor]) -> list[Tensor]:
+    found = backpropagate(body.tape, body.steps, zip(body.results, upstream, strict=True))
     return or_zeros([found.get(body.tape.content(source)) for source in sources], sources)
 
 
 def _history(node: ir.Node, forward: ir.Graph) -> dict[ir.Value, ir.Value]:
-    """Runs the loop again, to stack what each input of its body holds. A list's items are all in its last state."""
+    """Reruns the loop to stack each body input over all iterations. A list needs only its final value."""
     build, copy = current().builder, _copied(forward)[0]
     history, kept = {}, []
     with build.scope() as nodes:
@@ -126,8 +125,8 @@ def _values(graph: ir.Graph) -> list[ir.Value]:
     return [*graph.inputs, *(value for node in graph.all_nodes() for value in node.outputs)]
 
 
-def _repeat(forward: ir.Graph, backward: ir.Graph, inputs: Mapping[ir.Value, ir.Value]) -> None:
-    """One body cannot see the values of another, so `backward` gets a copy of `forward`, which runs on `inputs`."""
+def _inline_forward(forward: ir.Graph, backward: ir.Graph, inputs: Mapping[ir.Value, ir.Value]) -> None:
+    """Copies `forward`, run on `inputs`, into `backward`, since one subgraph cannot read the values of another."""
     copy, copies = _copied(forward)
     nodes = list(copy)
     copy.outputs.clear()

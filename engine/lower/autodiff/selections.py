@@ -1,4 +1,4 @@
-"""The derivatives of what rules move data with. Pooling, padding and interpolation are made of these."""
+"""Derivatives of the primitives that gather, slice and scatter. Pooling, padding and interpolation use these."""
 
 from __future__ import annotations
 
@@ -16,7 +16,9 @@ from engine.lower.tracing.registry import derivative
 
 
 @derivative(take)
-def take_back(upstream: Sequence[Tensor], _wanted: list[bool], x: Tensor, dim: int, index: Tensor) -> list[Tensor]:
+def take_backward(
+    upstream: Sequence[Tensor], _needs_grad: list[bool], x: Tensor, dim: int, index: Tensor
+) -> list[Tensor]:
     dim %= x.ndim
     rows = upstream[0].reshape(*x.shape[:dim], math.prod(index.shape), *x.shape[dim + 1 :])
     positions = along(index.reshape(-1), dim, x.ndim).expand(rows.shape)
@@ -24,27 +26,29 @@ def take_back(upstream: Sequence[Tensor], _wanted: list[bool], x: Tensor, dim: i
 
 
 @derivative(pick)
-def pick_back(upstream: Sequence[Tensor], _wanted: list[bool], x: Tensor, dim: int, index: Tensor) -> list[Tensor]:
+def pick_backward(
+    upstream: Sequence[Tensor], _needs_grad: list[bool], x: Tensor, dim: int, index: Tensor
+) -> list[Tensor]:
     return [put(torch.zeros_like(x), dim, index, upstream[0], "add")]
 
 
 @derivative(take_range)
-def take_range_back(
-    upstream: Sequence[Tensor], _wanted: list[bool], x: Tensor, dim: int, start: Size, length: Size
+def take_range_backward(
+    upstream: Sequence[Tensor], _needs_grad: list[bool], x: Tensor, dim: int, start: Size, length: Size
 ) -> list[Tensor]:
     return [like(op.Pad(upstream[0], [start, x.shape[dim] - start - length], None, [dim]), x)]
 
 
 @derivative(keep_rows)
-def keep_rows_back(
-    upstream: Sequence[Tensor], _wanted: list[bool], _x: Tensor, present: Tensor, _count: Size
+def keep_rows_backward(
+    upstream: Sequence[Tensor], _needs_grad: list[bool], _x: Tensor, present: Tensor, _count: Size
 ) -> list[Tensor]:
     return [unpack_rows(upstream[0], present, 0)]
 
 
 @derivative(put)
-def put_back(
-    upstream: Sequence[Tensor], _wanted: list[bool], _x: Tensor, dim: int, index: Tensor, _source: Tensor,
+def put_backward(
+    upstream: Sequence[Tensor], _needs_grad: list[bool], _x: Tensor, dim: int, index: Tensor, _source: Tensor,
     reduction: str | None = None,
 ) -> list[Tensor | None]:  # fmt: skip
     if reduction != "add":

@@ -1,4 +1,4 @@
-"""The body of an `If` or `Loop` while it is traced, and a plain `If` on ONNX values."""
+"""Traces the subgraphs of `If` and `Loop` nodes, and builds an `If` on plain ONNX values."""
 
 from __future__ import annotations
 
@@ -15,20 +15,20 @@ from engine.lower.tracing.tracer import current
 from engine.torch_private import expression
 
 
-class Side:
-    """It can be entered more than once: its results are built only when the other side's are known."""
+class Subgraph:
+    """A branch or loop body. It can be re-entered, since a branch's outputs depend on what the other one returns."""
 
     def __init__(self, condition: Any = None, holds: bool = True) -> None:
         tracer = current()
-        self.body, self.frame = tracer.checks.new_body(), tracer.memory.new_frame()
+        self.body, self.frame = tracer.checks.new_body(), tracer.mutations.new_frame()
         if condition is not None:
             with self.entered():
-                tracer.shape_env.suppose(expression(condition) if holds else sympy.Not(expression(condition)))
+                tracer.shape_env.enter_branch(expression(condition) if holds else sympy.Not(expression(condition)))
 
     @contextmanager
     def entered(self) -> Iterator[None]:
         tracer = current()
-        with tracer.checks.body(self.body), tracer.memory.entered(self.frame):
+        with tracer.checks.body(self.body), tracer.mutations.entered(self.frame):
             yield
 
     @property
@@ -37,35 +37,35 @@ class Side:
 
     @property
     def graph(self) -> ir.Graph:
-        """Once its node is built."""
+        """The finished graph. Available once its `If` or `Loop` node has been built."""
         graph = self.body.nodes[0][0].graph
         assert graph is not None
         return graph
 
     def zero(self, *more: ir.Value) -> ir.Value:
-        """A result that depends on every check of the body."""
+        """A zero that depends on every check in the body, to be used as an extra output."""
         build: Builder = current().builder
         return reduce(build.Add, [*more, *self.body.passed] or [build.constant(0, ir.DataType.INT64)])
 
 
 def if_node(
-    condition: Any, sides: Sequence[Side], results: Sequence[Callable[[], Sequence[ir.Value]]]
+    condition: Any, branches: Sequence[Subgraph], results: Sequence[Callable[[], Sequence[ir.Value]]]
 ) -> list[ir.Value]:
     tracer = current()
     build = tracer.builder
     metadata, outputs, graphs = build.metadata, [], []
-    for side, result in zip(sides, results, strict=True):
-        with side.entered():
+    for branch, result in zip(branches, results, strict=True):
+        with branch.entered():
             outputs.append(list(result()))
-    has_checks = any(side.body.passed for side in sides)
+    has_checks = any(branch.body.passed for branch in branches)
     if not outputs[0] and not has_checks:
         return []
-    for side, values in zip(sides, outputs, strict=True):
-        with side.entered():
-            graphs.append(build.subgraph([], [*values, *([side.zero()] if has_checks else [])]))
+    for branch, values in zip(branches, outputs, strict=True):
+        with branch.entered():
+            graphs.append(build.subgraph([], [*values, *([branch.zero()] if has_checks else [])]))
     build.metadata = metadata
-    branches = {"then_branch": graphs[0], "else_branch": graphs[1]}
-    finals = list(build.node("If", [tracer.sizes.scalar(condition)], branches, len(graphs[0].outputs)))
+    attributes = {"then_branch": graphs[0], "else_branch": graphs[1]}
+    finals = list(build.node("If", [tracer.sizes.scalar(condition)], attributes, len(graphs[0].outputs)))
     for final, inner in zip(finals, graphs[0].outputs, strict=True):
         final.type = inner.type
     if has_checks:
@@ -76,5 +76,5 @@ def if_node(
 def select(
     condition: Any, then: Callable[[], Sequence[ir.Value]], otherwise: Callable[[], Sequence[ir.Value]]
 ) -> list[ir.Value]:
-    """For sides that change nothing."""
-    return if_node(condition, [Side(condition), Side(condition, False)], [then, otherwise])
+    """An `If` for branches that return ONNX values and mutate nothing."""
+    return if_node(condition, [Subgraph(condition), Subgraph(condition, False)], [then, otherwise])

@@ -1,4 +1,4 @@
-"""A branch whose side only the running graph knows."""
+"""Traces a branch whose condition is known only at run time."""
 
 from __future__ import annotations
 
@@ -11,12 +11,18 @@ import torch
 from torch import Tensor
 
 from engine.importer.interpreter.builtins import ModelRaisedError
-from engine.lower.control_flow import lattice
-from engine.lower.control_flow.bodies import Side, if_node
-from engine.lower.control_flow.changes import held_in, place_form, put
-from engine.lower.control_flow.lattice import Edge, Form, Number, form_of, join
-from engine.lower.control_flow.packing import as_value, from_value, parts, put_together, take_apart
-from engine.lower.control_flow.taping import TapedBody, collecting, from_outside, taped
+from engine.lower.control_flow.bodies import Subgraph, if_node
+from engine.lower.control_flow.lattice import AbstractValue, AnyNumber, Boundary, abstract_of, join
+from engine.lower.control_flow.packing import (
+    abstract_all,
+    as_value,
+    flatten_all,
+    from_value,
+    parts,
+    store_at,
+    unflatten_value,
+)
+from engine.lower.control_flow.taping import TapedBody, captured, collecting, taped
 from engine.lower.control_flow.values import Choice
 from engine.lower.rules.helpers import likely
 from engine.lower.tracing.tracer import current
@@ -25,86 +31,84 @@ from engine.torch_private import expression
 Run = Callable[[], Sequence[Any]]
 
 
-def choose(condition: Any, then: Run, otherwise: Run) -> Sequence[Any]:
-    """`then()` or `otherwise()`, with all that it changes. A side that raises makes the branch an assertion."""
+def trace_if(condition: Any, then: Run, otherwise: Run) -> Sequence[Any]:
+    """Traces `then()` or `otherwise()`, with their mutations. A branch that raises turns the `If` into an assert."""
     tracer = current()
     if (holds := tracer.shape_env.decided(expression(condition))) is not None:
         return then() if holds else otherwise()
-    edge, origin, metadata = Edge.here(), tracer.origin, tracer.builder.metadata
-    sides, results = [Side(condition), Side(condition, False)], []
-    bodies = list(map(taped, sides))
-    for side, body, run in zip(sides, bodies, (then, otherwise), strict=True):
+    boundary, origin, metadata = Boundary.here(), tracer.origin, tracer.builder.metadata
+    branches, results = [Subgraph(condition), Subgraph(condition, False)], []
+    bodies = list(map(taped, branches))
+    for branch, body, run in zip(branches, bodies, (then, otherwise), strict=True):
         try:
-            with side.entered(), collecting(body):
+            with branch.entered(), collecting(body):
                 results.append(run())
         except ModelRaisedError as error:
             tracer.origin, tracer.builder.metadata = origin, metadata
-            tracer.checks.assert_number(torch.sym_not(condition) if side is sides[0] else condition, str(error))
-            return otherwise() if side is sides[0] else then()
+            tracer.checks.assert_number(torch.sym_not(condition) if branch is branches[0] else condition, str(error))
+            return otherwise() if branch is branches[0] else then()
     tracer.origin, tracer.builder.metadata = origin, metadata
 
-    places = list(sides[0].frame.written | sides[1].frame.written)
+    locations = list(branches[0].frame.written | branches[1].frame.written)
     seen = []
-    for side, values in zip(sides, results, strict=True):
-        with side.entered():
-            seen.append([*(form_of(value, edge) for value in values), *(place_form(place, edge) for place in places)])
+    for branch, values in zip(branches, results, strict=True):
+        with branch.entered():
+            seen.append(abstract_all(values, locations, boundary))
     count = len(results[0])
-    pairs = zip(*(seen[::-1] if likely(condition) is False else seen), strict=True)  # the likely side's sizes lead
+    pairs = zip(*(seen[::-1] if likely(condition) is False else seen), strict=True)  # prefer the likely branch's sizes
     joined = [join(a, b, growing=position >= count) for position, (a, b) in enumerate(pairs)]
-    apart = []
-    for side, body, values in zip(sides, bodies, results, strict=True):
-        with side.entered(), collecting(body):
-            both = zip(joined, [*values, *map(held_in, places)], strict=True)
-            apart.append([item for form, value in both for item in take_apart(form, value)])
+    flat = []
+    for branch, body, values in zip(branches, bodies, results, strict=True):
+        with branch.entered(), collecting(body):
+            flat.append(flatten_all(joined, values, locations))
             if body:
-                apart[-1] = [tracer.copy(item) if isinstance(item, Tensor) else item for item in apart[-1]]
+                flat[-1] = [tracer.copy(item) if isinstance(item, Tensor) else item for item in flat[-1]]
 
-    is_complex = any(isinstance(item, Tensor) and item.is_complex() for item in apart[0])
-    with tracer.taping(tracer.tape if is_complex else None):  # the tape refuses what is not recorded below
-        finals = _merged(condition, sides, joined, apart)
+    is_complex = any(isinstance(item, Tensor) and item.is_complex() for item in flat[0])
+    with tracer.taping(tracer.tape if is_complex else None):  # the tape refuses complex results: `_record` skips them
+        finals = _merged(condition, branches, joined, flat)
     if tracer.tape:
-        _record(condition, list(filter(None, bodies)), apart, finals)
+        _record(condition, list(filter(None, bodies)), flat, finals)
     items = iter(finals)
-    merged = [put_together(form, items) for form in joined]
-    tracer.memory.frame.spoilt |= sides[0].frame.spoilt | sides[1].frame.spoilt
-    for place, value in zip(places, merged[count:], strict=True):
-        put(place, value)
+    merged = [unflatten_value(abstract, items) for abstract in joined]
+    tracer.mutations.frame.invalidated |= branches[0].frame.invalidated | branches[1].frame.invalidated
+    for location, value in zip(locations, merged[count:], strict=True):
+        store_at(location, value)
     return merged[:count]
 
 
-def _record(condition: Any, bodies: list[TapedBody], apart: list[list[Any]], finals: list[Any]) -> None:
+def _record(condition: Any, bodies: list[TapedBody], flat: list[list[Any]], finals: list[Any]) -> None:
     tape = bodies[0].tape
-    followed = [i for i, pair in enumerate(zip(*apart, strict=True)) if any(map(tape.follows, pair))]
-    for body, items in zip(bodies, apart, strict=True):
-        body.results = [items[i] for i in followed]
-    tape.add(choose, [condition, bodies, *from_outside(bodies)], [finals[i] for i in followed])
+    tracked = [i for i, pair in enumerate(zip(*flat, strict=True)) if any(map(tape.tracks, pair))]
+    for body, items in zip(bodies, flat, strict=True):
+        body.results = [items[i] for i in tracked]
+    tape.add(trace_if, [condition, bodies, *captured(bodies)], [finals[i] for i in tracked])
 
 
-def _merged(condition: Any, sides: list[Side], joined: list[Form], apart: list[list[Any]]) -> list[Any]:
-    carried = [part for form in joined for part in parts(form)]
-    if all(side.is_empty for side in sides) and all(map(_is_plain_truth, carried * 2, [*apart[0], *apart[1]])):
-        # As in `a and b`. Kept as a formula, it still says something about the sizes in it.
-        return [(condition & a) | (torch.sym_not(condition) & b) for a, b in zip(*apart, strict=True)]
-    finals = if_node(condition, sides, [partial(map, as_value, items) for items in apart])  # type: ignore[misc]
+def _merged(condition: Any, branches: list[Subgraph], joined: list[AbstractValue], flat: list[list[Any]]) -> list[Any]:
+    carried = [part for abstract in joined for part in parts(abstract)]
+    if all(branch.is_empty for branch in branches) and all(map(_is_safe_bool, carried * 2, [*flat[0], *flat[1]])):
+        # As in `a and b`. Keeping it symbolic preserves what it implies about the sizes in it.
+        return [(condition & a) | (torch.sym_not(condition) & b) for a, b in zip(*flat, strict=True)]
+    finals = if_node(condition, branches, [partial(map, as_value, items) for items in flat])  # type: ignore[misc]
     return list(map(from_value, carried, finals))
 
 
-def _is_plain_truth(part: Form, item: Any) -> bool:
-    """A remainder or quotient may need its branch, to keep it from dividing by zero."""
-    if not isinstance(part, Number) or not isinstance(item, bool | torch.SymBool):
+def _is_safe_bool(part: AbstractValue, item: Any) -> bool:
+    """Whether `item` is a bool that is safe to compute outside its branch, which may guard a division by zero."""
+    if not isinstance(part, AnyNumber) or not isinstance(item, bool | torch.SymBool):
         return False
     terms = sympy.preorder_traversal(expression(item))
     return not any(term.args[-1].free_symbols for term in terms if type(term).__name__.endswith(("Mod", "Div")))
 
 
 def for_each_option(choice: Choice, use: Callable[[Any], Sequence[Any]]) -> Sequence[Any]:
-    return choice.among(choose, use)
+    return choice.dispatch(trace_if, use)
 
 
 def collapsed(value: Any) -> Any:
-    """With those options of a `Choice` merged that one ONNX value can stand for."""
-    if isinstance(value, Choice) and len(value.possible()) > len(
-        getattr(lattice.form_of(value, Edge.here()), "options", "1")
-    ):
-        return for_each_option(value, lambda option: [option])[0]
-    return value
+    """Merges the options of a `Choice` that a single ONNX value can represent."""
+    if not isinstance(value, Choice):
+        return value
+    distinct = len(getattr(abstract_of(value, Boundary.here()), "options", [value]))
+    return for_each_option(value, lambda option: [option])[0] if len(value.possible()) > distinct else value

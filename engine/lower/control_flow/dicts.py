@@ -1,4 +1,4 @@
-"""Dicts whose keys depend on the path, or that are read by a key that only the running graph knows."""
+"""Dicts whose keys depend on a branch or loop, or that are indexed by a key known only at run time."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from typing import Any
 
 from engine.importer.interpreter.builtins import SYMBOLIC, ModelRaisedError
 from engine.importer.interpreter.interpreter import UnsupportedError
-from engine.lower.control_flow.branches import choose
+from engine.lower.control_flow.branches import trace_if
 from engine.lower.control_flow.values import ABSENT, Choice, narrowed
 from engine.lower.tracing.tracer import current
 
 _BY_KEY = ("aten::__getitem__", "aten::__contains__", "aten::get")
 
 
-def doubtful_key(kind: str, args: list[Any]) -> Any:
-    """A key that this operator would look at, and that the dict may or may not have. `ABSENT` if there is none."""
+def uncertain_key(kind: str, args: list[Any]) -> Any:
+    """A key that this operator reads and that the dict has only on some paths. `ABSENT` if there is none."""
     if not args or type(args[0]) is not dict or kind in ("aten::_set_item", "aten::__is__", "aten::__isnot__"):
         return ABSENT
     for key, value in args[0].items():
@@ -35,7 +35,7 @@ def with_item(items: dict[Any, Any], key: Any, value: Any) -> dict[Any, Any]:
 
 
 def by_symbolic_key(kind: str, args: list[Any]) -> Any:
-    """`NotImplemented` for any other call."""
+    """Converts a lookup with a symbolic key. Returns `NotImplemented` for any other call."""
     if kind not in _BY_KEY or type(args[0]) is not dict or not isinstance(key := args[1], SYMBOLIC):
         return NotImplemented
     if kind == "aten::__contains__":
@@ -43,7 +43,7 @@ def by_symbolic_key(kind: str, args: list[Any]) -> Any:
 
     def among(pairs: list[tuple[Any, Any]]) -> Any:
         if pairs:
-            return choose(key == pairs[0][0], lambda: [pairs[0][1]], lambda: among(pairs[1:]))
+            return trace_if(key == pairs[0][0], lambda: [pairs[0][1]], lambda: among(pairs[1:]))
         if kind == "aten::get":
             return args[2:] or [None]
         raise ModelRaisedError(current().locate("KeyError"))

@@ -1,7 +1,7 @@
-"""What is the same about a value on every path through a program.
+"""Abstract values: what is known about a value on every path through a program.
 
-Joining the forms from both sides of a branch, or from every round of a loop, tells which parts of the value must
-travel through the `If` or `Loop` node, and what is still known about them afterwards.
+Joining the abstract values from both branches of an `If`, or from every iteration of a `Loop`, shows which parts of the
+value the node must carry, and what is still known about them afterwards.
 """
 
 from __future__ import annotations
@@ -18,32 +18,32 @@ from torch import Tensor
 
 from engine.importer.interpreter.builtins import SYMBOLIC, UNSET
 from engine.importer.interpreter.interpreter import Instance, UnsupportedError
-from engine.lower.control_flow.values import ABSENT, Choice, Unknown, many_of, narrowed
+from engine.lower.control_flow.values import ABSENT, Choice, Unknown, dynamic_list_of, narrowed
 from engine.lower.rules.helpers import likely
-from engine.lower.symbolic.sizes import settle
-from engine.lower.tracing.aliasing import Content, binding_of
-from engine.lower.tracing.side_effects import now
+from engine.lower.symbolic.sizes import maybe_static
+from engine.lower.tracing.aliasing import TensorData, binding_of
+from engine.lower.tracing.side_effects import tick
 from engine.lower.tracing.tracer import current
 from engine.torch_private import expression
 
-Form: TypeAlias = "Same | Number | Dense | Group | Repeated | OneOf"
+AbstractValue: TypeAlias = "Invariant | AnyNumber | AnyTensor | Struct | AnyList | OneOf"
 Sources = frozenset[Hashable]
-"""What a value may share memory with."""
-_USUAL_SIZE = 8
+"""Everything that a value may alias."""
+_LIKELY_SIZE = 8
 
 
 @dataclass(frozen=True)
-class Same:
-    """The very same value on every path, which therefore does not travel."""
+class Invariant:
+    """A value that is identical on every path, so the node need not carry it."""
 
     identity: Hashable
     value: Any = field(compare=False)
-    opened: Form | None = field(default=None, compare=False)
-    """Its form, should it turn out to differ."""
+    relaxed: AbstractValue | None = field(default=None, compare=False)
+    """The abstract value to use instead if it turns out to differ between paths."""
 
 
 @dataclass(frozen=True)
-class Number:
+class AnyNumber:
     kind: type
     natural: bool = False
     may_be_one: bool = False
@@ -51,160 +51,173 @@ class Number:
 
 
 @dataclass(frozen=True)
-class Dense:
+class AnyTensor:
     dtype: torch.dtype
-    shape: tuple[Form, ...]
+    shape: tuple[AbstractValue, ...]
     sources: Sources = field(default=frozenset(), compare=False)
     any_layout: bool = False
 
 
 @dataclass(frozen=True)
-class Group:
+class Struct:
+    """A tuple, list, dict or object with a fixed number of items."""
+
     kind: Any
-    """`list`, `dict`, a named tuple's fields (none for a plain one), or an object's class name."""
+    """`list`, `dict`, a named tuple's field names (empty for a plain tuple), or an object's class name."""
     keys: tuple[Any, ...]
-    items: tuple[Form, ...]
-    model: Any = field(default=None, compare=False)
+    items: tuple[AbstractValue, ...]
+    example: Any = field(default=None, compare=False)
+    """One such value, from which a named tuple or object is rebuilt."""
     sources: Sources = field(default=frozenset(), compare=False)
 
 
 @dataclass(frozen=True)
-class Repeated:
-    item: Form
-    length: Form
+class AnyList:
+    """A list of varying length. `item` covers all its items."""
+
+    item: AbstractValue
+    length: AbstractValue
     sources: Sources = field(default=frozenset(), compare=False)
 
 
 @dataclass(frozen=True)
 class OneOf:
-    options: tuple[Form, ...]
+    options: tuple[AbstractValue, ...]
 
 
-NOTHING = Same(id(UNSET), UNSET)
-_ABSENT = Same(id(ABSENT), ABSENT)
+NOTHING = Invariant(id(UNSET), UNSET)
+_ABSENT = Invariant(id(ABSENT), ABSENT)
 
 
 @dataclass(frozen=True)
-class Edge:
-    """Where a body starts: values and symbols from before it can be used after it as they are."""
+class Boundary:
+    """The start of a body. Values and symbols created before it are still valid after the body."""
 
     time: int
     symbols: frozenset[Any]
 
     @classmethod
-    def here(cls) -> Edge:
-        return cls(now(), frozenset(current().shape_env.var_to_range))
+    def here(cls) -> Boundary:
+        return cls(tick(), frozenset(current().shape_env.var_to_range))
 
 
 def kind_of(number: Any) -> type:
-    return (
-        bool if isinstance(number, bool | torch.SymBool) else int if isinstance(number, int | torch.SymInt) else float
-    )
+    if isinstance(number, bool | torch.SymBool):
+        return bool
+    return int if isinstance(number, int | torch.SymInt) else float
 
 
-def form_of(value: Any, edge: Edge) -> Form:
-    value = settle(narrowed(value))
-    memory = current().memory
+def abstract_of(value: Any, boundary: Boundary) -> AbstractValue:
+    value = maybe_static(narrowed(value))
+    mutations = current().mutations
     if isinstance(value, (int, float, *SYMBOLIC)):
-        return _number_form(value, edge)
+        return _abstract_number(value, boundary)
     if isinstance(value, Choice):
-        return reduce(join, (form_of(option, edge) for _, option in value.possible()))
+        return reduce(join, (abstract_of(option, boundary) for _, option in value.possible()))
     if isinstance(value, tuple):
-        return contents_form(value, edge)
+        return abstract_contents(value, boundary)
     if isinstance(value, Tensor | list | dict):
-        place = binding_of(value) if isinstance(value, Tensor) else memory.container(value)
-        form = contents_form(value, edge)
-        return Same(id(place), value, form) if place.born < edge.time else form
-    if isinstance(value, Instance) and memory.container(value.attributes).born > edge.time:
-        return contents_form(value, edge)
-    return Same(value if isinstance(value, str | torch.device) else id(value), value)
+        location = binding_of(value) if isinstance(value, Tensor) else mutations.container(value)
+        abstract = abstract_contents(value, boundary)
+        return Invariant(id(location), value, abstract) if location.created_at < boundary.time else abstract
+    if isinstance(value, Instance) and mutations.container(value.attributes).created_at > boundary.time:
+        return abstract_contents(value, boundary)
+    return Invariant(value if isinstance(value, str | torch.device) else id(value), value)
 
 
-def _number_form(number: Any, edge: Edge, *, is_size: bool = False) -> Form:
+def _abstract_number(number: Any, boundary: Boundary, *, is_size: bool = False) -> AbstractValue:
     kind, term = kind_of(number), expression(number)
-    facts = current().shape_env
-    usual = likely(number) if isinstance(number, SYMBOLIC) else number
-    natural = kind is int and (is_size or facts.decided(term >= 0) is True)
-    one = kind is int and (term == 1 or term in facts.may_be_one)
-    form = Number(kind, natural, one, _USUAL_SIZE if is_size and usual is None else usual)
+    shape_env = current().shape_env
+    likely_value = likely(number) if isinstance(number, SYMBOLIC) else number
+    natural = kind is int and (is_size or shape_env.decided(term >= 0) is True)
+    one = kind is int and (term == 1 or term in shape_env.may_be_one)
+    abstract = AnyNumber(kind, natural, one, _LIKELY_SIZE if is_size and likely_value is None else likely_value)
     identity = kind, term if isinstance(number, SYMBOLIC) else repr(number)
-    return Same(identity, number, form) if term.free_symbols <= edge.symbols else form
+    return Invariant(identity, number, abstract) if term.free_symbols <= boundary.symbols else abstract
 
 
-def contents_form(value: Any, edge: Edge) -> Form:
-    """The form of what a tensor, container or object holds."""
-    memory = current().memory
+def abstract_contents(value: Any, boundary: Boundary) -> AbstractValue:
+    """The abstract value of the contents of a tensor, container or object, ignoring its identity."""
+    mutations = current().mutations
     if isinstance(value, Tensor):
-        shape = tuple(_number_form(settle(size), edge, is_size=True) for size in value.shape)
+        shape = tuple(_abstract_number(maybe_static(size), boundary, is_size=True) for size in value.shape)
         binding = binding_of(value)
         any_layout = binding.root.any_layout or (binding.layout is not None and not binding.layout.is_contiguous())
-        return Dense(value.dtype, shape, memory.sources(binding.root), any_layout)
+        return AnyTensor(value.dtype, shape, mutations.sources(binding.root), any_layout)
     if isinstance(value, tuple):
-        return Group(getattr(value, "_fields", ()), (), tuple(form_of(item, edge) for item in value), value)
-    held = value.attributes if isinstance(value, Instance) else value
-    sources = memory.sources(memory.container(held))
-    if many := many_of(held):
-        return Repeated(beyond(many.item, edge), _number_form(settle(many.length), edge, is_size=True), sources)
-    if isinstance(held, list):
-        return Group(list, (), tuple(form_of(item, edge) for item in held), None, sources)
+        return Struct(getattr(value, "_fields", ()), (), tuple(abstract_of(item, boundary) for item in value), value)
+    contents = value.attributes if isinstance(value, Instance) else value
+    sources = mutations.sources(mutations.container(contents))
+    if dynamic := dynamic_list_of(contents):
+        length = _abstract_number(maybe_static(dynamic.length), boundary, is_size=True)
+        return AnyList(generalise(dynamic.item, boundary), length, sources)
+    if isinstance(contents, list):
+        return Struct(list, (), tuple(abstract_of(item, boundary) for item in contents), None, sources)
     kind = value.class_name if isinstance(value, Instance) else dict
-    return Group(kind, tuple(held), tuple(form_of(item, edge) for item in held.values()), value, sources)
+    items = tuple(abstract_of(item, boundary) for item in contents.values())
+    return Struct(kind, tuple(contents), items, value, sources)
 
 
-def check_travels(tensor: Tensor) -> None:
+def check_carriable(tensor: Tensor) -> None:
     content = binding_of(tensor).content
-    if type(content) is not Content or content.present is not None:
+    if type(content) is not TensorData or content.present is not None:
         raise UnsupportedError("a quantised or nested tensor cannot come out of a branch or loop on data")
 
 
-def opened(form: Form) -> Form:
-    return form.opened if isinstance(form, Same) and form.opened else form
+def relaxed(abstract: AbstractValue) -> AbstractValue:
+    return abstract.relaxed if isinstance(abstract, Invariant) and abstract.relaxed else abstract
 
 
-def beyond(form: Form, edge: Edge | None) -> Form:
-    """The form of a list's items: all parts travel, and only sizes from before `edge` (without one, numbers) stay."""
-    match form := opened(form):
-        case Dense(shape=shape):
-            symbols = edge.symbols if edge else frozenset()
-            kept = (
-                n if isinstance(n, Same) and expression(n.value).free_symbols <= symbols else opened(n) for n in shape
-            )
-            return replace(form, shape=tuple(kept))
-        case Group(items=items):
-            return replace(form, items=tuple(beyond(item, edge) for item in items))
+def generalise(abstract: AbstractValue, boundary: Boundary | None) -> AbstractValue:
+    """Widens `abstract` to describe a list's items: every part is carried, except sizes from before `boundary`.
+
+    Without a boundary, only constant sizes stay invariant.
+    """
+    match abstract := relaxed(abstract):
+        case AnyTensor(shape=shape):
+            symbols = boundary.symbols if boundary else frozenset()
+            kept = [isinstance(n, Invariant) and expression(n.value).free_symbols <= symbols for n in shape]
+            return replace(abstract, shape=tuple(n if k else relaxed(n) for n, k in zip(shape, kept, strict=True)))
+        case Struct(items=items):
+            return replace(abstract, items=tuple(generalise(item, boundary) for item in items))
         case OneOf(options=options):
-            return OneOf(tuple(beyond(option, edge) for option in options))
-        case Repeated():
-            return Repeated(beyond(form.item, edge), opened(form.length), form.sources)
-    return form
+            return OneOf(tuple(generalise(option, boundary) for option in options))
+        case AnyList():
+            return AnyList(generalise(abstract.item, boundary), relaxed(abstract.length), abstract.sources)
+    return abstract
 
 
-def as_repeated(form: Group | Repeated) -> Repeated:
-    if isinstance(form, Repeated):
-        return form
-    edge = Edge.here()
-    item = reduce(partial(join, growing=True), [NOTHING, *form.items])
-    return Repeated(beyond(item, edge), _number_form(len(form.items), edge, is_size=True), form.sources)
+def as_any_list(abstract: Struct | AnyList) -> AnyList:
+    if isinstance(abstract, AnyList):
+        return abstract
+    boundary = Boundary.here()
+    item = reduce(partial(join, growing=True), [NOTHING, *abstract.items])
+    return AnyList(
+        generalise(item, boundary), _abstract_number(len(abstract.items), boundary, is_size=True), abstract.sources
+    )
 
 
-def _is_list(form: Form) -> bool:
-    return isinstance(form, Repeated) or (isinstance(form, Group) and form.kind is list)
+def _is_list(abstract: AbstractValue) -> bool:
+    return isinstance(abstract, AnyList) or (isinstance(abstract, Struct) and abstract.kind is list)
 
 
-def fits(a: Form, b: Form, *, growing: bool = False) -> bool:
-    """Whether one form can cover both. Lists of numbers, which are mostly shapes, stay apart unless `growing`."""
-    match opened(a), opened(b):
-        case Same() as x, Same() as y:
+def joinable(a: AbstractValue, b: AbstractValue, *, growing: bool = False) -> bool:
+    """Whether one abstract value can cover both without a `OneOf`.
+
+    Lists of numbers are usually shapes, so those of different lengths are joined only if `growing`.
+    """
+    match relaxed(a), relaxed(b):
+        case Invariant() as x, Invariant() as y:
             return x == y
-        case Number(kind=x), Number(kind=y):
+        case AnyNumber(kind=x), AnyNumber(kind=y):
             return x is y
-        case Dense() as x, Dense() as y:
+        case AnyTensor() as x, AnyTensor() as y:
             return x.dtype == y.dtype and len(x.shape) == len(y.shape)
-        case Group() as x, Group() as y if (x.kind, x.keys, len(x.items)) == (y.kind, y.keys, len(y.items)):
+        case Struct() as x, Struct() as y if (x.kind, x.keys, len(x.items)) == (y.kind, y.keys, len(y.items)):
             return True
-        case Group() as x, Group() as y if x.kind is y.kind is dict:
+        case Struct() as x, Struct() as y if x.kind is y.kind is dict:
             return _all_keys(x.keys, y.keys) is not None
-        case Group() as x, Group() as y if all(isinstance(opened(item), Number) for item in (*x.items, *y.items)):
+        case Struct() as x, Struct() as y if all(isinstance(relaxed(item), AnyNumber) for item in (*x.items, *y.items)):
             return growing and x.kind is y.kind is list
         case x, y:
             return _is_list(x) and _is_list(y)
@@ -212,7 +225,7 @@ def fits(a: Form, b: Form, *, growing: bool = False) -> bool:
 
 
 def _all_keys(a: tuple[Any, ...], b: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """In an order that keeps both dicts' own, if there is one."""
+    """The keys of two dicts, in an order consistent with both. None if there is no such order."""
     order: TopologicalSorter[Any] = TopologicalSorter({key: [] for key in (*a, *b)})
     for earlier, later in (*pairwise(a), *pairwise(b)):
         order.add(later, earlier)
@@ -222,14 +235,14 @@ def _all_keys(a: tuple[Any, ...], b: tuple[Any, ...]) -> tuple[Any, ...] | None:
         return None
 
 
-def join(a: Form, b: Form, *, growing: bool = False) -> Form:
+def join(a: AbstractValue, b: AbstractValue, *, growing: bool = False) -> AbstractValue:
     if NOTHING in (a, b):
         return b if a == NOTHING else a
-    if unknown := next((form for form in (a, b) if isinstance(form, Same) and isinstance(form.value, Unknown)), None):
+    if unknown := next((x for x in (a, b) if isinstance(x, Invariant) and isinstance(x.value, Unknown)), None):
         return unknown
     options = list(a.options if isinstance(a, OneOf) else [a])
     for new in b.options if isinstance(b, OneOf) else [b]:
-        position = next((i for i, old in enumerate(options) if fits(old, new, growing=growing)), None)
+        position = next((i for i, old in enumerate(options) if joinable(old, new, growing=growing)), None)
         if position is None:
             options.append(new)
         else:
@@ -237,41 +250,43 @@ def join(a: Form, b: Form, *, growing: bool = False) -> Form:
     return OneOf(tuple(options)) if len(options) > 1 else options[0]
 
 
-def _merged(a: Form, b: Form, growing: bool) -> Form:
-    if isinstance(a, Same) and a == b:
-        return replace(a, opened=join(a.opened, opened(b), growing=growing)) if a.opened else a
-    match opened(a), opened(b):
-        case Number() as x, Number() as y:
-            return Number(x.kind, x.natural and y.natural, x.may_be_one or y.may_be_one, _usual(x.likely, y.likely))
-        case Dense() as x, Dense() as y:
-            return Dense(
+def _merged(a: AbstractValue, b: AbstractValue, growing: bool) -> AbstractValue:
+    if isinstance(a, Invariant) and a == b:
+        return replace(a, relaxed=join(a.relaxed, relaxed(b), growing=growing)) if a.relaxed else a
+    match relaxed(a), relaxed(b):
+        case AnyNumber() as x, AnyNumber() as y:
+            return AnyNumber(
+                x.kind, x.natural and y.natural, x.may_be_one or y.may_be_one, _likelier(x.likely, y.likely)
+            )
+        case AnyTensor() as x, AnyTensor() as y:
+            return AnyTensor(
                 x.dtype, tuple(map(join, x.shape, y.shape)), x.sources | y.sources, x.any_layout or y.any_layout
             )
-        case Group() as x, Group() as y if x.keys != y.keys:
+        case Struct() as x, Struct() as y if x.keys != y.keys:
             keys = _all_keys(x.keys, y.keys) or ()
             first, second = (dict(zip(group.keys, group.items, strict=True)) for group in (x, y))
             values = (join(first.get(key, _ABSENT), second.get(key, _ABSENT), growing=growing) for key in keys)
             return replace(x, keys=keys, items=tuple(values), sources=x.sources | y.sources)
-        case Group() as x, Group() as y if len(x.items) == len(y.items):
+        case Struct() as x, Struct() as y if len(x.items) == len(y.items):
             items = (join(p, q, growing=growing) for p, q in zip(x.items, y.items, strict=True))
             return replace(x, items=tuple(items), sources=x.sources | y.sources)
-        case (Group() | Repeated()) as x, (Group() | Repeated()) as y:
-            p, q = as_repeated(x), as_repeated(y)
-            return Repeated(join(p.item, q.item, growing=True), join(p.length, q.length), p.sources | q.sources)
+        case (Struct() | AnyList()) as x, (Struct() | AnyList()) as y:
+            p, q = as_any_list(x), as_any_list(y)
+            return AnyList(join(p.item, q.item, growing=True), join(p.length, q.length), p.sources | q.sources)
     raise AssertionError
 
 
-def _usual(a: Any, b: Any) -> Any:
-    """A size of 0 or 1 is mostly where a value starts, and says little about how it is used."""
+def _likelier(a: Any, b: Any) -> Any:
+    """Picks a likely size. 0 or 1 is usually just an initial value, so a larger one is preferred."""
     return b if a is None or (a in (0, 1) and b is not None and b > a) else a
 
 
-def walk(form: Form) -> Iterator[Form]:
-    """`form`, and the forms of all its parts."""
-    yield form
-    match form:
-        case Group(items=parts) | OneOf(options=parts):
+def walk(abstract: AbstractValue) -> Iterator[AbstractValue]:
+    """Yields `abstract` and all its nested parts."""
+    yield abstract
+    match abstract:
+        case Struct(items=parts) | OneOf(options=parts):
             for part in parts:
                 yield from walk(part)
-        case Repeated(item=item):
+        case AnyList(item=item):
             yield from walk(item)

@@ -1,4 +1,4 @@
-"""A loop whose number of rounds only the running graph knows."""
+"""Traces a loop whose trip count is known only at run time."""
 
 from __future__ import annotations
 
@@ -13,167 +13,178 @@ from torch import Tensor
 
 from engine.importer.interpreter.builtins import ModelRaisedError
 from engine.importer.interpreter.interpreter import UnsupportedError
-from engine.lower.control_flow.bodies import Side
-from engine.lower.control_flow.changes import held_in, place_form, put
-from engine.lower.control_flow.lattice import Edge, Form, Number, form_of, join, walk
-from engine.lower.control_flow.packing import Part, as_value, from_value, parts, placeholder, put_together, take_apart
-from engine.lower.control_flow.stacks import is_steady
-from engine.lower.control_flow.taping import TapedBody, carried_floats, collecting, from_outside, taped
+from engine.lower.control_flow.bodies import Subgraph
+from engine.lower.control_flow.lattice import AbstractValue, AnyNumber, Boundary, join, walk
+from engine.lower.control_flow.packing import (
+    Part,
+    abstract_all,
+    as_value,
+    flatten_all,
+    from_value,
+    parts,
+    placeholder,
+    store_at,
+    unflatten_value,
+    value_at,
+)
+from engine.lower.control_flow.taping import TapedBody, captured, carried_floats, collecting, is_stackable, taped
 from engine.lower.control_flow.values import Unknown
-from engine.lower.symbolic.sizes import known, settle
-from engine.lower.tracing.side_effects import Place
+from engine.lower.symbolic.sizes import known, maybe_static
+from engine.lower.tracing.side_effects import Location
 from engine.lower.tracing.tracer import current
 from engine.torch_private import expression
 
-Round = Callable[..., Sequence[Any]]
-"""From the index and the carried values to whether to go on, and the next ones."""
-ENDLESS = 2**63 - 1
-"""The limit that TorchScript gives a `while` loop."""
-_MOST_PASSES = 12
-_INDEX, _TRUTH, _ZERO = Number(int, natural=True), Number(bool), Number(int)
+Iteration = Callable[..., Sequence[Any]]
+"""Takes the index and the carried values. Returns whether to continue, followed by the next carried values."""
+NO_TRIP_LIMIT = 2**63 - 1
+"""The trip count that TorchScript gives a `while` loop."""
+_MAX_RETRACES = 12
+_INDEX, _CONDITION, _ZERO = AnyNumber(int, natural=True), AnyNumber(bool), AnyNumber(int)
 
 
 @dataclass
-class _Pass:
-    """One trace of the body."""
+class _BodyTrace:
+    """One attempt at tracing the loop body."""
 
-    side: Side
+    subgraph: Subgraph
     inputs: list[ir.Value]
     entering: list[Any]
     taped: TapedBody | None
     node: ir.Node | None = None
-    going: Any = None
+    keep_going: Any = None
     results: list[Any] = field(default_factory=list)
 
 
-def repeat(limit: Any, going: Any, carried: Sequence[Any], body: Round) -> Sequence[Any]:
-    """The body is traced again until the forms of what it carries and changes cover every round."""
+def trace_loop(limit: Any, keep_going: Any, carried: Sequence[Any], body: Iteration) -> Sequence[Any]:
+    """Retraces the body until the abstract values of what it carries and mutates reach a fixed point."""
     tracer = current()
-    memory, origin, metadata = tracer.memory, tracer.origin, tracer.builder.metadata
-    edge = Edge.here()
-    places: list[Place] = []
-    shapes = [form_of(value, edge) for value in carried]
-    spoilt: set[Hashable] = set()
-    for _ in range(_MOST_PASSES):
+    mutations, origin, metadata = tracer.mutations, tracer.origin, tracer.builder.metadata
+    boundary = Boundary.here()
+    locations: list[Location] = []
+    abstracts = abstract_all(carried, [], boundary)
+    invalidated: set[Hashable] = set()
+    for _ in range(_MAX_RETRACES):
         try:
-            latest = _trace(shapes, places, spoilt, body)
+            traced = _trace(abstracts, locations, invalidated, body)
         except ModelRaisedError as error:
-            tracer.checks.assert_number(torch.sym_not(going & (limit > 0)), str(error))
+            tracer.checks.assert_number(torch.sym_not(keep_going & (limit > 0)), str(error))
             return carried
         finally:
             tracer.origin, tracer.builder.metadata = origin, metadata
-        if isinstance(latest.going, Unknown):
-            return [latest.going] * len(carried)
-        new = [place for place in latest.side.frame.written if place not in places]
-        before = [*shapes, *(place_form(place, edge) for place in new)]
-        places += new
-        with latest.side.entered():
-            after = [*(form_of(value, edge) for value in latest.results), *(place_form(p, edge) for p in places)]
+        if isinstance(traced.keep_going, Unknown):
+            return [traced.keep_going] * len(carried)
+        new = [location for location in traced.subgraph.frame.written if location not in locations]
+        before = abstracts + abstract_all([], new, boundary)
+        locations += new
+        with traced.subgraph.entered():
+            after = abstract_all(traced.results, locations, boundary)
         joined = [join(a, b, growing=True) for a, b in zip(before, after, strict=True)]
-        outer = {token for token in latest.side.frame.spoilt if getattr(token, "born", 0) < edge.time}
-        if joined == shapes and _sharing(joined, edge) == _sharing(shapes, edge) and outer <= spoilt:
+        outer = {t for t in traced.subgraph.frame.invalidated if getattr(t, "created_at", 0) < boundary.time}
+        same_aliases = _alias_counts(joined, boundary) == _alias_counts(abstracts, boundary)
+        if joined == abstracts and same_aliases and outer <= invalidated:
             break
-        shapes, spoilt = joined, spoilt | outer
+        abstracts, invalidated = joined, invalidated | outer
     else:
         raise UnsupportedError("what it carries has another rank or kind in each round")
 
-    initial = [*carried, *map(held_in, places)]
-    steps = latest.taped if latest.taped and all(map(is_steady, joined)) else None
+    initial = [*carried, *map(value_at, locations)]
+    steps = traced.taped if traced.taped and all(map(is_stackable, joined)) else None
     if steps:
         sources = list(map(tracer.copy, carried_floats(joined, initial)))
-        with latest.side.entered(), collecting(steps):
-            leaving = carried_floats(joined, [*latest.results, *map(held_in, places)])
+        with traced.subgraph.entered(), collecting(steps):
+            leaving = carried_floats(joined, [*traced.results, *map(value_at, locations)])
             steps.results = list(map(tracer.copy, leaving))
     with tracer.taping(None if steps else tracer.tape):
-        items = iter(_finish(latest, joined, limit, going, initial, places, edge))
-    finals = [put_together(form, items) for form in joined]
+        items = iter(_build_loop(traced, joined, limit, keep_going, initial, locations, boundary))
+    finals = [unflatten_value(abstract, items) for abstract in joined]
     if steps and steps.results:
-        _record(steps, latest.node, [*sources, *from_outside([steps])], list(carried_floats(joined, finals)))
-    memory.frame.spoilt |= spoilt
-    for place, value in zip(places, finals[len(carried) :], strict=True):
-        put(place, value)
+        _record(steps, traced.node, [*sources, *captured([steps])], list(carried_floats(joined, finals)))
+    mutations.frame.invalidated |= invalidated
+    for location, value in zip(locations, finals[len(carried) :], strict=True):
+        store_at(location, value)
     return finals[: len(carried)]
 
 
 def _record(body: TapedBody, node: ir.Node | None, sources: list[Tensor], finals: list[Tensor]) -> None:
-    if any(map(body.tape.follows, sources)):
-        body.tape.add(repeat, [node, body, [list(final.shape) for final in finals], *sources], finals)
+    if any(map(body.tape.tracks, sources)):
+        body.tape.add(trace_loop, [node, body, [list(final.shape) for final in finals], *sources], finals)
 
 
 def for_each(count: Any, body: Callable[[Any], object]) -> None:
     """`for index in range(count): body(index)`."""
 
-    def round_(index: Any) -> list[bool]:
+    def step(index: Any) -> list[bool]:
         body(index)
         return [True]
 
-    repeat(count, True, [], round_)
+    trace_loop(count, True, [], step)
 
 
-def _all_parts(shapes: Sequence[Form]) -> list[Part]:
-    return [part for form in shapes for part in parts(form)]
+def _all_parts(abstracts: Sequence[AbstractValue]) -> list[Part]:
+    return [part for abstract in abstracts for part in parts(abstract)]
 
 
-def _trace(shapes: list[Form], places: list[Place], spoilt: set[Hashable], body: Round) -> _Pass:
-    side = Side()
-    side.frame.spoilt |= spoilt
-    with side.entered():
-        inputs = list(map(placeholder, [_INDEX, _TRUTH, *_all_parts(shapes)]))
-        latest = _Pass(side, inputs, list(map(from_value, _all_parts(shapes), inputs[2:])), taped(side))
-        items = iter(latest.entering)
-        values = [put_together(form, items) for form in shapes]
-        count = len(values) - len(places)
-        if latest.taped and all(map(is_steady, shapes)):
-            latest.taped.entering = list(map(latest.taped.tape.watch, carried_floats(shapes, values)))
-        for place, value in zip(places, values[count:], strict=True):
-            put(place, value)
-        with collecting(latest.taped):
-            latest.going, *latest.results = body(from_value(_INDEX, inputs[0]), *values[:count])
-    return latest
+def _trace(
+    abstracts: list[AbstractValue], locations: list[Location], invalidated: set[Hashable], body: Iteration
+) -> _BodyTrace:
+    subgraph = Subgraph()
+    subgraph.frame.invalidated |= invalidated
+    with subgraph.entered():
+        inputs = list(map(placeholder, [_INDEX, _CONDITION, *_all_parts(abstracts)]))
+        traced = _BodyTrace(subgraph, inputs, list(map(from_value, _all_parts(abstracts), inputs[2:])), taped(subgraph))
+        items = iter(traced.entering)
+        values = [unflatten_value(abstract, items) for abstract in abstracts]
+        count = len(values) - len(locations)
+        if traced.taped and all(map(is_stackable, abstracts)):
+            traced.taped.entering = list(map(traced.taped.tape.watch, carried_floats(abstracts, values)))
+        for location, value in zip(locations, values[count:], strict=True):
+            store_at(location, value)
+        with collecting(traced.taped):
+            traced.keep_going, *traced.results = body(from_value(_INDEX, inputs[0]), *values[:count])
+    return traced
 
 
-def _sharing(shapes: Sequence[Form], edge: Edge) -> tuple[int, int]:
-    """How much the carried values may share memory: with what was there before the loop, and with each other."""
-    sources = [form.sources for shape in shapes for form in walk(shape) if hasattr(form, "sources")]
-    outer = sum(getattr(token, "born", edge.time) < edge.time for tokens in sources for token in tokens)
+def _alias_counts(abstracts: Sequence[AbstractValue], boundary: Boundary) -> tuple[int, int]:
+    """Counts the carried values' possible aliases: among values from before the loop, and among each other."""
+    sources = [abstract.sources for root in abstracts for abstract in walk(root) if hasattr(abstract, "sources")]
+    outer = sum(getattr(token, "created_at", boundary.time) < boundary.time for tokens in sources for token in tokens)
     return outer, sum(not a.isdisjoint(b) for a, b in itertools.combinations(sources, 2))
 
 
-def _finish(
-    latest: _Pass, shapes: list[Form], limit: Any, going: Any, initial: list[Any], places: list[Place], edge: Edge
+def _build_loop(
+    traced: _BodyTrace,
+    abstracts: list[AbstractValue],
+    limit: Any,
+    keep_going: Any,
+    initial: list[Any],
+    locations: list[Location],
+    boundary: Boundary,
 ) -> list[Any]:
     tracer = current()
-    build, side = tracer.builder, latest.side
-    first = [item for form, value in zip(shapes, initial, strict=True) for item in take_apart(form, value)]
+    build, subgraph = tracer.builder, traced.subgraph
+    first = flatten_all(abstracts, initial, [])
     starts = list(map(as_value, first))
-    with side.entered():
-        pairs = zip(shapes, [*latest.results, *map(held_in, places)], strict=True)
-        leaving = [item for form, value in pairs for item in take_apart(form, value)]
-        outputs = list(map(as_value, [latest.going, *leaving]))
-        has_checks = bool(side.body.passed)
+    with subgraph.entered():
+        leaving = flatten_all(abstracts, traced.results, locations)
+        outputs = list(map(as_value, [traced.keep_going, *leaving]))
+        has_checks = bool(subgraph.body.passed)
         zero = [placeholder(_ZERO)] if has_checks else []
-        graph = build.subgraph([*latest.inputs, *zero], [*outputs, *map(side.zero, zero)])
+        graph = build.subgraph([*traced.inputs, *zero], [*outputs, *map(subgraph.zero, zero)])
     if len(graph.outputs) == 1:
         return []
-    trips = None if known(limit == ENDLESS) else as_value(limit)
-    finals = list(
-        build.node(
-            "Loop",
-            [trips, as_value(going), *starts, *[as_value(0)] * has_checks],
-            {"body": graph},
-            len(graph.outputs) - 1,
-        )
-    )
-    latest.node = finals[0].producer()
+    trip_count = None if known(limit == NO_TRIP_LIMIT) else as_value(limit)
+    inputs = [trip_count, as_value(keep_going), *starts, *[as_value(0)] * has_checks]
+    finals = list(build.node("Loop", inputs, {"body": graph}, len(graph.outputs) - 1))
+    traced.node = finals[0].producer()
     if has_checks:
         finals[-1].dtype = ir.DataType.INT64
         tracer.checks.passed.append(finals.pop())
-    items = list(map(from_value, _all_parts(shapes), finals))
-    if trips is not None and known(going) and known(latest.going):
-        rounds = limit if known(limit >= 0) else torch.sym_max(limit, 0)
-        for position, (start, old, new) in enumerate(zip(first, latest.entering, leaving, strict=True)):
-            # A counter, or the length of a list that grows steadily, follows from the number of rounds.
+    items = list(map(from_value, _all_parts(abstracts), finals))
+    if trip_count is not None and known(keep_going) and known(traced.keep_going):
+        iterations = limit if known(limit >= 0) else torch.sym_max(limit, 0)
+        for position, (start, old, new) in enumerate(zip(first, traced.entering, leaving, strict=True)):
+            # A counter, or the length of a list that grows at a constant rate, follows from the trip count.
             is_counter = all(type(number) in (int, torch.SymInt) for number in (start, old, new))
-            if is_counter and expression(step := new - old).free_symbols <= edge.symbols:
-                items[position] = settle(start + rounds * step)
+            if is_counter and expression(step := new - old).free_symbols <= boundary.symbols:
+                items[position] = maybe_static(start + iterations * step)
     return items

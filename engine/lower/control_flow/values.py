@@ -1,4 +1,4 @@
-"""The values that only a traced program has, besides fake tensors and symbolic numbers."""
+"""The kinds of value that exist only during tracing, besides fake tensors and symbolic numbers."""
 
 from __future__ import annotations
 
@@ -13,37 +13,37 @@ from engine.importer.interpreter.builtins import UNSET
 from engine.lower.tracing.tracer import current
 
 if TYPE_CHECKING:
-    from engine.lower.control_flow.lattice import Form
+    from engine.lower.control_flow.lattice import AbstractValue
 
 
 @dataclass(eq=False)
 class Unknown:
-    """What could not be traced. Without a reason, that has been reported already."""
+    """A value that could not be traced. An empty `reason` means that the failure has already been reported."""
 
     reason: str = ""
 
 
 UNKNOWN = Unknown()
 ABSENT = object()
-"""An option for a dict's value: the dict does not have that key."""
+"""The option of a `Choice` in a dict that means that the key is missing."""
 
 
 @dataclass(eq=False)
 class Choice:
-    """One of several values that no single ONNX value can stand for, such as a tensor or None."""
+    """One of several values that no single ONNX value can represent, such as a tensor or None."""
 
     tag: Any
-    """The position of the option that it is."""
+    """The index of the selected option, usually symbolic."""
     options: list[Any]
 
     def possible(self) -> list[tuple[int, Any]]:
-        """The options that the enclosing branches and the assertions so far leave."""
-        facts = current().shape_env
+        """The options, with their tags, that the enclosing branches and earlier asserts have not ruled out."""
+        shape_env = current().shape_env
         pairs = [(tag, option) for tag, option in enumerate(self.options) if option is not UNSET]
-        return [(tag, option) for tag, option in pairs if facts.allows(self.tag, tag)] or [(0, UNSET)]
+        return [(tag, option) for tag, option in pairs if shape_env.allows(self.tag, tag)] or [(0, UNSET)]
 
-    def among(self, branch: Callable[..., Sequence[Any]], use: Callable[[Any], Sequence[Any]]) -> Sequence[Any]:
-        """`use(option)`, through one `branch(condition, then, otherwise)` after another."""
+    def dispatch(self, branch: Callable[..., Sequence[Any]], use: Callable[[Any], Sequence[Any]]) -> Sequence[Any]:
+        """Calls `use` on the selected option, through a chain of `branch(condition, then, otherwise)` calls."""
 
         def chain(options: list[tuple[int, Any]]) -> Sequence[Any]:
             (tag, first), *rest = options
@@ -53,32 +53,33 @@ class Choice:
 
 
 def narrowed(value: Any) -> Any:
+    """Unwraps a `Choice` that has only one possible option left."""
     while isinstance(value, Choice) and len(possible := value.possible()) == 1:
         value = possible[0][1]
     return value
 
 
 @dataclass(eq=False)
-class Many:
-    """The items of a list whose length only the running graph knows.
+class DynamicList:
+    """The items of a list whose length is known only at run time.
 
-    Such a list is still a Python list, which holds just this, so that every name for it sees it change.
+    Such a list is still a Python list, with this object as its only element, so that all its aliases see a mutation.
     """
 
-    item: Form
+    item: AbstractValue
     length: Any
-    columns: list[ir.Value]
+    sequences: list[ir.Value]
     """An ONNX sequence for each of the item's parts."""
     stack: Tensor | None = None
-    """What a tape follows in its place."""
+    """The tensor that the tape tracks in place of the list (see `taping`)."""
 
     def __eq__(self, other: object) -> bool:
-        if other is not self:  # code that takes the list for an ordinary one must not get an answer
+        if other is not self:  # code that mistakes it for an ordinary list must fail
             raise TypeError("a list of varying length cannot be compared")
         return True
 
     __hash__ = object.__hash__
 
 
-def many_of(value: Any) -> Many | None:
-    return value[0] if type(value) is list and value and isinstance(value[0], Many) else None
+def dynamic_list_of(value: Any) -> DynamicList | None:
+    return value[0] if type(value) is list and value and isinstance(value[0], DynamicList) else None

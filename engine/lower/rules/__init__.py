@@ -1,4 +1,4 @@
-"""The rules, a file for each family of operators. Importing this package fills the table."""
+"""The conversion rules, one module for each family of operators. Importing this package registers them."""
 
 from engine.lower.rules import (  # noqa: F401
     activations,

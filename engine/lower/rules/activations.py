@@ -24,7 +24,7 @@ from engine.lower.rules.helpers import (
 
 
 def _native(x: Tensor) -> bool:
-    """ONNX's attributes are float32, so float64 takes PyTorch's formula instead of the node."""
+    """Whether to use the ONNX node. Its attributes are float32, so float64 uses PyTorch's formula instead."""
     return x.dtype != torch.float64
 
 
@@ -100,7 +100,7 @@ def softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
     scaled = x if beta == 1 else x * beta
     smooth = like(op.Softplus(scaled), x)
     smooth = smooth if beta == 1 else smooth / beta
-    # From 20 on, the two sides are the same float32.
+    # From 20 upwards, softplus(x) equals x in float32.
     return smooth if threshold >= 20 and _native(x) else torch.where(scaled > threshold, x, smooth)
 
 
@@ -123,7 +123,7 @@ def _softmax(op_type: str, x: Tensor, dim: int, dtype: torch.dtype | bool | None
     x = x.to(dtype) if isinstance(dtype, torch.dtype) else x
     if x.ndim == 0:
         return _softmax(op_type, x.reshape(1), 0, None).reshape(())
-    return like(op.many(op_type, 1, x, axis=dim)[0], x)
+    return like(op.node(op_type, 1, x, axis=dim)[0], x)
 
 
 rule("softmax.int", "_softmax")(partial(_softmax, "Softmax"))

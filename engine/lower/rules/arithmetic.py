@@ -70,7 +70,7 @@ def div_rounded(a: Tensor, b: Tensor | Scalar, mode: str | None) -> Tensor:
 
 
 def _quotient(a: Tensor, b: Tensor) -> Tensor:
-    """Integer division towards zero. The lowest integer divided by -1 would stop the process, so -1 negates."""
+    """Integer division towards zero. Dividing the lowest integer by -1 would crash, so -1 negates instead."""
     shape = broadcast(a.shape, b.shape)
     if not a.dtype.is_signed or is_filled(b > 0, True):
         return wrap(op.Div(a, b), shape)
@@ -102,7 +102,7 @@ def floor_divide(a: Tensor, b: Tensor) -> Tensor:
     below = _signs_differ(rest, b).to(a.dtype)
     if not a.is_floating_point():
         return _quotient(a, b) - below
-    # Python's way: floor(a / b) is one too high where the quotient rounds up to an integer.
+    # Python's algorithm. floor(a / b) would be one too high where the quotient rounds up to an integer.
     nearly = (a - rest) / b - below
     floor = nearly.floor()
     floor = floor + (nearly - floor > 0.5).to(a.dtype)
@@ -216,12 +216,8 @@ def fmin(a: Tensor, b: Tensor) -> Tensor:
 @pointwise("clamp", "clamp.Tensor", operands=3, exact=True)
 def clamp(x: Tensor, low: Tensor | None, high: Tensor | None) -> Value | Tensor:
     limits = [limit for limit in (low, high) if limit is not None]
-    if (
-        len(limits) == 2
-        and x.is_floating_point()
-        and all(t.ndim == 0 for t in limits)
-        and is_filled(limits[0] <= limits[1], True)
-    ):
+    has_scalar_limits = len(limits) == 2 and all(t.ndim == 0 for t in limits)
+    if has_scalar_limits and x.is_floating_point() and is_filled(limits[0] <= limits[1], True):
         return op.Clip(x, low, high)  # with one limit, Clip would turn the other side's infinity into a finite number
     x = x if low is None else torch.maximum(x, low)
     return x if high is None else torch.minimum(x, high)

@@ -25,7 +25,7 @@ from engine.lower.rules.helpers import (
     rule,
     same_size,
 )
-from engine.lower.tracing.aliasing import Content, binding_of
+from engine.lower.tracing.aliasing import TensorData, binding_of
 from engine.lower.tracing.tracer import current
 
 
@@ -37,15 +37,15 @@ def attention(
     if grouped and not known(query.shape[-3] == key.shape[-3]):
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     factor = as_tensor(query.shape[-1], torch.float64).rsqrt() if scale is None else scale
-    # Halves are scaled first: their products overflow sooner than PyTorch's float32 accumulator.
+    # In half precision, scale first: the products overflow sooner than PyTorch's float32 accumulator does.
     scores = (query * factor) @ key.mT if query.dtype in HALF_DTYPES else (query @ key.mT) * factor
     if causal:
         scores = scores + _bias(torch.arange(query.shape[-2])[:, None] >= torch.arange(key.shape[-2]), query.dtype)
     if mask is None:
         return F.dropout(scores.softmax(-1), dropout) @ value
-    # A row that is wholly masked gives zeros, not NaN. So does its gradient.
+    # A fully masked row gives zeros, not NaN, and so does its gradient.
     open_rows = (mask if mask.dtype == torch.bool else mask != -INF).any(-1, keepdim=True)
-    # PyTorch multiplies even such a row by what it ignores, so a NaN there must come through.
+    # PyTorch still multiplies such a row by the masked values, so a NaN among them must propagate.
     keeps_nan = not is_filled(open_rows, True) and not is_taped() and _has_float_inputs()
     if keeps_nan:
         mask = mask | ~open_rows if mask.dtype == torch.bool else torch.where(open_rows, mask, 0)
@@ -57,7 +57,7 @@ def attention(
 
 
 def _has_float_inputs() -> bool:
-    """Whether a request can bring a NaN. A model of token ids pays nothing for one."""
+    """Whether a request can contain a NaN. A model that takes only token ids is spared the extra nodes."""
     return any(value.dtype and value.dtype.is_floating_point() for value in current().builder.graph.inputs)
 
 
@@ -100,13 +100,8 @@ def encoder_layer(x: Tensor, *rest: Any) -> Tensor:
 
 
 def dense_encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
-    projections, (use_gelu, norm_first, eps), norms, dense, (mask, mask_type) = (
-        rest[:4],
-        rest[4:7],
-        rest[7:11],
-        rest[11:15],
-        rest[15:],
-    )
+    projections, norms, dense = rest[:4], rest[7:11], rest[11:15]
+    (use_gelu, norm_first, eps), (mask, mask_type) = rest[4:7], rest[15:]
 
     def attend(x: Tensor) -> Tensor:
         weight, bias, out_weight, out_bias = projections
@@ -126,12 +121,14 @@ def dense_encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor
 
 def _nested(x: Tensor, present: Tensor) -> Tensor:
     padded = torch.where(present.unsqueeze(-1), x, 0)
-    return padded if is_taped() else current().make(x.shape, x.dtype, Content(current().value(padded), present=present))
+    return (
+        padded if is_taped() else current().make(x.shape, x.dtype, TensorData(current().value(padded), present=present))
+    )
 
 
 @rule("_nested_tensor_from_mask", fold=False)
 def nest(x: Tensor, mask: Tensor, _check: bool) -> Tensor:
-    """A stock encoder makes this of a padding mask. It takes the padding to be at the end."""
+    """`nn.TransformerEncoder` nests its input using the padding mask, and assumes that padding is at the end."""
     _, length = broadcast(mask.shape, x.shape[:2])
     return _nested(x, torch.arange(length) < mask.sum(1, keepdim=True))
 
@@ -146,6 +143,6 @@ def unnest(x: Tensor, filler: float, shape: list[Size] | None) -> Tensor:
 
 @rule("_nested_tensor_from_mask_left_aligned", fold=False)
 def is_padded_at_the_end(_x: Tensor, mask: Tensor) -> bool:
-    """A scripted encoder asks this before it nests its input. Only that side is converted."""
+    """A scripted encoder checks this before nesting its input. Only the true case is converted, so it is asserted."""
     check(mask[:, 1:] <= mask[:, :-1], "the padding mask must have all padding at the end of each row")
     return True

@@ -10,11 +10,7 @@ import torch
 from torch import Tensor
 
 from engine.lower.rules.gamma import polynomial
-from engine.lower.rules.helpers import (
-    INF,
-    pointwise,
-    warn,
-)
+from engine.lower.rules.helpers import INF, pointwise, warn
 
 
 def _power_series(order: int, x: Tensor, sign: int, terms: int, *, second_kind: bool = False) -> Tensor:
@@ -50,8 +46,8 @@ def _modified_second(order: int, scaled: bool, x: Tensor) -> Tensor:
     return torch.where(x == 0, INF, result)
 
 
-def _waves(order: int, x: Tensor) -> tuple[Tensor, Tensor]:
-    """The functions of the first and second kind, for large x."""
+def _asymptotic(order: int, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The asymptotic expansions of J and Y, for large x."""
     coefficients, phase = _hankel(order, 24), x - (2 * order + 1) * math.pi / 4
     p, q = polynomial(-1 / (x * x), coefficients[::2]), polynomial(-1 / (x * x), coefficients[1::2]) / x
     height = (2 / (math.pi * x)).sqrt()
@@ -66,7 +62,7 @@ def _note_precision(x: Tensor) -> None:
 def _first(order: int, x: Tensor) -> Tensor:
     _note_precision(x)
     size = x.double().abs()
-    result = torch.where(size < 12, _power_series(order, size, -1, 32), _waves(order, size)[0])
+    result = torch.where(size < 12, _power_series(order, size, -1, 32), _asymptotic(order, size)[0])
     return torch.where(x < 0, -result, result) if order else result
 
 
@@ -75,7 +71,7 @@ def _second(order: int, x: Tensor) -> Tensor:
     x = x.double()
     near = 2 * (x / 2).log() * _power_series(order, x, -1, 32) - _power_series(order, x, -1, 32, second_kind=True)
     near = (near - 2 / x if order else near) / math.pi
-    return torch.where(x == 0, -INF, torch.where(x < 12, near, _waves(order, x)[1]))
+    return torch.where(x == 0, -INF, torch.where(x < 12, near, _asymptotic(order, x)[1]))
 
 
 for _order in (0, 1):

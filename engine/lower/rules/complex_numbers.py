@@ -23,7 +23,7 @@ from engine.lower.rules.helpers import (
     rule,
     same_size,
 )
-from engine.lower.tracing.aliasing import Content, binding_of
+from engine.lower.tracing.aliasing import TensorData, binding_of
 from engine.lower.tracing.tracer import current
 from engine.torch_private import untraced
 
@@ -48,7 +48,7 @@ def parts(z: Tensor | Scalar, dtype: torch.dtype | None = None) -> tuple[Tensor,
 @rule("complex", tape_parts=True)
 def join(real: Tensor, imaginary: Tensor) -> Tensor:
     real, imaginary = map(current().copy, torch.broadcast_tensors(real, imaginary))
-    return current().make(real.shape, real.dtype.to_complex(), Content(parts=(real, imaginary)))
+    return current().make(real.shape, real.dtype.to_complex(), TensorData(parts=(real, imaginary)))
 
 
 @rule("polar", tape_parts=True)
@@ -103,17 +103,17 @@ def to_copy(z: Tensor, dtype: torch.dtype | None, *_: Any) -> Tensor:
 
 
 def _spreading_nan(z: Tensor) -> Tensor:
-    """PyTorch makes a real factor complex, and its imaginary zero carries a NaN from each part to the other."""
+    """PyTorch promotes a real factor to complex, and its imaginary zero carries a NaN from each part to the other."""
     real, imaginary = parts(z)
     return join(real + imaginary * 0, imaginary + real * 0)
 
 
 _SCALED = {"add": 1, "sub": 1, "rsub": 0, "mean": 0}
-"""The argument that PyTorch multiplies by a number, even if that is 1."""
+"""For each operator, the position of the argument that PyTorch multiplies by a number, even if that is 1."""
 
 
 def _separately(name: str, data: tuple[int, ...]) -> None:
-    """Registers an operator that treats the two parts alike. `data` are the arguments that it is linear in."""
+    """Registers an operator that applies to each part separately. It is linear in the arguments at positions `data`."""
     target = operators.find(name)
     assert target is not None
 
@@ -136,13 +136,9 @@ def _separately(name: str, data: tuple[int, ...]) -> None:
                 return parts(arg, dtype.to_real())[side]
             if isinstance(arg, torch.dtype):
                 return arg.to_real()
-            return (
-                (arg.real, arg.imag)[side]
-                if is_data and isinstance(arg, complex)
-                else 0
-                if is_data and side and arg
-                else arg
-            )
+            if is_data and isinstance(arg, complex):
+                return (arg.real, arg.imag)[side]
+            return 0 if is_data and side and arg else arg
 
         real, imaginary = (
             operators.invoke(target, [part(a, side, i in data) for i, a in enumerate(args)]) for side in (0, 1)

@@ -25,7 +25,7 @@ from engine.lower.tracing.tracer import current
 
 
 def window_count(size: Size, extent: Size, stride: Size, padding: Size) -> Size:
-    """How many windows fit an axis that has `padding` in all."""
+    """The number of windows along an axis. `padding` is the total of both ends."""
     require(size + padding >= extent, current().locate("the input is smaller than the kernel"))
     return (size + padding - extent) // stride + 1
 
@@ -65,7 +65,7 @@ def convolve_transposed(
             x, weight, bias, strides=stride, pads=padding * 2, dilations=dilation, output_padding=extra, group=groups
         )
         return wrap(result, [x.shape[0], weight.shape[1] * groups, *sizes])
-    # The same thing, as a plain convolution with the flipped kernel over the input spread out with zeros.
+    # Otherwise use the equivalent plain convolution: the flipped kernel over the input interleaved with zeros.
     for axis, step in enumerate(stride, 2):
         x = F.pad(x.unsqueeze(axis + 1), [0, 0] * (x.ndim - axis - 1) + [0, step - 1]).flatten(axis, axis + 1)
     kernel = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, weight.ndim)))
@@ -83,9 +83,8 @@ def convolution(
     transposed: bool, extra: list[Size], groups: Size, *_: Any,
 ) -> Tensor:  # fmt: skip
     if x.ndim < weight.ndim:
-        return convolution(x.unsqueeze(0), weight, bias, stride, padding, dilation, transposed, extra, groups).select(
-            0, 0
-        )
+        batched = convolution(x.unsqueeze(0), weight, bias, stride, padding, dilation, transposed, extra, groups)
+        return batched.select(0, 0)
     rank = weight.ndim - 2
     stride, dilation = per_axis(stride, rank), per_axis(dilation, rank)
     if isinstance(padding, str):

@@ -93,7 +93,7 @@ for _value, _plain, _like, _new in (
     rule(_new, fold=False)(partial(_new_filled, _value))
 
 
-rule("_efficientzerotensor", fold=False)(partial(_filled, 0))  # which some of autograd's derivatives give
+rule("_efficientzerotensor", fold=False)(partial(_filled, 0))  # some of autograd's derivatives call it
 
 
 @rule("empty_strided", "empty_permuted", fold=False)

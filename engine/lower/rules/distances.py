@@ -5,18 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from engine.lower.rules.helpers import (
-    Promotion,
-    check,
-    promote,
-    rule,
-)
+from engine.lower.rules.helpers import Promotion, check, promote, rule
 from engine.lower.rules.indexing import keep_rows
 
 
 @rule("cdist", "_cdist_forward", "_euclidean_dist")
 def cdist(a: Tensor, b: Tensor, order: float = 2, _mode: int | None = None) -> Tensor:
-    if order == 0:  # unlike the norm, this counts through a NaN
+    if order == 0:  # unlike the 0-norm, this propagates a NaN
         return (a.unsqueeze(-2) - b.unsqueeze(-3)).abs().ceil().clamp(max=1).sum(-1)
     if order != 2 or a.dtype == torch.float64:
         return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), order, -1)  # type: ignore[no-any-return]
@@ -42,6 +37,6 @@ def covariance(x: Tensor, correction: int, frequencies: Tensor | None, importanc
             check(factor >= 0, "weights cannot be negative")
             weights = weights * factor.to(rows.dtype)
     total = weights.sum()
-    freedom = total - correction * (1 if importances is None else (weights * importances.to(rows.dtype)).sum() / total)
+    degrees = total - correction * (1 if importances is None else (weights * importances.to(rows.dtype)).sum() / total)
     centred = rows - (rows * weights).sum(1, keepdim=True) / total
-    return (centred @ (centred * weights).t() / freedom.clamp(min=0)).squeeze()
+    return (centred @ (centred * weights).t() / degrees.clamp(min=0)).squeeze()

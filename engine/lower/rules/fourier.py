@@ -30,7 +30,7 @@ from engine.lower.rules.scatter import put
 from engine.lower.rules.views import take, take_range
 from engine.torch_private import untraced
 
-_LONGEST_MATRIX = 512
+_MAX_MATRIX_LENGTH = 512
 """Up to this length, a matrix product is faster than ONNX Runtime's DFT kernel, and also runs on a GPU."""
 
 
@@ -45,7 +45,7 @@ def _matrices(length: int, count: int, forward: bool, dtype: torch.dtype) -> tup
 
 @primitive
 def dft(rows: Tensor) -> Tensor:
-    """Along axis 1. Axis 2 holds the real and the imaginary part."""
+    """The transform along axis 1. Axis 2 holds the real and the imaginary part."""
     return like(op.DFT(rows, None, 1) if opset() >= 20 else op.DFT(rows, axis=1), rows)
 
 
@@ -54,7 +54,7 @@ def _transform(z: Tensor, dim: int, forward: bool, count: Size | None = None) ->
     real, imaginary = (part.transpose(dim, -1) for part in parts(z))
     length = real.shape[-1]
     count = length if count is None else count
-    if known(length <= _LONGEST_MATRIX):
+    if known(length <= _MAX_MATRIX_LENGTH):
         cosines, sines = _matrices(static(length), static(count), forward, real.dtype)
         result = join(real @ cosines, real @ sines)
         if z.is_complex():
@@ -71,7 +71,7 @@ def _transform(z: Tensor, dim: int, forward: bool, count: Size | None = None) ->
 
 
 def _scaled(z: Tensor, points: Size, normalisation: int) -> Tensor:
-    """0 leaves it, 1 divides by the root of the number of points, and 2 by that number."""
+    """`normalisation` 0 does nothing, 1 divides by the square root of `points`, and 2 divides by `points`."""
     return z * as_tensor(points, torch.float64) ** (-normalisation / 2) if normalisation else z
 
 
@@ -152,8 +152,6 @@ def istft(
     end = signal.shape[-1] - start if samples is None else start + samples
     check(envelope[start:end].abs() > 1e-11, "the windows must overlap enough to cover every sample")
     result = signal[..., start:end] / envelope[start:end]
-    return (
-        result
-        if samples is None
-        else F.pad(result, (0, samples - result.shape[-1])).reshape(*result.shape[:-1], samples)
-    )
+    if samples is None:
+        return result
+    return F.pad(result, (0, samples - result.shape[-1])).reshape(*result.shape[:-1], samples)

@@ -11,16 +11,7 @@ import torch
 from torch import Tensor
 
 from engine.graph import series
-from engine.lower.rules.helpers import (
-    HALF_DTYPES,
-    INF,
-    NAN,
-    Promotion,
-    loop,
-    pointwise,
-    promote,
-    rule,
-)
+from engine.lower.rules.helpers import HALF_DTYPES, INF, NAN, Promotion, loop, pointwise, promote, rule
 from engine.lower.rules.transcendental import from_series
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
@@ -28,8 +19,8 @@ _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617
 _SHIFT = 10
 """The asymptotic series are exact to float64 from here on, and recurrences bring smaller arguments up to it."""
 _PI_IN_PIECES = (float(np.float32(math.pi)), math.pi - float(np.float32(math.pi)), math.sin(math.pi))
-"""Their sum is pi to 32 digits, and a small whole multiple of each is exact."""
-_MOST_TERMS = 1_000_000
+"""These sum to pi to 32 digits, and a small integer multiple of each is exact."""
+_MAX_TERMS = 1_000_000
 _SMALL_SHAPE = 1e-4
 _APERY = 1.2020569031595942
 """The zeta function at 3."""
@@ -51,13 +42,8 @@ def lgamma(x: Tensor) -> Tensor:
     z = torch.where(positive < _SHIFT, positive + _SHIFT, positive)
     tail = polynomial(1 / (z * z), [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)]) / z
     rising = reduce(torch.mul, (positive + k for k in range(_SHIFT)))
-    result = (
-        (z - 0.5) * z.log()
-        - z
-        + 0.5 * math.log(2 * math.pi)
-        + tail
-        - torch.where(positive < _SHIFT, rising.abs().log(), 0)
-    )
+    stirling = (z - 0.5) * z.log() - z + 0.5 * math.log(2 * math.pi) + tail
+    result = stirling - torch.where(positive < _SHIFT, rising.abs().log(), 0)
     result = torch.where(x < 0, (math.pi / _off_integer(x).sin().abs()).log() - result, result)
     return torch.where(x.isinf(), INF, torch.where((x == 1) | (x == 2), 0, result))
 
@@ -74,7 +60,7 @@ def digamma(x: Tensor) -> Tensor:
 
 @pointwise("special_zeta", "special_zeta.self_scalar", "special_zeta.other_scalar", operands=2, to_float=True)
 def zeta(s: Tensor, q: Tensor) -> Tensor:
-    """Terms one by one until the offset is large, then the Euler-Maclaurin formula."""
+    """Sums terms directly until the offset is large, then applies the Euler-Maclaurin formula."""
     s, q = torch.broadcast_tensors(s.double(), q.double())
     pole, undefined = (q <= 0) & (q == q.floor()), (s < 1) | ((q <= 0) & (s != s.floor()))
     enough = torch.where(pole | undefined | s.isnan(), -INF, _SHIFT + s.clamp(max=100))
@@ -109,7 +95,7 @@ def polygamma(order: int, x: Tensor) -> Tensor:
 
 
 def _upper_for_small_shape(a: Tensor, x: Tensor) -> Tensor:
-    """For x up to about 1. The lower function is so near 1 that only its logarithm has the digits."""
+    """The upper function for x up to about 1, via the logarithm of the lower one, which is too near 1 to subtract."""
 
     def add_term(n: Tensor, total: Tensor, term: Tensor) -> Sequence[Tensor]:
         term = term * -x / (n + 1)
@@ -138,7 +124,7 @@ def _incomplete_gamma(upper: bool, a: Tensor, x: Tensor) -> Tensor:
 
     first = 1 / (x + 1 - a)
     total, _, fraction, *_ = loop(
-        _MOST_TERMS, refine, 1 / a, 1 / a, first, torch.full_like(a, 1e300), first, until=settled
+        _MAX_TERMS, refine, 1 / a, 1 / a, first, torch.full_like(a, 1e300), first, until=settled
     )
     part = (a * x.log() - x - a.lgamma()).exp() * torch.where(low, total, fraction)
     result = torch.where(low == upper, 1 - part, part)
@@ -174,7 +160,7 @@ def log_ndtr(x: Tensor) -> Tensor:
 
 
 def _inverse_erfc(p: Tensor, complement: Tensor) -> Tensor:
-    """For p from 0 to 1, and `complement` = 1 - p with all its digits. Newton's method on the logarithm."""
+    """Newton's method on log(erfc), for p from 0 to 1. `complement` is 1 - p at full precision."""
 
     def improve(_: Tensor, t: Tensor) -> Sequence[Tensor]:
         scaled = from_series(series.erfcx, t)

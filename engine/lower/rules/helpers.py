@@ -1,11 +1,11 @@
-"""What rules are written with, besides PyTorch's own operators."""
+"""Helpers for writing rules: ONNX nodes, symbolic sizes, run-time checks, type promotion and loops."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import onnx_ir as ir
 import sympy
@@ -15,20 +15,19 @@ from torch import Tensor
 from engine.importer.interpreter.builtins import SYMBOLIC
 from engine.importer.interpreter.interpreter import UnsupportedError
 from engine.lower.rules.index_bounds import stays_within
-from engine.lower.symbolic.sizes import INT64, Size, known, settle
+from engine.lower.symbolic.sizes import INT64, Size, known, maybe_static
 from engine.lower.tracing.aliasing import binding_of
-from engine.lower.tracing.registry import complex_rule, inverse, rule
+from engine.lower.tracing.registry import Function, complex_rule, inverse, rule
 from engine.lower.tracing.tracer import current
 from engine.tensors.torch_arrays import onnx_dtype
 from engine.torch_private import Promotion, assume, elementwise_dtypes, expression, hint, tree_map, untraced
 
-__all__ = ["Promotion", "Size", "UnsupportedError", "complex_rule", "inverse", "known", "rule"]
+__all__ = ["Function", "Promotion", "Size", "UnsupportedError", "complex_rule", "inverse", "known", "rule"]
 
 aten = torch.ops.aten
 Value = ir.Value
 Scalar = Any
 """A Python number, or a symbolic one."""
-Function = TypeVar("Function", bound=Callable[..., Any])
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 NUMBER_DTYPES = {int: torch.int64, float: torch.float64, bool: torch.bool}
 _ANY_SIZE = 7
@@ -39,9 +38,9 @@ class _Nodes:
     """`op.Add(x, 1)` adds an ONNX node. Its inputs are tensors, values, numbers or lists of sizes."""
 
     def __getattr__(self, op_type: str) -> Callable[..., Value]:
-        return lambda *inputs, **attributes: self.many(op_type, 1, *inputs, **attributes)[0]
+        return lambda *inputs, **attributes: self.node(op_type, 1, *inputs, **attributes)[0]
 
-    def many(self, op_type: str, outputs: int, *inputs: Any, **attributes: Any) -> Sequence[Value]:
+    def node(self, op_type: str, outputs: int, *inputs: Any, **attributes: Any) -> Sequence[Value]:
         tracer = current()
         plain = {name: _attribute(value) for name, value in attributes.items()}
         return tracer.builder.node(op_type, [tracer.operand(item) for item in inputs], plain, outputs)
@@ -77,19 +76,19 @@ def number_kind(dtype: torch.dtype) -> type:
 
 
 def new_size() -> Size:
-    """A size that depends on tensor data. It is read from the first value that is wrapped with it."""
+    """A new data-dependent size. The graph reads it from the first value that is wrapped with it."""
     return cast("Size", current().shape_env.computed_number(int, natural=True))
 
 
 def number_of(value: Value, kind: type, **known: Any) -> Scalar:
-    """A scalar of the graph, in the dtype that `NUMBER_DTYPES` gives, as a symbolic Python number."""
+    """Turns an ONNX scalar, whose dtype is `NUMBER_DTYPES[kind]`, into a symbolic Python number."""
     number = current().shape_env.computed_number(kind, **known)
     current().sizes.bind(number, value)
     return number
 
 
 def likely(number: Scalar) -> Scalar:
-    """Its value in the example or, for a number that a branch or loop gives, a usual one. None where there is none."""
+    """Its value in the example, or a typical value if it comes from a branch or loop. None if it has neither."""
     value = current().shape_env.likely(expression(number))
     return (
         None if value is None else int(value) if value.is_Integer else float(value) if value.is_Number else bool(value)
@@ -97,16 +96,16 @@ def likely(number: Scalar) -> Scalar:
 
 
 def constant_of(tensor: Tensor) -> Tensor | None:
-    """The data, where it does not depend on the model's inputs. Use it under `untraced()`."""
+    """The tensor's real data if it does not depend on the inputs, otherwise None. Use it under `untraced()`."""
     return binding_of(tensor).content.constant
 
 
 def is_static(*numbers: Any) -> bool:
-    return not any(isinstance(settle(number), SYMBOLIC) for number in numbers)
+    return not any(isinstance(maybe_static(number), SYMBOLIC) for number in numbers)
 
 
 def static(number: Any) -> Any:
-    """A plain number. This fixes the axes that it depends on."""
+    """Converts to a plain number, which fixes any dynamic axes that it depends on."""
     if not isinstance(number, SYMBOLIC):
         return number
     if hint(number) is None:
@@ -119,13 +118,13 @@ def require(condition: Any, reason: str) -> None:
 
 
 def expect(condition: Any, message: str) -> None:
-    """Fails the run, as PyTorch would, if it gets here with sizes or numbers for which `condition` is false."""
+    """Fails the run, as PyTorch would, if `condition` on sizes or numbers is false at this point."""
     if not known(condition):
         current().checks.assert_number(condition, current().locate(message))
 
 
 def expect_not_negative(count: Scalar, message: str) -> None:
-    """Unlike `expect`, it does not take sizes to be positive, by which `size - 1` would never be negative."""
+    """Like `expect(count >= 0)`, but keeps `size - 1 >= 0`, which is dropped when sizes are assumed positive."""
     expect(count >= 0, message)
     if known(count >= 0) and not is_static(count):
         tracer, term = current(), expression(count)
@@ -143,7 +142,7 @@ def check(holds: Tensor, message: str) -> None:
 
 
 def checked_index(index: Tensor, size: Size, *, negative: bool = False) -> Tensor:
-    """`index` as int64, after PyTorch's bounds check. ONNX takes any negative index, and CUDA kernels check none."""
+    """`index` as int64, with PyTorch's bounds check. ONNX accepts negative indices, and CUDA kernels check nothing."""
     index = index.long()
     if constant_of(index) is None and stays_within(index, size):
         return index
@@ -172,9 +171,9 @@ def warn(code: str, detail: str) -> None:
 
 
 def same_size(a: Size, b: Size) -> Size:
-    """Two sizes that PyTorch needs to be equal, as one."""
+    """Requires two sizes to be equal, and returns whichever is better known."""
     require(a == b, current().locate("two sizes that must be equal differ"))
-    return min(settle(a), settle(b), key=lambda size: (not is_static(size), hint(size) is None))  # type: ignore[no-any-return]
+    return min(maybe_static(a), maybe_static(b), key=lambda size: (not is_static(size), hint(size) is None))  # type: ignore[no-any-return]
 
 
 def broadcast(*shapes: Sequence[Size]) -> list[Size]:
@@ -187,7 +186,7 @@ def broadcast(*shapes: Sequence[Size]) -> list[Size]:
             if known(have == 1):
                 result[axis] = size
             elif (_may_be_one(size, have) or _may_be_one(have, size)) and not known(size == have):
-                result[axis] = _stretched(have, size)
+                result[axis] = _dynamic_broadcast(have, size)
             elif 1 in (hint(size), hint(have)) and hint(size) != hint(have):
                 one, result[axis] = (size, have) if hint(size) == 1 else (have, size)
                 assume(one == 1)
@@ -197,16 +196,16 @@ def broadcast(*shapes: Sequence[Size]) -> list[Size]:
 
 
 def _may_be_one(size: Size, other: Size) -> bool:
-    """Two sizes that only the running graph knows are taken to be equal, unless there is a sign that one is 1."""
-    facts, term = current().shape_env, expression(size)
-    if not facts.is_local(term):
+    """Whether `size` may be 1 and broadcast. Two run-time sizes are assumed equal unless something suggests a 1."""
+    shape_env, term = current().shape_env, expression(size)
+    if not shape_env.is_local(term):
         return False
-    anywhere = facts.likely(term, dict.fromkeys(term.free_symbols, sympy.Integer(_ANY_SIZE)))
-    return not facts.is_local(expression(other)) or term in facts.may_be_one or 1 in (likely(size), anywhere)
+    anywhere = shape_env.likely(term, dict.fromkeys(term.free_symbols, sympy.Integer(_ANY_SIZE)))
+    return not shape_env.is_local(expression(other)) or term in shape_env.may_be_one or 1 in (likely(size), anywhere)
 
 
-def _stretched(a: Size, b: Size) -> Size:
-    """The broadcast of two sizes, of which one at least may be 1."""
+def _dynamic_broadcast(a: Size, b: Size) -> Size:
+    """The broadcast of two sizes, at least one of which may be 1."""
     a, b = (a, b) if _may_be_one(a, b) else (b, a)
     fits = (a == 1) | (a == b)
     if not _may_be_one(b, a):
@@ -277,7 +276,7 @@ def widened(function: Function) -> Function:
 
 
 def primitive(function: Function) -> Function:
-    """Makes a function that builds ONNX nodes one step for a gradient. It needs a `derivative`."""
+    """Makes the tape record a function that builds ONNX nodes as a single step. It needs a `derivative`."""
 
     @functools.wraps(function)
     def run(*args: Any) -> Any:
@@ -288,7 +287,7 @@ def primitive(function: Function) -> Function:
 
 
 def is_taped() -> bool:
-    """Whether a gradient will go back through the rule's own steps, which must then be operators or primitives."""
+    """Whether the rule's own calls will be differentiated. They must then be PyTorch operators or primitives."""
     return current().tape is not None
 
 
@@ -303,27 +302,23 @@ def along(vector: Tensor, dim: int, rank: int) -> Tensor:
     return vector.reshape(vector.shape[0], *[1] * (rank - dim % rank - 1))
 
 
-def lowest(dtype: torch.dtype) -> float:
-    return -INF if dtype.is_floating_point else False if dtype == torch.bool else torch.iinfo(dtype).min
-
-
 def loop(
     count: Size, body: Callable[..., Sequence[Tensor]], *state: Tensor, until: Callable[..., Tensor] | None = None
 ) -> list[Tensor]:
     """An ONNX `Loop` of `state = body(index, *state)`, in which shapes stay the same.
 
-    `until(*state)` ends it early. Any further results of `body` are stacked over the rounds, and follow the state.
+    `until(*state)` ends it early. Any extra results of `body` are stacked over the iterations, and returned last.
     """
     tracer = current()
     build = tracer.builder
     initial = [tracer.value(tensor) for tensor in state]
     with tracer.checks.body():
-        index, going = build.placeholder(INT64, []), build.placeholder(ir.DataType.BOOL, [])
+        index, keep_going = build.placeholder(INT64, []), build.placeholder(ir.DataType.BOOL, [])
         carried = [build.placeholder(onnx_dtype(tensor.dtype), [None] * tensor.ndim) for tensor in state]
         results = body(wrap(index, []), *map(like, carried, state))
-        outputs = [tracer.value(~until(*results[: len(state)])) if until else going, *map(tracer.value, results)]
+        outputs = [tracer.value(~until(*results[: len(state)])) if until else keep_going, *map(tracer.value, results)]
         outputs[0] = tracer.checks.after(tracer.checks.passed, outputs[0])
-        graph = build.subgraph([index, going, *carried], outputs)
+        graph = build.subgraph([index, keep_going, *carried], outputs)
     finals = build.node("Loop", [tracer.operand(count), True, *initial], {"body": graph}, len(results))
     for final, tensor in zip(finals, results, strict=True):
         final.dtype = onnx_dtype(tensor.dtype)

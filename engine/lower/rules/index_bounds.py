@@ -1,29 +1,29 @@
-"""What an index can hold, as far as the nodes that make it show. Positions and lookup tables then need no check."""
+"""Bounds an index from the nodes that produce it, so that ranges and constant tables need no run-time check."""
 
 from __future__ import annotations
 
 import onnx_ir as ir
 from torch import Tensor
 
-from engine.lower.symbolic.sizes import INT64, Size, settle
+from engine.lower.symbolic.sizes import INT64, Size, maybe_static
 from engine.lower.tracing.tracer import current
 
 _MOVES = frozenset(("Unsqueeze", "Squeeze", "Reshape", "Expand", "Transpose", "Slice", "Gather", "GatherElements"))
-"""Each element of their result is one of their first input's."""
+"""Operators whose result contains only elements of their first input."""
 
 
 def stays_within(index: Tensor, size: Size) -> bool:
-    """Whether each element is from 0 up to, but not, `size`, for all inputs."""
+    """Whether every element is in `range(size)`, for all inputs."""
     value: ir.Value | None = current().value(index)
     while value is not None and (node := value.producer()) and node.op_type in _MOVES:
         value = node.inputs[0]
     span = _span(value) if value is not None and value.dtype == INT64 else None
-    # The room must be a plain number: symbols are taken to be positive, yet an axis may be empty.
-    return span is not None and span[0] >= 0 and isinstance(room := settle(size - span[1]), int) and room >= 0
+    # The margin must be a plain number: symbols are assumed positive, yet an axis may be empty.
+    return span is not None and span[0] >= 0 and isinstance(margin := maybe_static(size - span[1]), int) and margin >= 0
 
 
 def _span(value: ir.Value) -> tuple[int, Size] | None:
-    """Its least element, and one more than its largest."""
+    """The smallest element, and one more than the largest. None if they are not known."""
     if value.const_value is not None:
         numbers = value.const_value.numpy()
         return (int(numbers.min()), int(numbers.max()) + 1) if numbers.size else None

@@ -75,7 +75,7 @@ def nonzero(x: Tensor) -> Tensor:
 
 
 def _count_of(mask: Tensor) -> Size:
-    """How many elements are not zero: the same symbol wherever one mask is used."""
+    """The symbol for the number of non-zero elements. Every use of the same mask gets the same symbol."""
     tracer = current()
     value = op.NonZero(at_least_1d(mask).bool())
     return tracer.shapes[value][1] if value in tracer.shapes else new_size()
@@ -95,12 +95,12 @@ def unpack_rows(data: Tensor, present: Tensor, filler: Scalar) -> Tensor:
 
 @primitive
 def keep_rows(x: Tensor, present: Tensor, count: Size) -> Tensor:
-    """The `count` places along the first two axes where `present` holds."""
+    """Selects the `count` positions of the first two axes where `present` is true."""
     return wrap(op.Compress(x.flatten(0, 1), present.flatten(), axis=0), [count, *x.shape[2:]])
 
 
 class Selection:
-    """An advanced index, as one position along a first axis that joins all the indexed axes."""
+    """Reduces advanced indexing to one index, `position`, into `joined`: `x` with the indexed axes merged into one."""
 
     def __init__(self, x: Tensor, indices: Sequence[Tensor | None]) -> None:
         found: dict[int, Tensor] = {}
@@ -124,16 +124,16 @@ class Selection:
             lambda total, axis: total * x.shape[axis] + found[axis], self.axes[1:], found[self.axes[0]]
         )
         adjacent = self.axes[-1] - self.axes[0] == len(self.axes) - 1
-        self.place = self.axes[0] if adjacent else 0
-        """Where the index's own axes go in the result."""
-        self.order = [*self.others[: self.place], *self.axes, *self.others[self.place :]]
-        self.joined = x.permute(self.order).flatten(self.place, self.place + len(self.axes) - 1)
+        self.dim = self.axes[0] if adjacent else 0
+        """The merged axis of `joined`, which is also where the index's own axes go in the result."""
+        self.order = [*self.others[: self.dim], *self.axes, *self.others[self.dim :]]
+        self.joined = x.permute(self.order).flatten(self.dim, self.dim + len(self.axes) - 1)
 
 
 @rule("index.Tensor", "_unsafe_index.Tensor")
 def index(x: Tensor, indices: list[Tensor | None]) -> Tensor:
     selection = Selection(x, indices)
-    return take_along(selection.joined, selection.place, selection.position)
+    return take_along(selection.joined, selection.dim, selection.position)
 
 
 @rule("one_hot")
@@ -148,7 +148,7 @@ def embedding_bag(
     weight: Tensor, ids: Tensor, offsets: Tensor, _scale: bool, mode: int, _sparse: bool, factors: Tensor | None,
     has_last_offset: bool, padding: int | None = None,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    """Only the first result is PyTorch's answer; the others serve its backward pass."""
+    """Only the first result is meaningful. PyTorch uses the others only in its backward pass."""
     if current().calls[-1].name().startswith("aten::embedding_bag") and padding is not None:
         padding %= static(weight.shape[0])
     count = offsets.shape[0] - has_last_offset

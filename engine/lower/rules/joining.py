@@ -7,17 +7,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from engine.lower.rules.helpers import (
-    Size,
-    check,
-    known,
-    like,
-    new_size,
-    op,
-    rule,
-    same_size,
-    wrap,
-)
+from engine.lower.rules.helpers import Size, check, known, like, new_size, op, rule, same_size, wrap
 from engine.lower.rules.views import take
 
 

@@ -1,4 +1,4 @@
-"""LU, Cholesky and what they solve. Each is a loop over columns, in float64, at PyTorch's cubic cost."""
+"""LU and Cholesky factorisations, and solvers. Each is a loop over columns, in float64, at PyTorch's cubic cost."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def _rows_in_order(matrix: Tensor, rows: Tensor) -> Tensor:
 
 
 def _swap(size: Size, first: Tensor, second: Tensor) -> Tensor:
-    """The order of rows in which two have changed places."""
+    """The row permutation that swaps two rows."""
     rows = torch.arange(size)
     return torch.where(rows == first, second, torch.where(rows == second, first, rows))
 
@@ -41,7 +41,7 @@ def _first_true(flags: Tensor) -> Tensor:
 
 
 def _lu(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Both factors in one float64 matrix, LAPACK's pivots, and the order of the rows that they come to."""
+    """Both factors in one float64 matrix, LAPACK's pivots, and the row permutation that they amount to."""
     height, width = a.shape[-2:]
     rows, columns, steps = torch.arange(height), torch.arange(width), torch.arange(torch.sym_min(height, width))
 
@@ -53,11 +53,8 @@ def _lu(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         pivot = take(pivot_row, -1, k).unsqueeze(-1)
         factors = (column / torch.where(pivot == 0, 1, pivot)).unsqueeze(-1)
         below = torch.where(columns == k, factors, lu - factors * torch.where(columns > k, pivot_row, 0).unsqueeze(-2))
-        return (
-            torch.where((rows > k)[:, None], below, lu),
-            torch.where(steps == k, best + 1, pivots),
-            pick(order, -1, swap),
-        )
+        eliminated = torch.where((rows > k)[:, None], below, lu)
+        return eliminated, torch.where(steps == k, best + 1, pivots), pick(order, -1, swap)
 
     batch = a.shape[:-2]
     lu, pivots, order = loop(steps.shape[0], eliminate, a.double(), steps.expand(*batch, -1), rows.expand(*batch, -1))
@@ -118,11 +115,8 @@ def lu_factor(a: Tensor, _pivot: bool, raise_errors: bool) -> tuple[Tensor, ...]
 def _unpacked(lu: Tensor, order: Tensor) -> tuple[Tensor, ...]:
     height, steps = lu.shape[-2], torch.sym_min(*lu.shape[-2:])
     lower = take_range(lu, -1, 0, steps).tril(-1) + torch.eye(height, steps, dtype=lu.dtype)
-    return (
-        (torch.arange(height)[:, None] == order.unsqueeze(-2)).to(lu.dtype),
-        lower,
-        take_range(lu, -2, 0, steps).triu(),
-    )
+    permutation = (torch.arange(height)[:, None] == order.unsqueeze(-2)).to(lu.dtype)
+    return permutation, lower, take_range(lu, -2, 0, steps).triu()
 
 
 @rule("linalg_lu")
@@ -224,16 +218,13 @@ def cholesky_inverse(factor: Tensor, upper: bool) -> Tensor:
 
 @rule("linalg_matrix_exp")
 def matrix_exp(a: Tensor) -> Tensor:
-    """A Taylor series of the matrix, halved until it is small, then squared as often."""
+    """Scaling and squaring: halves the matrix until it is small, sums a Taylor series, then squares back."""
     if a.dtype in HALF_DTYPES:
         raise UnsupportedError(
             "in half precision, where PyTorch's own result is not usable; call it on float32 tensors"
         )
-    halvings = (
-        (a.double().abs().sum(-1, keepdim=True).amax(-2, keepdim=True).log2().ceil() + 1)
-        .nan_to_num(0, 0, 0)
-        .clamp(min=0)
-    )
+    norm = a.double().abs().sum(-1, keepdim=True).amax(-2, keepdim=True)
+    halvings = (norm.log2().ceil() + 1).nan_to_num(0, 0, 0).clamp(min=0)
     small, identity = a.double() / 2**halvings, torch.eye(a.shape[-1], dtype=torch.float64)
     (series,) = loop(16, lambda k, total: [identity + small @ total / (16 - k)], identity.expand(a.shape))
 

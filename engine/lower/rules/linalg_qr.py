@@ -7,18 +7,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from engine.lower.rules.helpers import (
-    as_tensor,
-    check,
-    loop,
-    require,
-    rule,
-)
+from engine.lower.rules.helpers import as_tensor, check, loop, require, rule
 from engine.lower.rules.indexing import pick
 from engine.lower.rules.views import take, take_range
 from engine.torch_private import hint
 
-_MOST_SWEEPS = 60
+_MAX_SWEEPS = 60
 
 
 def _reflector(packed: Tensor, k: Tensor) -> Tensor:
@@ -41,9 +35,8 @@ def _householder(a: Tensor) -> list[Tensor]:
         )
         work = torch.where(columns == k, stored.unsqueeze(-1), work)
         v = _reflector(work, k)
-        return torch.where(columns > k, work - scale.unsqueeze(-1) * v * (v.mT @ work), work), torch.where(
-            steps == k, scale, scales
-        )
+        reflected = torch.where(columns > k, work - scale.unsqueeze(-1) * v * (v.mT @ work), work)
+        return reflected, torch.where(steps == k, scale, scales)
 
     return loop(steps.shape[0], reflect, a.double(), torch.zeros(*a.shape[:-2], steps.shape[0], dtype=torch.float64))
 
@@ -84,22 +77,22 @@ def qr(a: Tensor, mode: str) -> tuple[Tensor, Tensor]:
 
 
 def _jacobi(a: Tensor) -> tuple[Tensor, Tensor]:
-    """Rotates pairs of rows until all are orthogonal. Gives them longest first, and the rotation that was applied.
+    """One-sided Jacobi: rotates pairs of rows until all are orthogonal. Returns them longest first, and the rotation.
 
-    The rows meet as in a round-robin tournament, so that each round rotates all of them at once.
+    Rows are paired in round-robin order, so that each step rotates all of them at once.
     """
     count, length = a.shape[-2:]
     half = (count + 1) // 2
     work = torch.cat([a, torch.eye(count, dtype=a.dtype).expand(*a.shape[:-1], count)], -1)
-    seats = torch.arange(2 * half)
-    work = torch.where((seats < count)[:, None], take(work, -2, seats.clamp(max=count - 1)), 0)
-    home, away = torch.arange(half), 2 * half - 1 - torch.arange(half)
-    moved = torch.where(seats == 0, 0, torch.where(seats == 1, 2 * half - 1, seats - 1))
+    indices = torch.arange(2 * half)
+    work = torch.where((indices < count)[:, None], take(work, -2, indices.clamp(max=count - 1)), 0)
+    left_rows, right_rows = torch.arange(half), 2 * half - 1 - torch.arange(half)
+    moved = torch.where(indices == 0, 0, torch.where(indices == 1, 2 * half - 1, indices - 1))
     moved = torch.where(moved < half, moved, 3 * half - 1 - moved)
     negligible = (a * a).sum((-2, -1), keepdim=True) * 1e-32
 
-    def play_round(_: Tensor, work: Tensor, busy: Tensor) -> Sequence[Tensor]:
-        p, q = take(work, -2, home), take(work, -2, away)
+    def rotate_pairs(_: Tensor, work: Tensor, changed: Tensor) -> Sequence[Tensor]:
+        p, q = take(work, -2, left_rows), take(work, -2, right_rows)
         x, y = take_range(p, -1, 0, length), take_range(q, -1, 0, length)
         xx, yy, xy = ((u * v).sum(-1, keepdim=True) for u, v in ((x, x), (y, y), (x, y)))
         turn = (xy.abs() > 1e-14 * (xx * yy).sqrt()) & (torch.minimum(xx, yy) > negligible)
@@ -107,12 +100,13 @@ def _jacobi(a: Tensor) -> tuple[Tensor, Tensor]:
         tangent = torch.where(turn, torch.where(ratio < 0, -1, 1) / (ratio.abs() + (1 + ratio * ratio).sqrt()), 0)
         cosine = (1 + tangent * tangent).rsqrt()
         turned = torch.cat([cosine * (p - tangent * q), cosine * (q + tangent * p)], -2)
-        return take(turned, -2, moved), busy | turn.any()
+        return take(turned, -2, moved), changed | turn.any()
 
-    def sweep(_: Tensor, work: Tensor, _busy: Tensor) -> Sequence[Tensor]:
-        return loop(2 * half - 1, play_round, work, torch.tensor(False))
+    def sweep(_: Tensor, work: Tensor, _changed: Tensor) -> Sequence[Tensor]:
+        return loop(2 * half - 1, rotate_pairs, work, torch.tensor(False))
 
-    work = take_range(loop(_MOST_SWEEPS, sweep, work, torch.tensor(True), until=lambda _, busy: ~busy)[0], -2, 0, count)
+    work, _ = loop(_MAX_SWEEPS, sweep, work, torch.tensor(True), until=lambda _, changed: ~changed)
+    work = take_range(work, -2, 0, count)
     order = (take_range(work, -1, 0, length) ** 2).sum(-1).argsort(-1, descending=True)
     work = pick(work, -2, order.unsqueeze(-1).expand(work.shape))
     return take_range(work, -1, 0, length), take_range(work, -1, length, count)
@@ -121,10 +115,8 @@ def _jacobi(a: Tensor) -> tuple[Tensor, Tensor]:
 @rule("_linalg_svd")
 def svd(a: Tensor, full: bool, with_vectors: bool, _driver: str | None = None) -> tuple[Tensor, Tensor, Tensor]:
     tall = a.shape[-2] >= a.shape[-1]
-    require(
-        tall if hint(tall) else a.shape[-2] < a.shape[-1],
-        "a singular value decomposition is built for tall or for wide matrices",
-    )
+    same_orientation = tall if hint(tall) else a.shape[-2] < a.shape[-1]
+    require(same_orientation, "a singular value decomposition is built for tall or for wide matrices")
     if not hint(tall):
         u, values, vh = svd(a.mT, full, with_vectors)
         return (vh.mT, values, u.mT) if with_vectors else (u, values, vh)
@@ -142,7 +134,7 @@ def svd(a: Tensor, full: bool, with_vectors: bool, _driver: str | None = None) -
 def eigh(a: Tensor, triangle: str, with_vectors: bool) -> tuple[Tensor, Tensor]:
     lower = (a if triangle.upper() == "L" else a.mT).double()
     symmetric = lower.tril() + lower.tril(-1).mT
-    # Shifted until it is positive definite, its singular vectors are its eigenvectors.
+    # Once shifted to be positive definite, the matrix has its eigenvectors as singular vectors.
     shift = 2 * (symmetric * symmetric).sum((-2, -1), keepdim=True).sqrt()
     vectors = _jacobi(symmetric + shift * torch.eye(a.shape[-1]))[1].flip(-2) + shift * 0  # NaN stays NaN
     values = ((vectors @ symmetric) * vectors).sum(-1)
@@ -150,7 +142,7 @@ def eigh(a: Tensor, triangle: str, with_vectors: bool) -> tuple[Tensor, Tensor]:
 
 
 def _spectrum(a: Tensor, absolute: Tensor | None, relative: Tensor | None, hermitian: bool) -> tuple[Tensor, ...]:
-    """A decomposition `u * values @ vh`, and which of the values count as more than zero."""
+    """A decomposition `u * values @ vh`, and a mask of the values that exceed the tolerance."""
     if hermitian:
         values, u = eigh(a.double(), "L", True)
         vh = u.mT

@@ -8,18 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.lower.rules.helpers import (
-    Scalar,
-    Value,
-    as_tensor,
-    aten,
-    broadcast,
-    op,
-    pointwise,
-    promote,
-    rule,
-    wrap,
-)
+from engine.lower.rules.helpers import Scalar, Value, as_tensor, aten, broadcast, op, pointwise, promote, rule, wrap
 
 
 def _compare(op_type: str, a: Tensor, b: Tensor | Scalar) -> Tensor:
@@ -28,13 +17,8 @@ def _compare(op_type: str, a: Tensor, b: Tensor | Scalar) -> Tensor:
     return wrap(getattr(op, op_type)(a, b), broadcast(a.shape, b.shape))
 
 
-for _name, _op_type in {
-    "eq": "Equal",
-    "lt": "Less",
-    "le": "LessOrEqual",
-    "gt": "Greater",
-    "ge": "GreaterOrEqual",
-}.items():
+_COMPARISONS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
+for _name, _op_type in _COMPARISONS.items():
     rule(f"{_name}.Tensor", f"{_name}.Scalar")(partial(_compare, _op_type))
 
 
@@ -89,7 +73,7 @@ def logical_not(x: Tensor) -> Tensor:
 
 
 def _bitwise(op_type: str, a: Tensor, b: Tensor) -> Value:
-    return op.many(op_type if a.dtype == torch.bool else f"Bitwise{op_type}", 1, a, b)[0]
+    return op.node(op_type if a.dtype == torch.bool else f"Bitwise{op_type}", 1, a, b)[0]
 
 
 def _logical(op_type: str, a: Tensor, b: Tensor) -> Tensor:

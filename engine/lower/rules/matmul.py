@@ -4,16 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from engine.lower.rules.helpers import (
-    Scalar,
-    as_tensor,
-    broadcast,
-    known,
-    op,
-    rule,
-    same_size,
-    wrap,
-)
+from engine.lower.rules.helpers import Scalar, as_tensor, broadcast, known, op, rule, same_size, wrap
 
 
 @rule("matmul", "mm", "bmm", "mv", "dot", "vdot")

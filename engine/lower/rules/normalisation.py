@@ -80,7 +80,7 @@ def _native_batch_norm_legit(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, training: bool,
     momentum: float, eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """Its schema says that it writes the statistics in eval mode too, which would make state of them."""
+    """Its schema declares writes to the statistics even in eval mode, which would turn them into state."""
     if training:
         return NotImplemented  # type: ignore[no-any-return]
     result = torch.batch_norm(x, weight, bias, mean, variance, False, momentum, eps, False)

@@ -8,17 +8,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from engine.lower.rules.helpers import (
-    NAN,
-    loop,
-    pointwise,
-)
+from engine.lower.rules.helpers import NAN, loop, pointwise
 
-Step = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-"""From x, a degree k, and the polynomials of degree k and k - 1, to that of degree k + 1."""
+Recurrence = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+"""Takes x, a degree k, and the polynomials of degree k and k - 1. Returns the one of degree k + 1."""
 
 
-def _climb(first: Callable[[Tensor], Tensor], step: Step, x: Tensor, degree: Tensor) -> Tensor:
+def _evaluate(first: Callable[[Tensor], Tensor], step: Recurrence, x: Tensor, degree: Tensor) -> Tensor:
     x, degree = torch.broadcast_tensors(x, degree)
     degree = torch.where(degree.isfinite(), degree, -1).long()
 
@@ -38,31 +34,29 @@ def _register(name: str, function: Callable[[Tensor, Tensor], Tensor]) -> None:
 
 
 def _chebyshev(first: Callable[[Tensor], Tensor], shifted: bool, x: Tensor, degree: Tensor) -> Tensor:
-    return _climb(first, lambda x, _, now, before: 2 * x * now - before, 2 * x - 1 if shifted else x, degree)
+    return _evaluate(first, lambda x, _, now, before: 2 * x * now - before, 2 * x - 1 if shifted else x, degree)
 
 
 def _hermite(factor: int, x: Tensor, degree: Tensor) -> Tensor:
     highest = 512 if x.dtype == torch.float64 else 128  # beyond it, PyTorch gives NaN
-    result = _climb(lambda x: factor * x, lambda x, k, now, before: factor * x * now - factor * k * before, x, degree)
+    result = _evaluate(
+        lambda x: factor * x, lambda x, k, now, before: factor * x * now - factor * k * before, x, degree
+    )
     return torch.where(degree.isfinite() & (degree >= highest + 1), NAN, result)
 
 
 def _laguerre(x: Tensor, degree: Tensor) -> Tensor:
-    return _climb(
+    return _evaluate(
         lambda x: 1 - x, lambda x, k, now, before: ((2 * k + (1 - x)) * now - k * before) / (k + 1), x, degree
     )
 
 
 def _legendre(x: Tensor, degree: Tensor) -> Tensor:
-    return _climb(lambda x: x, lambda x, k, now, before: ((2 * k + 1) * x * now - k * before) / (k + 1), x, degree)
+    return _evaluate(lambda x: x, lambda x, k, now, before: ((2 * k + 1) * x * now - k * before) / (k + 1), x, degree)
 
 
-for _kind, _first in {
-    "t": lambda x: x,
-    "u": lambda x: 2 * x,
-    "v": lambda x: 2 * x - 1,
-    "w": lambda x: 2 * x + 1,
-}.items():
+_CHEBYSHEV_DEGREE_1 = {"t": lambda x: x, "u": lambda x: 2 * x, "v": lambda x: 2 * x - 1, "w": lambda x: 2 * x + 1}
+for _kind, _first in _CHEBYSHEV_DEGREE_1.items():
     _register(f"chebyshev_polynomial_{_kind}", partial(_chebyshev, _first, False))
     _register(f"shifted_chebyshev_polynomial_{_kind}", partial(_chebyshev, _first, True))
 _register("hermite_polynomial_h", partial(_hermite, 2))

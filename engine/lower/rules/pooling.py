@@ -1,4 +1,4 @@
-"""Pooling and unpooling. Where ONNX has no node for a case, each axis is pooled through a table of its windows."""
+"""Pooling and unpooling. Where ONNX has no suitable node, each axis is pooled by gathering its windows."""
 
 from __future__ import annotations
 
@@ -11,18 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engine.lower.rules.convolution import window_count
-from engine.lower.rules.helpers import (
-    HALF_DTYPES,
-    Size,
-    is_static,
-    is_taped,
-    known,
-    op,
-    per_axis,
-    rule,
-    widened,
-    wrap,
-)
+from engine.lower.rules.helpers import HALF_DTYPES, Size, is_static, is_taped, known, op, per_axis, rule, widened, wrap
 from engine.lower.rules.indexing import pick
 from engine.lower.rules.reductions import position_of
 from engine.lower.rules.views import take
@@ -65,21 +54,17 @@ class Windows:
     def native(self, op_type: str, **attributes: Any) -> Tensor:
         x = self.x if self.x.ndim == self.rank + 2 else self.x.unsqueeze(0)
         pads = self.before + self.after
-        (result,) = op.many(op_type, 1, x, kernel_shape=self.kernel, strides=self.stride, pads=pads, **attributes)
+        (result,) = op.node(op_type, 1, x, kernel_shape=self.kernel, strides=self.stride, pads=pads, **attributes)
         return wrap(result, [*x.shape[:2], *self.counts]).reshape(*self.x.shape[: -self.rank], *self.counts)
 
     def positions(self) -> list[Tensor]:
         """For each axis, a row of positions for each window. Those in the padding are out of range."""
-        return [
-            (torch.arange(count) * stride - pad)[:, None] + torch.arange(size) * gap
-            for count, stride, pad, size, gap in zip(
-                self.counts, self.stride, self.before, self.kernel, self.dilation, strict=True
-            )
-        ]
+        axes = zip(self.counts, self.stride, self.before, self.kernel, self.dilation, strict=True)
+        return [(torch.arange(n) * stride - pad)[:, None] + torch.arange(k) * gap for n, stride, pad, k, gap in axes]
 
 
 def _adaptive_positions(size: Size, count: Size) -> Tensor:
-    """Rows are as long as the longest window, and filled up with -1."""
+    """One row of positions for each window, padded with -1 to the length of the longest."""
     window = torch.arange(count)[:, None]
     positions = window * size // count + torch.arange(torch.sym_min(size, (size + count - 1) // count + 1))
     return torch.where(positions < ((window + 1) * size + count - 1) // count, positions, -1)
@@ -97,12 +82,12 @@ def _sum_windows(x: Tensor, tables: list[Tensor]) -> Tensor:
 
 
 def _max_windows(x: Tensor, tables: list[Tensor]) -> tuple[Tensor, Tensor]:
-    """Last axis first, which finds the first of equal values and the last NaN, as PyTorch's scan does."""
+    """Pools the last axis first, so that the first of equal values and the last NaN win, as in PyTorch."""
     plane = x.shape[-len(tables) :]
     where = torch.arange(math.prod(plane)).reshape(plane).expand(x.shape)
     for dim, positions in reversed(list(enumerate(tables, x.ndim - len(tables)))):
         inside = _inside(positions, 0, x.shape[dim])
-        # A position outside repeats the window's first or last real one.
+        # A position in the padding is replaced by the window's first or last valid one.
         first = torch.where(inside, positions, x.shape[dim] - 1).amin(1, keepdim=True)
         last = torch.where(inside, positions, 0).amax(1, keepdim=True)
         positions = torch.where(inside, positions, torch.where(inside.cumsum(1) == 0, first, last))  # noqa: PLW2901
@@ -112,15 +97,15 @@ def _max_windows(x: Tensor, tables: list[Tensor]) -> tuple[Tensor, Tensor]:
     return x, where
 
 
-def _max_pool(rank: int, x: Tensor, *how: Any) -> Tensor:
-    windows = Windows(x, rank, *how)
+def _max_pool(rank: int, x: Tensor, *params: Any) -> Tensor:
+    windows = Windows(x, rank, *params)
     if not windows.is_native:
         return _max_windows(x, windows.positions())[0]
     return windows.native("MaxPool", dilations=windows.dilation)
 
 
-def _max_pool_with_indices(rank: int, x: Tensor, *how: Any) -> tuple[Tensor, Tensor]:
-    return _max_windows(x, Windows(x, rank, *how).positions())
+def _max_pool_with_indices(rank: int, x: Tensor, *params: Any) -> tuple[Tensor, Tensor]:
+    return _max_windows(x, Windows(x, rank, *params).positions())
 
 
 def _divide(total: Tensor, counts: list[Tensor] | int) -> Tensor:
@@ -146,7 +131,7 @@ def _avg_pool(
 
 
 def _even_kernel(x: Tensor, sizes: list[Size]) -> list[Size] | None:
-    """The kernel of the plain pooling that an adaptive one comes to, if there is one."""
+    """The kernel size of the plain pooling that equals this adaptive pooling, if there is one."""
     pairs = list(zip(x.shape[-len(sizes) :], sizes, strict=True))
     return [a // b for a, b in pairs] if all(is_static(a, b) and b and a % b == 0 for a, b in pairs) else None
 

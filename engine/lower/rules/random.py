@@ -8,16 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.lower.rules.helpers import (
-    Size,
-    as_tensor,
-    aten,
-    like,
-    op,
-    promote,
-    rule,
-    warn,
-)
+from engine.lower.rules.helpers import Size, as_tensor, aten, like, op, promote, rule, warn
 from engine.lower.tracing.tracer import current
 
 
@@ -84,8 +75,8 @@ def normal(x: Tensor, mean: float, deviation: float, _generator: Any) -> Tensor:
 
 @rule("normal.Tensor_Tensor", "normal.Tensor_float", "normal.float_Tensor")
 def normal_of(mean: Tensor | float, deviation: Tensor | float, _generator: Any) -> Tensor:
-    template = torch.zeros_like(aten.add(as_tensor(mean, promote(mean, deviation)), deviation))
-    return torch.randn_like(template) * deviation + mean
+    zeros = torch.zeros_like(aten.add(as_tensor(mean, promote(mean, deviation)), deviation))
+    return torch.randn_like(zeros) * deviation + mean
 
 
 @rule("rand_like")

@@ -33,7 +33,7 @@ from engine.lower.rules.views import take
 from engine.lower.tracing.tracer import current
 
 _GATE_ORDERS = {"LSTM": [0, 3, 1, 2], "GRU": [1, 0, 2], "RNN": [0]}
-"""Where each of ONNX's gates is among PyTorch's."""
+"""For each gate in ONNX's order, its position in PyTorch's order."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ class Cell:
 
     def step(self, from_input: Tensor, from_state: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
         if self.op_type == "LSTM":
-            keep_in, forget, candidate, let_out = (from_input + from_state).chunk(4, -1)
-            memory = self.sigmoid(forget) * state[1] + self.sigmoid(keep_in) * self.tanh(candidate)
-            return [self.sigmoid(let_out) * self.tanh(memory), memory]
+            input_gate, forget_gate, candidate, output_gate = (from_input + from_state).chunk(4, -1)
+            cell_state = self.sigmoid(forget_gate) * state[1] + self.sigmoid(input_gate) * self.tanh(candidate)
+            return [self.sigmoid(output_gate) * self.tanh(cell_state), cell_state]
         if self.op_type == "GRU":
             (r_in, z_in, n_in), (r, z, n) = from_input.chunk(3, -1), from_state.chunk(3, -1)
             candidate = self.tanh(n_in + self.sigmoid(r_in + r) * n)
@@ -76,7 +76,7 @@ def _native_layer(
         return torch.stack([torch.cat([parts[gate] for gate in order]) for parts in gates])
 
     size, count = static(state[0].shape[2]), len(directions)
-    steps, *last = op.many(
+    steps, *last = op.node(
         cell.op_type,
         1 + len(state),
         x,
@@ -96,13 +96,13 @@ def _native_layer(
 def _looped_direction(
     cell: Cell, x: Tensor, lengths: Tensor | None, state: list[Tensor], direction: Direction, backward: bool
 ) -> list[Tensor]:
-    """What ONNX's nodes lack: projections, float64 and int8. Gives the output of every step, then the last state."""
+    """One direction as a loop, for what ONNX's nodes lack: projections, float64, int8. Returns outputs, then state."""
 
     def step(time: Tensor, from_input: Tensor, *state: Tensor) -> list[Tensor]:
         def where_running(value: Tensor, otherwise: Tensor | float) -> Tensor:
             return value if lengths is None else torch.where((time < lengths)[:, None], value, otherwise)
 
-        # Rows past their sequence's end are zero throughout, so that they widen no dynamically chosen scale.
+        # Rows past the end of their sequence stay zero, so that they cannot widen a dynamic quantisation scale.
         new = cell.step(from_input, direction.on_state(where_running(state[0], 0)), state)
         if direction.projection is not None:
             new[0] = F.linear(new[0], direction.projection)
@@ -115,7 +115,7 @@ def _looped_direction(
 def scan(
     step: Callable[..., list[Tensor]], _weights: Sequence[Tensor], backward: bool, rows: Tensor, *state: Tensor
 ) -> list[Tensor]:
-    """`step(time, row, *state)` gives the next state and an output. A tape must be shown the weights that it uses."""
+    """`step(time, row, *state)` returns the next state and an output. `_weights` shows the tape what `step` uses."""
 
     def body(index: Tensor, *state: Tensor) -> list[Tensor]:
         time = rows.shape[0] - 1 - index if backward else index
@@ -142,13 +142,8 @@ def _layers(
         x = F.dropout(x, dropout, training) if layer else x
         state = [tensor[layer * count : (layer + 1) * count] for tensor in initial]
         own = directions[layer * count : (layer + 1) * count]
-        if (
-            x.dtype == torch.float64
-            or not weights
-            or own[0].projection is not None
-            or is_taped()
-            or current().exact_sigmoid
-        ):
+        has_no_kernel = x.dtype == torch.float64 or not weights or own[0].projection is not None
+        if has_no_kernel or is_taped() or current().exact_sigmoid:
             runs = [_looped_direction(cell, x, lengths, [s[d] for s in state], own[d], d == 1) for d in range(count)]
             steps, *ends = zip(*runs, strict=True)
             x, last = torch.cat(steps, 2), [torch.stack(end) for end in ends]
@@ -159,17 +154,17 @@ def _layers(
 
 
 def padded_layers(cell: Cell, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    *how, batch_first = rest
-    steps, *state = _layers(cell, x.transpose(0, 1) if batch_first else x, None, *how)
+    *params, batch_first = rest
+    steps, *state = _layers(cell, x.transpose(0, 1) if batch_first else x, None, *params)
     return steps.transpose(0, 1) if batch_first else steps, *state
 
 
 def packed_layers(
-    cell: Cell, data: Tensor, batch_sizes: Tensor, initial: Tensor | list[Tensor], *how: Any
+    cell: Cell, data: Tensor, batch_sizes: Tensor, initial: Tensor | list[Tensor], *params: Any
 ) -> tuple[Tensor, ...]:
     batch = (initial[0] if isinstance(initial, list) else initial).shape[1]
     x, present = _unpack(data, batch_sizes, batch, 0)
-    steps, *state = _layers(cell, x, present.sum(0), initial, *how)
+    steps, *state = _layers(cell, x, present.sum(0), initial, *params)
     return keep_rows(steps, present, data.shape[0]), *state
 
 
@@ -186,28 +181,26 @@ def _directions(weights: list[Tensor], biased: bool, layers: int, bidirectional:
     ]
 
 
-def _padded(cell: Cell, x: Tensor, initial: Any, weights: list[Tensor], biased: bool, *how: Any) -> tuple[Tensor, ...]:
-    return padded_layers(cell, x, initial, _directions(weights, biased, how[0], how[3]), *how)
+def _padded(
+    cell: Cell, x: Tensor, initial: Any, weights: list[Tensor], biased: bool, *params: Any
+) -> tuple[Tensor, ...]:
+    return padded_layers(cell, x, initial, _directions(weights, biased, params[0], params[3]), *params)
 
 
 def _packed(
-    cell: Cell, data: Tensor, batch_sizes: Tensor, initial: Any, weights: list[Tensor], biased: bool, *how: Any
+    cell: Cell, data: Tensor, batch_sizes: Tensor, initial: Any, weights: list[Tensor], biased: bool, *params: Any
 ) -> tuple[Tensor, ...]:
-    return packed_layers(cell, data, batch_sizes, initial, _directions(weights, biased, how[0], how[3]), *how)
+    return packed_layers(cell, data, batch_sizes, initial, _directions(weights, biased, params[0], params[3]), *params)
 
 
-for _name, _cell in {
-    "lstm": Cell("LSTM"),
-    "gru": Cell("GRU"),
-    "rnn_tanh": Cell("RNN", "Tanh"),
-    "rnn_relu": Cell("RNN", "Relu"),
-}.items():
+_CELLS = {"lstm": Cell("LSTM"), "gru": Cell("GRU"), "rnn_tanh": Cell("RNN", "Tanh"), "rnn_relu": Cell("RNN", "Relu")}
+for _name, _cell in _CELLS.items():
     rule(f"{_name}.input")(partial(_padded, _cell))
     rule(f"{_name}.data")(partial(_packed, _cell))
 
 
 def _unpack(data: Tensor, batch_sizes: Tensor, batch: Size, filler: Scalar) -> tuple[Tensor, Tensor]:
-    """The padded sequences, time first, and which of their steps are real."""
+    """The padded sequences, time first, and a mask that is false for padding."""
     present = torch.arange(batch) < batch_sizes[:, None]
     return unpack_rows(data, present, filler), present
 

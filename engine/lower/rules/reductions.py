@@ -43,7 +43,7 @@ def _reduced_shape(x: Tensor, axes: list[int], keep: bool) -> list[Size]:
 
 def _reduce(op_type: str, x: Tensor, dims: Dims, keep: bool) -> Tensor:
     axes = axes_of(x, dims)
-    return wrap(op.many(op_type, 1, x, axes, keepdims=keep)[0], _reduced_shape(x, axes, keep)) if axes else x
+    return wrap(op.node(op_type, 1, x, axes, keepdims=keep)[0], _reduced_shape(x, axes, keep)) if axes else x
 
 
 def _count(x: Tensor, dims: Dims) -> Size:
@@ -104,11 +104,11 @@ def _extreme(name: str, x: Tensor, dims: Dims = None, keep: bool = False) -> Ten
 
 
 def position_of(name: str, x: Tensor, dim: int | None, keep: bool, *, last_nan: bool = False) -> Tensor:
-    """Where the first `Max` or `Min` is. A NaN beats every number."""
+    """The index of the first maximum or minimum (`name` is `Max` or `Min`). A NaN beats every number."""
     if dim is None or x.ndim == 0:
         return position_of(name, x.reshape(-1), 0, False).reshape([1] * x.ndim if keep else [])
     shape = _reduced_shape(x, [dim % x.ndim], keep)
-    position = wrap(op.many(f"Arg{name}", 1, x, axis=dim % x.ndim, keepdims=keep)[0], shape)
+    position = wrap(op.node(f"Arg{name}", 1, x, axis=dim % x.ndim, keepdims=keep)[0], shape)
     if not x.is_floating_point() or not last_nan:
         return position
     nan = op.ArgMax(x.isnan().to(torch.uint8), axis=dim % x.ndim, keepdims=keep, select_last_index=1)
@@ -129,27 +129,27 @@ for _name in ("Max", "Min"):
 @widened
 def var_mean(x: Tensor, dims: Dims, correction: Scalar | None, keep: bool) -> tuple[Tensor, Tensor]:
     centred = x - mean_along(x, dims, True, None)
-    # Without what rounding left of the mean, equal values have a variance of exactly 0, as in PyTorch.
+    # Subtracting the mean's rounding error gives equal values a variance of exactly 0, as in PyTorch.
     centred = centred - sum_along(centred, dims, True, None) / _count(x, dims)
-    freedom = as_tensor(_count(x, dims), x.dtype) - (1 if correction is None else correction)
-    return sum_along(centred * centred, dims, keep, None) / freedom.clamp(min=0), mean_along(x, dims, keep, None)
+    degrees = as_tensor(_count(x, dims), x.dtype) - (1 if correction is None else correction)
+    return sum_along(centred * centred, dims, keep, None) / degrees.clamp(min=0), mean_along(x, dims, keep, None)
 
 
 @rule("var.correction")
-def var(x: Tensor, *how: Any) -> Tensor:
-    return var_mean(x, *how)[0]
+def var(x: Tensor, *params: Any) -> Tensor:
+    return var_mean(x, *params)[0]
 
 
 @rule("std_mean.correction")
 @widened
-def std_mean(x: Tensor, *how: Any) -> tuple[Tensor, Tensor]:
-    variance, mean = var_mean(x, *how)
+def std_mean(x: Tensor, *params: Any) -> tuple[Tensor, Tensor]:
+    variance, mean = var_mean(x, *params)
     return variance.sqrt(), mean
 
 
 @rule("std.correction")
-def std(x: Tensor, *how: Any) -> Tensor:
-    return std_mean(x, *how)[0]
+def std(x: Tensor, *params: Any) -> Tensor:
+    return std_mean(x, *params)[0]
 
 
 @rule("logsumexp")

@@ -75,7 +75,7 @@ def _cubic(slope: float, distance: Tensor) -> Tensor:
 
 
 def _blend(x: Tensor, dim: int, positions: Tensor, weights: Tensor) -> Tensor:
-    """For each output, a row of positions and a row of their weights."""
+    """Weighted sums along `dim`. `positions` and `weights` have one row for each output."""
     if not x.is_floating_point():
         raise UnsupportedError("on integers, which PyTorch blends in fixed point; convert the image to float first")
     taps = take(x, dim, positions.clamp(0, x.shape[dim] - 1))
@@ -89,11 +89,8 @@ def _smooth(taps: int, x: Tensor, sizes: list[Size], corners: bool, scales: list
     is_native = taps == 2 and x.ndim == 4 and x.dtype == torch.float32 and not is_taped()
     if is_native and (factors or corners or not any(scales)):
         shape = [*x.shape[:2], *sizes]
-        how = "align_corners" if corners else "half_pixel"
-        return wrap(
-            op.Resize(x, None, factors, None if factors else shape, mode="linear", coordinate_transformation_mode=how),
-            shape,
-        )
+        mapping, explicit = "align_corners" if corners else "half_pixel", None if factors else shape
+        return wrap(op.Resize(x, None, factors, explicit, mode="linear", coordinate_transformation_mode=mapping), shape)
     for dim, (count, scale) in enumerate(zip(sizes, scales, strict=True), 2):
         dtype = x.dtype if x.is_floating_point() else torch.float32
         step, outputs = _step(x.shape[dim], count, scale, corners, dtype), torch.arange(count).to(dtype)
@@ -174,7 +171,7 @@ def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool)
 
 
 def _nan_to_the_edges(x: Tensor) -> Tensor:
-    """Before the first pixel, PyTorch blends in the second with weight zero, which ONNX Runtime leaves out."""
+    """Before the first pixel PyTorch adds the second with weight 0, which spreads a NaN. ONNX Runtime does not."""
     for dim in range(2, x.ndim):
         first, second, rest = (aten.slice(x, dim, *span) for span in ((0, 1), (1, 2), (1, None)))
         x = torch.cat([first + (second * 0).sum(dim, keepdim=True), rest], dim).reshape(x.shape)

@@ -1,4 +1,4 @@
-"""Running maxima, minima and products, in a logarithmic number of rounds."""
+"""Cumulative maxima, minima and products, in a logarithmic number of iterations."""
 
 from __future__ import annotations
 
@@ -8,11 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from engine.lower.rules.helpers import (
-    along,
-    loop,
-    rule,
-)
+from engine.lower.rules.helpers import along, loop, rule
 from engine.lower.rules.reductions import accumulator
 from engine.lower.rules.views import take
 
@@ -20,7 +16,7 @@ from engine.lower.rules.views import take
 def scan(
     combine: Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]], dim: int, *items: Tensor
 ) -> list[Tensor]:
-    """Running `combine(earlier, later)`, which must be associative. Each round doubles how far back an item reaches."""
+    """A Hillis-Steele scan of the associative `combine(earlier, later)`: each iteration doubles the distance."""
     if items[0].ndim == 0:
         return list(items)
     length = items[0].shape[dim]
@@ -29,10 +25,8 @@ def scan(
     def reach_back(_: Tensor, distance: Tensor, *later: Tensor) -> list[Tensor]:
         earlier = [take(item, dim, (positions - distance).clamp(min=0)) for item in later]
         reached = along(positions >= distance, dim, later[0].ndim)
-        return [
-            distance * 2,
-            *(torch.where(reached, new, old) for new, old in zip(combine(earlier, later), later, strict=True)),
-        ]
+        doubled, pairs = distance * 2, zip(combine(earlier, later), later, strict=True)
+        return [doubled, *(torch.where(reached, new, old) for new, old in pairs)]
 
     return loop(63, reach_back, torch.tensor(1), *items, until=lambda distance, *_: distance >= length)[1:]
 

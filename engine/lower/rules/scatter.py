@@ -73,7 +73,7 @@ def scatter_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduction
     if known(math.prod(index.shape) == 0):
         return x
     result, dim, index, source = _operands(x, dim, index, source)
-    if not include_self:  # any one of the new values can stand in for the start of a max or min
+    if not include_self:  # a max or min can start from any one of the new values
         start = source if reduction in ("amax", "amin") else torch.full_like(source, reduction == "prod")
         result = put(result, dim, index, start)
     result = put(result, dim, index, source, _REDUCTIONS[reduction])
@@ -84,7 +84,7 @@ def scatter_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduction
 
 
 def _spread(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    """A vector of positions along `dim`, as `scatter`'s index."""
+    """Expands a vector of positions along `dim` into an index for `scatter`."""
     x = at_least_1d(x)
     shape = list(x.shape)
     shape[dim] = math.prod(index.shape)
@@ -125,12 +125,12 @@ def index_put(x: Tensor, indices: list[Tensor | None], values: Tensor, accumulat
     if not rest and mask is not None and mask.dtype == torch.bool and known(values.numel() == 1) and not accumulate:
         return torch.where(mask.reshape([*mask.shape, *[1] * (x.ndim - mask.ndim)]), values.reshape(()), x)
     selection = Selection(x, indices)
-    joined, place, position = selection.joined, selection.place, selection.position
-    shape = [*joined.shape[:place], *position.shape, *joined.shape[place + 1 :]]
+    joined, dim, position = selection.joined, selection.dim, selection.position
+    shape = [*joined.shape[:dim], *position.shape, *joined.shape[dim + 1 :]]
     while values.ndim > len(shape):
         values = values.squeeze(0)
-    spread = _spread(joined, place, position)
-    result = put(joined, place, spread, values.expand(shape).reshape(spread.shape), "add" if accumulate else None)
+    spread = _spread(joined, dim, position)
+    result = put(joined, dim, spread, values.expand(shape).reshape(spread.shape), "add" if accumulate else None)
     restored = result.reshape([x.shape[axis] for axis in selection.order])
     return restored.permute([selection.order.index(axis) for axis in range(x.ndim)])
 

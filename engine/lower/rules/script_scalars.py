@@ -1,4 +1,4 @@
-"""TorchScript's operators on numbers, where symbolic algebra would give another answer than the running model."""
+"""TorchScript's operators on numbers, for the cases where sympy would give a different answer from the model."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 from engine.importer.interpreter.builtins import BUILTINS, SYMBOLIC
 from engine.importer.ir.script import Node
 from engine.lower.rules.helpers import as_tensor, aten, number_of
-from engine.lower.symbolic.sizes import settle
+from engine.lower.symbolic.sizes import maybe_static
 from engine.lower.tracing.tracer import current
 from engine.torch_private import expression, hint
 
@@ -21,7 +21,7 @@ def are_symbolic_numbers(args: list[Any]) -> bool:
 
 
 def needs_tensors(node: Node, args: list[Any]) -> bool:
-    """Algebra has no NaN (it takes `not a > b` for `a <= b`), and only some of Python's functions."""
+    """Whether to compute it on tensors. Sympy has no NaN (`not a > b` becomes `a <= b`), and lacks some functions."""
     has_floats = any(isinstance(arg, float | torch.SymFloat) for arg in args)
     if node.kind in COMPARISONS:
         return node.kind != "aten::Bool" and has_floats and not all(map(_is_made_of_sizes, args))
@@ -48,10 +48,10 @@ def through_tensors(node: Node, args: list[Any]) -> Any:
 
 
 def differs_when_empty(node: Node, args: list[Any]) -> bool:
-    """Whether a comparison is settled only because the inputs' sizes are taken to be positive."""
+    """Whether a comparison is constant only because the inputs' sizes are assumed to be positive."""
     if node.kind not in COMPARISONS or not all(isinstance(arg, int | torch.SymInt) for arg in args):
         return False
-    result = settle(BUILTINS[node.kind](*args))
+    result = maybe_static(BUILTINS[node.kind](*args))
     gap = expression(args[0] - sum(args[1:]))
     gaps = (current().shape_env.at_zero(gap, symbol) for symbol in gap.free_symbols if symbol.is_positive)
     return isinstance(result, bool) and any(
@@ -59,6 +59,6 @@ def differs_when_empty(node: Node, args: list[Any]) -> bool:
     )
 
 
-def as_read(number: Any) -> Any:
-    """The same number, with nothing known about it."""
+def as_opaque(number: Any) -> Any:
+    """The same number as a new symbol, about which nothing is assumed."""
     return number_of(current().sizes.scalar(number), int) if isinstance(number, SYMBOLIC) else number

@@ -31,7 +31,7 @@ from engine.lower.rules.scatter import put
 from engine.lower.rules.sorting import order, run_starts
 from engine.lower.rules.views import take
 
-_FEW = 16
+_MAX_LINEAR_SEARCH = 16
 
 
 @rule("searchsorted.Tensor", "searchsorted.Scalar")
@@ -62,17 +62,17 @@ def bucketize(values: Tensor | Scalar, edges: Tensor, int32: bool, right: bool) 
 
 
 @rule("isin.Tensor_Tensor", "isin.Tensor_Scalar", "isin.Scalar_Tensor")
-def isin(values: Tensor | Scalar, pool: Tensor | Scalar, _unique: bool, invert: bool) -> Tensor:
-    dtype = promote(values, pool)
-    sought, choices = as_tensor(values, dtype), as_tensor(pool, dtype).reshape(-1)
-    if known(choices.shape[0] <= _FEW):
+def isin(values: Tensor | Scalar, candidates: Tensor | Scalar, _unique: bool, invert: bool) -> Tensor:
+    dtype = promote(values, candidates)
+    sought, choices = as_tensor(values, dtype), as_tensor(candidates, dtype).reshape(-1)
+    if known(choices.shape[0] <= _MAX_LINEAR_SEARCH):
         found = (sought.unsqueeze(-1) == choices).any(-1)
     else:
         choices = take(choices, 0, order(choices, 0))
-        places = torch.searchsorted(
+        indices = torch.searchsorted(
             torch.where(choices.isnan(), INF, choices) if dtype.is_floating_point else choices, sought
         )
-        found = (take(F.pad(choices, (0, 1)), 0, places) == sought) & (places < choices.shape[0])
+        found = (take(F.pad(choices, (0, 1)), 0, indices) == sought) & (indices < choices.shape[0])
     return ~found if invert else found
 
 
@@ -106,10 +106,10 @@ def unique_without_counts(x: Tensor, is_sorted: bool, with_inverse: bool) -> tup
 @rule("unique_dim")
 def unique_along(x: Tensor, dim: int, *_: Any) -> tuple[Tensor, ...]:
     check(~x.isnan(), "the order of slices that hold NaN is undefined")
-    values, _firsts, places, counts = op.many("Unique", 4, x, axis=dim)
+    values, _firsts, indices, counts = op.node("Unique", 4, x, axis=dim)
     shape = list(x.shape)
     shape[dim] = new_size()
-    return wrap(values, shape), wrap(places, [x.shape[dim]]), wrap(counts, [shape[dim]])
+    return wrap(values, shape), wrap(indices, [x.shape[dim]]), wrap(counts, [shape[dim]])
 
 
 @rule("unique_consecutive")

@@ -7,16 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from engine.lower.rules.helpers import (
-    INF,
-    Size,
-    as_tensor,
-    check,
-    op,
-    require,
-    rule,
-    wrap,
-)
+from engine.lower.rules.helpers import INF, Size, as_tensor, check, op, require, rule, wrap
 from engine.lower.rules.indexing import at_least_1d, pick
 from engine.lower.rules.reductions import position_of
 from engine.lower.rules.views import take_range
@@ -26,11 +17,11 @@ from engine.lower.tracing.tracer import current
 def _top(key: Tensor, dim: int, count: Size, descending: bool) -> Tensor:
     shape = list(key.shape)
     shape[dim] = count
-    return wrap(op.many("TopK", 2, key, [count], axis=dim, largest=descending)[1], shape)
+    return wrap(op.node("TopK", 2, key, [count], axis=dim, largest=descending)[1], shape)
 
 
 def order(x: Tensor, dim: int, descending: bool = False, count: Size | None = None) -> Tensor:
-    """The positions of the first `count` elements in sorted order. ONNX's TopK is stable, but has no place for NaN."""
+    """The indices of the first `count` elements in sorted order. ONNX's TopK is stable, but does not order NaN."""
     count = x.shape[dim] if count is None else count
     if not x.is_floating_point():
         return _top(x, dim, count, descending)
@@ -64,7 +55,7 @@ def topk(x: Tensor, count: Size, dim: int, largest: bool, _sorted: bool) -> tupl
 
 
 def _at(x: Tensor, dim: int, keep: bool, position: Tensor) -> tuple[Tensor, Tensor]:
-    """The value and the position, for a position that still has the axis."""
+    """The values at `position`, and `position` itself, which arrives with `dim` kept."""
     results = pick(at_least_1d(x), dim, position), position
     return results if keep and x.ndim else (results[0].select(dim, 0), results[1].select(dim, 0))
 
@@ -85,9 +76,8 @@ def nanmedian_along(x: Tensor, dim: int, keep: bool) -> tuple[Tensor, Tensor]:
 def median_along(x: Tensor, dim: int, keep: bool) -> tuple[Tensor, Tensor]:
     rows = at_least_1d(x)
     middle = take_range(order(rows, dim), dim, (rows.shape[dim] - 1) // 2, 1)
-    return _at(
-        x, dim, keep, torch.where(rows.isnan().any(dim, True), position_of("Max", rows.isnan(), dim, True), middle)
-    )
+    position = torch.where(rows.isnan().any(dim, True), position_of("Max", rows.isnan(), dim, True), middle)
+    return _at(x, dim, keep, position)
 
 
 @rule("median")
@@ -112,7 +102,7 @@ def mode(x: Tensor, dim: int, keep: bool) -> tuple[Tensor, Tensor]:
     values, positions = _first(at_least_1d(x).transpose(dim, -1), -1, False)
     steps = torch.arange(values.shape[-1])
     run_length = steps - torch.where(run_starts(values), steps, 0).cummax(-1).values
-    if x.is_floating_point():  # PyTorch's sort has no order for a NaN here, so any row with one may give it
+    if x.is_floating_point():  # PyTorch's order for NaN is undefined here, so any row that has one may return it
         run_length = torch.where(values.isnan(), values.shape[-1], run_length)
     return _at(x, dim, keep, pick(positions, -1, position_of("Max", run_length, -1, True)).transpose(dim, -1))
 

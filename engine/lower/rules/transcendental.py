@@ -10,19 +10,12 @@ import torch
 from torch import Tensor
 
 from engine.graph import series
-from engine.lower.rules.helpers import (
-    Value,
-    as_tensor,
-    like,
-    op,
-    pointwise,
-    rule,
-)
+from engine.lower.rules.helpers import Value, as_tensor, like, op, pointwise, rule
 from engine.lower.tracing.tracer import current
 
 
 def _direct(op_type: str, x: Tensor) -> Value:
-    return op.many(op_type, 1, x)[0]
+    return op.node(op_type, 1, x)[0]
 
 
 for _op_type in (

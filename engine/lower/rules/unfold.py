@@ -8,12 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.lower.rules.helpers import (
-    Size,
-    per_axis,
-    rule,
-    same_size,
-)
+from engine.lower.rules.helpers import Size, per_axis, rule, same_size
 from engine.lower.rules.pooling import Windows
 from engine.lower.rules.scatter import put
 from engine.lower.rules.views import take, take_range
@@ -39,11 +34,6 @@ def fold(x: Tensor, size: list[Size], *windows: list[Size]) -> Tensor:
     positions = _layout(x.new_zeros(size), *windows)
     same_size(x.shape[-1], positions.shape[1])
     values = x.unflatten(-2, (-1, positions.shape[0])).flatten(-2)
-    image = put(
-        x.new_zeros(*values.shape[:-1], math.prod(size) + 1),
-        -1,
-        positions.flatten().expand(values.shape),
-        values,
-        "add",
-    )
+    zeros = x.new_zeros(*values.shape[:-1], math.prod(size) + 1)
+    image = put(zeros, -1, positions.flatten().expand(values.shape), values, "add")
     return take_range(image, -1, 0, math.prod(size)).reshape(*image.shape[:-1], *size)

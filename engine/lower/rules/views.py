@@ -1,4 +1,4 @@
-"""Operators whose result shares memory with their argument, and how a write to each reaches back."""
+"""Operators whose result is a view of their argument, and their inverses, which apply a write to the parent."""
 
 from __future__ import annotations
 
@@ -30,9 +30,9 @@ from engine.lower.rules.helpers import (
     static,
     wrap,
 )
-from engine.lower.symbolic.sizes import settle
+from engine.lower.symbolic.sizes import maybe_static
 from engine.lower.tracing.aliasing import binding_of
-from engine.lower.tracing.in_place import become, refuse_if_outer
+from engine.lower.tracing.in_place import rebind, refuse_if_outer
 from engine.lower.tracing.tracer import current
 from engine.torch_private import expression, hint
 
@@ -146,7 +146,7 @@ def expand(x: Tensor, sizes: list[Size], _implicit: bool) -> Tensor:
 
 
 def bounds(size: Size, start: Size | None, end: Size | None) -> tuple[Size, Size]:
-    """Python's clamping of a slice, without restricting a free axis."""
+    """Clamps a slice's bounds as Python does, without fixing a dynamic axis."""
 
     def clamp(index: Size) -> Size:
         if is_static(index) and index >= _TO_THE_END:
@@ -159,12 +159,12 @@ def bounds(size: Size, start: Size | None, end: Size | None) -> tuple[Size, Size
             return index + size if known(index + size >= 0) else torch.sym_max(0, index + size)
         require(index >= 0, current().locate("a slice counts from the start"))
         if is_static(size) and not is_static(index) and hint(index <= size):
-            # A table of positions, cut to the input's length: a longer input is an error further on.
+            # Typically a position table sliced to the input's length, where a longer input would fail later anyway.
             require(index <= size, current().locate(f"a slice takes from {size} entries"))
             return index
         return index if known(index <= size) else torch.sym_min(size, index)
 
-    first, last = 0 if start is None else settle(clamp(start)), size if end is None else settle(clamp(end))
+    first, last = 0 if start is None else maybe_static(clamp(start)), size if end is None else maybe_static(clamp(end))
     return first, last if known(last >= first) or expression(last) == expression(size) else torch.sym_max(first, last)
 
 
@@ -248,7 +248,7 @@ def split_with_sizes(x: Tensor, sizes: list[Size], dim: int) -> list[Tensor]:
     require(sum(sizes) == x.shape[dim], "the sizes of a split must add up to its axis")
     if len(sizes) == 1:
         return [x]
-    parts = op.many("Split", len(sizes), x, sizes, axis=dim)
+    parts = op.node("Split", len(sizes), x, sizes, axis=dim)
     return [wrap(part, [*x.shape[:dim], size, *x.shape[dim + 1 :]]) for part, size in zip(parts, sizes, strict=True)]
 
 
@@ -301,18 +301,20 @@ def take(x: Tensor, dim: int, index: Tensor) -> Tensor:
 
 @rule("as_strided", fold=False)
 def as_strided(x: Tensor, shape: list[Size], strides: list[Size], offset: Size | None) -> Tensor:
-    memory = x
-    if len(current().calls) == 1:  # the model's own call counts in real memory; a decomposition sees `x` as contiguous
+    storage = x
+    if (
+        len(current().calls) == 1
+    ):  # the model's own call indexes real storage; a decomposition assumes `x` is contiguous
         binding = binding_of(x)
         layout = binding.root.example_layout()
-        memory = binding.root.tensor.permute(sorted(range(layout.ndim), key=lambda axis: -layout.stride()[axis]))
+        storage = binding.root.tensor.permute(sorted(range(layout.ndim), key=lambda axis: -layout.stride()[axis]))
         if offset is None and binding.view:
-            static(math.prod(memory.shape))
+            static(math.prod(storage.shape))
             offset = int(binding.example_layout().storage_offset())
     positions = as_tensor(offset or 0, torch.int64)
     for size, stride in zip(shape, strides, strict=True):
         positions = positions.unsqueeze(-1) + torch.arange(size) * stride
-    return take(memory.reshape(-1), 0, checked_index(positions, math.prod(memory.shape)))
+    return take(storage.reshape(-1), 0, checked_index(positions, math.prod(storage.shape)))
 
 
 @rule("resize_", fold=False)
@@ -321,4 +323,4 @@ def resize_(x: Tensor, shape: list[Size], _format: Any) -> Tensor:
     count, flat = math.prod(shape), x.reshape(-1)
     if not known(count == flat.shape[0]):
         flat = take_range(torch.cat([flat, flat.new_zeros(count)]), 0, 0, count)
-    return become(x, flat.reshape(shape).clone())
+    return rebind(x, flat.reshape(shape).clone())

@@ -1,1 +1,1 @@
-"""The edges of a traced program: its arguments, results and state as the graph's inputs and outputs."""
+"""Turns a traced program's arguments, results and state into the graph's inputs and outputs."""

@@ -1,4 +1,4 @@
-"""The graph's inputs, and the values that the program is given from them."""
+"""Declares the graph's inputs, and reads the program's values from them."""
 
 from __future__ import annotations
 
@@ -10,23 +10,23 @@ from typing import Any
 import onnx_ir as ir
 
 from engine.importer.interface.pytree import Slot
-from engine.lower.control_flow.branches import choose
-from engine.lower.control_flow.lattice import Dense, Form, Number, OneOf, Repeated, Same
-from engine.lower.control_flow.packing import from_value, new_many, onnx_type
+from engine.lower.control_flow.branches import trace_if
+from engine.lower.control_flow.lattice import AbstractValue, AnyList, AnyNumber, AnyTensor, Invariant, OneOf
+from engine.lower.control_flow.packing import from_value, new_dynamic_list, onnx_type
 from engine.lower.rules.helpers import number_of, op
 from engine.lower.tracing.tracer import current
 from engine.tensors.ports import Axis
 
 
-class Entries:
-    """By name. An optional input is an ONNX optional, so the download needs no value for it either."""
+class GraphInputs:
+    """The inputs by name. An optional one is an ONNX optional, so it can be omitted in the downloaded file too."""
 
     def __init__(self) -> None:
         self.values: dict[str, ir.Value] = {}
         self.given: dict[str, Any] = {}
-        """Whether each has a value."""
+        """Whether each input is present. Symbolic for an optional one."""
         self.readers: dict[str, Callable[[], Any]] = {}
-        """Each is called only where its input has a value."""
+        """Functions that give each input's traced value. Call one only where its input is present."""
 
     def declare(self, name: str, kind: ir.TypeProtocol, shape: Sequence[Axis] | None, *, optional: bool) -> ir.Value:
         value = ir.Value(name=name, type=ir.OptionalType(kind) if optional else kind)
@@ -36,19 +36,20 @@ class Entries:
         self.given[name] = number_of(op.OptionalHasElement(value), bool) if optional else True
         return value
 
-    def declare_optional(self, name: str, form: Form, axes: Sequence[Axis] | None = None) -> None:
-        """One whose sizes only the running graph knows. `axes` has names for them."""
+    def declare_optional(self, name: str, abstract: AbstractValue, axes: Sequence[Axis] | None = None) -> None:
+        """Declares an optional input whose sizes are known only at run time. `axes` gives their names."""
         shape: list[Axis] | None = None
-        match form:
-            case Dense():
-                labels = [(axes[i] if axes else None) or f"{name}_{i}" for i in range(len(form.shape))]
-                shape = [n.value if isinstance(n, Same) else label for n, label in zip(form.shape, labels, strict=True)]
-            case Repeated(item=Dense() as item):
-                shape = [n.value if isinstance(n, Same) else None for n in item.shape]
-            case Number() | Repeated():
+        match abstract:
+            case AnyTensor():
+                labels = [(axes[i] if axes else None) or f"{name}_{i}" for i in range(len(abstract.shape))]
+                shape = [n.value if isinstance(n, Invariant) else labels[i] for i, n in enumerate(abstract.shape)]
+            case AnyList(item=AnyTensor() as item):
+                shape = [n.value if isinstance(n, Invariant) else None for n in item.shape]
+            case AnyNumber() | AnyList():
                 shape = []
-        self.declare(name, onnx_type(form.options[0] if isinstance(form, OneOf) else form), shape, optional=True)
-        self.readers[name] = lambda: as_form(self.content(name), form)
+        kind = onnx_type(abstract.options[0] if isinstance(abstract, OneOf) else abstract)
+        self.declare(name, kind, shape, optional=True)
+        self.readers[name] = lambda: from_input(self.content(name), abstract)
 
     def content(self, name: str) -> ir.Value:
         value = self.values[name]
@@ -56,26 +57,31 @@ class Entries:
             return value
         return current().builder.typed(value.type.elem_type, "OptionalGetElement", value)
 
-    def read(self, slot: Slot, default: Any = None) -> Any:
-        """As `Slot.fill` does for real values."""
-        if slot.is_input:
-            return self.readers[slot.name]()
-        if slot.kind != "optional":
-            value = slot.assemble(list(map(self.read, slot.parts)))
-            current().memory.stamp(value)
+    def read(self, tree: Slot, default: Any = None) -> Any:
+        """The traced counterpart of `InputTree.fill`."""
+        if tree.is_input:
+            return self.readers[tree.name]()
+        if tree.kind != "optional":
+            value = tree.assemble(list(map(self.read, tree.parts)))
+            current().mutations.register(value)
             return value
-        given = reduce(operator.or_, (self.given[leaf.name] for leaf in slot.leaves()), False)
-        return choose(given, lambda: [self.read(slot.parts[0])], lambda: [default])[0]
+        given = reduce(operator.or_, (self.given[leaf.name] for leaf in tree.leaves()), False)
+        return trace_if(given, lambda: [self.read(tree.parts[0])], lambda: [default])[0]
 
 
-def as_form(value: ir.Value, form: Form) -> Any:
-    if isinstance(form, Repeated):
-        return [new_many(form.item, number_of(op.SequenceLength(value), int, natural=True), [value])]
-    if not isinstance(form, OneOf):
-        assert isinstance(form, Number | Dense)
-        return from_value(form, current().builder.fresh_copy(value))
-    first, *rest = form.options  # tensors of different ranks
-    assert isinstance(first, Dense)
+def all_equal(a: Any, b: Any) -> ir.Value:
+    differing = op.Cast(op.Not(op.Equal(a, b)), to=ir.DataType.INT64.value)
+    return op.Equal(op.ReduceSum(differing, keepdims=0), 0)
+
+
+def from_input(value: ir.Value, abstract: AbstractValue) -> Any:
+    if isinstance(abstract, AnyList):
+        return [new_dynamic_list(abstract.item, number_of(op.SequenceLength(value), int, natural=True), [value])]
+    if not isinstance(abstract, OneOf):
+        assert isinstance(abstract, AnyNumber | AnyTensor)
+        return from_value(abstract, current().builder.fresh_copy(value))
+    first, *rest = abstract.options  # tensors of different ranks
+    assert isinstance(first, AnyTensor)
     fits = number_of(op.Equal(op.Size(op.Shape(value)), len(first.shape)), bool)
     others = OneOf(tuple(rest)) if len(rest) > 1 else rest[0]
-    return choose(fits, lambda: [as_form(value, first)], lambda: [as_form(value, others)])[0]
+    return trace_if(fits, lambda: [from_input(value, first)], lambda: [from_input(value, others)])[0]

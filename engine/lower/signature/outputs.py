@@ -1,4 +1,4 @@
-"""A traced result as ONNX values: tensors, sequences and optionals."""
+"""Converts a traced result to ONNX outputs: tensors, sequences and optionals."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from engine.importer.interface.outputs import EACH, Path, children
 from engine.importer.interpreter.builtins import SYMBOLIC, UNSET
 from engine.importer.interpreter.interpreter import UnsupportedError
 from engine.lower.control_flow.branches import collapsed
-from engine.lower.control_flow.lattice import Dense, OneOf, Same, kind_of, walk
-from engine.lower.control_flow.lists import spelled_out
-from engine.lower.control_flow.packing import Part, as_value, by_option, parts, put_together
-from engine.lower.control_flow.values import ABSENT, Choice, Unknown, many_of, narrowed
+from engine.lower.control_flow.lattice import AnyTensor, Invariant, OneOf, kind_of, walk
+from engine.lower.control_flow.lists import as_static_list
+from engine.lower.control_flow.packing import Part, as_value, by_option, parts, unflatten_value
+from engine.lower.control_flow.values import ABSENT, Choice, Unknown, dynamic_list_of, narrowed
 from engine.lower.rules.helpers import NUMBER_DTYPES, is_static
 from engine.lower.tracing.quantised import is_quantised
 from engine.lower.tracing.tracer import current
@@ -25,7 +25,7 @@ Shape = list[Any] | None
 
 
 @dataclass(frozen=True)
-class _Column:
+class _SequenceOutput:
     part: Part
     value: ir.Value
 
@@ -36,14 +36,14 @@ def flatten(value: Any, label: str = "", path: Path = ()) -> dict[Path, tuple[st
     if isinstance(value, Choice):
         return _flatten_choice(value, label, path)
     if isinstance(value, list | dict):
-        current().memory.check(current().memory.container(value))
-    if many := many_of(value):
-        if is_static(many.length):
-            return flatten(spelled_out(value), label, path)
-        if any(isinstance(form, OneOf) for form in walk(many.item)):
+        current().mutations.check(current().mutations.container(value))
+    if dynamic := dynamic_list_of(value):
+        if is_static(dynamic.length):
+            return flatten(as_static_list(value), label, path)
+        if any(isinstance(abstract, OneOf) for abstract in walk(dynamic.item)):
             raise UnsupportedError("it is a list of varying length whose items differ in kind, dtype or rank")
-        current().memory.check(many)
-        item = put_together(many.item, map(_Column, parts(many.item), many.columns))
+        current().mutations.check(dynamic)
+        item = unflatten_value(dynamic.item, map(_SequenceOutput, parts(dynamic.item), dynamic.sequences))
         return flatten(item, label, (*path, EACH))
     if (found := children(value, label)) is not None:
         return {k: leaf for key, name, item in found for k, leaf in flatten(item, name, (*path, key)).items()}
@@ -51,7 +51,7 @@ def flatten(value: Any, label: str = "", path: Path = ()) -> dict[Path, tuple[st
 
 
 def _flatten_choice(choice: Choice, label: str, path: Path) -> dict[Path, tuple[str, Any]]:
-    """Each output is a choice too, which is None for the options that lack it."""
+    """Turns a choice between structures into one choice per output, with None where an option lacks that output."""
     found = {tag: flatten(option, label, path) for tag, option in choice.possible()}
 
     def options(key: Path) -> list[Any]:
@@ -61,12 +61,12 @@ def _flatten_choice(choice: Choice, label: str, path: Path) -> dict[Path, tuple[
 
 
 def emit(leaf: Any) -> tuple[ir.Value, Shape]:
-    """One of `flatten`'s values in the graph, with its shape."""
-    ends = _ends(leaf)
+    """Converts one value from `flatten` to an ONNX value, and gives its shape."""
+    ends = _alternatives(leaf)
     kinds, shapes = zip(*(describe_leaf(end) for end in ends if end is not None), strict=True)
     if any(kind != kinds[0] for kind in kinds):
         raise UnsupportedError("its dtype depends on a branch")
-    # ONNX's checker wants a rank on every output but an optional one.
+    # ONNX's checker requires a rank on every output that is not optional.
     build, optional = current().builder, ir.OptionalType(kinds[0]) if len(ends) > 1 else None
 
     def convert(value: Any) -> list[ir.Value]:
@@ -77,14 +77,16 @@ def emit(leaf: Any) -> tuple[ir.Value, Shape]:
         if is_quantised(value):
             plain = current().value(value)
         else:
-            plain = value.value if isinstance(value, _Column) else as_value(value)
+            plain = value.value if isinstance(value, _SequenceOutput) else as_value(value)
         return [build.typed(optional, "Optional", plain) if optional else plain]
 
     return convert(leaf)[0], shapes[0] if len(shapes) == 1 else None
 
 
-def _ends(leaf: Any) -> list[Any]:
-    return [end for _, option in leaf.possible() for end in _ends(option)] if isinstance(leaf, Choice) else [leaf]
+def _alternatives(leaf: Any) -> list[Any]:
+    if not isinstance(leaf, Choice):
+        return [leaf]
+    return [end for _, option in leaf.possible() for end in _alternatives(option)]
 
 
 def describe_leaf(leaf: Any) -> tuple[ir.TypeProtocol, Shape]:
@@ -92,12 +94,12 @@ def describe_leaf(leaf: Any) -> tuple[ir.TypeProtocol, Shape]:
         raise UnsupportedError(leaf.reason)
     if isinstance(leaf, (int, float, *SYMBOLIC)):
         return ir.TensorType(onnx_dtype(NUMBER_DTYPES[kind_of(leaf)])), []
-    form = leaf.part if isinstance(leaf, _Column) else leaf
-    if isinstance(form, Tensor | Dense) and form.dtype.is_complex:
+    abstract = leaf.part if isinstance(leaf, _SequenceOutput) else leaf
+    if isinstance(abstract, Tensor | AnyTensor) and abstract.dtype.is_complex:
         raise UnsupportedError("it is a complex tensor, which ONNX cannot return (torch.view_as_real gives a real one)")
-    if isinstance(leaf, _Column):
+    if isinstance(leaf, _SequenceOutput):
         assert leaf.value.type is not None
-        return leaf.value.type, [n.value if isinstance(n, Same) else None for n in getattr(form, "shape", ())]
+        return leaf.value.type, [n.value if isinstance(n, Invariant) else None for n in getattr(abstract, "shape", ())]
     if isinstance(leaf, Tensor):
         return ir.TensorType(onnx_dtype(leaf.dtype)), list(leaf.shape)
     raise UnsupportedError(f"it is a {type(leaf).__name__}, and only tensors and numbers can be returned")

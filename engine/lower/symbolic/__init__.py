@@ -1,1 +1,1 @@
-"""Symbolic sizes: what is known of them, and how the graph computes and checks them."""
+"""Symbolic sizes: what is known about them, and how the graph computes and checks them."""

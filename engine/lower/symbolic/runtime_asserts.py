@@ -1,7 +1,7 @@
-"""Conditions that the graph relies on, enforced inside the graph.
+"""Run-time asserts for the conditions that the graph relies on.
 
-ONNX has no assert. A check is a `Reshape` that cannot be done when the condition fails, which every provider
-reports. Its node name carries the message, so the downloaded file refuses the same inputs as the service does.
+ONNX has no assert. A check is a `Reshape` that is impossible when the condition is false, which every execution
+provider reports. The node's name carries the message, so the downloaded file refuses the same inputs as the service.
 """
 
 from __future__ import annotations
@@ -20,36 +20,36 @@ from engine.backends.failures import check_name
 from engine.errors import Code
 from engine.graph.builder import Builder, NodeScope
 from engine.importer.interpreter.builtins import ModelRaisedError
-from engine.lower.symbolic.shape_env import Assumptions, Facts, conjuncts, only_avoids_zero_or_one
-from engine.lower.symbolic.sizes import Sizes, settle
+from engine.lower.symbolic.shape_env import Assumptions, ScopedShapeEnv, conjuncts, only_avoids_zero_or_one
+from engine.lower.symbolic.sizes import Sizes, maybe_static
 from engine.torch_private import assume, expression, hint
 
 
 @dataclass
-class Body:
-    """The scope of an `If` or `Loop` body. It has its own checks, and must tie them to a result of its own."""
+class BodyScope:
+    """The scope of an `If` or `Loop` body. One of the body's own outputs must depend on the checks made in it."""
 
     nodes: NodeScope
     assumptions: Assumptions
     passed: list[ir.Value] = field(default_factory=list)
 
 
-class Checks:
-    def __init__(self, builder: Builder, sizes: Sizes, facts: Facts) -> None:
+class RuntimeAsserts:
+    def __init__(self, builder: Builder, sizes: Sizes, shape_env: ScopedShapeEnv) -> None:
         self._builder = builder
         self._sizes = sizes
-        self._facts = facts
+        self._shape_env = shape_env
         self._required: dict[Any, str] = {}
         self.matched: set[Any] = set()
-        """The symbols that an operator itself needs to equal something, such as a layer's width."""
+        """The symbols that an operator requires to equal something, such as a layer's width."""
         self.passed: list[ir.Value] = []
-        """A zero from each check so far. The outputs are made to depend on these."""
+        """The zero that each check so far outputs. The graph's outputs are made to depend on these."""
         self.assertions: set[ir.Value] = set()
-        """The zeros of the model's own assertions."""
+        """The zeros that come from the model's own assertions."""
         self.reordered = False
-        """Whether nodes were made to wait for later ones, so that the graph needs sorting."""
+        """Whether some nodes now depend on later ones, so that the graph needs a topological sort."""
         self.locate: Callable[[str], str] = str
-        facts.enforce = lambda term: self._assert_term(term, self.locate("the sizes here do not fit the operator"))
+        shape_env.enforce = lambda term: self._assert_term(term, self.locate("the sizes here do not fit the operator"))
 
     def zero_if(self, holds: ir.Value, message: str, code: Code = Code.MODEL_FAILED) -> ir.Value:
         """An int64 scalar zero, whose computation fails unless the bool scalar `holds` is true."""
@@ -58,36 +58,38 @@ class Checks:
         node = zero.producer()
         assert node is not None
         node.name = check_name(build.new_name("check"), code, message)
-        return build.Gather(zero, 0)  # not Squeeze, which ONNX Runtime would merge the check away with
+        return build.Gather(zero, 0)  # not Squeeze: ONNX Runtime would fuse it with the Reshape and drop the check
 
-    def assert_value(self, holds: ir.Value, message: str) -> None:
-        self.passed.append(self.zero_if(holds, message))
+    def assert_value(self, holds: ir.Value, message: str, code: Code = Code.MODEL_FAILED) -> ir.Value:
+        """Like `zero_if`, and also makes the graph's outputs depend on the check."""
+        self.passed.append(zero := self.zero_if(holds, message, code))
+        return zero
 
     def _assert_term(self, term: Any, message: str) -> None:
         self.assert_value(self._sizes.compute(term), message)
-        self._facts.learn(term)
+        self._shape_env.learn(term)
 
     def assert_number(self, condition: Any, message: str) -> None:
-        """The model's own assertion, on sizes or on a number read from a tensor."""
+        """Converts one of the model's own assertions, on sizes or on a number read from a tensor."""
         term = expression(condition)
-        if (holds := self._facts.decided(term)) is not None:
+        if (holds := self._shape_env.decided(term)) is not None:
             if not holds:
                 raise ModelRaisedError(message)
-        elif hint(condition) and not self._facts.nested and all(isinstance(t, sympy.Eq) for t in conjuncts(term)):
+        elif hint(condition) and not self._shape_env.nested and all(isinstance(t, sympy.Eq) for t in conjuncts(term)):
             for equation in conjuncts(term):
-                self._facts.evaluate_expr(equation)  # it fixes or ties axes, which the signature then shows
+                self._shape_env.evaluate_expr(equation)  # fixes or ties axes, which the signature then shows
         else:
             self._assert_term(term, message)
             self.assertions.add(self.passed[-1])
 
     def require(self, condition: Any, reason: str) -> None:
-        """Restricts the graph, or the body that is open, to sizes for which `condition` holds."""
+        """Restricts the graph, or the body being traced, to sizes for which `condition` holds."""
         term = expression(condition)
-        if settle(condition) is True or (self._facts.is_local(term) and self._facts.decided(term)):
+        if maybe_static(condition) is True or (self._shape_env.is_local(term) and self._shape_env.decided(term)):
             return
-        if settle(condition) is False and self._facts.nested:
+        if maybe_static(condition) is False and self._shape_env.nested:
             raise ModelRaisedError(reason)
-        if self._facts.is_local(term) or (self._facts.nested and not hint(condition)):
+        if self._shape_env.is_local(term) or (self._shape_env.nested and not hint(condition)):
             self._assert_term(term, reason)
         elif isinstance(term, sympy.Eq):
             self.matched |= term.free_symbols
@@ -97,42 +99,42 @@ class Checks:
 
     def restrictions(self) -> dict[Any, str]:
         """Each condition on the inputs' sizes that the graph needs, with its reason where one is known."""
-        found = {guard.expr: "" for guard in self._facts.guards}
+        found = {guard.expr: "" for guard in self._shape_env.guards}
         found = {term: "" for guard in found for term in conjuncts(guard) if not only_avoids_zero_or_one(term)}
-        settled = {self._facts.replace(term): reason for term, reason in (found | self._required).items()}
-        return {term: reason for term, reason in settled.items() if term.free_symbols}
+        current = {self._shape_env.replace(term): reason for term, reason in (found | self._required).items()}
+        return {term: reason for term, reason in current.items() if term.free_symbols}
 
-    def new_body(self) -> Body:
-        return Body(self._builder.new_scope(), self._facts.nest())
+    def new_body(self) -> BodyScope:
+        return BodyScope(self._builder.new_scope(), self._shape_env.nest())
 
     @contextmanager
-    def body(self, resumed: Body | None = None) -> Iterator[None]:
+    def body(self, resumed: BodyScope | None = None) -> Iterator[None]:
         body = resumed or self.new_body()
         outer, self.passed = self.passed, body.passed
         try:
-            with self._builder.scope(body.nodes), self._facts.assuming(body.assumptions):
+            with self._builder.scope(body.nodes), self._shape_env.assuming(body.assumptions):
                 yield
         finally:
             self.passed = outer
 
     def after(self, zeros: Sequence[ir.Value], value: ir.Value) -> ir.Value:
-        """`value`, but computed only once the checks that give these zeros have passed."""
+        """`value`, made to depend on the checks that output `zeros`, so that they run first."""
         build = self._builder
         if not zeros:
             return value
         zero = reduce(build.Add, zeros)
         if isinstance(value.type, ir.TensorType):
             return build.Expand(value, build.Add(build.Shape(value), zero))
-        sides = {}
-        for side in ("then_branch", "else_branch"):  # no other node takes a sequence or an optional, and a number
+        branches = {}
+        for branch in ("then_branch", "else_branch"):  # only `If` can make a sequence or optional depend on a number
             with build.scope():
-                sides[side] = build.subgraph([], [value])
+                branches[branch] = build.subgraph([], [value])
         assert value.type is not None
-        return build.typed(value.type, "If", build.Equal(zero, 0), **sides)
+        return build.typed(value.type, "If", build.Equal(zero, 0), **branches)
 
 
 def show(term: Any, names: Mapping[str, str]) -> str:
-    """A size or a condition on sizes, with the axes' names."""
+    """Formats a size, or a condition on sizes, using the axes' names."""
     text = f"{term.lhs} {term.rel_op} {term.rhs}" if isinstance(term, sympy.Rel) else str(term)
     text = re.sub(r"(\.\d+?)0+\b", r"\1", text)
     return re.sub(

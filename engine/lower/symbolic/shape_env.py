@@ -1,8 +1,8 @@
-"""What is known of symbolic sizes and numbers, at the point of the program that is being traced.
+"""What is known about symbolic sizes and numbers at the current point of the trace.
 
-PyTorch's shape code settles each question by the example, and takes the answer to hold everywhere. That is right for
-the inputs' sizes. But what one side of a branch learns must stay inside it, and a size that comes out of a branch or
-loop has no value in the example. Such questions are settled here by a likely value, and checked where they arise.
+PyTorch's `ShapeEnv` evaluates each condition on the example, and assumes that the answer holds everywhere. That is
+right for the inputs' sizes. But what is learnt inside a branch holds only there, and a size that comes out of a branch
+or loop has no example value. Such conditions are evaluated on a likely value, and asserted where they arise.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any
 
 import sympy
@@ -22,27 +23,30 @@ Symbols = dict[sympy.Basic, Any]
 
 @dataclass
 class Assumptions:
-    holding: list[Any] = field(default_factory=list)
-    contested: frozenset[sympy.Basic] = frozenset()
+    """What holds in one branch or loop body, or at the top level."""
+
+    conditions: list[Any] = field(default_factory=list)
+    branch_symbols: frozenset[sympy.Basic] = frozenset()
     """The inputs' symbols that an enclosing branch tests."""
     likely: Symbols = field(default_factory=dict)
-    """Values for which this side is taken, where the example's are not."""
+    """Values of symbols for which this branch is taken, if the example's values do not take it."""
     nested: bool = False
 
 
-class Facts(ShapeEnv):
+class ScopedShapeEnv(ShapeEnv):
     def __init__(self) -> None:
         self._here = Assumptions()
         super().__init__(specialize_zero_one=False, duck_shape=False)
         self.enforce: Callable[[Any], None]
-        """Puts a check into the graph."""
+        """Adds a run-time assert to the graph."""
         self.example: Symbols = {}
-        """The inputs' symbols, with their values."""
+        """The inputs' symbols, with their values in the example."""
         self.other_sides: list[Symbols] = []
-        """Other values for them, with which a branch goes the other way."""
+        """Other values of those symbols, each set of which takes a branch that the example does not."""
         self.may_be_one: set[sympy.Basic] = set()
         """Sizes that are 1 on some path, and so may broadcast."""
         self.guessed = 0
+        """How many conditions have been evaluated on a likely value."""
         self._likely: Symbols = {}
 
     def input_number(self, example: float, *, is_size: bool) -> Any:
@@ -51,7 +55,7 @@ class Facts(ShapeEnv):
         return number
 
     def computed_number(self, kind: type, *, natural: bool = False, likely: Any = None) -> Any:
-        """A number that only the running graph knows."""
+        """A new symbol whose value is known only at run time. `natural` means that it is not negative."""
         create = {
             int: self.create_unbacked_symint,
             float: self.create_unbacked_symfloat,
@@ -72,11 +76,11 @@ class Facts(ShapeEnv):
 
     @property
     def prefer_deferred_runtime_asserts_over_guards(self) -> bool:
-        """Inside a body, the example says nothing about whether a `torch._check` can hold."""
+        """True inside a body, where the example does not show whether a `torch._check` can hold."""
         return self.nested
 
     def nest(self) -> Assumptions:
-        return replace(self._here, holding=[*self._here.holding], nested=True)
+        return replace(self._here, conditions=[*self._here.conditions], nested=True)
 
     @contextmanager
     def assuming(self, assumptions: Assumptions) -> Iterator[None]:
@@ -85,35 +89,33 @@ class Facts(ShapeEnv):
             yield
         finally:
             self._here = outer
-            if assumptions.nested:  # a remembered result would skip the checks that it needs
+            if assumptions.nested:  # a cached result would skip the asserts that it depends on
                 self.fake_tensor_cache.clear()
 
     def learn(self, term: Any) -> None:
-        self._here.holding += conjuncts(term)
+        self._here.conditions += conjuncts(term)
 
-    def suppose(self, term: Any) -> None:
-        """Enters the side of a branch on which `term` holds."""
+    def enter_branch(self, term: Any) -> None:
+        """Assumes `term`, the condition of the branch being entered."""
         self.learn(term)
-        self._here.contested |= term.free_symbols & self.example.keys()
+        self._here.branch_symbols |= term.free_symbols & self.example.keys()
         if self.likely(term) is sympy.false and (changed := next(self._satisfying(term), None)):
             self._here.likely = self._here.likely | changed
             if inputs := {symbol: value for symbol, value in self._here.likely.items() if symbol in self.example}:
                 self.other_sides.append(inputs)
 
     def _satisfying(self, term: Any) -> Iterator[Symbols]:
+        """Yields new values for one symbol of `term` that no current condition rules out."""
         values = [*term.atoms(sympy.Number), *map(self.likely, term.free_symbols)]
-        near = sorted(
-            {n for v in values for n in (v, v + 1, v - 1, v + 2, 2 * v, v // 2)}, key=lambda n: (float(n) < 2, float(n))
-        )
-        for symbol in sorted(term.free_symbols, key=str):
-            for value in (
-                n for n in near if (n.is_Integer or not symbol.is_integer) and (n > 0 or not symbol.is_positive)
-            ):
-                if all(self.likely(fact, {symbol: value}) is not sympy.false for fact in self._here.holding):
-                    yield {symbol: value}
+        near = {n for v in values for n in (v, v + 1, v - 1, v + 2, 2 * v, v // 2)}
+        candidates = sorted(near, key=lambda n: (float(n) < 2, float(n)))
+        for symbol, n in product(sorted(term.free_symbols, key=str), candidates):
+            is_valid = (n.is_Integer or not symbol.is_integer) and (n > 0 or not symbol.is_positive)
+            if is_valid and all(self.likely(c, {symbol: n}) is not sympy.false for c in self._here.conditions):
+                yield {symbol: n}
 
     def likely(self, term: Any, changed: Symbols | None = None) -> Any:
-        """Its likely value, or None."""
+        """The likely value of `term`, or None if it has none."""
         try:
             value = term.xreplace(self.example | self._likely | self._here.likely | (changed or {}))
         except (ArithmeticError, AssertionError, TypeError):  # such as a remainder by zero
@@ -121,7 +123,7 @@ class Facts(ShapeEnv):
         return None if value.free_symbols else value
 
     def at_zero(self, term: Any, symbol: Any) -> int | None:
-        """The value of `term` where that size is 0, if that alone settles it."""
+        """The value of `term` when `symbol` is 0, if that alone determines it."""
         try:
             value = term.xreplace({symbol: sympy.Integer(0)})
         except (ArithmeticError, AssertionError):
@@ -129,16 +131,16 @@ class Facts(ShapeEnv):
         return int(value) if value.is_Integer else None
 
     def is_local(self, term: Any) -> bool:
-        """Whether what is learnt of `term` may hold only here."""
-        return any(symbol not in self.example or symbol in self._here.contested for symbol in term.free_symbols)
+        """Whether what is learnt about `term` may hold only in the current body."""
+        return any(symbol not in self.example or symbol in self._here.branch_symbols for symbol in term.free_symbols)
 
     def decided(self, term: Any) -> bool | None:
-        """Whether a condition is sure to hold here, or sure not to. None where it depends."""
-        holding = [self.replace(fact) for fact in self._here.holding]
+        """True or False if the condition is certain in the current body, otherwise None."""
+        conditions = [self.replace(condition) for condition in self._here.conditions]
         term = self.replace(term)
         if term.free_symbols:
-            truths = {sympy.Not(fact): sympy.false for fact in holding} | dict.fromkeys(holding, sympy.true)
-            equal = {f.lhs: f.rhs for f in holding if isinstance(f, sympy.Eq) and f.rhs.is_Number}
+            truths = {sympy.Not(c): sympy.false for c in conditions} | dict.fromkeys(conditions, sympy.true)
+            equal = {f.lhs: f.rhs for f in conditions if isinstance(f, sympy.Eq) and f.rhs.is_Number}
             term = term.xreplace(truths).xreplace(equal)
         value = self._maybe_evaluate_static(term) if term.free_symbols else term
         return None if value is None else bool(value)
@@ -148,7 +150,7 @@ class Facts(ShapeEnv):
         symbol = expression(number)
         if not symbol.is_Symbol:
             return self.decided(sympy.Eq(symbol, value)) is not False
-        return all(fact.xreplace({symbol: sympy.Integer(value)}) is not sympy.false for fact in self._here.holding)
+        return all(c.xreplace({symbol: sympy.Integer(value)}) is not sympy.false for c in self._here.conditions)
 
     def evaluate_expr(self, orig_expr: Any, hint: Any = None, *args: Any, **kwargs: Any) -> Any:
         term = self.replace(orig_expr)
@@ -168,7 +170,7 @@ class Facts(ShapeEnv):
         return value
 
     def guard_or_defer_runtime_assert(self, orig_expr: Any, msg: str, fx_node: Any = None) -> bool:  # type: ignore[override]
-        """What `torch._check` calls, for a condition without which the operator fails."""
+        """Called by `torch._check`, for a condition without which the operator fails."""
         term = self.replace(orig_expr)
         if (holds := self.decided(term)) is not None:
             return holds
@@ -186,9 +188,9 @@ def conjuncts(condition: Any) -> Iterator[Any]:
 
 
 def only_avoids_zero_or_one(term: Any) -> bool:
-    """PyTorch's shape code has shortcuts for sizes 0 and 1, which the general path computes as well.
+    """Whether a guard only excludes sizes 0 and 1, and so can be dropped.
 
-    Verification tries those sizes.
+    PyTorch's shape code has shortcuts for these sizes, but its general path handles them too. Verification tries them.
     """
     if isinstance(term, sympy.Or):
         return any(map(only_avoids_zero_or_one, term.args))

@@ -1,8 +1,8 @@
-"""Symbolic sizes and other Python numbers, computed in the graph."""
+"""Computes symbolic sizes and other Python numbers in the graph."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
@@ -19,7 +19,7 @@ INT64, DOUBLE = ir.DataType.INT64, ir.DataType.DOUBLE
 Size = int
 """Or a `torch.SymInt`, which PyTorch's own annotations treat as an int too."""
 
-_FOLDED = {"Add": "Add", "Mul": "Mul", "Max": "Max", "Min": "Min", "And": "And", "Or": "Or"}
+_VARIADIC = ("Add", "Mul", "Max", "Min", "And", "Or")
 _COMPARISONS = {
     "Equality": "Equal", "StrictLessThan": "Less", "LessThan": "LessOrEqual",
     "StrictGreaterThan": "Greater", "GreaterThan": "GreaterOrEqual",
@@ -31,8 +31,8 @@ _ON_FLOATS = {
 }  # fmt: skip
 
 
-def settle(number: Any) -> Any:
-    """A plain Python number where a symbolic one has only one possible value."""
+def maybe_static(number: Any) -> Any:
+    """A plain Python number if the symbolic `number` has only one possible value, otherwise `number` itself."""
     if not isinstance(number, SYMBOLIC):
         return number
     value = expression(number)
@@ -44,23 +44,25 @@ def settle(number: Any) -> Any:
 
 
 def known(condition: Any) -> bool:
-    """Whether `condition` holds at every size. Unlike `bool()`, this never restricts the model to the example."""
-    return settle(condition) is True
+    """Whether `condition` holds at every size. Unlike `bool()`, this never specialises the model to the example."""
+    return maybe_static(condition) is True
 
 
 class Sizes:
+    """Translates sympy expressions into ONNX nodes."""
+
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
         self._sources: dict[sympy.Basic, tuple[ir.Value, int | None]] = {}
         self._truths: dict[sympy.Basic, ir.Value] = {}
         self.used: set[sympy.Basic] = set()
         self.terms: dict[ir.Value, sympy.Basic] = {}
-        """What each value that `scalar` gave stands for."""
+        """The expression for each integer value that `scalar` has returned."""
 
     def bind(self, number: Any, value: ir.Value, axis: int | None = None) -> None:
-        """Notes that a new symbol is the size of `value` along `axis`, or without an axis the scalar `value` itself."""
+        """Records that a new symbol is the size of `value` along `axis` or, with no axis, the scalar `value`."""
         symbol = expression(number)
-        if isinstance(number, torch.SymBool):  # PyTorch spells it as `symbol == 1`
+        if isinstance(number, torch.SymBool):  # PyTorch represents it as `symbol == 1`
             self._truths[symbol] = value
             symbol, value = symbol.lhs, self._builder.cast(value, INT64)
         if symbol.is_Symbol:
@@ -74,7 +76,7 @@ class Sizes:
 
     def vector(self, numbers: Sequence[Any]) -> ir.Value:
         parts: list[Any] = []
-        for number in map(settle, numbers):
+        for number in map(maybe_static, numbers):
             if not isinstance(number, SYMBOLIC):
                 if not parts or not isinstance(parts[-1], list):
                     parts.append([])
@@ -96,7 +98,7 @@ class Sizes:
         return self._builder.Shape(value, start=axis, end=axis + 1)
 
     def compute(self, term: Any) -> ir.Value:
-        """A scalar: int64, float64 or bool."""
+        """`term` as an int64, float64 or bool scalar in the graph."""
         build = self._builder
         if term in (sympy.true, sympy.false):
             return build.constant(bool(term))
@@ -126,9 +128,8 @@ class Sizes:
 
     def _apply(self, name: str, term: Any, parts: list[ir.Value]) -> ir.Value:
         build = self._builder
-        if name in _FOLDED:
-            combine: Callable[[ir.Value, ir.Value], ir.Value] = getattr(build, _FOLDED[name])
-            return reduce(combine, parts)
+        if name in _VARIADIC:
+            return reduce(lambda a, b: build.single(name, a, b), parts)
         if name in _COMPARISONS:
             return build.single(_COMPARISONS[name], *parts)
         if name in _ON_FLOATS:

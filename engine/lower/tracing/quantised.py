@@ -1,7 +1,7 @@
-"""How a quantised tensor is held while tracing.
+"""The representation of a quantised tensor during tracing.
 
-It is a float32 tensor whose content counts steps from the zero point. Those whole numbers are exact in float32, so
-views, padding and pooling need no rules of their own, and ONNX Runtime finds no QuantizeLinear to fuse around.
+It is a float32 tensor of *steps*: the stored integers minus the zero point. These are exact in float32, so views,
+padding and pooling need no separate rules, and ONNX Runtime finds no QuantizeLinear to fuse around.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from engine.importer.interpreter.interpreter import UnsupportedError
-from engine.lower.tracing.aliasing import Content, binding_of
+from engine.lower.tracing.aliasing import TensorData, binding_of
 from engine.torch_private import untraced
 
 _INTEGERS = {torch.quint8: torch.uint8, torch.qint8: torch.int8}
@@ -21,7 +21,7 @@ _INTEGERS = {torch.quint8: torch.uint8, torch.qint8: torch.int8}
 
 @dataclass(frozen=True)
 class Grid:
-    """The numbers that a quantised tensor can hold: `scale` times a whole number from `lowest` to `highest`."""
+    """Quantisation parameters. A tensor's values are `scale` times an integer from `lowest` to `highest`."""
 
     scale: float
     zero_point: int
@@ -48,13 +48,13 @@ class Grid:
         return torch.iinfo(self.integers).max - self.zero_point
 
     def every_value(self) -> Tensor:
-        """A real tensor, in rising order."""
+        """A real quantised tensor of every representable value, in ascending order."""
         values = torch.arange(self.lowest, self.highest + 1) * self.scale
         return torch.quantize_per_tensor(values, self.scale, self.zero_point, self.dtype)
 
 
 @dataclass(eq=False, kw_only=True)
-class Quantised(Content):
+class Quantised(TensorData):
     steps: Tensor
     grid: Grid
     channels_last: bool = False
@@ -62,7 +62,7 @@ class Quantised(Content):
 
 
 def is_quantised(leaf: Any) -> bool:
-    """For real tensors, traced ones, and anything else."""
+    """Accepts real tensors, traced tensors and any other value."""
     if not isinstance(leaf, Tensor) or not hasattr(leaf, "binding"):
         return isinstance(leaf, Tensor) and leaf.is_quantized
     content = binding_of(leaf).content

@@ -1,4 +1,4 @@
-"""The rule table: which function converts each PyTorch operator."""
+"""Registers the function that converts each PyTorch operator, and the inverses of views and derivatives."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ DERIVATIVES: dict[Any, Callable[..., Any]] = {}
 
 
 def _register(
-    table: dict[Op, Any], names: tuple[Any, ...], entry: Callable[[Any], Any]
+    table: dict[Op, Any], names: tuple[Any, ...], entry: Callable[[Any], Any] = lambda function: function
 ) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
         for name in names:
@@ -43,10 +43,10 @@ def _register(
 def rule(*names: str, fold: bool = True, tape_parts: bool = False) -> Callable[[Function], Function]:
     """Registers a rule for exact overloads, such as `add.Tensor`.
 
-    The function takes the schema's arguments by position. It returns tensors, made with other PyTorch operators,
-    or ONNX values, which get the shape and dtype of PyTorch's result. `NotImplemented` hands over to PyTorch's
-    decomposition. With `fold=False`, the rule also runs when every argument is a constant. With `tape_parts=True`,
-    a gradient goes back through the calls that the rule makes, not through the operator's own derivative.
+    The function takes the schema's arguments by position. It returns tensors, made with other PyTorch operators, or
+    ONNX values, which get the shape and dtype of PyTorch's result. `NotImplemented` hands over to PyTorch's
+    decomposition. With `fold=False`, the rule also runs when every argument is a constant. With `tape_parts=True`, the
+    gradient is that of the calls that the rule makes, and the operator's own derivative is not used.
     """
     return _register(RULES, names, lambda function: Rule(function, fold, tape_parts))
 
@@ -63,12 +63,13 @@ def quantised_rule(*names: str) -> Callable[[Function], Function]:
 
 def inverse(*names: str) -> Callable[[Function], Function]:
     """Registers `function(parent, new, *arguments)`: the parent after `new` is written to this view of it."""
-    return _register(INVERSES, names, lambda function: function)
+    return _register(INVERSES, names)
 
 
 def derivative(*calls: str | Callable[..., Any]) -> Callable[[Function], Function]:
-    """Registers `function(upstream, wanted, *arguments)`, for operators or for functions that are marked `primitive`.
+    """Registers `function(upstream, needs_grad, *arguments)`, for operators or functions marked `primitive`.
 
-    `upstream` has a gradient for each result, and `wanted` says which arguments need one. It lists theirs in order.
+    `upstream` has a gradient for each result, and `needs_grad` a flag for each argument. The function returns the
+    arguments' gradients in order, at least up to the last one that is needed.
     """
-    return _register(DERIVATIVES, calls, lambda function: function)
+    return _register(DERIVATIVES, calls)

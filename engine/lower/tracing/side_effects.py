@@ -1,4 +1,4 @@
-"""What a branch or a loop's body changes outside itself, and which tensors may share memory after one."""
+"""Tracks what a branch or loop body mutates outside itself, and which values may alias each other afterwards."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from typing import Any, Protocol
 
 from engine.importer.interpreter.interpreter import Instance, UnsupportedError
 
-now = itertools.count(1).__next__
-"""A clock. What the file itself holds was born at 0."""
+tick = itertools.count(1).__next__
+"""A logical clock that orders the creation of values. Values loaded from the model file have time 0."""
 
 
-class Place(Protocol):
-    """Something that a program can change: a tensor's `Binding`, a `Container` or an `Attribute`."""
+class Location(Protocol):
+    """Something that a program can mutate: a tensor's `Binding`, a `Container` or an `Attribute`."""
 
-    born: int
+    created_at: int
 
     def __hash__(self) -> int: ...
 
@@ -28,25 +28,25 @@ class Place(Protocol):
 
 @dataclass(eq=False)
 class Container:
-    held: list[Any] | dict[Any, Any]
-    born: int
+    contents: list[Any] | dict[Any, Any]
+    created_at: int
 
     def save(self) -> Any:
-        return self.held.copy()
+        return self.contents.copy()
 
     def restore(self, saved: Any) -> None:
-        if isinstance(self.held, list):
-            self.held[:] = saved
+        if isinstance(self.contents, list):
+            self.contents[:] = saved
         else:
-            self.held.clear()
-            self.held.update(saved)
+            self.contents.clear()
+            self.contents.update(saved)
 
 
 @dataclass(eq=False)
 class Attribute:
     instance: Instance
     name: str
-    born: int
+    created_at: int
 
     def save(self) -> Any:
         return self.instance.attributes[self.name]
@@ -57,20 +57,21 @@ class Attribute:
 
 @dataclass(eq=False)
 class Frame:
-    """The changes that one body makes. They are in force only while it is entered."""
+    """The mutations that one body makes. They are in effect only while the frame is entered."""
 
-    spoilt: set[Hashable]
-    started: int = field(default_factory=now)
-    other: dict[Place, Any] = field(default_factory=dict)
-    """What each changed place holds on the other side of the body's edge."""
-    written: dict[Place, None] = field(default_factory=dict)
-    """Of those, the ones that the program changed. The rest are views that were computed again."""
+    invalidated: set[Hashable]
+    started: int = field(default_factory=tick)
+    swapped: dict[Location, Any] = field(default_factory=dict)
+    """For each changed location, the value not in effect: the outer one while entered, otherwise the body's."""
+    written: dict[Location, None] = field(default_factory=dict)
+    """The locations in `swapped` that the program wrote to. The rest are views that were recomputed."""
 
 
-class Memory:
-    """A value that comes out of a branch or loop may be one of several earlier ones, or share memory with them.
+class MutationTracker:
+    """Records mutations per body, and invalidates the values that a write may or may not have reached.
 
-    ONNX has no pointers, so a write to it cannot reach those. They are spoilt instead: reading one is refused.
+    The result of a branch or loop may alias any of several earlier values. ONNX has no pointers, so a write to the
+    result cannot be passed on to them. They are invalidated instead, and reading one is refused.
     """
 
     def __init__(self) -> None:
@@ -81,11 +82,11 @@ class Memory:
 
     @property
     def frame(self) -> Frame:
-        """The innermost. The outermost is the whole call, which changes the model's state."""
+        """The innermost frame. The outermost covers the whole call, so its writes are the model's state changes."""
         return self._frames[-1]
 
     def new_frame(self) -> Frame:
-        return Frame(set(self.frame.spoilt))
+        return Frame(set(self.frame.invalidated))
 
     @contextmanager
     def entered(self, frame: Frame) -> Iterator[None]:
@@ -97,59 +98,60 @@ class Memory:
             self._frames.pop()
             _swap(frame)
 
-    def is_outer(self, place: Place) -> bool:
-        return place.born < self.frame.started
+    def is_outer(self, location: Location) -> bool:
+        """Whether `location` was created before the current body began."""
+        return location.created_at < self.frame.started
 
-    def stamp(self, value: Any, born: int | None = None) -> None:
-        """Notes when the lists, dicts and objects in `value` were made, unless that is known."""
+    def register(self, value: Any, created_at: int | None = None) -> None:
+        """Records the creation time of the lists, dicts and objects in `value` that do not have one yet."""
         if isinstance(value, Instance):
-            self.container(value.attributes, 0 if value.native is not None else born)
+            self.container(value.attributes, 0 if value.native is not None else created_at)
         elif isinstance(value, list | dict | tuple) and id(value) not in self._containers:
             if not isinstance(value, tuple):
-                self.container(value, born)
+                self.container(value, created_at)
             for item in value.values() if isinstance(value, dict) else value:
-                self.stamp(item, born)
+                self.register(item, created_at)
 
-    def container(self, held: list[Any] | dict[Any, Any], born: int | None = None) -> Container:
-        if id(held) not in self._containers:
-            self._containers[id(held)] = Container(held, now() if born is None else born)
-        return self._containers[id(held)]
+    def container(self, contents: list[Any] | dict[Any, Any], created_at: int | None = None) -> Container:
+        if id(contents) not in self._containers:
+            self._containers[id(contents)] = Container(contents, tick() if created_at is None else created_at)
+        return self._containers[id(contents)]
 
     def attribute(self, instance: Instance, name: str) -> Attribute:
-        born = self.container(instance.attributes).born
-        return self._attributes.setdefault((instance, name), Attribute(instance, name, born))
+        created_at = self.container(instance.attributes).created_at
+        return self._attributes.setdefault((instance, name), Attribute(instance, name, created_at))
 
-    def note(self, place: Place) -> None:
-        """Call before changing it."""
-        if self.is_outer(place) and place not in self.frame.other:
-            self.frame.other[place] = place.save()
+    def save_outer(self, location: Location) -> None:
+        """Saves the outer value of `location`. Call it before any change, including recomputing a view."""
+        if self.is_outer(location) and location not in self.frame.swapped:
+            self.frame.swapped[location] = location.save()
 
-    def replace(self, place: Place) -> None:
-        """Call before giving it what a branch or loop has left in it."""
-        self.note(place)
-        if self.is_outer(place):
-            self.frame.written[place] = None
+    def replace(self, location: Location) -> None:
+        """Call it before storing the result of a branch or loop in `location`. Aliases stay valid."""
+        self.save_outer(location)
+        if self.is_outer(location):
+            self.frame.written[location] = None
 
-    def write(self, place: Place) -> None:
-        """Call before the program itself changes it."""
-        self.replace(place)
-        self.spoil_sharers(place)
+    def write(self, location: Location) -> None:
+        """Call it before the program itself writes to `location`. Possible aliases are invalidated."""
+        self.replace(location)
+        self.invalidate_aliases(location)
 
-    def spoil_sharers(self, token: Hashable) -> None:
+    def invalidate_aliases(self, token: Hashable) -> None:
         if self._sources:
             own = self.sources(token)
-            sharers = own | {other for other, sources in self._sources.items() if not sources.isdisjoint(own)}
-            self.frame.spoilt |= sharers - {token}
+            aliases = own | {other for other, sources in self._sources.items() if not sources.isdisjoint(own)}
+            self.frame.invalidated |= aliases - {token}
 
     def sources(self, token: Hashable) -> frozenset[Hashable]:
-        """Everything whose memory it may share, itself included."""
+        """Everything that `token` may alias, including itself."""
         return self._sources.get(token, frozenset()) | {token}
 
     def link(self, token: Hashable, sources: Iterable[Hashable]) -> None:
         self._sources[token] = frozenset(sources)
 
     def check(self, token: Hashable) -> None:
-        if token in self.frame.spoilt:
+        if token in self.frame.invalidated:
             raise UnsupportedError(
                 "it reads a value that may have been changed in place under another name, depending on a branch or "
                 "loop (use the form of that operator that is not in place)"
@@ -157,6 +159,6 @@ class Memory:
 
 
 def _swap(frame: Frame) -> None:
-    for place, saved in frame.other.items():
-        frame.other[place] = place.save()
-        place.restore(saved)
+    for location, saved in frame.swapped.items():
+        frame.swapped[location] = location.save()
+        location.restore(saved)

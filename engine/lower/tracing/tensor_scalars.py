@@ -12,7 +12,7 @@ from torch import Tensor
 
 from engine.importer.interpreter.builtins import SYMBOLIC, rounded_once
 from engine.importer.interpreter.operators import base_name
-from engine.lower.symbolic.sizes import settle
+from engine.lower.symbolic.sizes import maybe_static
 from engine.lower.tracing.aliasing import binding_of
 from engine.torch_private import Op, expression, untraced
 
@@ -57,8 +57,8 @@ def compute_number(op: Op, args: list[Any]) -> tuple[Any, torch.dtype] | None:
         return _converted(numbers[0], args[1])
     if name in _ROUNDINGS:
         return (torch.sym_float(_ROUNDINGS[name](numbers[0])), args[0].dtype) if _is_float(numbers[0]) else None
-    # Python computes in float64. One step on sizes, halves or quarters rounds to the same integer in float32;
-    # a chain of steps, or a factor such as 0.7, may not.
+    # Python computes in float64. A single operation on sizes, halves or quarters rounds to the same integer in
+    # float32, but a chain of operations, or a factor such as 0.7, may not.
     if any(tensor.dtype not in _EXACT or _number(tensor) is None for tensor in tensors):
         return None
     result = _ARITHMETIC[name](*numbers)
@@ -80,7 +80,7 @@ def _converted(number: Any, dtype: torch.dtype | None) -> tuple[Any, torch.dtype
 def _number(tensor: Tensor) -> Any:
     content = binding_of(tensor).content
     if content.constant is None:
-        return settle(content.number)
+        return maybe_static(content.number)
     with untraced():
         return content.constant.item()
 

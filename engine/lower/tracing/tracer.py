@@ -1,7 +1,7 @@
-"""Catches each PyTorch operator and turns it into ONNX nodes.
+"""Intercepts each PyTorch operator call and turns it into ONNX nodes.
 
-The tensors here are fake: they have a dtype and a symbolic shape, and a `Binding` that says what they hold.
-A call is settled by the first of: constant folding, a rule of ours, and PyTorch's own decomposition.
+The tensors here are fake: they have a dtype, a symbolic shape and a `Binding` that records their data. A call is
+converted by the first of these that applies: constant folding, a registered rule, PyTorch's decomposition.
 """
 
 from __future__ import annotations
@@ -21,14 +21,14 @@ from engine.graph.describe import SOURCE_MODULE, SOURCE_OP
 from engine.importer.interpreter import operators
 from engine.importer.interpreter.builtins import SYMBOLIC
 from engine.importer.interpreter.interpreter import Origin, UnsupportedError
-from engine.lower.symbolic.runtime_asserts import Checks
-from engine.lower.symbolic.shape_env import Facts
-from engine.lower.symbolic.sizes import Size, Sizes, settle
+from engine.lower.symbolic.runtime_asserts import RuntimeAsserts
+from engine.lower.symbolic.shape_env import ScopedShapeEnv
+from engine.lower.symbolic.sizes import Size, Sizes, maybe_static
 from engine.lower.tracing import in_place
-from engine.lower.tracing.aliasing import Binding, Content, attach, binding_of, inherit_layout, link_views
+from engine.lower.tracing.aliasing import Binding, TensorData, attach, binding_of, inherit_layout, link_views
 from engine.lower.tracing.quantised import Quantised, is_quantised
 from engine.lower.tracing.registry import COMPLEX_RULES, QUANTISED_RULES, RULES, Rule
-from engine.lower.tracing.side_effects import Memory
+from engine.lower.tracing.side_effects import MutationTracker
 from engine.lower.tracing.tape import Tape
 from engine.lower.tracing.tensor_scalars import compute_number
 from engine.tensors.torch_arrays import onnx_dtype, to_array, torch_dtype
@@ -51,15 +51,8 @@ from engine.torch_private import (
 _CURRENT: ContextVar[Tracer] = ContextVar("tracer")
 _FOLD_LIMIT = 1 << 16
 """Folding may not make a constant larger than both this many elements and its operands."""
-_ASKS_FOR_METADATA = frozenset(
-    (
-        "prim::device",
-        "prim::layout",
-        "aten::sym_size",
-        "aten::sym_stride",
-        "aten::sym_numel",
-        "aten::sym_storage_offset",
-    )
+_METADATA_QUERIES = frozenset(
+    ("prim::device", "prim::layout", *(f"aten::sym_{name}" for name in ("size", "stride", "numel", "storage_offset")))
 )
 
 
@@ -72,9 +65,9 @@ class Tracer(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.builder, self.exact_sigmoid = builder, exact_sigmoid
         self.sizes = Sizes(builder)
-        self.shape_env = Facts()
-        self.memory = Memory()
-        self.checks = Checks(self.builder, self.sizes, self.shape_env)
+        self.shape_env = ScopedShapeEnv()
+        self.mutations = MutationTracker()
+        self.checks = RuntimeAsserts(self.builder, self.sizes, self.shape_env)
         self.shapes: dict[ir.Value, Sequence[Size]] = {}
         self.calls: list[Op] = []
         """The operators being converted, outermost first."""
@@ -103,13 +96,13 @@ class Tracer(TorchDispatchMode):
             self.tape = outer
 
     def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if operators.base_name(func) in _ASKS_FOR_METADATA:
+        if operators.base_name(func) in _METADATA_QUERIES:
             return func(*args, **(kwargs or {}))
         with self:
             return self.apply(func, operators.bind(func, args, kwargs or {}))
 
-    def move_to(self, origin: Origin | None) -> None:
-        """Says which of the model's operators the next nodes and messages are for."""
+    def set_origin(self, origin: Origin | None) -> None:
+        """Attributes the following nodes and error messages to this operator call of the model."""
         if origin:
             self.origin, self.builder.metadata = origin, {SOURCE_OP: origin.op, SOURCE_MODULE: origin.module}
 
@@ -118,13 +111,13 @@ class Tracer(TorchDispatchMode):
 
     # Making tensors
 
-    def make(self, shape: Sequence[Size], dtype: torch.dtype, content: Content) -> Tensor:
+    def make(self, shape: Sequence[Size], dtype: torch.dtype, content: TensorData) -> Tensor:
         sizes = (expression(size) if isinstance(size, torch.SymInt) else size for size in shape)
         key = (dtype, torch.is_inference_mode_enabled(), *sizes)  # autograd takes no tensor made in inference mode
         with untraced():
-            if key not in self._metas:  # symbolic strides are slow to work out
+            if key not in self._metas:  # symbolic strides are slow to compute
                 with self.shape_env.suppress_guards():  # the rule knows that its sizes are not negative
-                    self._metas[key] = torch.empty([settle(size) for size in shape], dtype=dtype, device="meta")
+                    self._metas[key] = torch.empty([maybe_static(size) for size in shape], dtype=dtype, device="meta")
             tensor = FakeTensor(self._fake_mode, self._metas[key], operators.CPU)
         return attach(tensor, Binding(tensor, content))
 
@@ -133,21 +126,22 @@ class Tracer(TorchDispatchMode):
             if isinstance(size, torch.SymInt):
                 self.sizes.bind(size, value, axis)
         self.shapes.setdefault(value, shape)
-        return self.make(shape, torch_dtype(dtype_of(value)), Content(value))
+        return self.make(shape, torch_dtype(dtype_of(value)), TensorData(value))
 
     def lift(self, real: Tensor, name: str | None = None) -> Tensor:
+        """A real tensor as a traced constant."""
         if real.layout != torch.strided:
             raise UnsupportedError(f"{real.layout} tensors are not converted")
         with untraced():
             constant = real.detach().resolve_conj().resolve_neg()
         dtype = torch.float32 if real.is_quantized else real.dtype
-        return self.make(real.shape, dtype, Content(constant=constant, name=name))
+        return self.make(real.shape, dtype, TensorData(constant=constant, name=name))
 
     def copy(self, tensor: Tensor) -> Tensor:
-        """The same data in memory of its own. This costs no node."""
+        """A tensor with the same data that does not alias `tensor`. No node is added."""
         return self.make(tensor.shape, tensor.dtype, in_place.read(self, binding_of(tensor)))
 
-    # Reading them
+    # Reading tensors
 
     def value(self, tensor: Tensor) -> ir.Value:
         content = in_place.read(self, binding_of(tensor if isinstance(tensor, FakeTensor) else self.lift(tensor)))
@@ -168,29 +162,27 @@ class Tracer(TorchDispatchMode):
         return content.value
 
     def operand(self, operand: Any) -> Any:
-        """An ONNX node's input, in a form that the builder takes."""
-        operand = settle(operand)
+        """Converts a tensor, number or list of sizes to a node input that the builder accepts."""
+        operand = maybe_static(operand)
         if isinstance(operand, Tensor):
             return self.value(operand)
         if isinstance(operand, SYMBOLIC):
             return self.sizes.scalar(operand)
         if isinstance(operand, list | tuple):
-            numbers = [settle(number) for number in operand]
+            numbers = [maybe_static(number) for number in operand]
             return self.sizes.vector(numbers) if any(isinstance(n, SYMBOLIC) for n in numbers) else numbers
         return operand
 
     def predict(self, op: Op, args: Sequence[Any]) -> Any:
-        """PyTorch's shapes and dtypes for a call, as tensors that hold nothing."""
+        """PyTorch's shapes and dtypes for a call, as fake tensors without data."""
         with untraced(), self._fake_mode, enable_python_dispatcher(), self.shape_env.ignore_fresh_unbacked_symbols():
             return operators.invoke(op, args)
 
     # Converting a call
 
     def apply(self, op: Op, args: list[Any]) -> Any:
-        reshaped = args[:1] if torch.Tag.inplace_view in op.tags else []  # it must stay the very same object
-        args = [
-            [self._admit(item) for item in arg] if isinstance(arg, list | tuple) else self._admit(arg) for arg in args
-        ]
+        reshaped = args[:1] if torch.Tag.inplace_view in op.tags else []  # its identity must be preserved
+        args = [list(map(self._prepare, a)) if isinstance(a, list | tuple) else self._prepare(a) for a in args]
         args[: len(reshaped)] = reshaped
         with self.calling(op):
             if any(parameter.written for parameter in operators.parameters(op)) and op not in RULES:
@@ -203,7 +195,7 @@ class Tracer(TorchDispatchMode):
 
     @contextmanager
     def calling(self, op: Op) -> Iterator[None]:
-        if self.calls.count(op) > 8:
+        if self.calls.count(op) > 8:  # rules and decompositions that keep calling each other
             raise UnsupportedError
         self.calls.append(op)
         try:
@@ -211,31 +203,31 @@ class Tracer(TorchDispatchMode):
         finally:
             self.calls.pop()
 
-    def _admit(self, arg: Any) -> Any:
+    def _prepare(self, arg: Any) -> Any:
         if isinstance(arg, FakeTensor):
             in_place.read(self, binding_of(arg))
-            if any(isinstance(size, torch.SymInt) and isinstance(settle(size), int) for size in arg.shape):
+            if any(isinstance(size, torch.SymInt) and isinstance(maybe_static(size), int) for size in arg.shape):
                 return self._alias(arg, arg.shape)
             return arg
-        return self.lift(arg) if isinstance(arg, Tensor) else settle(arg)
+        return self.lift(arg) if isinstance(arg, Tensor) else maybe_static(arg)
 
     def _alias(self, tensor: Tensor, shape: Sequence[Size]) -> Tensor:
-        """The same tensor, with sizes that have become known written as numbers."""
-        return attach(self.make(shape, tensor.dtype, Content()), binding_of(tensor))
+        """The same tensor, with any sizes that have become constant as plain numbers."""
+        return attach(self.make(shape, tensor.dtype, TensorData()), binding_of(tensor))
 
     def convert(self, op: Op, args: list[Any]) -> Any:
-        """For an operator that writes to no argument, or has a rule."""
+        """Converts a call to an operator that either has a rule or writes to no argument."""
         leaves = [leaf for arg in args for leaf in (arg if isinstance(arg, list) else [arg])]
         rule = (QUANTISED_RULES if any(map(is_quantised, leaves)) else RULES).get(op)
         result = self._fold(op, args, leaves) if rule is None or rule.fold else NotImplemented
         if result is NotImplemented and (number := compute_number(op, args)) is not None:
-            return self.make([], number[1], Content(number=number[0]))
+            return self.make([], number[1], TensorData(number=number[0]))
         if result is NotImplemented:
-            result = self._follow(COMPLEX_RULES.get(op) if any(map(_is_complex, leaves)) else rule, op, args)
+            result = self._apply_rule(COMPLEX_RULES.get(op) if any(map(_is_complex, leaves)) else rule, op, args)
         if result is NotImplemented:
             result = self._decompose(op, args)
             if is_composite(op) or operators.is_view(op):
-                return result  # it aliases what its parts alias
+                return result  # the calls of the decomposition have already set up any aliasing
         if any(parameter.written for parameter in operators.parameters(op)):
             return result
 
@@ -262,15 +254,15 @@ class Tracer(TorchDispatchMode):
         name = name and f"{name}.{operators.base_name(op).partition('::')[2]}"
         return tree_map(lambda leaf: self.lift(leaf, name) if isinstance(leaf, Tensor) else leaf, result)
 
-    def _follow(self, rule: Rule | None, op: Op, args: list[Any]) -> Any:
+    def _apply_rule(self, rule: Rule | None, op: Op, args: list[Any]) -> Any:
         result = rule.function(*args) if rule else NotImplemented
         if isinstance(result, ir.Value):
-            return self._adopt(result, self.predict(op, args))
+            return self._wrap_result(result, self.predict(op, args))
         if isinstance(result, list | tuple) and any(isinstance(item, ir.Value) for item in result):
-            return tuple(map(self._adopt, result, self.predict(op, args)))
+            return tuple(map(self._wrap_result, result, self.predict(op, args)))
         return result
 
-    def _adopt(self, value: ir.Value | Tensor, expected: Tensor) -> Tensor:
+    def _wrap_result(self, value: ir.Value | Tensor, expected: Tensor) -> Tensor:
         if isinstance(value, Tensor):
             return value
         return self.wrap(self.builder.cast(value, onnx_dtype(expected.dtype)), expected.shape)
@@ -290,20 +282,18 @@ class Tracer(TorchDispatchMode):
                     return result
         tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
         if any("symbolic sizes" in str(error) for error in failures) and all(hint(math.prod(t.shape)) for t in tensors):
-            # This C++ code takes only plain sizes. `int` fixes the axes, which the export then reports.
+            # This C++ kernel needs static sizes. `int` fixes the dynamic axes, which the conversion then reports.
             fixed = tree_map(lambda a: self._alias(a, list(map(int, a.shape))) if isinstance(a, Tensor) else a, args)
             return operators.invoke(op, fixed, op.decompose)
         if any(map(is_quantised, tensors)):
             raise UnsupportedError("on a quantised tensor; dequantise it first")
-        raise (
-            failures[0]
-            if failures
-            else UnsupportedError("on complex numbers" if op in RULES and any(map(_is_complex, tensors)) else "")
-        )
+        if failures:
+            raise failures[0]
+        raise UnsupportedError("on complex numbers" if op in RULES and any(map(_is_complex, tensors)) else "")
 
 
 def _is_one_step(op: Op, args: list[Any]) -> bool:
-    """For a tape. Otherwise the steps are the views and writes that it is made of, or the calls on complex parts."""
+    """Whether the tape records the call as one step, rather than its views, writes or calls on complex parts."""
     if any(parameter.written for parameter in operators.parameters(op)) or any(map(_is_complex, tree_leaves(args))):
         return False
     if op in RULES:

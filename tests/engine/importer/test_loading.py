@@ -185,7 +185,7 @@ def test_optimised_for_inference():
 
 
 class Context(nn.Module):
-    """It is pickled as XNNPACK's are: a class, and a tuple for its state."""
+    """Pickles like an XNNPACK context: a class, and a tuple for its state."""
 
     def __init__(self, *state):
         super().__init__()
@@ -236,7 +236,7 @@ return [torch.relu(b), torch.symeig(x)]"""
     assert "another release" in error.detail
 
 
-def test_formats_that_pytorch_dropped_name_the_way_out(tmp_path):
+def test_formats_that_pytorch_dropped_are_refused_with_a_remedy(tmp_path):
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w") as archive:
         archive.writestr("net/version", "1\n")

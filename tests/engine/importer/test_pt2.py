@@ -57,7 +57,7 @@ def net():
 
 
 @pytest.mark.parametrize("decomposed", [False, True])
-def test_it_keeps_its_own_dynamic_shapes(net, decomposed):
+def test_an_exported_program_keeps_its_dynamic_shapes(net, decomposed):
     local = Local(saved(net.run_decompositions() if decomposed else net))
     assert (local.model["inputs"][0]["shape"], local.model["constraints"]) == (["batch", 3], ["batch <= 16"])
     assert [port["name"] for port in local.model["outputs"]] == ["sum", "rest.0", "rest.1"]  # and no state

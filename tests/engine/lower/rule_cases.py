@@ -100,7 +100,7 @@ CASES = {
         torch.cdist(x, y), torch.cdist(x, x, compute_mode="donot_use_mm_for_euclid_dist"), torch.cdist(x, y, 1), torch.cdist(ties, ties, 0)
         F.pdist(x), F.pdist(x, 3), x.t().cov(), x.t().cov(fweights=ids + 1, aweights=unit[:, 0]), F.cosine_similarity(x, y)
     """,
-    "elimination": """
+    "linalg_lu": """
         a.inverse(), L.solve(a, b), L.solve(a, b.mT, left=False), a.det(), *L.slogdet(a), spd.logdet(), L.matrix_exp(a / 4)
         *L.lu(tall), *L.lu_factor(a), *torch.lu_unpack(*L.lu_factor(tall.mT)), L.lu_solve(*L.lu_factor(a), b, adjoint=True)
         L.cholesky(spd), torch.cholesky(spd, True) if hasattr(torch.ops.aten, "cholesky") else spd, b.cholesky_solve(a.tril()), a.tril().cholesky_inverse()
@@ -147,7 +147,7 @@ CASES = {
         F.batch_norm(d, W(6).double(), W(6).abs().double()), F.instance_norm(image, weight=W(2)), F.instance_norm(line.double())
         F.group_norm(q, 2, W(4), W(4)), F.layer_norm(x, [6]), F.layer_norm(q, [5, 8], W(5, 8), W(5, 8)), F.layer_norm(d, [6]), F.rms_norm(x, [6], W(6))
     """,
-    "orthogonal": """
+    "linalg_qr": """
         *L.qr(tall), *L.qr(tall.mT), L.qr(tall, "complete")[0], *tall.geqrf(), L.householder_product(*tall.geqrf()), torch.ormqr(*a.geqrf(), b)
         L.svdvals(tall), L.svdvals(tall.mT), L.svd(tall, False)[0].abs(), L.svd(a)[2].abs(), L.eigvalsh(a), L.eigh(spd)[1].abs()
         L.pinv(tall), L.pinv(spd, hermitian=True), L.matrix_rank(b @ b.mT), L.lstsq(tall, tall[..., :1] + 1, driver="gelsd")[0], L.matrix_norm(a, "nuc")
@@ -157,7 +157,7 @@ CASES = {
         F.pad(image, (2, -1, 1, 3), "circular"), F.pad(x, (0, 0, 0, -x.size(0) % 4))
         aten.constant_pad_nd(x, [1, 1]), aten.reflection_pad1d(line, [1, 2]), aten.replication_pad1d(line, [1, 2]), aten._pad_circular(line, [1, 2])
     """,
-    "patches": """
+    "unfold": """
         F.unfold(image, (2, 3), (2, 1), (1, 0), (1, 2)), F.fold(F.unfold(tile, 3, padding=1, stride=2), (6, 8), 3, padding=1, stride=2)
     """,
     "polynomials": """

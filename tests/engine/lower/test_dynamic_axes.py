@@ -12,7 +12,7 @@ def shapes(local, side="inputs"):
     return [port["shape"] for port in local.model[side]]
 
 
-def test_a_trace_with_batch_1_and_one_channel_frees_only_what_can_vary():
+def test_a_trace_with_batch_1_and_one_channel_is_dynamic_only_where_it_can_vary():
     def shuffle(conv, x):
         n, _, h, w = x.shape
         return conv(x).view(n, 2, 2, h, w).transpose(1, 2).reshape(n, 4, h * w)
@@ -33,7 +33,7 @@ def test_a_dense_head_fixes_the_image_size():
     assert local.model["warnings"] == local.model["constraints"] == []
 
 
-def test_a_scripted_classifier_keeps_its_image_size_free():
+def test_a_scripted_classifier_keeps_its_image_size_dynamic():
     Local(scripted(classifier(nn.AdaptiveAvgPool2d(2), 16)), [torch.randn(1, 2, 8, 8)]).matches(
         torch.randn(3, 2, 11, 6)
     )
@@ -48,7 +48,7 @@ class Tagger(nn.Module):
         return self.rnn(x)[0][:, -1]
 
 
-def test_a_scripted_lstm_is_free_in_batch_and_time_and_survives_an_empty_batch():
+def test_a_scripted_lstm_is_dynamic_in_batch_and_time_and_survives_an_empty_batch():
     local = Local(scripted(Tagger().eval()), [torch.randn(1, 5, 3)]).matches(torch.randn(4, 9, 3))
     with pytest.raises(GraphferryError, match="batch >= 1"):  # ONNX Runtime's kernel would abort the process
         local(torch.randn(0, 5, 3))
@@ -92,7 +92,7 @@ def test_an_axis_that_the_conversion_needs_is_fixed_with_a_warning_or_refused_if
     assert raised.value.code == Code.SHAPE_NOT_DYNAMIC
 
 
-def test_a_kernel_size_can_come_from_a_free_axis():
+def test_a_kernel_size_can_come_from_a_dynamic_axis():
     Local(from_source("return torch.max_pool1d(x, [x.size(2)])"), [torch.randn(1, 3, 4)]).matches(torch.randn(2, 3, 9))
 
 

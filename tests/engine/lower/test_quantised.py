@@ -13,12 +13,12 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves
 
 from engine.errors import GraphferryError
-from engine.importer.torchscript.loading import load, sound_packing
+from engine.importer.torchscript.loading import fbgemm_packing, load
 from tests.support.models import Apply, from_source, saved, scripted, traced
 from tests.support.parity import Local, converts, pytorch_results, warning_codes
 
 SEVEN_BIT_WEIGHTS = {"dtype": torch.qint8, "quant_min": -64, "quant_max": 63}
-"""No processor saturates with these, so PyTorch's answer is the same on all."""
+"""No processor saturates with these settings, so PyTorch's answer is the same on all."""
 PER_TENSOR = Q.QConfig(
     Q.MinMaxObserver, Q.MinMaxObserver.with_args(qscheme=torch.per_tensor_symmetric, **SEVEN_BIT_WEIGHTS)
 )
@@ -91,7 +91,7 @@ def test_operators(family):
     exactly(traced(function, inputs[0]), *inputs)
 
 
-def test_a_tie_goes_where_pytorch_sends_it():
+def test_ties_round_as_in_pytorch():
     halves = (torch.arange(-70, 200) + 0.5) * 0.037139
     exactly(traced(lambda x: grid(x).dequantize(), halves), halves, torch.tensor([torch.nan, torch.inf, -torch.inf]))
 
@@ -170,12 +170,12 @@ def test_a_frozen_fx_model():
 )
 def test_scripted_convolutions(layers, shape):
     inputs = batches(*shape)
-    with sound_packing():
+    with fbgemm_packing():
         exactly(scripted(eager(Q.QuantWrapper(nn.Sequential(*layers())), PER_TENSOR, inputs[2])), *inputs)
 
 
 @pytest.mark.parametrize("form", ["scripted", "traced", "frozen"])
-def test_pytorch_gives_a_transposed_convolution_its_meaning_on_every_processor(form, tmp_path):
+def test_the_reference_transposed_convolution_is_correct_on_every_processor(form, tmp_path):
     x, layer = torch.randn(7, 4, 5, 4), nn.ConvTranspose2d(4, 6, 3, 2)
     expected, model = layer(x).detach(), eager(Q.QuantWrapper(layer), PER_TENSOR, x)
     module = torch.jit.trace(model, x) if form == "traced" else torch.jit.script(model)

@@ -40,14 +40,14 @@ def written(rule):
 
 @pytest.fixture(autouse=True)
 def _record_rules(monkeypatch):
-    follow = Tracer._follow
+    follow = Tracer._apply_rule
 
     def recording(self, rule, op, args):
         if rule:
             followed.add(written(rule))
         return follow(self, rule, op, args)
 
-    monkeypatch.setattr(Tracer, "_follow", recording)
+    monkeypatch.setattr(Tracer, "_apply_rule", recording)
 
 
 def as_function(row):

@@ -1,1 +1,1 @@
-"""What it takes for this PyTorch to run a TorchScript file from another release, build or device."""
+"""Adapts a TorchScript file from another release, build or device so that this PyTorch can run it."""

@@ -1,4 +1,4 @@
-"""Devices that are written into a model's code. Loading moves only its tensors."""
+"""Rewrites the devices that are hard-coded in a model's code. Loading moves only its tensors."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ import torch
 from engine.importer.torchscript.compat.graphs import Site, sites
 
 _DEVICE_FROM_ELSEWHERE = ("prim::GetAttr", "aten::device", "aten::__getitem__", "prim::unchecked_cast")
-"""Kept in an attribute, or made from text."""
+"""Nodes that may give a device that is stored in an attribute or parsed from a string."""
 
 
 def move(unit: Any, target: torch.device) -> None:
-    """Every accelerator becomes `target`. So does the CPU, in a model that names no other device.
+    """Replaces every accelerator with `target`, and the CPU too if the model names no other device.
 
     A model that names both has chosen the CPU for some of its work, and that choice is kept.
     """

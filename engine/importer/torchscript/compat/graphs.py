@@ -1,4 +1,4 @@
-"""Edits to a loaded module's graphs. They must be made before its first call, which compiles them."""
+"""Helpers for editing a loaded module's graphs. Edit them before its first call, which compiles them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from engine.torch_private import compile_script, parse_schema
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """A node, with the graph that holds it. What is added goes just before it."""
+    """A node and the graph that holds it. New nodes are inserted just before it."""
 
     graph: Any
     node: Any
@@ -29,13 +29,13 @@ class Site:
         return dict(zip(_argument_names(self.node.schema()), self.node.inputs(), strict=False))
 
     def call(self, kind: str, *args: Any) -> Any:
-        """Its arguments are values or constants, and may leave out defaults."""
+        """Inserts an operator call. `args` are graph values or constants, and may omit defaults."""
         values = list(map(self._value, args))
         with self.graph.insert_point_guard(self.node):
             return self.graph.insert(kind, values)
 
     def inline(self, source: str, *values: Any) -> Any:
-        """The result of the TorchScript function in `source`."""
+        """Inlines the TorchScript function in `source`, and returns its result."""
         unit = compile_script(source)
         with self.graph.insert_point_guard(self.node):
             return self.graph.insertGraph(unit.get_functions()[0].graph, list(values))[0]
@@ -55,7 +55,7 @@ class Site:
 
 
 def sites(unit: Any) -> list[Site]:
-    """Of every method and function in a compilation unit."""
+    """Every node of every method and function in a compilation unit."""
     graphs = [function.graph for function in unit.get_functions()]
     return [Site(graph, node) for graph in graphs for node in _nodes(graph)]
 

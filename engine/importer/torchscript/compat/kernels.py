@@ -1,6 +1,6 @@
-"""Operators that files use and this PyTorch cannot run, written in others. Importing this registers them.
+"""Implements operators that files use but this PyTorch cannot run. Importing this module registers them.
 
-PyTorch then runs them on any device that has no kernel of its own, and lowering decomposes them like its own.
+PyTorch then uses them on any device that has no kernel of its own, and lowering decomposes them like built-in ones.
 """
 
 from __future__ import annotations
@@ -14,17 +14,17 @@ from torch import Tensor
 
 _LIBRARY = torch.library.Library("aten", "FRAGMENT")
 
-# What torch.jit.optimize_for_inference writes on a GPU
+# Operators that torch.jit.optimize_for_inference emits on a GPU
 
 
-def _convolution_relu(x: Tensor, weight: Tensor, bias: Tensor | None, *how: Any) -> Tensor:
-    return _convolution(x, weight, bias, *how).relu()
+def _convolution_relu(x: Tensor, weight: Tensor, bias: Tensor | None, *params: Any) -> Tensor:
+    return _convolution(x, weight, bias, *params).relu()
 
 
 def _convolution_add_relu(
-    x: Tensor, weight: Tensor, other: Tensor, alpha: float | None, bias: Tensor | None, *how: Any
+    x: Tensor, weight: Tensor, other: Tensor, alpha: float | None, bias: Tensor | None, *params: Any
 ) -> Tensor:
-    return _convolution(x, weight, bias, *how).add(other, alpha=1 if alpha is None else alpha).relu()
+    return _convolution(x, weight, bias, *params).add(other, alpha=1 if alpha is None else alpha).relu()
 
 
 def _convolution(

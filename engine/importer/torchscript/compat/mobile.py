@@ -1,6 +1,6 @@
-"""Files from `optimize_for_mobile`. Their weights are in objects of XNNPACK's, which this PyTorch may lack.
+"""Rewrites files from `optimize_for_mobile`, whose weights are in XNNPACK objects that this PyTorch may lack.
 
-Such an object is saved as a tuple of its plain weights and settings, so that tuple can take its place.
+Such an object is saved as a tuple of its plain weights and settings, so that tuple can replace it.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from pathlib import Path
 
 _CLASSES = "__torch__.torch.classes.xnnpack"
 _OWN = "__torch__.xnn"
-"""As long as `ops.prepacked`, so that the archive's positions in its code stay right."""
+"""The same length as `ops.prepacked`, so that the archive's source offsets stay valid."""
 _SIZES = "List[int], "
 _CONTEXTS = {
     "LinearOpContext": ("linear", "", "linear(x, c[0], c[1])"),
@@ -24,7 +24,7 @@ _CONTEXTS = {
         "conv_transpose2d(x, c[0], c[1], c[2], c[3], c[4], c[6], c[5])",
     ),
 }
-"""Each class's operator, the types of its settings, and its work."""
+"""For each class: its operator's name, the types of its settings, and the equivalent call."""
 _TUPLE = "Tuple[Tensor, Optional[Tensor], {}Optional[number], Optional[number]]"
 _FUNCTION = """
 def {}_clamp_run(x: Tensor, c: {}) -> Tensor:
@@ -63,7 +63,7 @@ def _with_functions(code: str) -> str:
 
 
 def _with_tuples(pickled: bytes) -> bytes:
-    """Leaves out the instructions that make each object around its state. Nothing is unpickled."""
+    """Removes the pickle opcodes that wrap each state tuple in an XNNPACK object. Nothing is unpickled."""
     instructions = [*pickletools.genops(pickled), (None, None, len(pickled))]
     kept, remembered = [], set()
     naming = building = False

@@ -1,4 +1,4 @@
-"""Calls that PyTorch once took and has no upgrader for, and tensors in oneDNN's opaque layout."""
+"""Rewrites obsolete calls that PyTorch has no upgrader for, and tensors in oneDNN's opaque layout."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def as_complex(x: Tensor) -> Tensor:
 
 
 def upgrade(unit: Any) -> None:
-    """Masks were once uint8, and spectra had a last axis of size 2 in place of complex numbers."""
+    """Upgrades uint8 masks, and spectra that have a last axis of size 2 instead of complex numbers."""
     for site in sites(unit):
         if name := _MASKS.get(site.kind):
             site.set_argument(name, site.call("aten::to", site.arguments[name], torch.bool))
@@ -42,8 +42,8 @@ def make_dense(module: Any, unit: Any) -> None:
             case "aten::mkldnn_linear", given:
                 site.replace(site.call("aten::linear", *given))
             case "aten::mkldnn_convolution", [x, weight, bias, padding, stride, dilation, groups]:
-                how = stride, padding, dilation, False, padding, groups
-                site.replace(site.call("aten::convolution", x, weight, bias, *how))
+                params = stride, padding, dilation, False, padding, groups
+                site.replace(site.call("aten::convolution", x, weight, bias, *params))
     _make_weights_dense(module)
 
 

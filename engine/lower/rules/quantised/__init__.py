@@ -1,12 +1,3 @@
 """Quantised models. The rules follow the arithmetic of PyTorch's x86 kernels, down to the order of their roundings."""
 
-from engine.lower.rules.quantised import (  # noqa: F401
-    averages,
-    dynamic,
-    elementwise,
-    embeddings,
-    layers,
-    moves,
-    simulated,
-    steps,
-)
+from engine.lower.rules.quantised import averages, dynamic, elementwise, embeddings, layers, moves, simulated, steps  # noqa: F401

@@ -1,4 +1,4 @@
-"""Pooling and interpolation of quantised tensors. Averages of whole numbers often tie, so the rounding rule matters."""
+"""Pooling and interpolation of quantised tensors. Averages of integers often tie, so the rounding rule matters."""
 
 from __future__ import annotations
 
@@ -10,22 +10,22 @@ import torch
 from torch import Tensor
 
 from engine.lower.rules.helpers import Size, along, as_tensor, aten, known, per_axis, static
-from engine.lower.rules.quantised.steps import dequantize, held, on_grid, quantise, round_to
+from engine.lower.rules.quantised.steps import dequantize, on_grid, quantise, quantised_of, round_to
 from engine.lower.tracing.registry import quantised_rule
 
-_LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
-"""How many channels PyTorch's channels-last kernel takes at a time. It rounds the rest by other code."""
+_VECTOR_WIDTH = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+"""How many channels PyTorch's channels-last kernel vectorises. The remaining channels are rounded differently."""
 
 
 def _nearest(x: Tensor, means: Tensor) -> Tensor:
-    content = held(x)
+    content = quantised_of(x)
     zero_point = content.grid.zero_point
     steps = (means + zero_point).round() - zero_point if zero_point else means.round()
     return on_grid(steps, content.grid, content.channels_last)
 
 
 def _reciprocal(count: Tensor | Size) -> Tensor:
-    """PyTorch multiplies by this instead of dividing, which moves some ties."""
+    """PyTorch multiplies by this instead of dividing, which changes how some ties round."""
     return 1 / as_tensor(count, torch.float32)
 
 
@@ -33,21 +33,21 @@ def _avg_pool(
     rank: int, x: Tensor, kernel: list[Size], stride: list[Size], padding: list[Size], ceil: bool, count_padding: bool,
     divisor: int | None,
 ) -> Tensor:  # fmt: skip
-    content, pool = held(x), getattr(aten, f"avg_pool{rank}d")
+    content, pool = quantised_of(x), getattr(aten, f"avg_pool{rank}d")
     means = pool(content.steps, kernel, stride, padding, ceil, count_padding, divisor)
     if divisor or (not ceil and (count_padding or all(known(pad == 0) for pad in padding))):
         count = divisor or math.prod(per_axis(kernel, rank))
         means = (means * count).round() * _reciprocal(count)
-    steps = held(_nearest(x, means)).steps
+    steps = quantised_of(_nearest(x, means)).steps
     if content.grid.zero_point and (content.channels_last or rank == 3):
         channels = static(x.shape[-rank - 1])
-        in_lanes = along(torch.arange(channels) < channels - channels % _LANES, -rank - 1, x.ndim)
-        steps = torch.where(in_lanes, means.round(), steps)
+        vectorised = along(torch.arange(channels) < channels - channels % _VECTOR_WIDTH, -rank - 1, x.ndim)
+        steps = torch.where(vectorised, means.round(), steps)
     return on_grid(steps.clamp(content.grid.lowest, content.grid.highest), content.grid, content.channels_last)
 
 
 def _adaptive_avg_pool(rank: int, x: Tensor, sizes: list[Size]) -> Tensor:
-    content, sizes = held(x), per_axis(sizes, rank)
+    content, sizes = quantised_of(x), per_axis(sizes, rank)
     means = getattr(aten, f"adaptive_avg_pool{rank}d")(content.steps, sizes)
     count = torch.ones(())
     for size, windows in zip(x.shape[-rank:], sizes, strict=True):
@@ -67,13 +67,13 @@ for _rank in (2, 3):
 
 
 @quantised_rule("upsample_bilinear2d", "upsample_bilinear2d.vec")
-def bilinear(x: Tensor, *how: Any) -> Tensor:
-    return _nearest(x, aten.upsample_bilinear2d(held(x).steps, *how))
+def bilinear(x: Tensor, *params: Any) -> Tensor:
+    return _nearest(x, aten.upsample_bilinear2d(quantised_of(x).steps, *params))
 
 
 @quantised_rule("mean.dim", "mean")
 def mean(x: Tensor, dims: list[int] | None, keep: bool = False, *_: Any) -> Tensor:
     axes = sorted(dim % x.ndim for dim in dims or range(x.ndim))
-    if held(x).channels_last or axes != list(range(x.ndim - len(axes), x.ndim)):
-        return quantise(dequantize(x).mean(axes, keep), held(x).grid)
-    return _nearest(x, held(x).steps.mean(axes, keep))
+    if quantised_of(x).channels_last or axes != list(range(x.ndim - len(axes), x.ndim)):
+        return quantise(dequantize(x).mean(axes, keep), quantised_of(x).grid)
+    return _nearest(x, quantised_of(x).steps.mean(axes, keep))

@@ -14,12 +14,12 @@ from torch import Tensor
 from engine.importer.interpreter.packed import PackedLinear, cell_layers, grid_of
 from engine.lower.rules.helpers import INF, check, like, op, rule, same_size, warn, wrap
 from engine.lower.rules.quantised.layers import integer_product
-from engine.lower.rules.quantised.steps import fused, stored, weight
+from engine.lower.rules.quantised.steps import fma, stored, weight
 from engine.lower.rules.recurrent import Cell, Direction, packed_layers, padded_layers
 from engine.lower.tracing.tracer import current
 from engine.torch_private import untraced
 
-_SMALLEST_SCALE = float(np.float32(6.1e-5))
+_MIN_SCALE = float(np.float32(6.1e-5))
 _ROUNDED_DIFFERENTLY = frozenset(("LayerNormalization", "Softmax", "MatMul", "Gemm", "Conv", "Gelu", "Erf", "Sigmoid"))
 _SENSITIVE = (
     "The model quantises results of float operators, where a difference in the last bit can move a value by a whole "
@@ -36,7 +36,7 @@ def _choose_grid(x: Tensor, top: int) -> tuple[Tensor, Tensor]:
     high = wrap(op.ReduceMax(x, keepdims=0), []).clamp(min=0).double()
     scale = (high - low) / top
     scale = torch.where(scale < 1 / torch.finfo(torch.float32).max, 0.1, scale)
-    return scale.clamp(min=_SMALLEST_SCALE).float(), (-low / scale).round().clamp(0, top)
+    return scale.clamp(min=_MIN_SCALE).float(), (-low / scale).round().clamp(0, top)
 
 
 def _apply(layer: PackedLinear, x: Tensor) -> Tensor:
@@ -52,11 +52,11 @@ def _apply(layer: PackedLinear, x: Tensor) -> Tensor:
         warn("int8_sensitive", _SENSITIVE)
     scale, zero_point = _choose_grid(x, 127 if layer.reduce_range else 255)
     # Dividing by 1, QuantizeLinear rounds, clips and narrows in one pass.
-    levels = like(op.QuantizeLinear(fused(x, (1 / scale).double(), zero_point), 1.0, np.uint8(0)), x)
+    levels = like(op.QuantizeLinear(fma(x, (1 / scale).double(), zero_point), 1.0, np.uint8(0)), x)
     # With a reduced range nothing saturates. Without, PyTorch's kernel saturates on the same pairs.
     sums = integer_product(levels, zero_point.byte(), layer.weight, signed=True)
     unit = scale * weight(scales, "scale")
-    return sums.float() * unit if bias is None else fused(sums, unit.double(), bias.double())
+    return sums.float() * unit if bias is None else fma(sums, unit.double(), bias.double())
 
 
 def _linear(relu: bool, x: Tensor, packed: Any, reduce_range: bool = False) -> Tensor:
@@ -83,14 +83,14 @@ def _directions(packed: Sequence[Any]) -> list[Direction]:
     return [Direction(partial(_apply, on_input), partial(_apply, on_state)) for on_input, on_state in layers]
 
 
-def _padded(cell: Cell, x: Tensor, initial: Any, packed: list[Any], _biased: bool, *how: Any) -> tuple[Tensor, ...]:
-    return padded_layers(cell, x, initial, _directions(packed), *how[:5])
+def _padded(cell: Cell, x: Tensor, initial: Any, packed: list[Any], _biased: bool, *params: Any) -> tuple[Tensor, ...]:
+    return padded_layers(cell, x, initial, _directions(packed), *params[:5])
 
 
 def _packed(
-    cell: Cell, data: Tensor, batch_sizes: Tensor, initial: Any, packed: list[Any], _biased: bool, *how: Any
+    cell: Cell, data: Tensor, batch_sizes: Tensor, initial: Any, packed: list[Any], _biased: bool, *params: Any
 ) -> tuple[Tensor, ...]:
-    return packed_layers(cell, data, batch_sizes, initial, _directions(packed), *how[:4])
+    return packed_layers(cell, data, batch_sizes, initial, _directions(packed), *params[:4])
 
 
 def _sigmoid(x: Tensor) -> Tensor:
@@ -102,7 +102,7 @@ def _tanh(x: Tensor) -> Tensor:
 
 
 for _name in ("lstm", "gru"):
-    # ONNX Runtime's float32 functions are off by enough to tip the next step's rounding, above all near 1.
+    # ONNX Runtime's float32 functions are inexact enough to change the next step's rounding, especially near 1.
     _kind = Cell(_name.upper(), sigmoid=_sigmoid, tanh=_tanh)
     rule(f"quantized_{_name}.input")(partial(_padded, _kind))
     rule(f"quantized_{_name}.data")(partial(_packed, _kind))

@@ -1,4 +1,4 @@
-"""Element-wise operators on 8 bits. PyTorch's own kernel is run on every possible input, and the graph looks it up."""
+"""Element-wise 8-bit operators, as lookup tables made by running PyTorch's kernel on every possible input."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from engine.importer.interpreter import operators
 from engine.lower.rules.helpers import along, like, op, static
-from engine.lower.rules.quantised.steps import held, known_value, on_grid, stored
+from engine.lower.rules.quantised.steps import known_value, on_grid, quantised_of, stored
 from engine.lower.tracing.aliasing import binding_of
 from engine.lower.tracing.in_place import write
 from engine.lower.tracing.quantised import Grid, is_quantised
@@ -38,7 +38,7 @@ _PER_CHANNEL = (
 
 
 def _kernel(name: str, args: tuple[Any, ...]) -> Callable[..., Tensor]:
-    """PyTorch's operator, as a function of real tensors in place of the quantised arguments."""
+    """PyTorch's operator as a function of real quantised operands, with its other arguments bound."""
     operator = operators.find(name)
     assert operator is not None
     fixed = {
@@ -63,7 +63,7 @@ def _look_up(results: Tensor, positions: Tensor, channels_last: bool) -> Tensor:
 
 
 def _mapped(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    content = held(x)
+    content = quantised_of(x)
     with untraced():
         results = function(content.grid.every_value())
         grid = Grid.of(results)
@@ -81,7 +81,7 @@ def _unary(name: str, *args: Any) -> Tensor:
 
 
 def _per_channel(name: str, x: Tensor, *rest: Any) -> Tensor:
-    content, function = held(x), _kernel(name, (x, *rest))
+    content, function = quantised_of(x), _kernel(name, (x, *rest))
     channels = next(arg for arg in rest if isinstance(arg, Tensor)).numel()
     shape = [_LEVELS, channels, *[1] * (x.ndim - 2)]
     with untraced():
@@ -93,7 +93,7 @@ def _per_channel(name: str, x: Tensor, *rest: Any) -> Tensor:
 
 
 def _binary(name: str, a: Tensor, b: Tensor, *rest: Any) -> Tensor:
-    first, second, function = held(a), held(b), _kernel(name, (a, b, *rest))
+    first, second, function = quantised_of(a), quantised_of(b), _kernel(name, (a, b, *rest))
     with untraced():
         rows, columns = (content.grid.every_value().expand(_LEVELS, _LEVELS) for content in (first, second))
         results = function(rows.t().contiguous(), columns.contiguous())
@@ -118,17 +118,17 @@ def relu6(x: Tensor, in_place: bool) -> Tensor:
 
 
 def _cat(name: str, tensors: list[Tensor], dim: int, scale: float | None = None, zero_point: int | None = None) -> Any:
-    first = held(tensors[0]).grid
+    first = quantised_of(tensors[0]).grid
     scale = first.scale if scale is None else static(scale)
     zero_point = first.zero_point if zero_point is None else static(zero_point)
-    channels_last = all(held(tensor).channels_last for tensor in tensors)
+    channels_last = all(quantised_of(tensor).channels_last for tensor in tensors)
     # PyTorch has a kernel of its own for channels-last images, which rounds in another order.
     shape = [1, _LEVELS, 1, 1] if channels_last and dim == 1 and tensors[0].ndim == 4 else [_LEVELS]
 
     def requantised(values: Tensor) -> Tensor:
         return getattr(torch.ops.quantized, name)([values.reshape(shape)], 0, scale, zero_point).flatten()  # type: ignore[no-any-return]
 
-    parts = [held(_mapped(requantised, tensor)) for tensor in tensors]
+    parts = [quantised_of(_mapped(requantised, tensor)) for tensor in tensors]
     return on_grid(torch.cat([part.steps for part in parts], dim), parts[0].grid, channels_last)
 
 

@@ -1,4 +1,4 @@
-"""Embedding tables with a scale and an offset for each row. Only the rows that are asked for become floats."""
+"""Quantised embedding tables, with a scale and an offset per row. Only the rows looked up are dequantised."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from engine.importer.interpreter.packed import grid_of
 from engine.lower.rules.helpers import UnsupportedError, rule
-from engine.lower.rules.quantised.steps import fused, weight
+from engine.lower.rules.quantised.steps import fma, weight
 from engine.torch_private import untraced
 
 
@@ -27,7 +27,7 @@ def embedding(packed: Any, indices: Tensor, pruned: bool) -> Tensor:
         F.embedding(indices, weight(real, name))
         for real, name in ((levels, "weight"), (scales, "scale"), (offsets, "offset"))
     )
-    return fused(rows, scale, offset)
+    return fma(rows, scale, offset)
 
 
 @rule("quantized::embedding_bag_byte")

@@ -1,6 +1,6 @@
 """Statically quantised layers.
 
-ONNX's QLinearConv rounds the bias to an integer, and PyTorch does not, so the sums and their scaling are kept apart.
+ONNX's QLinearConv rounds the bias to an integer and PyTorch does not, so the sums and their scaling are separate nodes.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from engine.importer.interpreter.packed import PackedConvolution, PackedLinear, grid_of
 from engine.lower.rules.helpers import along, op, same_size, static, warn, wrap
-from engine.lower.rules.quantised.steps import dequantize, held, on_grid, quantise, stored, weight
+from engine.lower.rules.quantised.steps import dequantize, on_grid, quantise, quantised_of, stored, weight
 from engine.lower.tracing.quantised import Grid, is_quantised
 from engine.lower.tracing.registry import quantised_rule
 from engine.torch_private import untraced
@@ -29,7 +29,7 @@ _SATURATION = (
 
 
 def _output_grid(x: Tensor, scale: float, zero_point: int) -> Grid:
-    return replace(held(x).grid, scale=static(scale), zero_point=static(zero_point))
+    return replace(quantised_of(x).grid, scale=static(scale), zero_point=static(zero_point))
 
 
 def integer_product(levels: Tensor, zero_point: Tensor, matrix: Tensor, *, signed: bool) -> Tensor:
@@ -74,23 +74,23 @@ def _requantise(
 def _linear(relu: bool, x: Tensor, packed: Any, scale: float, zero_point: int) -> Tensor:
     with untraced():
         layer = PackedLinear.of(packed)
-    grid = held(x).grid
-    levels = (held(x).steps + grid.zero_point).byte()
+    grid = quantised_of(x).grid
+    levels = (quantised_of(x).steps + grid.zero_point).byte()
     sums = integer_product(levels, torch.tensor(grid.zero_point, dtype=torch.uint8), layer.weight, signed=False)
     return _requantise(sums.float(), -1, layer, grid, _output_grid(x, scale, zero_point), relu)
 
 
 def _convolution(rank: int, relu: bool, x: Tensor, packed: Any, *rest: Any) -> Tensor:
-    """Sums of whole numbers are exact in float32, where ONNX Runtime has faster kernels than its ConvInteger."""
+    """Convolves in float32, where sums of integers are exact and ONNX Runtime is faster than with ConvInteger."""
     with untraced():
         layer = PackedConvolution.of(packed, rank)
         shape = [1] * layer.weight.ndim
         shape[layer.transposed] = -1
         steps = layer.weight.int_repr().short() - grid_of(layer.weight)[1].short().reshape(shape)
         steps = steps.char() if steps.char().eq(steps).all() else steps
-    # Round keeps ONNX Runtime from folding the scale into the weights.
-    sums = layer.apply(held(x).steps, stored(steps, "weight"), None).round()
-    return _requantise(sums, 1, layer, held(x).grid, _output_grid(x, *rest[-2:]), relu)
+    # The Round node keeps ONNX Runtime from folding the scale into the weights.
+    sums = layer.apply(quantised_of(x).steps, stored(steps, "weight"), None).round()
+    return _requantise(sums, 1, layer, quantised_of(x).grid, _output_grid(x, *rest[-2:]), relu)
 
 
 for _relu, _suffix in ((False, ""), (True, "_relu")):

@@ -1,4 +1,4 @@
-"""Operators that only move, pick or compare a quantised tensor's values: the ordinary rule runs on its steps."""
+"""Operators that only rearrange, select or compare quantised values. The ordinary rule runs on the steps."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from engine.importer.interpreter import operators
 from engine.lower.rules.helpers import Scalar, UnsupportedError
-from engine.lower.rules.quantised.steps import dequantize, held, on_grid, quantise
+from engine.lower.rules.quantised.steps import dequantize, on_grid, quantise, quantised_of
 from engine.lower.tracing.quantised import is_quantised
 from engine.lower.tracing.registry import quantised_rule
 from engine.lower.tracing.tracer import current
@@ -20,8 +20,7 @@ _REARRANGE = (
     "view", "_unsafe_view", "reshape", "flatten.using_ints", "squeeze", "squeeze.dim", "squeeze.dims", "unsqueeze",
     "permute", "t", "transpose.int", "expand", "repeat", "select.int", "slice.Tensor", "split.Tensor",
     "split_with_sizes", "unbind.int", "unfold", "index.Tensor", "index_select", "flip", "pixel_shuffle",
-    "pixel_unshuffle", "max", "min", "max.dim", "min.dim", "topk", "sort",
-    "sort.stable",
+    "pixel_unshuffle", "max", "min", "max.dim", "min.dim", "topk", "sort", "sort.stable",
 )  # fmt: skip
 _KEEP_LAYOUT = (
     "alias", "detach", "channel_shuffle", "reflection_pad1d", "reflection_pad2d",
@@ -32,12 +31,14 @@ _KEEP_LAYOUT = (
 
 
 def _on_steps(name: str, keeps_layout: bool, *args: Any) -> Any:
-    contents = [held(leaf) for leaf in tree_leaves(args) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+    contents = [
+        quantised_of(leaf) for leaf in tree_leaves(args) if isinstance(leaf, Tensor) and leaf.is_floating_point()
+    ]
     first, operator = contents[0], operators.find(name)
     assert operator is not None
     if any(content.grid != first.grid for content in contents):
         raise UnsupportedError("on tensors with different scales or zero points")
-    result = current().apply(operator, tree_map(lambda a: held(a).steps if is_quantised(a) else a, list(args)))
+    result = current().apply(operator, tree_map(lambda a: quantised_of(a).steps if is_quantised(a) else a, list(args)))
     channels_last = keeps_layout and first.channels_last
     return tree_map(lambda r: on_grid(r, first.grid, channels_last) if r.is_floating_point() else r, result)
 
@@ -52,8 +53,8 @@ for _rank in (1, 2, 3):
 
 @quantised_rule("clone", "contiguous")
 def clone(x: Tensor, layout: torch.memory_format | None) -> Tensor:
-    kept = held(x).channels_last and layout != torch.contiguous_format
-    return on_grid(held(x).steps, held(x).grid, kept or layout == torch.channels_last)
+    kept = quantised_of(x).channels_last and layout != torch.contiguous_format
+    return on_grid(quantised_of(x).steps, quantised_of(x).grid, kept or layout == torch.channels_last)
 
 
 @quantised_rule("dropout", "feature_dropout")
@@ -63,8 +64,8 @@ def dropout(x: Tensor, _chance: float, training: bool) -> Any:
 
 @quantised_rule("constant_pad_nd")
 def pad(x: Tensor, pads: list[Any], filler: Scalar) -> Tensor:
-    content = held(x)
-    steps = held(quantise(torch.tensor(float(filler)), content.grid)).steps.item()
+    content = quantised_of(x)
+    steps = quantised_of(quantise(torch.tensor(float(filler)), content.grid)).steps.item()
     return on_grid(torch.constant_pad_nd(content.steps, pads, steps), content.grid, content.channels_last)
 
 

@@ -1,4 +1,4 @@
-"""The fake quantisation of models that were trained for int8, and saved before they were converted to it."""
+"""Fake quantisation, in models from quantisation-aware training that were saved before conversion to int8."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def observed(x: Tensor, observing: Tensor, enabled: Tensor, *rest: Any) -> Tenso
         return x.clone()
     state = [known_value(tensor, "observer's state") for tensor in (observing, enabled, *rest[:4])]
     _, low, high, dim, by_channel, _ = rest[4:]
-    with untraced():  # the operator works the scale out again from the observed range
+    with untraced():  # the operator recomputes the scale from the observed range
         state = [tensor.clone() for tensor in state]
         sample = torch.zeros([state[2].numel() if axis == dim else 1 for axis in range(x.ndim)])
         aten.fused_moving_avg_obs_fake_quant(sample, *state, *rest[4:])

@@ -1,4 +1,4 @@
-"""Into and out of quantised tensors."""
+"""Quantising and dequantising, and the helpers that the quantised rules share."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.importer.interpreter.jit_only_nodes import STAND_INS
+from engine.importer.interpreter.builtins import OVERRIDES
 from engine.importer.interpreter.operators import DTYPES
 from engine.lower.rules.helpers import UnsupportedError, constant_of, like, op, rule, static
 from engine.lower.tracing.aliasing import binding_of
@@ -18,7 +18,8 @@ from engine.lower.tracing.tracer import current
 from engine.torch_private import untraced
 
 
-def held(x: Tensor) -> Quantised:
+def quantised_of(x: Tensor) -> Quantised:
+    """The steps and quantisation parameters of a quantised tensor."""
     content = binding_of(x).content
     if isinstance(content, Quantised):
         return content
@@ -53,16 +54,16 @@ def known_value(tensor: Tensor, what: str) -> Tensor:
     return constant
 
 
-def fused(x: Tensor, factor: Tensor | float, term: Tensor | float) -> Tensor:
+def fma(x: Tensor, factor: Tensor | float, term: Tensor | float) -> Tensor:
     """`x * factor + term` in float32, rounded once, as the processor's fused multiply-add gives it."""
     return (x.double() * factor + term).float()
 
 
 def round_to(grid: Grid, x: Tensor, factor: Tensor | float) -> Tensor:
-    """The steps nearest to `x * factor`. PyTorch adds the zero point first, which decides where a tie goes."""
+    """Rounds `x * factor` to steps. PyTorch adds the zero point first, which affects how ties round."""
     if grid.zero_point == 0:
         return (x * factor).round()
-    return fused(x, factor, grid.zero_point).round() - grid.zero_point
+    return fma(x, factor, grid.zero_point).round() - grid.zero_point
 
 
 def quantise(x: Tensor, grid: Grid, channels_last: bool = False) -> Tensor:
@@ -88,7 +89,7 @@ def dequantize(x: Tensor) -> Tensor:
     if (constant := constant_of(x)) is not None:
         with untraced():
             return current().lift(constant.dequantize())
-    return held(x).steps * held(x).grid.scale
+    return quantised_of(x).steps * quantised_of(x).grid.scale
 
 
 @rule("dequantize.self")
@@ -103,18 +104,18 @@ def dequantize_each(tensors: list[Tensor]) -> list[Tensor]:
 
 @quantised_rule("int_repr")
 def int_repr(x: Tensor) -> Tensor:
-    grid = held(x).grid
-    return (held(x).steps + grid.zero_point).to(grid.integers)
+    grid = quantised_of(x).grid
+    return (quantised_of(x).steps + grid.zero_point).to(grid.integers)
 
 
 @quantised_rule("q_scale")
 def q_scale(x: Tensor) -> float:
-    return held(x).grid.scale
+    return quantised_of(x).grid.scale
 
 
 @quantised_rule("q_zero_point")
 def q_zero_point(x: Tensor) -> int:
-    return held(x).grid.zero_point
+    return quantised_of(x).grid.zero_point
 
 
 def _dtype(x: Tensor) -> torch.dtype:
@@ -124,6 +125,6 @@ def _dtype(x: Tensor) -> torch.dtype:
     return x.dtype if content is None or content.constant is None else content.constant.dtype
 
 
-# A traced quantised tensor passes for float32, so a script's questions about it need other answers.
-STAND_INS["prim::is_quantized"] = lambda _, x: is_quantised(x)
-STAND_INS["prim::dtype"] = lambda _, x: DTYPES.index(_dtype(x))
+# A traced quantised tensor has dtype float32, so a script's queries about it need other answers.
+OVERRIDES["prim::is_quantized"] = is_quantised
+OVERRIDES["prim::dtype"] = lambda x: DTYPES.index(_dtype(x))

@@ -11,7 +11,7 @@ from tests.support.parity import differentiates, op_types
 
 
 def each(*layers):
-    """One model that gives what each layer makes of the input."""
+    """A model that returns each layer's output for the same input."""
     functions = [layer for layer in layers if not isinstance(layer, nn.Module)]
     modules = [layer for layer in layers if isinstance(layer, nn.Module)]
     return Apply(lambda *args: tuple(f(args[-1]) for f in (*args[:-1], *functions)), *modules).eval()
@@ -61,7 +61,7 @@ IMAGES = {
 
 
 @pytest.mark.parametrize("kind", IMAGES)
-def test_layers_on_images_keep_the_batch_and_image_axes_free(kind):
+def test_layers_on_images_keep_the_batch_and_image_axes_dynamic(kind):
     images = torch.randn(2, 4, 8, 9), torch.randn(3, 4, 12, 7), torch.randn(1, 4, 9, 10)
     local = differentiates(IMAGES[kind](), *images, find_axes=True)
     shape = local.model["outputs"][0]["shape"]
@@ -86,7 +86,7 @@ def test_convolutions_whose_weights_are_inputs(rank):
     ],
     ids=["lstm", "gru"],
 )
-def test_recurrent_layers_go_back_in_a_loop_of_any_length(layer):
+def test_recurrent_layers_backpropagate_through_any_length(layer):
     assert "Loop" in op_types(differentiates(layer().eval(), torch.randn(2, 5, 3), torch.randn(4, 7, 3)).model)
 
 
@@ -126,7 +126,7 @@ def test_spectra():
     differentiates(model, torch.randn(2, 40), torch.randn(3, 52))
 
 
-def test_ties_and_kinks_fall_as_in_autograd():
+def test_subgradients_at_ties_and_kinks_match_autograd():
     model = each(
         torch.relu, torch.abs, nn.PReLU(), nn.LeakyReLU(), nn.Hardtanh(), nn.MaxPool1d(2, 1), lambda x: x.clamp(0, 1),
         lambda x: x.max(), lambda x: x.max(-1).values, lambda x: x.amin(-1), lambda x: torch.max(x, x.flip(-1)),

@@ -76,7 +76,7 @@ def test_a_frozen_file():
     differentiates(model, X[None], torch.randn(3, 2, 5), file=saved(torch.jit.freeze(torch.jit.script(model))))
 
 
-def test_branches_on_data_go_back_the_way_that_they_came():
+def test_the_gradient_of_a_data_dependent_branch_follows_the_branch_taken():
     body = """y = x.tanh() * 2
 if bool(x.sum() > 0):
     z = y[y > 0].exp().sum() * x
@@ -112,7 +112,7 @@ return y""",
 
 
 @pytest.mark.parametrize("kind", LOOPS)
-def test_loops_go_back_through_as_many_rounds_as_they_took(kind):
+def test_the_gradient_of_a_loop_covers_every_iteration(kind):
     local = script_matches(from_source(LOOPS[kind]), X, torch.randn(4, 5), X[:1] / 100, find_axes=True)
     assert (local.model["inputs"][0]["shape"], local.model["warnings"]) == (["batch", "x_1"], [])
 

@@ -115,7 +115,7 @@ def test_a_short_loop_of_known_length_is_unrolled():
     assert op_types(local.model).count("Sin") == 3
 
 
-def test_a_list_that_grows_steadily_has_the_length_of_its_loop():
+def test_a_list_that_grows_at_a_constant_rate_has_the_length_of_its_loop():
     model = Local(from_source(LOOPS["stacking"]), [X], signature=FREE).model
     assert model["outputs"][0]["shape"] == [3, "n"]
     assert "SequenceInsert" not in str(model["graph"])
@@ -157,13 +157,13 @@ def test_the_model_s_own_errors_fire_with_their_message(body, bad, words):
         "a = [x]\nb = a if bool(x.sum() > 50) else [-x]\nb.append(x)\nreturn torch.cat(a)",
     ],
 )  # fmt: skip
-def test_a_write_whose_reach_depends_on_the_course_is_refused(body):
+def test_a_write_whose_reach_depends_on_the_execution_path_is_refused(body):
     with pytest.raises(GraphferryError, match="in place") as raised:
         Local(from_source(body), [X], signature=FREE)
     assert raised.value.code in (Code.UNSUPPORTED_OP, Code.SHAPE_NOT_DYNAMIC)
 
 
-def test_a_branch_on_a_size_with_an_unsupported_side_serves_only_the_other():
+def test_a_branch_on_a_size_that_is_half_unsupported_serves_only_the_supported_sizes():
     local = Local(from_source("if x.size(0) > 2:\n    return x / 2\nreturn torch.special.airy_ai(x)"), [X])
     assert local.matches(torch.randn(7, 2)).model["constraints"] == ["batch > 2"]
     with pytest.raises(GraphferryError, match="only one side of prim::If"):
@@ -180,7 +180,7 @@ def test_unsupported_operators_are_found_in_every_body():
     ]
 
 
-def test_a_side_that_no_probe_reaches_is_reported():
+def test_a_branch_that_no_probe_reaches_is_reported():
     file = from_source("if bool(x[0, 0] == 1234):\n    return x.cos()\nreturn x")
     verification = Local(file, [X]).matches(X + 1233).model["verification"]
     assert (verification["status"], "prim::If" in verification["detail"]) == ("partial", True)
@@ -191,6 +191,6 @@ def test_floats_made_of_a_size_round_as_in_python():
     Local(from_source("return x[: int(len(x) * 0.7 * 0.1)]"), [torch.randn(30)]).matches(torch.randn(100))
 
 
-def test_text_made_of_a_request_s_values_is_never_guessed():
+def test_strings_built_from_request_values_are_never_guessed():
     with pytest.raises(GraphferryError, match="text"):
         Local(from_source("return x * len(str(int(x.sum())))"), [X])

@@ -81,7 +81,7 @@ def test_an_optional_tensor_that_no_example_gives_is_reported():
         ("return x.transpose(0, a)", "a: int = 1", 1, 0),
     ],
 )
-def test_an_argument_that_must_be_frozen_is_reported_and_held(body, argument, value, other):
+def test_an_argument_that_must_be_frozen_is_reported_and_enforced(body, argument, value, other):
     local = Local(from_source(body, f"x, {argument}"), {"x": X, "a": value}).matches(Y, value)
     assert "argument_fixed" in warning_codes(local.model)
     with pytest.raises(GraphferryError, match=r"'a'|a ==") as raised:
@@ -89,7 +89,7 @@ def test_an_argument_that_must_be_frozen_is_reported_and_held(body, argument, va
     assert raised.value.code == Code.INVALID_INPUT
 
 
-def test_only_the_argument_that_must_be_frozen_is():
+def test_other_arguments_stay_dynamic_when_one_is_frozen():
     local = Local(from_source("return x.softmax(dim) * k", "x, dim: int, k: int"), {"x": X, "dim": 1, "k": 3}).matches(
         Y, 1, -7
     )

@@ -1,4 +1,4 @@
-"""What one call leaves for the next."""
+"""State: attributes that one call changes for the next."""
 
 import enum
 import io
@@ -48,7 +48,7 @@ def streams(local, chunks):
         }
         with torch.no_grad():
             assert_same(list(outputs.values()), tensors_of(module(chunk.clone())))
-    return local.matches(chunks[0])  # and nothing has stayed behind
+    return local.matches(chunks[0])  # no state has leaked into the model
 
 
 CASES = {

@@ -24,7 +24,7 @@ def test_an_index_that_cannot_leave_its_axis_is_not_checked(function):
     assert not {"Less", "Not"} & set(op_types(converts(function, X, X[:2], X[:0]).model))
 
 
-def test_a_range_whose_length_is_a_quotient_of_sizes_leaves_them_free():
+def test_a_range_whose_length_is_a_quotient_of_sizes_leaves_them_dynamic():
     converts(lambda x, y: torch.arange(x.size(0) * 6 // y.size(0)), (X, X[:2]), (X[:3], X[:5]))
 
 
@@ -46,7 +46,7 @@ def test_negative_positions_still_count_from_the_end():
         (lambda x: x.index_select(0, torch.tensor([0, 1, 2, -1, 0])[: x.size(0)]), 4),
     ],
 )
-def test_one_that_can_is_refused_where_pytorch_refuses_it(function, rows):
+def test_an_out_of_range_index_is_refused_where_pytorch_refuses_it(function, rows):
     local = converts(function, X[:3], *([] if rows == 2 else [X[:2]]), *([X[:4]] if rows == 2 else []))
     with pytest.raises((IndexError, RuntimeError)):
         function(X[:rows])

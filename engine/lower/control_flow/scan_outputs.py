@@ -1,4 +1,4 @@
-"""Turns a list that each round of a loop only appends to into a scan output of that loop.
+"""Turns a list that a loop only appends to, once per iteration, into a scan output of that loop.
 
 ONNX Runtime copies a sequence's whole index for each item that is added, which makes such a loop quadratic.
 """
@@ -22,7 +22,7 @@ def collect_by_scanning(tracer: Tracer) -> None:
 
 
 def _appended(loop: ir.Node, body: ir.Graph, position: int) -> ir.Value | None:
-    """What each round adds to this carried value, if that is all that happens to it."""
+    """The item that each iteration appends to this carried value, or None if the body does anything else with it."""
     start, inner, result = loop.inputs[position + 2], body.inputs[position + 2], body.outputs[position + 1]
     first, insert = start and start.producer(), result.producer()
     if not first or first.op_type not in ("SequenceEmpty", "SequenceConstruct") or not insert:
@@ -32,7 +32,7 @@ def _appended(loop: ir.Node, body: ir.Graph, position: int) -> ir.Value | None:
 
 
 def _has_one_shape(tracer: Tracer, item: ir.Value, final: ir.Value) -> bool:
-    """In every round, as a scan output must. PyTorch's `stack` needs that too."""
+    """Whether `item` has the same shape in every iteration, as a scan output must. A later `stack` implies it."""
     sizes = tracer.shapes.get(item)
     if sizes is not None and not any(tracer.shape_env.is_local(expression(size)) for size in sizes):
         return True
