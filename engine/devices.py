@@ -1,66 +1,33 @@
-"""Which workers to start, on this machine's GPUs or cores."""
+"""Asks NVIDIA's driver about this machine's GPUs, without importing a framework."""
 
 from __future__ import annotations
 
 import ctypes
-import math
-import re
-from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 
 from engine.errors import Code, GraphferryError
 
 _DRIVER = "libcuda.so.1"
-_MOST_CPU_WORKERS = 16
-"""Each worker holds its own copy of a model, so further cores become threads."""
-GPU_SHARE = 0.9
-"""Of a GPU's memory, what models may have. The rest is for the libraries' workspaces."""
-
-
-@dataclass(frozen=True)
-class WorkerSpec:
-    """What one worker is."""
-
-    device: str
-    threads: int
-    runtime: str = "onnxruntime"
-    host: str = ""
-    """Empty for this machine."""
-    host_memory: int | None = None
-    """In bytes, for another machine."""
-
-    @cached_property
-    def place(self) -> str:
-        """Workers in one place share its memory."""
-        return f"{self.host}/{self.device}" if self.host else self.device
-
-    @cached_property
-    def is_far(self) -> bool:
-        """Whether models and tensors take a while to get there."""
-        return self.place != "cpu"
-
-    @property
-    def lanes(self) -> int:
-        """How many trips it can hold at once."""
-        return 1 if self.runtime == "torch" and not self.is_far else 2
+GPU_MEMORY_FRACTION = 0.9
+"""The part of a GPU's memory that models may use. The rest is for the libraries' workspaces."""
 
 
 def count_gpus() -> int:
-    """As the driver reports it, which honours CUDA_VISIBLE_DEVICES. Raises where there is none."""
+    """Honours CUDA_VISIBLE_DEVICES. Raises if there is no GPU."""
     try:
         driver = ctypes.CDLL(_DRIVER)
     except OSError:
-        raise _no_gpu("NVIDIA's driver (libcuda.so.1) is not installed. In Docker, pass --gpus all") from None
+        raise no_gpu_error("NVIDIA's driver (libcuda.so.1) is not installed. In Docker, pass --gpus all") from None
     count = ctypes.c_int()
     if (status := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))) or not count.value:
-        raise _no_gpu(
+        raise no_gpu_error(
             f"NVIDIA's driver finds no device (CUDA status {status}). Check nvidia-smi and CUDA_VISIBLE_DEVICES"
         )
     return count.value
 
 
 def free_gpu_memory(device: str) -> int | None:
-    """None for the CPU, or where the driver does not say. It opens the GPU, so only its worker may ask."""
+    """None for the CPU, or if the driver fails. This creates a CUDA context, so only the GPU's worker may call it."""
     if device == "cpu" or not (opened := _open_gpu(int(device.partition(":")[2]))):
         return None
     driver, context = opened
@@ -74,7 +41,7 @@ def free_gpu_memory(device: str) -> int | None:
 
 @cache
 def _open_gpu(number: int) -> tuple[ctypes.CDLL, ctypes.c_void_p] | None:
-    """The driver, and the GPU's primary context, which the runtimes use too."""
+    """The driver and the GPU's primary context, which the backends use too."""
     try:
         driver = ctypes.CDLL(_DRIVER)
     except OSError:
@@ -88,18 +55,5 @@ def _open_gpu(number: int) -> tuple[ctypes.CDLL, ctypes.c_void_p] | None:
     return None if status else (driver, context)
 
 
-def _no_gpu(reason: str) -> GraphferryError:
+def no_gpu_error(reason: str) -> GraphferryError:
     return GraphferryError(Code.DEVICE_UNAVAILABLE, f"There is no usable GPU: {reason}.")
-
-
-def cpu_shares(workers: int | None, cores: int) -> list[WorkerSpec]:
-    count = workers or cores // math.ceil(cores / _MOST_CPU_WORKERS)
-    return [WorkerSpec("cpu", max(1, cores // count))] * count
-
-
-def gpu_shares(device: str, workers: int | None, cores: int, gpus: int) -> list[WorkerSpec]:
-    chosen = list(dict.fromkeys(map(int, re.findall(r"\d+", device)))) or list(range(gpus))
-    if max(chosen) >= gpus:
-        raise _no_gpu(f"cuda:{max(chosen)} was asked for, but the driver finds {gpus}, counted from 0")
-    count = workers or len(chosen)
-    return [WorkerSpec(f"cuda:{chosen[i % len(chosen)]}", max(1, cores // count)) for i in range(count)]

@@ -1,4 +1,4 @@
-"""The one exception that the engine raises on purpose."""
+"""The error codes, the exceptions that carry them, and helpers for wording their messages."""
 
 from __future__ import annotations
 

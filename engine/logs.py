@@ -10,11 +10,11 @@ from datetime import UTC, datetime
 from typing import Any
 
 REQUEST_ID: ContextVar[str | None] = ContextVar("request_id", default=None)
-"""Of the request that is being worked for."""
+"""The id of the request that the current task is serving."""
 
 
 class LineFormatter(logging.Formatter):
-    """Adds what was given as `extra={"fields": ...}`. Whatever a user's text holds, it cannot end the line."""
+    """Adds the fields given as `extra={"fields": ...}`. Text is escaped, so that a user cannot forge a log line."""
 
     def __init__(self, *, as_json: bool) -> None:
         super().__init__()

@@ -16,7 +16,7 @@ from typing import Any
 from engine.resources import usable_memory
 
 RAY_AUTO = "auto"
-"""The address of the cluster that this machine's Ray node belongs to."""
+"""As `--ray`, it means the cluster that this machine's Ray node belongs to."""
 _RAY_PORT = 6379
 _RAY_ADDRESS = re.compile(r"([A-Za-z0-9][\w.-]*|\[[0-9A-Fa-f:.]+\])(?::([0-9]{1,5}))?")
 _DEVICE = re.compile(r"auto|cpu|cuda(:\d+(,\d+)*)?")
@@ -70,30 +70,41 @@ def parse_ray_address(text: str) -> str:
 
 @dataclass(frozen=True)
 class EngineSettings:
+    # Workers
     device: str = setting("auto", _device, "auto, cpu, cuda, or a list such as cuda:0,1")
     workers: int | None = setting(None, integer(1), "worker processes; by default one for each GPU, or for each core")
-    data_dir: Path | None = None
-    """Sandboxed processes cannot read it, even where it lies among the libraries."""
+    torch_workers: int | None = setting(None, integer(1), "most PyTorch workers; by default, all that fit in memory")
+    torch_idle: int = setting(300, integer(1), "idle seconds after which a PyTorch worker leaves")
+    run_timeout: int = setting(300, integer(1), "seconds that one inference may take")
+    max_output_mb: int = setting(1024, integer(1), "largest result of one inference, as tensors")
+    quarantine_after: int = setting(3, integer(1), "ended workers that set a model aside")
+    quarantine_seconds: int = setting(300, integer(1), "seconds that it stays aside")
+
+    # Loaded models
+    memory_mb: int | None = setting(None, integer(1), "memory for loaded models; by default half of what there is")
+    gpu_memory_mb: int | None = setting(None, integer(1), "GPU memory for one worker; by default 90% of what is free")
+    cache_mb: int | None = setting(None, integer(1), "size of the models that a worker keeps loaded; 4096 on the CPU")
+
+    # The inference queue
     max_queue: int = setting(1024, integer(1), "most requests that wait for a worker")
     max_queue_mb: int = setting(1024, integer(1), "most tensor data that waits for a worker")
     max_queue_seconds: int = setting(5, integer(1), "most work that waits for one model")
     queue_timeout: int = setting(600, integer(1), "seconds that a request may wait for a worker")
-    memory_mb: int | None = setting(None, integer(1), "memory for loaded models; by default half of what there is")
-    gpu_memory_mb: int | None = setting(None, integer(1), "GPU memory for one worker; by default 90% of what is free")
-    cache_mb: int | None = setting(None, integer(1), "size of the models that a worker keeps loaded; 4096 on the CPU")
-    max_output_mb: int = setting(1024, integer(1), "largest result of one inference, as tensors")
-    quarantine_after: int = setting(3, integer(1), "ended workers that set a model aside")
-    quarantine_seconds: int = setting(300, integer(1), "seconds that it stays aside")
-    torch_workers: int | None = setting(None, integer(1), "most PyTorch workers; by default, all that fit in memory")
-    torch_idle: int = setting(300, integer(1), "idle seconds after which a PyTorch worker leaves")
-    run_timeout: int = setting(300, integer(1), "seconds that one inference may take")
+
+    # Conversions
     conversions: int = setting(2, integer(1), "conversions that run at once; others wait")
+    max_conversion_queue: int = setting(64, integer(0), "most conversions that wait for their turn")
     convert_timeout: int = setting(900, integer(1), "seconds that one conversion may take")
+    converter_idle: int = setting(15, integer(1), "idle seconds after which the converter frees its memory")
     max_jobs: int = setting(64, integer(1), "most unfinished jobs")
     keep_jobs: int = setting(86400, integer(1), "seconds for which a finished job is kept")
-    converter_idle: int = setting(15, integer(1), "idle seconds after which the converter frees its memory")
-    max_conversion_queue: int = setting(64, integer(0), "most conversions that wait for their turn")
+
+    # The store
     max_store_mb: int | None = setting(None, integer(1), "total size of the stored models; by default the disk's")
+    data_dir: Path | None = None
+    """Sandboxed processes cannot read it, even if it is inside a library folder that they can read."""
+
+    # The sandbox, and limits on uploads
     confine: bool = setting(True, on_or_off, "on or off: whether converters and workers are confined")
     process_memory_mb: int | None = setting(
         None, integer(1), "memory for one converter or worker; by default three quarters of what there is"
@@ -103,6 +114,8 @@ class EngineSettings:
     max_entries: int = setting(50_000, integer(1), "most entries in an uploaded archive")
     max_nodes: int = setting(250_000, integer(1), "most nodes in an uploaded model")
     max_nesting: int = setting(50, integer(1), "deepest nesting of a model's branches and loops")
+
+    # Ray
     ray: str | None = setting(
         None, parse_ray_address, "HOST:PORT of a Ray cluster's head, or auto, to work on its nodes"
     )

@@ -1,1 +1,1 @@
-"""What runs a stored model. Nothing here imports torch."""
+"""The inference engines that run stored models. `base.py` lists them, and imports none."""

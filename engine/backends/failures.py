@@ -1,4 +1,4 @@
-"""How a graph's own checks are named, and how the runtimes' errors become ours."""
+"""Names a graph's run-time checks, and translates the backends' errors into `GraphferryError`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from engine.errors import Code, DeviceLostError, GraphferryError, OutOfMemoryErr
 _CHECK = re.compile(r"Name:'check_\d+ (invalid_input|model_failed): (.*?)' Status Message:", re.DOTALL)
 _NODE = re.compile(r".*while running (\w+) node\. Name:'(.*?)' Status Message: (.*)", re.DOTALL)
 _CHECK_NAME = re.compile(r"check_\d+ (invalid_input|model_failed): ")
-# CUDA's errors that stick to a process, as cudaGetErrorString words them, and what its libraries say after one.
+# CUDA's sticky errors, as cudaGetErrorString words them, and what its libraries report after one.
 _LOST = re.compile(
     r"device-side assert triggered|an illegal (?:memory access|instruction) was encountered|misaligned address"
     r"|unspecified launch failure|hardware stack error|invalid program counter|uncorrectable ECC error"
@@ -19,7 +19,7 @@ _NO_MEMORY = re.compile(
     r"Failed to allocate memory|bad_alloc|can't allocate memory|Available memory of \d+ is smaller than requested"
 )
 _NO_GPU_MEMORY = re.compile(r"CUDA[\w :]{0,20} out of memory|CU(?:BLAS|DNN)_STATUS_\w*ALLOC(?:ATION)?_FAILED")
-_CUDA_WHEREABOUTS = re.compile(r" ; GPU=-?\d+ ; hostname=.*", re.DOTALL)
+_CUDA_LOCATION = re.compile(r" ; GPU=-?\d+ ; hostname=.*", re.DOTALL)
 
 
 class CheckFailedError(GraphferryError):
@@ -35,7 +35,7 @@ def is_check(node_name: str) -> bool:
 
 
 def device_failure(error: Exception, device: str) -> GraphferryError | None:
-    """For either runtime: the error that the pool recovers from, if this is one."""
+    """For any backend: the error for lack of memory or a lost GPU, which the pool recovers from. Otherwise None."""
     text = str(error)
     if device != "cpu" and (lost := _LOST.search(text)):
         return DeviceLostError(f"The model made {device} fail: {lost[0]}.")
@@ -50,13 +50,13 @@ def device_failure(error: Exception, device: str) -> GraphferryError | None:
     return None
 
 
-def brief(message: str) -> str:
-    """One of ONNX Runtime's, which for CUDA names the machine too."""
-    return summarise(RuntimeError(_CUDA_WHEREABOUTS.sub("", message)))
+def short_message(message: str) -> str:
+    """Shortens a message from ONNX Runtime, and drops the host name that its CUDA errors include."""
+    return summarise(RuntimeError(_CUDA_LOCATION.sub("", message)))
 
 
 def explain(error: Exception, device: str = "cpu") -> GraphferryError:
-    """An error of ONNX Runtime's."""
+    """Translates an error that ONNX Runtime raised during a run."""
     text = str(error)
     if check := _CHECK.search(text):
         return CheckFailedError(Code(check[1]), f"The model refused this input: {check[2].rstrip('.')}.")
@@ -67,5 +67,5 @@ def explain(error: Exception, device: str = "cpu") -> GraphferryError:
         where, text = f" at the {node[1]} node {node[2]!r}", node[3]
     return GraphferryError(
         Code.MODEL_FAILED,
-        f"The model failed{where}: {brief(text)}. Check the input's sizes and values against the model.",
+        f"The model failed{where}: {short_message(text)}. Check the input's sizes and values against the model.",
     )

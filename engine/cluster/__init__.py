@@ -1,1 +1,1 @@
-"""The pool and the converters, spread over a Ray cluster. Only `link` and `actor` import Ray."""
+"""The pool and the converters, spread over a Ray cluster. Only `driver` and `on_node.actor` import Ray."""

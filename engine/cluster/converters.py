@@ -1,4 +1,4 @@
-"""Conversions on the cluster's nodes."""
+"""Runs conversions on the cluster's nodes, and starts one again elsewhere if its node is lost."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import logging
 import shutil
 from pathlib import Path
 
-from engine.cluster.node import Node
+from engine.cluster.node import NodeHandle
 from engine.cluster.pool import ClusterPool
 from engine.cluster.transport.rpc import LostError
 from engine.convert.service.converters import Converters
@@ -17,7 +17,7 @@ from engine.store.folder import ModelFolder
 
 log = logging.getLogger("graphferry")
 _TRIES = 3
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 
 
 class ClusterConverters(Converters):
@@ -25,7 +25,7 @@ class ClusterConverters(Converters):
 
     def __init__(self, pool: ClusterPool, settings: EngineSettings, memo: Path) -> None:
         super().__init__(settings, memo)
-        self._pool, self._turn = pool, asyncio.Lock()
+        self._pool, self._lock = pool, asyncio.Lock()
 
     def _is_full(self) -> bool:
         free = sum(self._settings.conversions - node.conversions for node in self._pool.nodes())
@@ -39,23 +39,23 @@ class ClusterConverters(Converters):
             try:
                 return await node.convert(folder, build)
             except LostError:
-                log.warning("The node %s went during a conversion, which starts again.", node.member.name)
+                log.warning("The node %s was lost during a conversion, which starts again.", node.info.name)
             finally:
                 node.conversions -= 1
             await asyncio.to_thread(shutil.rmtree, build)
         raise GraphferryError(Code.WORKER_CRASHED, f"{_TRIES} nodes in turn were lost while converting this. Retry.")
 
-    async def _free_node(self) -> Node:
-        """The least busy. Among equals the first, whose converter is most likely warm."""
+    async def _free_node(self) -> NodeHandle:
+        """Waits for a node with room, and takes the least busy. Among equals, the first is most likely to be warm."""
         self._pool.waiting_conversions += 1
         try:
-            async with self._turn:
+            async with self._lock:
                 while not (
                     free := [node for node in self._pool.nodes() if node.conversions < self._settings.conversions]
                 ):
                     if refusal := self._pool.refusal():
                         raise refusal
-                    await asyncio.sleep(_LOOK_SECONDS)
+                    await asyncio.sleep(_POLL_SECONDS)
         finally:
             self._pool.waiting_conversions -= 1
         node = min(free, key=lambda node: node.conversions)

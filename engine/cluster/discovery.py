@@ -1,16 +1,16 @@
-"""The nodes that Ray lists, and how each is shared out among workers."""
+"""The nodes that Ray lists, and how each one's resources are divided among actors."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from engine.devices import cpu_shares
+from engine.pool.specs import cpu_specs
 from engine.settings import EngineSettings
 
-CENSUS_SECONDS = 1.0
+POLL_SECONDS = 1.0
 
 
-class Member(NamedTuple):
+class NodeInfo(NamedTuple):
     id: str
     address: str
     cpus: int
@@ -22,7 +22,7 @@ class Member(NamedTuple):
         return f"{self.address}/{self.id[:8]}"
 
 
-class Claim(NamedTuple):
+class ResourceRequest(NamedTuple):
     """What one actor reserves, and the workers that it supervises."""
 
     resources: dict[str, int]
@@ -30,15 +30,15 @@ class Claim(NamedTuple):
     workers: int = 1
 
 
-def claims(member: Member, config: EngineSettings) -> list[Claim]:
+def resource_requests(info: NodeInfo, settings: EngineSettings) -> list[ResourceRequest]:
     """As on one machine: `--workers` counts for each node, and `auto` takes the GPUs where there are any."""
-    if member.gpus and config.device != "cpu":
-        count = config.workers or member.gpus
-        used = min(count, member.gpus)
-        resources = {"GPU": 1, "CPU": member.cpus // used}
-        return [Claim(resources, max(1, member.cpus // count), len(range(n, count, used))) for n in range(used)]
-    if not member.cpus or config.device.startswith("cuda"):
+    if info.gpus and settings.device != "cpu":
+        count = settings.workers or info.gpus
+        used = min(count, info.gpus)
+        resources = {"GPU": 1, "CPU": info.cpus // used}
+        return [ResourceRequest(resources, max(1, info.cpus // count), len(range(n, count, used))) for n in range(used)]
+    if not info.cpus or settings.device.startswith("cuda"):
         return []
-    shares = cpu_shares(config.workers, member.cpus)
-    used, threads = min(len(shares), member.cpus), shares[0].threads
-    return [Claim({"CPU": threads}, threads, len(shares[n::used])) for n in range(used)]
+    specs = cpu_specs(settings.workers, info.cpus)
+    used, threads = min(len(specs), info.cpus), specs[0].threads
+    return [ResourceRequest({"CPU": threads}, threads, len(specs[n::used])) for n in range(used)]

@@ -1,4 +1,4 @@
-"""What must be the same on the server and on every node."""
+"""Identifies the release, which must be the same on the server and on every node."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from engine.convert.revision import revision
 
 @cache
 def release() -> str:
-    """The converter's revision covers the libraries too. A node with another would make models that are stale."""
+    """It includes the converter's revision, and so the libraries' versions: other ones would make stale builds."""
     digest = hashlib.sha256(revision().encode())
     for path in sorted(Path(__file__).resolve().parent.parent.rglob("*.py")):
         digest.update(path.read_bytes())

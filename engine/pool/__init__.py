@@ -1,1 +1,1 @@
-"""The worker pool. `pool` runs it in the main process, `remote` reaches it from others, and `lanes` is a worker."""
+"""Starts and supervises worker processes for the scheduler, and connects other frontends to it."""

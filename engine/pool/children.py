@@ -1,4 +1,4 @@
-"""The two ways to start a worker's process: as a new program, or as a fork of one that has PyTorch imported."""
+"""Starts a worker's process, either as a new program or as a fork of its backend's forkserver."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from contextlib import ExitStack, suppress
 
 import orjson
 
-from engine.process.log_forwarder import relay
+from engine.backends.base import Backend
+from engine.process.log_forwarder import forward_to_log
 from engine.process.spawn import reap, spawn_untrusted
 
 _IDLE_SECONDS = 300
-"""After this long without a worker, the forkserver leaves."""
+"""After this long without a worker, a forkserver exits."""
 
 
 class Spawned:
@@ -48,36 +49,55 @@ class Forked:
         return -signal.SIGKILL  # the forkserver has died, and its children with it
 
 
-class TorchForkserver:
-    """The handle on engine/worker/torch_forkserver.py, which starts with the first worker."""
+class Launcher:
+    """Starts the worker processes of any backend."""
 
     def __init__(self) -> None:
+        self._forkservers: dict[str, _Forkserver] = {}
+
+    def start(self, backend: Backend, sockets: list[socket.socket], device: str, sandbox: str) -> Spawned | Forked:
+        """Closes `sockets` in this process."""
+        if not (module := backend.forkserver_module):
+            return Spawned(spawn_untrusted(backend.worker_module, sockets, device, sandbox=sandbox))
+        forkserver = self._forkservers.setdefault(module, _Forkserver(module, backend.worker_module))
+        return forkserver.fork(sockets, device, sandbox)
+
+    def stop(self) -> None:
+        for forkserver in self._forkservers.values():
+            forkserver.stop()
+
+
+class _Forkserver:
+    """The handle on a forkserver process, which starts when its first worker is needed."""
+
+    def __init__(self, module: str, worker_module: str) -> None:
+        self._module, self._worker_module = module, worker_module
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._children = 0
         self._idle_timer: asyncio.TimerHandle | None = None
 
-    def fork(self, sockets: list[socket.socket], *arguments: str, cell: str) -> Forked:
-        """Like `spawn_untrusted`. It does not wait for the forkserver, which finds the order once it is up."""
-        with ExitStack() as lent, ExitStack() as kept:
+    def fork(self, sockets: list[socket.socket], device: str, sandbox: str) -> Forked:
+        """Does not wait for the forkserver to start: the request stays in its socket until then."""
+        with ExitStack() as sent, ExitStack() as kept:
             for each in sockets:
-                lent.enter_context(each)
+                sent.enter_context(each)
             ours, theirs = socket.socketpair()
             kept.enter_context(ours)
-            lent.enter_context(theirs)
+            sent.enter_context(theirs)
             reading, writing = os.pipe()
             errors = kept.enter_context(os.fdopen(reading, "rb"))
-            lent.callback(os.close, writing)
-            ours.sendall(orjson.dumps([cell, *arguments]))
+            sent.callback(os.close, writing)
+            ours.sendall(orjson.dumps([sandbox, device]))
             socket.send_fds(self._control(), [b"."], [theirs.fileno(), writing, *(each.fileno() for each in sockets)])
             kept.pop_all()
-        relay(errors, "engine.worker.torch_worker")
+        forward_to_log(errors, self._worker_module)
         child = Forked(ours)
         self._children += 1
-        child.exit_code.add_done_callback(self._child_ended)
+        child.exit_code.add_done_callback(self._on_child_exit)
         return child
 
     def stop(self) -> None:
-        """Its workers end with it."""
+        """Its workers exit with it."""
         if self._running:
             (process, control), self._running = self._running, None
             control.close()
@@ -90,15 +110,15 @@ class TorchForkserver:
             self.stop()
             control, theirs = socket.socketpair()
             control.setblocking(False)
-            self._running = spawn_untrusted("engine.worker.torch_forkserver", [theirs]), control
+            self._running = spawn_untrusted(self._module, [theirs]), control
         return self._running[1]
 
-    def _child_ended(self, _: object) -> None:
+    def _on_child_exit(self, _: object) -> None:
         self._children -= 1
         if self._idle_timer:
             self._idle_timer.cancel()
-        self._idle_timer = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._leave_if_idle)
+        self._idle_timer = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._stop_if_idle)
 
-    def _leave_if_idle(self) -> None:
+    def _stop_if_idle(self) -> None:
         if not self._children:
             self.stop()

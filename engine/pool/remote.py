@@ -1,4 +1,4 @@
-"""The pool across a socket, for fronts other than the main process."""
+"""Gives frontends in other processes access to the main process's pool, over a socket."""
 
 from __future__ import annotations
 
@@ -14,116 +14,123 @@ import orjson
 from engine.errors import GraphferryError
 from engine.process import ipc
 from engine.process.ipc import Channel, Message
-from engine.scheduler.batching import MAX_BATCH_ROWS, merge, split
+from engine.scheduler.batching import MAX_BATCH_ROWS, join_inputs, split_outcome
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.types import InferResult, Outcome, PendingRequest, Servable
 
 _LABEL = struct.Struct("<?dd")
-"""Of an answer: whether its like should be merged before they are sent, and the seconds that it waited and ran."""
-_MOST_HINTS = 1024
+"""A result's label: whether the frontend should batch such requests, and the seconds that it waited and ran."""
+_MAX_HINTS = 1024
 _GRACE_SECONDS = 1
-"""For merged requests to be answered after one of them is cancelled. Then the others are sent again, each alone."""
+"""How long a batch may go on after one of its requests is cancelled. Then the rest are sent again, one by one."""
 
 
 class RemotePool:
-    """The front's end. It merges quick requests itself, or unpacking them would make the main process the limit."""
+    """The frontend's end. It batches fast requests itself, so that the main process decodes fewer messages."""
 
     def __init__(self, connection: socket.socket, on_close: Callable[[], None]) -> None:
         self._channel = Channel(connection, self._received, on_close)
-        self._ticket = 0
+        self._last_id = 0
         self._sent: dict[int, list[PendingRequest]] = {}
-        self._worth_merging: set[Hashable] = set()
+        self._worth_batching: set[Hashable] = set()
         self._gathered: dict[Hashable, list[PendingRequest]] = {}
 
-    def submit(self, job: PendingRequest) -> None:
-        kind = job.model.key, job.layout
-        if job.alone or kind not in self._worth_merging or job.deadline < math.inf or job.size >= ipc.LARGE:
-            self._send([job])
+    def submit(self, request: PendingRequest) -> None:
+        kind = request.model.key, request.layout
+        if (
+            request.unbatched
+            or kind not in self._worth_batching
+            or request.deadline < math.inf
+            or request.size >= ipc.LARGE
+        ):
+            self._send([request])
             return
         if not self._gathered:
             asyncio.get_running_loop().call_soon(self._send_gathered)
-        self._gathered.setdefault(kind, []).append(job)
+        self._gathered.setdefault(kind, []).append(request)
 
-    def cancel(self, job: PendingRequest) -> None:
-        job.done = None
-        ticket = next((ticket for ticket, jobs in self._sent.items() if job in jobs), None)
-        if ticket is None:
+    def cancel(self, request: PendingRequest) -> None:
+        request.done = None
+        request_id = next((request_id for request_id, requests in self._sent.items() if request in requests), None)
+        if request_id is None:
             return
-        if any(other.done for other in self._sent[ticket]):
-            asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._drop, ticket)
+        if any(other.done for other in self._sent[request_id]):
+            asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._drop, request_id)
         else:
-            self._drop(ticket)
+            self._drop(request_id)
 
-    def _drop(self, ticket: int) -> None:
-        if jobs := self._sent.pop(ticket, None):
-            self._channel.send_soon(ipc.plain(ipc.DROP, ticket))
-            for job in jobs:
-                if job.done:
-                    self._send([job])
+    def _drop(self, request_id: int) -> None:
+        if requests := self._sent.pop(request_id, None):
+            self._channel.send_soon(ipc.plain(ipc.DROP, request_id))
+            for request in requests:
+                if request.done:
+                    self._send([request])
 
     def _send_gathered(self) -> None:
         gathered, self._gathered = self._gathered, {}
-        for like in gathered.values():
-            jobs = [job for job in like if job.done]
-            for start in range(0, len(jobs), MAX_BATCH_ROWS):
-                self._send(jobs[start : start + MAX_BATCH_ROWS])
+        for group in gathered.values():
+            requests = [request for request in group if request.done]
+            for start in range(0, len(requests), MAX_BATCH_ROWS):
+                self._send(requests[start : start + MAX_BATCH_ROWS])
 
-    def _send(self, jobs: list[PendingRequest]) -> None:
-        first = jobs[0]
-        self._ticket = ticket = (self._ticket + 1) % 2**32
-        self._sent[ticket] = jobs
-        note = first.outputs, first.deadline - first.arrived, len(jobs)  # JSON turns infinity into null
-        self._channel.send_soon(ipc.tensors(ipc.RUN, ticket, orjson.dumps(tuple(first.model)), merge(jobs), note))
+    def _send(self, requests: list[PendingRequest]) -> None:
+        first = requests[0]
+        self._last_id = request_id = (self._last_id + 1) % 2**32
+        self._sent[request_id] = requests
+        metadata = first.outputs, first.deadline - first.arrived, len(requests)  # JSON turns infinity into null
+        self._channel.send_soon(
+            ipc.tensors(ipc.RUN, request_id, orjson.dumps(tuple(first.model)), join_inputs(requests), metadata)
+        )
 
     def _received(self, message: Message) -> None:
-        if (jobs := self._sent.pop(message.ticket, None)) is None:
+        if (requests := self._sent.pop(message.id, None)) is None:
             return
-        if len(self._worth_merging) >= _MOST_HINTS:
-            self._worth_merging.clear()
-        is_worth_merging, waited, ran = _LABEL.unpack(message.label)
-        hint = self._worth_merging.add if is_worth_merging else self._worth_merging.discard
-        hint((jobs[0].model.key, jobs[0].layout))
+        if len(self._worth_batching) >= _MAX_HINTS:
+            self._worth_batching.clear()
+        is_worth_batching, waited, ran = _LABEL.unpack(message.label)
+        hint = self._worth_batching.add if is_worth_batching else self._worth_batching.discard
+        hint((requests[0].model.key, requests[0].layout))
         outcome = message.error() if message.kind == ipc.FAILED else InferResult(*message.values())
-        outcomes = split(jobs, outcome, jobs[-1].arrived + waited, ran)
-        for position, job in enumerate(jobs):
+        outcomes = split_outcome(requests, outcome, requests[-1].arrived + waited, ran)
+        for position, request in enumerate(requests):
             if outcomes:
-                job.finish(outcomes[position])
-            elif job.done:
-                self._send([job])
+                request.finish(outcomes[position])
+            elif request.done:
+                self._send([request])
 
 
 class Relay:
-    """The pool's end."""
+    """The main process's end, which submits a frontend's requests to the scheduler."""
 
     def __init__(self, connection: socket.socket, scheduler: Scheduler, on_close: Callable[[], None]) -> None:
         self._scheduler, self._on_close = scheduler, on_close
-        self._jobs: dict[int, PendingRequest] = {}
+        self._requests: dict[int, PendingRequest] = {}
         self._channel = Channel(connection, self._received, self._closed)
 
     def _received(self, message: Message) -> None:
         if message.kind == ipc.DROP:
-            if dropped := self._jobs.pop(message.ticket, None):
+            if dropped := self._requests.pop(message.id, None):
                 self._scheduler.cancel(dropped)
             return
-        inputs, (outputs, timeout, requests) = message.values()
-        job = PendingRequest(_servable(message.label), inputs, outputs, partial(self._answer, message.ticket), timeout)
-        job.requests, self._jobs[message.ticket] = requests, job
+        inputs, (outputs, timeout, count) = message.values()
+        request = PendingRequest(_servable(message.label), inputs, outputs, partial(self._answer, message.id), timeout)
+        request.count, self._requests[message.id] = count, request
         try:
-            self._scheduler.submit(job)
+            self._scheduler.submit(request)
         except GraphferryError as error:
-            job.finish(error)
+            request.finish(error)
 
-    def _answer(self, ticket: int, outcome: Outcome) -> None:
-        job = self._jobs.pop(ticket)
+    def _answer(self, request_id: int, outcome: Outcome) -> None:
+        request = self._requests.pop(request_id)
         if isinstance(outcome, GraphferryError):
-            self._channel.send_soon(ipc.failed(ticket, outcome, _LABEL.pack(False, 0, 0)))
+            self._channel.send_soon(ipc.failed(request_id, outcome, _LABEL.pack(False, 0, 0)))
         else:
-            label = _LABEL.pack(self._scheduler.is_worth_merging(job), outcome.waited, outcome.ran)
-            self._channel.send_soon(ipc.tensors(ipc.RESULT, ticket, label, outcome.outputs, outcome.device))
+            label = _LABEL.pack(self._scheduler.should_batch_in_frontend(request), outcome.waited, outcome.ran)
+            self._channel.send_soon(ipc.tensors(ipc.RESULT, request_id, label, outcome.outputs, outcome.device))
 
     def _closed(self) -> None:
-        for job in self._jobs.values():
-            self._scheduler.cancel(job)
+        for request in self._requests.values():
+            self._scheduler.cancel(request)
         self._on_close()
 
 

@@ -1,7 +1,7 @@
-"""Inside a process that has done its imports once, and forks a child for each job. It never reads an upload itself.
+"""The loop of a forkserver: a process that does its imports once and forks a child for each job.
 
-Each job comes as a socket, which holds its order, and perhaps further descriptors for the child. The answer on that
-socket is the child's exit code. Shutting the socket kills the child.
+It never reads an upload itself. Each job arrives as a socket that holds its request, perhaps with further descriptors
+for the child. The reply on that socket is the child's exit code. Shutting the socket down kills the child.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ log = logging.getLogger("graphferry")
 _MAX_DESCRIPTORS = 16
 
 Work = Callable[[bytes, list[int]], int]
-"""Runs in the child, on the order and the further descriptors, and gives the exit code."""
+"""Runs in the child. It takes the request and the further descriptors, and returns the exit code."""
 
 
 class _Child(NamedTuple):
@@ -33,7 +33,7 @@ class _Child(NamedTuple):
     """It becomes readable when the child ends."""
 
     def end(self) -> None:
-        """Answers once the whole group is gone, so that nothing writes to its folder afterwards."""
+        """Kills the group, and replies once all of it has exited, so that nothing writes to its folder afterwards."""
         with suppress(ProcessLookupError, PermissionError):  # macOS refuses for a group that has exited
             os.killpg(self.pid, signal.SIGKILL)
         exit_code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
@@ -45,10 +45,10 @@ class _Child(NamedTuple):
 
 
 def serve_forks(control: socket.socket, work: Work) -> None:
-    """Until `control` closes."""
+    """Runs until `control` closes."""
     if sys.platform == "linux":
         prctl(PR_SET_CHILD_SUBREAPER, 1)
-        prctl(PR_SET_PDEATHSIG, 0)  # from here it notices the server's end at once, and ends its children first
+        prctl(PR_SET_PDEATHSIG, 0)  # it now sees the server exit by itself, and ends its children first
     running: list[_Child] = []
     while True:
         ready = wait(_sockets(control, running))
@@ -76,17 +76,17 @@ def _sockets(control: socket.socket, running: list[_Child]) -> list[socket.socke
 
 
 def _fork(job: socket.socket, descriptors: list[int], work: Work, others: list[socket.socket]) -> _Child:
-    order = job.recv(1 << 16)
+    request = job.recv(1 << 16)
     sentinel, held = socket.socketpair()
     with held:
         if not (pid := os.fork()):
-            _be_child(lambda: work(order, descriptors), [*others, job, sentinel])
+            _run_child(lambda: work(request, descriptors), [*others, job, sentinel])
     with suppress(OSError):
-        os.setpgid(pid, pid)  # both do, since either may run first
+        os.setpgid(pid, pid)  # the child does this too, since either may run first
     return _Child(pid, job, sentinel)
 
 
-def _be_child(work: Callable[[], int], inherited: list[socket.socket]) -> NoReturn:
+def _run_child(work: Callable[[], int], inherited: list[socket.socket]) -> NoReturn:
     exit_code = 1
     try:
         os.setpgid(0, 0)

@@ -1,4 +1,4 @@
-"""The messages between processes: a fixed head, a short label, and a payload."""
+"""Messages between processes. Each has a fixed-size header, a short label and a payload."""
 
 from __future__ import annotations
 
@@ -19,17 +19,17 @@ from engine.tensors.dtypes import DTYPES
 from engine.tensors.frames import MALFORMED, count_of, pack, unpack
 from engine.tensors.ports import Datum
 
-HEAD = struct.Struct("<BIIQ")
-"""Kind, ticket, and the lengths of the label and the payload."""
-MEASURES = struct.Struct("<dq??q")
-"""The label of a worker's message: a `Report`'s figures, and its GPU's free memory or -1."""
+HEADER = struct.Struct("<BIIQ")
+"""The kind, an id, and the lengths of the label and the payload. The id is that of a request, session or worker."""
+RUN_STATS = struct.Struct("<dq??q")
+"""The label of a worker's message: the numbers of a `RunResult`, and its GPU's free memory or -1."""
 CANCELLATION = struct.Struct("<BQ")
-"""A lane, and the number of one of its runs."""
+"""A slot, and the number of one of its runs."""
 LARGE = 1 << 16
-"""Bytes from which a copy costs more than a further call."""
+"""From this many bytes, copying a buffer costs more than an extra system call."""
 _LENGTH = struct.Struct("<I")
 _ALIGNMENT = 16
-_LONGEST_KEPT = 2048
+_MAX_CACHED_INDEX = 2048
 _NUMERIC = {dtype: name for name, dtype in DTYPES.items() if name != "string"}
 
 DEVICE_LOST = 69
@@ -43,7 +43,7 @@ RUN, RESULT, FAILED, LOAD, DROP, READY, STOP = range(7)
 @dataclass(slots=True)
 class Message:
     kind: int
-    ticket: int
+    id: int
     label: bytes
     payload: Any
 
@@ -51,7 +51,7 @@ class Message:
         return GraphferryError.from_json(orjson.loads(self.payload))
 
     def values(self) -> tuple[dict[str, Datum], Any]:
-        """What `tensors` was given. It raises `ValueError` for anything else."""
+        """The values and metadata that `tensors` encoded. Raises `ValueError` for any other payload."""
         try:
             return self._values()
         except MALFORMED as error:
@@ -60,45 +60,46 @@ class Message:
     def _values(self) -> tuple[dict[str, Datum], Any]:
         payload = self.payload
         start = _LENGTH.size + _LENGTH.unpack_from(payload)[0]
-        header = bytes(payload[_LENGTH.size : start])
-        note, arrays, end = _kept_contents(header) if len(header) <= _LONGEST_KEPT else _contents(header)
+        index = bytes(payload[_LENGTH.size : start])
+        metadata, arrays, end = _cached_index(index) if len(index) <= _MAX_CACHED_INDEX else _parse_index(index)
         values: dict[str, Datum] = {}
         for name, dtype, shape, offset in arrays:
             values[name] = None if dtype is None else np.ndarray(shape, dtype, payload, offset)
         if end < len(payload):
             values.update(unpack(payload[end:])[0])
-        return values, note
+        return values, metadata
 
 
-def _contents(header: bytes) -> tuple[Any, list[tuple[str, Any, Any, int]], int]:
-    """The note, where each array lies, and where the last one ends."""
-    note, entries = orjson.loads(header)
-    arrays, offset = [], _LENGTH.size + len(header)
+def _parse_index(index: bytes) -> tuple[Any, list[tuple[str, Any, Any, int]], int]:
+    """Returns the metadata, where each array lies, and where the last one ends."""
+    metadata, entries = orjson.loads(index)
+    arrays, offset = [], _LENGTH.size + len(index)
     for name, dtype, shape in entries:
         if type(name) is not str or dtype == "string":  # NumPy would take the sender's bytes as pointers to objects
             raise ValueError("Only named, numeric arrays travel as raw bytes")
         arrays.append((name, DTYPES.get(dtype), shape, offset))
         if dtype:
             offset += -(-count_of(shape) * DTYPES[dtype].itemsize // _ALIGNMENT) * _ALIGNMENT
-    return note, arrays, offset
+    return metadata, arrays, offset
 
 
-_kept_contents = lru_cache(maxsize=1024)(_contents)
+_cached_index = lru_cache(maxsize=1024)(_parse_index)
 
 
-def plain(kind: int, ticket: int = 0, label: bytes = b"", payload: bytes = b"") -> list[Any]:
-    """A message, as buffers to send."""
-    return [HEAD.pack(kind, ticket, len(label), len(payload)) + label + payload]
+def plain(kind: int, message_id: int = 0, label: bytes = b"", payload: bytes = b"") -> list[Any]:
+    """Encodes a message as buffers to send."""
+    return [HEADER.pack(kind, message_id, len(label), len(payload)) + label + payload]
 
 
-def failed(ticket: int, error: GraphferryError, label: bytes = b"") -> list[Any]:
-    return plain(FAILED, ticket, label, orjson.dumps(error.to_json()))
+def failed(message_id: int, error: GraphferryError, label: bytes = b"") -> list[Any]:
+    return plain(FAILED, message_id, label, orjson.dumps(error.to_json()))
 
 
-def tensors(kind: int, ticket: int, label: bytes, values: Mapping[str, Datum], note: Any = None) -> list[Any]:
-    """A header that repeats from call to call, the numeric arrays, and a frame with any other values.
+def tensors(kind: int, message_id: int, label: bytes, values: Mapping[str, Datum], metadata: Any = None) -> list[Any]:
+    """Encodes a message with tensors. A large array is sent without a copy.
 
-    A large array goes to the socket from where it is.
+    The payload is a JSON index, the numeric arrays' bytes, and a frame with any other values. The index usually repeats
+    from call to call, so the receiver caches its parsing.
     """
     others, length = {}, 0
     entries: list[Any] = []
@@ -117,26 +118,26 @@ def tensors(kind: int, ticket: int, label: bytes, values: Mapping[str, Datum], n
     if others:
         blocks.append(pack(others))
         length += len(blocks[-1])
-    header = orjson.dumps((note, entries))
-    header += b" " * (-(_LENGTH.size + len(header)) % _ALIGNMENT)
-    head = HEAD.pack(kind, ticket, len(label), _LENGTH.size + len(header) + length)
+    index = orjson.dumps((metadata, entries))
+    index += b" " * (-(_LENGTH.size + len(index)) % _ALIGNMENT)
+    header = HEADER.pack(kind, message_id, len(label), _LENGTH.size + len(index) + length)
     if length < LARGE:
-        return [b"".join((head, label, _LENGTH.pack(len(header)), header, *blocks))]
-    return [head + label + _LENGTH.pack(len(header)) + header, *filter(len, blocks)]
+        return [b"".join((header, label, _LENGTH.pack(len(index)), index, *blocks))]
+    return [header + label + _LENGTH.pack(len(index)) + index, *filter(len, blocks)]
 
 
 class FrameDecoder:
-    """Cuts a stream of bytes into messages. It raises `ValueError` for one that claims more than `most` bytes."""
+    """Cuts a stream of bytes into messages. It raises `ValueError` for one that claims more than `max_bytes`."""
 
-    def __init__(self, most: float = math.inf) -> None:
-        self._most = most
-        self._held = b""
+    def __init__(self, max_bytes: float = math.inf) -> None:
+        self._max_bytes = max_bytes
+        self._partial = b""
         self._large: Message | None = None
         """Its payload is filled in as it arrives, so that there is never one long copy."""
         self._filled = 0
 
     def space(self) -> memoryview | None:
-        """The rest of a large payload, which may be read into directly. `filled` is then told how much."""
+        """The unfilled part of a large payload, which may be read into directly. Then call `filled` with the count."""
         return self._large.payload[self._filled :] if self._large else None
 
     def filled(self, count: int) -> list[Message]:
@@ -148,8 +149,8 @@ class FrameDecoder:
 
     def feed(self, data: bytes) -> list[Message]:
         messages, start = [], 0
-        if self._held:
-            data, self._held = self._held + data, b""
+        if self._partial:
+            data, self._partial = self._partial + data, b""
         while start < len(data):
             if self._large and (space := self.space()):
                 piece = memoryview(data)[start : start + len(space)]
@@ -157,36 +158,36 @@ class FrameDecoder:
                 start += len(piece)
                 messages += self.filled(len(piece))
                 continue
-            if (label_start := start + HEAD.size) > len(data):
+            if (label_start := start + HEADER.size) > len(data):
                 break
-            kind, ticket, label_length, length = HEAD.unpack_from(data, start)
+            kind, message_id, label_length, length = HEADER.unpack_from(data, start)
             middle = label_start + label_length
             if middle + length <= len(data):
                 start = middle + length
-                messages.append(Message(kind, ticket, data[label_start:middle], data[middle:start]))
-            elif label_length + length > self._most:
+                messages.append(Message(kind, message_id, data[label_start:middle], data[middle:start]))
+            elif label_length + length > self._max_bytes:
                 raise ValueError(f"A message claims {label_length + length} bytes")
             elif length >= LARGE and middle <= len(data):
-                self._large = Message(kind, ticket, data[label_start:middle], np.empty(length, np.uint8).data)
+                self._large = Message(kind, message_id, data[label_start:middle], np.empty(length, np.uint8).data)
                 start, self._filled = middle, 0
             else:
                 break
-        self._held = data[start:]
+        self._partial = data[start:]
         return messages
 
 
 class Channel(asyncio.Protocol):
-    """Messages over a socket, in an event loop. It can be written to at once."""
+    """Sends and receives messages on a socket, in an event loop. What is sent before it has connected is buffered."""
 
     def __init__(
         self,
         connection: socket.socket,
         on_message: Callable[[Message], None],
         on_close: Callable[[], None],
-        most: float = math.inf,
+        max_bytes: float = math.inf,
     ) -> None:
         self._on_message, self._on_close = on_message, on_close
-        self._splitter = FrameDecoder(most)
+        self._decoder = FrameDecoder(max_bytes)
         self._transport: Any = None
         self._unsent: list[Any] = []
         self._loop = asyncio.get_running_loop()
@@ -197,7 +198,7 @@ class Channel(asyncio.Protocol):
         self._flush()
 
     def send_soon(self, buffers: list[Any]) -> None:
-        """With all else from this turn of the loop: waking the other process costs more than a small message."""
+        """Sends at the end of this turn of the loop, since waking the receiver costs more than a small message."""
         if not self._unsent:
             self._loop.call_soon(self._flush)
         self._unsent += buffers
@@ -220,7 +221,7 @@ class Channel(asyncio.Protocol):
         self._on_close()
 
     def data_received(self, data: bytes) -> None:
-        for message in self._splitter.feed(data):
+        for message in self._decoder.feed(data):
             self._on_message(message)
 
 

@@ -1,4 +1,4 @@
-"""Carries a confined process's standard error into the server's log, as text and at a bounded rate."""
+"""Forwards a sandboxed process's standard error to the server's log, escaped and at a limited rate."""
 
 from __future__ import annotations
 
@@ -8,26 +8,26 @@ from threading import Thread
 from typing import IO
 
 log = logging.getLogger("graphferry")
-_LONGEST_LINE, _MOST_LINES, _PERIOD = 1000, 200, 60.0
+_MAX_LINE_BYTES, _MAX_LINES, _PERIOD = 1000, 200, 60.0
 
 
-def relay(pipe: IO[bytes], speaker: str) -> None:
-    """Until the last writer has gone."""
-    Thread(target=_copy, args=(pipe, speaker), daemon=True).start()
+def forward_to_log(pipe: IO[bytes], source: str) -> None:
+    """Forwards in a thread, until the pipe's last writer has closed it."""
+    Thread(target=_copy, args=(pipe, source), daemon=True).start()
 
 
-def _copy(pipe: IO[bytes], speaker: str) -> None:
+def _copy(pipe: IO[bytes], source: str) -> None:
     count, since = 0, time.monotonic()
     with pipe:
-        while line := pipe.readline(_LONGEST_LINE):
+        while line := pipe.readline(_MAX_LINE_BYTES):
             if time.monotonic() - since > _PERIOD:
                 count, since = 0, time.monotonic()
             count += 1
-            if count <= _MOST_LINES:
-                log.warning("%s: %s", speaker, _printable(line))
+            if count <= _MAX_LINES:
+                log.warning("%s: %s", source, _printable(line))
                 continue
-            if count == _MOST_LINES + 1:
-                log.warning("%s wrote over %d lines in a minute, and the rest are dropped", speaker, _MOST_LINES)
+            if count == _MAX_LINES + 1:
+                log.warning("%s wrote over %d lines in a minute, and the rest are dropped", source, _MAX_LINES)
             pipe.read1(1 << 16)  # type: ignore[attr-defined]
             time.sleep(0.01)  # a flood then stalls its writer, and not the server
 

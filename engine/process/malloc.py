@@ -1,4 +1,4 @@
-"""This process's memory. Where the C library is not glibc, it is left as it is."""
+"""Tunes glibc's allocator, and measures this process's memory. Other C libraries are left as they are."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def keep_freed_memory() -> None:
-    """Lets one request's buffers serve the next, up to a limit: fresh pages cost more than filling them does."""
+    """Lets the next request reuse freed buffers, up to a limit: faulting in new pages costs more than filling them."""
     if _IS_GLIBC:
         _LIBC.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         _LIBC.mallopt(_M_TRIM_THRESHOLD, 64 << 20)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import json
 import logging
 import os
 import signal
@@ -15,13 +14,12 @@ from contextlib import suppress
 from pathlib import Path
 from threading import Thread
 
-from engine.process.log_forwarder import relay
+from engine.process.log_forwarder import forward_to_log
 from engine.sandbox.environment import without_secrets
 from engine.sandbox.linux.libc import PR_SET_PDEATHSIG, prctl
-from engine.settings import EngineSettings
 
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT)
-_LEAVING_SECONDS = 2
+_EXIT_SECONDS = 2
 LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
 
 
@@ -31,24 +29,19 @@ def spawn(module: str, sockets: list[socket.socket], *arguments: str) -> subproc
 
 
 def spawn_untrusted(
-    module: str, sockets: list[socket.socket], *arguments: str, cell: str = ""
+    module: str, sockets: list[socket.socket], *arguments: str, sandbox: str = ""
 ) -> subprocess.Popen[bytes]:
-    """For a process that will meet uploads: it gets no secrets, and none of our output streams."""
+    """For a process that will handle uploads: it gets no secrets, and none of this process's output streams."""
     environment = without_secrets(os.environ)
-    # A model may print, and LAPACK does for each probe that it dislikes.
-    process = _start(cell, module, sockets, arguments, environment, subprocess.DEVNULL, subprocess.PIPE)
+    # Standard output is discarded: a model may print, and LAPACK does for each invalid input.
+    process = _start(sandbox, module, sockets, arguments, environment, subprocess.DEVNULL, subprocess.PIPE)
     assert process.stderr
-    relay(process.stderr, f"{module}[{process.pid}]")
+    forward_to_log(process.stderr, f"{module}[{process.pid}]")
     return process
 
 
-def sandbox_spec(settings: EngineSettings, folder: Path, device: str) -> str:
-    """Makes a child confine itself as it starts, with only `folder` to read."""
-    return json.dumps([settings.to_json(), str(folder), device != "cpu"])
-
-
 def _start(
-    cell: str,
+    sandbox: str,
     module: str,
     sockets: list[socket.socket],
     arguments: tuple[str, ...],
@@ -65,7 +58,7 @@ def _start(
         # -P keeps an app.py or engine.py in the working folder from shadowing ours. In a session of its own,
         # the child does not get the terminal's Ctrl-C, and so keeps working while the server drains.
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", "engine.process.launch", str(os.getpid()), cell, module,
+            [sys.executable, "-P", "-m", "engine.process.launch", str(os.getpid()), sandbox, module,
              *map(str, descriptors), *arguments],
             pass_fds=descriptors, env=environment, start_new_session=True,
             stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr,
@@ -76,11 +69,11 @@ def _start(
 
 
 def reap(process: subprocess.Popen[bytes]) -> None:
-    """For a child that was told to leave, and is killed if it does not. Only this process's exit waits for it."""
+    """Waits in a non-daemon thread for a child that was told to exit, and kills it if it does not."""
 
     def wait() -> None:
         try:
-            process.wait(_LEAVING_SECONDS)
+            process.wait(_EXIT_SECONDS)
         except subprocess.TimeoutExpired:
             process.kill()
             process.wait()
@@ -89,7 +82,7 @@ def reap(process: subprocess.Popen[bytes]) -> None:
 
 
 def tie_to(parent: int) -> None:
-    """Children leave when their socket closes. On Linux, a busy one and its forks are also killed with the parent."""
+    """Has Linux kill this process and its forks when the parent dies. Elsewhere, they exit when their socket closes."""
 
     def tie() -> None:
         nonlocal parent
@@ -110,13 +103,13 @@ def init_child() -> None:
     logging.basicConfig(level=logging.WARNING, format=LOG_FORMAT)
     logging.getLogger("graphferry").setLevel(logging.INFO)
     if sys.platform == "linux":
-        # A child that wakes then lets the sender finish its turn, so that messages travel in groups.
+        # With SCHED_BATCH a woken child does not preempt the sender, so that messages arrive in groups.
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def wake_promptly() -> None:
-    """For a thread of a child whose delay matters more than grouping does."""
+    """Undoes `init_child`'s batch scheduling, for a thread whose latency matters more."""
     if sys.platform == "linux":
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

@@ -1,1 +1,1 @@
-"""What keeps an uploaded model inside its process. docs/security.md says what is defended."""
+"""The sandbox of converters and workers. docs/security.md says what it defends against."""

@@ -1,4 +1,4 @@
-"""The variables that a converter or worker inherits. Any other might be a secret."""
+"""The environment variables that a converter or worker inherits. Any other might be a secret."""
 
 from __future__ import annotations
 
@@ -15,5 +15,5 @@ _SECRET = re.compile(r"KEY|TOKEN|SECRET|PASS|AUTH|CREDENTIAL")
 
 def without_secrets(environment: Mapping[str, str]) -> dict[str, str]:
     kept = {name: value for name, value in environment.items() if _WANTED.fullmatch(name) and not _SECRET.search(name)}
-    # NumPy would start a thread for each core as it loads, with buffers that count against the cap on memory.
+    # NumPy would start a thread for each core as it loads, with buffers that count against the memory limit.
     return kept | {"OPENBLAS_NUM_THREADS": "1"}

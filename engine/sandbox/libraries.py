@@ -1,4 +1,4 @@
-"""The files that every confined process may read: its code, and what the libraries ask about the machine."""
+"""The files that every sandboxed process may read: its code, and what the libraries read about the machine."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ _GPU_FACTS = (
     "/sys/module", "/usr/local/cuda", "/usr/share/nvidia",
 )  # fmt: skip
 _GPU_DEVICES = ("nvidia*", "dxg", "nvgpu", "nvhost*", "nvmap")
-"""Of a server, of Windows' Linux, and of a Jetson."""
+"""Those of a server, of WSL and of a Jetson."""
 
 
 def common_grants(hidden: Path | None) -> Iterator[Grant]:
     for folder in _library_folders():
-        yield from _around(folder, hidden)
+        yield from _grants_without(folder, hidden)
     yield from ((Path(path), Right.READ) for path in (*_MACHINE, _LOADER_CACHE))
     yield Path(os.devnull), Right.USE
 
@@ -40,7 +40,7 @@ def gpu_grants() -> Iterator[Grant]:
 
 
 def _library_folders() -> set[Path]:
-    """Of a checkout, only our own package counts: the rest may hold anything."""
+    """In a checkout, only our own package is included, since the rest may hold anything."""
     prefixes = [Path(sys.prefix), Path(sys.base_prefix)]
     folders = [Path(__file__).parent.parent, *(prefix / "lib" for prefix in prefixes), *map(Path, _SYSTEM_LIBRARIES)]
     for entry in map(Path, sys.path):
@@ -55,7 +55,7 @@ def _library_folders() -> set[Path]:
     return {folder.resolve() for folder in folders}
 
 
-def _around(folder: Path, hidden: Path | None) -> Iterator[Grant]:
+def _grants_without(folder: Path, hidden: Path | None) -> Iterator[Grant]:
     """Landlock has no way to deny, so a folder that holds `hidden` is granted entry by entry."""
     if hidden is None or not hidden.is_relative_to(folder):
         yield folder, Right.READ
@@ -64,4 +64,4 @@ def _around(folder: Path, hidden: Path | None) -> Iterator[Grant]:
         with suppress(OSError):
             for entry in folder.iterdir():
                 if not entry.is_symlink():
-                    yield from _around(entry, hidden)
+                    yield from _grants_without(entry, hidden)

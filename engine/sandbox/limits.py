@@ -1,4 +1,4 @@
-"""The caps on what an upload may hold, whatever its format. Each is checked before the work that it bounds."""
+"""The limits on what an upload may hold, whatever its format. Each is checked before the work that it bounds."""
 
 from __future__ import annotations
 
@@ -8,24 +8,28 @@ import re
 import zipfile
 from collections import Counter
 from collections.abc import Iterable
+from contextvars import ContextVar
 from pathlib import Path
 
 from engine.errors import Code, GraphferryError, excerpt
-from engine.sandbox.policy import in_force
+from engine.settings import EngineSettings
 
+_DEFAULTS = EngineSettings()
+current_settings: ContextVar[EngineSettings] = ContextVar("current_settings", default=_DEFAULTS)
+"""The settings that this process entered the sandbox with."""
 _ENTRY_MARK = b"PK\x01\x02"
-_PYTORCH_SHARE = 8
+_PYTORCH_DIVISOR = 8
 """PyTorch compresses only a file's code, so its files get this fraction of what a zip of weights may expand to."""
 _ORDINARY_RATIO = 4
 _NAMESPACES = (
     "aten", "prim", "prims", "rngprims", "quantized", "_quantized", "quantized_decomposed", "quantization", "sparse",
     "mkl", "mkldnn", "mkldnn_prepacked", "onednn", "prepacked", "profiler", "export", "onnx",
 )  # fmt: skip
-_REACHING_OUT = re.compile(r"aten::(save|from_file)|prim::rpc_\w+")
+_DOES_IO = re.compile(r"aten::(save|from_file)|prim::rpc_\w+")
 
 
 def read_directory(path: Path) -> list[zipfile.ZipInfo]:
-    """A zip's entries, unless there are too many or one is named to land outside it."""
+    """Lists a zip's entries. Raises if there are too many, or if one has a path outside the archive's folder."""
     with _CountingFile(path) as file, zipfile.ZipFile(file) as archive:
         entries = archive.infolist()
     for entry in entries:
@@ -39,13 +43,13 @@ def read_directory(path: Path) -> list[zipfile.ZipInfo]:
 
 
 class _CountingFile(io.FileIO):
-    """zipfile takes its directory in one read, and then spends far longer on each entry than counting them does."""
+    """Counts the entries as zipfile reads the central directory, since parsing them takes far longer."""
 
     def read(self, size: int | None = -1, /) -> bytes:
         data = super().read(size)
-        # Its first reads look for the directory's end, and may take in the end of a zip that is stored inside.
-        if data.startswith(_ENTRY_MARK) and data.count(_ENTRY_MARK) > (most := in_force.get().max_entries):
-            detail = f"The archive has more than {most} entries. Send only the model's files, or raise --max-entries."
+        # zipfile's first reads look for the directory's end, and may include the end of a nested zip.
+        if data.startswith(_ENTRY_MARK) and data.count(_ENTRY_MARK) > (limit := current_settings.get().max_entries):
+            detail = f"The archive has more than {limit} entries. Send only the model's files, or raise --max-entries."
             raise GraphferryError(Code.LIMIT_EXCEEDED, detail)
         return data
 
@@ -55,42 +59,43 @@ def leaves_its_folder(name: str) -> bool:
 
 
 def check_expansion(size: int, packed: int, *, is_pytorch: bool = False) -> None:
-    """`size` bytes come of an upload of `packed` bytes."""
-    most = max(
-        (in_force.get().max_expanded_mb << 20) // (_PYTORCH_SHARE if is_pytorch else 1), _ORDINARY_RATIO * packed
+    """Raises if an upload of `packed` bytes may not expand to `size` bytes."""
+    limit = max(
+        (current_settings.get().max_expanded_mb << 20) // (_PYTORCH_DIVISOR if is_pytorch else 1),
+        _ORDINARY_RATIO * packed,
     )
-    if size > most:
+    if size > limit:
         raise GraphferryError(
             Code.TOO_LARGE,
-            f"The upload would expand to {size / 2**20:,.1f} MiB, and the limit for it is {most / 2**20:,.1f} MiB. "
+            f"The upload would expand to {size / 2**20:,.1f} MiB, and the limit for it is {limit / 2**20:,.1f} MiB. "
             "Send it uncompressed, or raise --max-expanded-mb.",
         )
 
 
 def check_nodes(count: int) -> None:
-    if count > (most := in_force.get().max_nodes):
+    if count > (limit := current_settings.get().max_nodes):
         raise GraphferryError(
             Code.LIMIT_EXCEEDED,
-            f"The model has more than {most} nodes, counting a function's for each call. "
+            f"The model has more than {limit} nodes, counting a function's for each call. "
             "Script its loops rather than tracing them, or raise --max-nodes.",
         )
 
 
 def check_nesting(depth: int) -> None:
-    if depth > (most := in_force.get().max_nesting):
+    if depth > (limit := current_settings.get().max_nesting):
         raise GraphferryError(
             Code.LIMIT_EXCEEDED,
-            f"The model's branches and loops nest more than {most} deep. Flatten them, or raise --max-nesting.",
+            f"The model's branches and loops nest more than {limit} deep. Flatten them, or raise --max-nesting.",
         )
 
 
 def is_allowed(operator: str) -> bool:
     """Whether one of PyTorch's own operators, such as `aten::add`, only computes."""
-    return operator.partition("::")[0] in _NAMESPACES and not _REACHING_OUT.fullmatch(operator)
+    return operator.partition("::")[0] in _NAMESPACES and not _DOES_IO.fullmatch(operator)
 
 
 def refuse_operators(operators: Iterable[str]) -> None:
-    """One entry for each use of an operator that is not allowed."""
+    """Raises unless `operators` is empty. It has one entry for each use of an operator that is not allowed."""
     if counts := Counter(operators):
         raise GraphferryError(
             Code.UNSUPPORTED_OP,

@@ -1,4 +1,4 @@
-"""The one folder that a worker may read. A confined process cannot be granted more later, so files come to it."""
+"""The one folder that a worker may read. A sandbox cannot be widened later, so models' files are linked into it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from pathlib import Path
 from engine.settings import EngineSettings
 
 _REOPENED = ("source", "prepared_folder")
-"""The roles that a runtime opens again through /proc/self/fd, which Landlock judges by the file's own path."""
+"""The roles that a backend reopens through /proc/self/fd, where Landlock checks the file's real path."""
 
 
 class SharedDir:
@@ -24,38 +24,38 @@ class SharedDir:
             if parent:
                 parent.mkdir(parents=True, exist_ok=True)
             self.path = Path(tempfile.mkdtemp(prefix="worker-", dir=parent))
-        except OSError:  # a full disk must not keep a worker from returning
+        except OSError:  # a full disk must not keep a worker from restarting
             self.path = Path(tempfile.mkdtemp(prefix="graphferry-worker-"))
 
-    def lend(self, session: int, files: Mapping[str, str]) -> list[str]:
-        """The path at which to open each of `files` for the worker."""
+    def link(self, instance_id: int, files: Mapping[str, str]) -> list[str]:
+        """Links the files that need it, and returns the path at which to open each of `files` for the worker."""
         paths = dict(files)
         for role in files.keys() & _REOPENED:
-            original, lent = Path(files[role]), self.path / f"{session}-{role}"
+            original, linked = Path(files[role]), self.path / f"{instance_id}-{role}"
             if not original.is_dir():
-                _link(original, lent)
-                paths[role] = str(lent)
+                _link(original, linked)
+                paths[role] = str(linked)
                 continue
             with suppress(OSError):  # without it, the worker loads the plain graph
-                lent.mkdir()
+                linked.mkdir()
                 for entry in original.iterdir():
-                    _link(entry, lent / entry.name)
-                paths[role] = str(lent)
+                    _link(entry, linked / entry.name)
+                paths[role] = str(linked)
         return list(paths.values())
 
-    def take_back(self, session: int) -> None:
+    def unlink(self, instance_id: int) -> None:
         for role in _REOPENED:
-            if (lent := self.path / f"{session}-{role}").is_dir():
-                shutil.rmtree(lent)
+            if (linked := self.path / f"{instance_id}-{role}").is_dir():
+                shutil.rmtree(linked)
             else:
-                lent.unlink(missing_ok=True)
+                linked.unlink(missing_ok=True)
 
     def close(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
 
 
-def _link(original: Path, lent: Path) -> None:
+def _link(original: Path, linked: Path) -> None:
     try:
-        os.link(original, lent)
+        os.link(original, linked)
     except OSError:  # another file system, or one without hard links
-        shutil.copyfile(original, lent)
+        shutil.copyfile(original, linked)

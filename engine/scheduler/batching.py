@@ -1,8 +1,10 @@
-"""Joins requests along axis 0, and gives each its own rows of the result."""
+"""Dynamic batching: joining requests along axis 0, splitting the result, and measuring whether that is faster."""
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Sequence
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -10,33 +12,84 @@ import numpy as np
 from engine.scheduler.types import InferResult, Outcome, PendingRequest
 
 MAX_BATCH_ROWS = 256
-MOST_BYTES = 16 << 20
+MAX_BATCH_BYTES = 16 << 20
+FAST_SECONDS = 0.001
+"""A run shorter than this costs about as much as the round trip to its worker."""
+_ROUND_TRIP_SECONDS = 0.00005
+_MIN_PAIRS, _MAX_PAIRS = 9, 31
+_WINNING_RATIO = 0.97
+_EXPLORE_COST = 0.004
+"""The fraction of time that may be lost to retrying the slower choice. A close result is retried often, because the
+load changes, and the first batches are slowed by allocating memory."""
+_MIN_EXPLORE_INTERVAL, _MAX_EXPLORE_INTERVAL = 8, 1024
 
 
-def merge(jobs: Sequence[PendingRequest]) -> Any:
-    """The inputs of jobs that have one layout."""
-    if len(jobs) == 1:
-        return jobs[0].inputs
-    inputs: list[Any] = [job.inputs for job in jobs]
+def join_inputs(requests: Sequence[PendingRequest]) -> Any:
+    """Concatenates the inputs of requests that have the same layout."""
+    if len(requests) == 1:
+        return requests[0].inputs
+    inputs: list[Any] = [request.inputs for request in requests]
     return {name: np.concatenate([each[name] for each in inputs]) for name in inputs[0]}
 
 
-def split(jobs: Sequence[PendingRequest], outcome: Outcome, sent: float, ran: float) -> Sequence[Outcome] | None:
-    """None if each must run again alone: one of them may be at fault, or the result has other rows than theirs."""
+def split_outcome(
+    requests: Sequence[PendingRequest], outcome: Outcome, sent: float, ran: float
+) -> Sequence[Outcome] | None:
+    """Gives each request its own rows, or None if the batch failed or has the wrong number of rows.
+
+    After None, each request must run again unbatched, since only one of them may be at fault.
+    """
     if not isinstance(outcome, InferResult):
-        return (outcome,) if len(jobs) == 1 else None
+        return (outcome,) if len(requests) == 1 else None
     device = outcome.device
-    if len(jobs) == 1:
-        return (InferResult(outcome.outputs, device, sent - jobs[0].arrived, ran),)
+    if len(requests) == 1:
+        return (InferResult(outcome.outputs, device, sent - requests[0].arrived, ran),)
     outputs: Any = outcome.outputs.items()
-    rows = (sum([job.rows for job in jobs]),)
+    rows = (sum([request.rows for request in requests]),)
     if any(not isinstance(value, np.ndarray) or value.shape[:1] != rows for _, value in outputs):
         return None
-    answers, start = [], 0
-    for job in jobs:
-        end, own = start + job.rows, {}
+    results, start = [], 0
+    for request in requests:
+        end, own = start + request.rows, {}
         for name, value in outputs:
             own[name] = value[start:end]
-        answers.append(InferResult(own, device, sent - job.arrived, ran))
+        results.append(InferResult(own, device, sent - request.arrived, ran))
         start = end
-    return answers
+    return results
+
+
+class BatchPolicy:
+    """Estimates a model's latency on requests of one layout, and decides whether to batch them."""
+
+    def __init__(self) -> None:
+        self.row_seconds: float | None = None
+        """The time for one row, as a slowly decaying maximum."""
+        self.max_rows = MAX_BATCH_ROWS
+        """It is lowered when a batch runs out of memory."""
+        self.batching_pays = False
+        self._latest: tuple[bool, float] | None = None
+        """Whether the latest run was batched, and its time per row."""
+        self._ratios: deque[float] = deque(maxlen=_MAX_PAIRS)
+        """Batched over unbatched time per row. Only consecutive runs are compared, since a machine's speed drifts."""
+        self._choices, self._explore_interval = 0, _MIN_EXPLORE_INTERVAL
+
+    def record(self, seconds: float, rows: int, *, batched: bool, comparable: bool) -> None:
+        """A run is `comparable` if it had the number of threads that the model gets under load."""
+        self.row_seconds = max(seconds / rows, 0.9 * (self.row_seconds or 0))
+        if not comparable:
+            return
+        cost = (seconds + _ROUND_TRIP_SECONDS) / rows
+        before, self._latest = self._latest, (batched, cost)
+        if before and before[0] != batched:
+            self._ratios.append(cost / before[1] if batched else before[1] / cost)
+            self.batching_pays = 2 * sum(ratio < _WINNING_RATIO for ratio in self._ratios) > len(self._ratios)
+            ratio = median(self._ratios)
+            loss = (1 / ratio if self.batching_pays else ratio) - 1
+            self._explore_interval = min(max(round(loss / _EXPLORE_COST), _MIN_EXPLORE_INTERVAL), _MAX_EXPLORE_INTERVAL)
+
+    def should_batch(self) -> bool:
+        """Alternates until there are enough pairs. Then it picks the faster choice, except once in each interval."""
+        if len(self._ratios) < _MIN_PAIRS:
+            return self._latest is not None and not self._latest[0]
+        self._choices = (self._choices + 1) % self._explore_interval
+        return self.batching_pays == bool(self._choices)

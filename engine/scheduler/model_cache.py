@@ -1,4 +1,4 @@
-"""Which models are loaded where. Each device has a budget, past which the least recently used goes."""
+"""Tracks which models are loaded where, and evicts the least recently used when a device is over its memory budget."""
 
 from __future__ import annotations
 
@@ -8,164 +8,170 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import count
 
-from engine.devices import GPU_SHARE
+from engine.backends.base import BACKENDS
+from engine.devices import GPU_MEMORY_FRACTION
 from engine.resources import usable_memory
 from engine.sandbox.threads import STACK_BYTES
 from engine.scheduler.types import Servable
-from engine.scheduler.workers import ModelInstance, WorkerState
+from engine.scheduler.workers import ModelInstance, WorkerSpec, WorkerState
 from engine.settings import EngineSettings
 
-_MOST_SESSIONS = 256
-_SESSION_BYTES = 1 << 18
-"""About what the smallest model takes."""
-_PYTORCH_BYTES = 64 << 20
-"""A PyTorch worker exists for its one model, so all that it does not share with the forkserver is counted."""
-_PYTORCH_GPU_BYTES, _PYTORCH_HOST_BYTES = 250 << 20, 2 << 30
-"""Guesses at what CUDA takes for each PyTorch worker: on the GPU, and on its machine."""
-_MAX_PYTORCH_WORKERS = 128
+_MAX_INSTANCES_PER_WORKER = 256
+_CUDA_HOST_BYTES = 2 << 30
+"""An estimate of the host memory that CUDA takes in each process."""
+_MAX_DEDICATED_WORKERS = 128
 """Each holds five of the main process's descriptors."""
 _CPU_CACHE_MB = 4096
-_SHARE_OF_THE_CAP = 2 / 3
-"""Of --process-memory-mb, what a worker's models and their threads may hold. The rest is for runs."""
+_MODELS_FRACTION = 2 / 3
+"""The part of --process-memory-mb that a worker's models and their threads may hold. The rest is for runs."""
 
 
 @dataclass(slots=True)
 class DeviceMemory:
-    """Of one device, which several workers may share."""
+    """The memory of one device, which several workers may share."""
 
     budget: int
     used: int = 0
-    sessions: OrderedDict[ModelInstance, None] = field(default_factory=OrderedDict)
+    instances: OrderedDict[ModelInstance, None] = field(default_factory=OrderedDict)
     """Least recently used first."""
 
     def idle(self) -> list[ModelInstance]:
-        return [session for session in self.sessions if not session.trips]
+        return [instance for instance in self.instances if not instance.in_flight]
 
 
 class ModelCache:
-    def __init__(self, config: EngineSettings) -> None:
-        self._config, self._own_memory = config, usable_memory()
-        self.places: dict[str, DeviceMemory] = {}
-        self._numbers = count(1)
+    def __init__(self, settings: EngineSettings) -> None:
+        self._settings, self._own_memory = settings, usable_memory()
+        self.devices: dict[str, DeviceMemory] = {}
+        self._ids = count(1)
 
-    def memory(self, seat: WorkerState) -> DeviceMemory:
-        if seat.place not in self.places:
-            self.places[seat.place] = DeviceMemory(self._host_budget(seat))
-        return self.places[seat.place]
+    def _memory(self, spec: WorkerSpec) -> DeviceMemory:
+        if spec.device_id not in self.devices:
+            self.devices[spec.device_id] = DeviceMemory(self._host_budget(spec))
+        return self.devices[spec.device_id]
 
-    def _host_budget(self, seat: WorkerState) -> int:
-        given = self._config.memory_mb
-        return given << 20 if given else (seat.worker.share.host_memory or self._own_memory) // 2
+    def _host_budget(self, spec: WorkerSpec) -> int:
+        given = self._settings.memory_mb
+        return given << 20 if given else (spec.host_memory or self._own_memory) // 2
 
-    def max_torch_workers(self, seats: Collection[WorkerState]) -> int:
-        """Over all machines."""
-        return sum(map(self._max_torch_workers_beside, {seat.worker.share.host: seat for seat in seats}.values()))
+    def max_dedicated_workers(self, states: Collection[WorkerState]) -> int:
+        """How many workers with one model each may exist, over all machines."""
 
-    def _max_torch_workers_beside(self, seat: WorkerState) -> int:
-        """A GPU's budget leaves out its machine's memory, so that is turned into a count."""
-        if self._config.torch_workers:
-            return self._config.torch_workers
-        on_cpu = seat.worker.share.device == "cpu"
-        return _MAX_PYTORCH_WORKERS if on_cpu else max(1, self._host_budget(seat) // _PYTORCH_HOST_BYTES)
+        def on_host(spec: WorkerSpec) -> int:
+            if spec.device == "cpu":
+                return _MAX_DEDICATED_WORKERS
+            return max(1, self._host_budget(spec) // _CUDA_HOST_BYTES)  # a GPU's budget leaves host memory out
 
-    def could_hold(self, model: Servable | None, seats: Collection[WorkerState]) -> bool:
+        hosts = {state.spec.host: state.spec for state in states}
+        return sum(self._settings.torch_workers or on_host(spec) for spec in hosts.values())
+
+    def could_hold(self, model: Servable | None, states: Collection[WorkerState]) -> bool:
         """Whether any device's budget covers its running models, and `model` too."""
-        for seat in {seat.place: seat for seat in seats}.values():
-            memory = self.memory(seat)
+        for spec in {state.spec.device_id: state.spec for state in states}.values():
+            memory = self._memory(spec)
             running = memory.used - sum(each.memory for each in memory.idle())
-            if running + (_estimate(seat, model) if model else 0) <= memory.budget:
+            if running + (_estimate(spec, model) if model else 0) <= memory.budget:
                 return True
         return False
 
-    def look(self, seat: WorkerState) -> None:
+    def update_budget(self, state: WorkerState) -> None:
         """Other programs may use a GPU too, so its budget follows what its worker last found free."""
-        memory = self.memory(seat)
-        if (free := seat.worker.free_memory) is not None:
-            memory.budget = int(GPU_SHARE * (memory.used + free))
+        memory = self._memory(state.spec)
+        if (free := state.worker.free_memory) is not None:
+            memory.budget = int(GPU_MEMORY_FRACTION * (memory.used + free))
 
-    def sessions(self, key: str | None = None) -> list[ModelInstance]:
-        return [each for memory in self.places.values() for each in memory.sessions if key in (None, each.model.key)]
+    def instances(self, key: str) -> list[ModelInstance]:
+        return [each for memory in self.devices.values() for each in memory.instances if each.model.key == key]
 
-    def room(self, seat: WorkerState, model: Servable) -> int:
-        """What the device would have left with the model loaded."""
-        memory = self.memory(seat)
-        return memory.budget - memory.used - _estimate(seat, model)
+    def room(self, spec: WorkerSpec, model: Servable) -> int:
+        """The bytes that the device would have left with the model loaded."""
+        memory = self._memory(spec)
+        return memory.budget - memory.used - _estimate(spec, model)
 
-    def load(self, seat: WorkerState, lane: int, model: Servable, threads: int) -> ModelInstance:
-        """Models that are running stay, so one that is larger than the budget still runs."""
-        memory = self.memory(seat)
-        self._make_room(memory, _estimate(seat, model))
-        idle = sorted((each for each in seat.sessions.values() if not each.trips), key=lambda each: -each.used)
-        while idle and not self._worker_holds(seat, model, threads):
+    def load(self, state: WorkerState, slot: int, model: Servable, threads: int) -> ModelInstance:
+        """Evicts idle models to make room. It loads even if that is not enough, so an oversized model still runs."""
+        memory, size = self._memory(state.spec), _estimate(state.spec, model)
+        self._make_room(memory, size)
+        idle = sorted((each for each in state.instances.values() if not each.in_flight), key=lambda x: -x.last_used)
+        while idle and not self._fits_in_worker(state, model, threads):
             self.unload(idle.pop())
-        session = ModelInstance(seat, next(self._numbers) % 2**32, model, threads, _estimate(seat, model))
-        seat.worker.load(lane, session.number, model, threads)
-        seat.sessions[model.key, threads] = session
-        memory.sessions[session] = None
-        memory.used += session.memory
-        return session
+        instance = ModelInstance(state, next(self._ids) % 2**32, model, threads, size)
+        state.worker.load(slot, instance.id, model, threads)
+        state.instances[model.key, threads] = instance
+        memory.instances[instance] = None
+        memory.used += size
+        return instance
 
-    def _worker_holds(self, seat: WorkerState, model: Servable, threads: int) -> bool:
-        config, loaded, on_cpu = self._config, seat.sessions.values(), seat.worker.share.device == "cpu"
-        files_mb = config.cache_mb or (_CPU_CACHE_MB if on_cpu else math.inf)
-        memory_mb = math.inf if on_cpu else config.gpu_memory_mb or math.inf
-        if on_cpu and (config.process_memory_mb or not seat.worker.share.host):
+    def _fits_in_worker(self, state: WorkerState, model: Servable, threads: int) -> bool:
+        settings, spec, loaded = self._settings, state.spec, state.instances.values()
+        on_cpu = spec.device == "cpu"
+        files_mb = settings.cache_mb or (_CPU_CACHE_MB if on_cpu else math.inf)
+        memory_mb = math.inf if on_cpu else settings.gpu_memory_mb or math.inf
+        if on_cpu and (settings.process_memory_mb or not spec.host):
             stacks = STACK_BYTES * (threads - 1 + sum(each.threads - 1 for each in loaded))
-            memory_mb = (_SHARE_OF_THE_CAP * config.process_memory - stacks) / 2**20
+            memory_mb = (_MODELS_FRACTION * settings.process_memory - stacks) / 2**20
         return (
-            len(loaded) < _MOST_SESSIONS
-            and sum(_file_bytes(seat, each) for each in (model, *(each.model for each in loaded))) <= files_mb * 2**20
-            and sum(each.memory for each in loaded) + _estimate(seat, model) <= memory_mb * 2**20
+            len(loaded) < _MAX_INSTANCES_PER_WORKER
+            and sum(_file_bytes(spec, each) for each in (model, *(each.model for each in loaded))) <= files_mb * 2**20
+            and sum(each.memory for each in loaded) + _estimate(spec, model) <= memory_mb * 2**20
         )
 
-    def use(self, session: ModelInstance, now: float) -> None:
-        session.used = now
-        self.places[session.seat.place].sessions.move_to_end(session)
+    def touch(self, instance: ModelInstance, now: float) -> None:
+        instance.last_used = now
+        self.devices[instance.state.spec.device_id].instances.move_to_end(instance)
 
-    def measured(self, session: ModelInstance, grown: int) -> None:
-        """A file can be much smaller than what it loads as."""
-        memory = self.memory(session.seat)
-        size = max(session.memory, grown + (_process_bytes(session.seat) if session.model.runtime == "torch" else 0))
-        memory.used += size - session.memory
-        session.memory = size
-        self.look(session.seat)
+    def record_size(self, instance: ModelInstance, load_bytes: int) -> None:
+        """Raises the estimate to the measured size, since a model can take much more memory than its files."""
+        spec = instance.state.spec
+        memory = self._memory(spec)
+        process_bytes = _base_bytes(spec, instance.model) if spec.backend.one_model_per_process else 0
+        size = max(instance.memory, load_bytes + process_bytes)
+        memory.used += size - instance.memory
+        instance.memory = size
+        self.update_budget(instance.state)
         self._make_room(memory, 0)
 
     def _make_room(self, memory: DeviceMemory, needed: int) -> None:
         while memory.used + needed > memory.budget and (idle := memory.idle()):
             self.unload(idle[0])
 
-    def clear_around(self, session: ModelInstance) -> bool:
+    def evict_others(self, instance: ModelInstance) -> bool:
         """Unloads the other idle models on its device, and says whether there were any."""
-        others = [each for each in self.memory(session.seat).idle() if each is not session]
+        others = [each for each in self._memory(instance.state.spec).idle() if each is not instance]
         for each in others:
             self.unload(each)
         return bool(others)
 
-    def unload(self, session: ModelInstance) -> None:
-        seat = session.seat
-        if session.trips:
-            session.unwanted = True
+    def unload_model(self, key: str) -> None:
+        for instance in self.instances(key):
+            self.unload(instance)
+
+    def unload(self, instance: ModelInstance) -> None:
+        """A running instance is unloaded when its runs end."""
+        state = instance.state
+        if instance.in_flight:
+            instance.unload_pending = True
             return
-        self.lost(session)
-        if session.model.runtime == "torch":
-            seat.close()
+        self.forget(instance)
+        if state.spec.backend.one_model_per_process:
+            state.kill()
         else:
-            seat.worker.unload(seat.free_lane(), session.number)
+            state.worker.unload(state.free_slot(), instance.id)
 
-    def lost(self, session: ModelInstance) -> None:
-        memory = self.memory(session.seat)
-        del memory.sessions[session], session.seat.sessions[session.model.key, session.threads]
-        memory.used -= session.memory
-
-
-def _file_bytes(seat: WorkerState, model: Servable) -> int:
-    return model.size + (model.tiles_size if seat.worker.share.device == "cpu" else 0)
+    def forget(self, instance: ModelInstance) -> None:
+        memory = self._memory(instance.state.spec)
+        del memory.instances[instance], instance.state.instances[instance.model.key, instance.threads]
+        memory.used -= instance.memory
 
 
-def _process_bytes(seat: WorkerState) -> int:
-    return _PYTORCH_BYTES if seat.worker.share.device == "cpu" else _PYTORCH_GPU_BYTES
+def _file_bytes(spec: WorkerSpec, model: Servable) -> int:
+    return model.size + (model.winograd_size if spec.device == "cpu" else 0)
 
 
-def _estimate(seat: WorkerState, model: Servable) -> int:
-    return _file_bytes(seat, model) + (_process_bytes(seat) if model.runtime == "torch" else _SESSION_BYTES)
+def _base_bytes(spec: WorkerSpec, model: Servable) -> int:
+    backend = BACKENDS[model.runtime]
+    return backend.base_cpu_memory if spec.device == "cpu" else backend.base_gpu_memory
+
+
+def _estimate(spec: WorkerSpec, model: Servable) -> int:
+    return _file_bytes(spec, model) + _base_bytes(spec, model)

@@ -1,4 +1,4 @@
-"""Sets aside a model that keeps ending its workers, since each restart delays every other model."""
+"""Refuses requests for a model that keeps crashing its workers, since each restart delays every other model."""
 
 from __future__ import annotations
 
@@ -19,22 +19,23 @@ class _Strike(NamedTuple):
 
 
 class Quarantine:
-    def __init__(self, config: EngineSettings) -> None:
-        self._most, self._seconds = config.quarantine_after, config.quarantine_seconds
+    def __init__(self, settings: EngineSettings) -> None:
+        self._limit, self._seconds = settings.quarantine_after, settings.quarantine_seconds
         self._strikes: dict[str, list[_Strike]] = {}
         self.held: dict[str, tuple[float, str]] = {}
-        """By the model's key: until when, and why."""
+        """By the model's key: when its quarantine ends, and the last error."""
 
     def strike(self, key: str, error: GraphferryError, now: float) -> None:
         earlier = [strike for strike in self._strikes.pop(key, []) if now - strike.time < self._seconds]
         strikes = [*earlier, _Strike(now, error.code != Code.WORKER_CRASHED)]
-        if len(strikes) < self._most:
+        if len(strikes) < self._limit:
             self._strikes[key] = strikes
         else:
             self.held[key] = now + self._seconds, error.detail
-            log.warning("A model is set aside for %d s: %s. %r", self._seconds, key, error.detail)
+            log.warning("A model is quarantined for %d s: %s. %r", self._seconds, key, error.detail)
 
     def succeeded(self, key: str) -> None:
+        """A successful run clears the strikes that may not have been the model's fault."""
         if key in self._strikes:
             self._strikes[key] = [strike for strike in self._strikes[key] if strike.is_certain]
 
@@ -43,7 +44,7 @@ class Quarantine:
             return None
         until, reason = self.held[key]
         detail = (
-            f"The model is set aside for {math.ceil(until - now)} s more, since it ended {self._most} worker(s). "
+            f"The model is set aside for {math.ceil(until - now)} s more, since it ended {self._limit} worker(s). "
             f"The last time: {reason} Mend the model or its inputs, or see --quarantine-after and --quarantine-seconds."
         )
         return GraphferryError(Code.MODEL_QUARANTINED, detail)

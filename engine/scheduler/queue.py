@@ -1,4 +1,4 @@
-"""The queue: a line for each model, served so that each gets the same share of the workers' time."""
+"""Fair queuing: one queue for each model, served so that each model gets an equal share of the workers' time."""
 
 from __future__ import annotations
 
@@ -8,185 +8,185 @@ from collections import deque
 from collections.abc import Hashable, Sequence
 
 from engine.errors import Code, GraphferryError
-from engine.scheduler.batch_policy import QUICK_SECONDS, BatchPolicy
-from engine.scheduler.batching import MAX_BATCH_ROWS, MOST_BYTES
+from engine.scheduler.batching import FAST_SECONDS, MAX_BATCH_BYTES, MAX_BATCH_ROWS, BatchPolicy
 from engine.scheduler.stats import ModelStats
 from engine.scheduler.types import PendingRequest
 from engine.settings import EngineSettings
 
-_MOST_LAYOUTS = 512
-_FRONT_SECONDS = 0.00003
-_TRIP_RUNS, _TRIP_SECONDS = 16, 0.032
-"""Requests that cannot be merged travel to a worker together, up to this many and this much work."""
-SHORT_LINE = 128
-"""So many may wait however slow their model is, since a pool of clients who each wait their turn is no overload."""
+_MAX_LAYOUTS = 512
+_MAX_DISPATCH_RUNS, _MAX_DISPATCH_SECONDS = 16, 0.032
+"""Unbatched requests still go to a worker in one dispatch, up to this many and this much work."""
+SHORT_QUEUE = 128
+"""This many requests may wait however slow their model is: a fixed set of clients taking turns is not an overload."""
 _BURST_SECONDS, _BURST_FACTOR = 2, 6
-"""Until its first has waited this long, a line may hold so many times --max-queue-seconds."""
+"""Until its first request has waited this long, a queue may hold this many times --max-queue-seconds."""
+
+Run = list[PendingRequest]
+"""The requests that one call of a model serves: a single one, or a batch."""
 
 
 class ModelQueue:
     """One model's waiting requests, and what is known of its speed."""
 
     def __init__(self) -> None:
-        self.jobs: deque[PendingRequest] = deque()
+        self.requests: deque[PendingRequest] = deque()
         self.running = 0
-        self.served = 0.0
-        """Seconds of the workers' time."""
-        self.promised = 0.0
-        """What its running requests are expected to add. A guess can be far out, so it never moves the clock."""
+        self.virtual_time = 0.0
+        """Seconds of the workers' time that it has been charged."""
+        self.in_flight_cost = 0.0
+        """The expected seconds of its running requests. An estimate can be far out, so this is kept apart."""
         self.delay = 0.0
-        """Seconds that it has waited for far workers since its model was last loaded."""
-        self.held_until = 0.0
-        """Its requests wait for a trip that is about to end. A second worker would only halve the batches."""
+        """Seconds that its requests have waited for GPU or remote workers since the model was last loaded."""
         self.repeatable = False
-        """How its model's sessions were loaded."""
-        self.refusal: GraphferryError | None = None
-        """The answer to all that is left of its requests, once its model must not run any more."""
-        self.refused_since = math.inf
+        """The value of `Servable.repeatable` that its instances were loaded with."""
+        self.revocation: GraphferryError | None = None
+        """The error for its remaining requests, once the model must not run any more."""
+        self.revoked_at = math.inf
         self.stats = ModelStats()
-        self._paces: dict[Hashable, BatchPolicy] = {}
+        self._policies: dict[Hashable, BatchPolicy] = {}
 
-    def pace(self, job: PendingRequest) -> BatchPolicy:
-        if (pace := self._paces.get(job.layout)) is None:
-            if len(self._paces) >= _MOST_LAYOUTS:
-                del self._paces[next(iter(self._paces))]
-            pace = self._paces[job.layout] = BatchPolicy()
-        return pace
+    def policy(self, request: PendingRequest) -> BatchPolicy:
+        if (policy := self._policies.get(request.layout)) is None:
+            if len(self._policies) >= _MAX_LAYOUTS:
+                del self._policies[next(iter(self._policies))]
+            policy = self._policies[request.layout] = BatchPolicy()
+        return policy
 
-    def expected(self, job: PendingRequest) -> float | None:
-        """Its seconds on one core, if the like has run before."""
-        seconds = self.pace(job).row_seconds
-        return None if seconds is None else seconds * job.rows
+    def expected_seconds(self, request: PendingRequest) -> float | None:
+        """On one core. None if no request of its layout has been timed."""
+        seconds = self.policy(request).row_seconds
+        return None if seconds is None else seconds * request.rows
 
-    def is_nimble(self, job: PendingRequest) -> bool:
-        """Whether one worker, merging its like, runs them quicker than a front reads and answers them."""
-        return self.pace(job).merged_row_seconds * job.rows < _FRONT_SECONDS
+    def fail(self, request: PendingRequest, error: GraphferryError) -> None:
+        if request.count == 1:  # a frontend's batch is counted when its requests are sent again, one by one
+            self.stats.failed.add(1, time.monotonic() - request.arrived)
+        request.finish(error)
 
-    def fail(self, job: PendingRequest, error: GraphferryError) -> None:
-        if job.requests == 1:  # those that a front has merged come again, one by one
-            self.stats.failed.add(1, time.monotonic() - job.arrived)
-        job.finish(error)
+    def take(self, workers: int, batch_seconds: float, *, pipelined: bool) -> list[Run]:
+        """Takes the runs for one dispatch from what is queued already. It never waits for a batch to fill.
 
-    def take(self, workers: int, batch_seconds: float, *, far: bool) -> list[list[PendingRequest]]:
-        """The runs for one trip to a worker, each of one job or of several merged. Nothing waits for company.
-
-        A `far` worker gets its next slow run in its other lane instead, where that is copied while this one computes.
+        A `pipelined` worker gets slow runs one at a time, so that its other slot can copy the next meanwhile.
         """
-        first = self.jobs.popleft()
-        pace = self.pace(first)
-        if not self.jobs or first.suspect or pace.row_seconds is None:
+        first = self.requests.popleft()
+        policy = self.policy(first)
+        if not self.requests or first.suspect or policy.row_seconds is None:
             return [[first]]
-        is_quick = pace.row_seconds * first.rows < QUICK_SECONDS
-        fair_share = math.ceil((len(self.jobs) + 1 + self.running) / workers)
-        if not first.alone and pace.should_merge():
-            most_rows = min(pace.most_rows, batch_seconds / max(pace.row_seconds, 1e-9))
-            return [self._like(first, MAX_BATCH_ROWS if is_quick else fair_share, most_rows, merging=True)]
-        most_rows = _TRIP_SECONDS / max(pace.row_seconds, 1e-9)
-        if first.model.unbounded or (far and not is_quick) or most_rows < first.rows + 1:
+        is_fast = policy.row_seconds * first.rows < FAST_SECONDS
+        fair_share = math.ceil((len(self.requests) + 1 + self.running) / workers)
+        if not first.unbatched and policy.should_batch():
+            max_rows = min(policy.max_rows, batch_seconds / max(policy.row_seconds, 1e-9))
+            return [self._take_like(first, MAX_BATCH_ROWS if is_fast else fair_share, max_rows, to_batch=True)]
+        max_rows = _MAX_DISPATCH_SECONDS / max(policy.row_seconds, 1e-9)
+        if first.model.unbounded or (pipelined and not is_fast) or max_rows < first.rows + 1:
             return [[first]]
-        return [[job] for job in self._like(first, min(_TRIP_RUNS, fair_share), most_rows, merging=False)]
+        group = self._take_like(first, min(_MAX_DISPATCH_RUNS, fair_share), max_rows, to_batch=False)
+        return [[request] for request in group]
 
-    def _like(self, first: PendingRequest, most_jobs: int, most_rows: float, *, merging: bool) -> list[PendingRequest]:
+    def _take_like(self, first: PendingRequest, max_count: int, max_rows: float, *, to_batch: bool) -> Run:
         taken = [first]
-        passed: list[PendingRequest] = []
-        jobs, layout, rows, size = self.jobs, first.layout, first.rows, first.size
-        while jobs and len(taken) < most_jobs and len(passed) < MAX_BATCH_ROWS:
-            job = jobs.popleft()
-            fits = job.layout == layout and rows + job.rows <= most_rows and size + job.size <= MOST_BYTES
-            if fits and not (job.alone if merging else job.suspect or job.model.repeatable != first.model.repeatable):
-                taken.append(job)
-                rows += job.rows
-                size += job.size
+        skipped: list[PendingRequest] = []
+        requests, layout, rows, size = self.requests, first.layout, first.rows, first.size
+        while requests and len(taken) < max_count and len(skipped) < MAX_BATCH_ROWS:
+            each = requests.popleft()
+            fits = each.layout == layout and rows + each.rows <= max_rows and size + each.size <= MAX_BATCH_BYTES
+            excluded = each.unbatched if to_batch else each.suspect or each.model.repeatable != first.model.repeatable
+            if fits and not excluded:
+                taken.append(each)
+                rows += each.rows
+                size += each.size
             else:
-                passed.append(job)
-        jobs.extendleft(reversed(passed))
+                skipped.append(each)
+        requests.extendleft(reversed(skipped))
         return taken
 
 
 class FairQueue:
-    def __init__(self, config: EngineSettings) -> None:
-        self._config, self._most_bytes = config, config.max_queue_mb << 20
-        self.lines: dict[str, ModelQueue] = {}
+    """All models' queues, and the limits on their total."""
+
+    def __init__(self, settings: EngineSettings) -> None:
+        self._settings, self._max_bytes = settings, settings.max_queue_mb << 20
+        self.by_key: dict[str, ModelQueue] = {}
         self._active: dict[ModelQueue, None] = {}
         self.count = self.bytes = 0
-        self._clock = 0.0
+        self._virtual_time = 0.0
         self.next_expiry = math.inf
 
-    def add(self, job: PendingRequest) -> bool:
-        """Whether there was room."""
-        if self.count and (self.count >= self._config.max_queue or self.bytes + job.size > self._most_bytes):
+    def add(self, request: PendingRequest) -> bool:
+        """False if there is no room."""
+        if self.count and (self.count >= self._settings.max_queue or self.bytes + request.size > self._max_bytes):
             return False
-        line = self.lines.get(job.model.key) or self.lines.setdefault(job.model.key, ModelQueue())
-        if not line.jobs:
-            self._activate(line)
-        line.jobs.append(job)
+        queue = self.by_key.get(request.model.key) or self.by_key.setdefault(request.model.key, ModelQueue())
+        if not queue.requests:
+            self._activate(queue)
+        queue.requests.append(request)
         self.count += 1
-        self.bytes += job.size
-        if (limit := job.arrived + self._config.queue_timeout) < job.deadline:
-            job.deadline = limit
-        if job.deadline < self.next_expiry:
-            self.next_expiry = job.deadline
+        self.bytes += request.size
+        if (limit := request.arrived + self._settings.queue_timeout) < request.deadline:
+            request.deadline = limit
+        if request.deadline < self.next_expiry:
+            self.next_expiry = request.deadline
         return True
 
-    def full(self) -> GraphferryError:
+    def full_error(self) -> GraphferryError:
         detail = (
             f"The queue is full ({self.count} requests, {self.bytes >> 20} MiB). "
             "Retry shortly, or raise --max-queue and --max-queue-mb."
         )
         return GraphferryError(Code.OVERLOADED, detail)
 
-    def check_wait(self, job: PendingRequest, workers: int) -> None:
-        """Raises if its model's line is so long that a refusal now serves it better than an answer then."""
-        line = self.lines.get(job.model.key)
-        if not line or len(line.jobs) < SHORT_LINE:
+    def check_wait(self, request: PendingRequest, workers: int) -> None:
+        """Raises if the model's queue holds more work than --max-queue-seconds allows."""
+        queue = self.by_key.get(request.model.key)
+        if not queue or len(queue.requests) < SHORT_QUEUE:
             return
-        first = line.jobs[0]
-        seconds = len(line.jobs) * (line.expected(first) or 0) / max(workers, 1)
-        is_burst = job.arrived - first.arrived < _BURST_SECONDS
-        if seconds > self._config.max_queue_seconds * (_BURST_FACTOR if is_burst else 1):
+        first = queue.requests[0]
+        seconds = len(queue.requests) * (queue.expected_seconds(first) or 0) / max(workers, 1)
+        is_burst = request.arrived - first.arrived < _BURST_SECONDS
+        if seconds > self._settings.max_queue_seconds * (_BURST_FACTOR if is_burst else 1):
             detail = (
-                f"This model has {len(line.jobs)} requests waiting, which will take about {seconds:.0f} s. "
+                f"This model has {len(queue.requests)} requests waiting, which will take about {seconds:.0f} s. "
                 "Retry shortly, or raise --max-queue-seconds."
             )
             raise GraphferryError(Code.OVERLOADED, detail)
 
-    def add_again(self, line: ModelQueue, jobs: Sequence[PendingRequest], *, alone: bool = True) -> None:
-        """At the head of their line. They met their deadline when they first left."""
-        for job in reversed(jobs):
-            if job.done and line.refusal:
-                line.fail(job, line.refusal)
-            elif job.is_awaited:
-                job.alone, job.deadline = job.alone or alone, time.monotonic() + self._config.queue_timeout
-                self.next_expiry = min(self.next_expiry, job.deadline)
-                self._activate(line)
-                line.jobs.appendleft(job)
+    def requeue(self, queue: ModelQueue, requests: Sequence[PendingRequest], *, unbatched: bool = True) -> None:
+        """Puts requests back at the head of their queue. They get a new deadline, having met the first."""
+        for request in reversed(requests):
+            if request.done and queue.revocation:
+                queue.fail(request, queue.revocation)
+            elif request.is_awaited:
+                request.unbatched = request.unbatched or unbatched
+                request.deadline = time.monotonic() + self._settings.queue_timeout
+                self.next_expiry = min(self.next_expiry, request.deadline)
+                self._activate(queue)
+                queue.requests.appendleft(request)
                 self.count += 1
-                self.bytes += job.size
+                self.bytes += request.size
 
-    def remove(self, job: PendingRequest) -> None:
-        if (line := self.lines.get(job.model.key)) and job in line.jobs:
-            line.jobs.remove(job)
-            self._left(line, [job])
+    def remove(self, request: PendingRequest) -> None:
+        if (queue := self.by_key.get(request.model.key)) and request in queue.requests:
+            queue.requests.remove(request)
+            self._on_removed(queue, [request])
 
     def displace(self, newcomer: PendingRequest) -> bool:
-        """Refuses the last of the longest line instead, so that one model cannot fill the queue against the rest."""
-        longest = max(self._active, key=lambda line: len(line.jobs))
-        own = self.lines.get(newcomer.model.key)
-        if len(longest.jobs) <= (len(own.jobs) if own else 0) + 1:
+        """Makes room by refusing the last request of the longest queue, so that one model cannot shut out the rest."""
+        longest = max(self._active, key=lambda queue: len(queue.requests))
+        own = self.by_key.get(newcomer.model.key)
+        if len(longest.requests) <= (len(own.requests) if own else 0) + 1:
             return False
-        error, job = self.full(), longest.jobs.pop()
-        self._left(longest, [job])
-        longest.fail(job, error)
+        error, request = self.full_error(), longest.requests.pop()
+        self._on_removed(longest, [request])
+        longest.fail(request, error)
         return True
 
-    def in_turn(self) -> list[ModelQueue]:
-        return sorted(self._active, key=lambda line: line.served + line.promised)
+    def least_served_first(self) -> list[ModelQueue]:
+        return sorted(self._active, key=lambda queue: queue.virtual_time + queue.in_flight_cost)
 
-    def take(self, line: ModelQueue, workers: int, batch_seconds: float, *, far: bool) -> list[list[PendingRequest]]:
-        self._clock = min(each.served for each in self._active)  # a newcomer starts level with the least served
-        runs = line.take(workers, batch_seconds, far=far)
-        for jobs in runs:
-            self._left(line, jobs)
+    def take(self, queue: ModelQueue, workers: int, batch_seconds: float, *, pipelined: bool) -> list[Run]:
+        self._virtual_time = min(each.virtual_time for each in self._active)
+        runs = queue.take(workers, batch_seconds, pipelined=pipelined)
+        for run in runs:
+            self._on_removed(queue, run)
         return runs
 
     def expire(self, now: float) -> None:
@@ -196,32 +196,33 @@ class FairQueue:
                 "The request's deadline passed while it waited for a worker. "
                 "Retry, or raise its timeout or --queue-timeout."
             )
-            self.fail(GraphferryError(Code.TIMEOUT, detail), now)
+            self.fail_all(GraphferryError(Code.TIMEOUT, detail), now)
 
-    def fail_line(self, line: ModelQueue, error: GraphferryError) -> None:
-        jobs, line.jobs = line.jobs, deque()
-        self._left(line, jobs)
-        for job in jobs:
-            line.fail(job, error)
+    def fail_queue(self, queue: ModelQueue, error: GraphferryError) -> None:
+        requests, queue.requests = queue.requests, deque()
+        self._on_removed(queue, requests)
+        for request in requests:
+            queue.fail(request, error)
 
-    def fail(self, error: GraphferryError, due_by: float = math.inf) -> None:
+    def fail_all(self, error: GraphferryError, due_by: float = math.inf) -> None:
         failed: list[tuple[ModelQueue, PendingRequest]] = []
-        for line in list(self._active):
-            due = [job for job in line.jobs if job.deadline <= due_by]
-            line.jobs = deque(job for job in line.jobs if job.deadline > due_by)
-            self.next_expiry = min([self.next_expiry, *(job.deadline for job in line.jobs)])
-            self._left(line, due)
-            failed += [(line, job) for job in due]
-        for line, job in failed:  # last, since a caller who hears of it may submit again
-            line.fail(job, error)
+        for queue in list(self._active):
+            due = [request for request in queue.requests if request.deadline <= due_by]
+            queue.requests = deque(request for request in queue.requests if request.deadline > due_by)
+            self.next_expiry = min([self.next_expiry, *(request.deadline for request in queue.requests)])
+            self._on_removed(queue, due)
+            failed += [(queue, request) for request in due]
+        for queue, request in failed:  # last, since a callback may submit again
+            queue.fail(request, error)
 
-    def _activate(self, line: ModelQueue) -> None:
-        line.served = max(line.served, self._clock)  # time spent idle is not saved up
-        self._active[line] = None
+    def _activate(self, queue: ModelQueue) -> None:
+        """A queue that was idle starts level with the least served one. It earns no credit for its idle time."""
+        queue.virtual_time = max(queue.virtual_time, self._virtual_time)
+        self._active[queue] = None
 
-    def _left(self, line: ModelQueue, jobs: Sequence[PendingRequest]) -> None:
-        self.count -= len(jobs)
-        for job in jobs:
-            self.bytes -= job.size
-        if not line.jobs:
-            self._active.pop(line, None)
+    def _on_removed(self, queue: ModelQueue, requests: Sequence[PendingRequest]) -> None:
+        self.count -= len(requests)
+        for request in requests:
+            self.bytes -= request.size
+        if not queue.requests:
+            self._active.pop(queue, None)

@@ -1,121 +1,151 @@
-"""What becomes of requests whose run found too little memory, took too long, was abandoned, or lost its worker."""
+"""Handles runs that ran out of memory, took too long, were abandoned by their callers, or lost their worker."""
 
 from __future__ import annotations
 
 import logging
 import time
 from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 
 from engine.errors import Code, GraphferryError
 from engine.scheduler.model_cache import ModelCache
 from engine.scheduler.quarantine import Quarantine
-from engine.scheduler.queue import FairQueue, ModelQueue
-from engine.scheduler.split_on_oom import can_be_halved, run_in_halves
-from engine.scheduler.types import PendingRequest
+from engine.scheduler.queue import FairQueue, ModelQueue, Run
+from engine.scheduler.types import InferResult, Outcome, PendingRequest, check_size
 from engine.scheduler.workers import Dispatch, WorkerState
 from engine.settings import EngineSettings
 
 log = logging.getLogger("graphferry")
 _GRACE_SECONDS = 1
-"""For a run to end by itself, where stopping it would cost a caller who still waits."""
+"""How long a run may go on when stopping it would delay or fail a caller who is still waiting."""
 
 
 class Recovery:
-    """`wake` has the queue looked at soon."""
+    """`wake` makes the scheduler look at the queues soon."""
 
     def __init__(
         self,
-        config: EngineSettings,
-        waiting: FairQueue,
-        residency: ModelCache,
+        settings: EngineSettings,
+        queues: FairQueue,
+        cache: ModelCache,
         quarantine: Quarantine,
         wake: Callable[[], object],
     ) -> None:
-        self._config, self._waiting, self._residency = config, waiting, residency
+        self._settings, self._queues, self._cache = settings, queues, cache
         self._quarantine, self._wake = quarantine, wake
 
-    def retry_with_more_memory(self, trip: Dispatch, jobs: list[PendingRequest], *, is_loaded: bool) -> bool:
-        """First without the other models, then with fewer rows. False if neither is left to try."""
-        line, seat, rows = trip.line, trip.session.seat, sum(job.rows for job in jobs)
-        seat.usage.shortages += 1
-        log.warning("%s ran out of memory, on %d row(s).", seat.place, rows)
-        # On the CPU it is a worker's own cap that was hit, which other models should not pay for.
-        may_evict = seat.worker.share.device != "cpu" and not jobs[0].has_evicted
-        if may_evict and self._residency.clear_around(trip.session):
-            jobs[0].has_evicted = True
-            self._waiting.add_again(line, jobs, alone=False)
+    def retry_after_oom(self, dispatch: Dispatch, run: Run, *, is_loaded: bool) -> bool:
+        """Retries first with the other models evicted, then with fewer rows. False if nothing is left to try."""
+        queue, state, rows = dispatch.queue, dispatch.instance.state, sum(request.rows for request in run)
+        state.usage.shortages += 1
+        log.warning("%s ran out of memory, on %d row(s).", state.spec.device_id, rows)
+        # On the CPU it was the worker's own limit that was hit, which other models should not pay for.
+        may_evict = state.spec.device != "cpu" and not run[0].has_evicted
+        if may_evict and self._cache.evict_others(dispatch.instance):
+            run[0].has_evicted = True
+            self._queues.requeue(queue, run, unbatched=False)
         elif not is_loaded:
             return False
-        elif len(jobs) > 1:
-            line.pace(jobs[0]).most_rows = rows // 2
-            self._waiting.add_again(line, jobs, alone=False)
-        elif can_be_halved(jobs[0]):
-            run_in_halves(jobs[0], lambda half: self._run_next(line, half), self._config.max_output_mb)
+        elif len(run) > 1:
+            queue.policy(run[0]).max_rows = rows // 2
+            self._queues.requeue(queue, run, unbatched=False)
+        elif run[0].splittable and rows > 1:
+            self._split(queue, run[0])
         else:
             return False
         return True
 
-    def _run_next(self, line: ModelQueue, job: PendingRequest) -> None:
-        self._waiting.add_again(line, [job])
-        self._wake()
+    def _split(self, queue: ModelQueue, parent: PendingRequest) -> None:
+        """Runs each half of the rows in turn, so that a row that never fits fails early. A half may be split again."""
+        inputs: Any = parent.inputs
+        middle = parent.rows // 2
 
-    def stop_abandoned(self, seat: WorkerState, now: float) -> None:
-        """The callers who remain of a merged run are tried again, each alone."""
-        for lane, trip in enumerate(seat.lanes):
-            if trip is None or seat.closed:
+        def run(rows: slice, then: Callable[[InferResult], None]) -> None:
+            def done(outcome: Outcome) -> None:
+                if isinstance(outcome, GraphferryError):
+                    parent.finish(outcome)
+                elif parent.done:
+                    then(outcome)
+
+            part = PendingRequest(parent.model, {name: x[rows] for name, x in inputs.items()}, parent.outputs, done)
+            part.parent = parent
+            self._queues.requeue(queue, [part])
+            self._wake()
+
+        def join(first: InferResult, second: InferResult) -> None:
+            parts: Any = first.outputs, second.outputs
+            try:
+                outputs: Any = {name: np.concatenate([part[name] for part in parts]) for name in first.outputs}
+                check_size(outputs, self._settings.max_output_mb)
+            except GraphferryError as error:
+                parent.finish(error)
+            else:
+                parent.finish(InferResult(outputs, second.device, first.waited + second.waited, first.ran + second.ran))
+
+        run(slice(middle), lambda first: run(slice(middle, None), lambda second: join(first, second)))
+
+    def stop_abandoned(self, state: WorkerState, now: float) -> None:
+        """Stops runs that nobody waits for, and late batches that lost a caller. Their other requests run again."""
+        for slot, dispatch in enumerate(state.slots):
+            if dispatch is None or state.killed:
                 continue
-            line, is_late = trip.line, now - trip.sent > trip.expected + _GRACE_SECONDS
-            for later_runs, jobs in enumerate(reversed(trip.runs)):
-                if line.refusal and now - line.refused_since > _GRACE_SECONDS:
-                    for job in [job for job in jobs if job.done]:
-                        line.fail(job, line.refusal)
-                awaited = sum(job.is_awaited for job in jobs)
-                if awaited < len(jobs) and (is_late or not awaited) and later_runs not in trip.cancelled:
-                    trip.cancelled += (later_runs,)
-                    seat.worker.cancel(lane, later_runs)
+            queue, is_late = dispatch.queue, now - dispatch.sent > dispatch.expected + _GRACE_SECONDS
+            for later_runs, run in enumerate(reversed(dispatch.runs)):
+                if queue.revocation and now - queue.revoked_at > _GRACE_SECONDS:
+                    for request in [request for request in run if request.done]:
+                        queue.fail(request, queue.revocation)
+                awaited = sum(request.is_awaited for request in run)
+                if awaited < len(run) and (is_late or not awaited) and later_runs not in dispatch.cancelled:
+                    dispatch.cancelled += (later_runs,)
+                    state.worker.cancel(slot, later_runs)
 
-    def stop_if_overdue(self, seat: WorkerState, now: float) -> None:
-        trip = min(filter(None, seat.lanes), key=lambda trip: trip.sent, default=None)
-        if not trip or seat.closed or now - max(trip.sent, seat.worker.up_since) <= self._config.run_timeout:
+    def stop_if_overdue(self, state: WorkerState, now: float) -> None:
+        """Enforces --run-timeout by killing the worker."""
+        oldest = min(filter(None, state.slots), key=lambda dispatch: dispatch.sent, default=None)
+        if not oldest or state.killed or now - max(oldest.sent, state.worker.up_since) <= self._settings.run_timeout:
             return
-        seat.close()
-        if sum(map(len, trip.runs)) == 1:
+        state.kill()
+        if sum(map(len, oldest.runs)) == 1:
             detail = (
-                f"The model ran for more than {self._config.run_timeout} s and was stopped. "
+                f"The model ran for more than {self._settings.run_timeout} s and was stopped. "
                 "Send a smaller input, or raise --run-timeout."
             )
-            trip.line.running -= 1
-            self._blame(trip.line, trip.runs.pop()[0], GraphferryError(Code.LIMIT_EXCEEDED, detail))
+            oldest.queue.running -= 1
+            self._blame(oldest.queue, oldest.runs.pop()[0], GraphferryError(Code.LIMIT_EXCEEDED, detail))
 
-    def take_back(self, seat: WorkerState, error: GraphferryError) -> None:
-        """A request fails only if it was the worker's only one. If it was not to blame, it gets one more try.
+    def on_worker_exit(self, state: WorkerState, error: GraphferryError) -> None:
+        """Requeues the worker's requests, or fails the one that caused its exit.
 
-        With `device_unavailable`, the machine itself has gone, and no request is under suspicion. Nor is any if
-        the worker ended to stop an abandoned run.
+        A request fails only if it was alone on the worker, and after a kill from outside only on its second try.
+        No request is suspected if the machine has gone, or if the worker exited to stop an abandoned run.
         """
-        now = time.monotonic()
-        for ended in filter(None, seat.lanes):
-            ended.settle(now)
-        lost = [(trip.line, job) for trip in seat.lanes if trip for jobs in trip.runs for job in jobs]
-        was_stopping = error.code == Code.WORKER_CRASHED and any(trip.cancelled for trip in seat.lanes if trip)
-        for line, job in reversed(lost):
-            line.running -= 1
+        now, dispatches = time.monotonic(), list(filter(None, state.slots))
+        for dispatch in dispatches:
+            dispatch.charge(now)
+        lost = [(dispatch.queue, request) for dispatch in dispatches for run in dispatch.runs for request in run]
+        was_stopping = error.code == Code.WORKER_CRASHED and any(dispatch.cancelled for dispatch in dispatches)
+        for queue, request in reversed(lost):
+            queue.running -= 1
             if error.code == Code.DEVICE_UNAVAILABLE:
-                self._waiting.add_again(line, [job], alone=False)
-            elif was_stopping:  # the second time it gets a worker to itself, or it might never finish
-                job.suspect, job.was_restarted = job.suspect or job.was_restarted, True
-                self._waiting.add_again(line, [job])
-            elif len(lost) == 1 and (error.code != Code.WORKER_CRASHED or job.suspect):
-                self._blame(line, job, error, has_run=seat.worker.up_since <= now)
+                self._queues.requeue(queue, [request], unbatched=False)
+            elif was_stopping:  # the second time, it gets a worker to itself, or it might never finish
+                request.suspect, request.was_restarted = request.suspect or request.was_restarted, True
+                self._queues.requeue(queue, [request])
+            elif len(lost) == 1 and (error.code != Code.WORKER_CRASHED or request.suspect):
+                self._blame(queue, request, error, has_run=state.worker.up_since <= now)
             else:
-                job.suspect = True
-                self._waiting.add_again(line, [job])
+                request.suspect = True
+                self._queues.requeue(queue, [request])
 
-    def _blame(self, line: ModelQueue, job: PendingRequest, error: GraphferryError, *, has_run: bool = True) -> None:
+    def _blame(
+        self, queue: ModelQueue, request: PendingRequest, error: GraphferryError, *, has_run: bool = True
+    ) -> None:
         now = time.monotonic()
-        is_to_blame = has_run and (job.is_awaited or error.code == Code.MODEL_FAILED)
-        if is_to_blame and job.requests == 1:  # those that a front has merged come again, one by one
-            self._quarantine.strike(job.model.key, error, now)
-        line.fail(job, error)
-        if refusal := self._quarantine.refusal(job.model.key, now):
-            self._waiting.fail_line(line, refusal)
+        is_to_blame = has_run and (request.is_awaited or error.code == Code.MODEL_FAILED)
+        if is_to_blame and request.count == 1:  # a frontend's batch is judged when its requests come again one by one
+            self._quarantine.strike(request.model.key, error, now)
+        queue.fail(request, error)
+        if refusal := self._quarantine.refusal(request.model.key, now):
+            self._queues.fail_queue(queue, refusal)

@@ -1,4 +1,4 @@
-"""Moves requests from the queue to workers, and answers back. It does no I/O, so any worker can sit behind it."""
+"""Moves requests from the queues to workers, and results back. It does no I/O, so it works with any `Worker`."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 
+from engine.backends.base import DEFAULT_RUNTIME
 from engine.errors import Code, GraphferryError
-from engine.scheduler.batch_policy import QUICK_SECONDS
-from engine.scheduler.batching import MAX_BATCH_ROWS, merge, split
+from engine.scheduler.batching import FAST_SECONDS, MAX_BATCH_ROWS, join_inputs, split_outcome
 from engine.scheduler.model_cache import ModelCache
-from engine.scheduler.placement import Placement, batch_seconds, is_loaded_once
+from engine.scheduler.placement import Placement, is_loaded_once, max_batch_seconds
 from engine.scheduler.quarantine import Quarantine
-from engine.scheduler.queue import SHORT_LINE, FairQueue, ModelQueue
+from engine.scheduler.queue import SHORT_QUEUE, FairQueue, ModelQueue, Run
 from engine.scheduler.recovery import Recovery
 from engine.scheduler.stats import DeviceState, ModelStats, PoolStats, Usage
 from engine.scheduler.types import InferResult, Outcome, PendingRequest, Servable
@@ -20,288 +20,263 @@ from engine.scheduler.workers import Dispatch, RunResult, Worker, WorkerState
 from engine.settings import EngineSettings
 
 _SHORT_TICK, _LONG_TICK = 0.02, 0.1
-_LONE_TRIPS = 8
-"""After this many requests in a row without company, the next does not look for any."""
-_LEAST_CROWD, _FADING = 12, 0.99
-"""A crowd of nimble requests goes to one worker in two halves, so that the front has work while either is away."""
-_LATE_SECONDS = 0.004
-"""After this, one half waits no longer for the other."""
-_SHORTEST_TIMER = 0.001
-"""uvloop rounds to milliseconds, and would spin on less."""
+_LONE_STREAK = 8
+"""After this many requests in a row that were alone, the next is sent without waiting for the event loop's turn."""
 
 
 class Scheduler:
-    """`soon` calls a function once the requests that have arrived together are in, and `later` after some seconds.
+    """`call_soon` calls a function once the requests that arrived together have all been submitted.
 
-    `recruit` starts a PyTorch worker, or gives None if there is nowhere to start one yet.
+    `spawn` starts a worker for a runtime, or gives None if there is nowhere to start one yet.
     """
 
     def __init__(
         self,
-        config: EngineSettings,
+        settings: EngineSettings,
         cores: int,
-        soon: Callable[[Callable[[], None]], object],
-        later: Callable[[float, Callable[[], None]], object],
-        recruit: Callable[[], Worker | None],
+        call_soon: Callable[[Callable[[], None]], object],
+        spawn: Callable[[str], Worker | None],
     ) -> None:
-        self._config, self._soon, self._later = config, soon, later
-        self._seats: dict[Worker, WorkerState] = {}
-        self._waiting, self._residency, self._quarantine = FairQueue(config), ModelCache(config), Quarantine(config)
+        self._settings, self._call_soon = settings, call_soon
+        self._states: dict[Worker, WorkerState] = {}
+        self._queues, self._cache, self._quarantine = FairQueue(settings), ModelCache(settings), Quarantine(settings)
         self._placement = Placement(
-            self._seats.values(),
-            self._residency,
+            self._states.values(),
+            self._cache,
             cores,
-            lambda: self._seat(worker) if (worker := recruit()) else None,
+            lambda runtime: self._register(worker) if (worker := spawn(runtime)) else None,
         )
         self._recovery = Recovery(
-            config, self._waiting, self._residency, self._quarantine, lambda: soon(self._dispatch)
+            settings, self._queues, self._cache, self._quarantine, lambda: call_soon(self._schedule)
         )
         self._usage: dict[str, Usage] = {}
         self._batches: Counter[int] = Counter()
         self._retired: set[str] = set()
-        """The keys of models that were unloaded for good, but still have requests."""
-        self._dispatch_is_due = self._hold_is_timed = False
-        self._lone_trips = 0
-        self._crowd = 0.0
-        """A slowly fading maximum of the requests that are in the pool at once."""
-        self._half_crowd = 0
-        """Or 0, if there are too few to be worth two trips."""
+        """The keys of builds that were unloaded for good, but may still have requests."""
+        self._schedule_is_due = False
+        self._lone_streak = 0
         self.workers = 0
-        """How many ONNX Runtime workers are up."""
+        """How many workers of the default runtime are up."""
 
     @property
     def backlog(self) -> int:
-        return self._waiting.count
+        return self._queues.count
 
-    def submit(self, job: PendingRequest) -> None:
-        if self._quarantine.held and (refusal := self._quarantine.refusal(job.model.key, job.arrived)):
+    def submit(self, request: PendingRequest) -> None:
+        if self._quarantine.held and (refusal := self._quarantine.refusal(request.model.key, request.arrived)):
             raise refusal
-        if self._waiting.count >= SHORT_LINE:
-            self._waiting.check_wait(job, self.workers)
-        while not self._waiting.add(job):
-            waiting = self._waiting.count
-            if self._dispatch_is_due:
-                self._dispatch()
-            if self._waiting.count >= waiting and not self._waiting.displace(job):
-                raise self._waiting.full()
-        if self._lone_trips >= _LONE_TRIPS or (
-            self._waiting.count == self._half_crowd and self._waiting.lines[job.model.key].is_nimble(job)
-        ):
-            self._dispatch()
-        elif not self._dispatch_is_due:
-            self._dispatch_is_due = True
-            self._soon(self._dispatch)
+        if self._queues.count >= SHORT_QUEUE:
+            self._queues.check_wait(request, self.workers)
+        while not self._queues.add(request):
+            waiting = self._queues.count
+            if self._schedule_is_due:
+                self._schedule()
+            if self._queues.count >= waiting and not self._queues.displace(request):
+                raise self._queues.full_error()
+        if self._lone_streak >= _LONE_STREAK:
+            self._schedule()
+        elif not self._schedule_is_due:
+            self._schedule_is_due = True
+            self._call_soon(self._schedule)
 
-    def cancel(self, job: PendingRequest) -> None:
-        job.done = None
-        self._waiting.remove(job)
+    def cancel(self, request: PendingRequest) -> None:
+        """If it is already running, the next tick stops it."""
+        request.done = None
+        self._queues.remove(request)
 
     def unload(self, model: Servable, *, for_good: bool) -> None:
-        """Its requests are still answered."""
+        """Frees the model's memory. Its pending requests are still answered."""
         self._quarantine.release(model.key)
-        self._unload_sessions(model.key)
+        self._cache.unload_model(model.key)
         if for_good:
             self._retired.add(model.key)
         else:
-            self._waiting.lines.setdefault(model.key, ModelQueue()).stats.unloaded = True
+            self._queues.by_key.setdefault(model.key, ModelQueue()).stats.unloaded = True
 
-    def revoke(self, model: Servable, refusal: GraphferryError | None = None) -> None:
-        """For a model that is deleted, or must not answer. Its requests fail, but for runs that are about to end."""
-        self._quarantine.release(model.key)
-        self._unload_sessions(model.key)
-        if line := self._waiting.lines.pop(model.key, None):
-            line.refusal = refusal or GraphferryError(Code.MODEL_NOT_FOUND, "The model was deleted during the request.")
-            line.refused_since = time.monotonic()
-            self._waiting.fail_line(line, line.refusal)
+    def revoke(self, model: Servable, error: GraphferryError | None = None) -> None:
+        """Fails the requests of a model that was deleted or must not answer, including those on its earlier builds.
 
-    def _unload_sessions(self, key: str) -> None:
-        for session in self._residency.sessions(key):
-            self._residency.unload(session)
+        A run that ends within a short grace period is still answered.
+        """
+        error = error or GraphferryError(Code.MODEL_NOT_FOUND, "The model was deleted during the request.")
+        for key in [key for key in self._queues.by_key if model.is_same_model(key)]:
+            self._quarantine.release(key)
+            self._cache.unload_model(key)
+            queue = self._queues.by_key.pop(key)
+            queue.revocation, queue.revoked_at = error, time.monotonic()
+            self._queues.fail_queue(queue, error)
 
     def _forget_retired(self) -> None:
         for key in list(self._retired):
-            if not (line := self._waiting.lines.get(key)) or not (line.jobs or line.running):
+            if not (queue := self._queues.by_key.get(key)) or not (queue.requests or queue.running):
                 self._retired.remove(key)
-                self._waiting.lines.pop(key, None)
-                self._unload_sessions(key)
+                self._queues.by_key.pop(key, None)
+                self._cache.unload_model(key)
 
     def stats(self, model: Servable) -> ModelStats:
-        return (self._waiting.lines.get(model.key) or ModelQueue()).stats
+        return (self._queues.by_key.get(model.key) or ModelQueue()).stats
 
     def snapshot(self) -> PoolStats:
         devices = {}
-        for place, usage in self._usage.items():
-            seats, memory = [s for s in self._seats.values() if s.place == place], self._residency.places[place]
-            busy = sum(any(seat.lanes) for seat in seats)
-            devices[place] = DeviceState(len(seats), busy, len(memory.sessions), memory.used, memory.budget, usage)
-        waiting = self._waiting
-        return PoolStats(waiting.count, waiting.bytes, len(self._quarantine.held), dict(self._batches), devices)
+        for device_id, usage in self._usage.items():
+            states = [state for state in self._states.values() if state.spec.device_id == device_id]
+            busy, memory = sum(any(state.slots) for state in states), self._cache.devices[device_id]
+            devices[device_id] = DeviceState(
+                len(states), busy, len(memory.instances), memory.used, memory.budget, usage
+            )
+        queues = self._queues
+        return PoolStats(queues.count, queues.bytes, len(self._quarantine.held), dict(self._batches), devices)
 
-    def is_worth_merging(self, job: PendingRequest) -> bool:
-        """Whether it is so quick that a front should merge its like before sending them."""
-        line = self._waiting.lines.get(job.model.key)
-        return bool(line and line.pace(job).merging_pays and (line.pace(job).row_seconds or 0) < QUICK_SECONDS)
+    def should_batch_in_frontend(self, request: PendingRequest) -> bool:
+        """Whether requests like this one are so fast that a frontend should batch them before it sends them."""
+        queue = self._queues.by_key.get(request.model.key)
+        policy = queue and queue.policy(request)
+        return bool(policy and policy.batching_pays and (policy.row_seconds or 0) < FAST_SECONDS)
 
-    def joined(self, worker: Worker) -> None:
-        self._seat(worker)
+    def add_worker(self, worker: Worker) -> None:
+        """For a worker of the default runtime, once it is up."""
+        self._register(worker)
         self.workers += 1
-        self._dispatch()
+        self._schedule()
 
-    def finished(self, worker: Worker, lane: int, report: RunResult) -> None:
-        seat = self._seats[worker]
-        trip = seat.lanes[lane]
-        if trip is None or not trip.runs:  # its request has been failed for taking too long
+    def remove_worker(self, worker: Worker, error: GraphferryError) -> None:
+        state, spec = self._states.pop(worker), worker.spec
+        is_permanent = spec.runtime == DEFAULT_RUNTIME
+        self.workers -= is_permanent
+        state.usage.restarts += is_permanent or any(state.slots)
+        for instance in list(state.instances.values()):
+            self._cache.forget(instance)
+        if spec.host and all(other.spec.device_id != spec.device_id for other in self._states.values()):
+            del self._usage[spec.device_id], self._cache.devices[spec.device_id]  # nodes keep coming and going
+        self._recovery.on_worker_exit(state, error)
+        self._schedule()
+
+    def on_result(self, worker: Worker, slot: int, result: RunResult) -> None:
+        dispatch = self._states[worker].slots[slot]
+        if dispatch is None or not dispatch.runs:  # its request has already failed for taking too long
             return
-        jobs, now = trip.runs.popleft(), time.monotonic()
-        if report.short_of_memory and self._recovery.retry_with_more_memory(trip, jobs, is_loaded=report.loaded):
+        queue, run, now = dispatch.queue, dispatch.runs.popleft(), time.monotonic()
+        if result.out_of_memory and self._recovery.retry_after_oom(dispatch, run, is_loaded=result.loaded):
             outcomes: Sequence[Outcome] | None = ()
-        elif (outcomes := split(jobs, report.outcome, trip.sent, now - trip.sent)) is None:
-            self._waiting.add_again(trip.line, jobs)
-        # Whoever waits comes first: a worker, if there is more for it to do, or else the callers.
-        if outcomes and not self._waiting.count:
-            _deliver(trip.line, jobs, outcomes)
+        elif (outcomes := split_outcome(run, result.outcome, dispatch.sent, now - dispatch.sent)) is None:
+            self._queues.requeue(queue, run)
+        # If more requests are queued, the worker gets them before these callers get their answers.
+        if outcomes and not self._queues.count:
+            _deliver(queue, run, outcomes)
             undelivered: Sequence[Outcome] = ()
         else:
             undelivered = outcomes or ()
-        self._crowd = max(trip.line.running + self._waiting.count, _FADING * self._crowd)
-        self._half_crowd = round(self._crowd / 2) if self._crowd >= _LEAST_CROWD else 0
-        trip.line.running -= len(jobs)
+        queue.running -= len(run)
         if outcomes:
-            self._account(trip, jobs, report)
-        self._free(lane, trip, report, now)
-        if self._waiting.count:
-            self._dispatch()
-        _deliver(trip.line, jobs, undelivered)
+            self._record(dispatch, run, result)
+        self._release(slot, dispatch, result, now)
+        if self._queues.count:
+            self._schedule()
+        _deliver(queue, run, undelivered)
 
-    def _account(self, trip: Dispatch, jobs: list[PendingRequest], report: RunResult) -> None:
-        if not isinstance(report.outcome, InferResult) or jobs[0].inputs is None:
+    def _record(self, dispatch: Dispatch, run: Run, result: RunResult) -> None:
+        if not isinstance(result.outcome, InferResult) or run[0].inputs is None:
             return
-        line, session = trip.line, trip.session
-        share, usage = session.seat.worker.share, session.seat.usage
-        seconds = report.seconds / session.threads if share.device == "cpu" else report.seconds
-        rows = line.stats.ran(jobs, trip.sent, seconds)
-        requests = len(jobs) + jobs[0].requests - 1
+        queue, instance = dispatch.queue, dispatch.instance
+        spec, usage = instance.state.spec, instance.state.usage
+        seconds = result.seconds / instance.threads if spec.device == "cpu" else result.seconds
+        rows = queue.stats.record_run(run, dispatch.sent, seconds)
+        count = len(run) + run[0].count - 1
         usage.runs += 1
         usage.seconds += seconds
-        self._batches[min(requests, MAX_BATCH_ROWS)] += 1
-        self._quarantine.succeeded(session.model.key)
-        if not session.fresh:  # a first run is much slower than the rest
-            comparable = session.threads == self._placement.threads_under_load(share, session.model)
-            line.pace(jobs[0]).record(report.seconds, rows, merged=requests > 1, comparable=comparable)
+        self._batches[min(count, MAX_BATCH_ROWS)] += 1
+        self._quarantine.succeeded(instance.model.key)
+        if not instance.is_cold:  # a first run is much slower than the rest
+            comparable = instance.threads == self._placement.threads_under_load(spec, instance.model)
+            queue.policy(run[0]).record(result.seconds, rows, batched=count > 1, comparable=comparable)
 
-    def _free(self, lane: int, trip: Dispatch, report: RunResult, now: float) -> None:
-        session = trip.session
-        if session.fresh:
-            session.fresh, session.unwanted = False, session.unwanted or not report.loaded
-            self._residency.measured(session, report.grown)
-        if not trip.runs:
-            session.seat.lanes[lane] = None
-            session.trips -= 1
-            trip.settle(now)
-            self._residency.use(session, now)
-            if session.unwanted:
-                self._residency.unload(session)
-
-    def left(self, worker: Worker, error: GraphferryError) -> None:
-        seat = self._seats.pop(worker)
-        self.workers -= worker.share.runtime != "torch"
-        seat.usage.restarts += worker.share.runtime != "torch" or any(seat.lanes)
-        for session in list(seat.sessions.values()):
-            self._residency.lost(session)
-        if worker.share.host and all(other.place != seat.place for other in self._seats.values()):
-            del self._usage[seat.place], self._residency.places[seat.place]  # machines come and go without end
-        self._recovery.take_back(seat, error)
-        self._dispatch()
+    def _release(self, slot: int, dispatch: Dispatch, result: RunResult, now: float) -> None:
+        instance = dispatch.instance
+        if instance.is_cold:
+            instance.is_cold, instance.unload_pending = False, instance.unload_pending or not result.loaded
+            self._cache.record_size(instance, result.load_bytes)
+        if not dispatch.runs:
+            instance.state.slots[slot] = None
+            instance.in_flight -= 1
+            dispatch.charge(now)
+            self._cache.touch(instance, now)
+            if instance.unload_pending:
+                self._cache.unload(instance)
 
     def fail_waiting(self, error: GraphferryError) -> None:
-        self._waiting.fail(error)
+        self._queues.fail_all(error)
 
     def until_next_tick(self) -> float:
-        """Waking takes a core's caches from a model, so it is rare unless a request may soon overtake or expire."""
-        lines = (trip.line for seat in self._seats.values() for trip in seat.lanes if trip)
-        is_mixed = any(len(line.jobs) < self._waiting.count for line in lines)
-        return _SHORT_TICK if is_mixed or self._waiting.next_expiry < time.monotonic() + _LONG_TICK else _LONG_TICK
+        """A tick evicts a model's data from a core's caches, so it is rare unless a request may overtake or expire."""
+        running = (each.queue for state in self._states.values() for each in state.slots if each)
+        others_wait = any(len(queue.requests) < self._queues.count for queue in running)
+        return _SHORT_TICK if others_wait or self._queues.next_expiry < time.monotonic() + _LONG_TICK else _LONG_TICK
 
     def tick(self) -> None:
-        """Does what the passing of time calls for."""
+        """Enforces every timeout, and stops abandoned runs."""
         now = time.monotonic()
         self._quarantine.expire(now)
         self._forget_retired()
-        for seat in list(self._seats.values()):
-            self._recovery.stop_abandoned(seat, now)
-            self._recovery.stop_if_overdue(seat, now)
-            if seat.worker.share.runtime == "torch" and not any(seat.lanes):
-                for session in list(seat.sessions.values()):
-                    if now - session.used > self._config.torch_idle:
-                        self._residency.unload(session)
-        self._dispatch()
+        for state in list(self._states.values()):
+            self._recovery.stop_abandoned(state, now)
+            self._recovery.stop_if_overdue(state, now)
+            if state.spec.backend.one_model_per_process and not any(state.slots):
+                for instance in list(state.instances.values()):
+                    if now - instance.last_used > self._settings.torch_idle:
+                        self._cache.unload(instance)
+        self._schedule()
 
-    def _seat(self, worker: Worker) -> WorkerState:
-        share = worker.share
-        usage = self._usage.setdefault(share.place, Usage())
-        seat = self._seats[worker] = WorkerState(worker, [None] * share.lanes, share.place, usage)
-        self._residency.look(seat)
-        return seat
+    def _register(self, worker: Worker) -> WorkerState:
+        spec = worker.spec
+        usage = self._usage.setdefault(spec.device_id, Usage())
+        state = self._states[worker] = WorkerState(worker, spec, [None] * spec.slots, usage)
+        self._cache.update_budget(state)
+        return state
 
-    def _dispatch(self) -> None:
-        self._dispatch_is_due = False
-        while self._waiting.count:
+    def _schedule(self) -> None:
+        self._schedule_is_due = False
+        while self._queues.count:
             now = time.monotonic()
-            self._waiting.expire(now)
-            for line in self._waiting.in_turn():
-                if (model := line.jobs[0].model).repeatable != line.repeatable:
-                    line.repeatable = model.repeatable
-                    self._unload_sessions(model.key)
-                if now < line.held_until:
-                    self._time_hold(line.held_until - now)
-                elif choice := self._placement.choose(line, self._waiting.count, now):
-                    self._send(line, *choice, now)
+            self._queues.expire(now)
+            for queue in self._queues.least_served_first():
+                if (model := queue.requests[0].model).repeatable != queue.repeatable:
+                    queue.repeatable = model.repeatable
+                    self._cache.unload_model(model.key)
+                if choice := self._placement.choose(queue, self._queues.count, now):
+                    self._send(queue, *choice, now)
                     break
             else:
                 return
 
-    def _time_hold(self, seconds: float) -> None:
-        """One timer serves every line, since a hold usually ends early and a timer for each would cost more."""
-        if not self._hold_is_timed:
-            self._hold_is_timed = True
-            self._later(max(seconds, _SHORTEST_TIMER), self._end_hold)
-
-    def _end_hold(self) -> None:
-        self._hold_is_timed = False
-        self._dispatch()
-
-    def _send(self, line: ModelQueue, seat: WorkerState, threads: int, now: float) -> None:
-        model, lane, share = line.jobs[0].model, seat.free_lane(), seat.worker.share
-        workers = 1 if model.runtime == "torch" or is_loaded_once(share, model) else self.workers
-        runs = self._waiting.take(line, workers, batch_seconds(share, model, threads), far=share.is_far)
+    def _send(self, queue: ModelQueue, state: WorkerState, threads: int, now: float) -> None:
+        model, slot, spec = queue.requests[0].model, state.free_slot(), state.spec
+        workers = self.workers if spec.runtime == DEFAULT_RUNTIME and not is_loaded_once(spec, model) else 1
+        runs = self._queues.take(queue, workers, max_batch_seconds(spec, model, threads), pipelined=spec.needs_transfer)
         try:
-            session = seat.sessions.get((model.key, threads)) or self._residency.load(seat, lane, model, threads)
+            instance = state.instances.get((model.key, threads)) or self._cache.load(state, slot, model, threads)
         except GraphferryError as error:
-            if model.runtime == "torch":
-                seat.close()
-            for job in (job for jobs in runs for job in jobs):
-                line.fail(job, error)
+            if spec.backend.one_model_per_process:
+                state.kill()
+            for request in (request for run in runs for request in run):
+                queue.fail(request, error)
             return
-        seat.worker.run(lane, session.number, [(merge(jobs), jobs[0].outputs) for jobs in runs])
-        count = sum(map(len, runs))
-        first = runs[0][0]
-        expected = (line.expected(first) or 0) * count
-        if share.is_far:
-            ahead = sum(trip.expected for trip in seat.lanes if trip and trip.session is session)
-            line.delay = 0 if session.fresh else line.delay + now - first.arrived + ahead
-        elif self._half_crowd and count > 1 and expected < _LATE_SECONDS and line.is_nimble(first):
-            line.held_until = now + _LATE_SECONDS
-        seat.lanes[lane] = Dispatch(line, session, deque(runs), now, expected)
-        session.trips += 1
-        line.stats.unloaded = False
-        line.running += count
-        line.promised += expected
-        self._lone_trips = self._lone_trips + 1 if line.running == 1 and not self._waiting.count else 0
+        state.worker.run(slot, instance.id, [(join_inputs(run), run[0].outputs) for run in runs])
+        count, first = sum(map(len, runs)), runs[0][0]
+        expected = (queue.expected_seconds(first) or 0) * count
+        if spec.needs_transfer:
+            ahead = sum(each.expected for each in state.slots if each and each.instance is instance)
+            queue.delay = 0 if instance.is_cold else queue.delay + now - first.arrived + ahead
+        state.slots[slot] = Dispatch(queue, instance, deque(runs), now, expected)
+        instance.in_flight += 1
+        queue.stats.unloaded = False
+        queue.running += count
+        queue.in_flight_cost += expected
+        self._lone_streak = self._lone_streak + 1 if queue.running == 1 and not self._queues.count else 0
 
 
-def _deliver(line: ModelQueue, jobs: list[PendingRequest], outcomes: Sequence[Outcome]) -> None:
-    for job, outcome in zip(jobs, outcomes, strict=False):
+def _deliver(queue: ModelQueue, run: Run, outcomes: Sequence[Outcome]) -> None:
+    for request, outcome in zip(run, outcomes, strict=False):
         if isinstance(outcome, GraphferryError):
-            line.fail(job, outcome)
+            queue.fail(request, outcome)
         else:
-            job.finish(outcome)
+            request.finish(outcome)

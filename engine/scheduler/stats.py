@@ -32,19 +32,19 @@ class ModelStats:
     rows: int = 0
     last_used: float = 0.0
     unloaded: bool = False
-    """On request, and not used since."""
+    """Whether a client unloaded it, and it has not been used since."""
 
-    def ran(self, jobs: Sequence[PendingRequest], sent: float, seconds: float) -> int:
-        """Gives the number of rows."""
+    def record_run(self, run: Sequence[PendingRequest], sent: float, seconds: float) -> int:
+        """Returns the number of rows."""
         count, rows, arrivals = 0, 0, 0.0
-        for job in jobs:
-            rows += job.rows
-            count += job.requests
-            arrivals += job.requests * job.arrived
+        for request in run:
+            rows += request.rows
+            count += request.count
+            arrivals += request.count * request.arrived
         self.succeeded.add(count, count * time.monotonic() - arrivals)
         self.queued.add(count, max(0.0, count * sent - arrivals))
         self.computed.add(count, count * seconds)
-        inferences = rows if jobs[0].model.batchable else count  # otherwise axis 0 need not be a batch
+        inferences = rows if run[0].model.batchable else count  # otherwise axis 0 need not be a batch
         self.batches[min(inferences, MAX_BATCH_ROWS)].add(1, seconds)
         self.rows += inferences
         self.last_used = time.time()
@@ -53,13 +53,13 @@ class ModelStats:
 
 @dataclass(slots=True)
 class Usage:
-    """Of one device since the start."""
+    """One device's totals since the server started."""
 
     runs: int = 0
     seconds: float = 0.0
     restarts: int = 0
     shortages: int = 0
-    """Runs that found too little memory."""
+    """Runs that ran out of memory."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class DeviceState:
     busy_workers: int
     sessions: int
     memory: int
-    """What its loaded models count as, in bytes."""
+    """The estimated bytes of its loaded models."""
     budget: int
     usage: Usage
 
@@ -79,6 +79,6 @@ class PoolStats:
     queued_bytes: int
     quarantined: int
     batches: dict[int, int]
-    """Runs since the start, by the number of requests that they served, which is bounded."""
+    """Runs since the server started, by the number of requests that each served, up to `MAX_BATCH_ROWS`."""
     devices: dict[str, DeviceState]
-    """By `Share.place`."""
+    """By `WorkerSpec.device_id`."""

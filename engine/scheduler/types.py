@@ -1,4 +1,4 @@
-"""What is asked of the pool, and what it answers."""
+"""The requests that the pool takes, and the results that it gives."""
 
 from __future__ import annotations
 
@@ -15,29 +15,33 @@ from engine.tensors.ports import Datum
 
 
 class Servable(NamedTuple):
-    """A model, as far as the pool knows it."""
+    """One build of a model, with what the pool must know to load and schedule it."""
 
     key: str
-    """Never used for other content."""
+    """The build's path, whose parent identifies the model. It is never reused for other content."""
     runtime: str
     files: dict[str, str]
-    """Paths by their role, which the runtime's worker understands."""
+    """Paths by their role, as listed in `Backend.files` and `Backend.optional_files`."""
     size: int
-    """Of its weights, on disk."""
+    """The bytes of its weights on disk."""
     batchable: bool = False
     """Whether requests may be joined along axis 0."""
     unbounded: bool = False
-    """Whether its time depends on the data, so that one quick run says nothing of the next."""
+    """Whether its run time depends on the data, so that one fast run says nothing about the next."""
     tf32: bool = False
-    tiles_size: int = 0
-    """Of the further weights that a session of one thread on the CPU maps."""
+    winograd_size: int = 0
+    """The bytes of the extra Winograd weights, which a single-threaded CPU session maps."""
     repeatable: bool = False
     """Whether its answers must not depend on the load, so that it always runs with the same threads and kernels."""
+
+    def is_same_model(self, key: str) -> bool:
+        """Whether `key` is that of this build, or of another build of the same model."""
+        return key.rsplit("/", 1)[0] == self.key.rsplit("/", 1)[0]
 
 
 @dataclass(slots=True)
 class InferResult:
-    """This and its like on a request's path are not named tuples, which are slower to make and to read."""
+    """The types on a request's path are not named tuples, which are slower to create and to read."""
 
     outputs: dict[str, Datum]
     device: str
@@ -52,36 +56,38 @@ Outcome = InferResult | GraphferryError
 
 @dataclass(slots=True)
 class BatchKey:
+    """What decides which requests may share a batch, and how many."""
+
     layout: Hashable
     """Equal for requests that differ only along axis 0."""
     size: int
     rows: int
-    alone: bool
-    """It cannot be merged."""
+    unbatched: bool
+    """Whether it must run on its own."""
 
 
 def measure(model: Servable, inputs: Mapping[str, Datum], outputs: Sequence[str] | None) -> BatchKey:
     layout: list[Any] = [outputs and tuple(outputs)]
-    size, rows, alone = 0, 0, not model.batchable
+    size, rows, unbatched = 0, 0, not model.batchable
     for name, value in inputs.items():
         if type(value) is np.ndarray and (shape := value.shape) and value.size and not value.dtype.hasobject:
             layout += name, shape[1:]
             size += value.nbytes
-            alone = alone or rows not in (0, shape[0])
+            unbatched = unbatched or rows not in (0, shape[0])
             rows = shape[0]
         else:
-            weight = nbytes(value)
-            layout += name, weight.bit_length()
-            size, alone = size + weight, True
-    return BatchKey(tuple(layout), size, rows or 1, alone or not rows)
+            value_bytes = nbytes(value)
+            layout += name, value_bytes.bit_length()
+            size, unbatched = size + value_bytes, True
+    return BatchKey(tuple(layout), size, rows or 1, unbatched or not rows)
 
 
 class PendingRequest:
-    """One request. `done` is called once, unless it is cancelled. With no inputs, the model is only loaded."""
+    """`done` is called once, unless the request is cancelled. With no inputs, the model is only loaded."""
 
     __slots__ = (
-        "alone", "arrived", "deadline", "done", "has_evicted", "has_rows", "inputs", "layout", "model", "outputs",
-        "requests", "rows", "size", "suspect", "was_restarted", "whole",
+        "arrived", "count", "deadline", "done", "has_evicted", "inputs", "layout", "model", "outputs", "parent",
+        "rows", "size", "splittable", "suspect", "unbatched", "was_restarted",
     )  # fmt: skip
 
     def __init__(
@@ -91,31 +97,31 @@ class PendingRequest:
         outputs: Sequence[str] | None,
         done: Callable[[Outcome], None],
         timeout: float | None = None,
-        footprint: BatchKey | None = None,
+        batch_key: BatchKey | None = None,
     ) -> None:
         self.model, self.inputs, self.outputs = model, inputs, outputs
         self.done: Callable[[Outcome], None] | None = done
         self.arrived = time.monotonic()
         self.deadline = math.inf if timeout is None else self.arrived + timeout
-        self.requests = 1
-        """More if another front has merged them."""
+        self.count = 1
+        """How many client requests it stands for. It is more than one if a frontend has batched them."""
         self.suspect = False
-        """A worker died under it, so it gets the next one to itself."""
+        """Whether a worker died while running it. It then gets the next worker to itself."""
         self.was_restarted = False
-        """Its worker ended to stop another run."""
-        self.whole: PendingRequest | None = None
-        """The request of which it is a half."""
+        """Whether a worker has exited under it in order to stop another run."""
+        self.parent: PendingRequest | None = None
+        """The request that was split, after running out of memory, to make this one."""
         self.has_evicted = False
-        """Other models have made way for it. They do so once, since they may be back before it runs again."""
-        footprint = footprint or measure(model, inputs or {}, outputs)
-        self.layout, self.size, self.rows = footprint.layout, footprint.size, footprint.rows
-        self.alone = footprint.alone
-        self.has_rows = not self.alone
-        """They are independent, even if it is later made to run alone."""
+        """Whether other models were evicted for it. That is done once, since they may be back before it runs again."""
+        batch_key = batch_key or measure(model, inputs or {}, outputs)
+        self.layout, self.size, self.rows = batch_key.layout, batch_key.size, batch_key.rows
+        self.unbatched = batch_key.unbatched
+        self.splittable = not self.unbatched
+        """Whether its rows are independent. Unlike `unbatched`, a retry does not change this."""
 
     @property
     def is_awaited(self) -> bool:
-        return self.done is not None and (self.whole is None or self.whole.is_awaited)
+        return self.done is not None and (self.parent is None or self.parent.is_awaited)
 
     def finish(self, outcome: Outcome) -> None:
         done, self.done = self.done, None
@@ -124,25 +130,25 @@ class PendingRequest:
 
 
 def nbytes(value: Datum) -> int:
-    """About its size in bytes."""
+    """Its approximate size in bytes."""
     if isinstance(value, np.ndarray):
         return value.nbytes + (sum(map(len, value.flat)) if value.dtype.hasobject else 0)
     return sum(map(nbytes, value.values() if isinstance(value, dict) else value or ()))
 
 
-def check_size(outputs: Mapping[str, Datum], most_mb: int) -> None:
-    if (size := sum(map(nbytes, outputs.values()))) > most_mb << 20:
+def check_size(outputs: Mapping[str, Datum], max_mb: int) -> None:
+    if (size := sum(map(nbytes, outputs.values()))) > max_mb << 20:
         detail = (
-            f"The result has {math.ceil(size / 2**20)} MiB of tensors, and the limit is {most_mb}. "
+            f"The result has {math.ceil(size / 2**20)} MiB of tensors, and the limit is {max_mb}. "
             "Send less, ask for fewer outputs, or raise --max-output-mb."
         )
         raise GraphferryError(Code.LIMIT_EXCEEDED, detail)
 
 
 class Runner(Protocol):
-    """The pool, as a front sees it."""
+    """The pool, as a frontend sees it."""
 
-    def submit(self, job: PendingRequest) -> None:
+    def submit(self, request: PendingRequest) -> None:
         """Raises if there is no room for it."""
 
-    def cancel(self, job: PendingRequest) -> None: ...
+    def cancel(self, request: PendingRequest) -> None: ...

@@ -1,76 +1,114 @@
-"""Workers as the scheduler sees them, and what each is doing."""
+"""The interface of a worker, and the scheduler's records of what each worker has loaded and is running."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Protocol
 
-from engine.devices import WorkerSpec
-from engine.scheduler.queue import ModelQueue
+from engine.backends.base import BACKENDS, DEFAULT_RUNTIME, Backend
+from engine.scheduler.queue import ModelQueue, Run
 from engine.scheduler.stats import Usage
-from engine.scheduler.types import Outcome, PendingRequest, Servable
+from engine.scheduler.types import Outcome, Servable
+
+RunArguments = tuple[Any, Sequence[str] | None]
+"""A run's inputs, or None to only load the model, and the names of the outputs wanted."""
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    """A worker's device, threads and backend."""
+
+    device: str
+    threads: int
+    runtime: str = DEFAULT_RUNTIME
+    host: str = ""
+    """Empty for this machine."""
+    host_memory: int | None = None
+    """In bytes, for another machine."""
+
+    @cached_property
+    def backend(self) -> Backend:
+        return BACKENDS[self.runtime]
+
+    @cached_property
+    def device_id(self) -> str:
+        """Unique across machines. Workers with the same id share that device's memory."""
+        return f"{self.host}/{self.device}" if self.host else self.device
+
+    @cached_property
+    def needs_transfer(self) -> bool:
+        """Whether models and tensors must be copied to a GPU or another machine."""
+        return self.device_id != "cpu"
+
+    @property
+    def slots(self) -> int:
+        """Its execution slots. Each holds one dispatch at a time."""
+        return self.backend.slots(self.needs_transfer)
 
 
 @dataclass(slots=True)
 class RunResult:
-    """A worker's word on one run."""
-
     outcome: Outcome
     seconds: float = 0.0
-    """On the CPU, as if on one core."""
-    grown: int = 0
-    """The memory that loading took, if this is the session's first run."""
+    """On the CPU, summed over the run's threads."""
+    load_bytes: int = 0
+    """The memory that loading took, if this is the instance's first run."""
     loaded: bool = True
-    short_of_memory: bool = False
+    out_of_memory: bool = False
 
 
 class Worker(Protocol):
-    """All that another kind of worker must offer. Each lane works through its messages in order."""
+    """What the scheduler needs of a worker, wherever it runs. Each slot handles its messages in order."""
 
-    share: WorkerSpec
+    spec: WorkerSpec
     up_since: float
-    """Infinite while it starts, which no request's time limit pays for."""
+    """Infinite while it starts, so that starting does not count towards --run-timeout."""
     free_memory: int | None
-    """What its device had free when it last loaded a model. None leaves the budget to --memory-mb."""
+    """What its GPU had free when it last loaded a model. With None, --memory-mb sets the budget."""
 
-    def load(self, lane: int, session: int, model: Servable, threads: int) -> None:
-        """Raises `GraphferryError` if the files cannot be had. Other failures come in the next report."""
+    def load(self, slot: int, instance_id: int, model: Servable, threads: int) -> None:
+        """Raises `GraphferryError` if the files cannot be opened. Other failures come as the next run's result."""
 
-    def run(self, lane: int, session: int, runs: Sequence[tuple[Any, Sequence[str] | None]]) -> None:
-        """Each run is inputs and the outputs wanted, and is answered through `Scheduler.finished`."""
+    def run(self, slot: int, instance_id: int, runs: Sequence[RunArguments]) -> None:
+        """Each run is answered through `Scheduler.on_result`."""
 
-    def cancel(self, lane: int, later_runs: int) -> None:
-        """Stops the run after which so many more were sent to the lane. It is still answered, or the worker ends."""
+    def cancel(self, slot: int, later_runs: int) -> None:
+        """Stops the run that is `later_runs` before the slot's last. It is still answered, unless the worker exits."""
 
-    def unload(self, lane: int, session: int) -> None: ...
+    def unload(self, slot: int, instance_id: int) -> None: ...
 
     def kill(self) -> None:
-        """`Scheduler.left` follows."""
+        """`Scheduler.remove_worker` is called once it has exited."""
 
 
 @dataclass(eq=False, slots=True)
 class ModelInstance:
-    """A session: one model, with a number of threads, on one worker."""
+    """One model, loaded on one worker with a given number of threads."""
 
-    seat: WorkerState
-    number: int
+    state: WorkerState
+    id: int
     model: Servable
     threads: int
     memory: int
-    used: float = 0.0
-    fresh: bool = True
-    trips: int = 0
-    unwanted: bool = False
-    """It goes when its trips end."""
+    last_used: float = 0.0
+    is_cold: bool = True
+    """Until its first run ends."""
+    in_flight: int = 0
+    """The dispatches that are using it."""
+    unload_pending: bool = False
 
 
 @dataclass(eq=False, slots=True)
 class Dispatch:
-    line: ModelQueue
-    session: ModelInstance
-    runs: deque[list[PendingRequest]]
+    """The runs of one model that were sent to a slot in one message."""
+
+    queue: ModelQueue
+    instance: ModelInstance
+    runs: deque[Run]
+    """Those that are not answered yet."""
     sent: float
     expected: float
     cancelled: tuple[int, ...] = ()
@@ -80,27 +118,25 @@ class Dispatch:
     def is_suspect(self) -> bool:
         return bool(self.runs) and self.runs[0][0].suspect
 
-    def settle(self, now: float) -> None:
-        """Charges its line what it took, in place of what was expected."""
-        self.line.served += now - self.sent
-        self.line.promised -= self.expected
-        self.line.held_until = 0.0
+    def charge(self, now: float) -> None:
+        """Charges its queue the time that it took, in place of the estimate."""
+        self.queue.virtual_time += now - self.sent
+        self.queue.in_flight_cost -= self.expected
 
 
 @dataclass(eq=False, slots=True)
 class WorkerState:
     worker: Worker
-    lanes: list[Dispatch | None]
-    place: str
+    spec: WorkerSpec
+    slots: list[Dispatch | None]
     usage: Usage
-    sessions: dict[tuple[str, int], ModelInstance] = field(default_factory=dict)
-    """By the model's key and the threads."""
-    closed: bool = False
-    """It has been killed, and takes nothing more."""
+    instances: dict[tuple[str, int], ModelInstance] = field(default_factory=dict)
+    """By the model's key and the number of threads."""
+    killed: bool = False
 
-    def close(self) -> None:
-        self.closed = True
+    def kill(self) -> None:
+        self.killed = True
         self.worker.kill()
 
-    def free_lane(self) -> int:
-        return self.lanes.index(None) if None in self.lanes else 0
+    def free_slot(self) -> int:
+        return self.slots.index(None) if None in self.slots else 0

@@ -21,22 +21,22 @@ from engine.sandbox.enter import confine_to
 from engine.worker import torch_worker
 
 _ARGUMENTS_FIELD = 45
-"""Where /proc/self/stat has the bounds of the command line in memory, counted from after the process's name."""
+"""The field of /proc/self/stat, counted from after the process's name, where the command line's addresses begin."""
 
 
-def _work(order: bytes, descriptors: list[int]) -> int:
-    """The descriptors are its standard error and its sockets."""
-    (cell, *arguments), (errors, *sockets) = orjson.loads(order), descriptors
+def _work(request: bytes, descriptors: list[int]) -> int:
+    """Runs in the fork. The descriptors are the worker's standard error and its sockets."""
+    (sandbox, *arguments), (errors, *sockets) = orjson.loads(request), descriptors
     os.dup2(errors, 2)
     os.close(errors)
     sys.argv[1:] = [*map(str, sockets), *arguments]
     _set_title(torch_worker.__name__)
-    confine_to(cell)
+    confine_to(sandbox)
     torch_worker.main()
 
 
 def _set_title(module: str) -> None:
-    """On Linux, `ps` and the metrics can then tell a worker from this process."""
+    """Overwrites the command line on Linux, so that `ps` and the metrics can tell a worker from the forkserver."""
     with suppress(OSError):
         fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
         start, end = map(int, fields[_ARGUMENTS_FIELD : _ARGUMENTS_FIELD + 2])

@@ -1,4 +1,4 @@
-"""A PyTorch worker, which holds one model."""
+"""The worker program of the PyTorch backend. One worker holds one model."""
 
 from __future__ import annotations
 
@@ -7,20 +7,19 @@ from typing import NoReturn
 
 import orjson
 
-from engine.backends.pytorch.cuda_session import TunedTorchSession
+from engine.backends.base import SessionConfig
+from engine.backends.pytorch.cuda_session import CudaTorchSession
 from engine.backends.pytorch.session import TorchSession, reseed
-from engine.backends.setup import Setup
-from engine.worker.loop import work
+from engine.worker.loop import serve
 
 
-def open_session(files: dict[str, int], setup: Setup) -> TorchSession:
-    """The roles are `source` and `description`."""
+def open_session(files: dict[str, int], config: SessionConfig) -> TorchSession:
     source, description = (os.fdopen(files[role], "rb", closefd=False) for role in ("source", "description"))
-    kind = TorchSession if setup.device == "cpu" else TunedTorchSession
-    return kind(source, orjson.loads(description.read()), setup)
+    kind = TorchSession if config.device == "cpu" else CudaTorchSession
+    return kind(source, orjson.loads(description.read()), config)
 
 
 def main() -> NoReturn:
-    """In a fork of engine/worker/torch_forkserver.py."""
+    """Runs in a fork of engine/worker/torch_forkserver.py."""
     reseed()
-    work(open_session)
+    serve(open_session)

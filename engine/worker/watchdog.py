@@ -1,4 +1,4 @@
-"""Inside a worker: stops the runs that nobody waits for."""
+"""A worker's thread that stops cancelled runs, by interrupting them or else by ending the process."""
 
 from __future__ import annotations
 
@@ -13,19 +13,19 @@ from engine.errors import Code, GraphferryError
 from engine.process import ipc
 
 _POLL_SECONDS = 0.05
-_PATIENCE_SECONDS = 2
-"""For an interrupted run to end. ONNX Runtime looks between nodes, and PyTorch never does."""
+_GRACE_SECONDS = 2
+"""How long an interrupted run may take to end. ONNX Runtime checks between nodes, and PyTorch never does."""
 
 
 class Progress:
-    """Which run one lane is at. Runs are numbered from 1, in the order in which they were sent."""
+    """Which run one slot is at. Runs are numbered from 1, in the order in which they were sent."""
 
     def __init__(self) -> None:
         self.number = 1
-        """Of the run that is under way, or else of the next."""
+        """The number of the current run, or else of the next."""
         self._lock = Lock()
         self._interrupt: Callable[[], None] | None = None
-        """Set only while the lane computes. Loading is never cut short, or an impatient client could prevent it."""
+        """Set only while the slot computes. Loading is never interrupted, or short client timeouts could prevent it."""
         self._cancelled: dict[int, float | None] = {}
         """By the run's number: when it was first interrupted."""
 
@@ -43,22 +43,22 @@ class Progress:
         self._cancelled.setdefault(number, None)
 
     def enforce(self) -> bool:
-        """Interrupts the present run if it is cancelled. Gives whether any run is left to watch."""
+        """Interrupts the current run if it is cancelled. Returns whether any cancelled run is still to end."""
         with self._lock:
             interrupt, number, now = self._interrupt, self.number, time.monotonic()
             if interrupt and number in self._cancelled:
                 since = self._cancelled[number] = self._cancelled[number] or now
-                if now - since > _PATIENCE_SECONDS:
+                if now - since > _GRACE_SECONDS:
                     os._exit(ipc.ABANDONED)
                 interrupt()
         self._cancelled = {each: since for each, since in self._cancelled.items() if each >= number}
         return bool(self._cancelled)
 
 
-def watch(cancellations: socket.socket, lanes: Sequence[Progress]) -> None:
-    """Until the pool has gone. It has a socket of its own, since a lane that computes reads nothing."""
+def watch(cancellations: socket.socket, slots: Sequence[Progress]) -> None:
+    """Runs until the pool has gone. It has its own socket, since a slot reads nothing while it computes."""
     while True:
-        pending = [lane.enforce() for lane in lanes]
+        pending = [slot.enforce() for slot in slots]
         cancellations.settimeout(_POLL_SECONDS if any(pending) else None)
         try:
             message = cancellations.recv(ipc.CANCELLATION.size)
@@ -66,5 +66,5 @@ def watch(cancellations: socket.socket, lanes: Sequence[Progress]) -> None:
             continue
         if not message:
             return
-        lane, number = ipc.CANCELLATION.unpack(message)
-        lanes[lane].cancel(number)
+        slot, number = ipc.CANCELLATION.unpack(message)
+        slots[slot].cancel(number)

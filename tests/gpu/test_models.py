@@ -44,7 +44,7 @@ def test_graphs_are_replayed(tmp_path, runtime, device, name):
     session, both = opened(tmp_path, *HARD[name], runtime, device)
     for _ in range(10):
         np.testing.assert_allclose(*both(1), 1e-4, 1e-4)
-    assert session.replays.replayed >= 5
+    assert session.graph_cache.replayed >= 5
 
 
 def test_rrelu_in_training_mode_draws_afresh_in_every_call(tmp_path, runtime, device):

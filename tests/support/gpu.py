@@ -15,21 +15,22 @@ import numpy as np
 import orjson
 import torch
 
-from engine.backends.onnxruntime.cuda_session import BoundSession
-from engine.backends.onnxruntime.session import prove
-from engine.backends.pytorch.cuda_session import TunedTorchSession
-from engine.backends.setup import Setup
+from engine.backends.base import BACKENDS, SessionConfig
+from engine.backends.onnxruntime.cuda_session import CudaSession
+from engine.backends.onnxruntime.session import check_device
+from engine.backends.pytorch.cuda_session import CudaTorchSession
 from engine.convert.pipeline import convert
-from engine.devices import WorkerSpec, count_gpus
+from engine.devices import count_gpus
 from engine.errors import GraphferryError
 from engine.optimise.optimiser import Optimiser
 from engine.options import Options
-from engine.pool.pool import Kept, Pool
+from engine.pool.pool import Pool, WorkerHandle
 from engine.scheduler.types import Servable
+from engine.scheduler.workers import WorkerSpec
 from engine.settings import EngineSettings
 from engine.tensors.dtypes import Array
 
-RUNTIMES = ("onnxruntime", "torch")
+RUNTIMES = tuple(BACKENDS)
 
 
 @cache
@@ -39,7 +40,7 @@ def obstacle(runtime: str, device: str) -> str | None:
         if device != "cpu":
             count_gpus()
         if runtime == "onnxruntime":
-            prove(device)
+            check_device(device)
     except GraphferryError as error:
         return error.detail
     if runtime == "torch" and device != "cpu" and not torch.cuda.is_available():
@@ -55,13 +56,13 @@ class Built:
     def feed(self, tensors: Sequence[torch.Tensor]) -> dict[str, Array]:
         return {port["name"]: x.numpy() for port, x in zip(self.description["inputs"], tensors, strict=False)}
 
-    def session(self, device: str) -> BoundSession | TunedTorchSession:
+    def session(self, device: str) -> CudaSession | CudaTorchSession:
         """What a GPU's worker opens, in this process."""
-        model, setup = self.servable, Setup(device, 1, self.servable.tf32, self.servable.batchable)
+        model, config = self.servable, SessionConfig(device, 1, self.servable.tf32, self.servable.batchable)
         with Path(model.files.get("graph") or model.files["source"]).open("rb") as file:
             if model.runtime == "torch":
-                return TunedTorchSession(file, self.description, setup)
-            return BoundSession(file, None, setup)
+                return CudaTorchSession(file, self.description, config)
+            return CudaSession(file, None, config)
 
 
 def build(source: Path, example: Sequence[torch.Tensor], runtime: str, precision: str | None = None) -> Built:
@@ -71,11 +72,11 @@ def build(source: Path, example: Sequence[torch.Tensor], runtime: str, precision
     options = Options(runtime="torch" if runtime == "torch" else None, precision=precision)
     converted = convert(source, options, [arrays.getvalue()])
     description = converted.description | {"source": {"format": "torchscript"}}
-    tuner, stem = Optimiser(converted.onnx, description, [arrays.getvalue()]), f"{source}.{runtime}.{precision}"
-    batchable = tuner.batching()["possible"]
+    optimiser, stem = Optimiser(converted.onnx, description, [arrays.getvalue()]), f"{source}.{runtime}.{precision}"
+    batchable = optimiser.batching()["possible"]
     contents = {"description": orjson.dumps(description)}
     if converted.onnx:
-        contents = {"graph": converted.onnx.graph} | ({"served": copy} if (copy := tuner.served_copy()) else {})
+        contents = {"graph": converted.onnx.graph} | ({"served": copy} if (copy := optimiser.served_copy()) else {})
     files = {} if converted.onnx else {"source": str(source)}
     for role, content in contents.items():
         files[role] = f"{stem}.{role}"
@@ -92,8 +93,8 @@ class _PoolOn(Pool):
         super().__init__(EngineSettings("cpu" if obstacle("onnxruntime", device) else device, 1, **settings))
         self._for_pytorch = WorkerSpec(device, threads, "torch")
 
-    def _hire_for_pytorch(self, taken: Counter[str]) -> Kept:
-        return self._hire(self._for_pytorch)
+    def _create_on_demand(self, runtime: str, taken: Counter[str]) -> WorkerHandle:
+        return self._create_worker(self._for_pytorch)
 
 
 @asynccontextmanager

@@ -1,1 +1,1 @@
-"""The tuned sessions of a GPU's workers. They run on the CPU too, which is how they are tested without one."""
+"""What the backends' GPU sessions share. It runs on the CPU too, which is how it is tested without a GPU."""

@@ -1,4 +1,7 @@
-"""Keeps the other lane off the GPU while ONNX Runtime records: it captures in the mode that binds every thread."""
+"""A readers-writer lock that keeps the other slot off the GPU while ONNX Runtime captures a CUDA graph.
+
+ONNX Runtime captures in CUDA's global mode, in which a call from any other thread spoils the capture.
+"""
 
 from __future__ import annotations
 
@@ -9,26 +12,26 @@ from threading import Condition, Lock
 
 class CaptureLock:
     def __init__(self) -> None:
-        self._entrance = Lock()
-        self._leaving = Condition()
-        self._inside = 0
+        self._entry = Lock()
+        self._released = Condition()
+        self._holders = 0
 
     @contextmanager
-    def passing(self) -> Iterator[None]:
-        """Any number may be inside at once."""
-        with self._entrance, self._leaving:
-            self._inside += 1
+    def shared(self) -> Iterator[None]:
+        """Held for ordinary use of the GPU, by any number of threads."""
+        with self._entry, self._released:
+            self._holders += 1
         try:
             yield
         finally:
-            with self._leaving:
-                self._inside -= 1
-                self._leaving.notify()
+            with self._released:
+                self._holders -= 1
+                self._released.notify()
 
     @contextmanager
-    def closed(self, seconds: float) -> Iterator[bool]:
-        """Gives whether it emptied within `seconds`. The other lane's run may be a long one."""
-        with self._entrance:
-            with self._leaving:
-                is_empty = self._leaving.wait_for(lambda: not self._inside, seconds)
+    def exclusive(self, seconds: float) -> Iterator[bool]:
+        """Yields whether the shared holders all left within `seconds`. The other slot's run may be a long one."""
+        with self._entry:
+            with self._released:
+                is_empty = self._released.wait_for(lambda: not self._holders, seconds)
             yield is_empty

@@ -1,7 +1,7 @@
-"""Decides which calls replay a recorded graph, for both runtimes.
+"""Decides when to capture a CUDA graph and which calls replay it, for any backend.
 
-A recording holds one set of shapes, and whatever the host worked out while it was made. So rows are padded to a few
-sizes, and a recording is trusted with an input only once it has matched a plain call with other values in that input.
+A recording fixes one set of shapes, and any value that the host computed during capture. So rows are padded to a few
+sizes, and a recording is trusted with an input only after matching a plain call with other values in that input.
 """
 
 from __future__ import annotations
@@ -21,37 +21,37 @@ from engine.tensors.dtypes import Array
 log = logging.getLogger("graphferry")
 BUCKETS = (1, 2, 4, 8, 16)
 """With more rows the kernels take longer than their launches, and padding would cost more than a replay saves."""
-_LARGEST_BYTES = 16 << 20
-_SIGHTINGS = 3
-"""Of a shape, before it is recorded."""
-_PUT_OFF_CALLS = 100
-"""After "not now", since each try may load the model again."""
-_CAPACITY, _REMEMBERED, _MOST_FAILURES = 8, 1024, 3
+_MAX_BYTES = 16 << 20
+_MIN_SEEN = 3
+"""How often a shape must be seen before it is recorded."""
+_POSTPONE_CALLS = 100
+"""How many calls to wait after a recording was postponed, since each attempt may load the model again."""
+_CAPACITY, _MAX_SEEN, _MAX_FAILURES = 8, 1024, 3
 _STALE_CALLS = 1000
-"""A recording gives way only after this many calls without it, so that many shapes in turn do not record for ever."""
+"""A recording is evicted only after this many calls without it, so that cycling shapes do not record for ever."""
 _REDUCED_ROUNDING = 1e-2
 
 Feed = Mapping[str, Array]
-Call = Callable[[Mapping[str, Any]], dict[str, Any]]
-Record = Callable[[Feed, Feed], Call | None]
-"""Makes a replay from inputs and their results. None means not now; an error, not for these shapes."""
+ModelCall = Callable[[Mapping[str, Any]], dict[str, Any]]
+Recorder = Callable[[Feed, Feed], ModelCall | None]
+"""Records a graph from inputs and their results. It returns None to postpone, and raises to refuse these shapes."""
 
 
 @dataclass
 class _Recording:
-    replay: Call
-    unproven: dict[str, bytes]
+    replay: ModelCall
+    unverified: dict[str, bytes]
     """The inputs that have had only the value that they were recorded with."""
     last_used: int
 
 
-class Replays:
-    """For one caller at a time. With `pads`, rows are independent. With `reduced`, kernels round to 10 bits."""
+class GraphCache:
+    """Not thread-safe. `pads` allows padding rows. `reduced` says that kernels round to 10 bits, as TF32 does."""
 
-    def __init__(self, plain: Call, record: Record, *, pads: bool, reduced: bool = False) -> None:
+    def __init__(self, plain: ModelCall, record: Recorder, *, pads: bool, reduced: bool = False) -> None:
         self._plain, self._record, self._pads, self._reduced = plain, record, pads, reduced
         self._recordings: dict[Hashable, _Recording] = {}
-        self._sightings: Counter[Hashable] = Counter()
+        self._seen: Counter[Hashable] = Counter()
         self._refused: set[Hashable] = set()
         self._calls = 0
         self.replayed = 0
@@ -69,8 +69,8 @@ class Replays:
                 return self._plain(inputs)
             return self._run_shaped(inputs, rows, next(size for size in BUCKETS if size >= rows))
         except OutOfMemoryError:
-            self._recordings.clear()  # the pool tries again, and then has their memory
-            self._sightings.clear()
+            self._recordings.clear()  # frees their memory for the scheduler's retry
+            self._seen.clear()
             raise
 
     def _run_shaped(self, inputs: Feed, rows: int = 0, bucket: int = 0) -> dict[str, Any]:
@@ -86,36 +86,38 @@ class Replays:
         return {name: array[:rows] for name, array in self._run_recorded(key, padded).items()}
 
     def _is_due(self, key: Hashable) -> bool:
-        if key in self._refused or len(self._refused) >= _MOST_FAILURES:
+        if key in self._refused or len(self._refused) >= _MAX_FAILURES:
             return False
-        if len(self._sightings) >= _REMEMBERED:
-            self._sightings.clear()
-        self._sightings[key] += 1
-        if self._sightings[key] < _SIGHTINGS:
+        if len(self._seen) >= _MAX_SEEN:
+            self._seen.clear()
+        self._seen[key] += 1
+        if self._seen[key] < _MIN_SEEN:
             return False
         if len(self._recordings) >= _CAPACITY:
             oldest = min(self._recordings, key=lambda each: self._recordings[each].last_used)
             if self._calls - self._recordings[oldest].last_used < _STALE_CALLS:
                 return False
             del self._recordings[oldest]
-        del self._sightings[key]
+        del self._seen[key]
         return True
 
     def _run_recorded(self, key: Hashable, feed: Feed) -> dict[str, Any]:
         if (recording := self._recordings.get(key)) is None:
             return self._make(key, feed)
         recording.last_used = self._calls
-        if changed := [name for name, before in recording.unproven.items() if feed[name].tobytes() != before]:
+        if changed := [name for name, before in recording.unverified.items() if feed[name].tobytes() != before]:
             expected = self._plain(feed)
             if self._matches(key, recording.replay, feed, expected):
-                recording.unproven = {name: data for name, data in recording.unproven.items() if name not in changed}
+                recording.unverified = {
+                    name: data for name, data in recording.unverified.items() if name not in changed
+                }
             return expected
         try:
             results = recording.replay(feed)
         except DeviceLostError:
             raise
         except GraphferryError:
-            return self._plain(feed)  # the input is at fault, and this says how
+            return self._plain(feed)  # the input is at fault, and the plain call's error says how
         self.replayed += 1
         return results
 
@@ -132,13 +134,13 @@ class Replays:
             self._refuse(key, error.detail)
             return expected
         if replay is None:
-            self._sightings[key] = -_PUT_OFF_CALLS
+            self._seen[key] = -_POSTPONE_CALLS
         elif self._matches(key, replay, feed, expected):
-            unproven = {name: array.tobytes() for name, array in feed.items()}
-            self._recordings[key] = _Recording(replay, unproven, self._calls)
+            unverified = {name: array.tobytes() for name, array in feed.items()}
+            self._recordings[key] = _Recording(replay, unverified, self._calls)
         return expected
 
-    def _matches(self, key: Hashable, replay: Call, feed: Feed, expected: Feed) -> bool:
+    def _matches(self, key: Hashable, replay: ModelCall, feed: Feed, expected: Feed) -> bool:
         try:
             if same_results(replay(feed), expected, reduced=self._reduced):
                 return True
@@ -165,17 +167,17 @@ def same_results(got: Mapping[str, Any], expected: Mapping[str, Any], *, reduced
 
 
 def is_numeric(value: object) -> bool:
-    """Whether it is an array that is just its bytes, of a dtype that both runtimes take from NumPy, and not empty."""
+    """Whether it is a non-empty array of a plain numeric dtype, which every backend takes from NumPy."""
     return (
         isinstance(value, np.ndarray) and value.dtype.isbuiltin == 1 and value.dtype.kind in "biuf" and value.size > 0
     )
 
 
 def _is_recordable(tensors: Mapping[str, Any]) -> bool:
-    return all(map(is_numeric, tensors.values())) and sum(array.nbytes for array in tensors.values()) <= _LARGEST_BYTES
+    return all(map(is_numeric, tensors.values())) and sum(array.nbytes for array in tensors.values()) <= _MAX_BYTES
 
 
 def _rows(feed: Feed) -> int | None:
-    """None unless all inputs have the same number: one of them may be broadcast."""
+    """None unless all inputs have the same number of rows, since one of them may be broadcast."""
     firsts = {array.shape[:1] for array in feed.values()}
     return next(iter(firsts.pop()), None) if len(firsts) == 1 else None

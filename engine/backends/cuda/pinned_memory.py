@@ -12,29 +12,29 @@ from engine.backends.cuda.cuda_graphs import is_numeric
 from engine.tensors.dtypes import Array
 
 _ALIGNMENT = 256
-_SMALLEST, _LARGEST = 1 << 20, 1 << 28
-"""Bytes. A smaller copy gains nothing, and a larger buffer would be held for good."""
+_MIN_BYTES, _MAX_BYTES = 1 << 20, 1 << 28
+"""A smaller copy gains nothing, and a larger buffer would be held for good."""
 
 
 class Staged(dict[str, Any]):
-    """Inputs in pinned memory, until their thread stages others. `sent` has their copies on the GPU, if made."""
+    """Inputs in pinned memory, valid until their thread stages others. `sent` has their copies on the GPU, if any."""
 
     sent: Any = None
 
 
 class PinnedBuffers(threading.local):
-    """Each lane has a buffer of its own, so that it can fill it while the other lane computes."""
+    """Each slot's thread has its own buffer, so that it can fill it while the other slot computes."""
 
     def __init__(self, allocate: Callable[[int], Array]) -> None:
         self._allocate = allocate
         self._buffer: Array = np.empty(0, np.uint8)
 
     def hold(self, inputs: Mapping[str, Any]) -> Staged | None:
-        """None for inputs that are better passed as they are."""
+        """Copies the inputs into the buffer, or returns None if they are better passed as they are."""
         if not all(map(is_numeric, inputs.values())):
             return None
         sizes = [array.nbytes + -array.nbytes % _ALIGNMENT for array in inputs.values()]
-        if not _SMALLEST <= sum(sizes) <= _LARGEST:
+        if not _MIN_BYTES <= sum(sizes) <= _MAX_BYTES:
             return None
         if len(self._buffer) < sum(sizes):
             self._buffer = self._allocate(1 << (sum(sizes) - 1).bit_length())

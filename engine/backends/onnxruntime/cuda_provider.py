@@ -44,13 +44,13 @@ def load_libraries() -> str:
 
 @cache
 def share_arena(device: str, limit: int) -> None:
-    """One arena for the sessions that ask for it. The option `gpu_mem_limit` would limit each of them apart."""
+    """Registers one arena for all sessions that opt in. The option `gpu_mem_limit` would limit each one separately."""
     load_libraries()
-    place = ort.OrtMemoryInfo(
+    memory = ort.OrtMemoryInfo(
         "Cuda", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, number_of(device), ort.OrtMemType.DEFAULT
     )
     arena = ort.OrtArenaCfg({"max_mem": limit, "arena_extend_strategy": _DOUBLING})
-    ort.create_and_register_allocator_v2(CUDA, place, {"device_id": str(number_of(device))}, arena)
+    ort.create_and_register_allocator_v2(CUDA, memory, {"device_id": str(number_of(device))}, arena)
 
 
 @cache
@@ -60,7 +60,7 @@ def _runtime() -> ctypes.CDLL:
 
 
 def select(device: str) -> None:
-    """Each thread has its own current GPU, and a copy from one that has chosen none would open the first."""
+    """Sets this thread's current GPU. Without that, a copy would create a context on GPU 0."""
     if device != "cpu":
         _runtime().cudaSetDevice(number_of(device))
 

@@ -1,8 +1,8 @@
-"""ONNX Runtime with bound inputs and CUDA graphs.
+"""An ONNX Runtime session for GPU workers, with I/O binding and CUDA graphs.
 
-Each graph has a session of its own, with fixed shapes. ONNX Runtime can then fold away the arithmetic on sizes, which
-it would run on the CPU and refuse to capture. It cannot free one graph of a session, either, and a replay writes to
-addresses that a shared arena would have lent to others.
+Each CUDA graph has a session of its own, with fixed shapes. ONNX Runtime can then fold away the arithmetic on sizes,
+which it would run on the CPU and refuse to capture. Also, it cannot free one graph of a session, and a replay writes to
+addresses that a shared arena would have given to others.
 """
 
 from __future__ import annotations
@@ -19,79 +19,79 @@ from typing import IO, Any
 import numpy as np
 import onnxruntime as ort
 
+from engine.backends.base import SessionConfig
 from engine.backends.cuda.capture_lock import CaptureLock
-from engine.backends.cuda.cuda_graphs import Feed, Replays, is_numeric
+from engine.backends.cuda.cuda_graphs import Feed, GraphCache, is_numeric
 from engine.backends.cuda.pinned_memory import PinnedBuffers
 from engine.backends.failures import explain
 from engine.backends.onnxruntime.cuda_provider import CPU, number_of, pinned_bytes, select, share_arena
 from engine.backends.onnxruntime.input_asserts import GuardedGraph
 from engine.backends.onnxruntime.session import OnnxFiles, Session
-from engine.backends.setup import Setup
 from engine.errors import GraphferryError
 from engine.tensors.dtypes import Array
 from engine.tensors.ports import Datum
 
 log = logging.getLogger("graphferry")
-_GRAPHS_SHARE = 0.2
-"""Of the worker's memory."""
+_GRAPHS_FRACTION = 0.2
+"""The part of the worker's GPU memory that recordings may use."""
 _WORKING_BYTES = 256 << 20
 """What a recording may take beyond twice its weights."""
-_PATIENCE_SECONDS = 0.2
-"""For the other lane to end its run. Under steady load it is hardly ever idle."""
-_gate = CaptureLock()
+_LOCK_SECONDS = 0.2
+"""How long a capture waits for the other slot to end its run. Under steady load that slot is hardly ever idle."""
+_capture_lock = CaptureLock()
 _recordings: weakref.WeakSet[_Recording] = weakref.WeakSet()
 _replayer = ThreadPoolExecutor(1, "replayer")
-"""ONNX Runtime keeps a graph for the thread that recorded it, and a model's requests come from both lanes."""
+"""ONNX Runtime keeps a graph for the thread that recorded it, and a model's requests come from both slots."""
 
 
 @cache
-def _stage(device: str) -> PinnedBuffers:
+def _pinned_buffers(device: str) -> PinnedBuffers:
     return PinnedBuffers(partial(pinned_bytes, device))
 
 
-class BoundSession:
-    def __init__(self, graph: IO[bytes], weights: IO[bytes] | None, setup: Setup) -> None:
+class CudaSession:
+    def __init__(self, graph: IO[bytes], weights: IO[bytes] | None, config: SessionConfig) -> None:
         mapped = mmap.mmap(graph.fileno(), 0, access=mmap.ACCESS_READ)
-        with _gate.passing():
-            select(setup.device)
-            files, configure = OnnxFiles(mapped[:], weights), partial(_configure, setup)
-            session = Session(files, setup.device, setup.threads, configure=configure, cuda=_options(setup))
+        with _capture_lock.shared():
+            select(config.device)
+            files, configure = OnnxFiles(mapped[:], weights), partial(_configure, config)
+            session = Session(files, config.device, config.threads, configure=configure, cuda=_options(config))
         self.device = session.device
         self.cpu_nodes = Counter() if self.device == "cpu" else _cpu_nodes(session.native)
-        """By operator. ONNX Runtime also keeps arithmetic on sizes there, by choice."""
+        """The nodes left on the CPU, by operator. They include arithmetic on sizes, which ONNX Runtime keeps there."""
         if self.cpu_nodes:
             listed = ", ".join(f"{count} {op!r}" for op, count in self.cpu_nodes.most_common())
             log.info("A model on %s has nodes that stay on the CPU: %s", self.device, listed)
         self._plain, self.interrupt = partial(_run_bound, session), session.interrupt
-        self.replays: Replays | None = None
-        may_replay = session.binds and not weights and not setup.repeatable
+        self.graph_cache: GraphCache | None = None
+        may_replay = session.binds and not weights and not config.repeatable
         if may_replay and not (parsed := GuardedGraph(memoryview(mapped))).has_bodies:
-            record = partial(_record, parsed, 2 * len(mapped) + _WORKING_BYTES, setup._replace(device=self.device))
-            reduced = setup.tf32 or parsed.has_halves
-            self.replays = Replays(self._plain, record, pads=setup.independent_rows, reduced=reduced)
+            record = partial(_record, parsed, 2 * len(mapped) + _WORKING_BYTES, config._replace(device=self.device))
+            reduced = config.tf32 or parsed.has_float16
+            self.graph_cache = GraphCache(self._plain, record, pads=config.independent_rows, reduced=reduced)
 
     def stage(self, inputs: Mapping[str, Datum]) -> Mapping[str, Datum]:
-        with _gate.passing():
-            return _stage(self.device).hold(inputs) or inputs
+        with _capture_lock.shared():
+            return _pinned_buffers(self.device).hold(inputs) or inputs
 
     def run(self, inputs: Mapping[str, Datum], outputs: Sequence[str] | None = None) -> dict[str, Datum]:
-        if self.replays is None:
+        if self.graph_cache is None:
             return self._plain(inputs, outputs)
-        results = self.replays.run(inputs)
+        results = self.graph_cache.run(inputs)
         return {name: results[name] for name in outputs} if outputs else results
 
 
-def _options(setup: Setup) -> dict[str, object]:
-    return {"use_tf32": int(setup.tf32)}
+def _options(config: SessionConfig) -> dict[str, object]:
+    return {"use_tf32": int(config.tf32)}
 
 
-def _configure(setup: Setup, options: Any) -> None:
+def _configure(config: SessionConfig, options: Any) -> None:
     options.enable_cpu_mem_arena = False
-    if setup.device == "cpu":
+    if config.device == "cpu":
         return
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    if setup.memory:  # the weights come from the arena too: reserved beside it, they would switch its limit off
-        share_arena(setup.device, int(setup.memory * (1 - _GRAPHS_SHARE)))
+    if config.gpu_memory:  # weights use the arena too, since reserving them outside it would disable its limit
+        share_arena(config.device, int(config.gpu_memory * (1 - _GRAPHS_FRACTION)))
         options.add_session_config_entry("session.use_env_allocators", "1")
 
 
@@ -101,7 +101,7 @@ def _cpu_nodes(native: Any) -> Counter[str]:
 
 
 def _run_bound(session: Session, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None) -> dict[str, Datum]:
-    with _gate.passing():
+    with _capture_lock.shared():
         select(session.device)
         if not session.binds or not all(map(is_numeric, inputs.values())):
             return session.run(inputs, outputs)
@@ -120,18 +120,18 @@ def _run_bound(session: Session, inputs: Mapping[str, Any], outputs: Sequence[st
             raise explain(error, session.device) from None
 
 
-def _record(graph: GuardedGraph, size: int, setup: Setup, feed: Feed, results: Feed) -> _Recording | None:
-    return _replayer.submit(_record_here, graph, size, setup, feed, results).result()
+def _record(graph: GuardedGraph, size: int, config: SessionConfig, feed: Feed, results: Feed) -> _Recording | None:
+    return _replayer.submit(_record_here, graph, size, config, feed, results).result()
 
 
-def _record_here(graph: GuardedGraph, size: int, setup: Setup, feed: Feed, results: Feed) -> _Recording | None:
-    if setup.memory and size + sum(each.size for each in _recordings) > _GRAPHS_SHARE * setup.memory:
+def _record_here(graph: GuardedGraph, size: int, config: SessionConfig, feed: Feed, results: Feed) -> _Recording | None:
+    if config.gpu_memory and size + sum(each.size for each in _recordings) > _GRAPHS_FRACTION * config.gpu_memory:
         return None
     try:
-        recording = _Recording(graph, size, setup, feed, results)
+        recording = _Recording(graph, size, config, feed, results)
     except Exception as error:
-        raise error if isinstance(error, GraphferryError) else explain(error, setup.device) from None
-    with _gate.closed(_PATIENCE_SECONDS) as is_alone:
+        raise error if isinstance(error, GraphferryError) else explain(error, config.device) from None
+    with _capture_lock.exclusive(_LOCK_SECONDS) as is_alone:
         if not is_alone:
             return None
         recording.replay(feed)  # in its first call ONNX Runtime warms up, and then captures
@@ -140,7 +140,7 @@ def _record_here(graph: GuardedGraph, size: int, setup: Setup, feed: Feed, resul
 
 
 class _Buffer:
-    """A tensor on the device that stays where it is, and its pinned twin."""
+    """A tensor at a fixed address on the device, and its counterpart in pinned host memory."""
 
     def __init__(self, like: Array, device: str) -> None:
         self.array = pinned_bytes(device, like.nbytes).view(like.dtype).reshape(like.shape)
@@ -151,7 +151,7 @@ class _Buffer:
 
 
 class _Recording:
-    def __init__(self, graph: GuardedGraph, size: int, setup: Setup, feed: Feed, results: Feed) -> None:
+    def __init__(self, graph: GuardedGraph, size: int, config: SessionConfig, feed: Feed, results: Feed) -> None:
         def configure(options: Any) -> None:
             options.enable_cpu_mem_arena = False
             for name, array in feed.items():
@@ -159,15 +159,15 @@ class _Recording:
                     if axis:
                         options.add_free_dimension_override_by_name(axis, length)
 
-        self.size, self._device = size, setup.device
-        select(setup.device)
+        self.size, self._device = size, config.device
+        select(config.device)
         self._guard = Session(guard, threads=1) if (guard := graph.guard()) else None
         exact = {"enable_cuda_graph": 1, "gpu_mem_limit": size, "arena_extend_strategy": "kSameAsRequested"}
         self._session = Session(
-            graph.unguarded(), setup.device, setup.threads, configure=configure, cuda=_options(setup) | exact
+            graph.unguarded(), config.device, config.threads, configure=configure, cuda=_options(config) | exact
         )
-        self._inputs = {name: _Buffer(array, setup.device) for name, array in feed.items()}
-        self._outputs = {name: _Buffer(array, setup.device) for name, array in results.items()}
+        self._inputs = {name: _Buffer(array, config.device) for name, array in feed.items()}
+        self._outputs = {name: _Buffer(array, config.device) for name, array in results.items()}
         self._binding = self._session.native.io_binding()
         for name, buffer in self._inputs.items():
             self._binding.bind_ortvalue_input(name, buffer.device)

@@ -1,6 +1,6 @@
-"""Takes the checks on a graph's inputs out of it, to be run on the CPU first.
+"""Splits a graph into a guard, which checks the inputs on the CPU, and the rest, which a CUDA graph can capture.
 
-A check on values, such as that of an embedding's indices, has the host wait for the GPU, which a CUDA graph cannot do.
+A check on values, such as an embedding's indices, makes the host wait for the GPU, which a CUDA graph cannot do.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ _GRAPH, _NODE, _INITIALIZER, _INPUT, _OUTPUT = 7, 1, 5, 11, 12
 _NODE_INPUT, _NODE_OUTPUT, _NODE_NAME, _NODE_OP, _ATTRIBUTE, _ATTRIBUTE_GRAPH = 1, 2, 3, 4, 5, 6
 _NAME, _TENSOR_DIMS, _TENSOR_TYPE, _TENSOR_NAME, _TENSOR_DATA, _TENSOR_EXTERNAL = 1, 1, 2, 8, 9, 13
 _TO_AXES, _AXIS_NAME, _INT64, _FLOAT16 = (2, 1, 2, 1), 2, 7, 10
-_LARGEST_CONSTANT = 1 << 16
+_MAX_CONSTANT_BYTES = 1 << 16
 _NOT_IN_A_GUARD = (b"MatMul", b"Gemm", b"Conv", b"Einsum", b"LSTM", b"GRU", b"RNN", b"Random", b"Bernoulli", b"Multin")
 
 
@@ -35,7 +35,7 @@ def _text(message: memoryview, number: int) -> bytes:
 
 
 class GuardedGraph:
-    """It reads the model where it lies, so that a mapped file costs no memory until a part is asked for."""
+    """It parses the model in place, so that a mapped file costs no memory until a part is asked for."""
 
     def __init__(self, model: memoryview) -> None:
         self._model = model
@@ -44,11 +44,11 @@ class GuardedGraph:
         ]
         self._constants = {_text(tensor, _TENSOR_NAME): tensor for tensor in parts(model, _GRAPH, _INITIALIZER)}
         self.has_bodies = any(parts(node.message, _ATTRIBUTE, _ATTRIBUTE_GRAPH) for node in self._nodes)
-        self.has_halves = any((_TENSOR_TYPE, _FLOAT16) in fields(tensor) for tensor in self._constants.values())
+        self.has_float16 = any((_TENSOR_TYPE, _FLOAT16) in fields(tensor) for tensor in self._constants.values())
         costly = {
             name
             for name, tensor in self._constants.items()
-            if len(tensor) > _LARGEST_CONSTANT or parts(tensor, _TENSOR_EXTERNAL)
+            if len(tensor) > _MAX_CONSTANT_BYTES or parts(tensor, _TENSOR_EXTERNAL)
         }
         self._checks = []
         for node in self._nodes:

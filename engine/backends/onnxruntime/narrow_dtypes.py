@@ -45,7 +45,7 @@ def wide_name(output: str) -> str:
 def with_wide_outputs(model: bytes) -> tuple[bytes, dict[str, np.dtype[Any]]]:
     """The model with a float32 copy of each narrow output, and the dtypes of those outputs.
 
-    Reading them as raw memory instead would rule out strings and sequences anywhere else among the ports.
+    Reading them as raw memory instead would rule out strings and sequences anywhere else among the inputs and outputs.
     """
     narrow = {
         str(name, "utf-8"): DTYPES[NARROW_DTYPES[code]]

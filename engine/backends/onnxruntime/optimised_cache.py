@@ -1,6 +1,6 @@
-"""A model as ONNX Runtime has optimised it for this CPU, saved so that no worker does that work again.
+"""Caches a model as ONNX Runtime has optimised it for this CPU, so that no worker repeats that work.
 
-Its weights are saved as the kernels want them. Sessions map that file, so they load at once and share one copy.
+The weights are saved prepacked for the kernels. Sessions map that file, so they load at once and share one copy.
 """
 
 from __future__ import annotations
@@ -15,12 +15,12 @@ from typing import Any
 
 CACHED_GRAPH = "model.onnx"
 WINOGRAD_GRAPH, WINOGRAD_WEIGHTS = "tiled.onnx", "tiles"
-"""A second graph with Winograd's convolutions, and its further weights. It is quicker only on one thread."""
+"""A second graph that uses Winograd convolutions, and its extra weights. It is faster only on one thread."""
 
 
 @cache
 def _features() -> list[str] | None:
-    """Only those that decide the kernels: others come and go with a kernel's or a hypervisor's updates."""
+    """The CPU features that select kernels. Others come and go with updates to Linux or the hypervisor."""
     try:
         processor = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
     except OSError:
@@ -34,7 +34,7 @@ def has_vnni() -> bool:
 
 @cache
 def cache_folder_name() -> str | None:
-    """Its name in a build, which differs for each kind of CPU and each ONNX Runtime. Only Linux has one."""
+    """The cache's folder in a build, which differs by kind of CPU and ONNX Runtime version. None except on Linux."""
     if (features := _features()) is None:
         return None
     versions = [
@@ -51,5 +51,5 @@ def save_to_cache(options: Any, folder: Path) -> None:
 
 
 def load_from_cache(options: Any, folder: int) -> None:
-    """By descriptor. Weights that are handed over as a buffer would be packed again, into private memory."""
+    """`folder` is a descriptor. Weights passed as a buffer instead would be packed again, into private memory."""
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", f"/proc/self/fd/{folder}")

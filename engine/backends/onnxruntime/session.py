@@ -11,16 +11,16 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import onnxruntime as ort
 
-from engine.backends.failures import brief, device_failure, explain
+from engine.backends.failures import device_failure, explain, short_message
 from engine.backends.onnxruntime.cuda_provider import CUDA, load_libraries, providers
 from engine.backends.onnxruntime.narrow_dtypes import NARROW_DTYPES, to_feed, wide_name, with_wide_outputs
 from engine.errors import Code, GraphferryError, OutOfMemoryError
-from engine.sandbox.policy import in_force
+from engine.sandbox.limits import current_settings
 from engine.sandbox.threads import affordable_threads, has_room
 from engine.tensors.ports import Datum
 
 DATA_FILE = "model.onnx.data"
-"""What a graph calls its data file."""
+"""The name by which a graph refers to its external data file."""
 _FATAL_ONLY = 4
 # Conv(x, x) on one float32, at opset 13, since cuDNN is loaded only when it is needed. Workers do not import onnx.
 _SMALLEST_MODEL = bytes.fromhex(
@@ -36,11 +36,11 @@ class OnnxFiles(NamedTuple):
     weights: IO[bytes] | None = None
     """The data file of a model that is too large for one ONNX file."""
     on_trial: bool = False
-    """The weights leave memory after each run. A converter holds PyTorch's copy too, and may have two sessions."""
+    """Whether to free the weights' pages after each run, since a converter holds other copies of the model."""
 
 
 class Session:
-    """`device` is `cpu` or `cuda:N`. With `threads=0`, it takes what a converter may. `cuda` has provider options."""
+    """`device` is `cpu` or `cuda:N`. `threads=0` takes as many as a converter may use. `cuda` has provider options."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class Session:
         files = OnnxFiles(model) if isinstance(model, bytes) else model
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
-        options.intra_op_num_threads = threads = threads or affordable_threads(in_force.get())
+        options.intra_op_num_threads = threads = threads or affordable_threads(current_settings.get())
         # Idle threads would otherwise spin, on cores that other workers need.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if device == "cpu":  # that kernel takes about five times as long as the two that it replaces
@@ -72,7 +72,7 @@ class Session:
             self.native = ort.InferenceSession(graph, options, providers(device, **cuda or {}), enable_fallback=False)
         except Exception as error:  # ONNX Runtime's exceptions share no base class
             raise device_failure(error, device) or GraphferryError(
-                Code.INVALID_MODEL, f"ONNX Runtime cannot load the graph on {device}: {brief(str(error))}."
+                Code.INVALID_MODEL, f"ONNX Runtime cannot load the graph on {device}: {short_message(str(error))}."
             ) from None
         self.native._model_bytes = None  # it keeps them only to rebuild the session with other providers
         self._on_trial, self._threads = files.on_trial, threads
@@ -93,12 +93,12 @@ class Session:
         return inputs
 
     def interrupt(self) -> None:
-        """The present run fails before its next node."""
+        """Makes the current run fail before its next node."""
         interrupted, self.run_options = self.run_options, ort.RunOptions()
         interrupted.terminate = True
 
     def run_within(self, seconds: float, inputs: Mapping[str, Datum]) -> dict[str, Datum]:
-        """Fails where a loop has not ended after that much CPU time for each of its threads, whatever the load."""
+        """Runs the model, but fails once it has used `seconds` of CPU time per thread, so the load does not matter."""
         options, ended = ort.RunOptions(), Event()
         deadline = time.process_time() + seconds * self._threads
 
@@ -151,7 +151,7 @@ def _map_weights(file: IO[bytes], graph: bytes, options: Any) -> mmap.mmap:
     return mapped
 
 
-def prove(device: str) -> None:
+def check_device(device: str) -> None:
     """Runs a small model on `device`, or raises the reason why that cannot be done."""
     try:
         if device != "cpu" and CUDA not in ort.get_available_providers():

@@ -12,13 +12,13 @@ import torch
 _WARM_UP_CALLS = 3
 _POOLED_STREAMS = 32
 _streams: WeakKeyDictionary[object, int] = WeakKeyDictionary()
-"""That of each graph that is alive."""
+"""The stream of each live graph."""
 _abandoned: list[object] = []
-"""After a capture that could not be ended, some releases' allocators still point at the graph."""
+"""Graphs whose capture could not be ended. They are kept alive, since some PyTorch allocators still point at them."""
 
 
 def captured(call: Callable[[], dict[str, Any]], device: str) -> Callable[[], dict[str, Any]]:
-    """Launches the kernels of `call` again, and gives the same tensors with their new contents."""
+    """Captures `call`. The function returned replays its kernels, and returns the same tensors with new contents."""
     gc.collect()  # a dead graph that was collected during the capture would spoil it
     graph = torch.cuda.CUDAGraph()
     stream = own_stream(graph, device)
@@ -27,9 +27,9 @@ def captured(call: Callable[[], dict[str, Any]], device: str) -> Callable[[], di
         with torch.cuda.stream(stream):
             for _ in range(_WARM_UP_CALLS):
                 call()
-            _refuse_waiting(call)
+            _check_no_sync(call)
             stream.synchronize()
-            graph.capture_begin(capture_error_mode="thread_local")  # the other lane may be copying
+            graph.capture_begin(capture_error_mode="thread_local")  # the other slot may be copying
             try:
                 results = call()
             finally:
@@ -39,15 +39,15 @@ def captured(call: Callable[[], dict[str, Any]], device: str) -> Callable[[], di
     if not all(tensor.is_cuda for tensor in results.values()):
         raise RuntimeError("a result is made on the CPU, where a replay would not make it again")
 
-    def again() -> dict[str, Any]:
+    def replay() -> dict[str, Any]:
         graph.replay()
         return results
 
-    return again
+    return replay
 
 
 def own_stream(graph: object, device: str) -> torch.cuda.Stream:
-    """Freeing a graph frees its stream's cuBLAS workspace, which another graph of that stream would still write to."""
+    """Graphs must not share a stream: freeing one frees the stream's cuBLAS workspace, which the other still uses."""
     for _ in range(_POOLED_STREAMS):
         stream: torch.cuda.Stream = torch.cuda.Stream(device)
         if stream.cuda_stream not in _streams.values():
@@ -64,7 +64,7 @@ def _end(graph: torch.cuda.CUDAGraph) -> None:
         raise
 
 
-def _refuse_waiting(call: Callable[[], object]) -> None:
+def _check_no_sync(call: Callable[[], object]) -> None:
     """Raises if the call waits for the GPU. Finding that out in the middle of a capture leaves more to clean up."""
     torch.cuda.set_sync_debug_mode("error")
     try:

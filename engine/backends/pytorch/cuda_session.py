@@ -1,4 +1,4 @@
-"""PyTorch with a frozen graph, inference mode, copies on a stream of their own, and CUDA graphs."""
+"""A PyTorch session for GPU workers, with a frozen graph, inference mode, a stream for copies, and CUDA graphs."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.backends.cuda.cuda_graphs import Call, Feed, Replays, same_results
+from engine.backends.base import SessionConfig
+from engine.backends.cuda.cuda_graphs import Feed, GraphCache, ModelCall, same_results
 from engine.backends.cuda.pinned_memory import PinnedBuffers, Staged
 from engine.backends.pytorch.cuda_capture import captured
 from engine.backends.pytorch.session import TorchSession, explained
-from engine.backends.setup import Setup
 from engine.errors import DeviceLostError, GraphferryError, OutOfMemoryError
 from engine.importer.interface.interface import PYTORCH_ERRORS
 from engine.importer.interface.outputs import pick
@@ -29,17 +29,19 @@ from engine.torch_private import frozen_method, tree_map, unfused
 log = logging.getLogger("graphferry")
 
 
-class TunedTorchSession(TorchSession):
-    """A model that has state, or whose frozen form answers differently, makes the plain session's calls."""
+class CudaTorchSession(TorchSession):
+    """It falls back to `TorchSession`'s calls if the model has state, or if its frozen form answers differently."""
 
-    def __init__(self, source: BinaryIO, description: Mapping[str, Any], setup: Setup) -> None:
-        super().__init__(source, description, setup)
-        self._on_gpu, self._reduced = self.device != "cpu", setup.tf32
-        self._stage = PinnedBuffers(lambda size: torch.empty(size, dtype=torch.uint8, pin_memory=self._on_gpu).numpy())
-        # Streams are lent in turn from a pool for each priority, so a capture is never given this one.
+    def __init__(self, source: BinaryIO, description: Mapping[str, Any], config: SessionConfig) -> None:
+        super().__init__(source, description, config)
+        self._on_gpu, self._reduced = self.device != "cpu", config.tf32
+        self._pinned_buffers = PinnedBuffers(
+            lambda size: torch.empty(size, dtype=torch.uint8, pin_memory=self._on_gpu).numpy()
+        )
+        # Streams are handed out in turn from a pool for each priority, so a capture is never given this one.
         self._copies = torch.cuda.Stream(self.device, priority=-1) if self._on_gpu else None
-        self.frozen, self._is_proven = None if setup.repeatable else self._freeze(), False
-        self.replays = Replays(self._run_frozen, self._record, pads=setup.independent_rows, reduced=setup.tf32)
+        self.frozen, self._is_verified = None if config.repeatable else self._freeze(), False
+        self.graph_cache = GraphCache(self._run_frozen, self._record, pads=config.independent_rows, reduced=config.tf32)
 
     def _freeze(self) -> Callable[..., Any] | None:
         script = self._script
@@ -51,26 +53,26 @@ class TunedTorchSession(TorchSession):
     def stage(self, inputs: Mapping[str, Datum]) -> Mapping[str, Datum]:
         """Copies them to the GPU while the request before this one computes."""
         with self._on_device():
-            if (staged := self._stage.hold(inputs)) is None:
+            if (staged := self._pinned_buffers.hold(inputs)) is None:
                 return inputs
             if self._copies is not None:
                 with torch.cuda.stream(self._copies):
                     sent = {name: torch.from_numpy(x).to(self.device, non_blocking=True) for name, x in staged.items()}
                     done = self._copies.record_event()
-                done.synchronize()  # only this lane waits, and its buffer is then free again
+                done.synchronize()  # only this slot waits, and its buffer is then free again
                 staged.sent = sent
             return staged
 
     def run(self, inputs: Mapping[str, Datum], outputs: Sequence[str] | None = None) -> dict[str, Datum]:
         with self._on_device():
-            results = self.replays.run(inputs) if self._is_proven else self._prove(inputs)
+            results = self.graph_cache.run(inputs) if self._is_verified else self._verify_frozen(inputs)
         return {name: results[name] for name in outputs} if outputs else results
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
         with explained(self.device):
             if self._on_gpu:
-                torch.cuda.set_device(self.device)  # each lane's thread has its own current GPU
+                torch.cuda.set_device(self.device)  # each slot's thread has its own current GPU
             yield
 
     def _tensors(self, inputs: Mapping[str, Datum]) -> dict[str, Any]:
@@ -81,11 +83,11 @@ class TunedTorchSession(TorchSession):
             tensor.record_stream(torch.cuda.current_stream())
         return dict(sent)
 
-    def _prove(self, inputs: Mapping[str, Datum]) -> dict[str, Datum]:
+    def _verify_frozen(self, inputs: Mapping[str, Datum]) -> dict[str, Datum]:
         expected = super().run(inputs)
         if self.frozen:
-            self._is_proven = same_results(self._run_frozen(inputs), expected, reduced=self._reduced)
-            if not self._is_proven:
+            self._is_verified = same_results(self._run_frozen(inputs), expected, reduced=self._reduced)
+            if not self._is_verified:
                 log.info("A model runs unfrozen and without CUDA graphs, since its frozen form did not match it.")
                 self.frozen = None
         return expected
@@ -101,10 +103,10 @@ class TunedTorchSession(TorchSession):
                 return self._outputs(self._call_frozen(self._tensors(inputs)), {}, None)
         except (DeviceLostError, OutOfMemoryError):
             raise
-        except GraphferryError:  # inference mode refuses some programs, and the plain call words errors best
+        except GraphferryError:  # inference mode refuses some programs, and the plain call's error is clearer
             return super().run(inputs)
 
-    def _record(self, feed: Feed, results: Feed) -> Call:
+    def _record(self, feed: Feed, results: Feed) -> ModelCall:
         def call() -> dict[str, Any]:
             result = self._call_frozen(cloned(arguments))  # the model may write to them
             return {name: pick(result, self._paths[name]) for name in results}
@@ -114,7 +116,7 @@ class TunedTorchSession(TorchSession):
                 for name, tensor in arguments.items():
                     np.copyto(hosts_in[name].numpy(), given[name])
                     tensor.copy_(hosts_in[name], non_blocking=True)
-                for name, tensor in again().items():
+                for name, tensor in launch().items():
                     hosts_out[name].copy_(tensor, non_blocking=True)
                 if self._on_gpu:
                     torch.cuda.current_stream().synchronize()
@@ -123,7 +125,7 @@ class TunedTorchSession(TorchSession):
         with explained(self.device):
             hosts_in, hosts_out = tree_map(self._pinned, (dict(feed), dict(results)))
             arguments = {name: host.to(self.device, copy=True) for name, host in hosts_in.items()}
-            again = captured(call, self.device) if self._on_gpu else call
+            launch = captured(call, self.device) if self._on_gpu else call
         return replay
 
     def _pinned(self, array: Array) -> Tensor:

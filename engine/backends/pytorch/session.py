@@ -1,4 +1,4 @@
-"""Runs a model's original file in PyTorch. Only the workers of that runtime import this."""
+"""Runs a model's original file in PyTorch. Only the workers of that backend import this."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from engine.backends.base import SessionConfig
 from engine.backends.failures import device_failure
-from engine.backends.setup import Setup
 from engine.errors import Code, GraphferryError, summarise
 from engine.importer.interface.interface import PYTORCH_ERRORS
 from engine.importer.interface.outputs import pick
@@ -32,18 +32,18 @@ log = logging.getLogger("graphferry")
 class TorchSession:
     """`description` is the stored one, whose `call` says how inputs and outputs map to arguments and results."""
 
-    def __init__(self, source: BinaryIO, description: Mapping[str, Any], setup: Setup) -> None:
+    def __init__(self, source: BinaryIO, description: Mapping[str, Any], config: SessionConfig) -> None:
         call = description["call"]
         file_format = description["source"]["format"]
-        self.device = setup.device
-        if self.device != "cpu" and (obstacle := _gpu_obstacle(description)):
-            log.warning("PyTorch runs a model on the CPU, not on %s, since %s.", self.device, obstacle)
+        self.device = config.device
+        if self.device != "cpu" and (reason := _cpu_only_reason(description)):
+            log.warning("PyTorch runs a model on the CPU, not on %s, since %s.", self.device, reason)
             self.device = "cpu"
-        torch.set_num_threads(setup.threads)
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = setup.tf32
+        torch.set_num_threads(config.threads)
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = config.tf32
         with explained(self.device):
             if self.device != "cpu":
-                _open_gpu(self.device, setup.memory)
+                _open_gpu(self.device, config.gpu_memory)
             self._script = _open(source, file_format, call["method"], self.device)
         self._slots = list(map(Slot.from_json, call["arguments"]))
         self._paths: dict[str, list[Any]] = call["outputs"]
@@ -54,7 +54,7 @@ class TorchSession:
         return inputs
 
     def interrupt(self) -> None:
-        """PyTorch has no way to, so the worker ends."""
+        """PyTorch cannot interrupt a run, so the watchdog ends the worker instead."""
 
     def run(self, inputs: Mapping[str, Datum], outputs: Sequence[str] | None = None) -> dict[str, Datum]:
         script = self._script
@@ -96,11 +96,11 @@ class TorchSession:
 
 
 def reseed() -> None:
-    """After a fork, or every worker would draw the same random numbers. CUDA's are seeded when it starts."""
+    """Call after a fork, or every worker would draw the same random numbers. CUDA seeds its own when it starts."""
     torch.default_generator.seed()
 
 
-def _gpu_obstacle(description: Mapping[str, Any]) -> str | None:
+def _cpu_only_reason(description: Mapping[str, Any]) -> str | None:
     if description["source"]["format"] == "pt2":
         return "it is a .pt2 file"
     if any(node["op_type"].startswith("quantized::") for node in description["graph"]["nodes"]):
@@ -111,8 +111,8 @@ def _gpu_obstacle(description: Mapping[str, Any]) -> str | None:
 def _open_gpu(device: str, memory: int | None) -> None:
     torch.cuda.set_device(device)
     if memory:
-        share = memory / torch.cuda.get_device_properties(device).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(share, 1.0), device)
+        fraction = memory / torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(fraction, 1.0), device)
 
 
 def _open(source: BinaryIO, file_format: str, method: str, device: str) -> Script:
@@ -135,7 +135,7 @@ def _count(structure: Any) -> int:
 
 
 def as_datum(leaf: Any) -> Array:
-    """A complex tensor gets a last axis of two, for its real and imaginary parts."""
+    """Converts a result to an array. A complex tensor gets a last axis of two, for its real and imaginary parts."""
     if not isinstance(leaf, Tensor):
         return leaf if leaf is None else np.array(leaf, dtype=object)  # type: ignore[return-value]
     dense = (leaf if leaf.layout == torch.strided else leaf.to_dense()).cpu().resolve_conj()
@@ -144,7 +144,7 @@ def as_datum(leaf: Any) -> Array:
 
 @contextmanager
 def explained(device: str) -> Iterator[None]:
-    """Makes PyTorch's errors ours."""
+    """Translates PyTorch's errors into `GraphferryError`."""
     try:
         yield
     except (MemoryError, *PYTORCH_ERRORS) as error:

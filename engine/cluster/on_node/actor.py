@@ -1,4 +1,4 @@
-"""The Ray actor: the node's end of a tunnel. It never opens a model, and only bytes and text pass through Ray."""
+"""The Ray actor, which is the node's end of a stream. It never opens a model, and Ray carries only bytes and text."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from threading import Thread
 import ray
 import uvloop
 
-from engine.cluster.on_node.agent import Steward
-from engine.cluster.on_node.supervisor import Supervisor
-from engine.cluster.transport.stream import LONGEST_WAIT, MOST_WAITING, End, Parcel, socket_pair
+from engine.cluster.on_node.agent import NodeAgent
+from engine.cluster.on_node.supervisor import WorkerSupervisor
+from engine.cluster.transport.stream import MAX_WAIT_SECONDS, MAX_WAITING_CALLS, Chunk, StreamEnd, socket_pair
 from engine.cluster.version_check import release
 from engine.process import malloc
 
@@ -20,59 +20,59 @@ class Actor:
     """Its calls wait in Ray's threads, beside an event loop of its own. Ray's asynchronous actors cost more."""
 
     def release(self) -> str:
-        """Every version must answer this one call, so that a wrong one can be named."""
+        """Every release must answer this call, so that a mismatch can be reported."""
         return release()
 
-    def open(self, is_steward: bool) -> None:
+    def open(self, is_agent: bool) -> None:
         malloc.keep_freed_memory()
-        self._loop, self._inside = uvloop.new_event_loop(), _Inside()
+        self._loop, self._state = uvloop.new_event_loop(), _State()
         Thread(target=self._loop.run_forever, daemon=True).start()  # workers are killed when this thread ends
         gpu = next(map(str, ray.get_gpu_ids()), None)
-        asyncio.run_coroutine_threadsafe(self._inside.begin(is_steward, gpu), self._loop).result()
+        asyncio.run_coroutine_threadsafe(self._state.start(is_agent, gpu), self._loop).result()
 
-    def exchange(self, parcel: Parcel | None) -> Parcel | None:
-        """The call that brings one batch stays to take back the answer to another, so each costs one call."""
-        self._loop.call_soon_threadsafe(self._inside.arrive, parcel)
+    def exchange(self, chunk: Chunk | None) -> Chunk | None:
+        """Delivers a chunk, then waits for one to return, so that one Ray call serves both directions."""
+        self._loop.call_soon_threadsafe(self._state.on_call, chunk)
         try:
-            return self._inside.replies.get(timeout=LONGEST_WAIT)
+            return self._state.replies.get(timeout=MAX_WAIT_SECONDS)
         except Empty:
-            self._loop.call_soon_threadsafe(self._inside.give_up)
+            self._loop.call_soon_threadsafe(self._state.on_timeout)
             return None
 
 
-class _Inside:
-    """All but `replies` belongs to the event loop."""
+class _State:
+    """The actor's state. Only the event loop's thread may use it, apart from `replies`."""
 
     def __init__(self) -> None:
-        self.replies: SimpleQueue[Parcel | None] = SimpleQueue()
+        self.replies: SimpleQueue[Chunk | None] = SimpleQueue()
         self._waiting = 0
-        """Calls, less the replies that have been put out for them."""
+        """The number of calls that are waiting for a reply."""
         self._someone_waits = asyncio.Event()
 
-    async def begin(self, is_steward: bool, gpu: str | None) -> None:
+    async def start(self, is_agent: bool, gpu: str | None) -> None:
         ours, theirs = socket_pair()
-        self._end = await End.of(ours)
-        self._role = Steward(theirs) if is_steward else Supervisor(theirs, gpu)
-        self._returning = asyncio.create_task(self._return_parcels())
+        self._end = await StreamEnd.of(ours)
+        self._role = NodeAgent(theirs) if is_agent else WorkerSupervisor(theirs, gpu)
+        self._returning = asyncio.create_task(self._return_chunks())
 
-    def arrive(self, parcel: Parcel | None) -> None:
-        if parcel:
-            self._end.deliver(parcel)
+    def on_call(self, chunk: Chunk | None) -> None:
+        if chunk:
+            self._end.deliver(chunk)
         self._waiting += 1
         self._someone_waits.set()
-        if self._waiting > MOST_WAITING:
+        if self._waiting > MAX_WAITING_CALLS:
             self._reply(None)
 
-    def give_up(self) -> None:
+    def on_timeout(self) -> None:
         self._waiting -= 1
 
-    async def _return_parcels(self) -> None:
-        while parcel := await self._end.take():
+    async def _return_chunks(self) -> None:
+        while chunk := await self._end.take():
             while self._waiting <= 0:
                 self._someone_waits.clear()
                 await self._someone_waits.wait()
-            self._reply(parcel)
+            self._reply(chunk)
 
-    def _reply(self, parcel: Parcel | None) -> None:
+    def _reply(self, chunk: Chunk | None) -> None:
         self._waiting -= 1
-        self.replies.put(parcel)
+        self.replies.put(chunk)

@@ -1,4 +1,4 @@
-"""Inside the one further actor on each node: it keeps the cache of models, and runs the node's converters."""
+"""The agent that runs in one extra actor on each node. It keeps the node's model cache, and runs its converters."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.backends.onnxruntime.optimised_cache import cache_folder_name
-from engine.cluster.on_node.cache import Cache, default_root
+from engine.cluster.on_node.cache import FileCache, default_root
 from engine.cluster.transport.files import Manifest, fetch, read_piece
 from engine.cluster.transport.rpc import Peer
 from engine.convert.service.converters import Converters
@@ -25,21 +25,21 @@ from engine.store.folder import ModelFolder
 _STAGE_SECONDS = 0.05
 
 
-class Steward:
+class NodeAgent:
     """A lease is a folder that holds one model's files until the server releases it."""
 
     def __init__(self, connection: socket.socket) -> None:
         handlers: Any = {
-            "begin": self._begin, "assemble": self._assemble, "convert": self._convert, "read": self._read,
+            "start": self._start, "assemble": self._assemble, "convert": self._convert, "read": self._read,
             "release": self._release, "forget": self._forget,
         }  # fmt: skip
         self._server = Peer(connection, handlers)
 
-    async def _begin(self, settings_json: str, must_confine: bool) -> tuple[Any, ...]:
-        """Gives the node's folder, the name of the prepared copies that suit its CPU, and its memory."""
+    async def _start(self, settings_json: str, must_confine: bool) -> tuple[Any, ...]:
+        """Returns the node's folder, the name of the optimised cache for its CPU, and its memory."""
         settings = EngineSettings.from_json(settings_json)
         try:
-            self._cache = Cache(default_root(), settings.ray_cache_mb << 20, partial(fetch, self._server))
+            self._cache = FileCache(default_root(), settings.ray_cache_mb << 20, partial(fetch, self._server))
         except OSError as error:
             detail = (
                 f"It cannot keep models ({error.strerror}). Set GRAPHFERRY_NODE_DIR there to a folder it may write."
@@ -48,32 +48,31 @@ class Steward:
         root = self._cache.root
         # The sandbox hides the node's folder as it hides the store. The server limits the queue of conversions.
         settings = replace(settings, data_dir=root, max_conversion_queue=sys.maxsize)
-        if must_confine and (obstacle := unconfined_reason(settings)):
-            detail = f"Models would run there with the cluster's rights, since {obstacle}. Use a newer Linux there."
+        if must_confine and (reason := unconfined_reason(settings)):
+            detail = f"Models would run there with the cluster's rights, since {reason}. Use a newer Linux there."
             raise GraphferryError(Code.DEVICE_UNAVAILABLE, detail)
-        memo = root / "operators.json"
-        self._converters = Converters(settings, memo)
+        self._converters = Converters(settings, root / "operators.json")
         return str(root), cache_folder_name(), usable_memory()
 
     async def _assemble(self, lease: int, manifest: Manifest) -> str:
         return str(await self._cache.assemble(lease, manifest))
 
     async def _convert(self, source: int, result: int) -> Manifest:
-        """From the folder of one lease into that of another."""
+        """Converts the folder of the lease `source` into that of the lease `result`."""
         build = self._cache.folder(result)
-        watching = asyncio.create_task(self._watch(result, build))
+        watching = asyncio.create_task(self._report_stages(result, build))
         try:
             await self._converters.convert(ModelFolder(self._cache.folder(source)), build)
         finally:
             watching.cancel()
         return await self._cache.adopt(build)
 
-    async def _watch(self, lease: int, build: Path) -> None:
-        told = None
+    async def _report_stages(self, lease: int, build: Path) -> None:
+        reported = None
         while True:
             await asyncio.sleep(_STAGE_SECONDS)
-            if (stage := stage_of(build)) not in (None, told):
-                self._server.tell("stage", lease, told := stage)
+            if (stage := stage_of(build)) not in (None, reported):
+                self._server.tell("stage", lease, reported := stage)
 
     async def _read(self, digest: str, offset: int) -> bytes:
         return await asyncio.to_thread(read_piece, self._cache.file(digest), offset)

@@ -1,4 +1,4 @@
-"""A node's files, by their content. A model in use is a folder of links to them, which keeps them from eviction."""
+"""A node's content-addressed file cache. A model in use is a folder of hard links, which prevent eviction."""
 
 from __future__ import annotations
 
@@ -23,18 +23,18 @@ def default_root() -> Path:
     return Path(os.environ.get("GRAPHFERRY_NODE_DIR") or cache).expanduser().absolute()
 
 
-class Cache:
-    """Past `most_bytes` the least recently used files go. Those in use stay, so a larger model still runs."""
+class FileCache:
+    """Past `max_bytes`, it evicts the least recently used files. Those in use stay, so a larger model still runs."""
 
-    def __init__(self, root: Path, most_bytes: int, fetch: Fetch) -> None:
-        self._most_bytes, self._fetch = most_bytes, fetch
-        self.root = _claim(root)
+    def __init__(self, root: Path, max_bytes: int, fetch: Fetch) -> None:
+        self._max_bytes, self._fetch = max_bytes, fetch
+        self.root = _lock_folder(root)
         self._files, self._in_use = self.root / "files", self.root / "staging"  # workers' folders are there too
         remove_tree(self._in_use)
         for folder in (self._files, self._in_use):
             folder.mkdir(exist_ok=True)
-        self._arriving: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._promised = 0
+        self._fetch_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._incoming_bytes = 0
         self._unwanted: set[str] = set()
         self._make_room()
 
@@ -45,32 +45,32 @@ class Cache:
         return self._in_use / str(lease)
 
     async def assemble(self, lease: int, manifest: Manifest) -> Path:
-        """Fetches only what is not here already."""
+        """Links the manifest's files into the lease's folder, fetching those that are not cached."""
         (folder := self.folder(lease)).mkdir()
-        # What is here comes first, or making room for the rest could evict it.
+        # Cached files are linked first, or making room for the rest could evict them.
         for name, (digest, size) in sorted(manifest.items(), key=lambda item: not self.file(item[1][0]).exists()):
             path = place_in(folder, name)
             self._unwanted.discard(digest)
-            async with self._arriving.setdefault(digest, asyncio.Lock()):
+            async with self._fetch_locks.setdefault(digest, asyncio.Lock()):
                 if self.file(digest).exists():
                     os.link(self.file(digest), path)
                     os.utime(path)
                     continue
-                self._promised += size
+                self._incoming_bytes += size
                 try:
                     self._make_room()
                     await self._fetch(digest, size, path)
-                    await self._keep(path, digest)
+                    await self._add(path, digest)
                 finally:
-                    self._promised -= size
+                    self._incoming_bytes -= size
         return folder
 
     async def adopt(self, folder: Path) -> Manifest:
-        """Keeps what a converter made, so that it need not travel back. The folder must have been checked for links."""
+        """Caches a converter's output, to save copying it back. The folder must have been checked for links."""
         manifest = {}
         for path in filter(Path.is_file, list(folder.rglob("*"))):
             manifest[str(path.relative_to(folder))] = entry = await asyncio.to_thread(identify, path)
-            await self._keep(path, entry[0])
+            await self._add(path, entry[0])
         return manifest
 
     async def release(self, lease: int) -> None:
@@ -78,11 +78,11 @@ class Cache:
         self._make_room()
 
     def forget(self, digests: Iterable[str]) -> None:
-        """Each goes once it is not in use. Another model that has the same file would fetch it again."""
+        """Removes each file once it is not in use. Another model with the same file would fetch it again."""
         self._unwanted.update(digest for digest in digests if self.file(digest).exists())
         self._make_room()
 
-    async def _keep(self, path: Path, digest: str) -> None:
+    async def _add(self, path: Path, digest: str) -> None:
         await asyncio.to_thread(flush, path)  # or a power cut could leave other content under this name
         if self.file(digest).exists():
             path.unlink()
@@ -92,7 +92,7 @@ class Cache:
 
     def _make_room(self) -> None:
         files = sorted(((path.stat(), path) for path in self._files.iterdir()), key=lambda each: each[0].st_mtime_ns)
-        excess = self._promised + sum(status.st_size for status, _ in files) - self._most_bytes
+        excess = self._incoming_bytes + sum(status.st_size for status, _ in files) - self._max_bytes
         for status, path in files:
             if (excess > 0 or path.name in self._unwanted) and status.st_nlink == 1:
                 path.unlink()
@@ -100,8 +100,8 @@ class Cache:
                 excess -= status.st_size
 
 
-def _claim(root: Path) -> Path:
-    """The first folder that no other node on this machine holds. It is this process's until it ends."""
+def _lock_folder(root: Path) -> Path:
+    """Locks the first subfolder that no other node on this machine has locked, until this process exits."""
     root.mkdir(parents=True, exist_ok=True)
     for folder in (root / str(number) for number in count()):
         folder.mkdir(mode=0o700, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Files between the server and a node. They are named by their content, and the receiver asks for each piece."""
+"""Copies files between the server and a node. Files are named by their digest, and the receiver asks for each piece."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from engine.errors import Code, GraphferryError
 
 PIECE = 1 << 20
 _WINDOW = 4
-"""Pieces on their way at once, which bounds the memory at both ends."""
+"""How many pieces may be in flight, which bounds the memory at both ends."""
 
 Manifest = dict[str, tuple[str, int]]
 """The SHA-256 and the size of each file, by its path within a folder."""
@@ -39,7 +39,7 @@ def place_in(folder: Path, name: str) -> Path:
 
 
 async def fetch(peer: Peer, digest: str, size: int, target: Path) -> None:
-    """Raises unless what arrived has that digest."""
+    """Copies a file from the peer to `target`, and raises unless what arrived has that digest."""
     seen = hashlib.sha256()
     asked: deque[asyncio.Task[bytes]] = deque()
 

@@ -18,7 +18,7 @@ from engine.process import ipc
 from engine.process.ipc import Channel, Message
 
 CALL, RETURN, RAISE, CANCEL, REFUSED = range(64, 69)
-"""Clear of the kinds in `wire`. REFUSED comes from the link, when an actor cannot be used."""
+"""Message kinds that do not overlap with `ipc`'s. The driver sends REFUSED when an actor cannot be used."""
 _BYTES = b"bytes"
 
 Handlers = Mapping[str, Callable[..., Awaitable[Any]]]
@@ -35,9 +35,9 @@ class Peer:
     def __init__(self, connection: socket.socket, handlers: Handlers, on_message: OnMessage | None = None) -> None:
         self._connection, self._handlers, self._on_message = connection, handlers, on_message
         self._channel = Channel(connection, self._received, self.close)
-        self._tickets = count(1)
-        self._asked: dict[int, asyncio.Future[Message | None]] = {}
-        self._answering: dict[int, asyncio.Task[None]] = {}
+        self._call_ids = count(1)
+        self._outgoing: dict[int, asyncio.Future[Message | None]] = {}
+        self._incoming: dict[int, asyncio.Task[None]] = {}
         self.closed = asyncio.Event()
         self.refusal = ""
         """Why the other end could not be used at all, if that is why it closed."""
@@ -45,16 +45,16 @@ class Peer:
     async def call(self, name: str, *arguments: Any) -> Any:
         if self.closed.is_set():
             raise LostError(self.refusal)
-        ticket = next(self._tickets) % 2**32
-        self._asked[ticket] = asyncio.get_running_loop().create_future()
-        self.send(ipc.plain(CALL, ticket, name.encode(), orjson.dumps(arguments)))
+        call_id = next(self._call_ids) % 2**32
+        self._outgoing[call_id] = asyncio.get_running_loop().create_future()
+        self.send(ipc.plain(CALL, call_id, name.encode(), orjson.dumps(arguments)))
         try:
-            reply = await self._asked[ticket]
+            reply = await self._outgoing[call_id]
         except asyncio.CancelledError:
-            self.send(ipc.plain(CANCEL, ticket))
+            self.send(ipc.plain(CANCEL, call_id))
             raise
         finally:
-            del self._asked[ticket]
+            del self._outgoing[call_id]
         if reply is None:
             raise LostError(self.refusal)
         if reply.kind == RAISE:
@@ -63,10 +63,10 @@ class Peer:
 
     def tell(self, name: str, *arguments: Any) -> None:
         """A call whose result nobody waits for."""
-        self.send(ipc.plain(CALL, next(self._tickets) % 2**32, name.encode(), orjson.dumps(arguments)))
+        self.send(ipc.plain(CALL, next(self._call_ids) % 2**32, name.encode(), orjson.dumps(arguments)))
 
     def send(self, buffers: list[Any]) -> None:
-        """Whatever one turn of the loop sends shares a Ray call."""
+        """Everything sent in one turn of the event loop shares a Ray call."""
         if not self.closed.is_set():
             self._channel.send_soon(buffers)
 
@@ -76,24 +76,24 @@ class Peer:
         self.closed.set()
         with suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)  # the channel then finds its end, and closes it
-        for task in self._answering.values():
+        for task in self._incoming.values():
             task.cancel()
-        for future in self._asked.values():
+        for future in self._outgoing.values():
             if not future.done():
                 future.set_result(None)
 
     def _received(self, message: Message) -> None:
-        kind, ticket = message.kind, message.ticket
+        kind, call_id = message.kind, message.id
         if self.closed.is_set():
             return
         if kind == CALL:
-            self._answering[ticket] = asyncio.create_task(self._answer(message))
-            self._answering[ticket].add_done_callback(lambda _: self._answering.pop(ticket))
+            self._incoming[call_id] = asyncio.create_task(self._answer(message))
+            self._incoming[call_id].add_done_callback(lambda _: self._incoming.pop(call_id))
         elif kind in (RETURN, RAISE):
-            if (future := self._asked.get(ticket)) and not future.done():
+            if (future := self._outgoing.get(call_id)) and not future.done():
                 future.set_result(message)
         elif kind == CANCEL:
-            if task := self._answering.get(ticket):
+            if task := self._incoming.get(call_id):
                 task.cancel()
         elif kind == REFUSED:
             self.refusal = bytes(message.payload).decode()
@@ -106,10 +106,10 @@ class Peer:
         except LostError:
             return
         except Exception as error:
-            self.send(ipc.plain(RAISE, call.ticket, b"", orjson.dumps(_explained(error).to_json())))
+            self.send(ipc.plain(RAISE, call.id, b"", orjson.dumps(_explained(error).to_json())))
         else:
             label, payload = (_BYTES, result) if isinstance(result, bytes) else (b"", orjson.dumps(result))
-            self.send(ipc.plain(RETURN, call.ticket, label, payload))
+            self.send(ipc.plain(RETURN, call.id, label, payload))
 
 
 def _explained(error: Exception) -> GraphferryError:

@@ -14,13 +14,13 @@ from engine.sandbox.linux.libc import syscall
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _ASK_VERSION, _PATH_BENEATH, _ALL_THREADS = 1, 1, 1 << 3
 _RIGHTS_SINCE = {1: 13, 2: 14, 3: 15, 5: 16}
-"""How many rights on files each version knows."""
+"""How many file access rights each ABI version has."""
 SCOPES_SINCE, _THREADS_SINCE = 6, 8
 _SOCKETS_AND_SIGNALS = 0b11
 
 
 class Right(IntFlag):
-    """Those that are ever granted. Running a file, and making symbolic links, FIFOs or devices, never are."""
+    """The rights that are ever granted. Executing a file, and making symbolic links, FIFOs or devices, never are."""
 
     WRITE_FILE = 1 << 1
     READ_FILE = 1 << 2
@@ -40,7 +40,7 @@ class Right(IntFlag):
 
 _ON_A_FILE = Right.READ_FILE | Right.WRITE_FILE | Right.TRUNCATE | Right.CONTROL_DEVICE
 Grant = tuple[Path, Right]
-"""It covers all that lies beneath the path."""
+"""A grant covers everything beneath the path."""
 
 
 def version() -> int:
@@ -49,7 +49,7 @@ def version() -> int:
 
 
 def restrict(grants: Iterable[Grant], abi: int) -> None:
-    """Leaves this process and its forks only these grants. Paths that do not exist are passed over."""
+    """Restricts this process and its forks to these grants. Paths that do not exist are skipped."""
     if abi < _THREADS_SINCE and len(list(Path("/proc/self/task").iterdir())) > 1:
         raise RuntimeError("A thread is running already, and this kernel's Landlock would leave it free.")
     known = (1 << max(count for since, count in _RIGHTS_SINCE.items() if since <= abi)) - 1

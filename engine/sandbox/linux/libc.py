@@ -19,7 +19,7 @@ def prctl(option: int, value: int) -> None:
 
 
 def call(function: str, *arguments: _Argument) -> int:
-    """A function of the C library that sets errno. Bytes are passed by address."""
+    """Calls a function of the C library that sets errno. Bytes are passed by address."""
     widened = (ctypes.c_long(each) if isinstance(each, int) else each for each in arguments)
     if (result := int(getattr(_LIBC, function)(*widened))) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

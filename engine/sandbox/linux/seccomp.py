@@ -20,7 +20,7 @@ _NUMBER_AT, _MACHINE_AT, _ARGUMENTS_AT = 0, 4, 16
 _ALLOW, _FAIL, _KILL = 0x7FFF0000, 0x00050000, 0x80000000
 _SET_FILTER, _IS_ACTION_AVAILABLE = 1, 2
 _ALL_THREADS, _KEEP_SPECULATION = 1, 4
-"""Without the second, kernels before 5.16 slow a filtered process's arithmetic down."""
+"""Without `_KEEP_SPECULATION`, kernels before 5.16 turn on mitigations that slow a filtered process down."""
 
 _CLONE_THREAD, _CLONE_PARENT, _CLONE_NAMESPACES = 0x10000, 0x8000, 0x7E020000
 _SHARED_ANONYMOUS = 0x21
@@ -59,14 +59,14 @@ def is_available() -> bool:
 
 
 def restrict(*, forks: bool, gpu: bool, signals_are_scoped: bool) -> None:
-    """For every thread of this process, and its forks."""
+    """Installs the filter for every thread of this process, and for its forks."""
     rules: dict[str, _Cases] = {name: [[]] for name in NUMBERS}
     rules |= _on_files(gpu) | _on_sockets(gpu) | _on_processes(forks)
     if not signals_are_scoped:
         rules["kill"] = rules["tgkill"] = [[_Test(0, (os.getpid(),))]]
     if not gpu:
         rules |= {name: [] for name in _FOR_CUDA}
-        rules["mmap"] = [[_Test(3, (_SHARED_ANONYMOUS,), _SHARED_ANONYMOUS, among=False)]]  # the cap misses it
+        rules["mmap"] = [[_Test(3, (_SHARED_ANONYMOUS,), _SHARED_ANONYMOUS, among=False)]]  # RLIMIT_DATA misses it
     instructions = _program(rules)
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in instructions))
     program = struct.pack("HP", len(instructions), ctypes.addressof(code))
@@ -88,13 +88,13 @@ def _on_files(gpu: bool) -> dict[str, _Cases]:
 
 
 def _on_sockets(gpu: bool) -> dict[str, _Cases]:
-    """CUDA's driver listens on a Unix socket. Nothing may connect, or make a datagram socket, which need not."""
+    """CUDA's driver listens on a Unix socket. `connect` is refused, as are datagram sockets, which do not need it."""
     local = [_Test(0, (_AF_UNIX,)), _Test(1, _CONNECTED_SOCKETS, _SOCKET_KIND)]
     return {"socketpair": [local], "socket": [local] if gpu else []}
 
 
 def _on_processes(forks: bool) -> dict[str, _Cases]:
-    """A fork cannot leave its process group, or untie itself from its parent, so it ends with its job."""
+    """A fork cannot leave its process group or clear its parent-death signal, so it ends with its job."""
     itself = _Test(0, (0,))
     clone = [_Test(0, (0,), _CLONE_PARENT | _CLONE_NAMESPACES)]
     return {
@@ -122,7 +122,7 @@ def _program(rules: dict[str, _Cases]) -> list[_Instruction]:
 
 
 def _case(tests: list[_Test]) -> list[_Instruction]:
-    """Allows the call, or runs off its own end."""
+    """Compiles one case: the code allows the call if all tests pass, and otherwise falls through."""
     code = [_return(_ALLOW)]
     for test in reversed(tests):
         comparisons = []

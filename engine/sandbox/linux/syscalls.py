@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 MACHINES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
-"""With the name that seccomp has for each."""
+"""Each supported architecture, with seccomp's AUDIT_ARCH value for it."""
 
 NUMBERS: dict[str, tuple[int, int | None]] = {
     "accept4": (288, 242), "access": (21, None), "alarm": (37, None), "arch_prctl": (158, None), "bind": (49, 200),
@@ -45,8 +45,8 @@ NUMBERS: dict[str, tuple[int, int | None]] = {
     "times": (100, 153), "uname": (63, 160), "unlink": (87, None), "unlinkat": (263, 35), "vfork": (58, None),
     "wait4": (61, 260), "waitid": (247, 95), "write": (1, 64), "writev": (20, 66),
 }  # fmt: skip
-"""On each machine, in that order. aarch64 lacks the older calls."""
+"""Each call's number on each of `MACHINES`, in that order. aarch64 lacks the older calls."""
 
 CONNECT, SECCOMP = (42, 203), (317, 277)
 FIRST_RECENT = 424
-"""From here on the machines agree. The C library does without these calls if it is told that they do not exist."""
+"""From this number on, the architectures agree. The C library does without these calls if they fail with ENOSYS."""

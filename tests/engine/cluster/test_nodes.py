@@ -1,4 +1,4 @@
-"""How the pool follows a census. The actors' insides run in this process, so that the test can be Ray and its clock."""
+"""How the pool follows Ray's list of nodes. The actors' agents and supervisors run in this process, so that the test can be Ray and its clock."""
 
 import asyncio
 import time
@@ -9,9 +9,9 @@ import pytest
 
 from engine.backends.onnxruntime.optimised_cache import cache_folder_name
 from engine.cluster import pool as cluster_pool
-from engine.cluster.discovery import Member
-from engine.cluster.on_node.agent import Steward
-from engine.cluster.on_node.supervisor import Supervisor
+from engine.cluster.discovery import NodeInfo
+from engine.cluster.on_node.agent import NodeAgent
+from engine.cluster.on_node.supervisor import WorkerSupervisor
 from engine.cluster.transport.stream import socket_pair
 from engine.errors import GraphferryError
 from engine.scheduler.types import Servable
@@ -27,17 +27,17 @@ class Rig:
     is_answering = True
 
     def __init__(self, tmp_path):
-        self.link, self.members, self.actors, self.skipped = SimpleNamespace(tell=lambda *_: None), [], [], 0
+        self.driver, self.infos, self.actors, self.skipped = SimpleNamespace(tell=lambda *_: None), [], [], 0
         (graph := tmp_path / "model.onnx").write_bytes(one_node("Neg", "float32", ["n"]))
         self.model = Servable("key", "onnxruntime", {"graph": str(graph)}, 100)
 
-    def connect(self, _, on_census):
-        self.census = lambda: on_census(self.members)
+    def connect(self, _, on_nodes):
+        self.list_nodes = lambda: on_nodes(self.infos)
         return self
 
     def open(self, node, resources):
         ours, theirs = socket_pair()
-        self.actors.append((node, Supervisor(theirs, None) if resources else Steward(theirs)))
+        self.actors.append((node, WorkerSupervisor(theirs, None) if resources else NodeAgent(theirs)))
         return ours
 
     async def lost(self):
@@ -48,11 +48,11 @@ class Rig:
             await asyncio.sleep(0.01)
 
     async def until(self, workers, *names):
-        self.members = [Member(name, "here", 1, 0) for name in names] or self.members
+        self.infos = [NodeInfo(name, "here", 1, 0) for name in names] or self.infos
         async with asyncio.timeout(120):
             while True:
                 await asyncio.sleep(0.02)
-                self.census()
+                self.list_nodes()
                 if self.pool.scheduler.workers == workers:
                     return
 
@@ -65,23 +65,23 @@ class Rig:
 def run(tmp_path, monkeypatch):
     rig = Rig(tmp_path)
     monkeypatch.setenv("GRAPHFERRY_NODE_DIR", str(tmp_path / "nodes"))
-    monkeypatch.setattr(cluster_pool, "Connection", rig.connect)
+    monkeypatch.setattr(cluster_pool, "DriverConnection", rig.connect)
     monkeypatch.setattr(cluster_pool, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + rig.skipped))
 
-    async def life(story):
+    async def run_pool(scenario):
         rig.test = asyncio.current_task()
         rig.pool = cluster_pool.ClusterPool(EngineSettings(ray="auto", ray_idle=IDLE_SECONDS))
         await rig.pool.start()
         try:
-            await story(rig)
+            await scenario(rig)
         finally:
             await rig.pool.stop()
 
-    return lambda story: asyncio.run(life(story))
+    return lambda scenario: asyncio.run(run_pool(scenario))
 
 
 def test_idle_nodes_but_one_are_let_go_and_taken_back_when_they_are_needed(run):
-    async def story(rig):
+    async def scenario(rig):
         await rig.until(2, "a", "b")
         assert await rig.negates()
         (used,) = (place for place, state in rig.pool.scheduler.snapshot().devices.items() if state.sessions)
@@ -93,37 +93,37 @@ def test_idle_nodes_but_one_are_let_go_and_taken_back_when_they_are_needed(run):
         rig.skipped, rig.pool.waiting_conversions = 0, 1
         await rig.until(2)
 
-    run(story)
+    run(scenario)
 
 
 def test_an_actor_that_dies_alone_is_replaced_and_its_request_answered(run):
-    async def story(rig):
+    async def scenario(rig):
         await rig.until(1, "a")
         request = asyncio.create_task(rig.negates())
         await asyncio.sleep(0)
         rig.actors[-1][1]._server.close()
         assert await request
-        assert [type(actor) for _, actor in rig.actors] == [Steward, Supervisor, Supervisor]
+        assert [type(actor) for _, actor in rig.actors] == [NodeAgent, WorkerSupervisor, WorkerSupervisor]
 
-    run(story)
+    run(scenario)
 
 
 def test_requests_wait_a_while_for_a_node_and_are_then_refused(run):
-    async def story(rig):
+    async def scenario(rig):
         early = asyncio.create_task(rig.negates())
         await rig.until(1, "a")
         assert await early
-        rig.members = [Member("head", "here", 0, 0)]
+        rig.infos = [NodeInfo("head", "here", 0, 0)]
         await rig.until(0)
         rig.skipped = 60
         with pytest.raises(GraphferryError, match="no node with CPUs"):
             await rig.negates()
 
-    run(story)
+    run(scenario)
 
 
 def test_a_deleted_model_leaves_the_cache_once_it_is_unloaded(run, tmp_path):
-    async def story(rig):
+    async def scenario(rig):
         await rig.until(1, "a")
         assert await rig.negates()
         (cached,) = tmp_path.glob("nodes/*/files/*")
@@ -138,20 +138,20 @@ def test_a_deleted_model_leaves_the_cache_once_it_is_unloaded(run, tmp_path):
             while cached.exists():
                 await asyncio.sleep(0.02)
 
-    run(story)
+    run(scenario)
 
 
-def test_a_prepared_copy_goes_only_to_the_kind_of_cpu_that_made_it(run, tmp_path):
-    async def story(rig):
+def test_an_optimised_cache_goes_only_to_the_kind_of_cpu_that_made_it(run, tmp_path):
+    async def scenario(rig):
         await rig.until(1, "a")
         (node,) = rig.pool.nodes()
         for name in ("cpu-000000000000", cache_folder_name()):
             (tmp_path / name).mkdir()
             (tmp_path / name / "model.onnx").write_text(name)
             model = rig.model._replace(files=rig.model.files | {"prepared": str(tmp_path / "cpu-000000000000/model.onnx")})  # fmt: skip
-            assert list((await node.lend(node.lease(), model, "cuda:0")).files) == ["graph"]
-            there = await node.lend(node.lease(), model, "cpu")
+            assert list((await node.send_model(node.lease(), model, "cuda:0")).files) == ["graph"]
+            there = await node.send_model(node.lease(), model, "cpu")
             assert ("prepared" in there.files) == (name == cache_folder_name())
         assert [path.read_text() for path in tmp_path.glob("nodes/*/staging/*/prepared/*")] == [cache_folder_name()]
 
-    run(story)
+    run(scenario)

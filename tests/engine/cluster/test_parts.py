@@ -13,11 +13,11 @@ from functools import partial
 import pytest
 
 from engine.cluster.autoscaling import Demand
-from engine.cluster.discovery import Member, claims
-from engine.cluster.on_node.cache import Cache
+from engine.cluster.discovery import NodeInfo, resource_requests
+from engine.cluster.on_node.cache import FileCache
 from engine.cluster.transport.files import PIECE, fetch, place_in
 from engine.cluster.transport.rpc import LostError, Peer
-from engine.cluster.transport.stream import MOST_BYTES, End, socket_pair
+from engine.cluster.transport.stream import MAX_CHUNK_BYTES, StreamEnd, socket_pair
 from engine.errors import GraphferryError
 from engine.process import ipc
 from engine.settings import EngineSettings, parse_ray_address
@@ -47,7 +47,7 @@ def test_reasons_not_to_start(tmp_path, prelude, flags, words):
 
 
 @pytest.mark.parametrize(
-    ("cpus", "gpus", "config", "expected"),
+    ("cpus", "gpus", "settings", "expected"),
     [
         (2, 0, {}, [(CPU, 1, 1)] * 2),
         (64, 0, {}, [({"CPU": 4}, 4, 1)] * 16),
@@ -61,8 +61,8 @@ def test_reasons_not_to_start(tmp_path, prelude, flags, words):
         (0, 0, {}, []),
     ],
 )
-def test_a_node_is_shared_out_like_one_machine(cpus, gpus, config, expected):
-    assert claims(Member("id", "address", cpus, gpus), EngineSettings(**config)) == expected
+def test_a_node_is_shared_out_like_one_machine(cpus, gpus, settings, expected):
+    assert resource_requests(NodeInfo("id", "address", cpus, gpus), EngineSettings(**settings)) == expected
 
 
 def test_only_a_lasting_backlog_is_demand_and_it_at_most_doubles_the_cluster():
@@ -72,27 +72,29 @@ def test_only_a_lasting_backlog_is_demand_and_it_at_most_doubles_the_cluster():
     assert (demand.bundles(0, []), Demand("cuda").bundles(0, [])) == ([GPU], [{"GPU": 1}])
 
 
-def test_a_stream_is_cut_only_in_very_large_messages_and_survives_any_order_of_parcels():
+def test_a_stream_is_cut_only_in_very_large_messages_and_survives_any_order_of_chunks():
     draw = random.Random(0)
-    messages = [ipc.plain(1, 2, b"label", draw.randbytes(size))[0] for size in (0, 5, 600_000, 2 * MOST_BYTES + 9, 70)]
+    messages = [
+        ipc.plain(1, 2, b"label", draw.randbytes(size))[0] for size in (0, 5, 600_000, 2 * MAX_CHUNK_BYTES + 9, 70)
+    ]
 
     async def carry():
         (source, first), (second, sink) = socket_pair(), socket_pair()
-        near, far = await End.of(first), await End.of(second)
+        near, far = await StreamEnd.of(first), await StreamEnd.of(second)
         sending = asyncio.create_task(asyncio.to_thread(lambda: [*map(source.sendall, messages), source.close()]))
-        parcels = []
-        while parcel := await near.take():
-            parcels.append(parcel)
+        chunks = []
+        while chunk := await near.take():
+            chunks.append(chunk)
         await sending
-        for parcel in draw.sample(parcels, len(parcels)):
-            far.deliver(parcel)
+        for chunk in draw.sample(chunks, len(chunks)):
+            far.deliver(chunk)
         far.writer.close()
-        return [data for _, data in parcels], await asyncio.to_thread(sink.makefile("rb").read)
+        return [data for _, data in chunks], await asyncio.to_thread(sink.makefile("rb").read)
 
-    parcels, received = asyncio.run(carry())
+    chunks, received = asyncio.run(carry())
     assert received == b"".join(messages)
-    assert max(map(len, parcels)) <= MOST_BYTES
-    assert any(messages[2] in parcel for parcel in parcels)
+    assert max(map(len, chunks)) <= MAX_CHUNK_BYTES
+    assert any(messages[2] in chunk for chunk in chunks)
 
 
 def test_calls_carry_errors_and_cancellation_and_end_with_their_stream():
@@ -124,7 +126,7 @@ def test_calls_carry_errors_and_cancellation_and_end_with_their_stream():
     asyncio.run(talk())
 
 
-class Lender:
+class FileSource:
     """Stands in for the server's end, and notes what it is asked for."""
 
     def __init__(self):
@@ -142,26 +144,26 @@ class Lender:
 
 
 def test_a_file_travels_once_in_pieces_whatever_its_name_and_however_many_want_it(tmp_path):
-    lender, content = Lender(), b"a" + os.urandom(6 * PIECE)
+    source, content = FileSource(), b"a" + os.urandom(6 * PIECE)
 
     async def borrow():
-        cache = Cache(tmp_path, 1 << 30, partial(fetch, lender))
-        manifests = [lender.manifest(**{name: content, "empty": b""}) for name in ("graph", "prepared/weights")]
+        cache = FileCache(tmp_path, 1 << 30, partial(fetch, source))
+        manifests = [source.manifest(**{name: content, "empty": b""}) for name in ("graph", "prepared/weights")]
         return await asyncio.gather(*(cache.assemble(lease, each) for lease, each in enumerate(manifests)))
 
     first, second = asyncio.run(borrow())
     assert (first / "graph").read_bytes() == (second / "prepared/weights").read_bytes() == content
     assert (second / "empty").read_bytes() == b""
-    assert lender.asked == [(b"a", number * PIECE) for number in range(7)]
+    assert source.asked == [(b"a", number * PIECE) for number in range(7)]
 
 
 def test_the_cache_drops_the_least_recently_used_file_that_is_not_in_use(tmp_path):
-    lender = Lender()
+    source = FileSource()
 
     async def borrow():
-        cache = Cache(tmp_path, 300, partial(fetch, lender))
+        cache = FileCache(tmp_path, 300, partial(fetch, source))
         for lease, letter in enumerate("abcbde"):
-            await cache.assemble(lease, lender.manifest(graph=letter.encode() * 100))
+            await cache.assemble(lease, source.manifest(graph=letter.encode() * 100))
             await asyncio.sleep(0.02)  # a file's time is coarse
             if letter != "a":
                 await cache.release(lease)
@@ -171,15 +173,15 @@ def test_the_cache_drops_the_least_recently_used_file_that_is_not_in_use(tmp_pat
         return [kept async for kept in borrow()]
 
     assert asyncio.run(history()) == ["a", "ab", "abc", "abc", "abd", "ade"]
-    assert Cache(tmp_path, 300, None).root == tmp_path / "1"  # another node on the same machine
+    assert FileCache(tmp_path, 300, None).root == tmp_path / "1"  # another node on the same machine
 
 
 def test_a_file_that_arrives_changed_is_never_kept(tmp_path):
-    lender = Lender()
-    manifest = lender.manifest(graph=b"right")
-    lender.contents = dict.fromkeys(lender.contents, b"wrong")
+    source = FileSource()
+    manifest = source.manifest(graph=b"right")
+    source.contents = dict.fromkeys(source.contents, b"wrong")
     with pytest.raises(GraphferryError, match="changed on its way"):
-        asyncio.run(Cache(tmp_path, 300, partial(fetch, lender)).assemble(1, manifest))
+        asyncio.run(FileCache(tmp_path, 300, partial(fetch, source)).assemble(1, manifest))
     assert not list(tmp_path.glob("0/files/*"))
 
 

@@ -1,16 +1,16 @@
-"""A worker whose runtime fails as a GPU's does. Its one model doubles `x`, and tells which process ran it."""
+"""A worker whose backend fails as a GPU's does. Its one model doubles `x`, and tells which process ran it."""
 
 import os
 
 import numpy as np
 
 from engine.errors import DeviceLostError, OutOfMemoryError
-from engine.worker.loop import work
+from engine.worker.loop import serve
 
 
-class Runtime:
-    def __init__(self, files, setup):
-        self.device = setup.device
+class FaultySession:
+    def __init__(self, files, settings):
+        self.device = settings.device
 
     def stage(self, inputs):
         return inputs
@@ -28,4 +28,4 @@ class Runtime:
 
 
 if __name__ == "__main__":
-    work(Runtime)
+    serve(FaultySession)

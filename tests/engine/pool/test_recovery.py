@@ -1,25 +1,31 @@
-"""Real workers, with a runtime that fails on demand."""
+"""Real workers, with a backend that fails on demand."""
 
 import asyncio
+import signal
+import subprocess
+import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from engine.backends.base import BACKENDS, Backend
 from engine.errors import Code, GraphferryError
-from engine.pool import local
+from engine.pool import children
 from engine.pool.pool import Pool
 from engine.scheduler.types import Servable
 from engine.settings import EngineSettings
 
 MODEL = Servable("model", "onnxruntime", {}, 0, batchable=True)
+WORKER = "tests.engine.pool.faulty_worker"
 
 
 @pytest.fixture
-def with_pool(monkeypatch):
-    monkeypatch.setattr(local, "_ONNX_WORKER", "tests.engine.pool.faulty_worker")
+def with_pool(monkeypatch, tmp_path):
+    monkeypatch.setitem(BACKENDS, "onnxruntime", replace(BACKENDS["onnxruntime"], worker_module=WORKER))
 
     async def run(scenario):
-        pool = Pool(EngineSettings("cpu", 2, max_output_mb=1, confine=False))
+        pool = Pool(EngineSettings("cpu", 2, max_output_mb=1, confine=False, data_dir=tmp_path))
         await pool.start()
         try:
             await scenario(pool)
@@ -52,17 +58,17 @@ def test_a_device_assert_restarts_that_worker_alone(with_pool):
 
 
 def test_a_worker_returns_once_the_system_can_start_one_again(with_pool, monkeypatch):
-    spawn, refusals = local.spawn_guarded, [OSError(24, "Too many open files")] * 2
+    spawn, refusals = children.spawn_untrusted, [OSError(24, "Too many open files")] * 2
 
-    def reluctant(module, sockets, *arguments, cell):
+    def reluctant(module, sockets, *arguments, sandbox):
         if not refusals:
-            return spawn(module, sockets, *arguments, cell=cell)
+            return spawn(module, sockets, *arguments, sandbox=sandbox)
         for each in sockets:
             each.close()
         raise refusals.pop()
 
     async def scenario(pool):
-        monkeypatch.setattr(local, "spawn_untrusted", reluctant)
+        monkeypatch.setattr(children, "spawn_untrusted", reluctant)
         with pytest.raises(GraphferryError, match="device assert"):
             await ask(pool, [-1])
         async with asyncio.timeout(120):
@@ -82,3 +88,41 @@ def test_a_request_too_large_for_memory_runs_in_parts_and_one_too_large_to_answe
         assert pool.scheduler.snapshot().devices["cpu"].usage.restarts == 0
 
     with_pool(scenario)
+
+
+def test_a_model_that_cannot_be_opened_leaves_no_links_behind(with_pool, tmp_path):
+    (source := tmp_path / "source").touch()
+    broken = MODEL._replace(files={"source": str(source), "graph": str(tmp_path / "gone")})
+
+    async def scenario(pool):
+        with pytest.raises(GraphferryError, match="deleted"):
+            await pool.run(broken, None)
+        assert not list(tmp_path.glob("staging/*/*"))
+
+    with_pool(scenario)
+
+
+@pytest.mark.parametrize("one_model_per_process", [False, True])
+def test_a_new_backend_needs_only_a_module_and_a_line_in_the_table(with_pool, monkeypatch, one_model_per_process):
+    backend = Backend("New", WORKER, (), supports_gpu=False, one_model_per_process=one_model_per_process)
+    monkeypatch.setitem(BACKENDS, "new", backend)
+
+    async def scenario(pool):
+        default = await ask(pool, [1])
+        models = [Servable(key, "new", {}, 0) for key in "aba"]
+        outputs = [(await pool.run(model, {"x": np.array([3])})).outputs for model in models]
+        assert [each["y"].item() for each in outputs] == [6, 6, 6]
+        assert len({each["pid"].item() for each in (default, *outputs)}) == 2 + one_model_per_process
+
+    with_pool(scenario)
+
+
+def test_waiting_for_a_worker_to_exit_does_not_block_the_event_loop():
+    async def scenario():
+        child = children.Spawned(subprocess.Popen([sys.executable, "-c", "import time; time.sleep(30)"]))
+        waiting = asyncio.create_task(child.wait())
+        await asyncio.sleep(0)
+        child.kill()  # a loop that was blocked gets here only after the child has exited by itself
+        assert await waiting == -signal.SIGKILL
+
+    asyncio.run(scenario())

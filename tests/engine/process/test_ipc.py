@@ -18,13 +18,13 @@ def test_messages_arrive_whole_however_the_stream_is_cut(piece):
         *ipc.tensors(ipc.RUN, 2, b"", values, "note"),
         *ipc.plain(ipc.READY),
     ]
-    stream, splitter = b"".join(buffers), ipc.FrameDecoder()
+    stream, decoder = b"".join(buffers), ipc.FrameDecoder()
     first, second, third = (
-        m for start in range(0, len(stream), piece) for m in splitter.feed(stream[start : start + piece])
+        m for start in range(0, len(stream), piece) for m in decoder.feed(stream[start : start + piece])
     )
     assert (first, third) == (ipc.Message(ipc.LOAD, 1, b"label", b"x" * 50), ipc.Message(ipc.READY, 0, b"", b""))
-    received, note = second.values()
-    assert (list(received), note) == (list(values), "note")
+    received, metadata = second.values()
+    assert (list(received), metadata) == (list(values), "note")
     for name, array in values.items():
         np.testing.assert_array_equal(received[name], array, strict=True)
         assert received[name].flags.aligned

@@ -125,7 +125,7 @@ if "user" in given:
 if "abi" in given:
     landlock.version = lambda: given["abi"]
 if not given.get("free"):
-    policy = EngineSettings(data_dir=root / "library/data", process_memory_mb=128, max_build_mb=1)
-    confine(policy, [own.parent], [work], forks=given.get("forks", False), gpu=given.get("gpu", False))
+    settings = EngineSettings(data_dir=root / "library/data", process_memory_mb=128, max_build_mb=1)
+    confine(settings, [own.parent], [work], forks=given.get("forks", False), gpu=given.get("gpu", False))
 confined.set()
 early.join() if given.get("early_thread") else report()

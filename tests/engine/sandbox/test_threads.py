@@ -1,4 +1,4 @@
-"""Threads under the cap on memory."""
+"""Threads under the memory limit."""
 
 import resource
 import subprocess

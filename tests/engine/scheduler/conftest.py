@@ -7,8 +7,8 @@ from tests.engine.scheduler.rig import Rig
 
 @pytest.fixture
 def rig(monkeypatch):
-    def make(*arguments, **config):
-        made = Rig(*arguments, **config)
+    def make(*arguments, **settings):
+        made = Rig(*arguments, **settings)
         monkeypatch.setattr(time, "monotonic", lambda: made.now)
         return made
 

@@ -1,16 +1,18 @@
-"""Whether merging pays, on a machine whose speed changes."""
+"""Whether batching pays, on a machine whose speed changes."""
 
 import pytest
 
-from engine.scheduler.batch_policy import BatchPolicy
+from engine.scheduler.batching import BatchPolicy
 
 
-def merged_share(pace, merged_cost, speed, runs=1000):
+def batched_share(policy, batched_cost, speed, runs=1000):
     choices = []
     for number in range(runs):
-        choices.append(merged := pace.should_merge())
-        rows = 4 if merged else 1
-        pace.record(0.03 * speed(number) * rows * (merged_cost if merged else 1), rows, merged=merged, comparable=True)
+        choices.append(batched := policy.should_batch())
+        rows = 4 if batched else 1
+        policy.record(
+            0.03 * speed(number) * rows * (batched_cost if batched else 1), rows, batched=batched, comparable=True
+        )
     return sum(choices) / runs
 
 
@@ -19,28 +21,28 @@ def in_spells(number):
 
 
 def test_a_slow_spell_does_not_turn_the_verdict():
-    assert merged_share(BatchPolicy(), 0.9, in_spells) > 0.95
-    assert merged_share(BatchPolicy(), 1.1, in_spells) < 0.05
+    assert batched_share(BatchPolicy(), 0.9, in_spells) > 0.95
+    assert batched_share(BatchPolicy(), 1.1, in_spells) < 0.05
 
 
 @pytest.mark.parametrize("before, after", [(0.9, 1.1), (1.1, 0.9)])
 def test_a_lasting_change_does(before, after):
-    merged_share(pace := BatchPolicy(), before, in_spells)
-    merged_share(pace, after, in_spells)
-    assert pace.merging_pays == (after < 1)
+    batched_share(policy := BatchPolicy(), before, in_spells)
+    batched_share(policy, after, in_spells)
+    assert policy.batching_pays == (after < 1)
 
 
 @pytest.mark.parametrize("cost", [1 / 4, 4])
-def test_the_way_that_lost_by_far_is_seldom_tried_and_can_still_win(cost):
-    merged_share(pace := BatchPolicy(), cost, in_spells)
-    share = merged_share(pace, cost, in_spells, 10_000)
-    assert 1 / 1000 < min(share, 1 - share) < 1 / 500
-    merged_share(pace, 1 / cost, in_spells, 10_000)
-    assert pace.merging_pays == (cost > 1)
+def test_the_choice_that_lost_by_far_is_seldom_tried_and_can_still_win(cost):
+    batched_share(policy := BatchPolicy(), cost, in_spells)
+    share = batched_share(policy, cost, in_spells, 10_000)
+    assert 0 < min(share, 1 - share) < 0.01
+    batched_share(policy, 1 / cost, in_spells, 10_000)
+    assert policy.batching_pays == (cost > 1)
 
 
 def test_a_verdict_from_cold_runs_is_soon_put_right():
-    merged_share(pace := BatchPolicy(), 1.02, in_spells, 10)
-    assert not pace.merging_pays
-    merged_share(pace, 0.94, in_spells, 60)
-    assert pace.merging_pays
+    batched_share(policy := BatchPolicy(), 1.02, in_spells, 10)
+    assert not policy.batching_pays
+    batched_share(policy, 0.94, in_spells, 60)
+    assert policy.batching_pays

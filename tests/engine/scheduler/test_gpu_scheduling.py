@@ -4,7 +4,7 @@ import numpy as np
 
 from engine.errors import Code, GraphferryError
 from engine.scheduler.types import PendingRequest
-from tests.engine.scheduler.rig import MB, MERGEABLE, PLAIN, Recorder, model
+from tests.engine.scheduler.rig import BATCHABLE, MB, PLAIN, Recorder, model
 
 
 def gpus(*free_mb):
@@ -18,7 +18,7 @@ def keys(worker):
 def run(pool, key, size_mb, **how):
     """The GPU has that much less free afterwards."""
     pool.submit(1, model=model(key, size_mb * MB))
-    (worker,) = (each for each in pool.workers if each.lanes[0])
+    (worker,) = (each for each in pool.workers if each.slots[0])
     worker.free_memory -= size_mb * MB
     pool.drain(**how)
 
@@ -69,13 +69,13 @@ def test_a_model_is_copied_to_another_gpu_only_once_it_is_busy(rig):
 
 def test_the_next_run_travels_while_a_gpu_computes(rig):
     pool = rig(gpus(1000))
-    pool.teach(PLAIN, milliseconds)
+    pool.warm_up(PLAIN, milliseconds)
     pool.submit(1, 2, 3)
     (worker,) = pool.workers
     assert (worker.running(0), worker.running(1)) == ([[1]], [[2]])
     pool.scheduler.unload(PLAIN, for_good=False)
     pool.finish(worker, 0, milliseconds)
-    assert pool.held() == ["model"]  # the second lane still needs it
+    assert pool.held() == ["model"]  # the second slot still needs it
     pool.drain(seconds=milliseconds)
     assert (sorted(pool.outcomes), pool.codes()) == ([1, 2, 3], {})
 
@@ -90,18 +90,18 @@ def test_out_of_memory_first_evicts_other_models_on_that_gpu_alone(rig):
     assert pool.scheduler.snapshot().devices["cuda:0"].usage.shortages == 1
 
 
-def test_a_merged_run_that_does_not_fit_is_split_and_later_ones_stay_smaller(rig):
+def test_a_batched_run_that_does_not_fit_is_split_and_later_ones_stay_smaller(rig):
     pool = rig(gpus(1000))
-    pool.teach(MERGEABLE, milliseconds)
+    pool.warm_up(BATCHABLE, milliseconds)
     for runs in ([-8, 4, 4], [4, 4]):
-        pool.submit(*range(1, 9), model=MERGEABLE)
+        pool.submit(*range(1, 9), model=BATCHABLE)
         assert pool.drain(seconds=milliseconds, fits=lambda worker, rows: rows <= 4) == runs
         assert {n: outcome.outputs["y"].item() for n, outcome in pool.outcomes.items()} == {n: -n for n in range(1, 9)}
 
 
 def test_one_request_that_does_not_fit_runs_in_parts_if_its_rows_are_independent(rig):
     pool, answers, x = rig(gpus(1000)), [], np.arange(1, 12).reshape(11, 1)
-    pool.scheduler.submit(PendingRequest(MERGEABLE, {"x": x}, None, answers.append))
+    pool.scheduler.submit(PendingRequest(BATCHABLE, {"x": x}, None, answers.append))
     pool.submit()
     assert pool.drain(fits=lambda worker, rows: rows <= 3) == [-11, -5, 2, 3, -6, 3, 3]
     np.testing.assert_array_equal(answers[0].outputs["y"], -x)
@@ -112,7 +112,7 @@ def test_one_request_that_does_not_fit_runs_in_parts_if_its_rows_are_independent
 
 def test_a_row_that_can_never_fit_ends_its_request_early(rig):
     pool = rig(gpus(1000))
-    pool.submit(1, model=MERGEABLE, shape=(16, 1))
+    pool.submit(1, model=BATCHABLE, shape=(16, 1))
     assert pool.drain(fits=lambda worker, rows: False) == [-16, -8, -4, -2, -1]
     assert pool.codes() == {1: Code.LIMIT_EXCEEDED}
 
@@ -121,7 +121,7 @@ def test_a_lost_machine_is_no_request_s_fault(rig):
     pool = rig([Recorder(host=name) for name in "abcde"], quarantine_after=1)
     pool.submit(1)
     for _ in range(4):
-        (worker,) = (each for each in pool.workers if each.lanes[0])
-        worker.lanes[0].clear()
-        pool.scheduler.left(worker, GraphferryError(Code.DEVICE_UNAVAILABLE, "gone"))
+        (worker,) = (each for each in pool.workers if each.slots[0])
+        worker.slots[0].clear()
+        pool.scheduler.remove_worker(worker, GraphferryError(Code.DEVICE_UNAVAILABLE, "gone"))
     assert (pool.drain(), pool.codes(), len(pool.scheduler.snapshot().devices)) == ([1], {}, 1)

@@ -5,12 +5,12 @@ from tests.engine.scheduler.rig import CRASHED, KILLED, PLAIN, Recorder, model
 
 
 def end_worker(pool, error):
-    pool.scheduler.left(pool.workers.pop(), error)
+    pool.scheduler.remove_worker(pool.workers.pop(), error)
     pool.workers.append(Recorder())
-    pool.scheduler.joined(pool.workers[-1])
+    pool.scheduler.add_worker(pool.workers[-1])
 
 
-def test_a_model_that_keeps_crashing_is_set_aside_for_a_while_with_the_reason(rig):
+def test_a_model_that_keeps_crashing_is_quarantined_for_a_while_with_the_reason(rig):
     pool = rig(1, quarantine_seconds=60)
     pool.submit(1, 2, 3, 4, 5)
     end_worker(pool, CRASHED)

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from engine.cluster.transport.connection import QUIET
+from engine.cluster.connection import QUIET
 
 _CHECKOUT = Path(__file__).resolve().parents[3]
 _START_SECONDS = 180

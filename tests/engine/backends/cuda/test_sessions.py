@@ -29,7 +29,7 @@ def text(tmp_path_factory):
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)
-def test_replays_from_two_lanes_give_pytorchs_answers_and_refusals(text, runtime):
+def test_replays_from_two_slots_give_pytorchs_answers_and_refusals(text, runtime):
     module, built = text[0], text[1][runtime]
     session, given = built.session("cpu"), [torch.randint(9, (3, 5)) for _ in range(8)]
     with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
@@ -38,7 +38,7 @@ def test_replays_from_two_lanes_give_pytorchs_answers_and_refusals(text, runtime
         ]
     for ids, answer in zip(given, answers, strict=True):  # only now, so that a buffer that is used again would show
         np.testing.assert_allclose(answer["output"], module(ids).detach(), 1e-5, 1e-6)
-    assert session.replays.replayed >= 3
+    assert session.graph_cache.replayed >= 3
     with pytest.raises(GraphferryError, match="out of range"):
         session.run(built.feed([given[0] - 9]))
 
@@ -87,14 +87,14 @@ def test_each_thread_keeps_one_buffer():
     assert sizes == [1 << 21] * 2
 
 
-def test_the_gate_waits_a_while_for_the_other_lane():
-    gate = CaptureLock()
-    with gate.passing(), gate.closed(0) as is_alone:
+def test_a_capture_waits_a_while_for_the_other_slot():
+    lock = CaptureLock()
+    with lock.shared(), lock.exclusive(0) as is_alone:
         assert not is_alone
-    running = gate.passing()
+    running = lock.shared()
     running.__enter__()
     Timer(0.02, running.__exit__, (None, None, None)).start()
-    with gate.closed(60) as is_alone:
+    with lock.exclusive(60) as is_alone:
         assert is_alone
 
 

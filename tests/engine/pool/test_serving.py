@@ -17,7 +17,7 @@ from engine.optimise.winograd.layers import BLOCKED
 from engine.sandbox.policy import unconfined_reason
 from engine.settings import EngineSettings
 from tests.app.processes import eventually, is_gone, wait_until_busy
-from tests.engine.pool.back_ends import TEMPLATE, TORCH_WORKER, TRIPLE, WORKER, BackEnd, named, server
+from tests.engine.pool.servers import CONVERTER_FORKSERVER, TORCH_WORKER, TRIPLE, WORKER, PoolServer, named, server
 from tests.support.cluster.nodes import suspended
 from tests.support.models import countdown_file, from_source, mlp_file, one_node, onnx_file, port, traced
 from tests.support.parity import refusal
@@ -29,8 +29,8 @@ from tests.support.service import succeeded
 def pool(tmp_path_factory):
     with server(store := tmp_path_factory.mktemp("store"), "--device", "cpu", "--workers", "2") as service:
         succeeded(service.convert(TRIPLE, name="triple"))
-        yield (back_end := BackEnd(service, store))
-        back_end.stop_cleanly()
+        yield (made := PoolServer(service, store))
+        made.stop_cleanly()
 
 
 def statistics(pool, model):
@@ -71,7 +71,7 @@ class TestPool:
                 pool.service.client
             )
 
-    def test_callers_are_merged_and_each_gets_its_own_answer_or_error(self, pool):
+    def test_callers_are_batched_and_each_gets_its_own_answer_or_error(self, pool):
         def merged():
             now = statistics(pool, "triple")
             return now["inference_stats"]["success"]["count"] - now["execution_count"]
@@ -90,7 +90,7 @@ class TestPool:
             eventually(lambda: len(answered) > 60)
         assert victim not in pool.workers(2)
 
-    def test_a_model_that_crashes_workers_fails_alone_and_is_set_aside(self, pool):
+    def test_a_model_that_crashes_workers_fails_alone_and_is_quarantined(self, pool):
         model = succeeded(pool.service.convert(countdown_file()))["id"]
         with ThreadPoolExecutor() as threads:
             for _ in range(2):
@@ -131,7 +131,7 @@ class TestPool:
         assert len(set(pool.workers(2)) - set(workers)) == 1
         assert pool.result("triple", [1]) == [3]
 
-    def test_prepared_weights_are_mapped_once_and_leave_with_their_model(self, pool):
+    def test_cached_weights_are_mapped_once_and_leave_with_their_model(self, pool):
         weights = np.random.default_rng(0).normal(size=(1024, 1024)).astype(np.float32)
         model = succeeded(pool.service.convert(one_node("MatMul", "float32", ["n", 1024], weights)))
 
@@ -146,7 +146,7 @@ class TestPool:
         assert pool.service.client.post(f"/v2/repository/models/{model['id']}/load").is_success
         assert len(holders()) == 1
 
-    def test_sessions_of_one_thread_convolve_in_tiles(self, pool, monkeypatch):
+    def test_sessions_of_one_thread_use_winograd_convolutions(self, pool, monkeypatch):
         weights, x = torch.randn(256, 256, 3, 3) / 48, torch.randn(1, 256, 9, 8)
         file = one_node("Conv", "float32", ["n", 256, "h", "w"], weights.numpy(), pads=[1] * 4)
         model = succeeded(pool.service.convert(file))["id"]
@@ -207,7 +207,7 @@ class TestPool:
         file = from_source("while bool(x.sum() < 0):\n    x = x + 0\nreturn x")
         model = succeeded(pool.service.convert(file, b"[1.0]", runtime="torch"))["id"]
         with ThreadPoolExecutor() as threads:
-            for _ in range(2):  # as many as would set it aside
+            for _ in range(2):  # as many as would quarantine it
                 with pool.caller(model, [-1]):
                     (worker,) = eventually(lambda: pool.processes(TORCH_WORKER))
                     wait_until_busy(worker)
@@ -218,15 +218,15 @@ class TestPool:
         eventually(lambda: not pool.processes(TORCH_WORKER))
 
     def test_models_run_without_the_rights_of_the_server_or_the_cluster(self, pool):
-        for process in pool.workers(2) + pool.processes(TEMPLATE):
+        for process in pool.workers(2) + pool.processes(CONVERTER_FORKSERVER):
             assert not [name for name in process.environ() if name.startswith("RAY_")]
         if not unconfined_reason(EngineSettings()):
             for worker in pool.workers(2):
                 assert "Seccomp:\t2" in Path(f"/proc/{worker.pid}/status").read_text()
 
-    def test_ray_is_loaded_only_by_the_link_of_a_server_that_was_given_a_cluster(self, pool):
+    def test_ray_is_loaded_only_by_the_driver_of_a_server_that_was_given_a_cluster(self, pool):
         family = [pool.own()[0].parent(), *pool.own()]
         with_ray = [each for each in family if any("_raylet" in region.path for region in each.memory_maps())]
-        assert with_ray == named(family, "engine.cluster.transport.driver")
+        assert with_ray == named(family, "engine.cluster.driver")
         assert len(with_ray) == bool(pool.cluster)
-        assert bool(named(family, WORKER) or named(family, TEMPLATE)) != bool(pool.cluster)
+        assert bool(named(family, WORKER) or named(family, CONVERTER_FORKSERVER)) != bool(pool.cluster)

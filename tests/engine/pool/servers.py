@@ -1,4 +1,4 @@
-"""A server on each back end, and what tests of both need."""
+"""A server whose workers are local or on Ray, and what the tests of both need."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +18,7 @@ from tests.support.cluster.nodes import Cluster, suspended
 from tests.support.models import from_source, onnx_file, port
 from tests.support.service import Service, serving, succeeded
 
-WORKER, TORCH_WORKER, TEMPLATE = (
+WORKER, TORCH_WORKER, CONVERTER_FORKSERVER = (
     "engine.worker.onnx_worker",
     "engine.worker.torch_worker",
     "engine.convert.service.forkserver",
@@ -52,7 +52,7 @@ def server(store, *flags, **how):
 
 
 @dataclass
-class BackEnd:
+class PoolServer:
     service: Service
     store: Path
     cluster: Cluster | None = None
@@ -79,7 +79,11 @@ class BackEnd:
         return eventually(found)
 
     def converters(self):
-        return [child for template in self.processes(TEMPLATE) for child in named(template.children(), TEMPLATE)]
+        return [
+            child
+            for forkserver in self.processes(CONVERTER_FORKSERVER)
+            for child in named(forkserver.children(), CONVERTER_FORKSERVER)
+        ]
 
     def post(self, model, inputs, **more):
         return self.service.client.post("/infer", json={"model": model, "inputs": inputs, **more})

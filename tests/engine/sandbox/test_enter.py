@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from engine.process.log_forwarder import relay
+from engine.process.log_forwarder import forward_to_log
 from engine.sandbox import platform
 from engine.sandbox.environment import without_secrets
 from engine.sandbox.linux import landlock
@@ -90,7 +90,7 @@ def test_an_old_landlock_that_would_miss_a_thread_is_an_error():
         attempt(early_thread=True, abi=1)
 
 
-def test_an_obstacle_is_named(monkeypatch):
+def test_the_reason_for_no_sandbox_is_named(monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
     assert "needs Linux" in platform.unsupported_reason.__wrapped__()
     assert "--confine" in unconfined_reason(EngineSettings(confine=False))
@@ -106,7 +106,7 @@ def test_standard_error_reaches_the_log_as_text_and_a_flood_does_not(caplog):
     reading, writing = os.pipe()
     pipe = os.fdopen(reading, "rb")
     with caplog.at_level(logging.WARNING, "graphferry"):
-        relay(pipe, "flood")
+        forward_to_log(pipe, "flood")
         with os.fdopen(writing, "wb") as file:
             file.write(b"\x1b[2J\rred\n" + b"x" * (1 << 20))
         eventually(lambda: pipe.closed)

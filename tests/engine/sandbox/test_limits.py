@@ -1,4 +1,4 @@
-"""Uploads of each format at and past each cap, converted in this process."""
+"""Uploads of each format at and past each limit, converted in this process."""
 
 import contextvars
 import io
@@ -11,19 +11,19 @@ from onnx import helper
 
 from engine.errors import GraphferryError
 from engine.options import parse_signature
-from engine.sandbox.policy import in_force
+from engine.sandbox.limits import current_settings
 from engine.settings import EngineSettings
 from engine.tensors.protobuf import field
 from tests.support.models import from_source, mlp_file
 from tests.support.onnx_models import converted, parsed, zipped
 
-CAPS = EngineSettings(max_expanded_mb=1, max_entries=40, max_nodes=30, max_nesting=2)
+LIMITS = EngineSettings(max_expanded_mb=1, max_entries=40, max_nodes=30, max_nesting=2)
 SIGNATURE = parse_signature([{"dtype": "float32", "shape": [2]}])
 
 
-def capped(file, policy=CAPS):
+def limited(file, settings=LIMITS):
     context = contextvars.copy_context()
-    context.run(in_force.set, policy)
+    context.run(current_settings.set, settings)
     return context.run(converted, file, signature=SIGNATURE)
 
 
@@ -114,10 +114,10 @@ ADDITIONS = [
 @pytest.mark.parametrize("kind", ARCHIVES)
 def test_archives(kind):
     file = ARCHIVES[kind]()
-    assert capped(with_entries(file, {"{}/extra/small": bytes(1000)})).onnx
+    assert limited(with_entries(file, {"{}/extra/small": bytes(1000)})).onnx
     for entries, code, words in ADDITIONS:
         with pytest.raises(GraphferryError, match=words) as raised:
-            capped(with_entries(file, entries))
+            limited(with_entries(file, entries))
         assert raised.value.code == code
 
 
@@ -134,27 +134,27 @@ PAST = {
 
 
 @pytest.mark.parametrize("kind", PAST)
-def test_a_graph_past_a_cap_is_refused(kind):
+def test_a_graph_past_a_limit_is_refused(kind):
     make, words = PAST[kind]
     with pytest.raises(GraphferryError, match=words) as raised:
-        capped(make())
+        limited(make())
     assert raised.value.code == "limit_exceeded"
 
 
-def test_a_programs_nesting_is_capped():
+def test_a_programs_nesting_is_limited():
     with pytest.raises(GraphferryError, match="--max-nesting"):
-        capped(program(lambda x: program_nest(x, 1)), EngineSettings(max_nesting=0))
+        limited(program(lambda x: program_nest(x, 1)), EngineSettings(max_nesting=0))
 
 
-def test_a_graph_at_a_cap_converts():
+def test_a_graph_at_a_limit_converts():
     for file in (onnx_chain(30), onnx_calls(3), onnx_nest(2), script_nest(2)):
-        assert capped(file).onnx
+        assert limited(file).onnx
     assert converted(mlp_file()).onnx
 
 
 def test_a_function_that_calls_itself_is_invalid():
     with pytest.raises(GraphferryError, match="calls itself"):
-        capped(onnx_calls(2, last="f0"))
+        limited(onnx_calls(2, last="f0"))
 
 
 def test_operators_that_reach_outside_are_refused(tmp_path):
@@ -174,6 +174,6 @@ def test_operators_that_reach_outside_are_refused(tmp_path):
     }  # fmt: skip
     for operator, file in files.items():
         with pytest.raises(GraphferryError) as raised:
-            capped(file)
+            limited(file)
         assert [entry["op"] for entry in raised.value.extra["unsupported"]] == [operator]
     assert not target.exists()

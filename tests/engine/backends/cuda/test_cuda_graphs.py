@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from engine.backends.cuda.cuda_graphs import Replays
+from engine.backends.cuda.cuda_graphs import GraphCache
 from engine.errors import Code, DeviceLostError, GraphferryError, OutOfMemoryError
 
 RANDOM = np.random.default_rng(0)
@@ -27,17 +27,17 @@ class Subject:
             self.recorded.append(feed["x"].shape)
             return replay_of(feed)
 
-        self.recorded, self.replays = [], Replays(model, record, pads=pads)
+        self.recorded, self.graph_cache = [], GraphCache(model, record, pads=pads)
 
     def check(self, *feeds):
         for feed in feeds:
-            np.testing.assert_array_equal(self.replays.run(feed)["y"], model(feed)["y"], strict=True)
+            np.testing.assert_array_equal(self.graph_cache.run(feed)["y"], model(feed)["y"], strict=True)
         return self
 
 
 def test_rows_are_padded_to_a_few_sizes():
     subject = Subject().check(*(inputs(rows) for _ in range(5) for rows in range(20)))
-    assert sorted(subject.recorded) == [(size, 2) for size in (1, 2, 4, 8, 16)] and subject.replays.replayed > 50
+    assert sorted(subject.recorded) == [(size, 2) for size in (1, 2, 4, 8, 16)] and subject.graph_cache.replayed > 50
 
 
 def test_rows_are_not_padded_unless_they_are_independent_and_as_many_in_each_input():
@@ -47,12 +47,12 @@ def test_rows_are_not_padded_unless_they_are_independent_and_as_many_in_each_inp
 
 def test_a_value_that_the_recording_baked_in_is_noticed_when_it_first_changes():
     subject = Subject(lambda recorded: lambda feed: model(feed | {"k": recorded["k"]}))
-    assert subject.check(*(inputs() for _ in range(8))).replays.replayed == 4
-    assert subject.check(*(inputs(k=3.0) for _ in range(8))).replays.replayed == 4 and len(subject.recorded) == 1
+    assert subject.check(*(inputs() for _ in range(8))).graph_cache.replayed == 4
+    assert subject.check(*(inputs(k=3.0) for _ in range(8))).graph_cache.replayed == 4 and len(subject.recorded) == 1
 
 
 def test_the_same_request_is_replayed_since_that_is_what_matched():
-    assert Subject().check(*[inputs()] * 8).replays.replayed == 5
+    assert Subject().check(*[inputs()] * 8).graph_cache.replayed == 5
 
 
 def fails(_feed):
@@ -62,12 +62,12 @@ def fails(_feed):
 @pytest.mark.parametrize("replay_of", [fails, lambda _: fails, lambda _: lambda feed: {"y": feed["x"]}])
 def test_failed_recordings_leave_plain_calls_and_are_soon_given_up(replay_of):
     subject = Subject(replay_of).check(*(inputs(width=width) for width in range(1, 9) for _ in range(5)))
-    assert (len(subject.recorded), subject.replays.replayed) == (3, 0)
+    assert (len(subject.recorded), subject.graph_cache.replayed) == (3, 0)
 
 
 def test_a_recording_that_is_put_off_is_tried_again_much_later():
     answers = iter([None, model])
-    assert Subject(lambda _: next(answers)).check(*(inputs() for _ in range(109))).replays.replayed == 2
+    assert Subject(lambda _: next(answers)).check(*(inputs() for _ in range(109))).graph_cache.replayed == 2
 
 
 def test_the_cache_is_bounded_and_only_idle_recordings_give_way():
@@ -79,10 +79,10 @@ def test_the_cache_is_bounded_and_only_idle_recordings_give_way():
 def test_a_bad_input_gets_the_plain_error_and_running_out_of_memory_drops_the_recordings():
     subject = Subject().check(*(inputs() for _ in range(5)))
     with pytest.raises(GraphferryError, match="too large"):
-        subject.replays.run(inputs() | {"x": np.full((1, 2), 200.0)})
+        subject.graph_cache.run(inputs() | {"x": np.full((1, 2), 200.0)})
     assert len(subject.check(*(inputs() for _ in range(5))).recorded) == 1
     with pytest.raises(OutOfMemoryError):
-        subject.replays.run(inputs() | {"x": np.full((1, 2), 2000.0)})
+        subject.graph_cache.run(inputs() | {"x": np.full((1, 2), 2000.0)})
     assert len(subject.check(*(inputs() for _ in range(5))).recorded) == 2
 
 
