@@ -1,18 +1,42 @@
-"""What a user may say about a conversion, checked and in one canonical form."""
+"""The options of a conversion.
+
+Each field of `Options` defines one option: its validation by pydantic, its form field in OpenAPI, and its flag.
+`--help` reads these fields, so pydantic and NumPy are imported only when they are needed.
+"""
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from engine.errors import Code, GraphferryError, excerpt
-from engine.tensors.dtypes import DTYPES, parse_dtype
-from engine.tensors.json_in import MAX_RANK
-from engine.tensors.ports import Axis
 
 DEFAULT_OPSET = 21
 OPSETS = range(18, 24)
 _SIGNATURE_EXAMPLE = '[{"name": "x", "dtype": "float32", "shape": ["batch", 4]}]'
+_T = TypeVar("_T")
+
+
+def form_field(
+    description: str, parse: Callable[[Any], Any] | None = None, *, default: Any = None, expected: str = "", **more: Any
+) -> Any:
+    """A dataclass field that is also a field of `/convert` and a flag.
+
+    `parse` runs before pydantic checks the type, and `expected` completes the error "must be ...". `more` takes
+    pydantic's constraints, and `schema`, which is added to the field's OpenAPI schema.
+    """
+    return field(default=default, metadata={"description": description, "parse": parse, "expected": expected, **more})
+
+
+def _choice(default: str, **aliases: str) -> Callable[[str], str | None]:
+    return lambda text: None if (value := aliases.get(text.lower(), text.lower())) == default else value
+
+
+def _parse_method(text: str) -> str | None:
+    if not text.isidentifier():
+        raise _must_be("method", "the name of a method, such as forward", text)
+    return None if text == "forward" else text
 
 
 @dataclass(frozen=True)
@@ -21,32 +45,7 @@ class Declared:
 
     name: str | None = None
     dtype: str | None = None
-    shape: tuple[Axis, ...] | None = None
-
-
-@dataclass(frozen=True)
-class Options:
-    signature: tuple[Declared, ...] = ()
-    opset: int | None = None
-    method: str | None = None
-    """None is `forward`."""
-    runtime: str | None = None
-    """`torch` or `auto`. None is ONNX Runtime."""
-    precision: str | None = None
-    """`tf32`, `float16` or `int8`. None is the model's own."""
-    gradient: dict[str, Any] | None = None
-    """For a gradient model, what is differentiated. It is never empty."""
-
-    def to_json(self) -> dict[str, Any]:
-        """Only what was given, so that a new option leaves the ids of stored models alone."""
-        signature = [
-            {key: value for key, value in asdict(entry).items() if value is not None} for entry in self.signature
-        ]
-        return {key: value for key, value in (vars(self) | {"signature": signature}).items() if value}
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Options:
-        return replace(cls(**fields), signature=parse_signature(fields.get("signature", [])))
+    shape: tuple[int | str | None, ...] | None = None
 
 
 def parse_signature(entries: Any) -> tuple[Declared, ...]:
@@ -62,6 +61,9 @@ def parse_signature(entries: Any) -> tuple[Declared, ...]:
 
 
 def _parse_entry(position: int, entry: Any) -> Declared:
+    from engine.tensors.dtypes import DTYPES, parse_dtype  # noqa: PLC0415
+    from engine.tensors.json_in import MAX_RANK  # noqa: PLC0415
+
     if not isinstance(entry, dict):
         raise _bad(f"entry {position} must be an object, not {excerpt(entry)}")
     # A reply's `inputs` can be sent back as they are.
@@ -78,7 +80,7 @@ def _parse_entry(position: int, entry: Any) -> Declared:
     return Declared(name, parse_dtype(dtype), axes)
 
 
-def _parse_axis(position: int, axis: Any) -> Axis:
+def _parse_axis(position: int, axis: Any) -> int | str | None:
     if isinstance(axis, str) and axis.isascii() and axis.removeprefix("-").isdigit() and len(axis) < 19:
         axis = int(axis)
     if isinstance(axis, float) and axis.is_integer():
@@ -96,3 +98,64 @@ def _is_text(value: object) -> bool:
 
 def _bad(fault: str) -> GraphferryError:
     return GraphferryError(Code.BAD_REQUEST, f"'signature' {fault}. It looks like {_SIGNATURE_EXAMPLE}.")
+
+
+@dataclass(frozen=True)
+class Options:
+    """An option that has its default value is None or empty, so that spelling a default out does not change an id."""
+
+    signature: tuple[Declared, ...] = form_field(
+        f"The inputs by position, as JSON: `{_SIGNATURE_EXAMPLE}`.", parse_signature, default=()
+    )
+    opset: int | None = form_field(
+        f"The ONNX opset to emit: {OPSETS[0]} to {OPSETS[-1]}. Without it, {DEFAULT_OPSET}, or an ONNX upload's own.",
+        expected="a whole number such as 21", gt=0, lt=1000,
+    )  # fmt: skip
+    method: str | None = form_field("The method to serve, if not `forward`.", _parse_method)
+    runtime: Literal["onnxruntime", "torch", "auto"] | None = form_field(
+        "`auto` is ONNX Runtime where the model converts, else PyTorch. It is the default, except for convert.",
+        _choice("onnxruntime"),
+    )
+    precision: Literal["float32", "tf32", "float16", "int8"] | None = form_field(
+        "The model's own by default. Inputs and outputs keep their types. The reply has the measured error.",
+        _choice("float32", fp32="float32", fp16="float16", half="float16"),
+    )
+    gradient: dict[str, Any] | None = None
+    """Which inputs and outputs a gradient model differentiates. Only the gradient route sets it."""
+
+    def to_json(self) -> dict[str, Any]:
+        """Leaves defaults out, so that adding an option does not change the ids of stored models."""
+        signature = [{k: v for k, v in asdict(entry).items() if v is not None} for entry in self.signature]
+        return {key: value for key, value in (vars(self) | {"signature": signature}).items() if value}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Options:
+        return replace(cls(**stored), signature=parse_signature(stored.get("signature", [])))
+
+
+def form_fields(model: Any) -> dict[str, dict[str, Any]]:
+    """What `form_field` was given for each field of a dataclass, with its `type`, and its `choices` if it has any."""
+    found, hints = {}, get_type_hints(model)
+    for each in (each for each in fields(model) if each.metadata):
+        kind = (get_args(hints[each.name]) or [hints[each.name]])[0]  # without `| None`
+        choices = ("true", "false") if kind is bool else get_args(kind) if get_origin(kind) is Literal else ()
+        found[each.name] = {**each.metadata, "type": kind, "choices": choices}
+    return found
+
+
+def validate(model: type[_T], form: Mapping[str, Any]) -> _T:
+    """Builds the dataclass `model` from those of a form's values that are its fields."""
+    from pydantic import TypeAdapter, ValidationError  # noqa: PLC0415
+
+    given = {name: spec for name, spec in form_fields(model).items() if name in form}
+    values = {name: spec["parse"](form[name]) if spec["parse"] else form[name] for name, spec in given.items()}
+    try:
+        return TypeAdapter(model).validate_python(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name, reason = str(first["loc"][0]), first["msg"].removeprefix("Input should be ").replace("'", "")
+        raise _must_be(name, given[name]["expected"] or reason, form[name]) from None
+
+
+def _must_be(name: str, expected: str, value: Any) -> GraphferryError:
+    return GraphferryError(Code.BAD_REQUEST, f"{name!r} must be {expected}, not {excerpt(value)}.")

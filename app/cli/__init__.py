@@ -8,22 +8,21 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from app.cli.errors import CommandError, Exit, from_os_error
+from app.cli.errors import FAILURES, Exit, as_failure
 from app.cli.flags import parse
-from engine.errors import GraphferryError
 
 
 def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
-            signal.signal(number, lambda number, _: sys.exit(128 + number))  # unwinds, and so cleans up
+            signal.signal(number, lambda number, _: sys.exit(128 + number))  # raises, so that clean-up code runs
     try:
         code = run(sys.argv[1:])
         sys.stdout.flush()
     except KeyboardInterrupt:
         code = Exit.INTERRUPTED
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it leaves
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes stdout again at exit
         code = Exit.PIPE_CLOSED
     sys.exit(code)
 
@@ -35,12 +34,8 @@ def run(words: Sequence[str]) -> Exit:
         return code
     except BrokenPipeError:
         raise
-    except CommandError as error:
-        failure = error
-    except GraphferryError as error:
-        failure = CommandError(Exit.USAGE, error.code, error.detail)
-    except OSError as error:
-        failure = from_os_error(error)
+    except FAILURES as error:
+        failure = as_failure(error, Exit.USAGE)
 
     from app.cli.reports import report_failure  # noqa: PLC0415
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import secrets
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,8 +13,8 @@ from urllib.parse import quote
 import httpx
 
 from app.cli.errors import CommandError, Exit, from_problem, usage
-from app.cli.files.sources import Source
 from app.cli.files.uploads import open_model
+from app.cli.sources import ModelSource
 from app.cli.terminal import Progress
 
 _TIMEOUT = httpx.Timeout(None, connect=10)
@@ -40,7 +41,8 @@ class Client:
             base_url=address,
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=_TIMEOUT,
-            trust_env=address.host not in ("localhost", "127.0.0.1", "::1") or address.scheme == "https",  # proxies
+            # No proxy for this machine, except that HTTPS needs the environment's certificate settings.
+            trust_env=address.host not in ("localhost", "127.0.0.1", "::1") or address.scheme == "https",
         )
 
     def close(self) -> None:
@@ -55,21 +57,32 @@ class Client:
     def delete(self, reference: str) -> None:
         self._send("DELETE", _model_path(reference))
 
+    @contextmanager
+    def temporary_name(self) -> Iterator[str]:
+        """Yields a name that is deleted afterwards, which also deletes each model that has no other name by then.
+
+        A model that was stored with no name at all would stay until somebody deleted it by its id.
+        """
+        name = f"importing-{secrets.token_hex(6)}"
+        try:
+            yield name
+        finally:
+            for reference in (name, f"{name}-gradient"):
+                with suppress(CommandError):
+                    self.delete(reference)
+
     def pin(self, name: str, version: int | None) -> dict[str, Any]:
         return self._json(self._send("PATCH", _model_path(name), json={"default_version": version}))
 
     def import_versions(self, name: str, served: Sequence[Any], withheld: Sequence[Any]) -> None:
         self._send("PUT", f"{_model_path(name)}/versions", json={"served": served, "withheld": withheld})
 
-    def convert(self, source: Source, progress: Progress) -> dict[str, Any]:
-        """As a job, which is cancelled if the command is interrupted."""
+    def convert(self, source: ModelSource, progress: Progress) -> dict[str, Any]:
+        """Runs the conversion as a job, and cancels it if the command is interrupted."""
         if source.path is None:
             return self.model(source.label)
         with _form(source, progress, "starting") as form:
-            reply = self._send("POST", "/convert", headers={"Prefer": "respond-async"}, **form)
-        job = self._json(reply)
-        if reply.status_code != httpx.codes.ACCEPTED:  # an earlier release has no jobs
-            return job
+            job = self._json(self._send("POST", "/convert", headers={"Prefer": "respond-async"}, **form))
         path = f"/jobs/{quote(job['id'], safe='')}"
         try:
             while job["status"] in ("queued", "running"):
@@ -89,7 +102,7 @@ class Client:
     def gradient(self, reference: str, choices: Mapping[str, Any]) -> dict[str, Any]:
         return self._json(self._send("POST", f"{_model_path(reference)}/gradient", json=choices))
 
-    def infer(self, source: Source, inputs: bytes, outputs: str, progress: Progress) -> dict[str, Any]:
+    def infer(self, source: ModelSource, inputs: bytes, outputs: str, progress: Progress) -> dict[str, Any]:
         with _form(source, progress, "converting and running" if source.path else "running") as form:
             form["data"]["outputs"] = outputs
             form["files"].append(("inputs", ("inputs", inputs)))
@@ -97,7 +110,7 @@ class Client:
 
     @contextmanager
     def download(self, reference: str, kind: str, query: Mapping[str, str]) -> Iterator[tuple[str, Iterator[bytes]]]:
-        """The media type, and the content piece by piece."""
+        """Yields the media type, and the content in chunks."""
         with self._failures(), self._http.stream("GET", f"{_model_path(reference)}/{kind}", params=query) as reply:
             self._check(reply)
             yield reply.headers.get("content-type", ""), reply.iter_bytes()
@@ -123,15 +136,19 @@ class Client:
         if not reply.is_success:
             reply.read()
             problem = self._json(reply)
-            raise from_problem(reply.status_code, problem) if {"code", "detail"} <= {*problem} else self._foreign(reply)
+            raise (
+                from_problem(reply.status_code, problem)
+                if {"code", "detail"} <= {*problem}
+                else self._not_graphferry(reply)
+            )
 
     def _json(self, reply: httpx.Response) -> dict[str, Any]:
         with suppress(ValueError):
             if isinstance(content := reply.json(), dict):
                 return content
-        raise self._foreign(reply)
+        raise self._not_graphferry(reply)
 
-    def _foreign(self, reply: httpx.Response) -> CommandError:
+    def _not_graphferry(self, reply: httpx.Response) -> CommandError:
         moved = f", pointing to {reply.headers['location']}" if reply.has_redirect_location else ""
         detail = f"{self.url} answered {reply.status_code}{moved}, and not as graphferry does. Check --url."
         return CommandError(Exit.SERVER, "unreachable", detail)
@@ -146,11 +163,12 @@ def _address(url: str) -> httpx.URL:
 
 
 def _model_path(reference: str) -> str:
-    return f"/models/{quote(reference, safe=':', errors='replace').replace('.', '%2E')}"  # '..' is no step up
+    """Dots are escaped, so that `..` is not taken for the parent path."""
+    return f"/models/{quote(reference, safe=':', errors='replace').replace('.', '%2E')}"
 
 
 @contextmanager
-def _form(source: Source, progress: Progress, afterwards: str) -> Iterator[dict[str, Any]]:
+def _form(source: ModelSource, progress: Progress, afterwards: str) -> Iterator[dict[str, Any]]:
     progress(afterwards)
     if source.path is None:
         yield {"data": {"model": source.label}, "files": []}
@@ -163,7 +181,7 @@ def _form(source: Source, progress: Progress, afterwards: str) -> Iterator[dict[
 
 
 class _Upload:
-    """A file that says how much of it has been read."""
+    """Wraps a file to report how much of it has been sent."""
 
     def __init__(self, file: IO[bytes], progress: Progress, afterwards: str) -> None:
         self._file, self._progress, self._afterwards = file, progress, afterwards

@@ -8,9 +8,9 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from app.cli.embedded_server import private_server
+from app.cli.embedded_server import embedded_server
 from app.cli.errors import CommandError, usage
-from app.cli.files.sources import Source
+from app.cli.sources import ModelSource
 from app.settings import add_flags
 
 if TYPE_CHECKING:
@@ -21,18 +21,22 @@ _EVERY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 @contextmanager
 def connect(
-    arguments: Namespace, sources: Sequence[Source] = (), *, needs_store: bool = False, data_dir: Path | None = None
+    arguments: Namespace,
+    sources: Sequence[ModelSource] = (),
+    *,
+    needs_store: bool = False,
+    data_dir: Path | None = None,
 ) -> Iterator[Client]:
-    """To --url if there is one. Else to a private server or, for stored models, to this machine's."""
+    """Uses --url if it is given. Otherwise stored models mean this machine's server, and files an embedded one."""
     stored = [source.label for source in sources if source.is_stored]
     given = getattr(arguments, "url", None)
     with ExitStack() as stack:
         if given or needs_store or stored:
             url, key = given or _local_url(), arguments.api_key
         else:
-            url, key = stack.enter_context(private_server(arguments, data_dir))
+            url, key = stack.enter_context(embedded_server(arguments, data_dir))
 
-        from app.cli.client import Client  # noqa: PLC0415 - httpx loads while the private server starts
+        from app.cli.client import Client  # noqa: PLC0415 - httpx loads while the embedded server starts
 
         client = stack.enter_context(closing(Client(url, key)))
         if stored and not given:
@@ -41,7 +45,7 @@ def connect(
 
 
 def _check_present(client: Client, word: str) -> None:
-    """With no server named and none here, the word is more likely a mistyped path than a stored model."""
+    """With no --url and no local server, `word` is more likely a mistyped path than the name of a stored model."""
     try:
         client.get("/healthz")
     except CommandError as error:

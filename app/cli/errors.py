@@ -1,9 +1,11 @@
-"""How a command ends."""
+"""Exit codes, and the error that ends a command."""
 
 from __future__ import annotations
 
 from enum import IntEnum
 from typing import Any
+
+from engine.errors import GraphferryError
 
 
 class Exit(IntEnum):
@@ -29,7 +31,15 @@ def usage(detail: str) -> CommandError:
     return CommandError(Exit.USAGE, "bad_request", detail)
 
 
-def from_os_error(error: OSError) -> CommandError:
+FAILURES = (CommandError, GraphferryError, OSError)
+
+
+def as_failure(error: CommandError | GraphferryError | OSError, exit_code: Exit = Exit.MODEL) -> CommandError:
+    """`exit_code` applies to an error of the engine."""
+    if isinstance(error, CommandError):
+        return error
+    if isinstance(error, GraphferryError):
+        return CommandError(exit_code, error.code, error.detail)
     return usage(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}.")
 
 

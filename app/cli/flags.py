@@ -1,4 +1,4 @@
-"""What the commands take. docs/command-line.md is the manual."""
+"""The arguments of each command. docs/command-line.md is the manual."""
 
 from __future__ import annotations
 
@@ -14,11 +14,12 @@ from typing import NoReturn
 
 from app.cli.errors import usage
 from app.settings import Settings, add_flags
+from engine.store.publication import TEXT_FIELDS
 
 _SHOWN_SETTINGS = ("device", "convert_timeout", "run_timeout")
 _LIMITS = [entry.name for entry in fields(Settings) if re.fullmatch("confine|max_.*|.*_memory_mb", entry.name)]
-PRIVATE_SETTINGS = (*_SHOWN_SETTINGS, *_LIMITS)
-"""Those of `serve` that a command passes on to its private server, so that any limit an error names can be raised."""
+EMBEDDED_SETTINGS = (*_SHOWN_SETTINGS, *_LIMITS)
+"""The settings that a command passes to its embedded server, so that any limit that an error names can be raised."""
 _OVERVIEW = """\
 examples:
   graphferry convert net.pt -o net.onnx
@@ -38,7 +39,7 @@ _MODEL = "a TorchScript, .pt2 or ONNX file, or a server's model by id, name or n
 
 class _Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """Like any other failure, so that --json applies, and a file's name in the message stays text."""
+        """Raises instead of exiting, so that --json applies and control characters in the message are escaped."""
         self.print_usage(sys.stderr)
         raise usage(f"{message}. See `{self.prog} --help`.")
 
@@ -70,11 +71,11 @@ def parse(words: Sequence[str]) -> Namespace:
         )
         command.set_defaults(command=name)
         define(command)
-    # argparse mixes flags and lists freely only without subcommands. This also lets flags come before the command.
-    place = next((place for place, word in enumerate(words) if word in commands.choices), None)
-    if place == 0 or (place and words[0].startswith("-")):
-        chosen = commands.choices[words[place]]
-        arguments: Namespace = chosen.parse_intermixed_args([*words[:place], *words[place + 1 :]])
+    # parse_intermixed_args does not support subcommands, so call the command's own parser. Flags may then come first.
+    index = next((index for index, word in enumerate(words) if word in commands.choices), None)
+    if index == 0 or (index and words[0].startswith("-")):
+        chosen = commands.choices[words[index]]
+        arguments: Namespace = chosen.parse_intermixed_args([*words[:index], *words[index + 1 :]])
         return arguments
     if not words:
         parser.exit(2, parser.format_help())
@@ -161,7 +162,7 @@ def _models(parser: ArgumentParser) -> None:
     either.add_argument("--delete", metavar="MODEL", help="delete name:version, every version of a name, or an id")
     either.add_argument("--pin", metavar="NAME:VERSION", help="make the bare name mean this version")
     either.add_argument("--unpin", metavar="NAME", help="make the bare name mean its newest version again")
-    _client(parser, private=False)
+    _client(parser, embedded=False)
 
 
 def _ops(parser: ArgumentParser) -> None:
@@ -187,21 +188,19 @@ def _conversion(parser: ArgumentParser, runtime: str) -> None:
         help="each input in turn, such as batch,3,224,224 or batch,tokens:int64; a word is a free axis",
     )  # fmt: skip
     either.add_argument("--signature", metavar="JSON", help="the inputs in full, as JSON text or a file of it")
-    group.add_argument("--name", help="a name to store the model under")
-    group.add_argument("--opset", metavar="N", help="the ONNX opset to emit")
-    group.add_argument("--runtime", help=f"onnxruntime, torch, or auto for whichever works (default: {runtime})")
-    group.add_argument("--precision", help="float32, tf32, float16 or int8 (default: the model's own)")
-    group.add_argument("--method", help="the method to convert (default: forward)")
-    group.add_argument("--batching", metavar="true|false", help="with false, a server never merges its requests")
+    for name in (name for name in TEXT_FIELDS if name != "signature"):  # the server validates the values
+        field = TEXT_FIELDS[name]
+        text = field["description"].replace("`", "")
+        group.add_argument(f"--{name.replace('_', '-')}", metavar="|".join(field["choices"]) or None, help=text)
 
 
-def _client(parser: ArgumentParser, *, private: bool = True) -> None:
+def _client(parser: ArgumentParser, *, embedded: bool = True) -> None:
     _json(parser)
     group = parser.add_argument_group("using a server")
     for flag, meaning in (("url", "such as http://localhost:8000"), ("api-key", "its key")):
         variable = f"GRAPHFERRY_{flag.upper().replace('-', '_')}"
         group.add_argument(f"--{flag}", default=os.environ.get(variable), help=f"{meaning} ({variable})")
-    if private:
+    if embedded:
         group = parser.add_argument_group("with no server", "serve's limits work here too, such as --max-nodes.")
         add_flags(group, _SHOWN_SETTINGS)
         add_flags(group, _LIMITS, hidden=True)

@@ -1,4 +1,4 @@
-"""A model, or a failure, for a person to read."""
+"""Prints a model, or a failure, for a person to read."""
 
 from __future__ import annotations
 
@@ -10,64 +10,64 @@ from typing import Any
 from rich.filesize import decimal
 
 from app.cli.errors import CommandError
-from app.cli.terminal import Piece, count, print_json, say, table
+from app.cli.terminal import Styled, count, echo, print_json, table
 
 _FORMATS = {"torchscript": "TorchScript", "onnx": "ONNX", "pt2": ".pt2"}
 _COLUMNS = {"op": "OPERATOR", "count": "COUNT", "module": "MODULE", "source": "SOURCE", "reason": "REASON"}
-_FLAGS = {
+_HINTS = {
     "unauthorized": "Pass --api-key, or set GRAPHFERRY_API_KEY.",
     "model_not_found": "`graphferry models` lists them.",
 }
-"""A server's remedies speak of fields and routes. These are the same on the command line."""
+"""The server's remedies name fields and routes. These are their equivalents on the command line."""
 
 
 def report_model(title: str, model: dict[str, Any]) -> None:
     source, graph = model["source"], model["graph"]
     result = "runs on PyTorch" if model["runtime"] == "torch" else f"ONNX opset {graph['opset']}"
     origin = f"{_FORMATS.get(source['format'], source['format'])}, {decimal(source['bytes'])}"
-    say((title, "bold"), (f"  {origin} -> {result}, {count(len(graph['nodes']), 'node')}", "dim"))
+    echo((title, "bold"), (f"  {origin} -> {result}, {count(len(graph['nodes']), 'node')}", "dim"))
     table([_port_row(side, port) for side in ("input", "output") for port in model[f"{side}s"]], indent=2)
     for constraint in model.get("constraints", ()):
-        say(("  needs ", "dim"), constraint)
+        echo(("  needs ", "dim"), constraint)
     verification = model["verification"]
     status = verification["status"]
-    say((f"  verification {status}", "green" if status == "passed" else "yellow"), _findings(verification))
+    echo((f"  verification {status}", "green" if status == "passed" else "yellow"), _findings(verification))
     report_warnings(model["warnings"], indent="  ")
 
 
-def report_warnings(warnings: Iterable[dict[str, str]], *, indent: str = "", aside: bool = False) -> None:
+def report_warnings(warnings: Iterable[dict[str, str]], *, indent: str = "", stderr: bool = False) -> None:
     for warning in warnings:
-        say((f"{indent}warning {warning['code']}", "yellow"), f": {warning['detail']}", aside=aside)
+        echo((f"{indent}warning {warning['code']}", "yellow"), f": {warning['detail']}", stderr=stderr)
 
 
 def report_written(path: Path) -> None:
-    say("Wrote ", (str(path), "bold"), (f" ({decimal(path.stat().st_size)})", "dim"))
+    echo("Wrote ", (str(path), "bold"), (f" ({decimal(path.stat().st_size)})", "dim"))
 
 
 def report_failure(failure: CommandError, *, as_json: bool = False) -> None:
     if as_json:
         print_json(failure.problem)
-    say(("error", "bold red"), (f" {failure.code}", "red"), f": {failure.detail}", aside=True)
+    echo(("error", "bold red"), (f" {failure.code}", "red"), f": {failure.detail}", stderr=True)
     if unsupported := failure.problem.get("unsupported"):
         keys = [key for key in _COLUMNS if any(entry.get(key) for entry in unsupported)]
         rows = [[str(entry.get(key) or "") for key in keys] for entry in unsupported]
-        table(rows, [_COLUMNS[key] for key in keys], indent=2, aside=True)
+        table(rows, [_COLUMNS[key] for key in keys], indent=2, stderr=True)
     if failure.code == "inputs_required":
         shapes = (_shape_flag(entry) for entry in failure.problem.get("signature", ()))
-        say(("hint", "cyan"), f": Pass --example inputs.npz, or fill in {' '.join(shapes)}", aside=True)
-    elif failure.code == "unsupported_op" and "runtime=auto" in failure.detail:  # PyTorch is no remedy for the others
-        say(("hint", "cyan"), ": `graphferry ops` lists what converts. `infer` and `serve` use PyTorch.", aside=True)
-    elif hint := _FLAGS.get(failure.code):
-        say(("hint", "cyan"), f": {hint}", aside=True)
+        echo(("hint", "cyan"), f": Pass --example inputs.npz, or fill in {' '.join(shapes)}", stderr=True)
+    elif failure.code == "unsupported_op" and "runtime=auto" in failure.detail:  # only if PyTorch could run it
+        echo(("hint", "cyan"), ": `graphferry ops` lists what converts. `infer` and `serve` use PyTorch.", stderr=True)
+    elif hint := _HINTS.get(failure.code):
+        echo(("hint", "cyan"), f": {hint}", stderr=True)
     for line in failure.problem.get("log", ()):
-        say((f"  {line}", "dim"), aside=True)
+        echo((f"  {line}", "dim"), stderr=True)
 
 
 def show_axes(shape: list[Any] | None) -> str:
     return "any shape" if shape is None else f"[{', '.join('?' if axis is None else str(axis) for axis in shape)}]"
 
 
-def _port_row(side: str, port: dict[str, Any]) -> list[Piece]:
+def _port_row(side: str, port: dict[str, Any]) -> list[Styled]:
     notes = filter(None, (port.get("kind"), port.get("optional") and "optional", port.get("role")))
     return [(side, "dim"), (port["name"], "cyan"), port["dtype"], show_axes(port["shape"]), (", ".join(notes), "dim")]
 

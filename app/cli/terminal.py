@@ -1,4 +1,4 @@
-"""Everything that a command prints goes through here, so that no name from a model or a file can drive the terminal."""
+"""All output of the commands. It escapes control characters, so that text from a model cannot control the terminal."""
 
 from __future__ import annotations
 
@@ -16,32 +16,33 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-Piece = str | tuple[str, str]
+Styled = str | tuple[str, str]
 """Text, or text and its style."""
 Progress = Callable[[str], None]
 _UNWRAPPED = 1 << 16
 
 
-def say(*pieces: Piece, aside: bool = False) -> None:
-    """One line. `aside` is standard error."""
-    _console(sys.stderr if aside else sys.stdout).print(_text(*pieces), soft_wrap=True)
+def echo(*pieces: Styled, stderr: bool = False) -> None:
+    _console(sys.stderr if stderr else sys.stdout).print(_text(*pieces), soft_wrap=True)
 
 
 def remark(text: str) -> None:
-    """A footnote for a person, which a script is spared."""
+    """Prints a dim note to standard error, but only on a terminal."""
     if sys.stderr.isatty():
-        say((text, "dim"), aside=True)
+        echo((text, "dim"), stderr=True)
 
 
-def table(rows: Iterable[Sequence[Piece]], header: Sequence[str] = (), *, indent: int = 0, aside: bool = False) -> None:
-    """On a narrow terminal, cells fold. In a pipe, a row is always one line."""
+def table(
+    rows: Iterable[Sequence[Styled]], header: Sequence[str] = (), *, indent: int = 0, stderr: bool = False
+) -> None:
+    """On a narrow terminal, cells wrap. In a pipe, a row is always one line."""
     grid = Table(box=None, pad_edge=False, show_header=bool(header), header_style="dim")
     cells = [[_text(cell) for cell in row] for row in rows]
     for title in header or [""] * max(map(len, cells), default=0):
         grid.add_column(title, overflow="fold")
     for row in cells:
         grid.add_row(*row)
-    console = _console(sys.stderr if aside else sys.stdout)
+    console = _console(sys.stderr if stderr else sys.stdout)
     with console.capture() as captured:
         console.print(Padding(grid, (0, 0, 0, indent), expand=False))
     console.file.write("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
@@ -49,13 +50,13 @@ def table(rows: Iterable[Sequence[Piece]], header: Sequence[str] = (), *, indent
 
 
 def print_json(content: Any) -> None:
-    """As ASCII, which holds no control character."""
+    """`json.dumps` escapes everything but printable ASCII."""
     sys.stdout.write(json.dumps(content, indent=2 if sys.stdout.isatty() else None) + "\n")
 
 
 @contextmanager
 def progress(subject: str) -> Iterator[Progress]:
-    """A line on a terminal that says what is going on, and goes away. Elsewhere, nothing."""
+    """Shows a spinner with a status line, and erases it at the end. It prints nothing unless on a terminal."""
     if not sys.stderr.isatty():
         yield lambda _: None
         return
@@ -78,13 +79,13 @@ def _console(stream: TextIO) -> Console:
     return Console(file=stream, width=None if stream.isatty() else _UNWRAPPED, highlight=False)
 
 
-def _text(*pieces: Piece) -> Text:
+def _text(*pieces: Styled) -> Text:
     pairs = ((piece, "") if isinstance(piece, str) else piece for piece in pieces)
-    return Text.assemble(*((_harmless(text), style) for text, style in pairs))
+    return Text.assemble(*((_escaped(text), style) for text, style in pairs))
 
 
-def _harmless(text: str) -> str:
-    """Control characters, and what the terminal's encoding lacks, are spelled out."""
+def _escaped(text: str) -> str:
+    """Escapes control characters, and characters that the terminal's encoding lacks."""
     if not text.isprintable():
         text = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
     encoding = sys.stdout.encoding or "utf-8"

@@ -22,14 +22,14 @@ from engine.errors import Code, GraphferryError, excerpt
 from engine.store.folder import ModelFolder
 
 _BATCH_BYTES = 1 << 21
-_LONGEST_REFERENCE = 256
+_MAX_REFERENCE_BYTES = 256
 _TEXT_MB = 1
 
 
 @dataclass
 class Form:
     model_sha256: str | None = None
-    """Of the `model` file, which is the staging folder's source."""
+    """Of the `model` file, which is written to the staging folder's `source`."""
     example_sha256s: list[str] = field(default_factory=list)
     fields: dict[str, bytes] = field(default_factory=dict)
     """The other parts. Empty ones, which browsers send for blank fields, are left out."""
@@ -45,9 +45,9 @@ async def read_form(request: Request, staged: ModelFolder, names: Collection[str
         raise bad_request(
             f"Expected multipart/form-data with a boundary, but got {got}. With curl, use -F model=@model.pt."
         )
-    refusal = too_large("The upload", settings.max_upload_mb, "--max-upload-mb")
+    over_limit = too_large("The upload", settings.max_upload_mb, "--max-upload-mb")
     if int(request.headers.get("content-length", 0)) > settings.max_upload_mb << 20:
-        raise refusal
+        raise over_limit
     parts = _Parts(staged, names, settings, request.state.may_upload)
     writing: asyncio.Future[Any] = asyncio.ensure_future(asyncio.sleep(0))
     try:
@@ -58,7 +58,7 @@ async def read_form(request: Request, staged: ModelFolder, names: Collection[str
             batch.append(chunk)
             received += len(chunk)
             if received > settings.max_upload_mb << 20:
-                raise refusal
+                raise over_limit
             request.state.claim.hold(parts.in_memory + received - flushed)
             if received - flushed >= _BATCH_BYTES or not chunk:  # a thread hashes and writes while more arrives
                 await writing
@@ -84,6 +84,8 @@ def _feed(parser: MultipartParser, chunks: list[bytes]) -> None:
 
 
 class _Parts:
+    """The parser's callbacks, which run in a thread. A short `model` part that is no file names a stored model."""
+
     def __init__(self, staged: ModelFolder, names: Collection[str], settings: Settings, may_upload: bool) -> None:
         self.form = Form()
         self.complete = False
@@ -120,8 +122,8 @@ class _Parts:
             raise bad_request(f"There is no field {excerpt(name)}. The fields are {', '.join(self._names)}.")
         if name in self._seen and name != "example":
             raise bad_request(f"The field {name!r} was sent twice. Send it once.")
-        if len(self._seen) >= (most := self._settings.max_form_parts):
-            detail = f"The form has more than {most} parts. Send fewer examples, or raise --max-form-parts."
+        if len(self._seen) >= (limit := self._settings.max_form_parts):
+            detail = f"The form has more than {limit} parts. Send fewer examples, or raise --max-form-parts."
             raise GraphferryError(Code.TOO_LARGE, detail)
         self._seen.append(name)
         self._is_file = bool(options.get(b"filename") or options.get(b"filename*"))
@@ -133,7 +135,7 @@ class _Parts:
     def _write(self, data: bytes, start: int, end: int) -> None:
         view = memoryview(data)[start:end]
         name, inputs_mb = self._seen[-1], self._settings.max_body_mb
-        is_upload = name == "example" or self._is_file or self._sink.tell() + len(view) > _LONGEST_REFERENCE
+        is_upload = name == "example" or self._is_file or self._sink.tell() + len(view) > _MAX_REFERENCE_BYTES
         if self._path and is_upload and not self._may_upload:
             raise needs_full_key("upload one")
         self._digest.update(view)
@@ -150,7 +152,7 @@ class _Parts:
             self._sink.seek(0)
             if name == "example" and (size or self._is_file):
                 self.form.example_sha256s.append(self._digest.hexdigest())
-            elif name == "model" and (self._is_file or size > _LONGEST_REFERENCE):
+            elif name == "model" and (self._is_file or size > _MAX_REFERENCE_BYTES):
                 self.form.model_sha256 = self._digest.hexdigest()
             elif size:
                 self.form.fields[name] = self._sink.read()

@@ -1,4 +1,4 @@
-"""The API's shapes, for the OpenAPI document. Requests are parsed by the codecs, not by these classes."""
+"""The API's requests and replies, for the OpenAPI document. These classes parse and serialise nothing."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ from pydantic import BaseModel, Field
 
 from app.http.errors import MEDIA_TYPE, status_of
 from engine.errors import Code
-from engine.options import DEFAULT_OPSET, OPSETS
-from engine.store.names import NAME_PATTERN
+from engine.store.publication import TEXT_FIELDS
 
 
 class Port(BaseModel):
@@ -157,49 +156,27 @@ class Health(BaseModel):
     status: Literal["ok"]
 
 
+def _property(kind: str | list[str], description: str, **keywords: Any) -> dict[str, Any]:
+    return {"type": kind, **keywords, "description": description}
+
+
+def _text_field(field: dict[str, Any]) -> dict[str, Any]:
+    schema = {"type": "integer" if field["type"] is int else "string", **field.get("schema", {})}
+    if field["choices"]:
+        schema["enum"] = list(field["choices"])
+    elif "example" not in schema:
+        schema["default"] = ""  # Swagger UI would otherwise fill in, and send, a placeholder
+    return schema | {"description": field["description"]}
+
+
 _FILE = {"type": "string", "format": "binary"}
-_CONVERT_FIELDS = {
-    "model": {
-        **_FILE,
-        "description": "TorchScript, .pt2, ONNX, or a zip of ONNX with its data. `make run` writes examples/mlp.pt.",
-    },
-    "example": {
-        "type": "array",
-        "items": _FILE,
-        "default": [],
-        "description": "Real arguments: .npz, .npy, or JSON like /infer's `inputs`.",
-    },
-    "signature": {
-        "type": "string",
-        "default": "",
-        "description": 'The inputs by position, as JSON: `[{"name": "x", "dtype": "float32", "shape": ["batch", 4]}]`.',
-    },
-    "name": {
-        "type": "string",
-        "pattern": f"^{NAME_PATTERN.pattern}$",
-        "example": "mlp",
-        "description": "A name to call the model by.",
-    },
-    "opset": {
-        "type": "integer",
-        "default": "",
-        "description": (
-            f"The ONNX opset to emit: {OPSETS[0]} to {OPSETS[-1]}. Without it, "
-            f"{DEFAULT_OPSET}, or an ONNX upload's own."
-        ),
-    },
-    "runtime": {
-        "type": "string",
-        "enum": ["onnxruntime", "torch", "auto"],
-        "description": "`auto` is ONNX Runtime where the model converts, else PyTorch. It is /infer's default.",
-    },
-    "precision": {
-        "type": "string",
-        "enum": ["float32", "tf32", "float16", "int8"],
-        "description": "Inputs and outputs keep their types. The reply has the measured error.",
-    },
-    "method": {"type": "string", "default": "", "description": "The method to serve, if not `forward`."},
-    "batching": {"type": "string", "enum": ["true", "false"], "description": "With false, requests are never merged."},
+_MODEL_FILE = "TorchScript, .pt2, ONNX, or a zip of ONNX with its data. `make run` writes examples/mlp.pt."
+CONVERT_FIELDS = {
+    "model": _FILE | {"description": _MODEL_FILE},
+    "example": _property(
+        "array", "Real arguments: .npz, .npy, or JSON like /infer's `inputs`.", items=_FILE, default=[]
+    ),
+    **{name: _text_field(field) for name, field in TEXT_FIELDS.items()},
 }
 _INPUTS = "An object of tensors by name or, for a model with one input, the tensor itself."
 
@@ -208,17 +185,14 @@ def _form(fields: dict[str, Any], required: list[str]) -> dict[str, Any]:
     return {"multipart/form-data": {"schema": {"type": "object", "properties": fields, "required": required}}}
 
 
-CONVERT_BODY = {"requestBody": {"required": True, "content": _form(_CONVERT_FIELDS, ["model"])}}
+CONVERT_BODY = {"requestBody": {"required": True, "content": _form(CONVERT_FIELDS, ["model"])}}
 _CHANGE = {
     "type": "object",
     "minProperties": 1,
     "additionalProperties": False,
     "properties": {
         "batching": {"type": "boolean"},
-        "default_version": {
-            "type": ["integer", "null"],
-            "description": "What the bare name means; null is the newest.",
-        },
+        "default_version": _property(["integer", "null"], "What the bare name means; null is the newest."),
     },
 }
 CHANGE_BODY = {"requestBody": {"required": True, "content": {"application/json": {"schema": _CHANGE}}}}
@@ -232,11 +206,7 @@ _INFER_JSON = {
             "inputs": {
                 "description": f"{_INPUTS} A tensor is a nested list, or an object with `dtype`, `shape` and `data`."
             },
-            "outputs": {
-                "type": "array",
-                "items": {"type": "string"},
-                "description": "The outputs wanted; all by default.",
-            },
+            "outputs": _property("array", "The outputs wanted; all by default.", items={"type": "string"}),
             "timeout": {"type": "number", "description": "The seconds that it may wait for a worker."},
         },
     },
@@ -254,19 +224,15 @@ _INFER_JSON = {
         },
     },
 }
-_INFER_FIELDS = {
-    **_CONVERT_FIELDS,
-    "inputs": {
-        "type": "string",
-        "example": "[[1, 2, 3, 4]]",
-        "description": f"{_INPUTS} JSON text, or an .npz or .npy file.",
-    },
+INFER_FIELDS = {
+    **CONVERT_FIELDS,
+    "inputs": _property("string", f"{_INPUTS} JSON text, or an .npz or .npy file.", example="[[1, 2, 3, 4]]"),
     "outputs": {"type": "string", "default": "", "description": "The outputs wanted, as a JSON list."},
 }
 INFER_BODY = {
     "requestBody": {
         "required": True,
-        "content": {"application/json": _INFER_JSON, **_form(_INFER_FIELDS, ["model", "inputs"])},
+        "content": {"application/json": _INFER_JSON, **_form(INFER_FIELDS, ["model", "inputs"])},
     }
 }
 
@@ -278,21 +244,10 @@ PROBLEM = {
         "title": {"type": "string"},
         "code": {"type": "string", "enum": [code.value for code in Code]},
         "detail": {"type": "string", "description": "The cause and the remedy."},
-        "unsupported": {
-            "type": "array",
-            "items": {"type": "object"},
-            "description": "With `unsupported_op`: every such operator.",
-        },
-        "mismatch": {
-            "type": "object",
-            "description": "With `verification_failed`: the operator, the probe and both values.",
-        },
-        "arguments": {"type": "array", "items": {"type": "object"}, "description": "With `inputs_required`."},
-        "signature": {
-            "type": "array",
-            "items": {"type": "object"},
-            "description": "With `inputs_required`: one to fill in.",
-        },
+        "unsupported": _property("array", "With `unsupported_op`: every such operator.", items={"type": "object"}),
+        "mismatch": _property("object", "With `verification_failed`: the operator, the probe and both values."),
+        "arguments": _property("array", "With `inputs_required`.", items={"type": "object"}),
+        "signature": _property("array", "With `inputs_required`: one to fill in.", items={"type": "object"}),
     },
 }
 

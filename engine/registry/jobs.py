@@ -18,13 +18,19 @@ from typing import Any
 
 from engine.convert.stages import stage_of
 from engine.errors import Code, GraphferryError, excerpt
-from engine.store.folder import flush
+from engine.registry.registry import BeforePublishing
+from engine.store.folder import flush, write_atomically
+from engine.store.publication import Publication
+from engine.store.reader import StoreReader
+from engine.store.store import run_uncancelled
 
 log = logging.getLogger("graphferry")
-MOST_FINISHED = 1000
+MAX_FINISHED = 1000
 _RECORD = re.compile(r"[0-9a-f]{24}\.json")
 _STAGE_SECONDS = 0.05
 _INTERRUPTED = GraphferryError(Code.WORKER_CRASHED, "The server stopped before this job ended. Send the model again.")
+
+_Convert = Callable[[BeforePublishing], Awaitable[str]]
 
 
 class Status(StrEnum):
@@ -39,52 +45,55 @@ class Status(StrEnum):
 class Job:
     id: str
     name: str | None
-    """That the model is to be stored under."""
+    """The name to publish the model under."""
     created: float
     status: Status = Status.QUEUED
     stage: str | None = None
-    """Where it is, or where it failed or was cancelled."""
+    """The current stage, or the one in which it failed or was cancelled."""
     model: str | None = None
+    """In the record of an unfinished job, the model that it was about to publish."""
     error: dict[str, Any] | None = None
     finished: float | None = None
+    batching: bool | None = None
 
 
 class Jobs:
-    def __init__(self, folder: Path, most_unfinished: int, keep_seconds: float) -> None:
-        self._folder, self._most_unfinished, self._keep_seconds = folder, most_unfinished, keep_seconds
+    def __init__(self, folder: Path, max_unfinished: int, keep_seconds: float) -> None:
+        self._folder, self._max_unfinished, self._keep_seconds = folder, max_unfinished, keep_seconds
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._stopping = False
         self._writer = ThreadPoolExecutor(1)
-        """Flushing would stop the event loop. One thread keeps the writes in order."""
+        """Keeps fsync off the event loop. A single thread keeps the writes in order."""
         self._starting = 0
         folder.mkdir(exist_ok=True)
+        for half_written in folder.glob("*.new"):
+            half_written.unlink()
         records = filter(None, (_read(path) for path in folder.iterdir() if _RECORD.fullmatch(path.name)))
         self._jobs = {job.id: job for job in sorted(records, key=lambda job: job.created)}
         for job in self._jobs.values():
             if job.finished is None:
-                self._write_end(ended := _ended(job, Status.FAILED, _INTERRUPTED))
-                self._jobs[job.id] = ended
+                error = None if _was_published(job, folder.parent) else _INTERRUPTED
+                self._jobs[job.id] = _ended(job, Status.FAILED if error else Status.SUCCEEDED, error)
+                self._write_end(self._jobs[job.id])
         self._expire()
 
     def check_room(self) -> None:
-        if (unfinished := len(self._tasks) + self._starting) >= self._most_unfinished:
+        if (unfinished := len(self._tasks) + self._starting) >= self._max_unfinished:
             detail = f"{unfinished} jobs are unfinished. Retry later, cancel some, or raise --max-jobs."
             raise GraphferryError(Code.OVERLOADED, detail)
 
-    async def start(
-        self, convert: Callable[[], Awaitable[str]], build: Path, name: str | None, held: AsyncExitStack
-    ) -> Job:
-        """`convert` gives the model's id, and works in `build`. The job takes over `held`, and closes it at its end."""
+    async def start(self, convert: _Convert, build: Path, publication: Publication, cleanup: AsyncExitStack) -> Job:
+        """`convert` works in `build`, and returns the model's id. The job takes `cleanup` over, to run at its end."""
         self.check_room()
         self._expire()
-        job = Job(secrets.token_hex(12), name, time.time())
+        job = Job(secrets.token_hex(12), publication.name, time.time(), batching=publication.batching)
         self._starting += 1
         try:
             await asyncio.wrap_future(self._writer.submit(self._write, job))
         finally:
             self._starting -= 1
         self._jobs[job.id] = job
-        self._tasks[job.id] = asyncio.create_task(self._run(job, convert, build, held.pop_all()))
+        self._tasks[job.id] = asyncio.create_task(self._run(job, convert, build, cleanup.pop_all()))
         await asyncio.sleep(0)  # a task that is cancelled before its first step would skip its clean-up
         return job
 
@@ -102,7 +111,7 @@ class Jobs:
         return job
 
     async def cancel(self, job_id: str) -> Job:
-        """A job that has ended stays as it is."""
+        """Does nothing to a job that has ended, or whose model is being committed to the store."""
         job = self.find(job_id)
         if task := self._tasks.get(job_id):
             if not task.cancelling():
@@ -114,11 +123,15 @@ class Jobs:
         self._stopping = True
         await asyncio.gather(*map(self.cancel, list(self._tasks)))
 
-    async def _run(self, job: Job, convert: Callable[[], Awaitable[str]], build: Path, held: AsyncExitStack) -> None:
+    async def _run(self, job: Job, convert: _Convert, build: Path, cleanup: AsyncExitStack) -> None:
+        async def record_model(model_id: str) -> None:
+            """If the server is killed from here on, the next start asks the store whether the job succeeded."""
+            await asyncio.wrap_future(self._writer.submit(self._write, replace(job, model=model_id)))
+
         try:
-            async with held:
-                held.callback(asyncio.create_task(_follow(job, build)).cancel)
-                job.model = await convert()
+            async with cleanup:
+                cleanup.callback(asyncio.create_task(_track_stage(job, build)).cancel)
+                job.model = await convert(record_model)
         except GraphferryError as error:
             await self._finish(job, Status.FAILED, error)
         except asyncio.CancelledError:
@@ -128,7 +141,6 @@ class Jobs:
                 await self._finish(job, Status.CANCELLED)
             raise
         else:
-            job.stage = None
             await self._finish(job, Status.SUCCEEDED)
         finally:
             del self._tasks[job.id]
@@ -136,23 +148,18 @@ class Jobs:
     async def _finish(self, job: Job, status: Status, error: GraphferryError | None = None) -> None:
         """Clients see the end only once it is on disk."""
         ended = _ended(job, status, error)
-        writing = asyncio.wrap_future(self._writer.submit(self._write_end, ended))
-        while not writing.done():
-            with suppress(asyncio.CancelledError):  # it is too late to cancel
-                await asyncio.shield(writing)
-        job.status, job.error, job.finished = ended.status, ended.error, ended.finished
+        await run_uncancelled(self._writer, self._write_end, ended)
+        vars(job).update(vars(ended))
 
     def _write_end(self, job: Job) -> None:
         try:
             self._write(job)
         except OSError as fault:
-            log.warning("The end of job %s could not be saved, so a restart will mark it failed: %s", job.id, fault)
+            log.warning("The end of job %s could not be saved, so a restart may mark it failed: %s", job.id, fault)
 
     def _write(self, job: Job) -> None:
-        unfinished = self._folder / "unfinished"
-        unfinished.write_text(json.dumps(asdict(job)))  # orjson would refuse a lone surrogate in an error
-        flush(unfinished)
-        unfinished.rename(self._folder / f"{job.id}.json")
+        text = json.dumps(asdict(job))  # orjson would refuse a lone surrogate in an error
+        write_atomically(self._folder / f"{job.id}.json", text.encode())
         flush(self._folder)
 
     def _is_old(self, job: Job) -> bool:
@@ -161,17 +168,30 @@ class Jobs:
     def _expire(self) -> None:
         ended = sorted((job for job in self._jobs.values() if job.finished), key=lambda job: -(job.finished or 0))
         for place, job in enumerate(ended):
-            if place >= MOST_FINISHED or self._is_old(job):
+            if place >= MAX_FINISHED or self._is_old(job):
                 del self._jobs[job.id]
                 with suppress(OSError):
                     (self._folder / f"{job.id}.json").unlink()
 
 
 def _ended(job: Job, status: Status, error: GraphferryError | None) -> Job:
+    job = replace(job, stage=None) if status == Status.SUCCEEDED else replace(job, model=None)
     return replace(job, status=status, error=error.to_json() if error else None, finished=time.time())
 
 
-async def _follow(job: Job, build: Path) -> None:
+def _was_published(job: Job, store_root: Path) -> bool:
+    """Whether an interrupted job got as far as committing its model, with its name and batching setting."""
+    if not job.model or not (store := StoreReader(store_root)).has(job.model):
+        return False
+    folder = store.folder(job.model)
+    if job.batching not in (None, not folder.no_batching.exists()):
+        return False
+    if not job.name:
+        return folder.keep.exists()
+    return any(f"{job.name}:{newest}" in store.names(job.model) for newest in store.versions(job.name)[-1:])
+
+
+async def _track_stage(job: Job, build: Path) -> None:
     while True:
         await asyncio.sleep(_STAGE_SECONDS)
         if stage := stage_of(build):

@@ -1,8 +1,8 @@
-"""Rebuilds a stored model. A build that is shown to be wrong stops serving, and any other stays until it is replaced.
+"""Rebuilds a stored model. A build that is shown to be wrong stops serving; any other serves until it is replaced.
 
-Where the source no longer converts, the earlier graph has its kernels corrected. Where that graph is wrong beyond
-correction, PyTorch runs the source. Where it cannot, the model is withdrawn. A build whose files are
-damaged is made again from the source, or else reported as damaged.
+If the source no longer converts, the fallbacks are, in order: correct the kernels in the earlier graph; if that graph
+is wrong beyond correction, run the source in PyTorch; withdraw the model. A build with damaged files is converted again
+from the source, or else reported as damaged.
 """
 
 from __future__ import annotations
@@ -39,11 +39,11 @@ from engine.store.folder import (
 from engine.store.quota import remove_tree
 from engine.store.reader import StoredModel, damaged
 from engine.store.store import Store
-from engine.store.summary import UNKNOWN, UNREADABLE
+from engine.store.summary import LOST_SUMMARY, UNREADABLE
 from engine.tensors.ports import TensorSpec
 
 log = logging.getLogger("graphferry")
-_NARROWED = "ONNX Runtime has no kernel for"
+_REDUCED_PRECISION = "ONNX Runtime has no kernel for"
 """How the warning `precision_reduced` began in releases that ran such an operator with fewer digits."""
 _MAX_CRASHES = 2
 
@@ -57,7 +57,7 @@ class _IncompatibleError(GraphferryError):
 
 
 class Rebuilder:
-    """Its caller keeps other work on the same model away."""
+    """The caller must hold the model's lock."""
 
     def __init__(self, store: Store, converters: Converters, pool: Pool, conversions: ConversionStats) -> None:
         self._store, self._converters, self._pool, self._conversions = store, converters, pool, conversions
@@ -66,17 +66,17 @@ class Rebuilder:
         self._crashes: Counter[str] = Counter()
 
     def is_stale(self, model: StoredModel) -> bool:
-        """A build that stayed is tried again at each start, and a withdrawn one by each revision."""
+        """A failed rebuild is retried at each start or, if the model was withdrawn, once by each revision."""
         if model.awaits_review(revision()):
             return True
         return model.revision != revision() and model.id not in self._tried and not model.withdrawal
 
     async def rebuild(self, old: StoredModel, build: Path, *, finish: bool = False) -> GraphferryError | None:
-        """Gives the refusal of its source, if any. `finish` asks for every probe. `build` is a path to work at."""
+        """Returns the error if the source did not convert. `finish` runs every probe. `build` is a scratch path."""
         if old.is_unchecked:
             await self._check(old.id, build)
             old = self._store.find(old.id)
-            is_unfinished = old.description(graph=False).get("verification", {}).get("unfinished")
+            is_unfinished = old.verification.get("unfinished")
             if old.damage or old.is_unchecked or not (self.is_stale(old) or (finish and is_unfinished)):
                 return None
         failure = await self._convert(old, build, finish)
@@ -98,7 +98,7 @@ class Rebuilder:
         if upload:
             self._damaged_uploads.add(model_id)
             log.error("The stored %s of model %s is damaged. Upload the file again to repair it.", upload, model_id)
-        if old.summary is UNKNOWN:
+        if old.summary is LOST_SUMMARY:
             name = DESCRIPTION_FILE
         if not name:
             if not (old.build / CHECKSUMS_FILE).exists():
@@ -117,8 +117,7 @@ class Rebuilder:
             store.set_checked(model_id, f"{cause}, and it could not be rebuilt. {failure.detail}")
 
     async def _repair(self, old: StoredModel, build: Path, cause: str) -> GraphferryError | None:
-        exhaustive = _is_finished(old.description(graph=False).get("verification", {}))
-        attempts = [Attempt(exhaustive=True)] if exhaustive or old.fault else []
+        attempts = [Attempt(exhaustive=True)] if _is_finished(old.verification) or old.fault else []
         if not old.fault:
             attempts.append(Attempt())
         elif old.servable.runtime == "torch":
@@ -129,27 +128,27 @@ class Rebuilder:
                 break
         return failure
 
-    async def restore_upload(self, order: BuildSpec, upload: ModelFolder) -> None:
-        """Where the stored source or request is damaged, those of a repeated upload take their place."""
-        if order.id not in self._damaged_uploads:
+    async def restore_upload(self, spec: BuildSpec, upload: ModelFolder) -> None:
+        """Replaces a damaged source or request.json with those of a repeated upload."""
+        if spec.id not in self._damaged_uploads:
             return
-        folder = self._store.folder(order.id)
+        folder = self._store.folder(spec.id)
         async with self._store.staging() as staged:
             os.link(upload.source, staged.source)
-            staged.write_request(order)
+            staged.write_request(spec)
             await asyncio.to_thread(flush_tree, staged.path)
-            # A gradient's upload is the stored source of its original, which may be damaged too.
-            if await asyncio.to_thread(file_sha256, staged.source) == order.source_sha256:
+            # For a gradient model, `upload` links to the original model's stored source, which may be damaged too.
+            if await asyncio.to_thread(file_sha256, staged.source) == spec.source_sha256:
                 with suppress(FileNotFoundError):  # it was deleted meanwhile
                     staged.source.rename(folder.source)
                     staged.request.rename(folder.request)
                     await asyncio.to_thread(flush, folder.path)
-                    log.warning("The source of model %s was restored from an upload.", order.id)
-                self._damaged_uploads.discard(order.id)
+                    log.warning("The source of model %s was restored from an upload.", spec.id)
+                self._damaged_uploads.discard(spec.id)
 
     async def _convert(self, old: StoredModel, build: Path, finish: bool) -> GraphferryError | None:
-        """Fewer probes could miss a fault that more have found, so a model with a fault only ever gets all."""
-        exhaustive = finish or bool(old.fault) or _is_finished(old.description(graph=False).get("verification", {}))
+        """A model that was found wrong always gets every probe, since fewer could miss the fault."""
+        exhaustive = finish or bool(old.fault) or _is_finished(old.verification)
         failure = await self._try(old, build, Attempt(exhaustive=exhaustive))
         if failure and failure.code == Code.LIMIT_EXCEEDED and exhaustive and not old.fault and self.is_stale(old):
             return await self._try(old, build, Attempt())
@@ -157,7 +156,7 @@ class Rebuilder:
 
     async def _fall_back(self, old: StoredModel, build: Path, failure: GraphferryError) -> None:
         has_graph, cause = old.servable.runtime != "torch", failure.detail
-        is_wrong = bool(failure.extra.pop(REFUTES, False) or old.fault or _is_narrowed(old))
+        is_wrong = bool(failure.extra.pop(REFUTES, False) or old.fault or _has_reduced_precision(old))
         if has_graph and not is_wrong and old.revision != revision():
             if not (refusal := await self._try(old, build, Attempt("correct", cause=cause))):
                 log.warning("Model %s could not be rebuilt, so its earlier graph was corrected: %r", old.id, cause)
@@ -178,7 +177,7 @@ class Rebuilder:
             log.warning("Model %s could not be rebuilt, so its earlier build keeps serving: %r", old.id, cause)
 
     def _runs_in_pytorch(self, old: StoredModel) -> bool:
-        """A model that converted under `runtime=auto` is stored without that option, so it is not asked for here."""
+        """Ignores the `runtime` option, since a model that converted under `auto` is stored without it."""
         try:
             options = self._store.folder(old.id).read_request()["options"]
         except UNREADABLE:
@@ -186,12 +185,12 @@ class Rebuilder:
         return old.description(graph=False)["source"]["format"] != "onnx" and "gradient" not in options
 
     async def _try(self, old: StoredModel, build: Path, attempt: Attempt, damage: str = "") -> GraphferryError | None:
-        """Replaces the build, or gives the reason why not. Nothing is taken from a build with `damage`."""
+        """Replaces the build, or returns why it could not. With `damage`, the earlier build's files are not used."""
         try:
             if old.id in self._damaged_uploads and attempt.method != "correct" and not damage:
                 return damaged("Its source is not as it was written.")
             await self.run(attempt, self._store.folder(old.id), build, None if damage else old)
-            if old.summary is not UNKNOWN:
+            if old.summary is not LOST_SUMMARY:
                 _check_compatible(old, orjson.loads((build / DESCRIPTION_FILE).read_bytes()))
             reason = damage or _reason_to_replace(old, Comparison.read(build), attempt)
             await self.replace(old, build, attempt.cause if attempt.method == "pytorch" else None)
@@ -210,7 +209,7 @@ class Rebuilder:
         return failure
 
     async def run(self, attempt: Attempt, upload: ModelFolder, build: Path, old: StoredModel | None = None) -> None:
-        """The converter gets a folder of links, which holds all that it needs."""
+        """Runs a converter on a staging folder with hard links to the upload and to the earlier build."""
         async with self._store.staging() as folder:
             upload.link_upload(folder)
             os.link(upload.request, folder.request)
@@ -232,7 +231,7 @@ class Rebuilder:
 
 
 def _reason_to_replace(old: StoredModel, comparison: Comparison | None, attempt: Attempt) -> str:
-    if old.fault or _is_narrowed(old) or attempt.method != "convert":
+    if old.fault or _has_reduced_precision(old) or attempt.method != "convert":
         return "the earlier build is wrong"
     if comparison and not comparison.may_replace:
         raise _IncompatibleError(Code.VERIFICATION_FAILED, f"{comparison.detail[:1].upper()}{comparison.detail[1:]}.")
@@ -245,8 +244,10 @@ def _is_finished(verification: Mapping[str, Any]) -> bool:
     return verification.get("status") != "skipped" and not was_cut_short
 
 
-def _is_narrowed(model: StoredModel) -> bool:
-    return any(each["code"] == "precision_reduced" and each["detail"].startswith(_NARROWED) for each in model.warnings)
+def _has_reduced_precision(model: StoredModel) -> bool:
+    return any(
+        each["code"] == "precision_reduced" and each["detail"].startswith(_REDUCED_PRECISION) for each in model.warnings
+    )
 
 
 def _check_compatible(old: StoredModel, new: Mapping[str, Any]) -> None:

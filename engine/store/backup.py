@@ -11,20 +11,19 @@ from pathlib import Path
 from engine.errors import Code, GraphferryError
 from engine.store.checksums import damaged_build_file, damaged_upload_file
 from engine.store.folder import ModelFolder, flush, flush_tree
-from engine.store.names import ID_PATTERN
-from engine.store.names_copy import NAMES_FILE, is_sound
+from engine.store.names import ID_PATTERN, NAMES_FILE, is_intact
 from engine.store.quota import remove_tree
 
 _MAX_PASSES = 100
 
 
 def back_up(root: Path, target: Path) -> dict[str, str | None]:
-    """Gives the id of each model, with its damaged file if it has one. `target` appears whole or not at all."""
+    """Returns each model's id, with the name of a damaged file or None. `target` is created atomically."""
     if not (root / "format").is_file():
         raise GraphferryError(Code.BAD_REQUEST, f"{root} is not a data folder. Name one with --data-dir.")
     if target.exists() or target.resolve().is_relative_to(root.resolve()):
         raise GraphferryError(Code.BAD_REQUEST, f"{target} exists or is in the data folder. Name a new folder.")
-    if not is_sound(root / NAMES_FILE):
+    if not is_intact(root / NAMES_FILE):
         raise GraphferryError(Code.MODEL_DAMAGED, f"{root / NAMES_FILE} is damaged. Restart the server to restore it.")
     target.parent.mkdir(parents=True, exist_ok=True)
     copy = Path(tempfile.mkdtemp(prefix=f".{target.name}.", dir=target.parent))
@@ -44,7 +43,7 @@ def back_up(root: Path, target: Path) -> dict[str, str | None]:
 
 
 def _copy_pass(root: Path, copy: Path) -> bool:
-    """Takes the names as they are at one moment, and then the models. Whether each name has its model."""
+    """Copies a snapshot of the names, and then the models. Returns whether every name in the copy has its model."""
     with closing(sqlite3.connect(root / NAMES_FILE)) as names, closing(sqlite3.connect(copy / NAMES_FILE)) as ours:
         names.backup(ours)
         named = {model_id for (model_id,) in ours.execute("SELECT id FROM versions WHERE id NOT NULL")}
@@ -58,10 +57,10 @@ def _copy_pass(root: Path, copy: Path) -> bool:
 
 
 def _copy_model(folder: ModelFolder, target: Path) -> None:
-    """Leaves nothing if the model is deleted meanwhile."""
+    """Copies the upload and the latest build, or nothing if the model is deleted meanwhile."""
     target.mkdir()
     try:
-        serving = folder.build(max(folder.builds(), default=0))
+        serving = folder.latest_build()
         for path in folder.path.iterdir():
             if path == serving:
                 _copy_folder(path, target / path.name)
@@ -74,11 +73,11 @@ def _copy_model(folder: ModelFolder, target: Path) -> None:
 
 
 def _copy_folder(folder: Path, target: Path) -> None:
-    """`shutil.copytree` would hide which kind of error it met."""
+    """`shutil.copytree` would wrap the FileNotFoundError that the caller has to see."""
     target.mkdir()
     for path in folder.iterdir():
         (_copy_folder if path.is_dir() else shutil.copy)(path, target / path.name)
 
 
 def _damage(folder: ModelFolder) -> str | None:
-    return damaged_upload_file(folder) or damaged_build_file(folder, folder.build(max(folder.builds(), default=0)))
+    return damaged_upload_file(folder) or damaged_build_file(folder, folder.latest_build())

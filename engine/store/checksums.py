@@ -1,4 +1,4 @@
-"""Finds damage to a model's files. These functions read whole files, so they are for threads."""
+"""Finds damage to a model's files. These functions read whole files, so call them in a thread."""
 
 from __future__ import annotations
 
@@ -9,11 +9,19 @@ from typing import Any
 
 import orjson
 
-from engine.store.folder import CHECKSUMS_FILE, DESCRIPTION_FILE, ONNX_FILE, REVIEW_FILE, ModelFolder, Review, flush
+from engine.store.folder import (
+    CHECKSUMS_FILE,
+    DESCRIPTION_FILE,
+    ONNX_FILE,
+    REVIEW_FILE,
+    ModelFolder,
+    Review,
+    write_atomically,
+)
 from engine.store.summary import UNREADABLE, read_summary
 
 _UNCHECKED_FIELDS = ("revision", "verification")
-"""They say how a build was made, and no answer depends on them."""
+"""Fields of the description that only record how a build was made. No answer depends on them."""
 
 
 def file_sha256(path: Path) -> str:
@@ -22,18 +30,15 @@ def file_sha256(path: Path) -> str:
 
 
 def write_checksums(build: Path) -> None:
-    """With a copy of the summary, so that a model whose description is damaged keeps its inputs and outputs."""
+    """Also saves the summary, so that a model's inputs and outputs are still known if its description is damaged."""
     files = [path for path in build.rglob("*") if path.is_file()]
     names = [str(path.relative_to(build)) for path in files if not path.name.startswith((CHECKSUMS_FILE, REVIEW_FILE))]
     content = {"sha256": {name: _digest(build, name) for name in names}, "summary": read_summary(build).text.decode()}
-    unfinished = build / f"{CHECKSUMS_FILE}.new"
-    unfinished.write_bytes(orjson.dumps(content))
-    flush(unfinished)
-    unfinished.rename(build / CHECKSUMS_FILE)
+    write_atomically(build / CHECKSUMS_FILE, orjson.dumps(content))
 
 
 def damaged_build_file(folder: ModelFolder, build: Path) -> str | None:
-    """The first file that answers depend on and that is not as it was written. Earlier formats have no checksums."""
+    """The name of the first damaged file that answers depend on. Builds of formats 1 and 2 have no checksums."""
     name = DESCRIPTION_FILE
     try:
         runs_source = read_summary(build).fields()["runtime"] == "torch"
@@ -54,7 +59,7 @@ def damaged_build_file(folder: ModelFolder, build: Path) -> str | None:
 
 
 def damaged_upload_file(folder: ModelFolder) -> str | None:
-    """The id is the checksum of the request, which holds that of the source."""
+    """Checks request.json against the model's id, and the source against the digest in request.json."""
     path = folder.request
     try:
         if file_sha256(path).startswith(folder.path.name):

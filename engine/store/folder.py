@@ -15,25 +15,22 @@ from engine.options import Options
 
 ONNX_FILE, WEIGHTS_FILE, DESCRIPTION_FILE = "model.onnx", "model.onnx.data", "model.json"
 SERVED_FILE = "served.onnx"
-"""A fused copy, for workers on the CPU."""
+"""The graph with fused operators, for CPU workers."""
 REVIEW_FILE, CHECKSUMS_FILE = "review.json", "checksums.json"
 _BUILD = re.compile(r"build-([1-9][0-9]*)")
 
 
 @dataclass(frozen=True)
 class Review:
-    """The outcome of the latest try to rebuild a model. It lies in the build that came out of that try, or stayed."""
+    """The outcome of the latest attempt to rebuild a model. It is stored in the build that serves afterwards."""
 
     revision: str
-    """Of the converter that tried."""
+    """Of the converter that made the attempt."""
     fault: str | None = None
-    """Why the model has no right ONNX graph, if its graph was shown to be wrong."""
+    """Set if the model's ONNX graph was shown to be wrong: why no correct one could be built."""
 
     def write(self, build: Path) -> None:
-        unfinished = build / f"{REVIEW_FILE}.new"
-        unfinished.write_bytes(orjson.dumps(self))
-        flush(unfinished)
-        unfinished.rename(build / REVIEW_FILE)
+        write_atomically(build / REVIEW_FILE, orjson.dumps(self))
         flush(build)
 
     @classmethod
@@ -46,7 +43,7 @@ class Review:
 
 @dataclass(frozen=True)
 class BuildSpec:
-    """What was asked for. A model's id depends on that alone."""
+    """Everything that a conversion depends on. It is stored as request.json, and the model's id is its digest."""
 
     source_sha256: str
     example_sha256s: list[str]
@@ -60,8 +57,8 @@ class BuildSpec:
     def id(self) -> str:
         return hashlib.sha256(self.text()).hexdigest()[:16]
 
-    def settled(self) -> BuildSpec:
-        """The order under which a model is stored if it converts: `auto` then leaves no mark on the id."""
+    def canonical(self) -> BuildSpec:
+        """The spec to store a model under if it converts to ONNX, so that `runtime=auto` does not change its id."""
         return replace(self, options=replace(self.options, runtime=None)) if self.options.runtime == "auto" else self
 
 
@@ -79,13 +76,18 @@ class ModelFolder:
 
     @property
     def no_batching(self) -> Path:
-        """If it exists, the model's requests are never merged."""
+        """If it exists, the model's requests are never batched."""
         return self.path / "no-batching"
 
     @property
     def keep(self) -> Path:
-        """If it exists, the model was stored without a name, and so outlasts any name that it is given."""
+        """If it exists, the model was stored without a name, so deleting its names does not delete it."""
         return self.path / "keep"
+
+    @property
+    def name_pending(self) -> Path:
+        """Exists from just before a new model is renamed into the store until its first name is committed."""
+        return self.path / "name-pending"
 
     def example(self, number: int) -> Path:
         return self.path / f"example-{number}"
@@ -94,17 +96,21 @@ class ModelFolder:
         return self.path / f"build-{number}"
 
     def builds(self) -> list[int]:
-        """Oldest first. The last one serves. Anything else, such as `build-1.bak`, is left alone."""
+        """The builds' numbers, oldest first. Other entries, such as `build-1.bak`, are ignored."""
         matches = (_BUILD.fullmatch(path.name) for path in self.path.glob("build-*") if path.is_dir())
         return sorted(int(match[1]) for match in matches if match)
 
+    def latest_build(self) -> Path:
+        """The build that serves. If there is none, a path that does not exist."""
+        return self.build(max(self.builds(), default=0))
+
     def link_upload(self, other: ModelFolder) -> None:
-        """Gives `other` this source and its examples. They then outlive this folder, and take no more space."""
+        """Hard-links the source and examples into `other`, where they outlive this folder and take no more space."""
         for path in (self.source, *self.path.glob("example-*")):
             os.link(path, other.path / path.name)
 
-    def write_request(self, order: BuildSpec) -> None:
-        self.request.write_bytes(order.text())
+    def write_request(self, spec: BuildSpec) -> None:
+        self.request.write_bytes(spec.text())
 
     def read_request(self) -> dict[str, Any]:
         return dict(orjson.loads(self.request.read_bytes()))
@@ -117,6 +123,13 @@ def flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    unfinished = path.with_name(f"{path.name}.new")
+    unfinished.write_bytes(content)
+    flush(unfinished)
+    unfinished.rename(path)
 
 
 def flush_tree(folder: Path) -> None:

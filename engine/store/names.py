@@ -1,22 +1,24 @@
-"""Names, their versions, and which version a bare name means."""
+"""The database of names, their versions and their pins, and a copy of it, since names cannot be rebuilt."""
 
 from __future__ import annotations
 
+import logging
 import re
 import sqlite3
+import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import orjson
 
 from engine.errors import Code, GraphferryError, excerpt
-from engine.store.names_copy import save_copy
+from engine.store.folder import flush
+from engine.store.publication import NAME_PATTERN
 from engine.tensors.triton_config import TritonConfig
 
 ID_PATTERN = re.compile(r"[0-9a-f]{16}")
-NAME_PATTERN = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 MAX_VERSION = 10**18 - 1
 """Triton's versions are often timestamps."""
 _TABLES = """
@@ -30,16 +32,24 @@ CREATE TABLE IF NOT EXISTS imports (
 );
 """
 """Formats 1 and 2 have only `versions`. In `imports`, a version that has never been served has no sha256."""
+log = logging.getLogger("graphferry")
+NAMES_FILE, COPY_FILE = "names.sqlite", "names-copy.sqlite"
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
 
-class Content(NamedTuple):
-    """What makes a model the same network: its file, and the options that change its answers."""
+class NetworkKey(NamedTuple):
+    """Two models are the same network if they share their file and the options that change answers."""
 
     sha256: str
     options: str
 
+    @classmethod
+    def of(cls, request: Mapping[str, Any]) -> NetworkKey:
+        options = {k: v for k, v in request["options"].items() if k in ("method", "precision", "gradient")}
+        return cls(request["sha256"], orjson.dumps(options, option=orjson.OPT_SORT_KEYS).decode())
 
-class Import(NamedTuple):
+
+class ImportedVersion(NamedTuple):
     """A version that comes from a Triton repository."""
 
     id: str
@@ -57,21 +67,23 @@ def check_name(name: str) -> str:
 
 
 class Names:
-    """A deleted version keeps its row, with no id, so that its number stays taken."""
+    """Make changes inside `transaction`. A deleted version keeps its row, with no id, so its number is not reused."""
 
-    def __init__(self, path: Path) -> None:
-        self._root = path.parent
-        self._database = sqlite3.connect(path, isolation_level=None)
+    def __init__(self, path: Path | str) -> None:
+        self._database = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
         self._database.execute("PRAGMA synchronous = EXTRA")  # removing the journal is the commit, so flush that too
         self._database.executescript(f"BEGIN; {_TABLES} COMMIT;")
+        self.close, self.serialize = self._database.close, self._database.serialize
 
-    def close(self) -> None:
-        self._database.close()
+    def load(self, content: bytes) -> None:
+        """Replaces an in-memory database with what `serialize` gave."""
+        self._database.deserialize(content)
 
-    def save_copy(self) -> None:
-        """After each change. Inside a transaction, its end does that."""
-        if not self._database.in_transaction:
-            save_copy(self._database, self._root)
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        with self._database:  # commits, or rolls back on an error
+            self._database.execute("BEGIN IMMEDIATE")
+            yield
 
     def versions(self, name: str) -> dict[int, str]:
         """The id of each version, oldest first."""
@@ -112,7 +124,6 @@ class Names:
             self._database.execute("DELETE FROM defaults WHERE name = ?", [name])
         else:
             self._database.execute("REPLACE INTO defaults VALUES (?, ?)", [name, version])
-        self.save_copy()
 
     def add(self, name: str, model_id: str) -> None:
         if list(self.versions(name).values())[-1:] != [model_id]:
@@ -121,36 +132,36 @@ class Names:
                 "FROM versions WHERE name = :name",
                 {"name": name, "id": model_id},
             )
-            self.save_copy()
 
     def drop(self, name: str, version: int | None) -> None:
-        with self._transaction():
-            self._database.execute(
-                "UPDATE versions SET id = NULL WHERE name = ? AND version = coalesce(?, version)", [name, version]
-            )
-            self._check_defaults()
+        self._database.execute(
+            "UPDATE versions SET id = NULL WHERE name = ? AND version = coalesce(?, version)", [name, version]
+        )
+        self._check_defaults()
 
     def drop_model(self, model_id: str) -> None:
-        with self._transaction():
-            self._database.execute("UPDATE versions SET id = NULL WHERE id = ?", [model_id])
-            self._check_defaults()
+        self._database.execute("UPDATE versions SET id = NULL WHERE id = ?", [model_id])
+        self._check_defaults()
 
     def import_versions(
         self,
         name: str,
-        served: Mapping[int, Import],
+        served: Mapping[int, ImportedVersion],
         withheld: Mapping[int, str | None],
-        content_of: Callable[[str], Content],
+        network_of: Callable[[str], NetworkKey],
     ) -> None:
-        """`served` replaces the versions of earlier imports. `withheld` gives the others' digests, where known."""
-        contents = {version: content_of(each.id) for version, each in served.items()}
+        """`served` replaces the versions of earlier imports.
+
+        `withheld` has the versions that the repository holds but does not serve, with their digests where known.
+        """
+        contents = {version: network_of(each.id) for version, each in served.items()}
         execute, live = self._database.execute, self.versions(name)
         rows = execute("SELECT version, sha256, options FROM imports WHERE name = ?", [name])
-        imported = {version: Content(sha256, options) if sha256 else None for version, sha256, options in rows}
-        if live:  # a name that was deleted whole starts afresh
+        imported = {version: NetworkKey(sha256, options) if sha256 else None for version, sha256, options in rows}
+        if live:
             used = [version for (version,) in execute("SELECT version FROM versions WHERE name = ?", [name])]
             for version in used:
-                old = content_of(live[version]) if version in live else imported.get(version)
+                old = network_of(live[version]) if version in live else imported.get(version)
                 is_reserved = version in imported and old is None
                 if version in served:
                     is_taken = old != contents[version] and not is_reserved
@@ -160,22 +171,21 @@ class Names:
                     is_taken = not imported and version in live and version > max(served)  # it would be the default
                 if is_taken:
                     raise _taken(name, version)
-        with self._transaction():
-            if not live:
-                execute("DELETE FROM imports WHERE name = ?", [name])
-            for version in {*imported, *withheld} - {*served}:
-                execute("REPLACE INTO versions VALUES (?, ?, NULL)", [name, version])
-                served_before = content_of(live[version]) if version in live else (None, None)
-                execute("INSERT OR IGNORE INTO imports VALUES (?, ?, ?, ?, NULL)", [name, version, *served_before])
-            for version, (model_id, config) in served.items():
-                text = orjson.dumps(config) if config else None
-                execute("REPLACE INTO versions VALUES (?, ?, ?)", [name, version, model_id])
-                execute("REPLACE INTO imports VALUES (?, ?, ?, ?, ?)", [name, version, *contents[version], text])
-            if self.default(name) not in self.versions(name):
-                self.set_default(name, None)
+        else:  # a name whose versions were all deleted starts afresh
+            execute("DELETE FROM imports WHERE name = ?", [name])
+        for version in {*imported, *withheld} - {*served}:
+            execute("REPLACE INTO versions VALUES (?, ?, NULL)", [name, version])
+            served_before = network_of(live[version]) if version in live else (None, None)
+            execute("INSERT OR IGNORE INTO imports VALUES (?, ?, ?, ?, NULL)", [name, version, *served_before])
+        for version, (model_id, config) in served.items():
+            text = orjson.dumps(config) if config else None
+            execute("REPLACE INTO versions VALUES (?, ?, ?)", [name, version, model_id])
+            execute("REPLACE INTO imports VALUES (?, ?, ?, ?, ?)", [name, version, *contents[version], text])
+        if self.default(name) not in self.versions(name):
+            self.set_default(name, None)
 
     def _check_defaults(self) -> None:
-        """A pin goes with its name's last version. Before that, the bare name would move to another network."""
+        """A pinned version may only be deleted last, or the bare name would silently move to another network."""
         rows = self._database.execute(
             "SELECT name, version FROM defaults JOIN versions USING (name, version) WHERE id IS NULL"
         )
@@ -188,13 +198,6 @@ class Names:
                 )
             self.set_default(name, None)
 
-    @contextmanager
-    def _transaction(self) -> Iterator[None]:
-        with self._database:  # commits, or rolls back on an error
-            self._database.execute("BEGIN IMMEDIATE")
-            yield
-        self.save_copy()
-
 
 def _taken(name: str, version: int) -> GraphferryError:
     return GraphferryError(
@@ -202,3 +205,49 @@ def _taken(name: str, version: int) -> GraphferryError:
         f"Version {version} of {name!r} is taken by other content, so nothing was changed. Give the new model a higher "
         f"number, or delete the whole name first: graphferry models --delete {name}",
     )
+
+
+def save_copy(content: bytes, root: Path) -> None:
+    """The copy is not flushed, since each start writes it again."""
+    unfinished = root / f"{COPY_FILE}.new"
+    try:
+        unfinished.write_bytes(content)
+        unfinished.rename(root / COPY_FILE)
+    except OSError:  # an outdated copy would bring back earlier versions
+        for path in (unfinished, root / COPY_FILE):
+            with suppress(OSError):
+                path.unlink()
+
+
+def recover_names(root: Path) -> None:
+    """If the database is damaged or missing, renames it and puts the copy in its place."""
+    names, copy = root / NAMES_FILE, root / COPY_FILE
+    if is_intact(names) or not (copy.exists() or any((root / "models").iterdir())):
+        return
+    aside = f"{NAMES_FILE}.damaged-{time.time_ns()}"
+    for suffix in ("", "-journal"):
+        with suppress(FileNotFoundError):
+            (root / f"{NAMES_FILE}{suffix}").rename(root / f"{aside}{suffix}")
+    if is_intact(copy):
+        flush(copy)
+        copy.rename(names)
+        log.error("%s was damaged or missing. The names were restored from %s.", names, COPY_FILE)
+    else:
+        log.error(
+            "%s is damaged or missing, and has no copy, so all names are lost. Models still answer by id. "
+            "Restore a backup, or upload the files again under their names.",
+            names,
+        )
+
+
+def is_intact(path: Path) -> bool:
+    if not path.exists():
+        return False
+    try:
+        with closing(sqlite3.connect(path)) as database:
+            database.execute("SELECT name, version, id FROM versions").fetchall()
+            return bool(database.execute("PRAGMA integrity_check").fetchall() == [("ok",)])
+    except sqlite3.DatabaseError as error:
+        if getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF not in _DAMAGE:
+            raise
+        return False

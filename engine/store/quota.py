@@ -1,4 +1,4 @@
-"""The store's use of its disk: a limit on it, and a reserve that lets models be deleted when the disk is full."""
+"""Limits the store's disk use, and keeps a reserve file whose removal makes room to delete models on a full disk."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Quota:
             self._used += sign * size_of(folder)
 
     def hold_reserve(self) -> None:
-        """As much of it as there is room for. Random bytes take their room on a disk that compresses, too."""
+        """Fills the reserve as far as there is room, with random bytes, which a file system cannot compress."""
         with suppress(OSError), self._reserve.open("ab") as file:
             file.write(os.urandom(max(0, _RESERVE_BYTES - file.tell())))
 
@@ -46,7 +46,7 @@ def size_of(folder: Path) -> int:
 def remove_tree(folder: Path) -> None:
     """Unlike `shutil.rmtree`, it copes with what a converter could leave: any depth, and any permissions."""
     pending = [folder]
-    with suppress(OSError):  # the next start sweeps what is left
+    with suppress(OSError):  # the next start removes what is left
         while pending:
             current = pending.pop()
             with os.scandir(current) as found:

@@ -1,4 +1,4 @@
-"""The store as any process may read it."""
+"""Read-only access to the store, for any process."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from engine.backends.onnxruntime.optimised_cache import CACHED_GRAPH, WINOGRAD_W
 from engine.errors import Code, GraphferryError, excerpt
 from engine.scheduler.types import Servable
 from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, SERVED_FILE, WEIGHTS_FILE, ModelFolder, Review
-from engine.store.names import ID_PATTERN, NAME_PATTERN, Names
-from engine.store.names_copy import NAMES_FILE
-from engine.store.summary import UNKNOWN, UNREADABLE, Summary, read_summary, spare_summary
+from engine.store.names import ID_PATTERN, NAMES_FILE, Names
+from engine.store.publication import NAME_PATTERN
+from engine.store.summary import LOST_SUMMARY, UNREADABLE, Summary, read_summary, summary_from_checksums
 from engine.tensors.ports import TensorSpec
 from engine.tensors.triton_config import TritonConfig
 
@@ -40,12 +40,12 @@ class StoredModel:
     warnings: Sequence[dict[str, str]] = ()
     review: Review | None = None
     triton: TritonConfig | None = None
-    """Of the version that it was found by, if that came from a Triton repository."""
+    """Set if the model was looked up by a version that came from a Triton repository."""
     has_independent_rows: bool = False
-    """So it can be batched, whether or not that is turned off."""
-    summary: Summary = UNKNOWN
+    """It could be batched. This stays true when batching is turned off."""
+    summary: Summary = LOST_SUMMARY
     is_unchecked: bool = False
-    """Its files are still to be compared with their checksums, or to be rebuilt since they differ."""
+    """Its files have yet to be compared with their checksums, or they differ and it has yet to be rebuilt."""
     damage: str | None = None
     """Which file is damaged, and why that could not be repaired."""
 
@@ -58,12 +58,16 @@ class StoredModel:
         return self.triton.client_ports(self.triton.outputs, self.outputs) if self.triton else self.outputs
 
     @property
+    def verification(self) -> dict[str, Any]:
+        return dict(self.summary.fields().get("verification", {}))
+
+    @property
     def fault(self) -> str | None:
         return self.review.fault if self.review else None
 
     @property
     def withdrawal(self) -> GraphferryError | None:
-        """The answer to every use of a graph that is known to be wrong, or of damaged files."""
+        """The error for every use of the model, if its graph is known to be wrong or its files are damaged."""
         if self.damage:
             return damaged(self.damage)
         if not self.fault or self.servable.runtime == "torch":
@@ -75,9 +79,9 @@ class StoredModel:
         )
 
     def awaits_review(self, revision: str) -> bool:
-        """Whether its files are unchecked, or its graph is another revision's that this one has not tried yet."""
-        is_foreign = (self.review or self).revision != revision and self.servable.runtime != "torch"
-        return self.is_unchecked or (is_foreign and not self.damage)
+        """Whether its files are unchecked, or another revision built it and this one has yet to try a rebuild."""
+        is_outdated = (self.review or self).revision != revision and self.servable.runtime != "torch"
+        return self.is_unchecked or (is_outdated and not self.damage)
 
     def description(self, *, graph: bool = True) -> dict[str, Any]:
         if not graph:
@@ -91,14 +95,13 @@ class StoredModel:
 
 
 class StoreReader:
-    """It remembers what it has found until the store's owner counts a change, in a file that all have mapped."""
+    """Caches lookups until the writing process increments `changes`, a counter in a file that every process maps."""
 
     def __init__(self, root: Path) -> None:
         self.root, self._models = root, root / "models"
         self._names = Names(root / NAMES_FILE)
         with (root / CHANGES_FILE).open("r+b") as file:
             self.changes = memoryview(mmap.mmap(file.fileno(), 8)).cast("Q")
-        """Its one item grows with each change."""
         self._seen = self.changes[0]
         self._found: dict[str, tuple[StoredModel, int]] = {}
 
@@ -163,22 +166,22 @@ class StoreReader:
 
     def read_folder(self, model_id: str, folder: ModelFolder) -> StoredModel:
         """`folder` may still be in staging."""
-        build = folder.build(max(folder.builds(), default=0))
+        build = folder.latest_build()
         try:
             model = _model(model_id, folder, build, read_summary(build), Review.read(build))
         except UNREADABLE:
             try:
-                model = _model(model_id, folder, build, spare_summary(build), None)
+                model = _model(model_id, folder, build, summary_from_checksums(build), None)
             except UNREADABLE:
-                model = _model(model_id, folder, build, UNKNOWN, None)
+                model = _model(model_id, folder, build, LOST_SUMMARY, None)
             model = replace(model, is_unchecked=True)
         if not folder.path.exists():
             raise _deleted(model_id)
         return model
 
 
-class _LostPorts(list[TensorSpec]):
-    """Of a model without a description. A request is then told of the damage, and not that its inputs are wrong."""
+class _LostSignature(list[TensorSpec]):
+    """Stands for the inputs or outputs of a lost description. Any use reports the damage, and not a wrong input."""
 
     def __iter__(self) -> Iterator[TensorSpec]:
         raise damaged(_NO_DESCRIPTION)
@@ -190,7 +193,7 @@ class _LostPorts(list[TensorSpec]):
 def _model(model_id: str, folder: ModelFolder, build: Path, summary: Summary, review: Review | None) -> StoredModel:
     fields = summary.fields()
     inputs, outputs = (
-        _LostPorts() if summary is UNKNOWN else [TensorSpec.from_json(entry) for entry in fields[side]]
+        _LostSignature() if summary is LOST_SUMMARY else [TensorSpec.from_json(entry) for entry in fields[side]]
         for side in ("inputs", "outputs")
     )
     servable, warnings = _servable(folder, build, fields, summary.has_loops), fields.get("warnings", ())
@@ -217,12 +220,14 @@ def _servable(folder: ModelFolder, build: Path, description: dict[str, Any], unb
         if name := cache_folder_name():
             optional |= {"prepared": build / name / CACHED_GRAPH, "prepared_folder": build / name}
         files = {"graph": build / ONNX_FILE} | {role: path for role, path in optional.items() if path.exists()}
-    weighed = [files[role] for role in files.keys() & {"source", "graph", "weights"}]
-    size = sum(path.stat().st_size for path in weighed if path.exists())
+    weight_files = [files[role] for role in files.keys() & {"source", "graph", "weights"}]
+    size = sum(path.stat().st_size for path in weight_files if path.exists())
     repeatable = folder.no_batching.exists()
     batchable = description.get("batching", {}).get("possible", False) and not repeatable
     paths = {role: str(path) for role, path in files.items()}
     tf32 = description.get("precision") == "tf32"
-    tiles = files["prepared_folder"] / WINOGRAD_WEIGHTS if "prepared_folder" in files else None
-    tiles_size = tiles.stat().st_size if tiles and tiles.exists() else 0
-    return Servable(str(build), description["runtime"], paths, size, batchable, unbounded, tf32, tiles_size, repeatable)
+    winograd = files["prepared_folder"] / WINOGRAD_WEIGHTS if "prepared_folder" in files else None
+    winograd_size = winograd.stat().st_size if winograd and winograd.exists() else 0
+    return Servable(
+        str(build), description["runtime"], paths, size, batchable, unbounded, tf32, winograd_size, repeatable
+    )

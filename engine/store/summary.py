@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from engine.store.folder import CHECKSUMS_FILE, DESCRIPTION_FILE
 UNREADABLE = (OSError, ValueError, TypeError, LookupError, AttributeError)
 """What reading a damaged file can raise."""
 _LOOPS = ("Loop", "If", "prim::Loop", "prim::If")
-"""A branch may hold a loop."""
+"""Branches count too, since their bodies may hold loops."""
 
 
 class Summary(NamedTuple):
@@ -24,7 +25,7 @@ class Summary(NamedTuple):
         return dict(orjson.loads(self.text))
 
 
-UNKNOWN = Summary(
+LOST_SUMMARY = Summary(
     orjson.dumps(
         {
             "runtime": "onnxruntime", "source": {"format": "onnx", "sha256": "", "bytes": 0}, "revision": "",
@@ -36,23 +37,30 @@ UNKNOWN = Summary(
 """Stands in for a description that is lost, so that the model can still be listed and deleted."""
 
 
+@dataclass(frozen=True)
+class _FileVersion:
+    """The path is not compared, so a description that was parsed in staging is not parsed again in the store."""
+
+    identity: tuple[int, ...]
+    path: Path = field(compare=False)
+
+
 def read_summary(build: Path) -> Summary:
-    status = (build / DESCRIPTION_FILE).stat()
-    return _parse(build, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    status = (path := build / DESCRIPTION_FILE).stat()
+    return _parse(_FileVersion((status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns), path))
 
 
-def spare_summary(build: Path) -> Summary:
-    """The copy that lies with the checksums."""
+def summary_from_checksums(build: Path) -> Summary:
     try:
         summary = Summary(orjson.loads((build / CHECKSUMS_FILE).read_bytes())["summary"].encode())
         summary.fields()
     except UNREADABLE:
-        return UNKNOWN
+        return LOST_SUMMARY
     return summary
 
 
 @lru_cache(maxsize=1 << 14)
-def _parse(build: Path, _version: tuple[int, ...]) -> Summary:
-    fields = orjson.loads((build / DESCRIPTION_FILE).read_bytes())
+def _parse(file: _FileVersion) -> Summary:
+    fields = orjson.loads(file.path.read_bytes())
     nodes = fields.pop("graph")["nodes"]
     return Summary(orjson.dumps(fields), any(node["op_type"] in _LOOPS for node in nodes))

@@ -17,19 +17,19 @@ log = logging.getLogger("graphferry")
 _MODIFY, _CLOSE_WRITE, _MOVED_FROM, _MOVED_TO, _DELETE = 0x2, 0x8, 0x40, 0x80, 0x200
 _OVERFLOW, _REMOVED, _IS_FOLDER = 0x4000, 0x8000, 0x40000000
 _EVENT = struct.Struct("iIII")
-_WRITTEN_BY_US = (CHECKSUMS_FILE, REVIEW_FILE, "no-batching", "keep")
+_WRITTEN_BY_US = (CHECKSUMS_FILE, REVIEW_FILE, "no-batching", "keep", "name-pending")
 
 
 class Watcher:
     def __init__(self) -> None:
         self._libc = ctypes.CDLL(None, use_errno=True)
         self.descriptor: int = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC) if sys.platform == "linux" else -1
-        """Readable when there is news, or -1 where nothing can be watched."""
+        """Becomes readable when a watched file changes. It is -1 where inotify is unavailable."""
         self._ids: dict[int, str] = {}
         self._has_warned = False
 
     def watch(self, folder: Path) -> None:
-        """A model's folder, and those in it."""
+        """Watches a model's folder and its subfolders."""
         mask = _MODIFY | _CLOSE_WRITE | _MOVED_FROM | _MOVED_TO | _DELETE
         for path, _, _ in os.walk(folder):
             number = (

@@ -6,7 +6,7 @@ import sqlite3
 from argparse import Namespace
 from pathlib import Path
 
-from app.cli.errors import CommandError, Exit
+from app.cli.errors import CommandError, Exit, as_failure
 from app.cli.terminal import print_json, table
 from engine.errors import Code, GraphferryError
 from engine.store.backup import back_up
@@ -16,9 +16,7 @@ def run(arguments: Namespace) -> Exit:
     try:
         models = back_up(Path(arguments.data_dir).expanduser(), Path(arguments.folder))
     except GraphferryError as error:
-        raise CommandError(
-            Exit.USAGE if error.code == Code.BAD_REQUEST else Exit.MODEL, error.code, error.detail
-        ) from None
+        raise as_failure(error, Exit.USAGE if error.code == Code.BAD_REQUEST else Exit.MODEL) from None
     except sqlite3.Error as error:
         raise CommandError(Exit.SERVER, Code.INTERNAL_ERROR, f"The names could not be copied: {error}.") from None
     damaged = {model_id: name for model_id, name in models.items() if name}

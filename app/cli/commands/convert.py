@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import os
 from argparse import Namespace
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from app.cli.batch import Result, convert_all, exit_code, report_all
+from app.cli.batch.folders import find_sources
+from app.cli.batch.runner import Result, convert_all, exit_code, report_all, without_name
+from app.cli.batch.triton_publisher import Publisher
 from app.cli.connecting import connect
-from app.cli.errors import Exit, usage
-from app.cli.files.folders import gather
+from app.cli.errors import CommandError, Exit, usage
 from app.cli.files.outputs import Outputs
-from app.cli.files.sources import Source
 from app.cli.files.uploads import weights_of
 from app.cli.reports import report_model, report_written
-from app.cli.strict import check_passed, is_unfinished
-from app.cli.terminal import Progress, print_json, progress, say
+from app.cli.sources import ModelSource
+from app.cli.terminal import Progress, echo, print_json, progress
 from app.cli.triton.config import CONFIG_FILE
-from app.cli.triton.publishing import Publisher
 from app.cli.triton.writing import write_version
 
 if TYPE_CHECKING:
@@ -33,7 +32,9 @@ _MISLEADING = (".pt", ".pth", ".pt2", ".cpp", ".cc", ".c")
 
 
 @dataclass(frozen=True)
-class _Wanted:
+class _Plan:
+    """What the flags ask to be done with each model."""
+
     kind: str
     namespace: str | None
     gradient: dict[str, Any] | None
@@ -45,28 +46,28 @@ class _Wanted:
 
     @property
     def is_for_triton(self) -> bool:
-        """Whether a Triton model's result is one too."""
+        """Whether a Triton model is written out as a Triton model again."""
         return self.kind == "onnx" and self.gradient is None
 
-    def place(self, source: Source) -> Path | None:
+    def output_path(self, source: ModelSource) -> Path | None:
         ending = ("" if self.gradient is None else "-gradient") + _SUFFIXES[self.kind]
         return self.file or (self.folder and self.folder / f"{source.stem}{ending}")
 
 
 def run(arguments: Namespace) -> Exit:
     several = len(arguments.models) > 1 or os.path.isdir(arguments.models[0])  # noqa: PTH112 - a name may be too long
-    wanted = _wanted(arguments, several=several)
-    sources = gather(arguments.models, arguments, named=several and bool(arguments.url), output=wanted.folder)
+    plan = _plan(arguments, several=several)
+    sources = find_sources(arguments.models, arguments, named=several and bool(arguments.url), output=plan.folder)
     outputs = Outputs((path for source in sources for path in _files(source)), is_chosen=bool(arguments.output))
-    if not several and (place := wanted.place(sources[0])):
-        outputs.check(place)
-        if place.suffix.lower() in _MISLEADING and not arguments.to:
-            raise usage(f"{place} would hold ONNX. End its name in .onnx, or in .hpp for a C++ header, or add --to.")
+    if not several and (target := plan.output_path(sources[0])):
+        outputs.check(target)
+        if target.suffix.lower() in _MISLEADING and not arguments.to:
+            raise usage(f"{target} would hold ONNX. End its name in .onnx, or in .hpp for a C++ header, or add --to.")
     stored = bool(arguments.url) or any(source.is_stored for source in sources)
     with connect(arguments, sources) as client:
-        convert = partial(_convert, client, wanted, outputs)
+        convert = partial(_convert, client, plan, outputs)
         if several:
-            results = convert_all(sources, convert, _publisher(client, wanted, outputs))
+            results = convert_all(sources, convert, _publisher(client, plan, outputs))
         else:
             with progress(sources[0].label) as report:
                 results = [convert(sources[0], report)]
@@ -79,7 +80,7 @@ def run(arguments: Namespace) -> Exit:
     return exit_code(results)
 
 
-def _wanted(arguments: Namespace, *, several: bool) -> _Wanted:
+def _plan(arguments: Namespace, *, several: bool) -> _Plan:
     output = Path(arguments.output) if arguments.output else None
     if arguments.output == "-":
         raise usage("-o needs a file's name, since standard output carries the report.")
@@ -89,75 +90,78 @@ def _wanted(arguments: Namespace, *, several: bool) -> _Wanted:
         raise usage("--namespace is for a C++ header. Add -o net.hpp, or --to cpp.")
     narrowed = {key: names for key, names in (("inputs", arguments.wrt), ("outputs", arguments.of)) if names}
     gradient = narrowed if arguments.gradient or narrowed else None
-    wanted = _Wanted(kind, arguments.namespace, gradient, bool(arguments.name), arguments.strict, None, None)
-    if wanted.gradient is not None and arguments.precision:
+    plan = _Plan(kind, arguments.namespace, gradient, bool(arguments.name), arguments.strict, None, None)
+    if plan.gradient is not None and arguments.precision:
         raise usage("A gradient model keeps its source's precision. Leave --precision out.")
     if output is None:
         if arguments.url and not arguments.to:
-            return wanted
-        return replace(wanted, folder=Path("converted" if several else ""))
+            return plan
+        return replace(plan, folder=Path("converted" if several else ""))
     if output.is_dir() or arguments.output.endswith("/"):
-        return replace(wanted, folder=output)
+        return replace(plan, folder=output)
     if several and (is_header or output.suffix.lower() == ".onnx" or output.exists()):
         raise usage(f"For a folder or several models, -o names a folder, and {output} is a file's name.")
-    return replace(wanted, folder=output) if several else replace(wanted, file=output)
+    return replace(plan, folder=output) if several else replace(plan, file=output)
 
 
-def _publisher(client: Client, wanted: _Wanted, outputs: Outputs) -> Publisher:
-    suffix = None if wanted.gradient is None else "" if wanted.is_named else "-gradient"
-    return Publisher(client, outputs if wanted.folder else None, wanted.is_for_triton, suffix)
+def _publisher(client: Client, plan: _Plan, outputs: Outputs) -> Publisher:
+    suffix = None if plan.gradient is None else "" if plan.is_named else "-gradient"
+    return Publisher(client, outputs if plan.folder else None, plan.is_for_triton, suffix)
 
 
-def _files(source: Source) -> list[Path]:
+def _files(source: ModelSource) -> list[Path]:
     files = [*source.examples, *filter(None, [source.path, source.version_of and source.version_of / CONFIG_FILE])]
     with suppress(OSError):  # converting it reports that
-        files += weights_of(source.path).values() if source.path and not source.obstacle else ()
+        files += weights_of(source.path).values() if source.path and not source.skip_reason else ()
     return files
 
 
-def _convert(client: Client, wanted: _Wanted, outputs: Outputs, source: Source, report: Progress) -> Result:
-    version = source.version if wanted.is_for_triton else None
-    if place := wanted.place(source):
-        outputs.check(place)
+def _convert(client: Client, plan: _Plan, outputs: Outputs, source: ModelSource, report: Progress) -> Result:
+    version = source.version if plan.is_for_triton else None
+    if target := plan.output_path(source):
+        outputs.check(target)
         if version:
-            outputs.check(place.parent.parent / CONFIG_FILE)
-        if source.path and source.path.suffix != ".onnx":  # an ONNX file keeps its maker's name, so wait and compare
-            outputs.check_replaceable(place)
-    model = (_store_if_passed if wanted.is_strict else _store)(client, wanted, source, report)
-    if place:
+            outputs.check(target.parent.parent / CONFIG_FILE)
+        # An ONNX upload keeps its producer's name, so its earlier result is recognised later, by its content.
+        if source.path and source.path.suffix != ".onnx":
+            outputs.check_replaceable(target)
+    model = (_store_if_passed if plan.is_strict else _store)(client, plan, source, report)
+    if target:
         report("writing")
-        query = {"namespace": wanted.namespace} if wanted.namespace else {}
-        with client.download(model["id"], wanted.kind, query) as (media_type, pieces):
-            if wanted.is_strict:  # after an upgrade, the download may have waited for a new build
-                check_passed(client.model(model["id"]))
+        query = {"namespace": plan.namespace} if plan.namespace else {}
+        with client.download(model["id"], plan.kind, query) as (media_type, pieces):
+            if plan.is_strict:  # after an upgrade, the download may have waited for a new build
+                _check_passed(client.model(model["id"]))
             if version:
-                write_version(outputs, place, version, model, pieces, is_zip=media_type == "application/zip")
-                return Result(source, model, place)
-            if media_type == "application/zip" and place.suffix == ".onnx":  # past 2 GB, with its weights
-                place = place.with_suffix(".zip")
-            with outputs.writing(place) as file:
+                write_version(outputs, target, version, model, pieces, is_zip=media_type == "application/zip")
+                return Result(source, model, target)
+            if media_type == "application/zip" and target.suffix == ".onnx":  # past 2 GB, with its weights
+                target = target.with_suffix(".zip")
+            with outputs.writing(target) as file:
                 file.writelines(pieces)
-    return Result(source, model, place)
+    return Result(source, model, target)
 
 
-def _store(client: Client, wanted: _Wanted, source: Source, report: Progress) -> dict[str, Any]:
-    if wanted.gradient is None:
+def _store(client: Client, plan: _Plan, source: ModelSource, report: Progress) -> dict[str, Any]:
+    if plan.gradient is None:
         return client.convert(source, report)
-    forward = client.convert(source.nameless(), report)
-    # In a folder, the file's own name stays free for the model itself.
+    forward = client.convert(source.named(None), report)
+    # A name that comes from the file, and not from --name, is left for the forward model.
     name = source.fields.get("name")
-    name = f"{name}-gradient" if name and not wanted.is_named else name
+    name = f"{name}-gradient" if name and not plan.is_named else name
     report("differentiating")
-    return client.gradient(forward["id"], wanted.gradient | {"name": name})
+    return client.gradient(forward["id"], plan.gradient | {"name": name})
 
 
-def _store_if_passed(client: Client, wanted: _Wanted, source: Source, report: Progress) -> dict[str, Any]:
-    """The name is added last, since clients that use it would get the model at once."""
-    model = _store(client, wanted, source.nameless(), report)
-    if is_unfinished(model):  # a repeated upload finishes the verification
-        model = _store(client, wanted, source.nameless(), report)
-    check_passed(model)
-    return _store(client, wanted, source, report) if "name" in source.fields else model
+def _store_if_passed(client: Client, plan: _Plan, source: ModelSource, report: Progress) -> dict[str, Any]:
+    """The real name is added last, since its clients would get the model at once."""
+    name = source.fields.get("name")
+    with client.temporary_name() if name else nullcontext() as temporary:
+        model = _store(client, plan, source.named(temporary), report)
+        if model["verification"].get("unfinished"):  # a repeated upload finishes the verification
+            model = _store(client, plan, source.named(temporary), report)
+        _check_passed(model)
+        return without_name(_store(client, plan, source, report), temporary) if temporary else model
 
 
 def _report(result: Result, url: str | None, *, as_json: bool) -> None:
@@ -167,6 +171,24 @@ def _report(result: Result, url: str | None, *, as_json: bool) -> None:
         return
     report_model(result.source.label, model)
     if url:
-        say("Stored as ", (", ".join([*model["names"], model["id"]]), "bold"), f" at {url}")
+        echo("Stored as ", (", ".join([*model["names"], model["id"]]), "bold"), f" at {url}")
     if result.output:
         report_written(result.output)
+
+
+def _check_passed(model: dict[str, Any]) -> None:
+    """Under --strict, only a model whose verification has passed is written or named."""
+    verification = model["verification"]
+    if (status := verification["status"]) == "passed":
+        return
+    if status == "withdrawn":
+        raise CommandError(Exit.MODEL, "model_withdrawn", verification["detail"])
+    if model["runtime"] == "torch":
+        remedy = "Convert its file with --runtime onnxruntime, or leave --strict out."
+    elif verification.get("unfinished"):
+        remedy = "Convert its file again. If time ran out, use a smaller example or a higher --convert-timeout."
+    else:
+        remedy = "To accept the model as it is, leave --strict out."
+    causes = [verification.get("detail"), *(w["detail"] for w in model["warnings"] if w["code"] == "training_mode")]
+    detail = " ".join(filter(None, [f"--strict needs the verification to pass, and it is {status}.", *causes, remedy]))
+    raise CommandError(Exit.MODEL, "not_verified", detail, id=model["id"], verification=verification)

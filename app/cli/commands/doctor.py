@@ -9,13 +9,13 @@ from argparse import Namespace
 from typing import Any
 
 from app.cli.errors import Exit
-from app.cli.terminal import Piece, print_json, progress, table
+from app.cli.terminal import Styled, print_json, progress, table
 from engine.errors import summarise
 from engine.process.spawn import describe_exit
 from engine.sandbox.platform import unsupported_reason
 
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "red"}
-_MOST_SECONDS = 300
+_TIMEOUT_SECONDS = 300
 
 
 def run(arguments: Namespace) -> Exit:
@@ -32,13 +32,15 @@ def run(arguments: Namespace) -> Exit:
 def _engine_findings(device: str) -> list[dict[str, Any]]:
     command = [sys.executable, "-P", "-m", "engine.doctor", device]
     try:
-        child = subprocess.run(command, capture_output=True, errors="replace", timeout=_MOST_SECONDS, check=False)
+        child = subprocess.run(command, capture_output=True, errors="replace", timeout=_TIMEOUT_SECONDS, check=False)
         return list(json.loads(child.stdout))
     except subprocess.TimeoutExpired:
-        return [_finding("devices", "failed", f"No answer in {_MOST_SECONDS} s.", "Check the driver with nvidia-smi.")]
+        return [
+            _finding("devices", "failed", f"No answer in {_TIMEOUT_SECONDS} s.", "Check the driver with nvidia-smi.")
+        ]
     except ValueError:
-        last_words = summarise(RuntimeError(child.stderr.strip().rpartition("\n")[2] or "no message"))
-        detail = f"The check ended with {describe_exit(child.returncode)}: {last_words}."
+        last_line = summarise(RuntimeError(child.stderr.strip().rpartition("\n")[2] or "no message"))
+        detail = f"The check ended with {describe_exit(child.returncode)}: {last_line}."
         return [_finding("libraries", "failed", detail, "Install graphferry again, in a new virtual environment.")]
 
 
@@ -52,6 +54,6 @@ def _finding(topic: str, status: str, detail: str, remedy: str | None) -> dict[s
     return {"topic": topic, "status": status, "detail": detail, "remedy": remedy}
 
 
-def _rows(finding: dict[str, Any]) -> list[list[Piece]]:
-    row: list[Piece] = [(finding["status"], _STYLES[finding["status"]]), (finding["topic"], "bold"), finding["detail"]]
+def _rows(finding: dict[str, Any]) -> list[list[Styled]]:
+    row: list[Styled] = [(finding["status"], _STYLES[finding["status"]]), (finding["topic"], "bold"), finding["detail"]]
     return [row, ["", "", (finding["remedy"], "cyan")]] if finding["remedy"] else [row]

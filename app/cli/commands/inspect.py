@@ -10,9 +10,9 @@ from typing import Any
 
 from app.cli.connecting import connect
 from app.cli.errors import Exit
-from app.cli.files.sources import source_of
 from app.cli.reports import report_model, show_axes
-from app.cli.terminal import Piece, count, print_json, progress, say, table
+from app.cli.sources import source_of
+from app.cli.terminal import Styled, count, echo, print_json, progress, table
 
 
 def run(arguments: Namespace) -> Exit:
@@ -23,10 +23,10 @@ def run(arguments: Namespace) -> Exit:
         print_json(model)
         return Exit.OK
     report_model(source.label, model)
-    say()
+    echo()
     table([[(topic, "dim"), text] for topic, text in _facts(model)], indent=2)
     if arguments.nodes:
-        say()
+        echo()
         table(_node_rows(model["graph"]), ("OPERATOR", "INPUTS", "OUTPUTS", "MODULE", "FROM"), indent=2)
     return Exit.OK
 
@@ -54,7 +54,7 @@ def _nodes(graph: dict[str, Any], depth: int = 0) -> Iterator[tuple[int, dict[st
                 yield from _nodes(body, depth + 1)
 
 
-def _node_rows(top: dict[str, Any]) -> Iterator[list[Piece]]:
+def _node_rows(top: dict[str, Any]) -> Iterator[list[Styled]]:
     nodes = list(_nodes(top))
     graphs = {id(graph): graph for _, _, graph in nodes}.values()
     shapes = {value["name"]: value["shape"] for graph in graphs for value in graph.get("values", ())}

@@ -9,7 +9,7 @@ from typing import Any
 from app.cli.connecting import connect
 from app.cli.errors import Exit, usage
 from app.cli.reports import show_axes
-from app.cli.terminal import Piece, print_json, say, table
+from app.cli.terminal import Styled, echo, print_json, table
 
 
 def run(arguments: Namespace) -> Exit:
@@ -22,11 +22,11 @@ def run(arguments: Namespace) -> Exit:
     if arguments.json:
         print_json(reply)
     elif "deleted" in reply:
-        say(f"Deleted {arguments.delete}")
+        echo(f"Deleted {arguments.delete}")
     elif models := sorted(reply["models"], key=lambda model: (not model["names"], model["names"])):
         table(map(_row, models), ("NAMES", "ID", "RUNTIME", "INPUTS", "OUTPUTS"))
     else:
-        say(f"No models yet. Add one with: graphferry convert net.pt --name net --url {client.url}", aside=True)
+        echo(f"No models yet. Add one with: graphferry convert net.pt --name net --url {client.url}", stderr=True)
     return Exit.OK
 
 
@@ -41,13 +41,13 @@ def _pin(arguments: Namespace) -> Exit:
     if arguments.json:
         print_json(model)
     else:
-        say(f"{name} now means {'its newest version' if version is None else arguments.pin} ({model['id']})")
+        echo(f"{name} now means {'its newest version' if version is None else arguments.pin} ({model['id']})")
     return Exit.OK
 
 
-def _row(model: dict[str, Any]) -> list[Piece]:
+def _row(model: dict[str, Any]) -> list[Styled]:
     sides = (", ".join(f"{p['name']} {show_axes(p['shape'])}" for p in model[side]) for side in ("inputs", "outputs"))
-    runtime: Piece = ("withdrawn", "red") if model["verification"]["status"] == "withdrawn" else model["runtime"]
+    runtime: Styled = ("withdrawn", "red") if model["verification"]["status"] == "withdrawn" else model["runtime"]
     pinned = {f"{name}:{version}" for name, version in model.get("default_versions", {}).items()}
     names = [f"{name} (pinned)" if name in pinned else name for name in model["names"]]
     return [(", ".join(names) or "-", "cyan"), model["id"], runtime, *sides]

@@ -22,17 +22,17 @@ def run(arguments: Namespace) -> Exit:
 
 
 def _store_models(arguments: Namespace) -> list[str]:
-    """Their ids. A private server on the same store does it, so the real one never answers without them."""
-    from app.cli import batch, connecting  # noqa: PLC0415 - a server without models is spared these
-    from app.cli.files import folders  # noqa: PLC0415
-    from app.cli.triton.publishing import Publisher, check_not_outdated  # noqa: PLC0415
+    """Returns their ids. An embedded server stores them first, so that the real one never answers without them."""
+    from app.cli import connecting  # noqa: PLC0415 - a server that is given no models does not need these
+    from app.cli.batch import folders, runner  # noqa: PLC0415
+    from app.cli.batch.triton_publisher import Publisher, check_not_outdated  # noqa: PLC0415
 
-    sources = folders.gather(arguments.models, arguments, named=True)
+    sources = folders.find_sources(arguments.models, arguments, named=True)
     if missing := [source.label for source in sources if source.is_stored]:
         raise usage(f"There is no file {missing[0]}.")
     with connecting.connect(arguments, data_dir=arguments.data_dir) as client:
-        results = batch.convert_all(
-            sources, lambda each, report: batch.Result(each, client.convert(each, report)), Publisher(client)
+        results = runner.convert_all(
+            sources, lambda each, report: runner.Result(each, client.convert(each, report)), Publisher(client)
         )
         check_not_outdated(client, results)
         names = dict.fromkeys(result.source.fields["name"] for result in results if result.model)
@@ -41,5 +41,5 @@ def _store_models(arguments: Namespace) -> list[str]:
         if result.error and result.source.label in arguments.models:  # a folder may hold some that do not convert
             result.error.detail = f"{result.source.label}: {result.error.detail}"
             raise result.error
-    batch.report_all(results, stored=True)
+    runner.report_all(results, stored=True)
     return defaults or sys.exit(Exit.MODEL)

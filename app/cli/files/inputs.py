@@ -1,4 +1,4 @@
-"""A model's inputs as they are typed, made into the one `inputs` field of `/infer`."""
+"""Turns the inputs on the command line into the `inputs` field of `/infer`."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _NPY = b"\x93NUMPY"
 
 
 def read_inputs(words: Sequence[str]) -> tuple[bytes, list[Path]]:
-    """The field, and the files that it was read from."""
+    """Returns the field's content, and the files that it was read from."""
     if not words:
         raise usage("Give the inputs after the model, as a .npz, .npy or .json file, or JSON such as '[[1, 2, 3, 4]]'.")
     pairs = [_split(word) for word in words]

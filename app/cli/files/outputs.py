@@ -1,8 +1,7 @@
-"""Files that a command writes: whole or not at all, and never over what it reads."""
+"""Writes a command's files atomically, and never over one of its inputs."""
 
 from __future__ import annotations
 
-import hashlib
 import os
 import secrets
 from collections.abc import Iterable, Iterator
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from app.cli.errors import usage
+from engine.store.checksums import file_sha256
 from engine.tensors.protobuf import parts
 
 CONFIG_MARK = b"# Written by graphferry."
@@ -26,7 +26,7 @@ class Outputs:
         self._inputs = set(map(_identity, inputs)) - {None}
 
     def check(self, path: Path) -> None:
-        """Raises what writing would, before the work that leads up to it."""
+        """Raises the error that writing would, so that a command can fail before it does the work."""
         if _identity(path) in self._inputs:
             raise usage(f"{path} is an input, and would be overwritten. Choose another place with -o.")
         if path.is_dir():
@@ -40,7 +40,7 @@ class Outputs:
     def check_replaceable(self, path: Path, replacement: Path | None = None) -> None:
         if self._is_chosen or not os.path.lexists(path) or _is_ours(path):
             return
-        if not (replacement and path.is_file() and _digest(path) == _digest(replacement)):
+        if not (replacement and path.is_file() and file_sha256(path) == file_sha256(replacement)):
             raise usage(
                 f"{path} exists, and is not as graphferry wrote it. Move it away, or name a place with -o, "
                 "which replaces what is there."
@@ -63,7 +63,8 @@ class Outputs:
                 file.flush()
                 os.fsync(file.fileno())
             self.check_replaceable(path, unfinished)
-            _mark(unfinished)
+            with suppress(OSError, AttributeError):  # not every system has extended attributes
+                os.setxattr(unfinished, _DIGEST_ATTRIBUTE, file_sha256(unfinished).encode())
             unfinished.rename(target)
         except OSError as error:
             raise usage(f"{path} cannot be written: {error.strerror}.") from None
@@ -81,22 +82,12 @@ def _identity(path: Path) -> tuple[int, int] | None:
 
 
 def _is_ours(path: Path) -> bool:
-    """By the digest that was attached to it or, where that has been lost, by what the file says of its maker."""
+    """Judges by the digest in the file's extended attribute or, without one, by the producer that the file names."""
     if not path.is_file():
         return False
     with suppress(OSError, AttributeError):  # not every system has extended attributes
-        return os.getxattr(path, _DIGEST_ATTRIBUTE) == _digest(path)
+        return os.getxattr(path, _DIGEST_ATTRIBUTE) == file_sha256(path).encode()
     with path.open("rb") as file:
         head = file.read(4096)
     producers = [bytes(part) for part in parts(memoryview(head), _ONNX_PRODUCER_FIELD)]
     return producers[:1] == [b"graphferry"] or head.startswith(CONFIG_MARK) or _HEADER_MARK in head[:200]
-
-
-def _mark(path: Path) -> None:
-    with suppress(OSError, AttributeError):
-        os.setxattr(path, _DIGEST_ATTRIBUTE, _digest(path))
-
-
-def _digest(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest().encode()

@@ -13,21 +13,21 @@ import numpy as np
 
 from app.cli.errors import usage
 from app.cli.reports import show_axes
-from app.cli.terminal import remark, say
+from app.cli.terminal import echo, remark
 from engine.tensors.dtypes import Array, name_of
 from engine.tensors.json_in import read_tensor
 
-_MOST_SHOWN = 200
+_MAX_SHOWN = 200
 _LEAVES_ITS_FOLDER = re.compile(r"^[/\\]|(?:^|[/\\])\.\.[/\\]|\x00")
 
 
 def report_results(reply: dict[str, Any], values: Literal["none", "some", "all"]) -> None:
     for name, array in _arrays(reply):
-        say((name, "cyan"), f"  {name_of(array.dtype)} {show_axes([*array.shape])}")
+        echo((name, "cyan"), f"  {name_of(array.dtype)} {show_axes([*array.shape])}")
         if values != "none":
-            most = _MOST_SHOWN if values == "some" else sys.maxsize
-            for line in np.array2string(_portable(array), threshold=most, separator=", ").splitlines():
-                say(line)
+            threshold = _MAX_SHOWN if values == "some" else sys.maxsize
+            for line in np.array2string(_portable(array), threshold=threshold, separator=", ").splitlines():
+                echo(line)
     engine = "PyTorch" if reply["runtime"] == "torch" else "ONNX Runtime"
     remark(f"Ran with {engine} on {reply['device']}")
 
@@ -68,7 +68,7 @@ def _flattened(name: str, value: Any) -> Iterator[tuple[str, Array]]:
 
 
 def _portable(array: Array) -> Array:
-    """In a dtype that NumPy has by itself, and reads without a pickle."""
+    """Casts to a dtype that NumPy can load without ml_dtypes and without a pickle."""
     if array.dtype == object:
         return array.astype(str)
     if array.dtype.type.__module__ == "numpy":

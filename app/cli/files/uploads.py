@@ -1,4 +1,4 @@
-"""A model's file as it is sent. An ONNX file whose weights lie beside it goes with them, as one zip."""
+"""Opens a model's file for uploading. An ONNX file with external weights is zipped together with them."""
 
 from __future__ import annotations
 
@@ -17,16 +17,16 @@ from engine.tensors.protobuf import parts
 
 _LOCATION = re.compile(rb"\x0a\x08location(?=\x12)")
 """The key of a tensor's external-data entry. Searching for it also finds the tensors of subgraphs and attributes."""
-_LONGEST_ENTRY = 4096
+_MAX_ENTRY_BYTES = 4096
 
 
 def weights_of(path: Path) -> dict[str, Path]:
-    """The files that a model names, by those names. It cannot name one outside its own folder."""
+    """An ONNX model's external data files, by the names that it uses. Files outside its folder are left out."""
     with path.open("rb") as file:
         if file.read(2) in (b"PK", b""):
             return {}
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            entries = [content[found.end() : found.end() + _LONGEST_ENTRY] for found in _LOCATION.finditer(content)]
+            entries = [content[found.end() : found.end() + _MAX_ENTRY_BYTES] for found in _LOCATION.finditer(content)]
     names = {os.fsdecode(bytes(value)) for entry in entries for value in parts(memoryview(entry), 2)[:1]}
     homes = (path.parent.resolve(), path.resolve().parent)  # a model hub's cache links each file to a common folder
     plain = (name for name in sorted(names) if name.isprintable() and not {"..", "/"} & {*Path(name).parts})

@@ -1,1 +1,1 @@
-"""Triton model repositories: reading one, publishing its versions, and writing one."""
+"""Triton's model format: reads a config.pbtxt, matches it to a model, and writes a model that Triton loads."""

@@ -1,4 +1,4 @@
-"""A config.pbtxt: what it asks for, and how its inputs and outputs match a model's."""
+"""Reads a config.pbtxt, and matches its inputs and outputs to a model's as Triton does."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 from app.cli.triton import pbtxt
 from app.cli.triton.forward import Forward
-from app.cli.triton.pbtxt import Message
+from app.cli.triton.pbtxt import TextMessage
 from app.dataplane.codecs.oip_tensors import DATATYPES, config_type, is_expressible
 from engine.errors import Code, GraphferryError, excerpt
 from engine.tensors.ports import TensorSpec
@@ -28,22 +28,24 @@ _TENSOR_ACCEPTED = (
     *_TENSOR_FLAGS, "name", "data_type", "dims", "reshape", "format", "optional", "allow_ragged_batch", "label_filename"
 )  # fmt: skip
 _DATA_TYPES = {config_type(dtype): dtype for dtype in DATATYPES}
+_VERSION = re.compile("0|[1-9][0-9]*")
+"""Triton ignores a folder whose name has leading zeros."""
 _AUTO_MAX_BATCH_SIZE = 4
 """What Triton gives an ONNX model whose config it completes."""
 
 
 @dataclass(frozen=True)
 class Config:
-    text: Message = field(default_factory=Message)
+    text: TextMessage = field(default_factory=TextMessage)
     max_batch_size: int = 0
     inputs: tuple[TensorConfig, ...] = ()
     outputs: tuple[TensorConfig, ...] = ()
-    """These and the inputs have no `port` yet."""
+    """Neither inputs nor outputs have their `port` set. `bind` does that."""
     dtypes: dict[tuple[str, str], str] = field(default_factory=dict)
-    """By side and name."""
+    """By "input" or "output", and name."""
 
     def unsupported(self) -> list[str]:
-        """The settings that change answers, or that are unknown, and so cannot be passed over."""
+        """The settings that cannot be ignored, because they change answers or are unknown."""
         text = self.text
         found = [name for name in text.fields if name in text and name not in _ACCEPTED]
         if text.message("model_transaction_policy").flag("decoupled"):
@@ -73,7 +75,7 @@ class Config:
         return list(versions)
 
     def signature(self, forward: Forward) -> list[dict[str, Any]]:
-        """For a PyTorch file."""
+        """The `signature` option with which to convert a PyTorch file."""
         entries = []
         for tensor in self._bound_inputs(forward):
             axes = tensor.dims if tensor.reshape is None else tensor.reshape
@@ -94,15 +96,16 @@ class Config:
     def bind(
         self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], forward: Forward | None
     ) -> TritonConfig | None:
-        """For the model with these ports, completed as Triton would. `forward` is None for an ONNX file."""
+        """Matches the config to a model, and completes it as Triton would. `forward` is None for an ONNX file."""
         if not self.inputs and not self.outputs and (forward or not _is_describable(inputs, outputs)):
             return None
         if state := [port.name for port in inputs if port.role == "state"]:
-            raise _unfit(f"the model keeps state between calls in {excerpt(state[0])}, and this server keeps none")
+            raise _mismatch(f"the model keeps state between calls in {excerpt(state[0])}, and this server keeps none")
         if forward:
             given = self._bound_inputs(forward)
             if not {each.port for each in given} <= {port.name for port in inputs} and len(given) <= len(inputs):
-                given = [replace(each, port=port.name) for each, port in zip(given, inputs, strict=False)]  # --shape
+                # --shape replaced the config's signature, so the inputs have other names. Match them by position.
+                given = [replace(each, port=port.name) for each, port in zip(given, inputs, strict=False)]
             order = [each.name for each in self.inputs]
             bound = sorted(given, key=lambda each: order.index(each.name)), self._bound_outputs(outputs, forward)
         else:
@@ -117,16 +120,18 @@ class Config:
         return config
 
     def _bound_outputs(self, ports: Sequence[TensorSpec], forward: Forward) -> list[TensorConfig]:
-        """A tuple's items go by NAME__INDEX, else in the config's order. A dict's go by their keys."""
+        """A tuple's items are matched by NAME__INDEX, else in the config's order. A dict's are matched by key."""
         names, own = [each.name for each in self.outputs], [port.name for port in ports]
         keys = [name if name in own else f"{name}_out" for name in names]
         if forward.result in ("Dict", None) and {*keys} <= {*own}:
             return [replace(each, port=key) for each, key in zip(self.outputs, keys, strict=True)]
         if forward.result == "Dict" and len(own) > 1 and not all(map(_index, names)):
-            raise _unfit(f"its outputs are not the keys of the model's result, which are {', '.join(map(repr, own))}")
+            raise _mismatch(
+                f"its outputs are not the keys of the model's result, which are {', '.join(map(repr, own))}"
+            )
         places = _positions(names)
         if max(places, default=0) >= len(ports):
-            raise _unfit(f"it asks for output {max(places)}, counted from 0, and the model has {len(ports)}")
+            raise _mismatch(f"it asks for output {max(places)}, counted from 0, and the model has {len(ports)}")
         return [replace(each, port=own[place]) for each, place in zip(self.outputs, places, strict=True)]
 
     def _auto_max_batch_size(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
@@ -145,12 +150,14 @@ class Config:
         ports: Sequence[TensorSpec],
         batches: bool,
     ) -> Iterator[TensorConfig]:
-        """`usual` stand in where the config lists none."""
+        """Fills in what the config leaves out. If it lists no tensors on this side, those of `usual` are taken."""
         by_name = {port.name: port for port in ports}
         for tensor in given or [TensorConfig(port.name, port.name, ()) for port in usual]:
             port, dtype = by_name.get(tensor.port), self.dtypes.get((side, tensor.name))
             if port and dtype not in (None, port.dtype):
-                raise _unfit(f"the data_type of {side} {excerpt(tensor.name)} is {dtype}, and the model's {port.dtype}")
+                raise _mismatch(
+                    f"the data_type of {side} {excerpt(tensor.name)} is {dtype}, and the model's {port.dtype}"
+                )
             if not port or port.shape is None:
                 yield tensor
             elif not tensor.dims:
@@ -158,6 +165,21 @@ class Config:
                 yield replace(tensor, dims=dims or (1,), reshape=None if dims else ())
             else:
                 yield replace(tensor, reshape=()) if not port.shape and tensor.reshape is None else tensor
+
+
+@dataclass(frozen=True)
+class Version:
+    folder: Path
+    """The model's folder, which holds the config."""
+    config: Config
+    number: int
+    is_served: bool
+    forward: Forward | None = None
+    """None for an ONNX file."""
+
+
+def version_numbers(folder: Path) -> list[int]:
+    return sorted(int(path.name) for path in folder.iterdir() if _VERSION.fullmatch(path.name) and path.is_dir())
 
 
 def read_config(folder: Path) -> Config:
@@ -180,7 +202,7 @@ def free_dims(port: TensorSpec) -> tuple[int, ...]:
     return tuple(axis if isinstance(axis, int) else FREE for axis in port.shape or ())
 
 
-def _tensor(entry: Message, folder: Path) -> TensorConfig:
+def _tensor(entry: TextMessage, folder: Path) -> TensorConfig:
     if not (name := entry.text("name")):
         raise ValueError("an input or output has no name")
     reshape = entry.message("reshape").numbers("shape") if "reshape" in entry else None
@@ -205,7 +227,7 @@ def _index(name: str) -> re.Match[str] | None:
 
 
 def _positions(names: Sequence[str]) -> list[int]:
-    """By NAME__INDEX if all have that form, else in order."""
+    """Each name's position: its index if all names have the form NAME__INDEX, else its place in the list."""
     indices = [int(found[0]) for found in map(_index, names) if found]
     return indices if len(indices) == len(names) else list(range(len(names)))
 
@@ -214,5 +236,5 @@ def _is_describable(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec])
     return all(is_expressible(port) and port.shape is not None for port in (*inputs, *outputs))
 
 
-def _unfit(fault: str) -> GraphferryError:
+def _mismatch(fault: str) -> GraphferryError:
     return GraphferryError(Code.INVALID_MODEL, f"Its {CONFIG_FILE} cannot be honoured: {fault}.")

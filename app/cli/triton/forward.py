@@ -17,7 +17,7 @@ _MAX_CODE_BYTES = 16 << 20
 @dataclass(frozen=True)
 class Forward:
     arguments: dict[str, str] = field(default_factory=dict)
-    """The outermost type of each, such as `Tensor` or `Dict`."""
+    """Each argument's outermost type, such as `Tensor` or `Dict`."""
     result: str | None = None
     """None where the file does not say."""
 

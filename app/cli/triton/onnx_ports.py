@@ -36,7 +36,7 @@ _TYPE_PROTO = 13
 
 
 def with_config_ports(content: bytes, config: TritonConfig, shapes: Mapping[str, Sequence[int]]) -> bytes:
-    """`shapes` are to be declared for the outputs of those names."""
+    """`shapes` has the outputs whose declared shapes must change."""
     model = _classes()["Model"].FromString(content)
     graph = model.graph
     inputs, outputs = ({value.name: value for value in values} for values in (graph.input, graph.output))
@@ -71,13 +71,13 @@ def with_config_ports(content: bytes, config: TritonConfig, shapes: Mapping[str,
 
 
 def _plain(value: Any, name: str) -> Any:
-    """Triton has no optional tensors."""
+    """A renamed copy of the value's declaration that is not optional, since Triton has no optional tensors."""
     kind = value.type.optional_type.elem_type if value.type.HasField("optional_type") else value.type
     return _classes()["Value"](name=name, type=kind)
 
 
 def _free_names(graph: Any, wanted: set[str]) -> None:
-    """Renames the values that have one of these names."""
+    """Renames the graph's values that have one of the `wanted` names, so that those names can be used."""
     graphs = list(_graphs(graph))
     entries = [entry for each in graphs for entry in (*each.input, *each.output, *each.initializer, *each.value_info)]
     lists = [names for each in graphs for node in each.node for names in (node.input, node.output)]

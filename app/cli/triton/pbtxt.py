@@ -1,4 +1,4 @@
-"""Protobuf's text format without a schema, so that no setting of a config.pbtxt is passed over unseen."""
+"""Reads and writes protobuf's text format without a schema, so that unknown settings can be reported by name."""
 
 from __future__ import annotations
 
@@ -19,22 +19,22 @@ class Word(str):
 
 
 @dataclass
-class Message:
+class TextMessage:
     fields: dict[str, list[Any]] = field(default_factory=dict)
-    """The values of each: messages, words and text."""
+    """Each field's values, which are nested messages, `Word`s or quoted text."""
 
     def __contains__(self, name: str) -> bool:
         return bool(self.fields.get(name))
 
-    def add(self, name: str, *values: Message | str | int) -> Message:
+    def add(self, name: str, *values: TextMessage | str | int) -> TextMessage:
         self.fields.setdefault(name, []).extend(Word(each) if isinstance(each, int) else each for each in values)
         return self
 
-    def messages(self, name: str) -> list[Message]:
-        return self._all(name, Message)
+    def messages(self, name: str) -> list[TextMessage]:
+        return self._all(name, TextMessage)
 
-    def message(self, name: str) -> Message:
-        return self._one(name, self.messages(name), Message())
+    def message(self, name: str) -> TextMessage:
+        return self._one(name, self.messages(name), TextMessage())
 
     def text(self, name: str) -> str:
         return str(self._one(name, self._all(name, str), ""))
@@ -60,7 +60,7 @@ class Message:
         return values[0] if values else default
 
 
-def parse(text: str) -> Message:
+def parse(text: str) -> TextMessage:
     """Raises ValueError."""
     try:
         return _parse_message(text_format.Tokenizer(text.split("\n")), None)
@@ -68,8 +68,8 @@ def parse(text: str) -> Message:
         raise ValueError(str(error)) from None
 
 
-def _parse_message(tokens: Any, closing: str | None) -> Message:
-    message = Message()
+def _parse_message(tokens: Any, closing: str | None) -> TextMessage:
+    message = TextMessage()
     while not (tokens.TryConsume(closing) if closing else tokens.AtEnd()):
         name = tokens.ConsumeIdentifier()
         tokens.TryConsume(":")
@@ -84,7 +84,7 @@ def _parse_message(tokens: Any, closing: str | None) -> Message:
     return message
 
 
-def _parse_value(tokens: Any) -> Message | str:
+def _parse_value(tokens: Any) -> TextMessage | str:
     token = tokens.token
     if token[:1] in ("'", '"'):
         return str(tokens.ConsumeString())
@@ -94,14 +94,14 @@ def _parse_value(tokens: Any) -> Message | str:
     return _parse_message(tokens, _CLOSING[token]) if token in _CLOSING else Word(token)
 
 
-def lines(message: Message) -> Iterator[str]:
+def lines(message: TextMessage) -> Iterator[str]:
     for name, values in message.fields.items():
         if values and all(isinstance(each, Word) for each in values):
             is_list = len(values) > 1 or name in ("dims", "shape")
             yield f"{name}: [ {', '.join(values)} ]" if is_list else f"{name}: {values[0]}"
             continue
         for value in values:
-            if isinstance(value, Message):
+            if isinstance(value, TextMessage):
                 yield from (f"{name} {{", *(f"  {line}" for line in lines(value)), "}")
             else:
                 yield f'{name}: "{text_encoding.CEscape(value.encode(errors="surrogateescape"), False)}"'

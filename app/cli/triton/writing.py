@@ -13,10 +13,9 @@ from typing import Any
 from app.cli.errors import CommandError, Exit
 from app.cli.files.outputs import CONFIG_MARK, Outputs
 from app.cli.triton import pbtxt
-from app.cli.triton.config import CONFIG_FILE, PORTABLE, Config, free_dims
+from app.cli.triton.config import CONFIG_FILE, PORTABLE, Config, Version, free_dims, version_numbers
 from app.cli.triton.onnx_ports import with_config_ports
-from app.cli.triton.pbtxt import Message, Word
-from app.cli.triton.repository import Version, version_numbers
+from app.cli.triton.pbtxt import TextMessage, Word
 from app.dataplane.codecs.oip_tensors import config_type
 from engine.tensors.ports import TensorSpec, show_shape
 from engine.tensors.triton_config import FREE, TensorConfig, TritonConfig, reshaped
@@ -50,7 +49,7 @@ def write_version(
 
 
 def write_config(outputs: Outputs, folder: Path, served: Sequence[tuple[Version, dict[str, Any]]]) -> None:
-    """With its label files."""
+    """Also writes the label files."""
     source, numbers = served[0][0].config, [version.number for version, _ in served]
     if (found := source.served(version_numbers(folder))) != numbers:
         raise _unloadable(f"it would serve the versions {found}, and not {numbers}. Remove the others from {folder}")
@@ -67,9 +66,9 @@ def write_config(outputs: Outputs, folder: Path, served: Sequence[tuple[Version,
 
 
 def _for_onnx(version: Version, model: dict[str, Any]) -> tuple[TritonConfig | None, dict[str, tuple[int, ...]]]:
-    """That back end wants each output's shape to be exactly what the file declares.
+    """Triton's ONNX Runtime back end needs each output's shape in the config to equal the one that the file declares.
 
-    Gives such a config, and the shapes that the file has to declare anew.
+    Returns such a config, and the output shapes that have to be changed in the file.
     """
     if not (config := bind(version, model)):
         return None, {}
@@ -95,8 +94,8 @@ def _for_onnx(version: Version, model: dict[str, Any]) -> tuple[TritonConfig | N
 
 
 def _lines(source: Config, config: TritonConfig | None, model: dict[str, Any]) -> Iterator[str]:
-    """It has no `name`, so the folder may be renamed. Without inputs and outputs, Triton reads them from the file."""
-    text = Message().add("platform", "onnxruntime_onnx")
+    """Writes no `name`, so the folder may be renamed. If `config` is None, Triton reads the tensors from the file."""
+    text = TextMessage().add("platform", "onnxruntime_onnx")
     text.add("max_batch_size", config.max_batch_size if config else source.max_batch_size)
     if config:
         optional = {entry.text("name") for entry in source.text.messages("input") if entry.flag("optional")}
@@ -110,10 +109,12 @@ def _lines(source: Config, config: TritonConfig | None, model: dict[str, Any]) -
     return pbtxt.lines(text)
 
 
-def _entry(tensor: TensorConfig, port: TensorSpec, config: TritonConfig) -> Message:
-    entry = Message().add("name", tensor.name).add("data_type", Word(config_type(port.dtype))).add("dims", *tensor.dims)
+def _entry(tensor: TensorConfig, port: TensorSpec, config: TritonConfig) -> TextMessage:
+    entry = (
+        TextMessage().add("name", tensor.name).add("data_type", Word(config_type(port.dtype))).add("dims", *tensor.dims)
+    )
     if tensor.reshape or (tensor.reshape == () and config.max_batch_size):  # a scalar has dims [1] and no reshape
-        entry.add("reshape", Message().add("shape", *tensor.reshape))
+        entry.add("reshape", TextMessage().add("shape", *tensor.reshape))
     if tensor.format != TensorConfig.format:
         entry.add("format", Word(tensor.format))
     if tensor.allow_ragged_batch:

@@ -12,18 +12,21 @@ from starlette.responses import Response
 from app.http.disconnect import cancel_on_disconnect
 from app.http.errors import bad_request
 from app.routes import schemas
-from app.routes.convert.conversion import model_json
+from app.routes.convert import infer, upload
 from app.routes.core import Reference, json_object, json_response, registry_of, usable_model
+from app.routes.models.description import model_json
 from app.routes.schemas import problems
 from engine.errors import Code, GraphferryError, excerpt
 from engine.options import Options
-from engine.registry.registry import Publication
 from engine.store.folder import BuildSpec
 from engine.store.names import check_name
+from engine.store.publication import Publication
 from engine.store.reader import StoredModel
 from engine.tensors.ports import TensorSpec
 
 router = APIRouter()
+router.include_router(upload.router)
+router.include_router(infer.router)
 _NAMES = {"type": "array", "items": {"type": "string"}, "minItems": 1}
 _FIELDS = {
     "inputs": _NAMES | {"description": "The inputs to give the gradient for; all floating-point ones by default."},
@@ -43,29 +46,23 @@ async def make_gradient(request: Request, ref: Reference) -> Response:
     fields, registry = await json_object(request), registry_of(request)
     if unknown := fields.keys() - _FIELDS.keys():
         raise bad_request(f"The field {excerpt(min(unknown))} is unknown. The fields are {', '.join(_FIELDS)}.")
-    name = _name(fields.get("name"))
-    async with registry.staging() as staged:
+    if (name := fields.get("name")) is not None and not isinstance(name, str):
+        raise bad_request(f"'name' must be text, not {excerpt(name)}.")
+    publication = Publication(check_name(name) if (name := (name or "").strip()) else None)
+    async with registry.store.staging() as staged:
         original = await usable_model(request, ref)
         folder = registry.store.folder(original.id)
         stored = folder.read_request()
         options = _options(original, Options.from_json(stored["options"]), fields)
         folder.link_upload(staged)
-        order = BuildSpec(stored["sha256"], stored["examples"], options)
-        model = await cancel_on_disconnect(request.receive, registry.add(order, staged, Publication(name)))
-    return json_response(model_json(registry.store, model, name))
-
-
-def _name(given: Any) -> str | None:
-    if given is not None and not isinstance(given, str):
-        raise bad_request(f"'name' must be text, not {excerpt(given)}.")
-    if name := (given or "").strip():
-        check_name(name)
-    return name or None
+        spec = BuildSpec(stored["sha256"], stored["examples"], options)
+        model = await cancel_on_disconnect(request.receive, registry.add(spec, staged, publication))
+    return json_response(model_json(registry.store, model, publication.name))
 
 
 def _options(original: StoredModel, options: Options, fields: dict[str, Any]) -> Options:
-    """How the original is served makes no difference to its gradient."""
-    if original.description()["source"]["format"] == "onnx":
+    """The gradient model's options. The original's runtime and precision do not affect it."""
+    if original.description(graph=False)["source"]["format"] == "onnx":
         raise GraphferryError(
             Code.INVALID_MODEL,
             "A gradient is made by PyTorch's autograd, and this model was uploaded as ONNX. "
@@ -76,12 +73,12 @@ def _options(original: StoredModel, options: Options, fields: dict[str, Any]) ->
             Code.INVALID_MODEL, "This is a gradient model, and second derivatives are not made. Name the original."
         )
     sides = {"inputs": original.inputs, "outputs": original.outputs}
-    gradient = {side: _narrowed(side, fields.get(side), ports) for side, ports in sides.items()}
+    gradient = {side: _selected(side, fields.get(side), ports) for side, ports in sides.items()}
     return replace(options, runtime=None, precision=None, gradient=gradient)
 
 
-def _narrowed(side: str, names: Any, ports: Sequence[TensorSpec]) -> list[str] | None:
-    """In the model's order, and None for all, so that one request has one id however it is written."""
+def _selected(side: str, names: Any, ports: Sequence[TensorSpec]) -> list[str] | None:
+    """The names in the model's order, or None for all of them, so that equivalent requests get the same id."""
     floats = [port.name for port in ports if "float" in port.dtype and port.role != "state"]
     if not floats:
         remedy = "For token ids, save a model that takes their embeddings" if side == "inputs" else "Return scores too"

@@ -1,4 +1,4 @@
-"""Where a caller's input values end up in a model that was converted with them, and how they are taken out."""
+"""Finds a caller's input values in a model that was converted with them as its example, and removes them."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import orjson
 
+from engine.store.checksums import write_checksums
 from engine.store.folder import DESCRIPTION_FILE, ModelFolder
 from engine.store.reader import StoredModel
 from engine.tensors.dtypes import name_of
@@ -19,8 +20,8 @@ _PLACEHOLDERS = {"string": b'""', "bool": b"true"}
 
 
 def fixed_arguments(model: StoredModel, values: Mapping[str, Datum]) -> list[str]:
-    """The given inputs whose values are written into its graph."""
-    description = model.description()
+    """The names of the inputs whose values became constants in the model's graph."""
+    description = model.description(graph=False)
     if description["source"]["format"] == "onnx":
         return []
     fixed = [each["detail"] for each in model.warnings if each["code"] == "argument_fixed"]
@@ -33,12 +34,12 @@ def fixed_arguments(model: StoredModel, values: Mapping[str, Datum]) -> list[str
     ]
 
 
-def is_shaped_by_values(model: StoredModel, values: Mapping[str, Datum]) -> bool:
-    """Whether other values could get another answer from it than from a conversion of their own, with no error.
+def depends_on_values(model: StoredModel, values: Mapping[str, Datum]) -> bool:
+    """Whether the model could silently answer other values differently than a model converted with those values.
 
     A lower precision is calibrated on the example. Under PyTorch, the keys of the example's result name the outputs.
     """
-    description = model.description()
+    description = model.description(graph=False)
     if description.get("precision") in ("float16", "int8"):
         return True
     paths = description.get("call", {}).get("outputs", {}).values()
@@ -47,8 +48,8 @@ def is_shaped_by_values(model: StoredModel, values: Mapping[str, Datum]) -> bool
 
 
 def is_narrowed_by_a_branch(model: StoredModel, values: Mapping[str, Datum], wide: Sequence[str]) -> bool:
-    """Whether it reads as float32 what was sent as one of `wide`, which another branch might have taken as it is."""
-    if not model.servable.unbounded or model.description()["source"]["format"] != "torchscript":
+    """Whether an input of a `wide` dtype was narrowed to float32, which the model's other branches may not need."""
+    if not model.servable.unbounded or model.description(graph=False)["source"]["format"] != "torchscript":
         return False
     arrays = (each for value in values.values() for each in (value if isinstance(value, list) else [value]))
     return not {*wide} <= {each.dtype.name for each in arrays if isinstance(each, np.ndarray)}
@@ -58,8 +59,8 @@ def _is_scalar(value: Datum) -> bool:
     return isinstance(value, np.ndarray) and value.ndim == 0
 
 
-def reword_cause(staged: ModelFolder, fixed: list[str]) -> None:
-    """The reason why a model did not convert may quote its example, so only the operators in it are kept."""
+def redact_warnings(staged: ModelFolder, fixed: list[str]) -> None:
+    """A `not_converted` warning may quote the example, so only the names of operators are kept from it."""
     path = staged.build(1) / DESCRIPTION_FILE
     description = orjson.loads(path.read_bytes())
     for warning in (each for each in description["warnings"] if each["code"] == "not_converted"):
@@ -73,10 +74,11 @@ def reword_cause(staged: ModelFolder, fixed: list[str]) -> None:
         )
         description["warnings"].append({"code": "not_converted", "detail": detail})
     path.write_bytes(orjson.dumps(description))
+    write_checksums(staged.build(1))  # they cover the description, and hold a copy of its warnings
 
 
 def replace_example(staged: ModelFolder, values: Mapping[str, Datum]) -> None:
-    """Leaves ones of the same dtypes and shapes, for rebuilds and gradients."""
+    """Replaces the values with ones of the same dtypes and shapes, since rebuilds and gradients need an example."""
     entries = (b"%b:%b" % (orjson.dumps(name), _placeholder(value)) for name, value in values.items())
     staged.example(0).write_bytes(b"{%b}" % b",".join(entries))
 

@@ -1,12 +1,18 @@
-"""The route that gives a model as a C++ header. The service only writes the source; it never compiles or runs it."""
+"""The routes that download a model, as ONNX or as a C++ header. The service never compiles or runs a header."""
 
 from __future__ import annotations
 
 import asyncio
-from typing import Annotated
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import chain
+from pathlib import Path
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import FileResponse, PlainTextResponse, Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
 
 from app.http.disconnect import cancel_on_disconnect
 from app.routes.core import Reference, registry_of, usable_model
@@ -14,11 +20,13 @@ from app.routes.schemas import problems
 from engine.codegen.namespaces import DEFAULT_NAMESPACE, checked_namespace
 from engine.errors import Code, GraphferryError
 from engine.registry.registry import ModelRegistry
+from engine.store.folder import ONNX_FILE, WEIGHTS_FILE
 from engine.store.reader import StoredModel
 
 router = APIRouter()
 _HEADER_FILE = "model.hpp"
 _Namespace = Annotated[str, Query(description="The C++ namespace of `Model`, such as `my_net` or `physics::tagger`.")]
+_CHUNK_BYTES = 1 << 20
 
 
 class _HeaderResponse(PlainTextResponse):
@@ -26,34 +34,98 @@ class _HeaderResponse(PlainTextResponse):
 
 
 @router.get(
-    "/models/{ref}/cpp",
-    tags=["models"],
-    response_class=_HeaderResponse,
+    "/models/{ref}/onnx", tags=["models"], response_class=FileResponse,
+    responses={200: {"content": {"application/octet-stream": {}, "application/zip": {}}}, **problems(404, 422, 504)},
+)  # fmt: skip
+async def download_onnx(request: Request, ref: Reference) -> Response:
+    """The model as one self-contained ONNX file or, past 2 GB, as a zip of the file and its weights."""
+    return download(await usable_model(request, ref), ref.replace(":", "-"))
+
+
+@router.get(
+    "/models/{ref}/cpp", tags=["models"], response_class=_HeaderResponse,
     responses=problems(400, 404, 422, 503, 504, 507),
-)
+)  # fmt: skip
 async def download_cpp(request: Request, ref: Reference, namespace: _Namespace = DEFAULT_NAMESPACE) -> Response:
     """The model as one C++17 header that needs no library."""
-    registry = registry_of(request)
-    await request.body()
-    text = await cancel_on_disconnect(request.receive, header_of(registry, await usable_model(request, ref), namespace))
+    await request.body()  # the next message can then only be a disconnect
+    model = await usable_model(request, ref)
+    text = await cancel_on_disconnect(request.receive, _header(registry_of(request), model, namespace))
     return _HeaderResponse(text, headers={"content-disposition": f'attachment; filename="{ref.replace(":", "-")}.hpp"'})
 
 
-async def header_of(registry: ModelRegistry, model: StoredModel, namespace: str | None = None) -> bytes:
+async def _header(registry: ModelRegistry, model: StoredModel, namespace: str) -> bytes:
     namespace = checked_namespace(namespace)
-    if model.servable.runtime != "onnxruntime":
-        raise GraphferryError(
-            Code.INVALID_MODEL,
-            "This model runs in PyTorch, and a header is written from an ONNX graph. Convert it with "
-            "runtime=onnxruntime, which gives one or says what prevents it.",
-        )
-    async with registry.staging() as staged:
+    _require_graph(model, "and a header is written from an ONNX graph")
+    async with registry.store.staging() as staged:
         output, arguments = staged.path / "header", (model.build.name, namespace, _HEADER_FILE)
         try:
             await registry.converters.run_task(
                 "engine.codegen.task:write_header", model.build.parent, output, *arguments
             )
         except GraphferryError:
-            registry.store.find(model.id)  # if it was deleted meanwhile, that is the cause
+            registry.store.find(model.id)  # raises model_not_found instead, if the model was deleted meanwhile
             raise
         return await asyncio.to_thread((output / _HEADER_FILE).read_bytes)
+
+
+def _require_graph(model: StoredModel, consequence: str) -> None:
+    if model.servable.runtime != "onnxruntime":
+        raise GraphferryError(
+            Code.INVALID_MODEL,
+            f"This model runs in PyTorch, {consequence}. Convert it with runtime=onnxruntime, "
+            "which gives one or says what prevents it.",
+        )
+
+
+def download(model: StoredModel, stem: str) -> Response:
+    _require_graph(model, "so it has no ONNX file")
+    graph, weights = model.build / ONNX_FILE, model.build / WEIGHTS_FILE
+    if not weights.exists():
+        return _OpenFileResponse(graph, f"{stem}.onnx")
+    headers = {"content-disposition": f'attachment; filename="{stem}.zip"'}
+    chunks = _zipped([graph, weights])
+    first = next(chunks)  # opens the files now
+    return StreamingResponse(chain([first], chunks), media_type="application/zip", headers=headers)
+
+
+class _OpenFileResponse(FileResponse):
+    """Opened at once, so that deleting the model does not cut the download short."""
+
+    def __init__(self, path: Path, filename: str) -> None:
+        self._file = path.open("rb")
+        super().__init__(f"/dev/fd/{self._file.fileno()}", media_type="application/octet-stream", filename=filename)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._file:
+            await super().__call__(scope, receive, send)
+
+
+class _Pipe(list[bytes]):
+    """What zipfile has written and we have not sent yet."""
+
+    def write(self, data: bytes) -> int:
+        self.append(data)
+        return len(data)
+
+    def flush(self) -> None:
+        """zipfile calls this, but `drain` does the work."""
+
+    def drain(self) -> bytes:
+        data = b"".join(self)
+        self.clear()
+        return data
+
+
+def _zipped(paths: list[Path]) -> Iterator[bytes]:
+    pipe: Any = _Pipe()
+    with ExitStack() as stack:
+        # All are opened first, so that deleting the model does not cut the download short.
+        files = [(zipfile.ZipInfo.from_file(path, path.name), stack.enter_context(path.open("rb"))) for path in paths]
+        archive = stack.enter_context(zipfile.ZipFile(pipe, "w"))
+        for info, file in files:
+            with archive.open(info, "w") as entry:
+                while chunk := file.read(_CHUNK_BYTES):
+                    entry.write(chunk)
+                    yield pipe.drain()
+    yield pipe.drain()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import orjson
 from fastapi import APIRouter, Path, Request
@@ -12,17 +12,17 @@ from starlette.responses import Response
 from app.http.asgi import read_body
 from app.http.errors import bad_request
 from app.routes import schemas
-from app.routes.convert.conversion import model_json
 from app.routes.core import json_response, registry_of
+from app.routes.models import manage
+from app.routes.models.description import model_json
 from app.routes.schemas import problems
 from engine.errors import excerpt
-from engine.store.names import MAX_VERSION, Content, Import, check_name
+from engine.store.names import MAX_VERSION, ImportedVersion, check_name
 from engine.store.store import Store
 from engine.tensors.triton_config import TritonConfig
 
 router = APIRouter()
-_NETWORK_OPTIONS = ("method", "precision", "gradient")
-"""With other values of these, the same file gives other answers."""
+router.include_router(manage.router)
 _EXAMPLE = {"served": [{"version": 3, "model": "mlp"}], "withheld": [{"version": 7}]}
 _BODY = {"required": True, "content": {"application/json": {"schema": {"type": "object"}, "example": _EXAMPLE}}}
 
@@ -56,13 +56,12 @@ async def import_versions(request: Request, name: Annotated[str, Path(examples=[
     check_name(name)
     body = await read_body(request.scope, request.receive, request.app.state.settings.max_body_mb, "--max-body-mb")
     versions, store = _parse(body), registry_of(request).store
-    served = {each.version: _import(store, each) for each in versions.served}
-    withheld = {each.version: each.sha256 for each in versions.withheld}
-    if len(served | withheld) < len(versions.served) + len(versions.withheld):
-        raise bad_request("A version is listed twice. List it once.")
-    for model_id in {each.id for each in served.values() if not store.names(each.id)}:
-        store.keep(model_id)
-    store.import_versions(name, served, withheld, lambda model_id: _content(store, model_id))
+    async with store.write_lock:
+        served = {each.version: _import(store, each) for each in versions.served}
+        withheld = {each.version: each.sha256 for each in versions.withheld}
+        if len(served | withheld) < len(versions.served) + len(versions.withheld):
+            raise bad_request("A version is listed twice. List it once.")
+        await store.import_versions(name, served, withheld)
     references = [f"{name}:{version}" for version in served]
     return json_response({"models": [model_json(store, store.find(each), each, graph=False) for each in references]})
 
@@ -76,14 +75,8 @@ def _parse(body: bytes) -> _Versions:
         raise bad_request(f"{first['msg']}, at {place}. Expected as in {orjson.dumps(_EXAMPLE).decode()}.") from None
 
 
-def _import(store: Store, served: _Served) -> Import:
+def _import(store: Store, served: _Served) -> ImportedVersion:
     model = store.find(served.model)
     if served.config:
         served.config.check(model.inputs, model.outputs)
-    return Import(model.id, served.config)
-
-
-def _content(store: Store, model_id: str) -> Content:
-    stored: dict[str, Any] = store.folder(model_id).read_request()
-    options = {key: value for key, value in stored["options"].items() if key in _NETWORK_OPTIONS}
-    return Content(stored["sha256"], orjson.dumps(options, option=orjson.OPT_SORT_KEYS).decode())
+    return ImportedVersion(model.id, served.config)

@@ -5,8 +5,8 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from app.cli.files.sources import storable
-from app.cli.triton import repository
+from app.cli.batch import triton_versions
+from app.cli.sources import model_name
 from tests.support.models import from_source, mlp_file, one_node
 
 CONFIG = """
@@ -98,7 +98,7 @@ def test_a_triton_repository_converts_with_its_configs_as_signatures(graphferry)
 )  # fmt: skip
 def test_a_config_s_inputs_are_ordered_and_shaped_as_triton_does(tmp_path, arguments, inputs, expected):
     lay_out(tmp_path, {"config.pbtxt": inputs, "1/model.pt": from_source("return a", arguments)})
-    (source,) = repository.versions(tmp_path, Path("net"))
+    (source,) = triton_versions.versions(tmp_path, Path("net"))
     assert [(entry["name"], entry["shape"]) for entry in json.loads(source.fields["signature"])] == expected
 
 
@@ -118,8 +118,8 @@ def test_a_name_depends_on_its_own_file_and_never_passes_to_another(graphferry):
     assert [name[-2:] for (name,) in after.values()] == [":1"] * 3
     lay_out(".", {"a/twin.onnx": files["模型"], "b/twin.onnx": files["网络"]})
     assert names("a/twin.onnx", "b/twin.onnx") == names("b/twin.onnx", "a/twin.onnx")
-    assert storable("re\u0301seau") == storable("réseau") != storable("rèseau")
-    assert storable("x" * 200 + "a") != storable("x" * 200 + "b")
+    assert model_name("re\u0301seau") == model_name("réseau") != model_name("rèseau")
+    assert model_name("x" * 200 + "a") != model_name("x" * 200 + "b")
 
 
 @pytest.mark.parametrize("has_attributes", [True, False])

@@ -13,7 +13,7 @@ from onnx import helper
 
 from app.cli import run
 from app.cli.files.outputs import Outputs
-from app.routes.convert.conversion import CONVERT_FIELDS
+from app.routes.schemas import CONVERT_FIELDS
 from tests.support.models import from_source, mlp_file, one_node, onnx_file, port, traced
 
 X = np.array([[1, 2, 3, 4], [0, -1, 0.5, 2]], np.float32)

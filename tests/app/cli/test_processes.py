@@ -58,7 +58,7 @@ def interrupted(folder, number, moment, *flags):
     ("number", "moment", "code", "processes"),
     [(signal.SIGINT, b"endless.pt", 130, 1), (signal.SIGKILL, b"loading the model", -signal.SIGKILL, 3)],
 )
-def test_a_private_server_shows_progress_and_leaves_nothing_behind(tmp_path, number, moment, code, processes):
+def test_an_embedded_server_shows_progress_and_leaves_nothing_behind(tmp_path, number, moment, code, processes):
     ended, family = interrupted(tmp_path, number, moment)
     assert (ended, len(family) >= processes) == (code, True)
     if number == signal.SIGKILL:

@@ -6,7 +6,7 @@ from torch import nn
 
 from app.cli.client import Client
 from tests.app.cli.test_folders import lay_out
-from tests.support.models import mlp_file, traced
+from tests.support.models import mlp_file, one_node, traced
 
 RANDOM = traced(nn.Dropout().train(), torch.ones(1, 4))
 
@@ -25,6 +25,15 @@ def test_a_model_that_has_not_passed_is_neither_written_nor_named(graphferry, fl
     assert (ran.code, "not_verified" in ran.err, cause in ran.err) == (1, True, True), ran.err
     assert not Path("out.onnx").exists()
     assert "model_not_found" in graphferry("inspect", "unproven").err
+
+
+def test_no_model_outlives_its_name(graphferry):
+    lay_out("", {"fine.onnx": one_node("Neg", "float32", ["strict"]), "dice.pt": traced(nn.Dropout().train(), torch.ones(7))})  # fmt: skip
+    before = graphferry("models", "--json").json
+    assert graphferry("convert", "dice.pt", "--strict", "--name", "brief").code == 1
+    assert graphferry("convert", "fine.onnx", "--strict", "--name", "brief", "--json").json["names"] == ["brief:1"]
+    assert graphferry("models", "--delete", "brief").code == 0
+    assert graphferry("models", "--json").json == before
 
 
 def test_a_stored_model_is_held_to_it_too(graphferry, mlp):

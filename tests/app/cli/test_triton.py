@@ -170,7 +170,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(graphferry, service, config,
     assert service.client.get("/models/refused").status_code == 404
 
 
-def test_serve_takes_over_a_repository_and_every_front_follows_a_pin(tmp_path):
+def test_serve_takes_over_a_repository_and_every_frontend_follows_a_pin(tmp_path):
     lay_out(tmp_path, {f"repository/adder/{n}/model.onnx": adding(n) for n in (2, 3, 7)})
     lay_out(tmp_path, {"repository/adder/config.pbtxt": PLAIN + " version_policy { specific { versions: [2, 3] } }"})
     flags = (str(tmp_path / "repository"), "--device", "cpu", "--workers", "1", "--fronts", "2")
@@ -186,7 +186,7 @@ def test_serve_takes_over_a_repository_and_every_front_follows_a_pin(tmp_path):
 
 
 def test_serve_does_not_let_a_stored_version_answer_for_one_that_failed(graphferry, service, monkeypatch):
-    monkeypatch.setattr("app.cli.connecting.private_server", lambda *_: nullcontext((service.url, None)))
+    monkeypatch.setattr("app.cli.connecting.embedded_server", lambda *_: nullcontext((service.url, None)))
     monkeypatch.setattr("app.server.serve", lambda *_, **__: pytest.fail("it started"))
     lay_out("repository", {"outdated/1/model.onnx": adding(2), "current/1/model.onnx": adding(3)})
     assert graphferry("convert", "repository").code == 0

@@ -14,11 +14,11 @@ from engine.errors import Code, GraphferryError
 from engine.options import Options
 from engine.passes.corrections import CORRECTIONS
 from engine.registry import rebuilder
-from engine.registry.registry import Publication
 from engine.store.folder import BuildSpec
+from engine.store.publication import Publication
 from engine.verify import verifier
 from engine.verify.probes.budget import work_limit
-from tests.engine.registry.test_registry import catalogued
+from tests.engine.registry.test_registry import with_registry
 from tests.support.models import mlp_file, one_node, traced
 from tests.support.stores import NARROWED, write_old_model
 
@@ -45,13 +45,13 @@ class Server:
 
     def upload(self, file, **options):
         async def scenario(registry):
-            async with registry.staging() as staged:
+            async with registry.store.staging() as staged:
                 staged.source.write_bytes(file)
                 return await registry.add(
                     BuildSpec(sha256(file).hexdigest(), [], Options(**options)), staged, Publication()
                 )
 
-        return catalogued(self.root, self._convert, scenario)
+        return with_registry(self.root, self._convert, scenario)
 
     def start(self, revision):
         for module in (rebuilder, converter):
@@ -62,7 +62,7 @@ class Server:
             return registry.store.find(*registry.store.ids())
 
         self.attempts.clear()
-        return catalogued(self.root, self._convert, scenario)
+        return with_registry(self.root, self._convert, scenario)
 
     def lose_corrections(self):
         for op_type in list(CORRECTIONS):

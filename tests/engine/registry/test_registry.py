@@ -1,4 +1,4 @@
-"""The catalogue over a real store, with converters that only do as they are told."""
+"""The registry over a real store, with fake converters."""
 
 import asyncio
 from contextlib import closing
@@ -9,15 +9,16 @@ import pytest
 from engine.errors import Code, GraphferryError
 from engine.options import Options
 from engine.pool.pool import Pool
-from engine.registry.registry import ModelRegistry, Publication
+from engine.registry.registry import ModelRegistry
 from engine.settings import EngineSettings
 from engine.store.folder import BuildSpec
+from engine.store.publication import Publication
 from engine.store.store import Store
 
-ORDER = BuildSpec("digest", ["ranks"], Options())
+SPEC = BuildSpec("digest", ["ranks"], Options())
 
 
-def catalogued(root, run, scenario):
+def with_registry(root, run, scenario):
     async def main():
         with closing(Store(root)) as store:
             return await scenario(ModelRegistry(store, SimpleNamespace(run=run), Pool(EngineSettings())))
@@ -26,10 +27,10 @@ def catalogued(root, run, scenario):
 
 
 async def upload(registry, example=b""):
-    async with registry.staging() as staged:
+    async with registry.store.staging() as staged:
         staged.source.touch()
         staged.example(0).write_bytes(example)
-        return await registry.add(ORDER, staged, Publication())
+        return await registry.add(SPEC, staged, Publication())
 
 
 @pytest.mark.parametrize(("code", "tries"), [(Code.LIMIT_EXCEEDED, 1), (Code.WORKER_CRASHED, 3)])
@@ -50,4 +51,4 @@ def test_uploads_at_once_share_a_refusal_that_is_their_own_fault(tmp_path, code,
             await upload(registry, b"a")
         assert converted.count(b"a") == tries + 1
 
-    catalogued(tmp_path, refuse, scenario)
+    with_registry(tmp_path, refuse, scenario)

@@ -1,7 +1,9 @@
+import asyncio
 from contextlib import closing
 
 import pytest
 
+from engine.store.publication import Publication
 from engine.store.reader import StoreReader
 from engine.store.store import Store
 from tests.support.models import one_node
@@ -14,10 +16,10 @@ def test_an_earlier_store_keeps_its_names_and_takes_a_pin_that_other_processes_s
         write_old_model(tmp_path, op, one_node(op, "float32", [2]), store_format=store_format) for op in ("Neg", "Abs")
     )
     with closing(Store(tmp_path)) as store:
-        front = StoreReader(tmp_path)
-        store.add_name("Neg", second)
-        assert (front.find("Neg").id, front.names(second)) == (second, ["Abs:1", "Neg:2"])
-        store.set_default_version("Neg", 1)
-        assert front.find("Neg").id == first
+        reader = StoreReader(tmp_path)
+        asyncio.run(store.publish(second, Publication("Neg")))
+        assert (reader.find("Neg").id, reader.names(second)) == (second, ["Abs:1", "Neg:2"])
+        asyncio.run(store.set_default_version("Neg", 1))
+        assert reader.find("Neg").id == first
     with closing(Store(tmp_path)) as store:
         assert (store.find("Neg").id, store.find("Abs").id) == (first, second)

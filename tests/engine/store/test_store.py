@@ -1,3 +1,4 @@
+import asyncio
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -6,6 +7,7 @@ import pytest
 
 from engine.errors import GraphferryError
 from engine.store.names import Names
+from engine.store.publication import Publication
 from engine.store.store import Store
 
 DESCRIPTION = '{"runtime": "torch", "revision": "", "inputs": [], "outputs": [], "graph": {"nodes": []}}'
@@ -17,7 +19,7 @@ def add(store, model_id, name=None):
     staged.source.write_bytes(bytes(600_000))
     staged.build(1).mkdir()
     (staged.build(1) / "model.json").write_text(DESCRIPTION)
-    store.add(model_id, staged, name)
+    asyncio.run(store.add(model_id, staged, name))
 
 
 def test_the_limit_holds_across_a_restart_and_deleting_makes_room(tmp_path):
@@ -27,11 +29,11 @@ def test_the_limit_holds_across_a_restart_and_deleting_makes_room(tmp_path):
         with pytest.raises(GraphferryError, match="--max-store-mb") as raised:
             add(store, SECOND)
         assert (raised.value.code, store.ids()) == ("store_full", [FIRST])
-        store.delete(FIRST)
+        asyncio.run(store.delete(FIRST))
         add(store, SECOND)
 
 
-def test_a_model_whose_name_cannot_be_written_is_not_stored(tmp_path, monkeypatch):
+def test_nothing_is_published_if_the_name_cannot_be_written(tmp_path, monkeypatch):
     def fail(*_):
         raise sqlite3.OperationalError
 
@@ -40,9 +42,22 @@ def test_a_model_whose_name_cannot_be_written_is_not_stored(tmp_path, monkeypatc
         with pytest.raises(sqlite3.OperationalError):
             add(store, FIRST, "net")
         assert store.ids() == []
+        add(store, FIRST)
+        with pytest.raises(sqlite3.OperationalError):
+            asyncio.run(store.publish(FIRST, Publication("net", batching=False)))
+        assert not store.folder(FIRST).no_batching.exists()
 
 
-def test_any_leftover_is_swept_and_no_link_is_followed(tmp_path, monkeypatch):
+def test_a_name_whose_model_is_missing_can_be_deleted(tmp_path):
+    with closing(Store(tmp_path)) as store:
+        add(store, FIRST, "net")
+        add(store, SECOND, "net")
+        store.folder(FIRST).path.rename(tmp_path / "elsewhere")
+        asyncio.run(store.delete("net"))
+        assert (store.ids(), store.versions("net")) == ([], [])
+
+
+def test_any_leftover_is_removed_and_no_link_is_followed(tmp_path, monkeypatch):
     data, outside = tmp_path / "data", tmp_path / "outside"
     outside.mkdir()
     (outside / "kept").touch()

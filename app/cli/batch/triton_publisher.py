@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import hashlib
-import secrets
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from app.cli.batch import FAILURES, Convert, Result, as_failure
-from app.cli.errors import CommandError, Exit
+from app.cli.batch.runner import Convert, Result, without_name
+from app.cli.errors import FAILURES, CommandError, Exit, as_failure
 from app.cli.files.outputs import Outputs
-from app.cli.files.sources import Source
 from app.cli.files.uploads import open_model
-from app.cli.triton.repository import Version
+from app.cli.sources import ModelSource
+from app.cli.triton.config import Version
 from app.cli.triton.writing import bind, write_config
 
 if TYPE_CHECKING:
@@ -31,29 +30,25 @@ class Publisher:
     """None if no file is written. A version that the policy leaves out then need not convert."""
     writes_config: bool = False
     gradient_suffix: str | None = None
-    """For gradient models, what is added to the name. The config does not describe them."""
+    """Set for gradient models, which the config does not describe. It is appended to the name."""
 
-    def __call__(self, sources: Sequence[Source], convert: Convert) -> list[Result]:
-        """Until they are published, the versions go under a passing name, whose deletion removes what is left over."""
-        name, passing = sources[0].fields.get("name"), f"importing-{secrets.token_hex(6)}"
-        try:
-            results = [self._convert(source, passing if name else None, convert) for source in sources]
+    def __call__(self, sources: Sequence[ModelSource], convert: Convert) -> list[Result]:
+        """Versions are stored under a temporary name, so that those that are not published get deleted with it."""
+        name = sources[0].fields.get("name")
+        with self.client.temporary_name() if name else nullcontext() as temporary:
+            results = [self._convert(source, temporary, convert) for source in sources]
             try:
                 self._finish(name, results)
             except FAILURES as error:
-                return self._failed(results, as_failure(error), passing)
-        finally:
-            for reference in {passing, passing + (self.gradient_suffix or "")} if name else ():
-                with suppress(CommandError):
-                    self.client.delete(reference)
-        return [self._renewed(result, passing) for result in results] if name else results
+                return self._failed(results, as_failure(error))
+        return [self._refreshed(result) for result in results] if name else results
 
-    def _convert(self, source: Source, name: str | None, convert: Convert) -> Result:
+    def _convert(self, source: ModelSource, name: str | None, convert: Convert) -> Result:
         if source.is_withheld and not self.outputs:
-            return Result(replace(source, obstacle=source.obstacle or "The version_policy does not serve it."))
-        return replace(
-            convert(replace(source, fields=source.fields | {"name": name}) if name else source), source=source
-        )
+            return Result(replace(source, skip_reason=source.skip_reason or "The version_policy does not serve it."))
+        result = convert(source.named(name))
+        model = without_name(result.model, name) if result.model and name else result.model
+        return replace(result, source=source, model=model)
 
     def _finish(self, name: str | None, results: Sequence[Result]) -> None:
         served = [result for result in results if not result.source.is_withheld]
@@ -77,21 +72,21 @@ class Publisher:
         config = bind(version, model) if self.gradient_suffix is None else None
         return {"version": version.number, "model": model["id"], "config": config and asdict(config)}
 
-    def _failed(self, results: Sequence[Result], error: CommandError, passing: str) -> list[Result]:
-        """A version that was written stays converted, and the model gets a row of its own."""
+    def _failed(self, results: Sequence[Result], error: CommandError) -> list[Result]:
+        """If files were written, their versions still count as converted, and the error gets a row of its own."""
         if not self.outputs:
             return [Result(result.source, error=error) if result.model else result for result in results]
         source = results[0].source
-        whole = replace(source, label=str(source.version_of), version=None, obstacle=None)
-        return [*(_without(result, passing) for result in results), Result(whole, error=error)]
+        whole = replace(source, label=str(source.version_of), version=None, skip_reason=None)
+        return [*results, Result(whole, error=error)]
 
-    def _renewed(self, result: Result, passing: str) -> Result:
-        """With the names and warnings that its model has now."""
+    def _refreshed(self, result: Result) -> Result:
+        """Fetches the names and warnings that the model has after publishing."""
         if result.model and not result.source.is_withheld:
             name = result.source.fields["name"] + (self.gradient_suffix or "")
             model = self.client.model(f"{name}:{_version(result).number}")
             return replace(result, model={key: value for key, value in model.items() if key != "graph"})
-        return _without(result, passing)
+        return result
 
 
 def check_not_outdated(client: Client, results: Sequence[Result]) -> None:
@@ -108,14 +103,6 @@ def check_not_outdated(client: Client, results: Sequence[Result]) -> None:
                     "Mend the model, or move its folder out of the repository."
                 )
                 raise CommandError(Exit.MODEL, result.error.code if result.error else "invalid_model", detail)
-
-
-def _without(result: Result, passing: str) -> Result:
-    if not (model := result.model):
-        return result
-    names = [name for name in model["names"] if not name.startswith(passing)]
-    warnings = [warning for warning in model["warnings"] if passing not in warning["detail"]]
-    return replace(result, model=model | {"names": names, "warnings": warnings})
 
 
 def _version(result: Result) -> Version:

@@ -1,5 +1,6 @@
 """A real server on a store whose files are damaged, and on a backup of one."""
 
+import asyncio
 import json
 import shutil
 import sqlite3
@@ -11,6 +12,7 @@ import pytest
 
 from app.cli import run
 from app.routes import schemas
+from engine.store.publication import Publication
 from engine.store.store import Store
 from tests.app.processes import eventually
 from tests.app.test_isolation import X, product
@@ -131,7 +133,7 @@ def test_an_earlier_format_opens_whole(tmp_path, store_format):
         names.executemany("INSERT INTO versions VALUES ('a', ?, ?)", [(2, ids[1]), (3, None)])
     with closing(Store(tmp_path)) as store:
         assert [store.find(reference).id for reference in ("a:1", "a", ids[2])] == ids
-        store.add_name("a", ids[2])
+        asyncio.run(store.publish(ids[2], Publication("a")))
         assert store.versions("a") == [1, 2, 4]
     assert (tmp_path / "format").read_text() == "3\n"
 

@@ -121,7 +121,7 @@ def test_models_that_have_no_gradient(service):
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
 def test_the_example_in_the_manual(service, tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/gradients.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/gradients.md").read_text()
     blocks = dict(re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL))
     monkeypatch.chdir(tmp_path)
     exec(blocks["python"], {"__name__": "chain"})

@@ -89,8 +89,8 @@ def test_pytorch_takes_over_but_not_for_an_upload_that_asks_for_onnx(server):
 
 def test_a_withdrawn_model_is_described_but_not_used(server, store, capsys):
     client = server.client
-    with connections(server, 2) as fronts:
-        replies = [infer(front, "narrowed", [1]) for front in fronts]
+    with connections(server, 2) as frontends:
+        replies = [infer(each, "narrowed", [1]) for each in frontends]
     replies += [client.post("/infer", data={"model": "narrowed"}, files={"inputs": b"[1]"})]
     replies += [client.get(f"/models/narrowed/{kind}") for kind in ("onnx", "cpp")]
     replies += [client.post("/models/narrowed/gradient")]

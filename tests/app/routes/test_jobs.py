@@ -8,6 +8,7 @@ import pytest
 from app.routes.convert.jobs import JobState
 from engine.errors import GraphferryError
 from engine.registry import jobs as engine_jobs
+from engine.store.publication import Publication
 from tests.app.processes import eventually, is_gone
 from tests.support.models import from_source, mlp_file
 from tests.support.service import children, serving, succeeded
@@ -91,13 +92,16 @@ def test_jobs_are_bounded_cancelled_and_never_lost(tmp_path):
 
 
 def test_old_and_surplus_jobs_expire_and_a_stop_fails_the_unfinished(tmp_path, monkeypatch):
-    async def quick():
+    async def quick(_):
         return "model"
+
+    async def never(_):
+        await asyncio.Event().wait()
 
     async def scenario():
         jobs = engine_jobs.Jobs(tmp_path, 8, 60)
-        endless = await jobs.start(asyncio.Event().wait, tmp_path, None, AsyncExitStack())
-        first, second, third = [await jobs.start(quick, tmp_path, None, AsyncExitStack()) for _ in range(3)]
+        endless = await jobs.start(never, tmp_path, Publication(), AsyncExitStack())
+        first, second, third = [await jobs.start(quick, tmp_path, Publication(), AsyncExitStack()) for _ in range(3)]
         while third.finished is None:  # its end is written in a thread
             await asyncio.sleep(0)
         assert jobs.newest_first() == [third, second, endless]
@@ -109,7 +113,7 @@ def test_old_and_surplus_jobs_expire_and_a_stop_fails_the_unfinished(tmp_path, m
         await jobs.stop()
         return [third, endless]
 
-    monkeypatch.setattr(engine_jobs, "MOST_FINISHED", 2)
+    monkeypatch.setattr(engine_jobs, "MAX_FINISHED", 2)
     kept = asyncio.run(scenario())
     assert {path.stem for path in tmp_path.iterdir()} == {job.id for job in kept}
     (tmp_path / f"{'0' * 24}.json").write_text("{")

@@ -17,7 +17,7 @@ from tests.support.models import Apply, one_node, traced
 from tests.support.parity import refusal
 from tests.support.service import succeeded
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 MANUAL = (ROOT / "docs/cpp.md").read_text()
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="g++ is not installed")
 

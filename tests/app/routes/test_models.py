@@ -81,7 +81,7 @@ def pin(service, name, version):
 def test_a_pinned_name_stays_on_its_version(service, add):
     first = add(1, "staged")
     assert succeeded(pin(service, "staged", 1))["default_versions"] == {"staged": 1}
-    assert [result(service, "staged") for _ in range(6)] == [1] * 6  # the connection now has a stencil
+    assert [result(service, "staged") for _ in range(6)] == [1] * 6  # the connection now has a request template
     add(2, "staged")
     assert (result(service, "staged"), result(service, "staged:2")) == (1, 2)
     request = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1], "data": [0]}]}

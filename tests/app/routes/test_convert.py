@@ -43,8 +43,8 @@ def test_the_id_depends_on_bytes_and_options_alone(service, mlp):
 
 def test_the_same_upload_twice_at_once_gives_one_model(service):
     with ThreadPoolExecutor() as threads:
-        replies = list(threads.map(lambda file: succeeded(service.convert(file, name="twice")), [mlp_file(41)] * 3))
-    assert {(reply["id"], *reply["names"]) for reply in replies} == {(replies[0]["id"], "twice:1")}
+        replies = list(threads.map(lambda file: succeeded(service.convert(file, name="at-once")), [mlp_file(41)] * 3))
+    assert {(reply["id"], *reply["names"]) for reply in replies} == {(replies[0]["id"], "at-once:1")}
 
 
 def test_a_scripted_file_asks_for_inputs_and_takes_the_filled_in_signature(service):

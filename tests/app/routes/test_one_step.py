@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 import torch
 
+from engine.store.checksums import damaged_build_file
+from engine.store.folder import ModelFolder
 from tests.app.processes import FOREVER, eventually
 from tests.support.models import countdown_file, from_source, one_node, traced
 from tests.support.parity import refusal
@@ -83,6 +85,22 @@ def test_text_and_numbers_that_a_graph_fixes_stay_with_their_caller(server, stor
     assert_not_kept(server, store, "swordfish")
     is_reused = first.json()["model"] == second.json()["model"]
     assert (is_reused, first.json()["model"] in listed(server)) == (runtime == "auto",) * 2
+
+
+def test_a_model_whose_warnings_were_redacted_matches_its_checksums(server, store):
+    reply = succeeded(send(server, from_source("return x * len(mode) * 3", "x, mode: str"), {"x": [1.0], "mode": "a"}))
+    assert "not_converted" in [warning["code"] for warning in reply["warnings"]]
+    folder = ModelFolder(store / "models" / reply["model"])
+    assert damaged_build_file(folder, folder.build(1)) is None
+
+
+def test_a_version_that_breaks_the_last_one_s_clients_has_a_warning(server):
+    def codes(dtype):
+        reply = succeeded(send(server, one_node("Sqrt", dtype, ["n"]), [4], name="retyped"))
+        return [warning["code"] for warning in reply.get("warnings", ())]
+
+    assert codes("float32") == []
+    assert codes("float64") == codes("float64") == ["signature_changed"]  # converted, and then reused
 
 
 def test_outputs_that_the_values_name_are_not_reused(server, store):

@@ -9,19 +9,17 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from app.cli.errors import CommandError, Exit, from_os_error
-from app.cli.files.sources import Source
-from app.cli.terminal import Piece, Progress, count, progress, say, table
-from engine.errors import GraphferryError
+from app.cli.errors import FAILURES, CommandError, Exit, as_failure
+from app.cli.sources import ModelSource
+from app.cli.terminal import Progress, Styled, count, echo, progress, table
 
-FAILURES = (CommandError, GraphferryError, OSError)
 _STYLES = {"converted": "green", "failed": "red", "skipped": "yellow"}
-_MOST_OTHER_FILES = 10
+_MAX_OTHER_FILES = 10
 
 
 @dataclass(frozen=True)
 class Result:
-    source: Source
+    source: ModelSource
     model: dict[str, Any] | None = None
     output: Path | None = None
     error: CommandError | None = None
@@ -32,7 +30,7 @@ class Result:
 
     @property
     def reason(self) -> str | None:
-        return f"{self.error.code}: {self.error.detail}" if self.error else self.source.obstacle
+        return f"{self.error.code}: {self.error.detail}" if self.error else self.source.skip_reason
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -45,24 +43,24 @@ class Result:
         }
 
 
-Convert = Callable[[Source], Result]
-Publish = Callable[[Sequence[Source], Convert], list[Result]]
-"""Converts the versions of one Triton model."""
+Convert = Callable[[ModelSource], Result]
+Publish = Callable[[Sequence[ModelSource], Convert], list[Result]]
+"""Converts and publishes the versions of one Triton model."""
 
 
 def convert_all(
-    sources: Sequence[Source], convert: Callable[[Source, Progress], Result], publish: Publish
+    sources: Sequence[ModelSource], convert: Callable[[ModelSource, Progress], Result], publish: Publish
 ) -> list[Result]:
-    """One model's failure does not stop the others. A refused key, or a server that was never there, does."""
-    places = {source.label: place for place, source in enumerate((s for s in sources if not s.obstacle), 1)}
-    tried: list[Source] = []
+    """One model's failure does not stop the others. A refused key does, as does a server that never answered."""
+    numbers = {source.label: place for place, source in enumerate((s for s in sources if not s.skip_reason), 1)}
+    tried: list[ModelSource] = []
 
-    def attempt(source: Source) -> Result:
-        if source.obstacle:
+    def attempt(source: ModelSource) -> Result:
+        if source.skip_reason:
             return Result(source)
         tried.append(source)
         try:
-            with progress(f"[{places[source.label]}/{len(places)}] {source.label}") as report:
+            with progress(f"[{numbers[source.label]}/{len(numbers)}] {source.label}") as report:
                 result = convert(source, report)
         except FAILURES as error:
             failure = as_failure(error)
@@ -79,10 +77,10 @@ def convert_all(
     return results
 
 
-def as_failure(error: CommandError | GraphferryError | OSError) -> CommandError:
-    if isinstance(error, GraphferryError):
-        return CommandError(Exit.MODEL, error.code, error.detail)
-    return from_os_error(error) if isinstance(error, OSError) else error
+def without_name(model: dict[str, Any], temporary: str) -> dict[str, Any]:
+    """A model's JSON without a temporary name, and without the warnings about that name."""
+    names = [name for name in model["names"] if not name.startswith(temporary)]
+    return model | {"names": names, "warnings": [each for each in model["warnings"] if temporary not in each["detail"]]}
 
 
 def exit_code(results: Sequence[Result]) -> Exit:
@@ -97,23 +95,23 @@ def exit_code(results: Sequence[Result]) -> Exit:
 def report_all(results: Sequence[Result], *, stored: bool) -> None:
     models = [result for result in results if result.source.is_model]
     others = len(results) - len(models)
-    shown = results if others <= _MOST_OTHER_FILES else models
+    shown = results if others <= _MAX_OTHER_FILES else models
     table([_row(result, stored=stored) for result in shown], ("MODEL", "RESULT", "DETAIL"))
-    stats = Counter(result.status for result in models)
-    rest = [f"{stats[status]} {status}" for status in ("failed", "skipped") if stats[status]]
+    counts = Counter(result.status for result in models)
+    rest = [f"{counts[status]} {status}" for status in ("failed", "skipped") if counts[status]]
     rest += [f"{count(others, 'other file')} passed over"] if others else []
-    say((f"{stats['converted']} of {count(len(models), 'model')} converted", "bold"), "".join(f", {x}" for x in rest))
+    echo((f"{counts['converted']} of {count(len(models), 'model')} converted", "bold"), "".join(f", {x}" for x in rest))
 
 
-def _row(result: Result, *, stored: bool) -> list[Piece]:
+def _row(result: Result, *, stored: bool) -> list[Styled]:
     status = (result.status, _STYLES[result.status] if result.source.is_model else "dim")
     if not (model := result.model):
         return [result.source.label, status, result.reason or ""]
-    places = [str(result.output)] if result.output else []
-    places += (
+    targets = [str(result.output)] if result.output else []
+    targets += (
         [f"stored as {', '.join(model['names']) or model['id']}"] if stored and not result.source.is_withheld else []
     )
     notes = ["runs on PyTorch"] if model["runtime"] == "torch" else []
     notes += ["the version_policy does not serve it"] if result.source.is_withheld else []
     notes += [f"verification {model['verification']['status']}", *sorted({each["code"] for each in model["warnings"]})]
-    return [result.source.label, status, f"{', '.join(places)} ({', '.join(notes)})"]
+    return [result.source.label, status, f"{', '.join(targets)} ({', '.join(notes)})"]

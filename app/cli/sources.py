@@ -1,4 +1,4 @@
-"""What a command was asked to work on, with the conversion flags as `/convert`'s fields."""
+"""A model that a command works on: a file or a stored model, with the conversion flags as `/convert`'s fields."""
 
 from __future__ import annotations
 
@@ -13,35 +13,34 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from app.cli.errors import usage
-from engine.store.names import ID_PATTERN, NAME_PATTERN
+from engine.store.names import ID_PATTERN
+from engine.store.publication import NAME_PATTERN, TEXT_FIELDS
 
 if TYPE_CHECKING:
-    from app.cli.triton.repository import Version
+    from app.cli.triton.config import Version
 
 MODEL_SUFFIXES = (".pt", ".pth", ".pt2", ".ptl", ".ts", ".torchscript", ".jit", ".onnx", ".zip")
-_TEXT_FLAGS = ("name", "opset", "runtime", "precision", "method", "batching")
 _MAX_STEM = 110
-"""It leaves room for a digest and `-gradient`."""
+"""Leaves room in a name for a digest and `-gradient`."""
 _REFERENCE = re.compile(rf"{NAME_PATTERN.pattern}(?::[0-9]+)?")
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     label: str
-    """What the user calls it."""
+    """The path or reference as it is shown to the user."""
     path: Path | None
     """None for a model that the server has already, whose reference is the label."""
     stem: Path
-    """Its result's place in an output folder, less the suffix. It is made of file names alone, never of content."""
+    """The result's path in an output folder, without the suffix. It comes from file names, never from content."""
     name: str = ""
-    """What to store it as, unless --name says."""
+    """The name to store it under, unless --name is given."""
     fields: dict[str, str] = field(default_factory=dict)
     examples: tuple[Path, ...] = ()
-    obstacle: str | None = None
-    """Why it cannot even be tried."""
+    skip_reason: str | None = None
     is_model: bool = True
     version_of: Path | None = None
-    """The Triton model whose versions share its name."""
+    """The folder of the Triton model that it is a version of."""
     version: Version | None = None
     is_for_other_backend: bool = False
 
@@ -52,14 +51,15 @@ class Source:
 
     @property
     def is_stored(self) -> bool:
-        return self.path is None and not self.obstacle
+        return self.path is None and not self.skip_reason
 
-    def nameless(self) -> Source:
-        return replace(self, fields={field: value for field, value in self.fields.items() if field != "name"})
+    def named(self, name: str | None) -> ModelSource:
+        fields = {field: value for field, value in self.fields.items() if field != "name"}
+        return replace(self, fields=fields | ({"name": name} if name else {}))
 
-    def with_flags(self, arguments: Namespace, *, named: bool) -> Source:
+    def with_flags(self, arguments: Namespace, *, named: bool) -> ModelSource:
         """Flags win over what a folder or a config.pbtxt says."""
-        fields = {name: value for name in _TEXT_FLAGS if (value := getattr(arguments, name))}
+        fields = {name: value for name in TEXT_FIELDS if (value := getattr(arguments, name))}
         if signature := _signature(arguments):
             fields["signature"] = signature
         if self.is_stored and (fields or arguments.example):
@@ -72,18 +72,18 @@ class Source:
         return replace(self, fields=defaults | self.fields | fields, examples=examples)
 
 
-def source_of(word: str) -> Source:
+def source_of(word: str) -> ModelSource:
     """A file if there is one, else a stored model."""
     path = Path(word)
     if os.path.isfile(path):  # noqa: PTH113 - pathlib raises for a name that is too long
-        return Source(word, path, Path(path.stem), storable(path.stem))
+        return ModelSource(word, path, Path(path.stem), model_name(path.stem))
     if _REFERENCE.fullmatch(word) and path.suffix.lower() not in MODEL_SUFFIXES:
-        return Source(word, None, Path(word.replace(":", "-")))
+        return ModelSource(word, None, Path(word.replace(":", "-")))
     raise usage(f"{word} is not a regular file." if os.path.lexists(path) else f"There is no file {word}.")
 
 
-def storable(text: str) -> str:
-    """The nearest thing that is a model's name. Where letters are lost, a digest of the text keeps it distinct."""
+def model_name(text: str) -> str:
+    """Turns text into a valid name. If that loses letters, a digest of the text keeps the name distinct."""
     if NAME_PATTERN.fullmatch(text) and not ID_PATTERN.fullmatch(text):
         return text
     text = unicodedata.normalize("NFC", text)  # file systems differ in how they store accents
@@ -110,7 +110,7 @@ def _signature(arguments: Namespace) -> str | None:
 
 
 def _declared(text: str) -> dict[str, Any]:
-    """The server reads a size that comes as text."""
+    """Parses one --shape. Sizes stay text, which the server accepts."""
     shape, _, dtype = text.partition(":")
     shape = re.sub(r"(?<=[0-9])x(?=[0-9])", ",", shape.strip("[]() "))  # 1x3x224x224
     axes = [None if axis == "?" else axis for axis in re.split(r"[,\s]+", shape) if axis]

@@ -11,24 +11,26 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from app.cli.batch import triton_versions
 from app.cli.errors import usage
-from app.cli.files.sources import MODEL_SUFFIXES, Source, source_of, storable, with_digest
 from app.cli.files.uploads import weights_of
-from app.cli.triton import repository
+from app.cli.sources import MODEL_SUFFIXES, ModelSource, model_name, source_of, with_digest
 from engine.tensors.protobuf import fields
 
 _OTHER_FRAMEWORKS = (".ckpt", ".safetensors", ".pkl", ".h5", ".keras", ".pb", ".tflite", ".plan", ".engine", ".gguf")
-"""They are sent too, since the server's refusal says how to export each."""
+"""Such files are sent too, since the server's error says how to export each kind."""
 
 
-def gather(words: Sequence[str], arguments: Namespace, *, named: bool, output: Path | None = None) -> list[Source]:
-    """Every source, each with a stem and a name of its own. `output` is not searched."""
-    sources: list[Source] = []
+def find_sources(
+    words: Sequence[str], arguments: Namespace, *, named: bool, output: Path | None = None
+) -> list[ModelSource]:
+    """Searches folders, and gives each model a unique stem and name. The `output` folder is not searched."""
+    sources: list[ModelSource] = []
     for word in dict.fromkeys(words):
         folder = Path(word)
         if os.path.isdir(folder):  # noqa: PTH112 - pathlib raises for a name that is too long
-            passed = {output.resolve()} - {folder.resolve()} if output else set()
-            sources += _search(folder, Path(folder.resolve().name if len(words) > 1 else ""), passed)
+            visited = {output.resolve()} - {folder.resolve()} if output else set()
+            sources += _search(folder, Path(folder.resolve().name if len(words) > 1 else ""), visited)
         else:
             sources.append(source_of(word))
     if not any(source.is_model for source in sources):
@@ -38,35 +40,35 @@ def gather(words: Sequence[str], arguments: Namespace, *, named: bool, output: P
     return [source.with_flags(arguments, named=named) for source in _distinct(sources)]
 
 
-def _search(folder: Path, place: Path, passed: set[Path]) -> Iterator[Source]:
-    if (real := folder.resolve()) in passed:  # the output, or a link that leads back
+def _search(folder: Path, place: Path, visited: set[Path]) -> Iterator[ModelSource]:
+    if (real := folder.resolve()) in visited:  # the output folder, or a link to a folder seen before
         return
-    passed.add(real)
+    visited.add(real)
     try:
-        if repository.is_model(folder):
-            yield from repository.versions(folder, place if place.name else Path(real.name))
+        if triton_versions.is_model(folder):
+            yield from triton_versions.versions(folder, place if place.name else Path(real.name))
             return
         entries = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
         files = [path for path in entries if not path.is_dir()]
     except OSError as error:
-        yield Source(str(folder), None, place, obstacle=f"It cannot be read: {error.strerror}.")
+        yield ModelSource(str(folder), None, place, skip_reason=f"It cannot be read: {error.strerror}.")
         return
     models = {path: _examples(path) for path in files if _is_model(path)}
     companions = {other for path, examples in models.items() for other in (*examples, *_weights(path))}
     for path in (path for path in files if path not in companions):
-        source = Source(str(path), path, place / path.stem, storable("-".join((*place.parts, path.stem))))
+        source = ModelSource(str(path), path, place / path.stem, model_name("-".join((*place.parts, path.stem))))
         if path not in models:
-            yield replace(source, obstacle="It is not a model.", is_model=False)
+            yield replace(source, skip_reason="It is not a model.", is_model=False)
         elif not path.is_file():
-            yield replace(source, obstacle="It is a broken link, or not a regular file.")
+            yield replace(source, skip_reason="It is a broken link, or not a regular file.")
         else:
             yield replace(source, examples=models[path])
     for path in sorted({*entries} - {*files}):
-        yield from _search(path, place / path.name, passed)
+        yield from _search(path, place / path.name, visited)
 
 
 def _is_model(path: Path) -> bool:
-    """By its suffix or, whatever that is, by its content."""
+    """Judges by the suffix or else by the content."""
     if path.suffix.lower() in (*MODEL_SUFFIXES, *_OTHER_FRAMEWORKS):
         return True
     with suppress(OSError, zipfile.BadZipFile):
@@ -91,34 +93,36 @@ def _weights(path: Path) -> list[Path]:
     return []
 
 
-def _distinct(sources: Sequence[Source]) -> list[Source]:
-    """No name or stem depends on the order of the sources: where several would share one, none of them gets it."""
-    owners = {_owner(source): source for source in sources if not source.obstacle or source.version}
+def _distinct(sources: Sequence[ModelSource]) -> list[ModelSource]:
+    """If several sources would share a name or stem, all of them get another, so that their order does not matter."""
+    owners = {_owner(source): source for source in sources if not source.skip_reason or source.version}
     places = {owner: _place(source) for owner, source in owners.items()}
-    stems = _set_apart({owner: str(place) for owner, place in places.items()}, owners, str.casefold)
-    names = _set_apart({owner: source.name for owner, source in owners.items()}, owners, str)
+    stems = _make_unique({owner: str(place) for owner, place in places.items()}, owners, str.casefold)
+    names = _make_unique({owner: source.name for owner, source in owners.items()}, owners, str)
 
-    def renamed(source: Source) -> Source:
+    def renamed(source: ModelSource) -> ModelSource:
         if (owner := _owner(source)) not in owners:
             return source
         stem = Path(stems[owner], source.stem.relative_to(places[owner]))
-        return replace(source, stem=stem, name=names[owner] and storable(names[owner]))
+        return replace(source, stem=stem, name=names[owner] and model_name(names[owner]))
 
     return list(map(renamed, sources))
 
 
-def _owner(source: Source) -> str:
-    """The versions of a Triton model share theirs."""
+def _owner(source: ModelSource) -> str:
+    """What a name and stem belong to: a file, or the folder of a Triton model with all its versions."""
     path = source.version_of or source.path
     return os.path.abspath(path) if path else source.label  # noqa: PTH100 - a link keeps its own name
 
 
-def _place(source: Source) -> Path:
+def _place(source: ModelSource) -> Path:
     return source.stem.parent.parent if source.version else source.stem
 
 
-def _set_apart(wanted: dict[str, str], owners: Mapping[str, Source], key: Callable[[str], str]) -> dict[str, str]:
-    """net.pt and net.onnx keep their suffixes. Others get a digest of their place, or else of their path."""
+def _make_unique(
+    wanted: dict[str, str], owners: Mapping[str, ModelSource], key: Callable[[str], str]
+) -> dict[str, str]:
+    """Tells duplicates apart by their suffix (net.pt, net.onnx), else by a digest of the relative or absolute path."""
     chosen = dict(wanted)
     for attempt in range(3):
         counts = Counter(map(key, chosen.values()))

@@ -1,9 +1,10 @@
-"""Warns of a version that clients of the previous version cannot use as it is."""
+"""A stored model as JSON, with a warning for each version that would break the clients of the previous version."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 from engine.errors import GraphferryError
 from engine.store.reader import StoredModel, StoreReader
@@ -12,10 +13,27 @@ from engine.tensors.ports import Axis, TensorSpec
 _MAX_CHANGES = 4
 
 
-def signature_warnings(store: StoreReader, references: Sequence[str]) -> list[dict[str, str]]:
-    """One for each `name:version` that does not fit the version before it."""
-    warnings = []
-    for reference in references:
+def model_json(
+    store: StoreReader, model: StoredModel, reference: str | None = None, *, graph: bool = True
+) -> dict[str, Any]:
+    description = {key: value for key, value in model.description(graph=graph).items() if key != "call"}
+    description.setdefault("precision", "float32")
+    if withdrawal := model.withdrawal:
+        description["verification"] = {"status": "withdrawn", "runs": 0, "detail": withdrawal.detail}
+    if "batching" in description:
+        description["batching"]["enabled"] = model.servable.batchable
+    description["warnings"] = [*description.get("warnings", ()), *signature_warnings(store, model.id, reference)]
+    names = store.names(model.id)
+    pins = {name: store.default_version(name) for name in (each.partition(":")[0] for each in names)}
+    if pinned := {name: version for name, version in pins.items() if version is not None}:
+        description["default_versions"] = pinned
+    return {"id": model.id, "names": names, **description}
+
+
+def signature_warnings(store: StoreReader, model_id: str, asked: str | None) -> list[dict[str, str]]:
+    """For the name or `name:version` that was `asked` for or, if the model has no such name, for all of its names."""
+    names, warnings = store.names(model_id), []
+    for reference in [each for each in names if asked in (each, each.partition(":")[0])][-1:] or names:
         name, _, version = reference.partition(":")
         if not (earlier := [number for number in store.versions(name) if number < int(version)]):
             continue
@@ -31,7 +49,7 @@ def signature_warnings(store: StoreReader, references: Sequence[str]) -> list[di
 
 
 def _changes(old: StoredModel, new: StoredModel) -> list[str]:
-    """For clients of /infer, and for those of /v2, who see a Triton config's names."""
+    """As seen by clients of /infer, and by clients of /v2, where a Triton config's names apply."""
     sides = (
         (old.inputs, new.inputs, old.outputs, new.outputs),
         (old.v2_inputs, new.v2_inputs, old.v2_outputs, new.v2_outputs),
@@ -84,7 +102,7 @@ def _covers(wide: TensorSpec, narrow: TensorSpec) -> bool:
 
 
 def _shapes_differ(old: TensorSpec, new: TensorSpec) -> bool:
-    """An output's free axis follows the inputs, so it may well have the size that the other fixes."""
+    """A free axis of an output depends on the inputs, so it does not count as different from a fixed one."""
     if old.shape is None or new.shape is None:
         return False
     return len(old.shape) != len(new.shape) or any(
