@@ -30,7 +30,8 @@ _MIN_DRIVER = 13000
 """As cuDriverGetVersion gives it."""
 _BUILDS = ("onnxruntime", "onnxruntime-gpu")
 _INSTALL_TORCH = (
-    "Install PyPI's build of PyTorch, which brings CUDA 13 and cuDNN 9: pip install --force-reinstall torch"
+    "Install PyPI's build of PyTorch, which brings CUDA 13 and cuDNN 9: "
+    f"pip install --force-reinstall torch=={torch.__version__.partition('+')[0]}"
 )
 _INSTALL_ORT = "pip uninstall onnxruntime onnxruntime-gpu, and then pip install onnxruntime-gpu."
 
@@ -89,13 +90,9 @@ def _libraries(if_missing: str) -> Finding:
             missing.append(name)
     if missing:
         return Finding(
-            "libraries", if_missing, f"A GPU needs {', '.join(missing)}, which cannot be loaded.", _torch_remedy()
+            "libraries", if_missing, f"A GPU needs {', '.join(missing)}, which cannot be loaded.", _INSTALL_TORCH
         )
     return Finding("libraries", "ok", f"{', '.join(_LIBRARIES)} are loaded.")
-
-
-def _torch_remedy() -> str:
-    return f"{_INSTALL_TORCH}=={torch.__version__.partition('+')[0]}"
 
 
 def _onnx_runtime(if_missing: str, gpus: int) -> Finding:
@@ -117,7 +114,7 @@ def _onnx_runtime(if_missing: str, gpus: int) -> Finding:
 def _pytorch(if_missing: str, gpus: int) -> Finding:
     if not torch.version.cuda:
         detail = f"{torch.__version__}, built without CUDA, so models with runtime=torch run on the CPU."
-        return Finding("PyTorch", if_missing if gpus else "ok", detail, _torch_remedy())
+        return Finding("PyTorch", if_missing if gpus else "ok", detail, _INSTALL_TORCH)
     detail = f"{torch.__version__}, built for CUDA {torch.version.cuda}."
     try:
         for number in range(gpus):

@@ -29,9 +29,12 @@ class LineFormatter(logging.Formatter):
         if self._as_json:
             line = {"time": time, "level": record.levelname.lower(), "message": record.getMessage(), **fields}
             return json.dumps(line, default=str)
-        message = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in record.getMessage())
         pairs = (f"{name}={json.dumps(value, default=str)}" for name, value in fields.items())
-        return " ".join([time, record.levelname, message, *pairs])
+        return " ".join([time, record.levelname, printable(record.getMessage()), *pairs])
+
+
+def printable(text: str) -> str:
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def start_logging(handler: logging.Handler | None = None) -> None:

@@ -82,8 +82,10 @@ class ModelSession(Protocol):
 
     def stage(self, inputs: Mapping[str, Datum], /) -> Mapping[str, Datum]:
         """Prepares the inputs for the device. The other execution slot may be running this session meanwhile."""
+        return inputs
 
     def run(self, inputs: Mapping[str, Datum], outputs: Sequence[str] | None, /) -> dict[str, Datum]: ...
 
     def interrupt(self) -> None:
-        """Called from another thread, to make the current run fail soon if the engine can. Later runs go on."""
+        """From another thread, makes the current run fail soon. If the engine cannot, the watchdog ends the worker."""
+        return

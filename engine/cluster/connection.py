@@ -14,8 +14,7 @@ from typing import Any
 from engine.cluster.discovery import POLL_SECONDS, NodeInfo
 from engine.cluster.transport.rpc import LostError, Peer
 from engine.cluster.transport.stream import socket_pair
-from engine.process.log_forwarder import forward_to_log
-from engine.process.spawn import spawn
+from engine.process.spawn import forward_to_log, spawn
 from engine.settings import RAY_AUTO
 
 QUIET = {
@@ -76,9 +75,8 @@ class DriverConnection:
         """Waits until the driver has exited or should be replaced, and says why."""
         started = time.monotonic()
         while not self.driver.closed.is_set():
-            if self._silence() > _LOST_SECONDS and (
-                self._last_heard > started or time.monotonic() - started > _JOIN_SECONDS
-            ):
+            has_had_time = self._last_heard > started or time.monotonic() - started > _JOIN_SECONDS
+            if has_had_time and self._silence() > _LOST_SECONDS:
                 break
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.driver.closed.wait(), POLL_SECONDS)

@@ -25,7 +25,7 @@ class ClusterConverters(Converters):
 
     def __init__(self, pool: ClusterPool, settings: EngineSettings, memo: Path) -> None:
         super().__init__(settings, memo)
-        self._pool, self._lock = pool, asyncio.Lock()
+        self._pool, self._node_lock = pool, asyncio.Lock()
 
     def _is_full(self) -> bool:
         free = sum(self._settings.conversions - node.conversions for node in self._pool.nodes())
@@ -49,7 +49,7 @@ class ClusterConverters(Converters):
         """Waits for a node with room, and takes the least busy. Among equals, the first is most likely to be warm."""
         self._pool.waiting_conversions += 1
         try:
-            async with self._lock:
+            async with self._node_lock:
                 while not (
                     free := [node for node in self._pool.nodes() if node.conversions < self._settings.conversions]
                 ):

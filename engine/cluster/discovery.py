@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from engine.pool.specs import cpu_specs
+from engine.pool.pool import cpu_specs
 from engine.settings import EngineSettings
 
 POLL_SECONDS = 1.0

@@ -12,9 +12,8 @@ from pathlib import Path
 
 from engine.backends.onnxruntime.optimised_cache import CACHED_GRAPH
 from engine.cluster.connection import DriverConnection
-from engine.cluster.digests import Digests
 from engine.cluster.discovery import NodeInfo
-from engine.cluster.transport.files import fetch, place_in, read_piece
+from engine.cluster.transport.files import Digests, fetch, place_in, read_piece
 from engine.cluster.transport.rpc import Handlers, LostError, OnMessage, Peer
 from engine.convert.stages import STAGE_FILE
 from engine.errors import disk_full

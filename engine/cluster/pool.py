@@ -16,9 +16,9 @@ from pathlib import Path
 from engine.backends.base import BACKENDS
 from engine.cluster.autoscaling import Bundle, Demand
 from engine.cluster.connection import DriverConnection, probe
-from engine.cluster.digests import Digests
 from engine.cluster.discovery import POLL_SECONDS, NodeInfo, ResourceRequest, resource_requests
 from engine.cluster.node import NodeHandle
+from engine.cluster.transport.files import Digests
 from engine.cluster.transport.rpc import LostError
 from engine.cluster.worker import ActorHandle
 from engine.errors import Code, GraphferryError
@@ -133,7 +133,8 @@ class ClusterPool(Pool):
     def _sync_nodes(self, infos: list[NodeInfo]) -> None:
         """Starts and stops using nodes to match Ray's latest list, and updates the demand on the autoscaler."""
         assert self._connection
-        usable = {info.id: info for info in infos if resource_requests(info, self._settings)}
+        requests = {info.id: resource_requests(info, self._settings) for info in infos}
+        usable = {info.id: info for info in infos if requests[info.id]}
         if infos:
             self._problems = {key: text for key, text in self._problems.items() if key in usable}
         for gone in self._nodes.keys() - usable.keys():
@@ -143,11 +144,7 @@ class ClusterPool(Pool):
             if info.id not in self._nodes and info.id not in self._released:
                 self._nodes[info.id] = state = _NodeState(NodeHandle(info, self._connection, self._digests))
                 self._start_task(self._use_node(state))
-        held = [
-            request.resources
-            for key in usable.keys() & self._nodes
-            for request in resource_requests(usable[key], self._settings)
-        ]
+        held = [request.resources for key in usable.keys() & self._nodes for request in requests[key]]
         waiting = self.scheduler.backlog + self.waiting_conversions
         if (bundles := self._demand.bundles(waiting, sorted(held, key=str))) != self._requested:
             self._requested = bundles
@@ -204,16 +201,12 @@ class ClusterPool(Pool):
         try:
             spec = WorkerSpec("cpu", request.threads, host=node.info.name, host_memory=node.memory)
             gpu = await actor.peer.call("gpu")
-            on_gpu = [replace(spec, device=f"cuda:{gpu}")] * request.workers
-            workers = await self._first_workers(
-                actor.create_worker, (lambda: on_gpu) if gpu else None, [spec] * request.workers
-            )
+            on_gpu, on_cpu = [replace(spec, device=f"cuda:{gpu}")] * request.workers, [spec] * request.workers
+            workers = await self._first_workers(actor.create, (lambda: on_gpu) if gpu else None, on_cpu)
             self._problems.pop(node.info.id, None)
             state.actors[actor], node.used = workers[0].spec, time.monotonic()
             # Each worker must be reaped, even if supervising another fails.
-            await asyncio.gather(
-                *(self._supervise(actor.create_worker, worker) for worker in workers), return_exceptions=True
-            )
+            await asyncio.gather(*(self._supervise(actor.create, worker) for worker in workers), return_exceptions=True)
         finally:
             state.actors.pop(actor, None)
             actor.peer.close()
@@ -232,7 +225,7 @@ class ClusterPool(Pool):
             return None
         actor, spec = min(actors, key=crowding)
         device = spec.device if BACKENDS[runtime].supports_gpu else "cpu"
-        return actor.create_worker(replace(spec, runtime=runtime, device=device))
+        return actor.create(replace(spec, runtime=runtime, device=device))
 
     def _report_problem(self, subject: str, text: str) -> None:
         if self._problems.get(subject) != text:

@@ -6,7 +6,7 @@ import asyncio
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import count
 from typing import Any
@@ -19,10 +19,8 @@ from engine.errors import Code, GraphferryError
 from engine.process import ipc
 from engine.process.ipc import Message
 from engine.scheduler.types import InferResult, Servable
-from engine.scheduler.workers import RunArguments, RunResult, WorkerSpec
+from engine.scheduler.workers import OnResult, RunArguments, RunResult, WorkerSpec
 from engine.settings import EngineSettings
-
-OnResult = Callable[["RemoteWorker", int, RunResult], None]
 
 
 class ActorHandle:
@@ -36,7 +34,7 @@ class ActorHandle:
         self._numbers = count(1)
         self.peer = node.open(resources, {}, self._received)
 
-    def create_worker(self, spec: WorkerSpec) -> RemoteWorker:
+    def create(self, spec: WorkerSpec) -> RemoteWorker:
         number = next(self._numbers)
         worker = self.workers[number] = RemoteWorker(self, number, spec)
         return worker
@@ -91,12 +89,7 @@ class RemoteWorker:
     def run(self, slot: int, instance_id: int, runs: Sequence[RunArguments]) -> None:
         buffers = []
         for position, (inputs, outputs) in enumerate(runs, 1):
-            label = orjson.dumps([slot, instance_id, len(runs) - position])
-            buffers += (
-                ipc.plain(ipc.RUN, self._number, label)
-                if inputs is None
-                else ipc.tensors(ipc.RUN, self._number, label, inputs, outputs)
-            )
+            buffers += ipc.run(self._number, orjson.dumps([slot, instance_id, len(runs) - position]), inputs, outputs)
         self._unanswered[slot] += len(runs)
         self._outboxes[slot].append(buffers)
         self._flush()
@@ -114,12 +107,9 @@ class RemoteWorker:
     def received(self, message: Message) -> None:
         slot, self.free_memory, *figures = orjson.loads(message.label)
         self._unanswered[slot] -= 1
-        outcome: InferResult | GraphferryError
-        if message.kind == ipc.FAILED:
-            outcome = message.error()
-        else:
-            outputs, device = message.values()
-            outcome = InferResult(outputs, self.spec.device if device.startswith("cuda") else device)
+        outcome = message.error() if message.kind == ipc.FAILED else InferResult(*message.values())
+        if isinstance(outcome, InferResult) and outcome.device.startswith("cuda"):
+            outcome.device = self.spec.device  # on the node, every worker calls its GPU cuda:0
         self._actor.on_result(self, slot, RunResult(outcome, *figures))
 
     async def _wait_for_start(self) -> Exception | None:

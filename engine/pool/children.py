@@ -12,8 +12,7 @@ from contextlib import ExitStack, suppress
 import orjson
 
 from engine.backends.base import Backend
-from engine.process.log_forwarder import forward_to_log
-from engine.process.spawn import reap, spawn_untrusted
+from engine.process.spawn import forward_to_log, reap, spawn_untrusted
 
 _IDLE_SECONDS = 300
 """After this long without a worker, a forkserver exits."""

@@ -7,7 +7,7 @@ import math
 import os
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 
@@ -22,7 +22,7 @@ from engine.process.spawn import crashed, describe_exit
 from engine.sandbox.enter import sandbox_spec
 from engine.sandbox.shared_dir import SharedDir
 from engine.scheduler.types import InferResult, Servable
-from engine.scheduler.workers import RunArguments, RunResult, WorkerSpec
+from engine.scheduler.workers import OnResult, RunArguments, RunResult, WorkerSpec
 from engine.settings import EngineSettings
 
 _MAX_OVERHEAD = 8
@@ -32,15 +32,9 @@ _BUFFER_BYTES = 1 << 20
 
 
 class LocalWorker:
-    """Each slot has a socket for messages and one for the descriptors of models. One more carries cancellations."""
+    """A `WorkerHandle`. Each slot has a socket for messages and one for descriptors. One more carries cancellations."""
 
-    def __init__(
-        self,
-        spec: WorkerSpec,
-        on_result: Callable[[LocalWorker, int, RunResult], None],
-        settings: EngineSettings,
-        launcher: Launcher,
-    ) -> None:
+    def __init__(self, spec: WorkerSpec, on_result: OnResult, settings: EngineSettings, launcher: Launcher) -> None:
         self.spec, self._on_result = spec, on_result
         self.up_since = math.inf
         self.free_memory: int | None = None
@@ -66,7 +60,6 @@ class LocalWorker:
         self._runs_sent = [0] * spec.slots
 
     async def started(self) -> None:
-        """Waits until it has run a test model on its device, or raises the reason why it cannot."""
         first = await asyncio.shield(self._started)
         if first is None or first.kind == ipc.FAILED:
             exit_code = await self.stop()
@@ -74,7 +67,6 @@ class LocalWorker:
             raise first.error() if first else GraphferryError(Code.DEVICE_UNAVAILABLE, detail)
 
     async def ended(self) -> GraphferryError:
-        """Waits for it to exit, and returns the error for the request that it was running."""
         await self._closed.wait()
         exit_code = await self.stop()
         how = describe_exit(exit_code)
@@ -117,19 +109,13 @@ class LocalWorker:
                 raise unreadable_model(error) from None
             with suppress(OSError):  # it has just died, and the request is queued again once that is noticed
                 socket.send_fds(self._descriptors[slot], [b"."], descriptors)
-        session_config = SessionConfig(self.spec.device, threads, model.tf32, model.batchable, model.repeatable)
-        self._channels[slot].send(
-            ipc.plain(ipc.LOAD, instance_id, orjson.dumps([list(model.files), tuple(session_config)]))
-        )
+        config = SessionConfig(self.spec.device, threads, model.tf32, model.batchable, model.repeatable)
+        self._channels[slot].send(ipc.plain(ipc.LOAD, instance_id, orjson.dumps([list(model.files), tuple(config)])))
 
     def run(self, slot: int, instance_id: int, runs: Sequence[RunArguments]) -> None:
         buffers = []
         for inputs, outputs in runs:
-            buffers += (
-                ipc.plain(ipc.RUN, instance_id)
-                if inputs is None
-                else ipc.tensors(ipc.RUN, instance_id, b"", inputs, outputs)
-            )
+            buffers += ipc.run(instance_id, b"", inputs, outputs)
         self._channels[slot].send(buffers)
         self._runs_sent[slot] += len(runs)
 

@@ -7,17 +7,18 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
+import re
 from collections import Counter
 from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 from engine.backends.base import BACKENDS
-from engine.devices import count_gpus
+from engine.devices import count_gpus, no_gpu_error
 from engine.errors import Code, GraphferryError
 from engine.pool.children import Launcher
 from engine.pool.local import LocalWorker
-from engine.pool.specs import cpu_specs, gpu_specs
 from engine.resources import usable_cores
 from engine.scheduler.placement import MAX_THREADS
 from engine.scheduler.scheduler import Scheduler
@@ -28,6 +29,8 @@ from engine.settings import EngineSettings
 log = logging.getLogger("graphferry")
 MAX_RETRY_SECONDS = 30.0
 """The longest pause, in seconds, between attempts to start something that keeps failing."""
+_MAX_CPU_WORKERS = 16
+"""Each worker holds its own copy of a model, so further cores become threads."""
 
 
 class WorkerHandle(Worker, Protocol):
@@ -43,6 +46,19 @@ class WorkerHandle(Worker, Protocol):
 
 
 WorkerFactory = Callable[[WorkerSpec], WorkerHandle]
+
+
+def cpu_specs(workers: int | None, cores: int) -> list[WorkerSpec]:
+    count = workers or cores // math.ceil(cores / _MAX_CPU_WORKERS)
+    return [WorkerSpec("cpu", max(1, cores // count))] * count
+
+
+def gpu_specs(device: str, workers: int | None, cores: int, gpus: int) -> list[WorkerSpec]:
+    chosen = list(dict.fromkeys(map(int, re.findall(r"\d+", device)))) or list(range(gpus))
+    if max(chosen) >= gpus:
+        raise no_gpu_error(f"cuda:{max(chosen)} was asked for, but the driver finds {gpus}, counted from 0")
+    count = workers or len(chosen)
+    return [WorkerSpec(f"cuda:{chosen[i % len(chosen)]}", max(1, cores // count)) for i in range(count)]
 
 
 class Pool:

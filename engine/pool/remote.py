@@ -37,12 +37,8 @@ class RemotePool:
 
     def submit(self, request: PendingRequest) -> None:
         kind = request.model.key, request.layout
-        if (
-            request.unbatched
-            or kind not in self._worth_batching
-            or request.deadline < math.inf
-            or request.size >= ipc.LARGE
-        ):
+        is_eligible = not request.unbatched and request.deadline == math.inf and request.size < ipc.LARGE
+        if not is_eligible or kind not in self._worth_batching:
             self._send([request])
             return
         if not self._gathered:
@@ -78,9 +74,8 @@ class RemotePool:
         self._last_id = request_id = (self._last_id + 1) % 2**32
         self._sent[request_id] = requests
         metadata = first.outputs, first.deadline - first.arrived, len(requests)  # JSON turns infinity into null
-        self._channel.send_soon(
-            ipc.tensors(ipc.RUN, request_id, orjson.dumps(tuple(first.model)), join_inputs(requests), metadata)
-        )
+        label = orjson.dumps(tuple(first.model))
+        self._channel.send_soon(ipc.tensors(ipc.RUN, request_id, label, join_inputs(requests), metadata))
 
     def _received(self, message: Message) -> None:
         if (requests := self._sent.pop(message.id, None)) is None:

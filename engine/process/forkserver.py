@@ -14,7 +14,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import wait
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 from engine.sandbox.linux.libc import PR_SET_CHILD_SUBREAPER, PR_SET_PDEATHSIG, prctl
 
@@ -80,20 +80,16 @@ def _fork(job: socket.socket, descriptors: list[int], work: Work, others: list[s
     sentinel, held = socket.socketpair()
     with held:
         if not (pid := os.fork()):
-            _run_child(lambda: work(request, descriptors), [*others, job, sentinel])
+            exit_code = 1
+            try:
+                os.setpgid(0, 0)
+                for inherited in (*others, job, sentinel):
+                    inherited.close()
+                exit_code = work(request, descriptors)
+            except Exception:
+                log.exception("A forked process could not start")
+            finally:
+                os._exit(exit_code)
     with suppress(OSError):
         os.setpgid(pid, pid)  # the child does this too, since either may run first
     return _Child(pid, job, sentinel)
-
-
-def _run_child(work: Callable[[], int], inherited: list[socket.socket]) -> NoReturn:
-    exit_code = 1
-    try:
-        os.setpgid(0, 0)
-        for connection in inherited:
-            connection.close()
-        exit_code = work()
-    except Exception:
-        log.exception("A forked process could not start")
-    finally:
-        os._exit(exit_code)

@@ -126,6 +126,11 @@ def tensors(kind: int, message_id: int, label: bytes, values: Mapping[str, Datum
     return [header + label + _LENGTH.pack(len(index)) + index, *filter(len, blocks)]
 
 
+def run(message_id: int, label: bytes, inputs: Mapping[str, Datum] | None, outputs: Any) -> list[Any]:
+    """Encodes a run for a worker. With no inputs the payload is empty, and the model is only loaded."""
+    return plain(RUN, message_id, label) if inputs is None else tensors(RUN, message_id, label, inputs, outputs)
+
+
 class FrameDecoder:
     """Cuts a stream of bytes into messages. It raises `ValueError` for one that claims more than `max_bytes`."""
 

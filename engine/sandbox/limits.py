@@ -60,11 +60,8 @@ def leaves_its_folder(name: str) -> bool:
 
 def check_expansion(size: int, packed: int, *, is_pytorch: bool = False) -> None:
     """Raises if an upload of `packed` bytes may not expand to `size` bytes."""
-    limit = max(
-        (current_settings.get().max_expanded_mb << 20) // (_PYTORCH_DIVISOR if is_pytorch else 1),
-        _ORDINARY_RATIO * packed,
-    )
-    if size > limit:
+    allowed = (current_settings.get().max_expanded_mb << 20) // (_PYTORCH_DIVISOR if is_pytorch else 1)
+    if size > (limit := max(allowed, _ORDINARY_RATIO * packed)):
         raise GraphferryError(
             Code.TOO_LARGE,
             f"The upload would expand to {size / 2**20:,.1f} MiB, and the limit for it is {limit / 2**20:,.1f} MiB. "

@@ -198,15 +198,10 @@ class FairQueue:
             )
             self.fail_all(GraphferryError(Code.TIMEOUT, detail), now)
 
-    def fail_queue(self, queue: ModelQueue, error: GraphferryError) -> None:
-        requests, queue.requests = queue.requests, deque()
-        self._on_removed(queue, requests)
-        for request in requests:
-            queue.fail(request, error)
-
-    def fail_all(self, error: GraphferryError, due_by: float = math.inf) -> None:
+    def fail_all(self, error: GraphferryError, due_by: float = math.inf, only: ModelQueue | None = None) -> None:
+        """Fails the waiting requests whose deadline is at or before `due_by`, in every queue or `only` in one."""
         failed: list[tuple[ModelQueue, PendingRequest]] = []
-        for queue in list(self._active):
+        for queue in [only] if only else list(self._active):
             due = [request for request in queue.requests if request.deadline <= due_by]
             queue.requests = deque(request for request in queue.requests if request.deadline > due_by)
             self.next_expiry = min([self.next_expiry, *(request.deadline for request in queue.requests)])

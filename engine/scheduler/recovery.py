@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from engine.errors import Code, GraphferryError
 from engine.scheduler.model_cache import ModelCache
-from engine.scheduler.quarantine import Quarantine
 from engine.scheduler.queue import FairQueue, ModelQueue, Run
 from engine.scheduler.types import InferResult, Outcome, PendingRequest, check_size
 from engine.scheduler.workers import Dispatch, WorkerState
@@ -20,6 +20,54 @@ from engine.settings import EngineSettings
 log = logging.getLogger("graphferry")
 _GRACE_SECONDS = 1
 """How long a run may go on when stopping it would delay or fail a caller who is still waiting."""
+
+
+class _Strike(NamedTuple):
+    time: float
+    is_certain: bool
+    """False if the worker was killed from outside, which may have had nothing to do with the model."""
+
+
+class Quarantine:
+    """Refuses requests for a model that keeps crashing its workers, since each restart delays every other model."""
+
+    def __init__(self, settings: EngineSettings) -> None:
+        self._limit, self._seconds = settings.quarantine_after, settings.quarantine_seconds
+        self._strikes: dict[str, list[_Strike]] = {}
+        self.held: dict[str, tuple[float, str]] = {}
+        """By the model's key: when its quarantine ends, and the last error."""
+
+    def strike(self, key: str, error: GraphferryError, now: float) -> None:
+        earlier = [strike for strike in self._strikes.pop(key, []) if now - strike.time < self._seconds]
+        strikes = [*earlier, _Strike(now, error.code != Code.WORKER_CRASHED)]
+        if len(strikes) < self._limit:
+            self._strikes[key] = strikes
+        else:
+            self.held[key] = now + self._seconds, error.detail
+            log.warning("A model is quarantined for %d s: %s. %r", self._seconds, key, error.detail)
+
+    def succeeded(self, key: str) -> None:
+        """A successful run clears the strikes that may not have been the model's fault."""
+        if key in self._strikes:
+            self._strikes[key] = [strike for strike in self._strikes[key] if strike.is_certain]
+
+    def refusal(self, key: str, now: float) -> GraphferryError | None:
+        if key not in self.held:
+            return None
+        until, reason = self.held[key]
+        detail = (
+            f"The model is set aside for {math.ceil(until - now)} s more, since it ended {self._limit} worker(s). "
+            f"The last time: {reason} Mend the model or its inputs, or see --quarantine-after and --quarantine-seconds."
+        )
+        return GraphferryError(Code.MODEL_QUARANTINED, detail)
+
+    def expire(self, now: float) -> None:
+        for key in [key for key, (until, _) in self.held.items() if until <= now]:
+            del self.held[key]
+
+    def release(self, key: str) -> None:
+        self.held.pop(key, None)
+        self._strikes.pop(key, None)
 
 
 class Recovery:
@@ -113,7 +161,7 @@ class Recovery:
                 "Send a smaller input, or raise --run-timeout."
             )
             oldest.queue.running -= 1
-            self._blame(oldest.queue, oldest.runs.pop()[0], GraphferryError(Code.LIMIT_EXCEEDED, detail))
+            self._blame(oldest.queue, oldest.runs.pop()[0], GraphferryError(Code.LIMIT_EXCEEDED, detail), has_run=True)
 
     def on_worker_exit(self, state: WorkerState, error: GraphferryError) -> None:
         """Requeues the worker's requests, or fails the one that caused its exit.
@@ -139,13 +187,11 @@ class Recovery:
                 request.suspect = True
                 self._queues.requeue(queue, [request])
 
-    def _blame(
-        self, queue: ModelQueue, request: PendingRequest, error: GraphferryError, *, has_run: bool = True
-    ) -> None:
+    def _blame(self, queue: ModelQueue, request: PendingRequest, error: GraphferryError, *, has_run: bool) -> None:
         now = time.monotonic()
         is_to_blame = has_run and (request.is_awaited or error.code == Code.MODEL_FAILED)
         if is_to_blame and request.count == 1:  # a frontend's batch is judged when its requests come again one by one
             self._quarantine.strike(request.model.key, error, now)
         queue.fail(request, error)
         if refusal := self._quarantine.refusal(request.model.key, now):
-            self._queues.fail_queue(queue, refusal)
+            self._queues.fail_all(refusal, only=queue)

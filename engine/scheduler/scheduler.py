@@ -11,9 +11,8 @@ from engine.errors import Code, GraphferryError
 from engine.scheduler.batching import FAST_SECONDS, MAX_BATCH_ROWS, join_inputs, split_outcome
 from engine.scheduler.model_cache import ModelCache
 from engine.scheduler.placement import Placement, is_loaded_once, max_batch_seconds
-from engine.scheduler.quarantine import Quarantine
 from engine.scheduler.queue import SHORT_QUEUE, FairQueue, ModelQueue, Run
-from engine.scheduler.recovery import Recovery
+from engine.scheduler.recovery import Quarantine, Recovery
 from engine.scheduler.stats import DeviceState, ModelStats, PoolStats, Usage
 from engine.scheduler.types import InferResult, Outcome, PendingRequest, Servable
 from engine.scheduler.workers import Dispatch, RunResult, Worker, WorkerState
@@ -104,7 +103,7 @@ class Scheduler:
             self._cache.unload_model(key)
             queue = self._queues.by_key.pop(key)
             queue.revocation, queue.revoked_at = error, time.monotonic()
-            self._queues.fail_queue(queue, error)
+            self._queues.fail_all(error, only=queue)
 
     def _forget_retired(self) -> None:
         for key in list(self._retired):
@@ -121,9 +120,8 @@ class Scheduler:
         for device_id, usage in self._usage.items():
             states = [state for state in self._states.values() if state.spec.device_id == device_id]
             busy, memory = sum(any(state.slots) for state in states), self._cache.devices[device_id]
-            devices[device_id] = DeviceState(
-                len(states), busy, len(memory.instances), memory.used, memory.budget, usage
-            )
+            loaded = len(memory.instances)
+            devices[device_id] = DeviceState(len(states), busy, loaded, memory.used, memory.budget, usage)
         queues = self._queues
         return PoolStats(queues.count, queues.bytes, len(self._quarantine.held), dict(self._batches), devices)
 

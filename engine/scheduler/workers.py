@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
@@ -82,6 +82,9 @@ class Worker(Protocol):
 
     def kill(self) -> None:
         """`Scheduler.remove_worker` is called once it has exited."""
+
+
+OnResult = Callable[[Worker, int, RunResult], None]
 
 
 @dataclass(eq=False, slots=True)

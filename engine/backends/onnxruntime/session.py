@@ -11,6 +11,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import onnxruntime as ort
 
+from engine.backends.base import ModelSession
 from engine.backends.failures import device_failure, explain, short_message
 from engine.backends.onnxruntime.cuda_provider import CUDA, load_libraries, providers
 from engine.backends.onnxruntime.narrow_dtypes import NARROW_DTYPES, to_feed, wide_name, with_wide_outputs
@@ -39,7 +40,7 @@ class OnnxFiles(NamedTuple):
     """Whether to free the weights' pages after each run, since a converter holds other copies of the model."""
 
 
-class Session:
+class Session(ModelSession):
     """`device` is `cpu` or `cuda:N`. `threads=0` takes as many as a converter may use. `cuda` has provider options."""
 
     def __init__(
@@ -88,9 +89,6 @@ class Session:
         )
         self.binds = self._plain and not any("string" in output.type for output in outputs)
         """Whether its inputs and outputs can be bound to buffers."""
-
-    def stage(self, inputs: Mapping[str, Datum]) -> Mapping[str, Datum]:
-        return inputs
 
     def interrupt(self) -> None:
         """Makes the current run fail before its next node."""

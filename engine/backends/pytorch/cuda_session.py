@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -14,7 +16,6 @@ from torch import Tensor
 from engine.backends.base import SessionConfig
 from engine.backends.cuda.cuda_graphs import Feed, GraphCache, ModelCall, same_results
 from engine.backends.cuda.pinned_memory import PinnedBuffers, Staged
-from engine.backends.pytorch.cuda_capture import captured
 from engine.backends.pytorch.session import TorchSession, explained
 from engine.errors import DeviceLostError, GraphferryError, OutOfMemoryError
 from engine.importer.interface.interface import PYTORCH_ERRORS
@@ -27,6 +28,12 @@ from engine.tensors.ports import Datum
 from engine.torch_private import frozen_method, tree_map, unfused
 
 log = logging.getLogger("graphferry")
+_WARM_UP_CALLS = 3
+_POOLED_STREAMS = 32
+_streams: WeakKeyDictionary[object, int] = WeakKeyDictionary()
+"""The stream of each live graph."""
+_abandoned: list[object] = []
+"""Graphs whose capture could not be ended. They are kept alive, since some PyTorch allocators still point at them."""
 
 
 class CudaTorchSession(TorchSession):
@@ -35,7 +42,7 @@ class CudaTorchSession(TorchSession):
     def __init__(self, source: BinaryIO, description: Mapping[str, Any], config: SessionConfig) -> None:
         super().__init__(source, description, config)
         self._on_gpu, self._reduced = self.device != "cpu", config.tf32
-        self._pinned_buffers = PinnedBuffers(
+        self._staging = PinnedBuffers(
             lambda size: torch.empty(size, dtype=torch.uint8, pin_memory=self._on_gpu).numpy()
         )
         # Streams are handed out in turn from a pool for each priority, so a capture is never given this one.
@@ -53,7 +60,7 @@ class CudaTorchSession(TorchSession):
     def stage(self, inputs: Mapping[str, Datum]) -> Mapping[str, Datum]:
         """Copies them to the GPU while the request before this one computes."""
         with self._on_device():
-            if (staged := self._pinned_buffers.hold(inputs)) is None:
+            if (staged := self._staging.hold(inputs)) is None:
                 return inputs
             if self._copies is not None:
                 with torch.cuda.stream(self._copies):
@@ -131,3 +138,59 @@ class CudaTorchSession(TorchSession):
     def _pinned(self, array: Array) -> Tensor:
         tensor = torch.from_numpy(array.copy())
         return tensor.pin_memory() if self._on_gpu else tensor
+
+
+def captured(call: Callable[[], dict[str, Any]], device: str) -> Callable[[], dict[str, Any]]:
+    """Captures `call`. The function returned replays its kernels, and returns the same tensors with new contents."""
+    gc.collect()  # a dead graph that was collected during the capture would spoil it
+    graph = torch.cuda.CUDAGraph()
+    stream = own_stream(graph, device)
+    stream.wait_stream(torch.cuda.current_stream())
+    try:
+        with torch.cuda.stream(stream):
+            for _ in range(_WARM_UP_CALLS):
+                call()
+            _check_no_sync(call)
+            stream.synchronize()
+            graph.capture_begin(capture_error_mode="thread_local")  # the other slot may be copying
+            try:
+                results = call()
+            finally:
+                _end(graph)
+    finally:
+        torch.cuda.current_stream().wait_stream(stream)
+    if not all(tensor.is_cuda for tensor in results.values()):
+        raise RuntimeError("a result is made on the CPU, where a replay would not make it again")
+
+    def replay() -> dict[str, Any]:
+        graph.replay()
+        return results
+
+    return replay
+
+
+def own_stream(graph: object, device: str) -> torch.cuda.Stream:
+    """Graphs must not share a stream: freeing one frees the stream's cuBLAS workspace, which the other still uses."""
+    for _ in range(_POOLED_STREAMS):
+        stream: torch.cuda.Stream = torch.cuda.Stream(device)
+        if stream.cuda_stream not in _streams.values():
+            _streams[graph] = stream.cuda_stream
+            return stream
+    raise RuntimeError("each of PyTorch's streams has a graph already")
+
+
+def _end(graph: torch.cuda.CUDAGraph) -> None:
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        _abandoned.append(graph)
+        raise
+
+
+def _check_no_sync(call: Callable[[], object]) -> None:
+    """Raises if the call waits for the GPU. Finding that out in the middle of a capture leaves more to clean up."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        call()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

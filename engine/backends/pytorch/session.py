@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.backends.base import SessionConfig
+from engine.backends.base import ModelSession, SessionConfig
 from engine.backends.failures import device_failure
 from engine.errors import Code, GraphferryError, summarise
 from engine.importer.interface.interface import PYTORCH_ERRORS
@@ -29,7 +29,7 @@ from engine.torch_private import tree_leaves, tree_map
 log = logging.getLogger("graphferry")
 
 
-class TorchSession:
+class TorchSession(ModelSession):
     """`description` is the stored one, whose `call` says how inputs and outputs map to arguments and results."""
 
     def __init__(self, source: BinaryIO, description: Mapping[str, Any], config: SessionConfig) -> None:
@@ -49,12 +49,6 @@ class TorchSession:
         self._paths: dict[str, list[Any]] = call["outputs"]
         self._state = {path: Slot.from_json(slot) for path, slot in call["state"].items()}
         self._state_outputs: dict[str, str] = call["state_outputs"]
-
-    def stage(self, inputs: Mapping[str, Datum]) -> Mapping[str, Datum]:
-        return inputs
-
-    def interrupt(self) -> None:
-        """PyTorch cannot interrupt a run, so the watchdog ends the worker instead."""
 
     def run(self, inputs: Mapping[str, Datum], outputs: Sequence[str] | None = None) -> dict[str, Datum]:
         script = self._script

@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
+from functools import cache
+from importlib import metadata
+from pathlib import Path
 from queue import Empty, SimpleQueue
 from threading import Thread
 
@@ -12,8 +16,18 @@ import uvloop
 from engine.cluster.on_node.agent import NodeAgent
 from engine.cluster.on_node.supervisor import WorkerSupervisor
 from engine.cluster.transport.stream import MAX_WAIT_SECONDS, MAX_WAITING_CALLS, Chunk, StreamEnd, socket_pair
-from engine.cluster.version_check import release
+from engine.convert.revision import revision
 from engine.process import malloc
+
+
+@cache
+def release() -> str:
+    """What must match on the server and every node. The converter's revision adds the libraries' versions."""
+    digest = hashlib.sha256(revision().encode())
+    for path in sorted(Path(__file__).resolve().parents[2].rglob("*.py")):
+        digest.update(path.read_bytes())
+    version = next((found.version for found in metadata.distributions(name="graphferry")), "from source")
+    return f"{version} (build {digest.hexdigest()[:12]})"
 
 
 class Actor:

@@ -18,7 +18,7 @@ from engine.pool.local import LocalWorker
 from engine.process import ipc
 from engine.process.ipc import Message
 from engine.scheduler.types import Servable
-from engine.scheduler.workers import RunResult, WorkerSpec
+from engine.scheduler.workers import RunResult, Worker, WorkerSpec
 from engine.settings import EngineSettings
 
 
@@ -91,7 +91,7 @@ class WorkerSupervisor:
         else:
             worker.run(slot, instance_id, runs)
 
-    def _send_result(self, number: int, worker: LocalWorker, slot: int, result: RunResult) -> None:
+    def _send_result(self, number: int, worker: Worker, slot: int, result: RunResult) -> None:
         figures = result.seconds, result.load_bytes, result.loaded, result.out_of_memory
         outcome, label = result.outcome, orjson.dumps([slot, worker.free_memory, *figures])
         if isinstance(outcome, GraphferryError):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import os
-from collections import deque
+from collections import OrderedDict, deque
+from collections.abc import Hashable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,6 +19,7 @@ _WINDOW = 4
 
 Manifest = dict[str, tuple[str, int]]
 """The SHA-256 and the size of each file, by its path within a folder."""
+_MAX_FILES = 1 << 14
 
 
 def identify(path: Path) -> tuple[str, int]:
@@ -59,3 +61,25 @@ async def fetch(peer: Peer, digest: str, size: int, target: Path) -> None:
         await asyncio.gather(*asked, return_exceptions=True)
     if seen.hexdigest() != digest:
         raise GraphferryError(Code.WORKER_CRASHED, "A model's file changed on its way to or from a node. Retry.")
+
+
+class Digests:
+    """Caches the digests of the store's files, so that a model is hashed once, however many nodes it goes to."""
+
+    def __init__(self) -> None:
+        self._known: OrderedDict[Hashable, asyncio.Task[tuple[str, int]]] = OrderedDict()
+
+    async def of(self, path: Path) -> tuple[str, int]:
+        """The file's SHA-256 and size."""
+        status = path.stat()
+        key = path, status.st_ino, status.st_size, status.st_mtime_ns
+        if key not in self._known:
+            self._known[key] = asyncio.create_task(asyncio.to_thread(identify, path))
+            if len(self._known) > _MAX_FILES:
+                self._known.popitem(last=False)
+        self._known.move_to_end(key)
+        try:
+            return await asyncio.shield(self._known[key])
+        except OSError:
+            self._known.pop(key, None)
+            raise

@@ -4,19 +4,14 @@ import os
 
 import numpy as np
 
+from engine.backends.base import ModelSession
 from engine.errors import DeviceLostError, OutOfMemoryError
 from engine.worker.loop import serve
 
 
-class FaultySession:
+class FaultySession(ModelSession):
     def __init__(self, files, settings):
         self.device = settings.device
-
-    def stage(self, inputs):
-        return inputs
-
-    def interrupt(self):
-        pass
 
     def run(self, inputs, outputs):
         x = inputs["x"]

@@ -8,8 +8,7 @@ import pytest
 
 from engine.backends.onnxruntime.session import Session, check_device
 from engine.errors import GraphferryError
-from engine.pool.pool import Pool
-from engine.pool.specs import cpu_specs, gpu_specs
+from engine.pool.pool import Pool, cpu_specs, gpu_specs
 from engine.resources import usable_cores, usable_memory
 from engine.scheduler.types import Servable
 from engine.scheduler.workers import WorkerSpec

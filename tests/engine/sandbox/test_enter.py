@@ -12,9 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from engine.process.log_forwarder import forward_to_log
+from engine.process.spawn import forward_to_log, without_secrets
 from engine.sandbox import platform
-from engine.sandbox.environment import without_secrets
 from engine.sandbox.linux import landlock
 from engine.sandbox.policy import unconfined_reason
 from engine.settings import EngineSettings

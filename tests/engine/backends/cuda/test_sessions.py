@@ -14,7 +14,7 @@ from torch import nn
 from engine.backends.cuda.capture_lock import CaptureLock
 from engine.backends.cuda.pinned_memory import PinnedBuffers
 from engine.backends.onnxruntime.input_asserts import GuardedGraph
-from engine.backends.pytorch.cuda_capture import own_stream
+from engine.backends.pytorch.cuda_session import own_stream
 from engine.errors import GraphferryError
 from tests.support.gpu import RUNTIMES, build
 from tests.support.models import Apply, scripted, traced
