@@ -1,5 +1,5 @@
-"""A stored ONNX graph as one C++ header.
+"""Generates one C++ header from a stored ONNX graph.
 
-`walk` gives each node to its rule in `rules/`. Rules build lazy `tensors`, and the `kernels` that store them.
-`schedule` orders the kernels and plans their buffers, and `printing` and `header` write the text.
+`task` is the entry point. `walker` applies each node's rule from `rules/`. Rules build the lazy tensors and kernels
+of `ir/`. `schedule` orders the kernels and plans their buffers, and `printing` and `header` write the text.
 """

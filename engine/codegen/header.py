@@ -1,4 +1,4 @@
-"""The header's text. No name or other text from the model goes into it, not even into a comment."""
+"""Writes the header's text. No name or other text from the model goes into it, not even into a comment."""
 
 from __future__ import annotations
 
@@ -14,29 +14,29 @@ from engine.codegen.ir.expressions import Buffer, Role, type_name, variables
 from engine.codegen.ir.indices import BATCH, ROW
 from engine.codegen.ir.kernels import Kernel
 from engine.codegen.ir.tensors import Rows
-from engine.codegen.ports import Parameter, named_axes
+from engine.codegen.parameters import InferParameter, named_axes
+from engine.codegen.plan import HeaderPlan
 from engine.codegen.printing import Printer, indented, number
-from engine.codegen.program import Program
-from engine.codegen.schedule import Stage
+from engine.codegen.schedule import BatchPass
 
 _SUPPORT = Path(__file__).with_name("support.hpp").read_text().strip().split("\n\n")[1:]
 _DEFINED = re.compile(r"^(?:using|inline) [^=(\n]*?(\w+)(?: =|\()", re.MULTILINE)
 _INCLUDES = ("cmath", "cstddef", "cstdint", "cstring", "limits", "type_traits")
-_LARGEST_INLINE = 64 << 10
-"""Bytes of scratch. More goes on the heap, so that a Model fits on any thread's stack."""
+_MAX_INLINE_SCRATCH = 64 << 10
+"""Bytes of scratch memory inside a Model object. More goes on the heap, so that a Model fits on any thread's stack."""
 _NUMBERS_IN_A_LINE = 8
 
 
-def header_text(program: Program, namespace: str) -> str:
-    writer = _Writer(program)
+def header_text(plan: HeaderPlan, namespace: str) -> str:
+    writer = _Writer(plan)
     steps, model = "\n".join(writer.steps()), "\n".join(writer.model())
     detail = [*_support_for(f"{steps} {model} {writer.special_numbers()}"), *writer.weights(), steps]
     inner = "\n\n".join(["namespace detail {", *filter(None, detail), "}  // namespace detail", model])
     body = f"namespace {namespace} {{\n{inner}\n\n}}  // namespace {namespace}"
-    # By content, so that two models under one namespace are an error, and not a quiet choice of the first.
+    # The guard hashes the content, so that two models in one namespace fail to compile, and neither is skipped.
     guard = f"GRAPHFERRY_{hashlib.sha256(body.encode()).hexdigest()[:16].upper()}"
     includes = "\n".join(f"#include <{name}>" for name in (*_INCLUDES, *["vector"] * writer.on_heap))
-    opening = "\n".join(f"// {line}".rstrip() for line in writer.manual(namespace))
+    opening = "\n".join(f"// {line}".rstrip() for line in writer.usage_comment(namespace))
     return f"{opening}\n\n#ifndef {guard}\n#define {guard}\n\n{includes}\n\n{body}\n\n#endif\n"
 
 
@@ -56,29 +56,29 @@ def _words(code: str) -> set[str]:
 
 
 class _Writer:
-    def __init__(self, program: Program) -> None:
-        self._stages, self._inputs, self._outputs = program.stages, program.inputs, program.outputs
-        self._is_free = any(each.rows for each in program.inputs)
+    def __init__(self, plan: HeaderPlan) -> None:
+        self._passes, self._inputs, self._outputs = plan.passes, plan.inputs, plan.outputs
+        self._is_free = any(each.rows for each in plan.inputs)
         self._is_repeated = not self._is_free and all(p.shape[:1] == (1,) for p in (*self._inputs, *self._outputs))
         """A model that is fixed at batch 1 is run once for each row."""
-        kernels = dict.fromkeys(kernel for stage in program.stages for kernel in stage.kernels)
+        kernels = dict.fromkeys(kernel for batch_pass in plan.passes for kernel in batch_pass.kernels)
         self._kernels = {kernel: f"step{at}" for at, kernel in enumerate(kernels)}
         self._has_checks = any(kernel.target is None for kernel in kernels)
-        self._offsets, self._lengths = program.memory.offsets, program.memory.lengths
+        self._offsets, self._lengths = plan.memory.offsets, plan.memory.lengths
         if self._is_repeated:
             self._inputs, self._outputs = (
                 [replace(p, rows=Rows(0)) for p in side] for side in (self._inputs, self._outputs)
             )
-            self._stages = [Stage(True, list(self._kernels))]
+            self._passes = [BatchPass(True, list(self._kernels))]
         self._parameters = {each.buffer: each for each in (*self._inputs, *self._outputs)}
-        self._weights = list(dict.fromkeys(program.weights.values()))
+        self._weights = list(dict.fromkeys(plan.weights.values()))
         groups = ([p.buffer for p in self._inputs], [p.buffer for p in self._outputs], self._weights, self._offsets)
         self._names = {buffer: f"{buffer.role.value}{at}" for group in groups for at, buffer in enumerate(group)}
-        self._names |= {buffer: self._names[first] for buffer, first in program.weights.items()}
-        self._scratch_bytes = program.memory.size
-        self.on_heap = self._scratch_bytes > _LARGEST_INLINE
+        self._names |= {buffer: self._names[first] for buffer, first in plan.weights.items()}
+        self._scratch_bytes = plan.memory.size
+        self.on_heap = self._scratch_bytes > _MAX_INLINE_SCRATCH
 
-    def manual(self, namespace: str) -> Iterator[str]:
+    def usage_comment(self, namespace: str) -> Iterator[str]:
         pointers = "".join(f", {self._names[buffer]}" for buffer in self._parameters)
         yield from ("A model as C++17, written by graphferry. It needs only the standard library.", "")
         yield from (f"    {namespace}::Model model;", f"    bool ok = model.infer(batch{pointers});", "")
@@ -101,7 +101,7 @@ class _Writer:
         yield "Compile with -O3, and -march=native where you can. -ffast-math changes what NaN and infinities give."
 
     def _batches(self) -> list[int]:
-        """Where every pointer has the same rows, a caller who says 1 has made room for only one of them."""
+        """The accepted values of `batch`. If all tensors have n rows, 1 is not one: its caller has room for one row."""
         firsts = {each.shape[:1] for each in (*self._inputs, *self._outputs)}
         sizes = {size for each in self._inputs[:1] for size in each.shape[:1]}
         return sorted(sizes if sizes and len(firsts) == 1 else {1, *sizes})
@@ -163,13 +163,13 @@ class _Writer:
             yield f"if ({' && '.join(f'batch != {size}' for size in self._batches())}) return batch == 0;"
         elif all(each.rows for each in self._outputs):
             yield "if (batch == 0) return true;"
-        calls = [line for stage in self._stages for line in self._stage(stage)]
+        calls = [line for batch_pass in self._passes for line in self._pass_lines(batch_pass)]
         if self._has_checks:
-            spoils = (
+            poison = (
                 f"detail::spoil({self._names[each.buffer]}, {'rows * ' * bool(each.rows)}{each.buffer.size});"
                 for each in self._outputs
             )
-            calls = ["bool ok = true;", *calls, "if (!ok) {", *indented(spoils), "}"]
+            calls = ["bool ok = true;", *calls, "if (!ok) {", *indented(poison), "}"]
         if "rows" in _words("\n".join(calls)):
             yield "const auto rows = static_cast<detail::Index>(batch);"
         if self._lengths:
@@ -179,14 +179,16 @@ class _Writer:
             yield f"{type_name(buffer.dtype)}* const {self._names[buffer]} = {place};"
         yield from (*calls, f"return {'ok' if self._has_checks else 'true'};")
 
-    def _stage(self, stage: Stage) -> list[str]:
+    def _pass_lines(self, batch_pass: BatchPass) -> list[str]:
         calls = []
-        for kernel in stage.kernels:
+        for kernel in batch_pass.kernels:
             sizes = ["rows" if size == BATCH.kind else size for size in _sizes(kernel)]
             arguments = ", ".join([*sizes, *map(self._argument, _pointers(kernel))])
             call = f"detail::{self._kernels[kernel]}({arguments});"
             calls.append(f"{'ok &= ' * (kernel.target is None)}{call}  // {_title(kernel)}")
-        return ["for (detail::Index row = 0; row < rows; ++row) {", *indented(calls), "}"] if stage.per_row else calls
+        return (
+            ["for (detail::Index row = 0; row < rows; ++row) {", *indented(calls), "}"] if batch_pass.per_row else calls
+        )
 
     def _argument(self, buffer: Buffer) -> str:
         each = self._parameters.get(buffer)
@@ -206,7 +208,7 @@ def _sizes(kernel: Kernel) -> list[str]:
     return [atom.kind for atom in (BATCH, ROW) if atom in used]
 
 
-def _shape(parameter: Parameter) -> str:
+def _shape(parameter: InferParameter) -> str:
     sizes = list(map(str, parameter.shape))
     if rows := parameter.rows:
         factors = (rows.outer, "batch", parameter.shape[rows.axis] // rows.outer)

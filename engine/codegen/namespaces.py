@@ -1,4 +1,4 @@
-"""The namespace that a user asks for, which is the only text from outside that reaches a header."""
+"""Validates the namespace that a user asks for, which is the only outside text that reaches a header."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pathlib import Path
 from engine.errors import Code, GraphferryError, excerpt
 
 DEFAULT_NAMESPACE = "graphferry"
-_LONGEST = 200
+_MAX_LENGTH = 200
 _KEYWORDS, _TAKEN, _GLOBALS = (
     frozenset(words.split()) for words in Path(__file__).with_name("reserved.txt").read_text().split("\n\n")
 )
@@ -18,18 +18,15 @@ _MACROS = re.compile(
     r"|SIZE|TMP|WCHAR|WINT)_\w+|SNAN\w*"
 )
 _VARIANT = re.compile(r"(f(32|64|128)x?|[fl])?(_r|_l|_unlocked)?$")
-"""The C library has most functions in several forms."""
+"""The suffixes of the C library's variants of a function, such as `sinf` and `getc_unlocked`."""
 
 
 def checked_namespace(given: str | None) -> str:
     namespace = (given or "").strip() or DEFAULT_NAMESPACE
     names = namespace.split("::")
     faults = (_fault(name, is_global=not depth) for depth, name in enumerate(names))
-    if (
-        fault := f"it is longer than {_LONGEST} characters"
-        if len(namespace) > _LONGEST
-        else next(filter(None, faults), "")
-    ):
+    too_long = f"it is longer than {_MAX_LENGTH} characters"
+    if fault := too_long if len(namespace) > _MAX_LENGTH else next(filter(None, faults), ""):
         raise GraphferryError(
             Code.BAD_REQUEST,
             f"'namespace' cannot be {excerpt(namespace)}: {fault}. Use a C++ name such as my_net, or physics::tagger.",

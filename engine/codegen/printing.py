@@ -1,4 +1,4 @@
-"""A kernel's statements as C++. Every identifier and number in the text is our own."""
+"""Prints a kernel's statements as C++. Every identifier is generated, and none comes from the model."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from engine.codegen.ir.expressions import (
     FLOAT,
     INT64,
     Buffer,
-    Call,
     Dtype,
     Expression,
     Literal,
     Load,
+    Operation,
     operands,
     parts,
     type_name,
@@ -25,9 +25,9 @@ from engine.codegen.ir.expressions import (
 from engine.codegen.ir.indices import Atom, Linear
 from engine.codegen.ir.kernels import Assignment, Product
 
-_LONGEST_INLINE = 48
+_MAX_INLINE_LENGTH = 48
 _PLACEHOLDER = re.compile(r"(?:(?<=\()|(?<=, ))\{(\d+)\}(?=[,)])|\{(\d+)\}")
-"""Group 1 is for one that is a whole argument of a function, and so needs no brackets."""
+"""Group 1 matches a placeholder that is a whole argument of a function, and so needs no brackets."""
 
 
 def indented(lines: Iterable[str]) -> list[str]:
@@ -53,7 +53,7 @@ def _bracketed(text: str) -> str:
 
 
 class Printer:
-    """For one statement. `names` are the buffers' names in its function."""
+    """Prints one statement. `names` are the names of the buffers in the enclosing function."""
 
     def __init__(self, statement: Assignment | Product, names: Mapping[Buffer, str]) -> None:
         self._statement, self._names = statement, names
@@ -66,7 +66,7 @@ class Printer:
         self._numbers = count()
 
     def lines(self, *, is_alone: bool) -> list[str]:
-        """Unless the statement is alone in its function, its variables get a scope."""
+        """The statement's lines. Its variables get their own scope, unless it is alone in its function."""
         statement = self._statement
         loops = self._merged(statement.loops)
         body = self._product(statement) if isinstance(statement, Product) else self._assignment(statement)
@@ -78,7 +78,7 @@ class Printer:
         return body
 
     def _merged(self, loops: Sequence[Atom]) -> list[tuple[str, int]]:
-        """Two loops are one where every address goes on, from the inner one's end, into the outer one's next turn."""
+        """Merges two nested loops into one if every address is contiguous across them. Returns names and counts."""
         merged: list[tuple[Atom, int]] = []
         for loop in reversed([loop for loop in loops if loop.high]):
             if merged and all(each.factor(loop) == each.factor(merged[0][0]) * merged[0][1] for each in self._sums):
@@ -90,15 +90,15 @@ class Printer:
 
     def _assignment(self, statement: Assignment) -> list[str]:
         folds = self._merged(statement.fold.loops) if statement.fold else []
-        target = self._spell(statement.target) if statement.target else None
-        value = self._spell(statement.value)
+        target = self._format(statement.target) if statement.target else None
+        value = self._format(statement.value)
         if not statement.fold or not statement.target:
             return [*self._locals, f"{target} = {value};" if target else f"ok &= {value};"]
         kind = type_name(statement.target.buffer.dtype)
         combine = (
             f"const auto combine = []({kind} a, {kind} b) {{ return {statement.fold.combine.format('a', 'b')}; }};"
         )
-        start, body = self._spell(statement.fold.start), [*self._locals, f"return {value};"]
+        start, body = self._format(statement.fold.start), [*self._locals, f"return {value};"]
         for at, (name, size) in enumerate(reversed(folds), 1):
             counter = f"Index {name}" if re.search(rf"\b{name}\b", " ".join(body)) else "Index"
             use = f"{target} =" if at == len(folds) else "return"
@@ -114,26 +114,26 @@ class Printer:
         ]
 
     def _function(self, name: str, body: Linear) -> str:
-        return f"[&](Index{f' {name}' if body.terms else ''}) -> Index {{ return {self._spell(body)}; }}"
+        return f"[&](Index{f' {name}' if body.terms else ''}) -> Index {{ return {self._format(body)}; }}"
 
     def _pointer(self, start: Load) -> str:
-        offset = self._spell(start.index)
+        offset = self._format(start.index)
         return self._names[start.buffer] + ("" if offset == "0" else f" + {_bracketed(offset)}")
 
     def _text(self, expression: Expression) -> str:
-        """What is used twice, or is long, gets a variable."""
+        """The expression as C++. One that is long, or used more than once, is put in a local variable."""
         if expression not in self._texts:
-            text = self._spell(expression)
-            is_worth_it = self._uses[expression] > 1 or len(text) > _LONGEST_INLINE
-            if isinstance(expression, Call | Load) and is_worth_it and isinstance(self._statement, Assignment):
-                dtype = expression.dtype if isinstance(expression, Call) else expression.buffer.dtype
+            text = self._format(expression)
+            is_worth_it = self._uses[expression] > 1 or len(text) > _MAX_INLINE_LENGTH
+            if isinstance(expression, Operation | Load) and is_worth_it and isinstance(self._statement, Assignment):
+                dtype = expression.dtype if isinstance(expression, Operation) else expression.buffer.dtype
                 name = f"v{next(self._numbers)}"
                 self._locals.append(f"const {type_name(dtype)} {name} = {text};")
                 text = name
             self._texts[expression] = text
         return self._texts[expression]
 
-    def _spell(self, expression: Expression) -> str:
+    def _format(self, expression: Expression) -> str:
         match expression:
             case Linear():
                 return self._sum(expression)

@@ -1,4 +1,4 @@
-"""What a header cannot hold, collected so that one reply lists it all."""
+"""Collects the reasons why a model cannot be written as C++, so that one error lists them all."""
 
 from __future__ import annotations
 
@@ -6,17 +6,17 @@ from typing import Any
 
 from engine.errors import Code, GraphferryError, excerpt
 
-_MOST_IN_DETAIL = 40
+_MAX_IN_DETAIL = 40
 _OTHERWISE = "docs/cpp.md lists what a header can hold; the model's ONNX file has no such limits."
 
 
-class UnsupportedError(Exception):
-    """Its text says what a node does, as in "<the node> works across the batch axis"."""
+class NoCppFormError(Exception):
+    """The message is a predicate that follows the node's name, as in "<the node> works across the batch axis"."""
 
     remedy = ""
 
 
-class AcrossBatchError(UnsupportedError):
+class AcrossBatchError(NoCppFormError):
     remedy = (
         "A header works on one row of the batch at a time: convert with a 'signature' that gives that axis a fixed "
         'size, and calls the axis whose rows are independent "batch".'
@@ -42,7 +42,7 @@ class Refusals:
         faults = [
             f"{entry['op'][:80]}{f' in module {excerpt(module)}' if (module := entry['module']) else ''} "
             f"{entry['reason']}"
-            for entry in entries[:_MOST_IN_DETAIL]
+            for entry in entries[:_MAX_IN_DETAIL]
         ]
         remedies = " ".join(filter(None, [*self._remedies, _OTHERWISE]))
         detail = f"This model cannot be written as C++: {'; '.join(faults)}. {remedies}"

@@ -1,4 +1,4 @@
-"""Orders the kernels into passes over the batch, and gives each buffer a place that it shares with dead ones."""
+"""Orders the kernels into passes over the batch, and plans scratch memory so that dead buffers are reused."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from engine.codegen.ir.expressions import Buffer, Dtype, Role
 from engine.codegen.ir.kernels import Kernel
 
 _ALIGNMENT = 8
-"""Elements."""
+"""In elements, not bytes."""
 
 
 @dataclass(frozen=True)
-class Stage:
+class BatchPass:
     """Kernels that run once, or once for each row."""
 
     per_row: bool
@@ -22,7 +22,7 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryPlan:
     """There is one array for each dtype, and each scratch buffer is at an offset in it."""
 
     offsets: dict[Buffer, int]
@@ -33,40 +33,40 @@ class Memory:
         return sum(dtype.itemsize * length for dtype, length in self.lengths.items())
 
 
-def schedule(kernels: Sequence[Kernel]) -> list[Stage]:
-    """What reads a total over the batch waits for the next pass, which computes again the row's values that it needs.
+def schedule(kernels: Sequence[Kernel]) -> list[BatchPass]:
+    """Groups the kernels into passes, and drops those that no output or check needs.
 
-    Kernels that reach no output and no check are left out.
+    A kernel that reads a total over the batch goes in the next pass, which recomputes the per-row values that it needs.
     """
     writers: dict[Buffer | None, list[Kernel]] = defaultdict(list)
     ready: dict[Buffer | None, int] = defaultdict(int)
-    passes: dict[Kernel, int] = {}
+    pass_of: dict[Kernel, int] = {}
     for kernel in kernels:
-        passes[kernel] = max((ready[buffer] for buffer in kernel.sources), default=0)
-        ready[kernel.target] = passes[kernel] + kernel.accumulates
+        pass_of[kernel] = max((ready[buffer] for buffer in kernel.sources), default=0)
+        ready[kernel.target] = pass_of[kernel] + kernel.accumulates
         writers[kernel.target].append(kernel)
 
     def needed(wanted: set[Kernel], *, within_row: bool) -> list[Kernel]:
         for kernel in reversed(kernels):
             if kernel in wanted:
                 buffers = [*kernel.sources, *[kernel.target] * kernel.accumulates]
-                makers = (maker for buffer in buffers for maker in writers[buffer])
-                wanted.update(each for each in makers if not within_row or (each.per_row and not each.accumulates))
+                producers = (producer for buffer in buffers for producer in writers[buffer])
+                wanted.update(each for each in producers if not within_row or (each.per_row and not each.accumulates))
         return [kernel for kernel in kernels if kernel in wanted]
 
     ends = {kernel for kernel in kernels if kernel.target is None or kernel.target.role == Role.OUTPUT}
-    live, stages = needed(set(ends), within_row=False), []
-    for number in sorted({passes[kernel] for kernel in live}):
-        now = [kernel for kernel in live if passes[kernel] == number]
+    live, passes = needed(set(ends), within_row=False), []
+    for number in sorted({pass_of[kernel] for kernel in live}):
+        now = [kernel for kernel in live if pass_of[kernel] == number]
         last = {kernel for kernel in now if kernel.per_row and (kernel.accumulates or kernel in ends)}
-        stages += [Stage(False, [k for k in now if not k.per_row]), Stage(True, needed(last, within_row=True))]
-    return [stage for stage in stages if stage.kernels]
+        passes += [BatchPass(False, [k for k in now if not k.per_row]), BatchPass(True, needed(last, within_row=True))]
+    return [batch_pass for batch_pass in passes if batch_pass.kernels]
 
 
-def plan_memory(stages: Sequence[Stage]) -> Memory:
+def plan_memory(passes: Sequence[BatchPass]) -> MemoryPlan:
     offsets: dict[Buffer, int] = {}
     lengths: dict[Dtype, int] = defaultdict(int)
-    lives, alive = _lifetimes(stages), list[Buffer]()
+    lives, alive = _lifetimes(passes), list[Buffer]()
     for buffer in sorted(lives, key=lives.__getitem__):
         alive = [other for other in alive if lives[other][1] >= lives[buffer][0]]
         offset = 0
@@ -77,21 +77,21 @@ def plan_memory(stages: Sequence[Stage]) -> Memory:
         offsets[buffer] = offset
         lengths[buffer.dtype] = max(lengths[buffer.dtype], offset + buffer.size)
         alive.append(buffer)
-    return Memory(offsets, lengths)
+    return MemoryPlan(offsets, lengths)
 
 
-def _lifetimes(stages: Sequence[Stage]) -> dict[Buffer, tuple[int, int]]:
-    """The first and the last call that needs each buffer. One that all rows share is needed until their pass ends."""
+def _lifetimes(passes: Sequence[BatchPass]) -> dict[Buffer, tuple[int, int]]:
+    """The first and last call that needs each buffer. A buffer that all rows share lives until their pass ends."""
     lives: dict[Buffer, tuple[int, int]] = {}
     shared, start = set(), 0
-    for stage in stages:
-        end = start + len(stage.kernels)
-        for now, kernel in enumerate(stage.kernels, start):
-            if not stage.per_row:
+    for batch_pass in passes:
+        end = start + len(batch_pass.kernels)
+        for now, kernel in enumerate(batch_pass.kernels, start):
+            if not batch_pass.per_row:
                 shared.add(kernel.target)
             for buffer in (*kernel.sources, kernel.target):
                 if buffer and buffer.role == Role.SCRATCH:
-                    last = end - 1 if stage.per_row and buffer in shared else now
+                    last = end - 1 if batch_pass.per_row and buffer in shared else now
                     lives[buffer] = lives.get(buffer, (now, now))[0], last
         start = end
     return lives

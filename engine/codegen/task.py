@@ -13,7 +13,7 @@ import orjson
 import torch
 
 from engine.codegen.header import header_text
-from engine.codegen.program import MOST_WEIGHT_BYTES, program_of, refuse_weights
+from engine.codegen.plan import MAX_WEIGHT_BYTES, plan_header, refuse_weights
 from engine.codegen.refusals import Refusals
 from engine.convert.formats.detect import detect_format
 from engine.errors import GraphferryError
@@ -29,28 +29,28 @@ from engine.tensors.files import read_arguments
 from engine.tensors.json_in import read_inputs
 from engine.tensors.ports import TensorSpec
 
-_LARGEST_READ = 16 * MOST_WEIGHT_BYTES
-"""Up to here a graph is read though it is too large, so that the refusal lists its other faults too."""
+_MAX_READ_BYTES = 16 * MAX_WEIGHT_BYTES
+"""A graph up to this size is read even if it is too large, so that the error lists its other problems too."""
 
 
 def write_header(source: Path, output: Path, build: str, namespace: str, filename: str) -> None:
     folder = ModelFolder(source)
     graph, weights = source / build / ONNX_FILE, source / build / WEIGHTS_FILE
-    if (size := sum(path.stat().st_size for path in (graph, weights) if path.exists())) > _LARGEST_READ:
+    if (size := sum(path.stat().st_size for path in (graph, weights) if path.exists())) > _MAX_READ_BYTES:
         refusals = Refusals()
         refuse_weights(size, refusals)
         refusals.raise_any()
     description = orjson.loads((source / build / DESCRIPTION_FILE).read_bytes())
     inputs, outputs = ([TensorSpec.from_json(entry) for entry in description[side]] for side in ("inputs", "outputs"))
-    free = {(at, axis) for port in inputs for at, axis in enumerate(port.shape or ()) if not isinstance(axis, int)}
+    free = {(at, axis) for spec in inputs for at, axis in enumerate(spec.shape or ()) if not isinstance(axis, int)}
     needs_sizes = len(free) > 1 or any(at for at, _ in free)
     model = ir.from_proto(onnx.load_model_from_string(graph.read_bytes()))
-    program = program_of(model, inputs, outputs, _usual_sizes(folder, inputs) if needs_sizes else {})
-    (output / filename).write_text(header_text(program, namespace))
+    plan = plan_header(model, inputs, outputs, _example_sizes(folder, inputs) if needs_sizes else {})
+    (output / filename).write_text(header_text(plan, namespace))
 
 
-def _usual_sizes(folder: ModelFolder, inputs: Sequence[TensorSpec]) -> dict[str, Sequence[int | None]]:
-    """The shapes of the example, or those that the file was traced with. An axis that was asked to be free has none."""
+def _example_sizes(folder: ModelFolder, inputs: Sequence[TensorSpec]) -> dict[str, Sequence[int | None]]:
+    """The example's shapes, or those that the file was traced with. None for an axis that is declared dynamic."""
     request = folder.read_request()
     options = Options.from_json(request["options"])
     examples = [folder.example(0).read_bytes()] if request["examples"] else []
@@ -74,6 +74,6 @@ def _of_upstream_gradients(interface: Interface) -> dict[str, Sequence[int | Non
 
 def _of_example(content: bytes, inputs: Sequence[TensorSpec]) -> dict[str, Sequence[int | None]]:
     with suppress(GraphferryError):
-        given = read_inputs(inputs, read_arguments(content, [port.name for port in inputs], "Example"))
+        given = read_inputs(inputs, read_arguments(content, [spec.name for spec in inputs], "Example"))
         return {name: value.shape for name, value in given.items() if isinstance(value, np.ndarray)}
     return {}

@@ -1,4 +1,4 @@
-"""Appends ONNX nodes to a graph. Gives every value a dtype, and builds no node or constant twice."""
+"""Appends ONNX nodes to a graph, infers each output's dtype, and reuses identical nodes and small constants."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def schema_of(op_type: str, opset: int) -> onnx.defs.OpSchema:
 
 @cache
 def type_variables(op_type: str, opset: int) -> tuple[list[str], list[str], dict[str, ir.DataType]]:
-    """The type variable of each input and output, and the dtype of those that allow just one."""
+    """The type variable of each input and output, and the dtype of each variable that allows only one."""
     schema = schema_of(op_type, opset)
     inputs, outputs = [p.type_str for p in schema.inputs], [p.type_str for p in schema.outputs]
     allowed = {name: [name] for name in inputs + outputs}
@@ -64,6 +64,11 @@ class Builder:
         if not op_type[0].isupper():
             raise AttributeError(op_type)
         return partial(self.single, op_type)
+
+    @property
+    def has_float_inputs(self) -> bool:
+        """Whether a request can contain a NaN. A model that takes only token ids needs no nodes to propagate one."""
+        return any(value.dtype and value.dtype.is_floating_point() for value in self.graph.inputs)
 
     def single(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
         return self.node(op_type, inputs, attributes)[0]
@@ -102,13 +107,13 @@ class Builder:
         return node.outputs
 
     def typed(self, kind: ir.TypeProtocol, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
-        """For the nodes on sequences and optionals, whose result's type does not follow from one dtype."""
+        """Adds a node with an explicit result type, as the operators on sequences and optionals need."""
         value = self.single(op_type, *inputs, **attributes)
         value.type = kind
         return value
 
     def fresh_copy(self, value: ir.Value) -> ir.Value:
-        """The same data as a value of its own, as each output of a graph must be."""
+        """A distinct value with the same data. Each output of a graph must be a distinct value."""
         assert value.type is not None
         if isinstance(value.type, ir.SequenceType):  # ONNX Runtime's Identity would copy every item's data
             longer = self.typed(value.type, "SequenceInsert", value, self.constant([], value.dtype))
@@ -146,7 +151,7 @@ class Builder:
 
     @contextmanager
     def scope(self, resumed: NodeScope | None = None) -> Iterator[list[ir.Node]]:
-        """Collects the nodes built inside, which may use outer values but are not seen outside."""
+        """Collects the nodes built in the block. They may use outer values, but are not reused outside it."""
         outer = self.nodes, self._built
         self.nodes, self._built = resumed or self.new_scope()
         try:
@@ -158,7 +163,7 @@ class Builder:
         """The nodes of the open scope as an `If` or `Loop` body."""
         results: list[ir.Value] = []
         own = set(self.nodes)
-        for output in outputs:  # each result must be made in the body, and be a value of its own
+        for output in outputs:  # each result must be a distinct value that a node of the body produces
             made_here = output.producer() in own and output not in results
             results.append(output if made_here else self.fresh_copy(output))
         return ir.Graph(inputs, results, nodes=self.nodes, name=self.new_name("body"))

@@ -1,4 +1,4 @@
-"""What a conversion gives."""
+"""The result of a conversion: the ONNX files and their description."""
 
 from __future__ import annotations
 
@@ -13,4 +13,4 @@ class Converted:
     onnx: OnnxFiles | None
     """None for a model that PyTorch is to run."""
     description: dict[str, Any]
-    """`inputs`, `outputs`, `constraints`, `graph`, `verification` and `warnings`, as the API gives them."""
+    """`inputs`, `outputs`, `constraints`, `graph`, `verification` and `warnings`, as the API returns them."""

@@ -1,4 +1,4 @@
-"""An ONNX model as the API's JSON. It never holds weights."""
+"""Describes an ONNX model as the API's JSON, without its weights."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ import onnx_ir as ir
 from engine.tensors.ports import Axis, TensorSpec
 
 SOURCE_OP, SOURCE_MODULE = "graphferry.op", "graphferry.module"
-"""The keys of a node's metadata that say where it came from."""
-_LONGEST_LIST = 64
-"""Longer attribute lists are weights in disguise, as in a tree ensemble."""
+"""Keys of a node's metadata: the PyTorch operator and the module that it was lowered from."""
+_MAX_LIST_LENGTH = 64
+"""A longer attribute list holds weights, as in a tree ensemble, so only its dtype and length are shown."""
 _RENAMED = {"FLOAT": "float32", "DOUBLE": "float64"}
 _Kind = ir.AttributeType
 
 
 def describe(model: ir.Model) -> dict[str, Any]:
-    """`inputs`, `outputs` and `graph`."""
+    """The `inputs`, `outputs` and `graph` fields of a model's description."""
     graph = _graph(model.graph)
     inputs, outputs = graph.pop("inputs"), graph.pop("outputs")
     return {"inputs": inputs, "outputs": outputs, "graph": {"opset": model.opset_imports.get(""), **graph}}
@@ -72,7 +72,7 @@ def _tensor(tensor: Any) -> dict[str, Any]:
 
 
 def _attribute(attribute: ir.Attr) -> Any:
-    if attribute.type in (_Kind.INTS, _Kind.FLOATS, _Kind.STRINGS) and len(attribute.value) > _LONGEST_LIST:
+    if attribute.type in (_Kind.INTS, _Kind.FLOATS, _Kind.STRINGS) and len(attribute.value) > _MAX_LIST_LENGTH:
         dtype = {_Kind.INTS: "int64", _Kind.FLOATS: "float32", _Kind.STRINGS: "string"}[attribute.type]
         return {"dtype": dtype, "shape": [len(attribute.value)]}
     return _plain(attribute.value)
@@ -90,6 +90,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, int | float | str):
         return value
     if isinstance(value, ir.TensorProtocol):
-        is_setting = value.size == 1 and value.dtype != ir.DataType.STRING and "COMPLEX" not in value.dtype.name
-        return _tensor(value) | ({"value": _plain(value.numpy().item())} if is_setting else {})
+        is_scalar = value.size == 1 and value.dtype != ir.DataType.STRING and "COMPLEX" not in value.dtype.name
+        return _tensor(value) | ({"value": _plain(value.numpy().item())} if is_scalar else {})
     return str(value)

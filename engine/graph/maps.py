@@ -1,4 +1,4 @@
-"""Maps, which scikit-learn's models have and onnx-ir has no type for. They are hidden while it holds the model."""
+"""Hides map types, which scikit-learn models use and onnx-ir cannot represent, and restores them afterwards."""
 
 from __future__ import annotations
 
@@ -12,20 +12,20 @@ from engine.backends.onnxruntime.session import OnnxFiles
 from engine.graph.describe import dtype_name
 from engine.tensors.ports import TensorSpec
 
-_MAKES_MAPS, _DISGUISE = "ZipMap", "ZipMapInDisguise"
-"""Under another name, shape inference gives its output no type."""
+_ZIP_MAP, _HIDDEN_ZIP_MAP = "ZipMap", "ZipMapInDisguise"
+"""The operator is renamed so that shape inference does not give its output a map type."""
 _SIDES = {"inputs": "input", "outputs": "output"}
 
 
 @dataclass(frozen=True)
 class HiddenMaps:
     types: dict[tuple[str, int], onnx.TypeProto]
-    """By side and position, since a signature may rename inputs."""
+    """Keyed by "inputs" or "outputs" and by position. Names would not do, since a signature may rename inputs."""
 
     @classmethod
     def hide(cls, proto: onnx.ModelProto) -> HiddenMaps:
         graph, types = proto.graph, {}
-        if any(_map_in(value.type) for value in graph.input):  # the types that follow from one cannot be found later
+        if any(_map_in(value.type) for value in graph.input):  # infer the dependent types before the map is hidden
             graph.CopyFrom(onnx.shape_inference.infer_shapes(proto).graph)
         for side, field in _SIDES.items():
             for position, value in enumerate(getattr(graph, field)):
@@ -35,13 +35,13 @@ class HiddenMaps:
             if _map_in(value.type):
                 value.ClearField("type")
         for node in graph.node:
-            node.op_type = _DISGUISE if node.op_type == _MAKES_MAPS else node.op_type
+            node.op_type = _HIDDEN_ZIP_MAP if node.op_type == _ZIP_MAP else node.op_type
         return cls(types)
 
     @staticmethod
     def restore_nodes(model: ir.Model) -> None:
         for node in model.graph:
-            node.op_type = _MAKES_MAPS if node.op_type == _DISGUISE else node.op_type
+            node.op_type = _ZIP_MAP if node.op_type == _HIDDEN_ZIP_MAP else node.op_type
 
     def restore_ports(self, files: OnnxFiles) -> OnnxFiles:
         if not self.types:
@@ -58,7 +58,7 @@ class HiddenMaps:
 
 
 def _map_in(kind: onnx.TypeProto) -> onnx.TypeProto.Map | None:
-    """For a map, or a sequence of maps."""
+    """The map type, if `kind` is a map or a sequence of maps."""
     inner = kind.sequence_type.elem_type if kind.HasField("sequence_type") else kind
     return inner.map_type if inner.HasField("map_type") else None
 

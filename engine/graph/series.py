@@ -13,7 +13,7 @@ from engine.graph.builder import Builder
 
 
 def polynomial(build: Builder, x: ir.Value, coefficients: Sequence[float]) -> ir.Value:
-    """The coefficients start with the constant term."""
+    """Evaluates a polynomial by Horner's rule. `coefficients` starts with the constant term."""
     result = build.Mul(x, coefficients[-1])
     for coefficient in reversed(coefficients[1:-1]):
         result = build.Mul(build.Add(result, coefficient), x)
@@ -21,7 +21,7 @@ def polynomial(build: Builder, x: ir.Value, coefficients: Sequence[float]) -> ir
 
 
 def fit(function: Callable[[float], float], degree: int) -> list[float]:
-    """The polynomial through `function` at the Chebyshev points of [-1, 1]."""
+    """The coefficients of the polynomial that interpolates `function` at the Chebyshev points of [-1, 1]."""
     series = np.polynomial.chebyshev.chebinterpolate(np.vectorize(function), degree)
     return [float(coefficient) for coefficient in np.polynomial.chebyshev.cheb2poly(series)]
 
@@ -56,7 +56,7 @@ def _erfcx_coefficients() -> list[float]:
 
 
 def erfcx(build: Builder, x: ir.Value) -> ir.Value:
-    """exp(x * x) * erfc(x) for x >= 0, to about 1e-14 of its value."""
+    """exp(x * x) * erfc(x) for x >= 0, with a relative error of about 1e-14."""
     y = build.Sub(1, build.Div(8, build.Add(x, 4)))
     return build.Div(polynomial(build, y, _erfcx_coefficients()), build.Add(x, 1))
 
@@ -71,7 +71,7 @@ def erf(build: Builder, x: ir.Value) -> ir.Value:
 
 
 def atan(build: Builder, x: ir.Value) -> ir.Value:
-    """float32's answer, plus the tangent of its error: about 21 digits."""
+    """Computes atan in float32 and adds the tangent of the remaining error, which is good for about 21 digits."""
     x = build.Clip(x, -1e30, 1e30)
     guess = build.cast(build.Atan(build.cast(x, ir.DataType.FLOAT)), ir.DataType.DOUBLE)
     sine, cosine = build.Sin(guess), build.Cos(guess)

@@ -1,1 +1,1 @@
-"""What makes a converted model quicker to serve: the proof that it can be batched, and a fused copy."""
+"""Makes a converted model faster to serve: the batchability analysis, fused attention and Winograd convolution."""

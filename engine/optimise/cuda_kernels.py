@@ -1,6 +1,6 @@
-"""Which of a graph's nodes ONNX Runtime has no CUDA kernel for. A GPU worker runs those on the CPU.
+"""Finds the nodes that ONNX Runtime has no CUDA kernel for. A GPU worker runs those on the CPU.
 
-ONNX Runtime lists its CUDA kernels only where it can open a GPU, so the list of the locked version is kept beside this.
+ONNX Runtime lists its CUDA kernels only if it can open a GPU, so cuda_kernels.txt has the list of the locked version.
 """
 
 from __future__ import annotations
@@ -37,16 +37,16 @@ def _kernels() -> dict[str, list[_Kernel]]:
 
 
 def cuda_support(description: Mapping[str, Any]) -> dict[str, Any]:
-    """For a model as the API describes it."""
+    """The report on CUDA support, computed from a model's description."""
     graph = {**description["graph"], "inputs": description["inputs"]}
-    reasons = Counter(_lacking(graph, graph["opset"] or 0, {}))
+    reasons = Counter(_cpu_nodes(graph, graph["opset"] or 0, {}))
     return {
         "opset_supported": not any(reason.startswith("no CUDA kernel at opset") for _, reason in reasons),
         "cpu_nodes": [{"op_type": op, "count": count, "reason": why} for (op, why), count in reasons.most_common()],
     }
 
 
-def _lacking(graph: Mapping[str, Any], opset: int, outer: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+def _cpu_nodes(graph: Mapping[str, Any], opset: int, outer: Mapping[str, str]) -> Iterator[tuple[str, str]]:
     values = (value for key in ("inputs", "initializers", "values") for value in graph.get(key, ()))
     dtypes = {**outer, **{value["name"]: value["dtype"] for value in values if "kind" not in value}}
     for node in graph["nodes"]:
@@ -54,14 +54,14 @@ def _lacking(graph: Mapping[str, Any], opset: int, outer: Mapping[str, str]) -> 
             yield node["op_type"], reason
         for attribute in node["attributes"].values():
             if isinstance(attribute, dict) and "nodes" in attribute:
-                yield from _lacking(attribute, opset, dtypes)
+                yield from _cpu_nodes(attribute, opset, dtypes)
 
 
 def _reason(node: Mapping[str, Any], opset: int, dtypes: Mapping[str, str]) -> str | None:
     op = node["op_type"]
     if node["domain"]:
         return None if f"{node['domain']}::{op}" in _kernels() else "no CUDA kernel"
-    # An operator that has no kernel at all is replaced by its definition.
+    # An operator with no CPU kernel either is replaced by its function body.
     if op == "Constant" or not onnx.defs.has(op, opset) or not is_implemented(op, opset):
         return None
     if op not in _kernels():

@@ -1,4 +1,4 @@
-"""The way in. Nothing that goes wrong here fails a conversion: the model is then served plainly."""
+"""Runs the batchability analysis and builds the fused graph. If either fails, the model is served without it."""
 
 from __future__ import annotations
 
@@ -13,16 +13,16 @@ from onnx_ir.passes import common as passes
 
 from engine.backends.onnxruntime.session import OnnxFiles
 from engine.errors import excerpt
-from engine.optimise.batchability.signature import port_obstacle
-from engine.optimise.batchability.walk import obstacle, shapes_of
+from engine.optimise.batchability.signature import signature_reason
+from engine.optimise.batchability.walk import shapes_of, unbatchable_reason
 from engine.optimise.fusion.attention import fuse_attention
 from engine.optimise.trials import Trials
 from engine.tensors.ports import TensorSpec
 
 UNANALYSED = "The graph could not be analysed."
 _log = logging.getLogger("graphferry")
-_LARGEST_COPIED = 256 << 20
-"""Bytes. Wider layers spend nearly all their time in matrix products, so a copy would cost more and save less."""
+_MAX_FUSED_BYTES = 256 << 20
+"""The largest graph to fuse, in bytes. Wider layers are dominated by matrix products, so fusion gains little."""
 
 
 class Optimiser:
@@ -34,49 +34,49 @@ class Optimiser:
         self._examples = examples
 
     def batching(self) -> dict[str, Any]:
-        """`possible` and `reason`. It holds for requests whose inputs all have the same number of rows."""
+        """The verdict, as `possible` and `reason`. It covers requests whose inputs all have the same batch size."""
         try:
-            reason = self._batching_obstacle()
+            reason = self._unbatchable_reason()
         except Exception:
-            _log.warning("The analysis of a model's rows failed", exc_info=True)
+            _log.warning("The batchability analysis of a model failed", exc_info=True)
             reason = UNANALYSED
         return {"possible": reason is None, "reason": reason or "Each row of the outputs depends on that row alone."}
 
     def served_copy(self) -> bytes | None:
-        """The model rewritten for ONNX Runtime's CPU kernels, or None where that would not help or is not the same."""
+        """The fused graph for ONNX Runtime's CPU kernels. None if nothing can be fused, or if the results differ."""
         try:
-            return self._served_copy()
+            return self._fuse()
         except Exception:
-            _log.warning("A model's served copy could not be made", exc_info=True)
+            _log.warning("A model's fused graph could not be built", exc_info=True)
             return None
 
-    def _batching_obstacle(self) -> str | None:
+    def _unbatchable_reason(self) -> str | None:
         if self._files is None:
             return "The model runs on PyTorch, where its rows cannot be shown to be independent."
-        inputs = self._ports("inputs")
-        reason = port_obstacle(inputs, self._ports("outputs")) or obstacle(self._model, inputs)
+        inputs = self._specs("inputs")
+        reason = signature_reason(inputs, self._specs("outputs")) or unbatchable_reason(self._model, inputs)
         if not reason and not self._files.weights and (output := self._trials.changed_by_merging()):
             return f"In a trial, output {excerpt(output)} changed when another row was put before it."
         return reason
 
-    def _served_copy(self) -> bytes | None:
-        inputs = self._ports("inputs")
-        plain = all(port.kind == "tensor" and port.shape is not None for port in (*inputs, *self._ports("outputs")))
-        if self._files is None or self._files.weights or len(self._files.graph) > _LARGEST_COPIED or not plain:
+    def _fuse(self) -> bytes | None:
+        inputs = self._specs("inputs")
+        plain = all(spec.kind == "tensor" and spec.shape is not None for spec in (*inputs, *self._specs("outputs")))
+        if self._files is None or self._files.weights or len(self._files.graph) > _MAX_FUSED_BYTES or not plain:
             return None
         model = self._model
-        del self._model  # it is about to change
+        del self._model  # fusion modifies it, so it must not stay cached
         has_softmax = any(node.op_type == "Softmax" for node in model.graph)
         if not has_softmax or not fuse_attention(model, shapes_of(model, inputs)):
             return None
         passes.RemoveUnusedNodesPass()(model)
-        copy: bytes = ir.to_proto(model).SerializeToString()
-        # In int8 the smallest difference may round to the next step, so the two agree only to the measured error.
+        fused: bytes = ir.to_proto(model).SerializeToString()
+        # In int8 the smallest difference may round to the next level, so the two agree only to the measured error.
         is_int8 = self._description.get("precision") == "int8"
         slack = self._description["precision_error"]["max_abs_error"] if is_int8 else 0
-        return copy if self._trials.matched_by(copy, 2 * (slack or 0)) else None
+        return fused if self._trials.matched_by(fused, 2 * (slack or 0)) else None
 
-    def _ports(self, side: str) -> list[TensorSpec]:
+    def _specs(self, side: str) -> list[TensorSpec]:
         return [TensorSpec.from_json(entry) for entry in self._description[side]]
 
     @cached_property
@@ -87,4 +87,4 @@ class Optimiser:
     @cached_property
     def _trials(self) -> Trials:
         assert self._files is not None
-        return Trials(self._files, self._ports("inputs"), self._examples)
+        return Trials(self._files, self._specs("inputs"), self._examples)

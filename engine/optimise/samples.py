@@ -1,4 +1,4 @@
-"""Inputs to try a model on."""
+"""Random inputs for trial runs of a model."""
 
 from __future__ import annotations
 
@@ -14,56 +14,56 @@ from engine.tensors.files import read_arguments
 from engine.tensors.json_in import read_inputs
 from engine.tensors.ports import TensorSpec
 
-Feed = dict[str, Array]
-_USUAL_SIZE = 32
-"""Of a free axis with no example: short for text, and enough for the strides of most image models."""
+Sample = dict[str, Array]
+_DEFAULT_SIZE = 32
+"""The size of a dynamic axis with no example: short for text, and enough for the strides of most image models."""
 
 
 class Sampler:
-    """Follows the first example, if there is one, in its sizes and in the integers that it holds."""
+    """Draws random inputs. If there is an example, they have its sizes and are sampled from its values."""
 
-    def __init__(self, ports: Sequence[TensorSpec], examples: Sequence[bytes]) -> None:
-        self._ports = ports
+    def __init__(self, specs: Sequence[TensorSpec], examples: Sequence[bytes]) -> None:
+        self._specs = specs
         self._random = np.random.default_rng(0)
         self._example: Mapping[str, object] = {}
-        names = [port.name for port in ports]
+        names = [spec.name for spec in specs]
         with suppress(GraphferryError):  # an example holds the model's arguments, which need not be the graph's inputs
-            self._example = read_inputs(ports, read_arguments(examples[0], names, "Example")) if examples else {}
+            self._example = read_inputs(specs, read_arguments(examples[0], names, "Example")) if examples else {}
 
-    def draw(self, rows: int, shorter: int = 0) -> Feed:
-        """`rows` is the size of a free axis 0, and `shorter` is taken off the other free axes."""
-        return {port.name: self._tensor(port, rows, shorter) for port in self._ports}
+    def draw(self, rows: int, shorter: int = 0) -> Sample:
+        """`rows` is the size of a dynamic axis 0, and `shorter` is subtracted from the other dynamic axes."""
+        return {spec.name: self._tensor(spec, rows, shorter) for spec in self._specs}
 
-    def hostile(self, feed: Feed) -> Feed:
-        """`feed` with a row before it that holds a NaN, and integers that are all zero, as in a closed mask."""
+    def adversarial(self, sample: Sample) -> Sample:
+        """`sample` with an extra first row: its floats include a NaN, and its integers are 0, as in an empty mask."""
         longer = {}
-        for port in self._ports:
-            array = feed[port.name]
-            if _has_rows(port):
-                array = np.concatenate([self._tensor(port, 1, 0), array])
-                if port.dtype in FLOAT_TOLERANCES:
+        for spec in self._specs:
+            array = sample[spec.name]
+            if _has_rows(spec):
+                array = np.concatenate([self._tensor(spec, 1, 0), array])
+                if spec.dtype in FLOAT_TOLERANCES:
                     array.flat[:1] = np.nan
-                elif port.dtype != "string":
+                elif spec.dtype != "string":
                     array[0] = 0
-            longer[port.name] = array
+            longer[spec.name] = array
         return longer
 
-    def _tensor(self, port: TensorSpec, rows: int, shorter: int) -> Array:
-        example, dtype = self._example.get(port.name), DTYPES[port.dtype]
+    def _tensor(self, spec: TensorSpec, rows: int, shorter: int) -> Array:
+        example, dtype = self._example.get(spec.name), DTYPES[spec.dtype]
         pool = example if isinstance(example, np.ndarray) and example.size else None
         shape = [
-            axis if isinstance(axis, int) else max(1, (_USUAL_SIZE if pool is None else pool.shape[at]) - shorter)
-            for at, axis in enumerate(port.shape or ())
+            axis if isinstance(axis, int) else max(1, (_DEFAULT_SIZE if pool is None else pool.shape[at]) - shorter)
+            for at, axis in enumerate(spec.shape or ())
         ]
-        if _has_rows(port):
+        if _has_rows(spec):
             shape[0] = rows
         if pool is not None:
             return np.asarray(self._random.choice(pool.ravel(), shape))
-        if port.dtype in FLOAT_TOLERANCES:
+        if spec.dtype in FLOAT_TOLERANCES:
             return np.asarray(self._random.standard_normal(shape)).astype(dtype)
         digits = np.asarray(self._random.integers(0, 2, shape))  # valid as an index and as a mask
-        return digits.astype(str).astype(dtype) if port.dtype == "string" else digits.astype(dtype)
+        return digits.astype(str).astype(dtype) if spec.dtype == "string" else digits.astype(dtype)
 
 
-def _has_rows(port: TensorSpec) -> bool:
-    return port.shape is not None and len(port.shape) > 0 and not isinstance(port.shape[0], int)
+def _has_rows(spec: TensorSpec) -> bool:
+    return spec.shape is not None and len(spec.shape) > 0 and not isinstance(spec.shape[0], int)

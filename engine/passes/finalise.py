@@ -1,4 +1,4 @@
-"""The last steps for every ONNX model, converted or uploaded."""
+"""The last steps for every ONNX model, converted or uploaded: run the passes, then serialise."""
 
 from __future__ import annotations
 
@@ -17,16 +17,16 @@ from engine.passes.optimiser_guards.fusions import guard_fusions
 from engine.passes.rewriter import infer_shapes
 
 ONE_FILE_LIMIT = 2**31 - 2**26
-"""Bytes of weights. Protobuf stops at 2 GiB, and the nodes need room too."""
-_SMALLEST_OUTSIDE = 256
-"""Elements. Smaller tensors may be shapes or axes, which shape inference must find in the graph."""
+"""Bytes of weights that one file can hold. Protobuf's limit is 2 GiB, and the nodes need room too."""
+_MIN_EXTERNAL_ELEMENTS = 256
+"""Tensors with fewer elements stay in the graph: they may be shapes or axes, which shape inference must read."""
 _ALIGNMENT = 64
 
 
 def finalise(model: ir.Model, *, exact_halves: bool, skip: Collection[str] = frozenset()) -> set[str]:
-    """Makes the model one that ONNX Runtime computes rightly, or refuses it. Gives the operators that were corrected.
+    """Rewrites the model so that ONNX Runtime computes it correctly, or raises. Returns the corrected operators.
 
-    Those in `skip` are left as they are, to see what their correction changes.
+    Operators in `skip` are not corrected, so that a caller can measure what their correction changes.
     """
     changed, corrected = legalise(model, exact_halves, skip)
     if changed:
@@ -38,17 +38,19 @@ def finalise(model: ir.Model, *, exact_halves: bool, skip: Collection[str] = fro
 
 
 def serialise(model: ir.Model) -> OnnxFiles:
-    """One file, or past its limit a graph and a temporary data file. The weights then are never copied in memory."""
+    """Serialises to one file or, above ONE_FILE_LIMIT, streams the weights to a temporary data file uncopied."""
     if sum(tensor.nbytes for tensor in _tensors(model)) <= ONE_FILE_LIMIT:
         return OnnxFiles(ir.to_proto(model).SerializeToString())
     # Only the main graph's initializers can be given to ONNX Runtime without a path.
-    passes.LiftConstantsToInitializersPass(size_limit=_SMALLEST_OUTSIDE)(model)
+    passes.LiftConstantsToInitializersPass(size_limit=_MIN_EXTERNAL_ELEMENTS)(model)
     passes.LiftSubgraphInitializersToMainGraphPass()(model)
     passes.NameFixPass()(model)
     moved = {
         value: tensor
         for value in model.graph.initializers.values()
-        if (tensor := value.const_value) and tensor.dtype != ir.DataType.STRING and tensor.size >= _SMALLEST_OUTSIDE
+        if (tensor := value.const_value)
+        and tensor.dtype != ir.DataType.STRING
+        and tensor.size >= _MIN_EXTERNAL_ELEMENTS
     }
     weights = tempfile.NamedTemporaryFile(suffix=".data")  # noqa: SIM115
     try:

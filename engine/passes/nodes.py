@@ -1,4 +1,4 @@
-"""Reading and writing nodes in a way that suits every opset."""
+"""Helpers that read and build nodes in any opset."""
 
 from __future__ import annotations
 
@@ -11,22 +11,26 @@ import onnx_ir as ir
 from engine.graph.builder import Builder, schema_of
 from engine.tensors.dtypes import Array
 
-HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-SHORT_FLOATS = (ir.DataType.FLOAT, *HALVES)
+HALF_DTYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+SHORT_FLOATS = (ir.DataType.FLOAT, *HALF_DTYPES)
 FLOATS = (*SHORT_FLOATS, ir.DataType.DOUBLE)
 RESHAPES = frozenset(("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile"))
 MOVES = RESHAPES | {"Slice", "Split", "Gather", "GatherElements", "GatherND", "Compress"}
-"""Each element of their results is one of their first input's."""
+"""Operators that only move data: each element of their output is an element of their first input."""
 Axes = Sequence[int] | ir.Value | None
-"""None is all of them. A value has axes that only the running graph knows."""
+"""None means all axes. An `ir.Value` holds axes that are known only at run time."""
 
 
 class NoExactFormError(Exception):
-    """The node cannot be written so that ONNX Runtime computes it rightly. The message says why."""
+    """The node has no rewrite that ONNX Runtime computes correctly. The message says why."""
+
+
+def operator_name(node: ir.Node) -> str:
+    return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
 
 
 def inputs_of(node: ir.Node, count: int) -> list[Any]:
-    """With None for those that are left out."""
+    """The node's first `count` inputs, with None for those that are omitted."""
     return [*node.inputs, *[None] * count][:count]
 
 
@@ -36,9 +40,15 @@ def is_on_tensors(node: ir.Node) -> bool:
     return name not in ("If", "Loop", "Scan") and "Sequence" not in name and not name.startswith("Optional")
 
 
-def maker(value: ir.Value) -> tuple[str, Sequence[Any]]:
-    """The standard operator that makes `value`, and its inputs. The name is empty where there is none."""
+def producer_if(value: ir.Value, op_type: str) -> ir.Node | None:
+    """The node that produces `value`, if it is the standard operator `op_type`."""
     node = value.producer()
+    return node if node and node.op_identifier() == ("", op_type, "") else None
+
+
+def defining_op(value: ir.Value | None) -> tuple[str, Sequence[Any]]:
+    """The op type and inputs of the standard node that produces `value`, or `("", ())` if there is no such node."""
+    node = value.producer() if value else None
     return ("", ()) if node is None or node.domain else (node.op_type, node.inputs)
 
 
@@ -47,7 +57,7 @@ def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
 
 
 def constant_array(value: ir.Value | None) -> Array | None:
-    """None too for an upload's large tensors, which are set aside while its graph is rewritten."""
+    """A constant's data. None for other values, and for an upload's large tensors, which are not loaded here."""
     tensor = constant_tensor(value)
     return None if tensor is None or isinstance(tensor, ir.ExternalTensor) else tensor.numpy()
 
@@ -59,7 +69,7 @@ def rank_of(value: ir.Value) -> int:
 
 
 def axes_of(node: ir.Node) -> Axes:
-    """Of a reduction. An empty list is none."""
+    """The axes of a reduction. An empty list means that it reduces nothing."""
     given = inputs_of(node, 2)[1]
     if given is not None and (array := constant_array(given)) is None:
         return given  # type: ignore[no-any-return]
@@ -68,7 +78,7 @@ def axes_of(node: ir.Node) -> Axes:
 
 
 def along(b: Builder, op_type: str, x: ir.Value, axes: Axes, **attributes: Any) -> ir.Value:
-    """For the operators whose `axes` was an attribute before it became an input."""
+    """Builds an operator whose `axes` is an attribute in older opsets and an input in newer ones."""
     if "axes" in schema_of(op_type, b.opset).attributes:
         if isinstance(axes, ir.Value):
             raise NoExactFormError("its axes are not constant")
@@ -77,14 +87,14 @@ def along(b: Builder, op_type: str, x: ir.Value, axes: Axes, **attributes: Any) 
 
 
 def reduce_like(b: Builder, node: ir.Node, op_type: str, x: ir.Value, *, keep: bool = False) -> ir.Value:
-    """Another reduction, over the axes of `node`. With `keep` they stay, with size 1, whatever `node` does."""
+    """Builds the reduction `op_type` over the same axes as `node`. `keep` forces `keepdims=1`."""
     axes, keepdims = axes_of(node), int(keep) or node.attributes.get_int("keepdims", 1)
-    idle = node.attributes.get_int("noop_with_empty_axes") if isinstance(axes, ir.Value) else None
-    return along(b, op_type, x, axes, keepdims=keepdims, noop_with_empty_axes=idle or None)
+    noop = node.attributes.get_int("noop_with_empty_axes") if isinstance(axes, ir.Value) else None
+    return along(b, op_type, x, axes, keepdims=keepdims, noop_with_empty_axes=noop or None)
 
 
 def count_along(b: Builder, x: ir.Value, axes: Axes) -> ir.Value:
-    """How many elements each result of a reduction stands for, as an int64 scalar."""
+    """The number of elements that a reduction over `axes` combines into each result, as an int64 scalar."""
     if axes is None:
         return b.Size(x)
     if isinstance(axes, ir.Value):

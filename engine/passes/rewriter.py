@@ -1,4 +1,4 @@
-"""The walk that all rewrites share."""
+"""Walks a graph and replaces nodes. Every rewriting pass is built on this."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from onnx_ir.passes import common as passes
 from engine.graph.builder import Builder
 
 Replacement = Callable[[Builder, ir.Node], Sequence[ir.Value]]
-"""Gives new values for a node's outputs, or none to keep the node."""
+"""Returns new values for a node's outputs, or an empty sequence to keep the node."""
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 class Rewrites(dict[str, Callable[..., Any]]):
-    """Functions by operator name."""
+    """A registry of functions by operator name. `@rewrites.of("Add")` registers one."""
 
     def of(self, *op_types: str) -> Callable[[_F], _F]:
         def register(function: _F) -> _F:
@@ -36,7 +36,7 @@ def infer_shapes(model: ir.Model) -> None:
 
 
 def replace_nodes(model: ir.Model, replacement: Replacement) -> bool:
-    """Whether anything was replaced. New nodes are offered to `replacement` in their turn."""
+    """Calls `replacement` on every node, including the nodes that it adds. Returns whether any was replaced."""
     build = Builder(model.graph, model.opset_imports.get("", 0), _unused_prefix(model))
     changed = False
     for node in ir.traversal.RecursiveGraphIterator(model.graph):
@@ -57,7 +57,7 @@ def by_operator(rewrites: Mapping[str, Replacement]) -> Replacement:
 
 
 def _unused_prefix(model: ir.Model) -> str:
-    """The model may have been rewritten before, here or before it was uploaded."""
+    """A prefix for new names. The model may already have some from an earlier pass, or from before its upload."""
     names = (*model.graph.initializers, *(value.name for node in model.graph.all_nodes() for value in node.outputs))
     taken = {name.partition("_")[0] for name in names if name}
     return next(stem for n in itertools.count() if (stem := f"legal{n or ''}") not in taken) + "_"

@@ -1,1 +1,1 @@
-"""Makes a converted model compute with fewer digits, and measures what that costs."""
+"""Converts a model to a lower precision (tf32, float16 or int8), and measures the error that this causes."""

@@ -1,4 +1,4 @@
-"""A finished model, opened again to be rewritten."""
+"""Loads a serialised model for rewriting, and serialises it again."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from engine.backends.onnxruntime.session import OnnxFiles
 from engine.graph.describe import describe
 from engine.graph.maps import HiddenMaps
 from engine.passes.finalise import serialise
+from engine.passes.nodes import producer_if
 from engine.passes.rewriter import Replacement, infer_shapes, replace_nodes
 from engine.tensors.dtypes import Array
 
@@ -20,7 +21,7 @@ _FREE_INITIALIZERS = 4
 """Before this IR version, each initializer had to be an input too."""
 
 
-class Draft:
+class EditableModel:
     def __init__(self, files: OnnxFiles) -> None:
         proto = onnx.load_model_from_string(files.graph)
         self._maps = HiddenMaps.hide(proto)
@@ -32,12 +33,12 @@ class Draft:
             _read_from(Path(files.weights.name), self.model)
 
     def rewrite(self, replacement: Replacement) -> bool:
-        """Offers it each standard node that is there now. Gives whether it replaced any."""
+        """Calls `replacement` on each standard node, but not on those it adds. Returns whether any was replaced."""
         offered = {node for node in self.model.graph.all_nodes() if not node.domain}
         return replace_nodes(self.model, lambda build, node: replacement(build, node) if node in offered else [])
 
     def finish(self) -> tuple[OnnxFiles, dict[str, Any]]:
-        """The files, and the description of their graph."""
+        """Cleans up and serialises the model. Returns the files and the description of the graph."""
         passes.RemoveUnusedNodesPass()(self.model)
         passes.NameFixPass()(self.model)
         infer_shapes(self.model)
@@ -54,10 +55,10 @@ def _read_from(path: Path, model: ir.Model) -> None:
 
 
 def float_constant(value: ir.Value | None) -> Array | None:
-    """Its numbers, if it is a float32 constant or the transpose of one."""
+    """The data of a float32 constant or of its transpose, else None. Unlike `constant_array`, reads the data file."""
     if value is None:
         return None
-    if (node := value.producer()) and node.op_identifier() == ("", "Transpose", ""):
+    if node := producer_if(value, "Transpose"):
         inner = float_constant(node.inputs[0])
         return None if inner is None else inner.transpose(node.attributes.get_ints("perm"))
     tensor = value.const_value

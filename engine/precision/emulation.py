@@ -1,4 +1,4 @@
-"""The rounding of a GPU, done on the CPU, so that its error can be measured wherever the converter runs."""
+"""Emulates a GPU's rounding on the CPU, so that its error can be measured on any machine."""
 
 from __future__ import annotations
 
@@ -10,20 +10,20 @@ import torch
 
 from engine.graph.builder import Builder
 from engine.passes.rewriter import attributes_of
-from engine.precision.editing import Draft
+from engine.precision.editing import EditableModel
 from engine.precision.float16 import WEIGHTED
 from engine.torch_private import TorchDispatchMode, tree_map
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 _SPLITTER = 2.0**13 + 1
-"""Veltkamp's: `s*x - (s*x - x)` is `x` without the last 13 bits, which leaves TF32's 10."""
+"""Veltkamp splitting: `s*x - (s*x - x)` rounds off the last 13 bits of `x`, which leaves TF32's 10."""
 _TORCH_PRODUCTS = frozenset(
     ("mm", "addmm", "bmm", "baddbmm", "addbmm", "convolution", "_convolution", "mkldnn_rnn_layer")
 )
 
 
-def round_every_half(draft: Draft) -> bool:
-    """The CPU provider computes float16 nodes in float32, and neither rounds nor overflows between them."""
+def round_every_half(editable: EditableModel) -> bool:
+    """Rounds after each float16 node. The CPU provider would stay in float32, with no rounding or overflow."""
 
     def widened(build: Builder, node: ir.Node) -> Sequence[ir.Value]:
         computes = node.op_type not in ("Cast", "CastLike", "Gather", "If", "Loop", "Scan")
@@ -36,11 +36,11 @@ def round_every_half(draft: Draft) -> bool:
         results = build.node(node.op_type, inputs, attributes_of(node), len(node.outputs))
         return [build.cast(new, old.dtype or _HALF) for new, old in zip(results, node.outputs, strict=True)]
 
-    return draft.rewrite(widened)
+    return editable.rewrite(widened)
 
 
-def round_to_tf32(draft: Draft) -> bool:
-    """The two factors of each product."""
+def round_to_tf32(editable: EditableModel) -> bool:
+    """Rounds both factors of each matrix product, convolution and recurrent layer to TF32."""
 
     def rounded(build: Builder, node: ir.Node) -> Sequence[ir.Value]:
         if node.op_type not in WEIGHTED or node.inputs[0] is None or node.inputs[0].dtype != _FLOAT:
@@ -52,11 +52,11 @@ def round_to_tf32(draft: Draft) -> bool:
             inputs[position] = build.Where(build.IsNaN(short), x, short)
         return build.node(node.op_type, inputs, attributes_of(node), len(node.outputs))
 
-    return draft.rewrite(rounded)
+    return editable.rewrite(rounded)
 
 
 class RoundingToTf32(TorchDispatchMode):
-    """The same, for a model that PyTorch runs."""
+    """Does what `round_to_tf32` does, for a model that PyTorch runs."""
 
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_product = op.overloadpacket.__name__ in _TORCH_PRODUCTS

@@ -1,4 +1,4 @@
-"""How far one model's results are from another's."""
+"""Measures the difference between two models' results."""
 
 from __future__ import annotations
 
@@ -20,18 +20,18 @@ Results = Mapping[str, Any]
 class Error:
     largest: float = 0.0
     relative: float = 0.0
-    """The root mean square of the error over that of the result, for the worst output."""
+    """The RMS of the error divided by the RMS of the result, for the worst output."""
     mismatched: float = 0.0
-    """The share of integers, flags, texts and shapes that changed, for the worst output."""
+    """The fraction of integers, booleans, strings and shapes that changed, for the worst output."""
     overflows: bool = False
 
     @property
     def severity(self) -> float:
-        """A label near a tie changes at the smallest error, so labels count for half."""
+        """One number to compare with a limit. Mismatches count half, since any error can flip a label near a tie."""
         return math.inf if self.overflows else max(self.relative, self.mismatched / 2)
 
     def __or__(self, other: Error) -> Error:
-        """The worse of both, in each respect."""
+        """The maximum of each field."""
         return Error(*map(max, vars(self).values(), vars(other).values()))
 
     def __str__(self) -> str:
@@ -42,7 +42,7 @@ class Error:
 
 
 def measure(got: Sequence[Results], expected: Sequence[Results]) -> Error:
-    """Over several runs, for the outputs that `expected` has."""
+    """The error over several runs. Only the outputs in `expected` are compared."""
     pairs: dict[str, list[tuple[Array | None, Array]]] = defaultdict(list)
     for ours, theirs in zip(got, expected, strict=True):
         for name, datum in theirs.items():
@@ -54,7 +54,7 @@ def measure(got: Sequence[Results], expected: Sequence[Results]) -> Error:
 
 
 def _paired(got: Any, expected: Any) -> Iterator[tuple[Array | None, Array]]:
-    """None stands for a tensor that is missing, or has another shape."""
+    """Pairs each expected tensor with the actual one, or with None if that is missing or has another shape."""
     ours, theirs = ([np.asarray(leaf) for leaf in tree_leaves(side) if leaf is not None] for side in (got, expected))
     for position, array in enumerate(theirs):
         fits = len(ours) == len(theirs) and ours[position].shape == array.shape

@@ -1,4 +1,4 @@
-"""The inputs that the error is measured on."""
+"""The inputs that the error is measured on: the examples, synthetic inputs, and random variations of them."""
 
 from __future__ import annotations
 
@@ -17,29 +17,29 @@ from engine.tensors.torch_arrays import to_array
 from engine.torch_private import tree_map
 
 Feed = Mapping[str, Any]
-_ROWS = (4, 1)
+_BATCH_SIZES = (4, 1)
 
 
-def example_feeds(ports: Sequence[TensorSpec], examples: Sequence[bytes], interface: Interface | None) -> list[Feed]:
-    """The examples as the graph's inputs. A PyTorch file's have been read already, or made up."""
-    names = [port.name for port in ports]
+def example_feeds(specs: Sequence[TensorSpec], examples: Sequence[bytes], interface: Interface | None) -> list[Feed]:
+    """The examples as graph inputs. For a PyTorch file, `interface` already holds them, or synthetic ones."""
+    names = [spec.name for spec in specs]
     if interface is None:
-        return [read_inputs(ports, read_arguments(example, names, "Example")) for example in examples]
+        return [read_inputs(specs, read_arguments(example, names, "Example")) for example in examples]
     named = (tree_map(_as_array, interface.by_name(given)) for given in interface.examples)
-    return [{name: value for name, value in feed.items() if name in names} for feed in named]
+    return [{name: value for name, value in sample.items() if name in names} for sample in named]
 
 
 def _as_array(leaf: Any) -> Any:
     return to_array(leaf) if isinstance(leaf, Tensor) else np.array(leaf, object)
 
 
-def synthetic_feeds(ports: Sequence[TensorSpec]) -> list[Feed]:
-    sampler = Sampler([port for port in ports if not port.optional], [])
-    return [sampler.draw(rows) for rows in _ROWS]
+def synthetic_feeds(specs: Sequence[TensorSpec]) -> list[Feed]:
+    sampler = Sampler([spec for spec in specs if not spec.optional], [])
+    return [sampler.draw(rows) for rows in _BATCH_SIZES]
 
 
-def variations(feeds: Sequence[Feed], count: int) -> Iterator[Feed]:
-    """Inputs like these, so that the error is not that of one lucky example."""
+def variations(samples: Sequence[Feed], count: int) -> Iterator[Feed]:
+    """Randomly perturbed copies of the inputs, so that the measured error does not rest on one lucky example."""
     random = np.random.default_rng(0)
 
     def varied(array: Any) -> Any:
@@ -53,4 +53,4 @@ def variations(feeds: Sequence[Feed], count: int) -> Iterator[Feed]:
         return (array * random.uniform(0.25, 1.75, array.shape)).astype(array.dtype)
 
     for number in range(count):
-        yield tree_map(varied, dict(feeds[number % len(feeds)]))
+        yield tree_map(varied, dict(samples[number % len(samples)]))

@@ -1,7 +1,7 @@
-"""Weights in int8, and linear layers that quantise their input as it arrives, in standard operators.
+"""Dynamic int8 quantisation in standard operators: int8 weights, and linear layers that quantise their input.
 
-ONNX Runtime's `quantize_dynamic` makes the same layers, but has no answer to outliers, gives up a bit of every weight
-to avoid saturation, and turns convolutions into a kernel that is slower than float32's.
+ONNX Runtime's `quantize_dynamic` builds the same layers, but does not handle outliers, avoids saturation by dropping
+one bit of every weight, and gives convolutions a kernel that is slower than the float32 one.
 """
 
 from __future__ import annotations
@@ -14,41 +14,41 @@ import onnx_ir as ir
 from engine.graph.builder import Builder
 from engine.passes.nodes import along
 from engine.passes.rewriter import attributes_of
-from engine.precision.editing import Draft, float_constant
+from engine.precision.editing import EditableModel, float_constant
 from engine.precision.float16 import WEIGHTED, joins_weights_and_bias
 from engine.tensors.dtypes import Array
 
 _FLOAT = ir.DataType.FLOAT
-_TOP = 127
-_DYNAMIC_OPSET, _AXES_AS_INPUT = 11, 18
-_MOST_OUTLIERS, _OUTLIER_SHARE, _OUTLIER_RATIO = 8, 16, 3.0
-"""At most 8 features, and one in 16, count as outliers, and only where one is three times all the others."""
-_SHIFTED = 0.6
+_INT8_MAX = 127
+_DYNAMIC_OPSET = 11
+_MAX_OUTLIERS, _OUTLIER_SHARE, _OUTLIER_RATIO = 8, 16, 3.0
+"""At most 8 features, and one in 16, count as outliers, and only if the largest is over three times all the rest."""
+_SMOOTHING = 0.6
+"""The power of an outlier's excess that is moved from the input into the weights."""
 
 
-def tap_peaks(draft: Draft) -> dict[str, str]:
-    """Adds an output with each feature's largest magnitude, for each input of a linear layer. Gives their names."""
-    graph = draft.model.graph
-    build = Builder(graph, draft.model.opset_imports.get("", 0), "peak_")
+def add_peak_outputs(editable: EditableModel) -> dict[str, str]:
+    """Adds a graph output with the per-feature maximum of |x| for each linear layer's input. Maps x's name to it."""
+    graph = editable.model.graph
+    build = Builder(graph, editable.model.opset_imports.get("", 0), "peak_")
     peaks = {}
     for node in graph:
         if (x := node.inputs[0] if node.inputs else None) and (weight := _matrix(node)) is not None:
             rows = build.Abs(build.Reshape(x, [-1, len(weight)]))
-            as_input = build.opset >= _AXES_AS_INPUT
-            peaks[str(x.name)] = build.ReduceMax(rows, [0]) if as_input else build.ReduceMax(rows, axes=[0])
+            peaks[str(x.name)] = along(build, "ReduceMax", rows, [0])
     graph.extend(build.nodes)
     graph.outputs.extend(peaks.values())
     return {name: str(peak.name) for name, peak in peaks.items()}
 
 
-def compute_in_int8(draft: Draft, peaks: Mapping[str, Array]) -> bool:
+def compute_in_int8(editable: EditableModel, peaks: Mapping[str, Array]) -> bool:
     """`peaks` has each feature's largest magnitude, by the name of a linear layer's input."""
-    return draft.rewrite(_Quantiser(peaks).replace)
+    return editable.rewrite(_Quantiser(peaks).replace)
 
 
-def store_in_int8(draft: Draft) -> bool:
-    """Only the weights. ONNX Runtime widens them once, as it loads the model."""
-    return draft.rewrite(_Quantiser(None).replace)
+def store_in_int8(editable: EditableModel) -> bool:
+    """Stores the weights in int8 but computes in float32. ONNX Runtime widens them once, as it loads the model."""
+    return editable.rewrite(_Quantiser(None).replace)
 
 
 class _Quantiser:
@@ -60,12 +60,12 @@ class _Quantiser:
     def replace(self, build: Builder, node: ir.Node) -> Sequence[ir.Value]:
         attributes = attributes_of(node)
         if node.op_type == "Gather" and not attributes.get("axis") and (table := self._store(build, node.inputs[0], 0)):
-            steps, scales = (build.Gather(part, node.inputs[1]) for part in table)
-            return [build.Mul(build.cast(steps, _FLOAT), scales)]
+            levels, scales = (build.Gather(part, node.inputs[1]) for part in table)
+            return [build.Mul(build.cast(levels, _FLOAT), scales)]
         if self._peaks is not None and build.opset >= _DYNAMIC_OPSET and (weight := _matrix(node)) is not None:
             return [self._linear(build, node, weight, self._peaks)]
         if node.op_type == "Gelu" and self._peaks is not None and _feeds_only_linear_layers(node.outputs[0]):
-            return [build.Gelu(*node.inputs, approximate="tanh")]  # quicker, and off by far less than one step
+            return [build.Gelu(*node.inputs, approximate="tanh")]  # faster, and its error is far below an int8 step
         if joins_weights_and_bias(node):
             parts = self._store(build, node.inputs[0], 1)
             restored = parts and build.Mul(build.cast(parts[0], _FLOAT), parts[1])
@@ -80,7 +80,7 @@ class _Quantiser:
         return build.node(node.op_type, inputs, attributes, len(node.outputs)) if widened else []
 
     def _store(self, build: Builder, value: ir.Value | None, axis: int) -> tuple[ir.Value, ir.Value] | None:
-        """A weight's steps, and a scale for each entry along `axis`."""
+        """Quantises a constant weight. Returns its int8 values, and a scale for each index of `axis`."""
         if value is None or (weight := float_constant(value)) is None or not _is_quantisable(weight):
             return None
         if (value, axis) not in self._stored:
@@ -96,26 +96,28 @@ class _Quantiser:
         terms, factors, widens = [], None, weight.shape[1] >= len(weight)
         excess = _excess(peaks.get(str(x.name), np.zeros(0)))
         if excess is not None and widens:
-            # The weights take a share of the outliers' size. That costs a pass over the input alone.
-            shifted = (excess**_SHIFTED).astype(np.float32)
+            # Move part of the outliers' magnitude into the weights. That costs only one pass over the input.
+            shifted = (excess**_SMOOTHING).astype(np.float32)
             factors, weight = 1 / shifted, weight * shifted[:, None]
         elif excess is not None:
             # The outliers are multiplied in float32, which costs two passes over the smaller output.
             outliers, usual = np.flatnonzero(excess > 1), (excess == 1).astype(np.float32)
             terms.append(build.MatMul(build.Gather(x, outliers, axis=-1), weight[outliers]))
             factors, weight = usual, weight * usual[:, None]
-        if any(port.dtype and port.dtype.is_floating_point() for port in build.graph.inputs):
-            # Quantising makes a number of a NaN, so it is put back in its row. Token ids bring in none.
+        if build.has_float_inputs:
+            # Quantisation turns a NaN into a number. Adding 0 * sum(x) restores it in its row.
             terms.append(build.Mul(along(build, "ReduceSum", x, [-1], keepdims=1), 0))
         if bias and bias[0] is not None:
             beta = node.attributes.get_float("beta", 1.0)
             terms.insert(0, bias[0] if beta == 1 else build.Mul(bias[0], beta))
-        steps, scales = _constants(build, source, weight, _unsaturating_range(weight))
+        levels, scales = _constants(build, source, weight, _unsaturating_range(weight))
         if (key := (node.graph, x, widens)) not in self._quantised:  # attention's three projections have one input
             scaled = x if factors is None else build.Mul(x, factors)
             self._quantised[key] = build.node("DynamicQuantizeLinear", [scaled], {}, 3)
-        x_steps, x_scale, x_zero = self._quantised[key]
-        result = build.Mul(build.cast(build.MatMulInteger(x_steps, steps, x_zero), _FLOAT), build.Mul(x_scale, scales))
+        x_levels, x_scale, x_zero = self._quantised[key]
+        result = build.Mul(
+            build.cast(build.MatMulInteger(x_levels, levels, x_zero), _FLOAT), build.Mul(x_scale, scales)
+        )
         for term in terms:
             result = build.Add(result, term)
         return result
@@ -146,23 +148,26 @@ def _feature_axis(node: ir.Node, position: int) -> int:
 
 
 def _excess(peaks: Array) -> Array | None:
-    """How many times each feature is beyond the usual range, from 1 up. None where there are no outliers.
+    """Each feature's peak as a multiple of the largest ordinary peak, and at least 1. None if there are no outliers.
 
-    A transformer has a few features that are many times the others, which would leave those only a few steps.
+    A few features of a transformer are many times larger than the rest, which would then get only a few int8 levels.
     """
-    count = min(_MOST_OUTLIERS, len(peaks) // _OUTLIER_SHARE)
+    count = min(_MAX_OUTLIERS, len(peaks) // _OUTLIER_SHARE)
     if not count or not np.isfinite(peaks).all() or not (usual := np.sort(peaks)[-1 - count]):
         return None
     return np.maximum(peaks / usual, 1) if peaks.max() > _OUTLIER_RATIO * usual else None
 
 
 def _unsaturating_range(weight: Array) -> Array:
-    """Without VNNI, x86 adds each two neighbouring products in 16 bits. That is exact up to 128 steps for the pair."""
+    """The range of each column, widened so that two neighbouring weights add up to at most 128 levels.
+
+    Without VNNI, x86 adds each two neighbouring products in 16 bits, and would otherwise saturate.
+    """
     pairs = np.abs(weight[:-1:2] + weight[1::2]).max(0, initial=0)
     return np.asarray(np.maximum(np.abs(weight).max(0), pairs))
 
 
-def _constants(build: Builder, source: ir.Value, weight: Array, reach: Array) -> tuple[ir.Value, ir.Value]:
-    scales = np.maximum(reach / np.float32(_TOP), np.finfo(np.float32).tiny)
-    steps = np.rint(weight / scales).astype(np.int8, order="C")
-    return build.constant(steps, name=f"{source.name}.int8"), build.constant(scales, name=f"{source.name}.scale")
+def _constants(build: Builder, source: ir.Value, weight: Array, limit: Array) -> tuple[ir.Value, ir.Value]:
+    scales = np.maximum(limit / np.float32(_INT8_MAX), np.finfo(np.float32).tiny)
+    levels = np.rint(weight / scales).astype(np.int8, order="C")
+    return build.constant(levels, name=f"{source.name}.int8"), build.constant(scales, name=f"{source.name}.scale")

@@ -1,4 +1,4 @@
-"""The way in: tries the forms of a precision from the fastest on, and reports the error of the one that it keeps."""
+"""The entry point: tries the variants of a precision, fastest first, and reports the error of the one it keeps."""
 
 from __future__ import annotations
 
@@ -14,25 +14,26 @@ from engine.backends.pytorch.session import as_datum
 from engine.errors import Code, GraphferryError
 from engine.graph.converted import Converted
 from engine.importer.interface.interface import Interface
-from engine.precision.editing import Draft
+from engine.precision.editing import EditableModel
 from engine.precision.emulation import RoundingToTf32, round_every_half, round_to_tf32
 from engine.precision.error import Error, Results, measure
 from engine.precision.feeds import Feed, example_feeds, synthetic_feeds, variations
 from engine.precision.float16 import compute_in_float16, store_in_float16
-from engine.precision.int8 import compute_in_int8, store_in_int8, tap_peaks
+from engine.precision.int8 import add_peak_outputs, compute_in_int8, store_in_int8
 from engine.tensors.dtypes import Array
 from engine.tensors.ports import TensorSpec
 from engine.torch_private import tree_leaves
 
-_USUAL = {"float16": 0.02, "int8": 0.2}
-"""Beyond this relative error, a more careful form is tried."""
-_RUINOUS = 0.25
-_SECONDS_A_RUN = 60.0
+_ACCEPTED_ERROR = {"float16": 0.02, "int8": 0.2}
+"""Above this relative error, the weights-only variant is tried too."""
+_MAX_ERROR = 0.25
+"""Above this one, the conversion fails."""
+_RUN_TIMEOUT = 60.0
 _SMALL_BYTES, _VARIATIONS_IF_SMALL, _VARIATIONS = 1 << 20, 32, 3
 _EMULATED = "Only a GPU uses TF32, and the CPU gives float32's answers. With a GPU's rounding emulated, {}"
 _RANDOM = "its results are random, so the error cannot be measured"
 
-Rewrite = Callable[[Draft], bool]
+Rewrite = Callable[[EditableModel], bool]
 
 
 class _Candidate(NamedTuple):
@@ -44,7 +45,7 @@ class _Candidate(NamedTuple):
 def at_precision(
     converted: Converted, precision: str | None, examples: Sequence[bytes], interface: Interface | None = None
 ) -> Converted:
-    """`interface` is that of a PyTorch file. Of the precisions, a model that PyTorch runs can have only tf32."""
+    """The model in `precision`. `interface` is given for a PyTorch file. A model that PyTorch runs allows only tf32."""
     if precision is None:
         return converted
     if converted.onnx is None:
@@ -54,56 +55,56 @@ def at_precision(
     if precision == "tf32":
         error = emulated.error if (emulated := original.rewritten(round_to_tf32)) else Error()
         return _reported(converted, precision, _EMULATED, error if original.is_measurable else None, original.runs)
-    chosen, account = _choose(original, precision)
+    chosen, message = _choose(original, precision)
     description = converted.description | {"graph": chosen.graph}
     if original.is_measurable:
         description["verification"] = _verification(description["verification"], chosen.error, original.runs)
     if not examples:
-        account += ". That was on made-up inputs: send an example to measure it on real ones"
+        message += ". That was on made-up inputs: send an example to measure it on real ones"
     error_if_known = chosen.error if original.is_measurable else None
-    return _reported(Converted(chosen.files, description), precision, account, error_if_known, original.runs)
+    return _reported(Converted(chosen.files, description), precision, message, error_if_known, original.runs)
 
 
 class _Original:
-    """The float32 graph, which has been verified against PyTorch, and its results."""
+    """The float32 graph, which has been verified against PyTorch, with the inputs and results to compare with."""
 
     def __init__(
         self, files: OnnxFiles, description: dict[str, Any], examples: Sequence[bytes], interface: Interface | None
     ) -> None:
         self.files, self.graph = files, description["graph"]
-        self._feeds: list[Feed] = []
+        self._samples: list[Feed] = []
         self._expected: list[Results] = []
-        session, ports = Session(files), [TensorSpec.from_json(entry) for entry in description["inputs"]]
-        self._take(session, example_feeds(ports, examples, interface))
-        if not self._feeds:
-            self._take(session, synthetic_feeds(ports))
-        if not self._feeds:
+        session, specs = Session(files), [TensorSpec.from_json(entry) for entry in description["inputs"]]
+        self._add_runs(session, example_feeds(specs, examples, interface))
+        if not self._samples:
+            self._add_runs(session, synthetic_feeds(specs))
+        if not self._samples:
             raise GraphferryError(
                 Code.INPUTS_REQUIRED,
                 "The error of a lower precision must be measured, and the model refuses the inputs that were made up "
                 "for that. Send real ones in the field 'example'.",
             )
-        self._examples = list(self._feeds)
-        is_small = not files.weights and len(files.graph) + _size(self._feeds[0]) < _SMALL_BYTES
-        self._take(session, list(variations(self._examples, _VARIATIONS_IF_SMALL if is_small else _VARIATIONS)))
-        first, again = self._expected[0], session.run_within(_SECONDS_A_RUN, self._feeds[0])
-        steady = [name for name in first if measure([again], [{name: first[name]}]).severity < 1e-5]
-        self._expected = [{name: results[name] for name in steady} for results in self._expected]
-        self.is_measurable, self.runs = bool(steady), len(self._feeds)
+        self._examples = list(self._samples)
+        is_small = not files.weights and len(files.graph) + _size(self._samples[0]) < _SMALL_BYTES
+        self._add_runs(session, list(variations(self._examples, _VARIATIONS_IF_SMALL if is_small else _VARIATIONS)))
+        first, again = self._expected[0], session.run_within(_RUN_TIMEOUT, self._samples[0])
+        deterministic = [name for name in first if measure([again], [{name: first[name]}]).severity < 1e-5]
+        self._expected = [{name: results[name] for name in deterministic} for results in self._expected]
+        self.is_measurable, self.runs = bool(deterministic), len(self._samples)
 
-    def _take(self, session: Session, feeds: Sequence[Feed]) -> None:
-        for feed in feeds:
+    def _add_runs(self, session: Session, samples: Sequence[Feed]) -> None:
+        for sample in samples:
             with suppress(GraphferryError):
-                self._expected.append(session.run_within(_SECONDS_A_RUN, feed))
-                self._feeds.append(feed)
+                self._expected.append(session.run_within(_RUN_TIMEOUT, sample))
+                self._samples.append(sample)
 
     def rewritten(self, rewrite: Rewrite, files: OnnxFiles | None = None) -> _Candidate | None:
-        """None where the rewrite changes nothing, or gives a graph that does not load, as at an early opset."""
-        draft = Draft(files or self.files)
-        if not rewrite(draft):
+        """Rewrites and measures the graph. None if nothing changes, or it does not load, as in an old opset."""
+        editable = EditableModel(files or self.files)
+        if not rewrite(editable):
             return None
-        files, graph = draft.finish()
-        del draft
+        files, graph = editable.finish()
+        del editable
         try:
             session = Session(files)
         except GraphferryError as error:
@@ -111,27 +112,30 @@ class _Original:
                 raise
             return None
         try:
-            got = [session.run_within(_SECONDS_A_RUN, feed) for feed in self._feeds]
+            got = [session.run_within(_RUN_TIMEOUT, sample) for sample in self._samples]
         except GraphferryError:
             return _Candidate(files, graph, Error(overflows=True))
         return _Candidate(files, graph, measure(got, self._expected))
 
     def peaks(self) -> dict[str, Array]:
-        """On the examples alone, so that the variations test the choices that follow from them."""
-        draft = Draft(self.files)
-        if not (taps := tap_peaks(draft)):
+        """Calibrates on the examples only, so that the variations are an independent test of the result."""
+        editable = EditableModel(self.files)
+        if not (outputs := add_peak_outputs(editable)):
             return {}
-        session = Session(draft.finish()[0])
-        runs = [session.run_within(_SECONDS_A_RUN, feed) for feed in self._examples]
-        return {name: np.max([np.ravel(np.asarray(run[tap])) for run in runs], axis=0) for name, tap in taps.items()}
+        session = Session(editable.finish()[0])
+        runs = [session.run_within(_RUN_TIMEOUT, sample) for sample in self._examples]
+        return {
+            name: np.max([np.ravel(np.asarray(run[output])) for run in runs], axis=0)
+            for name, output in outputs.items()
+        }
 
 
-def _size(feed: Feed) -> int:
-    return sum(np.asarray(leaf).nbytes for leaf in tree_leaves(feed))
+def _size(sample: Feed) -> int:
+    return sum(np.asarray(leaf).nbytes for leaf in tree_leaves(sample))
 
 
 def _candidates(original: _Original, precision: str) -> Iterator[_Candidate | None]:
-    """With the arithmetic in that precision, and then with only the weights."""
+    """Yields the model that computes in `precision`, and then the one that only stores its weights in it."""
     if precision == "int8":
         yield original.rewritten(partial(compute_in_int8, peaks=original.peaks()))
         yield original.rewritten(store_in_int8)
@@ -144,26 +148,26 @@ def _candidates(original: _Original, precision: str) -> Iterator[_Candidate | No
 
 
 def _choose(original: _Original, precision: str) -> tuple[_Candidate, str]:
-    """The candidate, and what to say of it, with a place for its error."""
+    """The chosen candidate, and the message that describes it, with `{}` where its error goes."""
     candidates = _candidates(original, precision)
-    fast, account = next(candidates), f"In {precision}, {{}}"
-    if fast and fast.error.severity <= _USUAL[precision]:
-        return fast, account
-    chosen, careful = fast, next(candidates)
-    if careful and (fast is None or careful.error.severity < min(fast.error.severity / 2, _RUINOUS)):
-        chosen, account = careful, f"Only the weights are in {precision}, and {{}}"
-        account += f". With the arithmetic in it too, {fast.error}" if fast else ""
+    fast, message = next(candidates), f"In {precision}, {{}}"
+    if fast and fast.error.severity <= _ACCEPTED_ERROR[precision]:
+        return fast, message
+    chosen, weights_only = fast, next(candidates)
+    if weights_only and (fast is None or weights_only.error.severity < min(fast.error.severity / 2, _MAX_ERROR)):
+        chosen, message = weights_only, f"Only the weights are in {precision}, and {{}}"
+        message += f". With the arithmetic in it too, {fast.error}" if fast else ""
     if chosen is None:
         nothing = f"The model has no float32 weights or products that {precision} can hold. It is unchanged, so {{}}"
         return _Candidate(original.files, original.graph, Error()), nothing
-    if chosen.error.severity > _RUINOUS:
+    if chosen.error.severity > _MAX_ERROR:
         remedy = "Use float16 or float32" if precision == "int8" else "Leave 'precision' out"
         raise GraphferryError(
             Code.VERIFICATION_FAILED,
             f"The model cannot be used in {precision}: {chosen.error}. "
             f"{remedy}, or send an 'example' that is more like its real inputs.",
         )
-    return chosen, account
+    return chosen, message
 
 
 def _for_pytorch(converted: Converted, precision: str, interface: Interface) -> Converted:
@@ -181,20 +185,20 @@ def _for_pytorch(converted: Converted, precision: str, interface: Interface) -> 
     expected = results()
     with RoundingToTf32():  # type: ignore[no-untyped-call]
         error = measure(results(), expected)
-    is_steady = measure(results(), expected) == Error()
-    return _reported(converted, precision, _EMULATED, error if is_steady else None, len(expected))
+    is_deterministic = measure(results(), expected) == Error()
+    return _reported(converted, precision, _EMULATED, error if is_deterministic else None, len(expected))
 
 
 def _verification(before: dict[str, Any], error: Error, runs: int) -> dict[str, Any]:
-    """An upload that took none of the verifier's inputs has now been compared on others."""
+    """Adds these runs to the verification report. It was "skipped" if an upload refused the verifier's inputs."""
     if before["status"] == "skipped":
         return {"status": "passed", "runs": runs, "max_abs_error": error.largest}
     largest = error.largest + (before.get("max_abs_error") or 0)
     return before | {"runs": before["runs"] + runs, "max_abs_error": largest}
 
 
-def _reported(converted: Converted, precision: str, account: str, error: Error | None, runs: int) -> Converted:
-    detail = account.format(_RANDOM if error is None else error) + "."
+def _reported(converted: Converted, precision: str, message: str, error: Error | None, runs: int) -> Converted:
+    detail = message.format(_RANDOM if error is None else error) + "."
     report = {
         "max_abs_error": error and error.largest,
         "relative_error": error and error.relative,

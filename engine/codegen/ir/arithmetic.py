@@ -1,20 +1,30 @@
-"""The operators on single numbers: their C++ for each kind of dtype, and what can be worked out beforehand."""
+"""Scalar operators: their C++ templates for floats and integers, and their simplification at generation time."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable
 
-from engine.codegen.ir.expressions import BOOL, INT64, Call, Dtype, Expression, Literal, literal, type_name, value_of
+from engine.codegen.ir.expressions import (
+    BOOL,
+    INT64,
+    Dtype,
+    Expression,
+    Literal,
+    Operation,
+    literal,
+    type_name,
+    value_of,
+)
 from engine.codegen.ir.indices import Linear
-from engine.codegen.refusals import UnsupportedError
+from engine.codegen.refusals import NoCppFormError
 
-_FROM_THE_LIBRARY = ("Sqrt", "Floor", "Ceil", "Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh",
+_FROM_STD = ("Sqrt", "Floor", "Ceil", "Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh",
                      "Acosh", "Atanh")  # fmt: skip
-_OF_OUR_OWN = ("Exp", "Log", "Tanh", "Erf", "Sigmoid", "Softplus", "Sign")
+_FROM_SUPPORT = ("Exp", "Log", "Tanh", "Erf", "Sigmoid", "Softplus", "Sign")
 _ON_FLOATS = {
-    **{op: f"std::{op.lower()}({{0}})" for op in _FROM_THE_LIBRARY},
-    **{op: f"{op.lower()}({{0}})" for op in _OF_OUR_OWN},
+    **{op: f"std::{op.lower()}({{0}})" for op in _FROM_STD},
+    **{op: f"{op.lower()}({{0}})" for op in _FROM_SUPPORT},
     "Add": "{0} + {1}", "Sub": "{0} - {1}", "Mul": "{0} * {1}", "Div": "{0} / {1}", "Neg": "-{0}",
     "Abs": "std::fabs({0})", "Round": "std::nearbyint({0})", "Pow": "std::pow({0}, {1})",
     "Fmod": "std::fmod({0}, {1})", "Max": "maximum({0}, {1})", "Min": "minimum({0}, {1})",
@@ -22,7 +32,7 @@ _ON_FLOATS = {
     "Equal": "{0} == {1}", "Where": "choose({0}, {1}, {2})", "IsNaN": "std::isnan({0})",
     "Larger": "larger({0}, {1})", "Smaller": "smaller({0}, {1})",
 }  # fmt: skip
-# Functions, because the operators have undefined cases, and draw warnings where a type's range settles the answer.
+# Functions, since C++'s operators have undefined cases, and compilers warn if a type's range decides a comparison.
 _ON_INTEGERS = {
     "Add": "plus<T>({0}, {1})", "Sub": "minus<T>({0}, {1})", "Mul": "times<T>({0}, {1})",
     "Div": "quotient<T>({0}, {1})", "Fmod": "leftover<T>({0}, {1})", "Mod": "modulo<T>({0}, {1})",
@@ -49,16 +59,16 @@ def template(op: str, dtype: Dtype) -> str:
     templates = _ON_FLOATS if dtype.kind == "f" else _ON_INTEGERS
     name = type_name(dtype)
     if op not in templates:
-        raise UnsupportedError(f"computes in {dtype.name}")
+        raise NoCppFormError(f"computes in {dtype.name}")
     return templates[op].replace("<T>", f"<{name}>")
 
 
 def compute(op: str, dtype: Dtype, *arguments: Expression) -> Expression:
-    """`dtype` is that of the last argument."""
+    """Applies `op`, and simplifies the result if it can. `dtype` is that of the last argument."""
     sizes = [argument for argument in arguments if isinstance(argument, Linear)]
-    simpler = _on_sizes(op, *sizes) if len(sizes) == len(arguments) else _on_truths(op, *arguments)
+    simpler = _simplify_linear(op, *sizes) if len(sizes) == len(arguments) else _simplify_logic(op, *arguments)
     if simpler is None or (isinstance(simpler, Linear) and max(-simpler.low, simpler.high) > _SAFE):
-        return Call(template(op, dtype), result_type(op, dtype), arguments)
+        return Operation(template(op, dtype), result_type(op, dtype), arguments)
     return simpler
 
 
@@ -70,12 +80,12 @@ def cast(x: Expression, source: Dtype, target: Dtype) -> Expression:
     if (value := value_of(x)) is not None and source.kind != "f":
         return literal(source.type(value).astype(target), target)
     if target == BOOL:
-        return Call(f"!equal<{type_name(source)}>({{0}}, 0)", BOOL, (x,))
+        return Operation(f"!equal<{type_name(source)}>({{0}}, 0)", BOOL, (x,))
     function = "to_integer" if source.kind == "f" and target.kind != "f" else "static_cast"
-    return Call(f"{function}<{type_name(target)}>({{0}})", target, (x,))
+    return Operation(f"{function}<{type_name(target)}>({{0}})", target, (x,))
 
 
-def _on_truths(op: str, first: Expression, *others: Expression) -> Expression | None:
+def _simplify_logic(op: str, first: Expression, *others: Expression) -> Expression | None:
     if op in ("And", "Or") and isinstance(others[0], Literal):
         first, others = others[0], (first,)
     if not isinstance(first, Literal):
@@ -90,7 +100,7 @@ def _on_truths(op: str, first: Expression, *others: Expression) -> Expression | 
     return None
 
 
-def _on_sizes(op: str, a: Linear, b: Linear | None = None) -> Expression | None:
+def _simplify_linear(op: str, a: Linear, b: Linear | None = None) -> Expression | None:
     if b is None:
         return a * -1 if op == "Neg" else a if op == "Abs" and a.low >= 0 else None
     gap = a - b

@@ -1,4 +1,4 @@
-"""What one element of a tensor is computed from."""
+"""Expression trees, each of which computes one element of a tensor."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from engine.codegen.ir.indices import BATCH, Atom, Linear
-from engine.codegen.refusals import UnsupportedError
+from engine.codegen.refusals import NoCppFormError
 from engine.tensors.dtypes import Array
 
 Dtype: TypeAlias = np.dtype[Any]
@@ -22,12 +22,12 @@ _TYPES = {"float32": "float", "float64": "double", "bool": "bool"} | {
 
 def type_name(dtype: Dtype) -> str:
     if dtype.name not in _TYPES:
-        raise UnsupportedError(f"computes in {'strings' if dtype.kind in 'OSU' else dtype.name}")
+        raise NoCppFormError(f"computes in {'strings' if dtype.kind in 'OSU' else dtype.name}")
     return _TYPES[dtype.name]
 
 
 class Role(Enum):
-    """The value starts the buffer's name."""
+    """What a buffer holds. The value is the prefix of its C++ name."""
 
     INPUT, WEIGHT, SCRATCH, OUTPUT = "input", "w", "t", "output"
 
@@ -55,15 +55,15 @@ class Load:
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
-    """`template` is C++ of our own, with `{0}`, `{1}`... for the arguments."""
+class Operation:
+    """`template` is C++ from this package, never from the model, with `{0}`, `{1}`... for the arguments."""
 
     template: str
     dtype: Dtype
     arguments: tuple[Expression, ...]
 
 
-Expression: TypeAlias = Linear | Literal | Load | Call
+Expression: TypeAlias = Linear | Literal | Load | Operation
 
 
 def literal(value: Any, dtype: Dtype) -> Linear | Literal:
@@ -71,7 +71,7 @@ def literal(value: Any, dtype: Dtype) -> Linear | Literal:
 
 
 def value_of(expression: Expression) -> Any:
-    """None unless it is a constant."""
+    """The value of a constant expression, or None."""
     if isinstance(expression, Linear):
         return None if expression.terms else expression.offset
     return expression.value if isinstance(expression, Literal) else None
@@ -84,7 +84,7 @@ def load(buffer: Buffer, index: Linear) -> Expression:
 
 
 def as_index(expression: Expression, size: int) -> Linear:
-    """An integer that the caller has made sure is below `size`, and not negative."""
+    """Wraps an integer expression as an index. The caller guarantees that 0 <= expression < size."""
     return expression if isinstance(expression, Linear) else Linear.of(Atom("", 0, size - 1, expression))
 
 
@@ -94,19 +94,19 @@ def operands(expression: Expression) -> Iterable[Expression]:
             return [atom.operand for atom, _ in expression.terms if atom.operand]
         case Load():
             return [expression.index]
-        case Call():
+        case Operation():
             return expression.arguments
     return ()
 
 
 def parts(*roots: Expression) -> list[Expression]:
-    """Everything that these are made of, once each."""
+    """All subexpressions of `roots`, each once."""
     found: dict[Expression, None] = {}
-    waiting = list(reversed(roots))
-    while waiting:
-        if (expression := waiting.pop()) not in found:
+    stack = list(reversed(roots))
+    while stack:
+        if (expression := stack.pop()) not in found:
             found[expression] = None
-            waiting += reversed(list(operands(expression)))
+            stack += reversed(list(operands(expression)))
     return list(found)
 
 

@@ -1,4 +1,4 @@
-"""Index and size arithmetic, kept as sums of multiples so that views of views come out as plain strides."""
+"""Index and size arithmetic as linear combinations, so that nested views simplify to plain strides."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Atom:
-    """An integer from `low` to `high`: a variable named `kind`, or else `operand` under the operator `kind`."""
+    """An integer from `low` to `high`: the variable named `kind`, or `operand <kind> by` if there is an operand."""
 
     kind: str
     low: int
@@ -24,6 +24,8 @@ class Atom:
 
 @dataclass(frozen=True)
 class Linear:
+    """`offset` plus a sum of atoms, each times an integer factor."""
+
     terms: tuple[tuple[Atom, int], ...] = ()
     offset: int = 0
 
@@ -64,7 +66,7 @@ class Linear:
         return (whole, rest) if rest.low >= 0 else (ZERO, self)
 
     def __floordiv__(self, divisor: int) -> Linear:
-        """Like `%`, it is for numbers that are never negative, where C++ and Python agree."""
+        """Valid only for non-negative numbers, for which C++ and Python agree. The same holds for `%`."""
         whole, rest = self._split(divisor)
         low, high = max(rest.low, 0) // divisor, rest.high // divisor
         match rest:
@@ -77,7 +79,7 @@ class Linear:
         return rest if rest.high < divisor else Linear.of(Atom("%", 0, divisor - 1, rest, divisor))
 
     def rejoined(self) -> Linear:
-        """With each `x / n * n + x % n` as `x`."""
+        """Simplifies each `x / n * n + x % n` to `x`."""
         for atom, factor in self.terms:
             if atom.kind == "%" and isinstance(x := atom.operand, Linear) and isinstance(atom.by, int):
                 joined = self + (x - x // atom.by * atom.by - Linear.of(atom)) * factor

@@ -1,4 +1,4 @@
-"""Kernels: the loops that put lazy tensors into buffers. Each becomes one C++ function."""
+"""Kernels: the loops that write lazy tensors into buffers. Each becomes one C++ function."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from engine.codegen.ir.expressions import Buffer, Expression, Load, Role, literal, parts, value_of
 from engine.codegen.ir.indices import Atom, Index, Linear, counter, flatten
-from engine.codegen.ir.tensors import Rows, Tensor, in_buffer, transpose
-from engine.codegen.refusals import UnsupportedError
+from engine.codegen.ir.tensors import LazyTensor, Rows, in_buffer, transpose
+from engine.codegen.refusals import NoCppFormError
 
 SLACK = 8
-"""Elements after a product's right-hand matrix and its result, since their last vector may reach that far."""
+"""Spare elements after a product's right matrix and result, since the last SIMD vector may overrun them."""
 
 
 class Fold(NamedTuple):
@@ -63,7 +63,7 @@ class Kernel:
     statements: Sequence[Assignment | Product]
     per_row: bool
     accumulates: bool = False
-    """Whether it adds each row to a total, which is ready only after the last."""
+    """Whether it adds each row to a total, which is ready only after the last row."""
 
     @property
     def target(self) -> Buffer | None:
@@ -83,9 +83,9 @@ class Kernel:
 @dataclass
 class Recording:
     op: str = ""
-    """The operator whose rule is running. It is a key of our own table, so it is safe in a comment."""
+    """The operator whose rule is running. It is a key of RULES, so it is safe to print in a C++ comment."""
     kernels: list[Kernel] = field(default_factory=list)
-    stored: dict[Tensor, Tensor] = field(default_factory=dict)
+    stored: dict[LazyTensor, LazyTensor] = field(default_factory=dict)
 
 
 _RECORDING: ContextVar[Recording] = ContextVar("recording")
@@ -100,12 +100,16 @@ def recording() -> Iterator[Recording]:
         _RECORDING.reset(token)
 
 
-def pending_after(*tensors: Tensor) -> tuple[str, ...]:
+def pending_after(*tensors: LazyTensor) -> tuple[str, ...]:
     return tuple(dict.fromkeys(filter(None, [*(op for x in tensors for op in x.pending), _RECORDING.get().op])))
 
 
 def emit(
-    statements: Sequence[Assignment | Product], sources: Sequence[Tensor], *, per_row: bool, accumulates: bool = False
+    statements: Sequence[Assignment | Product],
+    sources: Sequence[LazyTensor],
+    *,
+    per_row: bool,
+    accumulates: bool = False,
 ) -> None:
     if statements := [each for each in statements if all(loop.high >= 0 for loop in each.loops)]:
         _RECORDING.get().kernels.append(Kernel(pending_after(*sources), statements, per_row, accumulates))
@@ -116,8 +120,8 @@ def loops_over(shape: Sequence[int]) -> tuple[list[Atom], Index]:
     return loops, tuple(map(Linear.of, loops))
 
 
-def memory_order(x: Tensor) -> list[int]:
-    """The axes as the data that `x` reads has them, outermost first. Loops in this order read it in sequence."""
+def memory_order(x: LazyTensor) -> list[int]:
+    """The axes of `x` by their stride in the data that it reads, largest first. Such loops read sequentially."""
     loops, index = loops_over(x.shape)
     loads = [part for part in parts(x.at(index)) if isinstance(part, Load) and part.buffer.role != Role.WEIGHT]
     strides = [[abs(each.index.factor(loop)) for loop in loops] for each in loads]
@@ -129,37 +133,37 @@ def memory_order(x: Tensor) -> list[int]:
 
 
 class Layout:
-    """A new buffer for a tensor like `like`, with its axes in `order`."""
+    """A new scratch buffer with the dtype of `like`, whose axes are stored in `order`."""
 
-    def __init__(self, like: Tensor, shape: Sequence[int], order: Sequence[int], slack: int = 0) -> None:
+    def __init__(self, like: LazyTensor, shape: Sequence[int], order: Sequence[int], slack: int = 0) -> None:
         self._order, self._shape = order, [shape[axis] for axis in order]
         self.buffer = Buffer(Role.SCRATCH, like.dtype, slack)
         inner = in_buffer(self.buffer, self._shape)
         self.buffer.size += inner.size
         self._tensor = transpose(inner, [order.index(axis) for axis in range(len(order))])
 
-    def tensor(self, rows: Rows | None) -> Tensor:
+    def tensor(self, rows: Rows | None) -> LazyTensor:
         return self._tensor.with_rows(rows)
 
     def assign(self, loops: list[Atom], index: Index, value: Expression, fold: Fold | None = None) -> Assignment:
         target = Load(self.buffer, flatten([index[axis] for axis in self._order], self._shape))
         return Assignment([loops[axis] for axis in self._order], target, value, fold)
 
-    def copy(self, x: Tensor, places: dict[int, range] | None = None) -> Assignment:
-        """`places` says where along some axes `x` goes."""
+    def copy(self, x: LazyTensor, places: dict[int, range] | None = None) -> Assignment:
+        """The statement that copies `x` into the buffer. `places` gives the target positions along some axes."""
         loops, index = loops_over(x.shape)
         spans = [(places or {}).get(axis, range(0)) for axis in range(x.rank)]
         target = tuple(part * span.step + span.start for part, span in zip(index, spans, strict=True))
         return self.assign(loops, target, x.at(index))
 
 
-def store(x: Tensor, order: Sequence[int] | None = None) -> Tensor:
+def store(x: LazyTensor, order: Sequence[int] | None = None) -> LazyTensor:
     layout = Layout(x, x.shape, memory_order(x) if order is None else order)
     emit([layout.copy(x)], [x], per_row=x.rows is not None)
     return layout.tensor(x.rows)
 
 
-def stored(x: Tensor) -> Tensor:
+def stored(x: LazyTensor) -> LazyTensor:
     """`x` in a form that is cheap to read more than once."""
     if not x.pending:
         return x
@@ -169,8 +173,8 @@ def stored(x: Tensor) -> Tensor:
     return done[x]
 
 
-def contiguous(x: Tensor) -> Buffer:
-    """A buffer that holds `x` in row-major order: the one that it is in already, or else a new one."""
+def contiguous(x: LazyTensor) -> Buffer:
+    """A buffer that holds `x` in row-major order: its own if that does, and otherwise a copy."""
     index = loops_over(x.shape)[1]
     element = x.at(index)
     if isinstance(element, Load) and not (element.index - flatten(index, x.shape)).terms and not element.index.offset:
@@ -181,20 +185,20 @@ def contiguous(x: Tensor) -> Buffer:
 
 
 def assemble(
-    shape: Sequence[int], pieces: Sequence[tuple[Tensor, dict[int, range]]], order: Sequence[int] | None = None
-) -> Tensor:
-    """Each piece is written at its places, over the earlier ones. The last has the rows and the memory order."""
+    shape: Sequence[int], pieces: Sequence[tuple[LazyTensor, dict[int, range]]], order: Sequence[int] | None = None
+) -> LazyTensor:
+    """Writes the pieces into one buffer, in order. The last piece decides the batch axis and the memory order."""
     last = pieces[-1][0]
     layout = Layout(last, shape, memory_order(last) if order is None else order)
     emit([layout.copy(*piece) for piece in pieces], [x for x, _ in pieces], per_row=last.rows is not None)
     return layout.tensor(last.rows)
 
 
-def require(holds: Tensor, failure: str) -> None:
-    """Makes `infer` fail unless every element is true. `failure` is for when that is known now."""
+def require(holds: LazyTensor, failure: str) -> None:
+    """Makes `infer` fail unless every element is true. If one is known to be false, raises with `failure`."""
     loops, index = loops_over(holds.shape)
     condition = holds.at(index) if holds.size else literal(True, holds.dtype)
     if value_of(condition) is None:
         emit([Assignment(loops, None, condition)], [holds], per_row=holds.rows is not None)
     elif not value_of(condition):
-        raise UnsupportedError(failure)
+        raise NoCppFormError(failure)

@@ -1,4 +1,4 @@
-"""Element-wise operators, reductions and matrix products on lazy tensors. The rules are written in these."""
+"""Element-wise operators, reductions and matrix products on lazy tensors. The rules are built from these."""
 
 from __future__ import annotations
 
@@ -38,9 +38,9 @@ from engine.codegen.ir.kernels import (
     stored,
 )
 from engine.codegen.ir.tensors import (
-    MOST_LISTED,
+    MAX_LISTED,
+    LazyTensor,
     Rows,
-    Tensor,
     broadcast,
     common_shape,
     filled,
@@ -48,39 +48,39 @@ from engine.codegen.ir.tensors import (
     listed,
     within,
 )
-from engine.codegen.refusals import AcrossBatchError, UnsupportedError
+from engine.codegen.refusals import AcrossBatchError, NoCppFormError
 
 
-def pointwise(function: Callable[..., Expression], dtype: Dtype, *tensors: Tensor) -> Tensor:
+def pointwise(function: Callable[..., Expression], dtype: Dtype, *tensors: LazyTensor) -> LazyTensor:
     shape, rows = common_shape(tensors)
-    # What is broadcast would be computed again for each copy.
+    # A broadcast operand is stored first, or it would be recomputed for each copy.
     repeated = [x.size < math.prod(shape) or bool(rows and not x.rows) for x in tensors]
     sources = [broadcast(stored(x) if again else x, shape, rows) for x, again in zip(tensors, repeated, strict=True)]
 
     def at(index: Index) -> Expression:
         return function(*(x.at(index) for x in sources))
 
-    return Tensor(dtype, shape, at, rows, pending=pending_after(*sources), depth=1 + max(x.depth for x in sources))
+    return LazyTensor(dtype, shape, at, rows, pending=pending_after(*sources), depth=1 + max(x.depth for x in sources))
 
 
-def apply(op: str, *operands: Tensor | float) -> Tensor:
+def apply(op: str, *operands: LazyTensor | float) -> LazyTensor:
     """A plain number takes the dtype of the last tensor."""
-    dtype = [x for x in operands if isinstance(x, Tensor)][-1].dtype
-    arithmetic.template(op, dtype)  # refuses the dtype while the node is still known
-    tensors = [x if isinstance(x, Tensor) else filled((), x, dtype) for x in operands]
+    dtype = [x for x in operands if isinstance(x, LazyTensor)][-1].dtype
+    arithmetic.template(op, dtype)  # raises for an unsupported dtype now, while the error can name the node
+    tensors = [x if isinstance(x, LazyTensor) else filled((), x, dtype) for x in operands]
     function = functools.partial(arithmetic.compute, op, dtype)
     return pointwise(function, arithmetic.result_type(op, dtype), *tensors)
 
 
-def cast(x: Tensor, dtype: Dtype) -> Tensor:
+def cast(x: LazyTensor, dtype: Dtype) -> LazyTensor:
     type_name(x.dtype)
     type_name(dtype)
     return x if x.dtype == dtype else pointwise(lambda value: arithmetic.cast(value, x.dtype, dtype), dtype, x)
 
 
-def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    """`indices` are within the axis, and not negative."""
-    x.keep_rows_apart(axis)
+def gather(x: LazyTensor, indices: LazyTensor, axis: int) -> LazyTensor:
+    """The caller guarantees that `indices` are in range and not negative."""
+    x.require_not_batch(axis)
     if x.rows and indices.rows:
         raise AcrossBatchError
     x, end = stored(x), axis + indices.rank
@@ -105,11 +105,11 @@ def neutral(op: str, dtype: Dtype) -> Any:
     return low if op in ("Max", "Larger") else high
 
 
-def reduce(op: str, x: Tensor, axes: Sequence[int]) -> Tensor:
-    """By Add, Mul, Max or Min, or by Larger or Smaller, which pass over NaN. The axes stay, with size 1."""
+def reduce(op: str, x: LazyTensor, axes: Sequence[int]) -> LazyTensor:
+    """Reduces with Add, Mul, Max or Min, or with Larger or Smaller, which ignore NaN. The axes stay, with size 1."""
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     start = literal(neutral(op, x.dtype), x.dtype)
-    if x.known and math.prod(shape) == 1 and x.size <= MOST_LISTED:
+    if x.known and math.prod(shape) == 1 and x.size <= MAX_LISTED:
         combine = functools.partial(arithmetic.compute, op, x.dtype)
         return listed([functools.reduce(combine, x.elements() or [start])], shape, x.dtype)
     if tuple(shape) != x.shape:
@@ -122,8 +122,8 @@ def reduce(op: str, x: Tensor, axes: Sequence[int]) -> Tensor:
     return over_rows(op, x) if any(map(x.is_batch, axes)) else x
 
 
-def over_rows(op: str, x: Tensor) -> Tensor:
-    """Reduces what each row gives to one tensor for the whole batch."""
+def over_rows(op: str, x: LazyTensor) -> LazyTensor:
+    """Reduces the rows' results to one tensor for the whole batch."""
     # A float32 total stops growing after some million rows, and loses digits long before.
     wide = cast(x, DOUBLE) if x.dtype == FLOAT and op == "Add" else x
     layout = Layout(wide, x.shape, range(x.rank))
@@ -132,13 +132,13 @@ def over_rows(op: str, x: Tensor) -> Tensor:
     return cast(layout.tensor(None), x.dtype)
 
 
-def multiply(a: Tensor, b: Tensor) -> Tensor:
-    """[..., M, K] by [..., K, N], for one row of the batch. The caller says where the result has its rows."""
+def multiply(a: LazyTensor, b: LazyTensor) -> LazyTensor:
+    """Multiplies [..., M, K] by [..., K, N], for one row of the batch. The caller sets the result's batch axis."""
     if a.dtype != FLOAT:
-        raise UnsupportedError(f"computes in {a.dtype.name}")
+        raise NoCppFormError(f"computes in {a.dtype.name}")
     (m, k), n = a.shape[-2:], b.shape[-1]
     if k != b.shape[-2]:
-        raise UnsupportedError(f"cannot multiply {list(a.shape)} by {list(b.shape)}")
+        raise NoCppFormError(f"cannot multiply {list(a.shape)} by {list(b.shape)}")
     stack = common_shape([filled(x.shape[:-2], 0, FLOAT) for x in (a, b)])[0]
     if not a.size or not b.size:
         return filled((*stack, m, n), 0, FLOAT)
@@ -152,7 +152,7 @@ def multiply(a: Tensor, b: Tensor) -> Tensor:
     return in_buffer(result, (*stack, m, n))
 
 
-def _with_slack(b: Tensor) -> Buffer:
+def _with_slack(b: LazyTensor) -> Buffer:
     if b.array is None:
         layout = Layout(b, b.shape, range(b.rank), SLACK)
         emit([layout.copy(b)], [b], per_row=b.rows is not None)
@@ -160,8 +160,8 @@ def _with_slack(b: Tensor) -> Buffer:
     return Buffer(Role.WEIGHT, FLOAT, b.size + SLACK, b.array)
 
 
-def _split_address(a: Tensor, index: Index) -> tuple[Load, Linear, Linear] | None:
-    """Where a matrix starts, and what its row and its column add to that. None unless it is so simple."""
+def _split_address(a: LazyTensor, index: Index) -> tuple[Load, Linear, Linear] | None:
+    """Splits a matrix element's address into a base, a row term and a column term. None if it is not such a sum."""
     m, k = counter("m", a.shape[-2]), counter("k", a.shape[-1])
     element = a.at((*within(a.shape[:-2], index), Linear.of(m), Linear.of(k)))
     if not isinstance(element, Load):

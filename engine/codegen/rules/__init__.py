@@ -1,6 +1,6 @@
-"""A function for each ONNX operator that a header can hold. Importing this package fills the table."""
+"""A rule for each ONNX operator that can be written as C++. Importing this package registers them all."""
 
 from engine.codegen.rules import elementwise, indexing, layout, normalisation, products, reductions, windows
-from engine.codegen.rules.step import RULES
+from engine.codegen.rules.context import RULES
 
 __all__ = ["RULES", "elementwise", "indexing", "layout", "normalisation", "products", "reductions", "windows"]

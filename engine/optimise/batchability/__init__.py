@@ -1,5 +1,5 @@
-"""Proves that a graph treats the rows of a batch apart, by following the batch axis through every node.
+"""Proves that the rows of a batch are computed independently, by tracking the batch axis through every node.
 
-The proof compares two runs: one request alone, and that request merged with others along axis 0. It assumes that
-within each request all inputs have the same number of rows, and that no input is empty.
+This is an abstract interpretation. It compares two runs: one request alone, and that request merged with others along
+axis 0. It assumes that all inputs of a request have the same number of rows, and that no input is empty.
 """

@@ -1,4 +1,4 @@
-"""What is known of a value, at every batch size and for all data."""
+"""The abstract values of the analysis: what is known about a tensor, at every batch size and for all data."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ ROW = sympy.Symbol("row number", integer=True, nonnegative=True)
 ZERO, ONE = sympy.S.Zero, sympy.S.One
 _ROWS_AFTER = sympy.Symbol("rows after", integer=True, nonnegative=True)
 _Broadcast: Any = sympy.Function("broadcast", integer=True, nonnegative=True)
-MOST_ELEMENTS = 16
-"""Integer tensors up to this size are followed element by element, since they may be shapes."""
+MAX_TRACKED_ELEMENTS = 16
+"""Integer tensors up to this size are tracked element by element, since they may be shapes."""
 
 
 class NotIndependentError(Exception):
-    """Its text says what a node does, as in "<the node> works across the batch axis"."""
+    """The message is a predicate that follows the node's name, as in "<the node> works across the batch axis"."""
 
 
 ACROSS = "works across the batch axis, so one request's rows would change another's answer"
@@ -36,7 +36,7 @@ UNPROVEN = "is not known to keep the rows of a batch apart"
 
 
 def unknown_size() -> Size:
-    """One that is the same alone and merged."""
+    """A new symbol for a size that is unknown, but the same whether a request runs alone or merged."""
     return sympy.Dummy(integer=True, nonnegative=True)
 
 
@@ -46,8 +46,8 @@ def broadcast_size(sizes: Iterable[Size]) -> Size:
     return distinct.pop() if len(distinct) == 1 else _Broadcast(*sympy.ordered(distinct))
 
 
-def stretches_to(size: Size, target: Size) -> bool:
-    """Whether broadcasting the two, where it can be done at all, gives `target`."""
+def broadcasts_to(size: Size, target: Size) -> bool:
+    """Whether broadcasting `size` with `target` gives `target`, whenever it succeeds."""
     return bool(broadcast_size([size, sympy.S(target)]) == target)
 
 
@@ -64,7 +64,7 @@ def never_negative(number: Size) -> bool:
 
 
 @dataclass(frozen=True)
-class Span:
+class Interval:
     """Each element is `shift` plus a number from `low` to `high`. Only the shift changes when requests are merged."""
 
     low: Size
@@ -72,7 +72,7 @@ class Span:
     shift: Size = ZERO
 
     @classmethod
-    def exactly(cls, number: Size) -> Span:
+    def exactly(cls, number: Size) -> Interval:
         return cls(ZERO, ZERO, number) if number.has(BATCH, ROW) else cls(number, number)
 
     @property
@@ -82,9 +82,10 @@ class Span:
 
 @dataclass(frozen=True, eq=False)
 class Fact:
-    """With no `axis` the tensor is the same for all requests, except as `values`, `span` or `vote` say.
+    """What is known about a tensor.
 
-    With one, it holds each row's own part there: that axis is `outer` x the batch x whatever is left, flattened.
+    If `axis` is None, all requests share the tensor, except as `values`, `interval` or `condition` say. Otherwise that
+    axis holds the batch, flattened as [`outer`, batch, rest], and each row's slice depends only on that row.
     """
 
     shape: tuple[Size, ...]
@@ -92,13 +93,13 @@ class Fact:
     outer: Size = ONE
     integral: bool = False
     values: Array | None = None
-    """Of a small integer or bool tensor, as an array of sympy expressions."""
-    span: Span | None = None
-    numbered: bool = False
+    """The elements of a small integer or bool tensor, as sympy expressions."""
+    interval: Interval | None = None
+    has_row_index: bool = False
     """Whether entry 0 along the last axis is the row's number, as in an index for GatherND."""
-    vote: Vote | None = None
-    no_items: bool = False
-    """For an empty sequence. The fact about any other sequence holds for each of its items."""
+    condition: BatchCondition | None = None
+    is_empty_sequence: bool = False
+    """Whether this is an empty sequence. The fact about any other sequence describes each of its items."""
 
     @property
     def rank(self) -> int:
@@ -109,42 +110,51 @@ class Fact:
         """`values`, with a symbol for each one that is not known."""
         if self.values is not None:
             return self.values
-        if self.axis is not None or self.vote or not self.integral or not all(size.is_Integer for size in self.shape):
+        if (
+            self.axis is not None
+            or self.condition
+            or not self.integral
+            or not all(size.is_Integer for size in self.shape)
+        ):
             return None
         shape = [int(size) for size in self.shape]
-        if (count := math.prod(shape)) > MOST_ELEMENTS or (self.span and self.span.only is None and self.span.shift):
+        if (count := math.prod(shape)) > MAX_TRACKED_ELEMENTS or (
+            self.interval and self.interval.only is None and self.interval.shift
+        ):
             return None
-        only = self.span.only if self.span else None
+        only = self.interval.only if self.interval else None
         return np.array([sympy.Dummy(integer=True) if only is None else only for _ in range(count)]).reshape(shape)
 
     @cached_property
-    def bounds(self) -> Span | None:
+    def bounds(self) -> Interval | None:
         if self.values is None or not self.values.size:
-            return self.span
+            return self.interval
         distinct = set(self.values.flat)
         if len(distinct) == 1:
-            return Span.exactly(distinct.pop())
-        return Span(min(distinct), max(distinct)) if all(number.is_Integer for number in distinct) else None
+            return Interval.exactly(distinct.pop())
+        return Interval(min(distinct), max(distinct)) if all(number.is_Integer for number in distinct) else None
 
     @property
-    def objection(self) -> str | None:
-        """Why an ordinary operator cannot take it, where merging changes its elements."""
-        if self.vote:
+    def violation(self) -> str | None:
+        """Why merging requests changes these elements, so that an ordinary operator cannot take them. Else None."""
+        if self.condition:
             return "depends on all the rows at once, so one request would change another's answer"
-        if self.numbered or (self.span and self.span.shift.has(ROW)):
+        if self.has_row_index or (self.interval and self.interval.shift.has(ROW)):
             return BY_POSITION
-        if (self.span and self.span.shift) or (self.values is not None and any(n.has(BATCH) for n in self.values.flat)):
+        if (self.interval and self.interval.shift) or (
+            self.values is not None and any(n.has(BATCH) for n in self.values.flat)
+        ):
             return AS_VALUE
         return None
 
 
 @dataclass(frozen=True)
-class Vote:
-    """A truth value taken over the whole batch: true if it is so for `every` request, or else for some request."""
+class BatchCondition:
+    """A boolean reduced over the whole batch: `all` of the requests' own values if `every`, and otherwise `any`."""
 
     every: bool
     as_shape: bool = False
-    """Whether it has become the shape that a check's Reshape is given."""
+    """Whether it has been turned into the shape that makes an assert's Reshape succeed or fail."""
 
 
 def known(values: Any) -> Fact:
@@ -153,18 +163,18 @@ def known(values: Any) -> Fact:
     return Fact(tuple(map(sympy.Integer, array.shape)), integral=True, values=exact.reshape(array.shape))
 
 
-def either(a: Fact, b: Fact, loosened: set[Size] | None = None) -> Fact:
-    """What holds of both. `loosened` collects the sizes made here, which already stand for any size."""
-    if objection := a.objection or b.objection:
-        raise NotIndependentError(objection)
-    if a.no_items or b.no_items:
-        other = b if a.no_items else a
-        return Fact(other.shape, other.axis, other.outer, no_items=other.no_items)
+def join(a: Fact, b: Fact, unknowns: set[Size] | None = None) -> Fact:
+    """What is true of both. `unknowns` collects the unknown sizes made here, which need no further widening."""
+    if violation := a.violation or b.violation:
+        raise NotIndependentError(violation)
+    if a.is_empty_sequence or b.is_empty_sequence:
+        other = b if a.is_empty_sequence else a
+        return Fact(other.shape, other.axis, other.outer, is_empty_sequence=other.is_empty_sequence)
     if (a.rank, a.axis, a.outer) != (b.rank, b.axis, b.outer) or (
         a.axis is not None and a.shape[a.axis] != b.shape[a.axis]
     ):
         raise NotIndependentError(UNPROVEN)
-    loosened = set() if loosened is None else loosened
-    shape = tuple(x if x == y or x in loosened else unknown_size() for x, y in zip(a.shape, b.shape, strict=True))
-    loosened.update(set(shape) - set(a.shape))
+    unknowns = set() if unknowns is None else unknowns
+    shape = tuple(x if x == y or x in unknowns else unknown_size() for x, y in zip(a.shape, b.shape, strict=True))
+    unknowns.update(set(shape) - set(a.shape))
     return Fact(shape, a.axis, a.outer)

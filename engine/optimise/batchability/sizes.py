@@ -1,4 +1,4 @@
-"""Shape arithmetic, done on symbols."""
+"""Evaluates a graph's shape arithmetic symbolically."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ import numpy as np
 import onnx_ir as ir
 import sympy
 
+from engine.optimise.batchability.context import AnalysisContext
 from engine.optimise.batchability.facts import ONE, ZERO, Fact, Size, known, never_negative, product
-from engine.optimise.batchability.step import Step
 from engine.tensors.dtypes import Array
 
 
@@ -21,7 +21,7 @@ class _UndecidedError(Exception):
 
 
 def at_least(a: Size, b: Size) -> Size | None:
-    """1 or 0 where that is the answer at every size."""
+    """1 if a >= b at every size, 0 if at none, and otherwise None."""
     return ONE if never_negative(a - b) else ZERO if never_negative(b - a - 1) else None
 
 
@@ -60,27 +60,27 @@ _BY_ELEMENT: dict[str, Callable[..., Size]] = {
 }  # fmt: skip
 
 
-def evaluate(step: Step) -> list[Fact] | None:
+def evaluate(ctx: AnalysisContext) -> list[Fact] | None:
     """The output's elements, for a node that computes with small integer tensors. None for any other."""
-    if step.op == "Shape":
-        return [known(step[0].shape[step.attribute("start", 0) : step.attribute("end")])]
-    if step.op == "Size":
-        return [known(product(step[0].shape))]
-    arrays = [fact.elements for fact in step.facts if fact.elements is not None]
-    if not arrays or len(arrays) != len(step.facts) or len(step.node.outputs) != 1:
+    if ctx.op == "Shape":
+        return [known(ctx[0].shape[ctx.attribute("start", 0) : ctx.attribute("end")])]
+    if ctx.op == "Size":
+        return [known(product(ctx[0].shape))]
+    arrays = [fact.elements for fact in ctx.facts if fact.elements is not None]
+    if not arrays or len(arrays) != len(ctx.facts) or len(ctx.node.outputs) != 1:
         return None
     try:
-        if step.op in _BY_ELEMENT:
-            result = np.frompyfunc(_BY_ELEMENT[step.op], len(arrays), 1)(*arrays)
+        if ctx.op in _BY_ELEMENT:
+            result = np.frompyfunc(_BY_ELEMENT[ctx.op], len(arrays), 1)(*arrays)
         else:
-            result = _rearrange(step, arrays)
-    except (_UndecidedError, ValueError, IndexError):  # the last two where the node could not run
+            result = _rearrange(ctx, arrays)
+    except (_UndecidedError, ValueError, IndexError):  # the last two mean that the node would fail at run time
         return None
-    return [known(result)] if _fits(result, step.node.outputs[0].dtype) else None
+    return [known(result)] if _fits(result, ctx.node.outputs[0].dtype) else None
 
 
 def _fits(result: Any, dtype: ir.DataType | None) -> bool:
-    """Sizes fit in 32 bits. Narrower types wrap round, so they hold only known numbers."""
+    """Whether `dtype` holds the result. Sizes fit in 32 bits; a narrower dtype may wrap, so it takes only constants."""
     if dtype is None or not (dtype.is_integer() or dtype == ir.DataType.BOOL):
         return False
     low, high = (0, 1) if dtype == ir.DataType.BOOL else (dtype.min, dtype.max)
@@ -93,28 +93,28 @@ def _integers(array: Array) -> Array:
     return array.astype(np.int64)
 
 
-def _rearrange(step: Step, arrays: list[Array]) -> Any:
+def _rearrange(ctx: AnalysisContext, arrays: list[Array]) -> Any:
     x = arrays[0]
 
     def integers(position: int, attribute: str = "") -> tuple[int, ...] | None:
-        sizes = step.sizes(position, attribute)
+        sizes = ctx.sizes(position, attribute)
         return None if sizes is None else tuple(_integers(np.array(sizes, object)).tolist())
 
-    match step.op:
+    match ctx.op:
         case "Cast" | "CastLike":
             return x
         case "Concat":
-            return np.concatenate(arrays, step.attribute("axis"))
+            return np.concatenate(arrays, ctx.attribute("axis"))
         case "Gather":
-            return np.take(x, _integers(arrays[1]), step.attribute("axis", 0))
+            return np.take(x, _integers(arrays[1]), ctx.attribute("axis", 0))
         case "Squeeze":
             return np.squeeze(x, integers(1, "axes") or None)
         case "Unsqueeze":
             return np.expand_dims(x, integers(1, "axes") or ())
         case "Reshape":
             return x.reshape(_integers(arrays[1]))
-        case "ReduceProd" if x.ndim == 1 and not step.attribute("noop_with_empty_axes"):
-            return np.array([sympy.expand(product(x))]).reshape([1] if step.attribute("keepdims", 1) else [])
+        case "ReduceProd" if x.ndim == 1 and not ctx.attribute("noop_with_empty_axes"):
+            return np.array([sympy.expand(product(x))]).reshape([1] if ctx.attribute("keepdims", 1) else [])
         case "Slice" if x.ndim == 1 and integers(4) in (None, (1,)):
             (start,), (end,) = integers(1, "starts") or (), integers(2, "ends") or ()
             return x[start:end]

@@ -1,4 +1,4 @@
-"""Goes through a graph and its branches, giving each node to its rule."""
+"""The entry points of the analysis: walks a graph and its subgraphs, and applies each node's rule."""
 
 from __future__ import annotations
 
@@ -11,27 +11,27 @@ import onnx_ir as ir
 import sympy
 
 import engine.optimise.batchability.lists
-import engine.optimise.batchability.maths  # noqa: F401  (these two add their rules to the table)
+import engine.optimise.batchability.maths  # noqa: F401  (importing these two registers their rules)
 from engine.errors import excerpt
 from engine.graph.builder import RANDOM_OPS
 from engine.graph.describe import SOURCE_MODULE, SOURCE_OP
-from engine.optimise.batchability.asserts import count_votes
+from engine.optimise.batchability.asserts import analyse_assert
+from engine.optimise.batchability.context import AnalysisContext, small_constant
 from engine.optimise.batchability.facts import (
     BATCH,
-    MOST_ELEMENTS,
+    MAX_TRACKED_ELEMENTS,
     UNPROVEN,
     Fact,
+    Interval,
     NotIndependentError,
     Size,
-    Span,
-    either,
+    join,
     known,
     unknown_size,
 )
-from engine.optimise.batchability.intervals import TRUTH, span_of
+from engine.optimise.batchability.intervals import BOOLEAN, interval_of
 from engine.optimise.batchability.layout import RULES
 from engine.optimise.batchability.sizes import evaluate
-from engine.optimise.batchability.step import Step, small_constant
 from engine.tensors.ports import TensorSpec
 
 _DYNAMIC_QUANTISATION = (
@@ -44,38 +44,38 @@ _RULED_OUT = {
     "com.microsoft::DynamicQuantizeMatMul": _DYNAMIC_QUANTISATION,
     "com.microsoft::DynamicQuantizeLSTM": _DYNAMIC_QUANTISATION,
 }
-_MOST_PASSES = 4
+_MAX_ITERATIONS = 4
 
 
 class _LocatedError(Exception):
-    """A whole sentence, which names the node."""
+    """A NotIndependentError as a complete sentence that names the node."""
 
 
-def obstacle(model: ir.Model, inputs: Sequence[TensorSpec]) -> str | None:
-    """Why the rows of a batch may not be independent, or None where they are shown to be."""
-    walk = _Walk(model, {port.name: Fact((BATCH, *_sizes(port)[1:]), 0) for port in inputs})
+def unbatchable_reason(model: ir.Model, inputs: Sequence[TensorSpec]) -> str | None:
+    """Why the rows of a batch may not be independent, or None if they are proved to be."""
+    analysis = _Analysis(model, {spec.name: Fact((BATCH, *_sizes(spec)[1:]), 0) for spec in inputs})
     try:
-        outputs = walk.graph(model.graph)
+        outputs = analysis.graph(model.graph)
     except _LocatedError as error:
         return str(error)
     for value, fact in zip(model.graph.outputs, outputs, strict=True):
-        if fact.objection:
-            return f"Output {excerpt(value.name)} {fact.objection}."
+        if fact.violation:
+            return f"Output {excerpt(value.name)} {fact.violation}."
         if fact.axis != 0 or fact.shape[0] != BATCH:
             return f"Output {excerpt(value.name)} does not have one row for each row of the inputs."
     return None
 
 
 def shapes_of(model: ir.Model, inputs: Sequence[TensorSpec]) -> dict[ir.Value, tuple[Size, ...]]:
-    """With no axis taken for the batch, the walk is a symbolic shape inference. It goes as far as it can."""
-    walk = _Walk(model, {port.name: Fact(_sizes(port)) for port in inputs if port.shape is not None})
+    """Symbolic shape inference: the same walk with no batch axis. It stops at the first node that it cannot analyse."""
+    analysis = _Analysis(model, {spec.name: Fact(_sizes(spec)) for spec in inputs if spec.shape is not None})
     with suppress(_LocatedError):
-        walk.graph(model.graph)
-    return {value: fact.shape for value, fact in walk.facts.items()}
+        analysis.graph(model.graph)
+    return {value: fact.shape for value, fact in analysis.facts.items()}
 
 
-def _sizes(port: TensorSpec) -> tuple[Size, ...]:
-    return tuple(map(_input_size, port.shape or ()))
+def _sizes(spec: TensorSpec) -> tuple[Size, ...]:
+    return tuple(map(_input_size, spec.shape or ()))
 
 
 def _input_size(axis: int | str | None) -> Size:
@@ -100,98 +100,101 @@ def _constant(value: ir.Value) -> Fact:
     fact = Fact(tuple(map(sympy.Integer, tensor.shape.numpy())))
     if (tensor.dtype.is_integer() or tensor.dtype == ir.DataType.BOOL) and small_constant(value) is not None:
         array = tensor.numpy()
-        if array.size <= MOST_ELEMENTS:
+        if array.size <= MAX_TRACKED_ELEMENTS:
             return known(array.astype(object))
-        return replace(fact, span=Span(sympy.Integer(int(np.min(array))), sympy.Integer(int(np.max(array)))))
+        return replace(fact, interval=Interval(sympy.Integer(int(np.min(array))), sympy.Integer(int(np.max(array)))))
     return fact
 
 
-class _Walk:
+class _Analysis:
     def __init__(self, model: ir.Model, inputs: Mapping[str, Fact]) -> None:
         self._opsets = model.opset_imports
         self.facts: dict[ir.Value, Fact] = {}
         for value in model.graph.inputs:
             if value.name in inputs:
-                self._note(value, inputs[str(value.name)])
+                self._record(value, inputs[str(value.name)])
 
-    def _note(self, value: ir.Value, fact: Fact) -> None:
+    def _record(self, value: ir.Value, fact: Fact) -> None:
         is_bool = value.dtype == ir.DataType.BOOL
         integral = is_bool or (value.dtype is not None and value.dtype.is_integer())
-        span = fact.span or (TRUTH if is_bool and not fact.vote else None)
-        self.facts[value] = replace(fact, integral=fact.integral or integral, span=span)
+        interval = fact.interval or (BOOLEAN if is_bool and not fact.condition else None)
+        self.facts[value] = replace(fact, integral=fact.integral or integral, interval=interval)
 
     def _fact(self, value: ir.Value) -> Fact:
         if value not in self.facts:
-            self._note(value, _constant(value))
+            self._record(value, _constant(value))
         return self.facts[value]
 
     def graph(self, graph: ir.Graph, inputs: Sequence[Fact] = ()) -> list[Fact]:
         for value, fact in zip(graph.inputs, inputs, strict=False):
-            self._note(value, fact)
+            self._record(value, fact)
         for node in graph:
             try:
                 facts = [None if value is None else self._fact(value) for value in node.inputs]
-                results = self._node(Step(node, facts, self._opsets.get(node.domain, 1)))
+                results = self._node(AnalysisContext(node, facts, self._opsets.get(node.domain, 1)))
             except NotIndependentError as error:
                 name = _name(node)
                 raise _LocatedError(f"{name[0].upper()}{name[1:]} {error}.") from None
             for value, fact in zip(node.outputs, results, strict=True):
-                self._note(value, fact)
+                self._record(value, fact)
         return list(map(self._fact, graph.outputs))
 
-    def _node(self, step: Step) -> list[Fact]:
-        if step.op in _RULED_OUT and (step.op in RANDOM_OPS or any(fact.axis is not None for fact in step.facts)):
-            raise NotIndependentError(_RULED_OUT[step.op])
-        if step.op == "Constant":
-            return [_constant(step.node.outputs[0])]
-        if step.op in ("If", "Loop"):
-            return self._branch(step) if step.op == "If" else self._loop(step)
-        if results := evaluate(step) or count_votes(step):
+    def _node(self, ctx: AnalysisContext) -> list[Fact]:
+        if ctx.op in _RULED_OUT and (ctx.op in RANDOM_OPS or any(fact.axis is not None for fact in ctx.facts)):
+            raise NotIndependentError(_RULED_OUT[ctx.op])
+        if ctx.op == "Constant":
+            return [_constant(ctx.node.outputs[0])]
+        if ctx.op in ("If", "Loop"):
+            return self._branch(ctx) if ctx.op == "If" else self._loop(ctx)
+        if results := evaluate(ctx) or analyse_assert(ctx):
             return results
-        if step.op in RULES:
-            first, *others = RULES[step.op](step)
-            first = replace(first, span=first.span or span_of(step))
-            return [first, *others]
-        has_body = any(attribute.type == ir.AttributeType.GRAPH for attribute in step.node.attributes.values())
-        if step.node.domain or has_body or any(fact.axis is not None or fact.objection for fact in step.facts):
+        if ctx.op in RULES:
+            first, *others = RULES[ctx.op](ctx)
+            return [replace(first, interval=first.interval or interval_of(ctx)), *others]
+        has_body = any(attribute.type == ir.AttributeType.GRAPH for attribute in ctx.node.attributes.values())
+        if ctx.node.domain or has_body or any(fact.axis is not None or fact.violation for fact in ctx.facts):
             raise NotIndependentError(UNPROVEN)
-        return step.unbatched()
+        return ctx.unbatched()
 
-    def _branch(self, step: Step) -> list[Fact]:
-        condition = _control(step[0])
-        bodies = [step.attribute("else_branch"), step.attribute("then_branch")]
+    def _branch(self, ctx: AnalysisContext) -> list[Fact]:
+        condition = _control(ctx[0])
+        bodies = [ctx.attribute("else_branch"), ctx.attribute("then_branch")]
         if condition.bounds and condition.bounds.only in (0, 1):
             return self.graph(bodies[int(condition.bounds.only)])
-        return list(map(either, *map(self.graph, bodies)))
+        return list(map(join, *map(self.graph, bodies)))
 
-    def _loop(self, step: Step) -> list[Fact]:
-        """Widens what is known of the carried values until the body keeps it true."""
-        for fact in filter(None, step.inputs[:2]):
+    def _loop(self, ctx: AnalysisContext) -> list[Fact]:
+        """Widens the facts about the loop-carried values until they reach a fixed point."""
+        for fact in filter(None, ctx.inputs[:2]):
             _control(fact)
-        carried = [either(fact, fact) for fact in step.inputs[2:] if fact]
-        loosened: set[Size] = set()
-        for _ in range(_MOST_PASSES):
-            go_on, *results = self.graph(step.attribute("body"), [Fact(()), Fact(()), *carried])
+        carried = [join(fact, fact) for fact in ctx.inputs[2:] if fact]
+        unknowns: set[Size] = set()
+        for _ in range(_MAX_ITERATIONS):
+            go_on, *results = self.graph(ctx.attribute("body"), [Fact(()), Fact(()), *carried])
             _control(go_on)
-            widened = [either(a, b, loosened) for a, b in zip(carried, results, strict=False)]
-            if all((a.shape, a.no_items) == (b.shape, b.no_items) for a, b in zip(carried, widened, strict=True)):
-                after = [either(a, replace(a, shape=_renewed(a.shape, loosened))) for a in carried]
+            widened = [join(a, b, unknowns) for a, b in zip(carried, results, strict=False)]
+            if all(
+                (a.shape, a.is_empty_sequence) == (b.shape, b.is_empty_sequence)
+                for a, b in zip(carried, widened, strict=True)
+            ):
+                after = [join(a, replace(a, shape=_renewed(a.shape, unknowns))) for a in carried]
                 return [*after, *(_stacked(fact) for fact in results[len(carried) :])]
             carried = widened
         raise NotIndependentError(UNPROVEN)
 
 
-def _renewed(shape: Sequence[Size], loosened: set[Size]) -> tuple[Size, ...]:
-    """A size that changes from turn to turn is not, after the loop, what it was in any turn."""
-    return tuple(unknown_size() if size in loosened else size for size in shape)
+def _renewed(shape: Sequence[Size], unknowns: set[Size]) -> tuple[Size, ...]:
+    """New symbols for the sizes that vary between iterations, whose final values may differ from all earlier ones."""
+    return tuple(unknown_size() if size in unknowns else size for size in shape)
 
 
 def _control(fact: Fact) -> Fact:
-    if fact.axis is not None or fact.objection:
-        raise NotIndependentError(fact.objection or "decides by one row's data what happens to the whole batch")
+    """Checks that a condition or a trip count is the same for all requests."""
+    if fact.axis is not None or fact.violation:
+        raise NotIndependentError(fact.violation or "decides by one row's data what happens to the whole batch")
     return fact
 
 
 def _stacked(fact: Fact) -> Fact:
-    fact = either(fact, fact)
+    fact = join(fact, fact)
     return Fact((unknown_size(), *fact.shape), None if fact.axis is None else fact.axis + 1, fact.outer)

@@ -1,6 +1,6 @@
-"""Puts ONNX Runtime's fused kernels in place of attention that is written out.
+"""Replaces attention that is built from primitive operators with ONNX Runtime's fused kernels.
 
-That saves four transposes and two passes over the scores, and without a mask the scores are never stored whole.
+That saves four transposes and two passes over the scores. Without a mask, the score matrix is never stored whole.
 """
 
 from __future__ import annotations
@@ -12,18 +12,18 @@ import numpy as np
 import onnx_ir as ir
 
 from engine.graph.builder import Builder
-from engine.optimise.fusion.find_attention import Attention, Shapes, find_attention, operands_of, producer
+from engine.optimise.fusion.find_attention import Attention, Shapes, find_attention, operands_of
 from engine.tensors.dtypes import Array
 
 _DOMAIN = "com.microsoft"
 STANDARD_OPSET, RAISED_OPSET = 23, 21
-"""The first with `Attention`, and the oldest from which a model can go there as it is."""
+"""The first opset with `Attention`, and the oldest that can be raised to it without rewriting nodes."""
 CHANGED_OPERATORS = frozenset(("AveragePool", "MaxPool", "QuantizeLinear", "DequantizeLinear"))
-"""Between the two. All others only take more dtypes."""
+"""The operators whose meaning changes between those two opsets. All others only accept more dtypes."""
 
 
 def fuse_attention(model: ir.Model, shapes: Shapes) -> int:
-    """Gives the number of places changed. The nodes replaced are left in the graph, unused."""
+    """Returns the number of attention blocks fused. The replaced nodes stay in the graph, unused."""
     found = find_attention(model.graph, shapes)
     fuser = _Fuser(model, shapes)
     replacements = [pair for attention in found for pair in fuser.fuse(attention)]
@@ -42,12 +42,12 @@ class _Fuser:
         self._conditions: dict[Hashable, ir.Value] = {}
 
     def fuse(self, attention: Attention) -> list[tuple[ir.Value, ir.Value]]:
-        """Adds the new nodes, and gives each old value with the one that is to replace it."""
+        """Adds the fused nodes. Returns pairs of an old value and its replacement."""
         build = self._build
         batch, length, heads, width = (*self._shapes[attention.query][:2], *self._shapes[attention.value][2:])
         parts = [self._merge_heads(part) for part in (attention.query, attention.key, attention.value)]
         settings = {"num_heads": int(heads), "scale": attention.scale}
-        # Attention does the three projections too, but always stores the scores.
+        # com.microsoft's Attention also does the three projections, but always stores the scores.
         if attention.bias is not None and (packed := self._packed(parts)):
             bias = self._bias(attention, packed[0], packed[0])
             result = self._kernel("Attention", [*packed, None, None, bias], settings)
@@ -56,12 +56,14 @@ class _Fuser:
         else:
             bias = self._bias(attention, parts[0], parts[1])
             result = self._kernel("MultiHeadAttention", [*parts, None, None, bias], settings)
-        if attention.open_rows is not None:  # quicker here, where each flag covers all the heads
-            flags = build.Gather(build.Expand(attention.open_rows, [1, 1, 1, 1]), 0, axis=1)
+        if attention.unmasked_rows is not None:  # faster before the heads are split, when one flag covers them all
+            flags = build.Gather(build.Expand(attention.unmasked_rows, [1, 1, 1, 1]), 0, axis=1)
             factors = build.cast(flags, ir.DataType.FLOAT) if attention.multiplies else None
             result = build.Where(flags, result, 0.0) if factors is None else build.Mul(result, factors)
         split = build.Reshape(result, [0, 0, int(heads), int(width)])
-        build.graph.insert_after(producer(attention.result), build.nodes)
+        last = attention.result.producer()
+        assert last is not None
+        build.graph.insert_after(last, build.nodes)
         build.nodes = []
         merged = [
             user.outputs[0]
@@ -71,7 +73,7 @@ class _Fuser:
         return [(attention.result, split), *((value, result) for value in merged if not value.is_graph_output())]
 
     def _reach_standard_opset(self) -> bool:
-        """Raises the model's opset if that changes nothing else. Gives whether it has the standard `Attention`."""
+        """Raises the model's opset if that is harmless. Returns whether the opset has the standard `Attention`."""
         model, build = self._model, self._build
         is_near = RAISED_OPSET <= build.opset < STANDARD_OPSET and not model.functions
         if is_near and CHANGED_OPERATORS.isdisjoint(node.op_type for node in model.graph.all_nodes()):
@@ -79,9 +81,9 @@ class _Fuser:
         return build.opset >= STANDARD_OPSET
 
     def _standard(self, attention: Attention, parts: Sequence[ir.Value], settings: dict[str, Any]) -> ir.Value:
-        """This kernel reads the heads where they lie, which saves a third on short sequences.
+        """Uses the standard `Attention`, whose kernel reads the heads in place: a third faster on short sequences.
 
-        It refuses empty inputs, and takes float32's lowest number for a closed place, so it gets no other masks.
+        It refuses empty inputs, hence the `If`. It treats the lowest float32 as masked, so it gets only boolean masks.
         """
         build, heads, bias = self._build, settings["num_heads"], self._bias(attention, parts[0], parts[1])
         with build.scope():
@@ -108,7 +110,7 @@ class _Fuser:
         return self._build.Reshape(part, [0, 0, int(heads * width)])
 
     def _bias(self, attention: Attention, queries: ir.Value, keys: ir.Value) -> ir.Value | None:
-        """With its last two axes at full length. The layers of a model mostly share one."""
+        """The bias, expanded to full size in its last two axes. It is cached, since layers usually share one."""
         if attention.bias is None:
             return None
         build, key = self._build, (attention.bias, self._shapes[attention.query][1], self._shapes[attention.key][1])
@@ -118,7 +120,7 @@ class _Fuser:
         return self._biases[key]
 
     def _packed(self, parts: Sequence[ir.Value]) -> list[ir.Value] | None:
-        """Where all three are linear layers on one input: that input, and their weights and biases side by side."""
+        """If Q, K and V are linear layers of one input: that input, and their concatenated weights and biases."""
         layers = [layer for part in parts if (layer := _linear(part))]
         if len(layers) != len(parts) or len({(x, weight.shape) for x, weight, _ in layers}) != 1:
             return None
@@ -127,7 +129,7 @@ class _Fuser:
 
 
 def _linear(value: ir.Value) -> tuple[ir.Value, Array, Array] | None:
-    """The input, weight and bias of the linear layer that makes `value`."""
+    """The input, weight and bias of the linear layer that produces `value`, or None."""
     terms = sorted(operands_of(value, "Add"), key=lambda term: term.const_value is not None)
     factors = operands_of(terms[0], "MatMul") if terms else []
     if not factors or factors[1].const_value is None or terms[1].const_value is None:

@@ -1,6 +1,6 @@
-"""Finds attention that is written out, in a form that ONNX Runtime's fused kernels compute too.
+"""Finds attention that is built from primitive operators and that ONNX Runtime's fused kernels can compute.
 
-They broadcast less than the nodes that they replace, so the shapes must be shown to fit at every size.
+The kernels broadcast less than the nodes that they replace, so the shapes must be proved to fit at every input size.
 """
 
 from __future__ import annotations
@@ -12,9 +12,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from engine.optimise.batchability.facts import Size, stretches_to
-from engine.optimise.batchability.step import small_constant
-from engine.passes.nodes import maker
+from engine.optimise.batchability.context import small_constant
+from engine.optimise.batchability.facts import Size, broadcasts_to
+from engine.passes.nodes import defining_op, producer_if
 
 Shapes = Mapping[ir.Value, tuple[Size, ...]]
 _HEADS_FIRST, _KEYS_LAST = (0, 2, 1, 3), (0, 2, 3, 1)
@@ -29,36 +29,30 @@ class Attention:
     value: ir.Value
     scale: float
     bias: ir.Value | None
-    open_rows: ir.Value | None
-    """Where it is false the result is zero, as PyTorch has it for a row that is wholly masked."""
+    unmasked_rows: ir.Value | None
+    """False for a query whose keys are all masked. Its result is zero, as in PyTorch."""
     result: ir.Value
     multiplies: bool = False
-    """Whether that zero is a product, which keeps a NaN. The mask then has such rows opened."""
+    """Whether such rows are zeroed by multiplication, which keeps a NaN. The mask then unmasks them for the softmax."""
 
     @property
     def has_boolean_mask(self) -> bool:
-        """Whether the bias is minus infinity where a flag is false, else 0, and a row is open if any flag is true."""
-        where = self.bias and self.bias.producer()
-        if not where or where.op_identifier() != ("", "Where", "") or self.open_rows is None:
+        """Whether the bias is `where(mask, 0, -inf)` and `unmasked_rows` is `mask.any(-1)`, for one boolean mask."""
+        op_type, where = defining_op(self.bias)
+        if op_type != "Where" or self.unmasked_rows is None:
             return False
-        flags = where.inputs[0]
+        flags = where[0]
         if self.multiplies:
-            op_type, sides = maker(flags) if flags else ("", ())
-            if op_type != "Or" or maker(sides[1]) != ("Not", (self.open_rows,)):
+            op_type, sides = defining_op(flags)
+            if op_type != "Or" or defining_op(sides[1]) != ("Not", (self.unmasked_rows,)):
                 return False
             flags = sides[0]
-        return [*map(_number, where.inputs[1:])] == [0, -math.inf] and _any_of(self.open_rows) is flags
+        return [*map(_number, where[1:])] == [0, -math.inf] and _any_of(self.unmasked_rows) is flags
 
 
 def find_attention(graph: ir.Graph, shapes: Shapes) -> list[Attention]:
     found = [_match(node) for node in graph if node.op_identifier() == ("", "Softmax", "")]
     return [attention for attention in found if attention and _fits(attention, shapes)]
-
-
-def producer(value: ir.Value) -> ir.Node:
-    node = value.producer()
-    assert node is not None
-    return node
 
 
 def _only_user(value: ir.Value, *ops: str) -> ir.Node | None:
@@ -69,9 +63,9 @@ def _only_user(value: ir.Value, *ops: str) -> ir.Node | None:
 
 
 def operands_of(value: ir.Value, *ops: str) -> list[Any]:
-    """Of the node that makes `value`, if it is one of these and nothing else needs its result."""
-    node = value.producer()
-    return list(node.inputs) if node and not node.domain and node.op_type in ops and len(value.uses()) == 1 else []
+    """The inputs of the node that produces `value`, if it is one of `ops` and `value` has a single use."""
+    op_type, inputs = defining_op(value)
+    return list(inputs) if op_type in ops and len(value.uses()) == 1 else []
 
 
 def _number(value: ir.Value | None) -> float | None:
@@ -80,10 +74,10 @@ def _number(value: ir.Value | None) -> float | None:
 
 
 def _any_of(flags: ir.Value) -> ir.Value | None:
-    """The value of which these are `any(-1, keepdim=True)`."""
+    """The `x` for which `flags` is `x.any(-1, keepdim=True)`, or None."""
     inner: ir.Value | None = flags
     for op in ("Cast", "ReduceMax", "Cast"):
-        if inner is None or (node := inner.producer()) is None or node.op_identifier() != ("", op, ""):
+        if inner is None or (node := producer_if(inner, op)) is None:
             return None
         if op == "ReduceMax" and not _reduces_last_axis(node):
             return None
@@ -92,21 +86,19 @@ def _any_of(flags: ir.Value) -> ir.Value | None:
 
 
 def _reduces_last_axis(node: ir.Node) -> bool:
-    """Of a value that has at most four axes."""
+    """Whether the node reduces the last of at most four axes, with `keepdims`."""
     return len(node.inputs) == 2 and _number(node.inputs[1]) in (-1, 3) and node.attributes.get_int("keepdims", 1) == 1
 
 
 def _unscaled(value: ir.Value) -> tuple[ir.Value, float]:
     if (operands := operands_of(value, "Mul", "Div")) and (factor := _number(operands[1])):
-        return operands[0], factor if producer(value).op_type == "Mul" else 1 / factor
+        return operands[0], factor if producer_if(value, "Mul") else 1 / factor
     return value, 1.0
 
 
 def _untransposed(value: ir.Value, order: tuple[int, ...]) -> ir.Value | None:
-    node = value.producer()
-    if node is None or node.op_identifier() != ("", "Transpose", ""):
-        return None
-    return node.inputs[0] if tuple(node.attributes.get_ints("perm", ())) == order else None
+    node = producer_if(value, "Transpose")
+    return node.inputs[0] if node and tuple(node.attributes.get_ints("perm", ())) == order else None
 
 
 def _match(softmax: ir.Node) -> Attention | None:
@@ -120,13 +112,13 @@ def _match(softmax: ir.Node) -> Attention | None:
     if not (operands := operands_of(scores, "MatMul")) or softmax.attributes.get_int("axis") not in (-1, 3):
         return None
     (queries, query_scale), (keys, key_scale) = map(_unscaled, operands)
-    mixed, open_rows, multiplies = mix.outputs[0], None, False
+    mixed, unmasked_rows, multiplies = mix.outputs[0], None, False
     if (where := _only_user(mixed, "Where")) and where.inputs[1] is mixed and _number(where.inputs[2]) == 0:
-        mixed, open_rows = where.outputs[0], where.inputs[0]
+        mixed, unmasked_rows = where.outputs[0], where.inputs[0]
     elif (product := _only_user(mixed, "Mul")) and product.inputs[0] is mixed and product.inputs[1]:
-        op_type, sources = maker(product.inputs[1])
+        op_type, sources = defining_op(product.inputs[1])
         if op_type == "Cast" and sources[0].dtype == ir.DataType.BOOL:
-            mixed, open_rows, multiplies = product.outputs[0], sources[0], True
+            mixed, unmasked_rows, multiplies = product.outputs[0], sources[0], True
     merge = _only_user(mixed, "Transpose")
     if merge is None or merge.outputs[0].is_graph_output() or not _untransposed(merge.outputs[0], _HEADS_FIRST):
         return None
@@ -135,7 +127,7 @@ def _match(softmax: ir.Node) -> Attention | None:
     if query is None or key is None or value is None or query.dtype != ir.DataType.FLOAT:
         return None
     usable = math.isfinite(scale) and scale > 1e-20  # the kernel takes 0 to mean its default
-    return Attention(query, key, value, scale, bias, open_rows, merge.outputs[0], multiplies) if usable else None
+    return Attention(query, key, value, scale, bias, unmasked_rows, merge.outputs[0], multiplies) if usable else None
 
 
 def _fits(attention: Attention, shapes: Shapes) -> bool:
@@ -145,9 +137,9 @@ def _fits(attention: Attention, shapes: Shapes) -> bool:
     if query[0] != key[0] or not all(size.is_Integer and size > 0 for size in (*query[2:], value[3])):
         return False
     batch, length, heads, _ = query
-    wanted = ((attention.bias, (batch, heads, length, key[1])), (attention.open_rows, (batch, 1, length, 1)))
+    wanted = ((attention.bias, (batch, heads, length, key[1])), (attention.unmasked_rows, (batch, 1, length, 1)))
     return all(
-        each in shapes and len(shapes[each]) <= 4 and all(map(stretches_to, shapes[each][::-1], shape[::-1]))
+        each in shapes and len(shapes[each]) <= 4 and all(map(broadcasts_to, shapes[each][::-1], shape[::-1]))
         for each, shape in wanted
         if each is not None
     )

@@ -1,6 +1,6 @@
-"""Lets ONNX Runtime's blocked convolutions add a residual where it lies.
+"""Lets ONNX Runtime's blocked (NCHWc) convolutions add a residual in place.
 
-They do that only where the two shapes are known to be equal. It loses track of free axes, and then copies the residual.
+It does so only if it knows that the two shapes are equal. It loses track of dynamic axes, and then copies the residual.
 """
 
 from __future__ import annotations
@@ -11,7 +11,10 @@ _RESIDUAL, _RANK = 3, 4
 
 
 def tie_residuals(graph: onnx.GraphProto) -> None:
-    """In a graph that ONNX Runtime has optimised. The kernel refuses a residual of any other shape than its result."""
+    """Declares the same shape for each convolution's residual and result, in a graph that ONNX Runtime has optimised.
+
+    That is safe, since the kernel refuses a residual of any other shape.
+    """
     groups: dict[str, int] = {}
     for node in graph.node:
         if (node.domain, node.op_type) == ("com.microsoft.nchwc", "Conv") and any(node.input[_RESIDUAL:]):

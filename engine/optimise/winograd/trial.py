@@ -1,4 +1,4 @@
-"""Runs a layer both ways, since the gain depends on the CPU."""
+"""Times each layer with Winograd and with the direct kernel, since the gain depends on the CPU."""
 
 from __future__ import annotations
 
@@ -11,19 +11,19 @@ import onnx
 from onnx import helper
 
 from engine.backends.onnxruntime.session import Session
+from engine.optimise.winograd.convolution import ProtoBuilder, epilogue, transformed_weights, winograd_conv
 from engine.optimise.winograd.layers import Layer, blocked_model
-from engine.optimise.winograd.tiles import Nodes, finished, mixed_weights, sums_in_tiles
 from engine.tensors.compare import agree
 from engine.tensors.dtypes import Array
 
-_LEAST_WORK, _LEAST_SIDE = 11e6, 6
-"""Pixels times both counts of channels. With less, the further nodes and weights cost what the products save."""
+_MIN_WORK, _MIN_SIDE = 11e6, 6
+"""Work is pixels x input channels x output channels. With less, the extra nodes cost more than they save."""
 _GAIN = 0.92
 _ROUNDS = 4
 
 
 def min_sides(layers: Iterable[Layer], shapes: Mapping[str, Array]) -> list[tuple[Layer, int]]:
-    """The layers that gain, and from which height and width. `shapes` has those inputs that never change in size."""
+    """Each layer that gains, with the height and width from which it does. `shapes` has the static input shapes."""
     tried: dict[tuple[int, int], int | None] = {}
     sides = []
     for layer in layers:
@@ -37,29 +37,29 @@ def min_sides(layers: Iterable[Layer], shapes: Mapping[str, Array]) -> list[tupl
 
 
 def _least_side(layer: Layer) -> int | None:
-    """None if tiles are no quicker, or give another answer."""
-    sessions = _both_ways(layer)
-    side = max(_LEAST_SIDE, math.ceil(math.sqrt(_LEAST_WORK / math.prod(layer.channels))))
+    """The smaller of two image sizes at which Winograd is faster. None if it is at neither, or gives another result."""
+    sessions = _sessions(layer)
+    side = max(_MIN_SIDE, math.ceil(math.sqrt(_MIN_WORK / math.prod(layer.channels))))
     random = np.random.default_rng(0)
     for each in (side, 2 * side):
-        feed = {"x": random.standard_normal((1, layer.channels[1], each, each + 1), np.float32)}
-        got, expected = (session.run(feed)[session.outputs[0]] for session in sessions)
+        sample = {"x": random.standard_normal((1, layer.channels[1], each, each + 1), np.float32)}
+        got, expected = (session.run(sample)[session.outputs[0]] for session in sessions)
         if not agree(got, expected):
             return None
         # Noise only ever adds time, so the best runs are compared.
-        in_tiles, direct = np.min([[_seconds(session, feed) for session in sessions] for _ in range(_ROUNDS)], 0)
-        if in_tiles < _GAIN * direct:
+        winograd, direct = np.min([[_seconds(session, sample) for session in sessions] for _ in range(_ROUNDS)], 0)
+        if winograd < _GAIN * direct:
             return each
     return None
 
 
-def _both_ways(layer: Layer) -> tuple[Session, Session]:
-    """In tiles and directly, without its bias, residual and activation. The input is `x`."""
-    tiles, direct = Nodes("tiles"), Nodes("direct")
+def _sessions(layer: Layer) -> tuple[Session, Session]:
+    """A Winograd session and a direct one for the layer without its bias, residual and activation. The input is `x`."""
+    winograd, direct = ProtoBuilder("tiles"), ProtoBuilder("direct")
     direct.add("Conv", "x", np.moveaxis(layer.taps(), 0, 2).reshape(*layer.channels, 3, 3), pads=[1] * 4)
     bare = Layer(direct.nodes[0], layer.weight, layer.folder)
-    finished(tiles, bare, sums_in_tiles(tiles, bare, mixed_weights(bare)))
-    return _session(tiles.graph()), _session(direct.graph())
+    epilogue(winograd, bare, winograd_conv(winograd, bare, transformed_weights(bare)))
+    return _session(winograd.graph()), _session(direct.graph())
 
 
 def _session(graph: onnx.GraphProto) -> Session:
@@ -67,7 +67,7 @@ def _session(graph: onnx.GraphProto) -> Session:
     return Session(blocked_model(graph), threads=1, optimise=False)
 
 
-def _seconds(session: Session, feed: dict[str, Array]) -> float:
+def _seconds(session: Session, sample: dict[str, Array]) -> float:
     started = time.thread_time()
-    session.run(feed)
+    session.run(sample)
     return time.thread_time() - started

@@ -1,9 +1,9 @@
 """Rewrites of the nodes that ONNX Runtime's kernels get wrong, for conversions and uploads. docs/kernels.md lists them.
 
-None adds a branch: an `If` on data would stop requests from being batched, and calls from becoming CUDA graphs.
+No correction adds a branch: a data-dependent `If` would prevent both batching and the capture of CUDA graphs.
 """
 
-# An operator's corrections are tried in this order, and a node must be valid before the others build on it.
+# An operator's corrections are tried in import order. `standard` is first, since the others need a valid node.
 from engine.passes.corrections import standard
 
 # isort: split

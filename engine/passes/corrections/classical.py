@@ -1,13 +1,11 @@
-"""Linear models and tree ensembles, whose logistic function has the same error as Sigmoid's kernel."""
+"""Corrects linear models and tree ensembles, whose logistic transform has the same error as the Sigmoid kernel."""
 
 from __future__ import annotations
-
-from collections.abc import Sequence
 
 import onnx_ir as ir
 
 from engine.graph.builder import Builder
-from engine.passes.corrections.registry import corrects
+from engine.passes.corrections.registry import Values, corrects
 from engine.passes.nodes import sliced
 from engine.passes.rewriter import attributes_of
 
@@ -15,13 +13,13 @@ _MODELS = ("LinearClassifier", "LinearRegressor", "TreeEnsembleClassifier", "Tre
 
 
 @corrects(*(f"ai.onnx.ml::{name}" for name in _MODELS))
-def logistic_apart(b: Builder, node: ir.Node) -> Sequence[ir.Value]:
-    """The node gives its raw scores, and a Sigmoid follows. Two classes may share one score, which is the second's."""
-    how = attributes_of(node)
-    if how.get("post_transform") != "LOGISTIC" or (shares_a_score := _shares_a_score(node)) is None:
+def separate_logistic(b: Builder, node: ir.Node) -> Values:
+    """Makes the node return raw scores, and adds a Sigmoid. A binary classifier may have only class 1's score."""
+    attrs = attributes_of(node)
+    if attrs.get("post_transform") != "LOGISTIC" or (shares_a_score := _shares_a_score(node)) is None:
         return []
     raw = ir.node(
-        node.op_type, node.inputs, how | {"post_transform": "NONE"}, domain=node.domain, num_outputs=len(node.outputs)
+        node.op_type, node.inputs, attrs | {"post_transform": "NONE"}, domain=node.domain, num_outputs=len(node.outputs)
     )
     raw.name = node.name
     b.nodes.append(raw)
@@ -33,15 +31,17 @@ def logistic_apart(b: Builder, node: ir.Node) -> Sequence[ir.Value]:
 
 
 def _shares_a_score(node: ir.Node) -> bool | None:
-    """None for the forms in which the kernel does not apply the function to each score."""
-    how = attributes_of(node)
+    """Whether two classes share one score. None if the kernel does not apply the logistic function to each score."""
+    attrs = attributes_of(node)
     if node.op_type.endswith("Regressor"):
-        return False if how.get("targets", how.get("n_targets", 1)) > 1 else None
+        return False if attrs.get("targets", attrs.get("n_targets", 1)) > 1 else None
     if node.op_type == "LinearClassifier":
-        return len(how["intercepts"]) == 1 if "intercepts" in how else None
-    if len(how.get("classlabels_int64s") or how.get("classlabels_strings") or ()) > 2:
+        return len(attrs["intercepts"]) == 1 if "intercepts" in attrs else None
+    if len(attrs.get("classlabels_int64s") or attrs.get("classlabels_strings") or ()) > 2:
         return False
-    bases = how["base_values_as_tensor"].size if "base_values_as_tensor" in how else len(how.get("base_values", ()))
-    if bases < 2 and set(how.get("class_ids", ())) == {0}:
+    bases = (
+        attrs["base_values_as_tensor"].size if "base_values_as_tensor" in attrs else len(attrs.get("base_values", ()))
+    )
+    if bases < 2 and set(attrs.get("class_ids", ())) == {0}:
         return True
     return None if bases == 1 else False

@@ -1,15 +1,14 @@
-"""Integers that the kernels compare wrongly past 32 bits, or compute with in float64."""
+"""Corrects integer kernels that compare values beyond 32 bits wrongly, or that compute in float64."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial, reduce
 
 import onnx_ir as ir
 
 from engine.graph.builder import Builder, dtype_of
 from engine.passes.corrections.ranges import holds_sizes, is_single, magnitude
-from engine.passes.corrections.registry import corrects, final
+from engine.passes.corrections.registry import Values, corrects, final
 from engine.passes.nodes import (
     NoExactFormError,
     along,
@@ -27,11 +26,10 @@ _INT64, _WIDE = (_T.INT64,), (_T.INT32, _T.INT64)
 _LIMB = 2**22
 """float64 holds the sum of 2^31 numbers of this size exactly."""
 _EXPONENT_BITS = 6
-Values = Sequence[ir.Value]
 
 
-def _compares_rightly(node: ir.Node) -> bool:
-    """The fault is in the vectorised comparison of the low 32 bits, so a lone element escapes it."""
+def _compares_correctly(node: ir.Node) -> bool:
+    """The bug is in the vectorised comparison of the low 32 bits, so single elements and small values are safe."""
     operands = [value for value in node.inputs if value is not None]
     return all(map(is_single, operands)) or max(map(magnitude, operands)) < 2**31
 
@@ -44,7 +42,7 @@ def _extreme(b: Builder, op_type: str, x: ir.Value, y: ir.Value) -> ir.Value:
 def extreme(b: Builder, node: ir.Node) -> Values:
     (result,) = node.outputs
     only_measured = not result.is_graph_output() and all(user.op_type == "Shape" for user in result.consumers())
-    if len(node.inputs) < 2 or only_measured or _compares_rightly(node):
+    if len(node.inputs) < 2 or only_measured or _compares_correctly(node):
         return []
     return [reduce(partial(_extreme, b, node.op_type), inputs_of(node, len(node.inputs)))]
 
@@ -52,7 +50,7 @@ def extreme(b: Builder, node: ir.Node) -> Values:
 @corrects("Clip", dtypes=_INT64)
 def clip(b: Builder, node: ir.Node) -> Values:
     x, low, high = inputs_of(node, 3)
-    if low is not None and high is not None and _compares_rightly(node):
+    if low is not None and high is not None and _compares_correctly(node):
         return []
     x = x if low is None else _extreme(b, "Max", x, low)
     return [b.Identity(x) if high is None else _extreme(b, "Min", x, high)]
@@ -61,12 +59,14 @@ def clip(b: Builder, node: ir.Node) -> Values:
 @corrects("Sign", dtypes=_INT64)
 def sign(b: Builder, node: ir.Node) -> Values:
     (x,) = node.inputs
-    return [] if _compares_rightly(node) else [b.Sub(b.cast(b.Greater(x, 0), _T.INT64), b.cast(b.Less(x, 0), _T.INT64))]
+    return (
+        [] if _compares_correctly(node) else [b.Sub(b.cast(b.Greater(x, 0), _T.INT64), b.cast(b.Less(x, 0), _T.INT64))]
+    )
 
 
 @corrects("ReduceMax", "ReduceMin", dtypes=_INT64)
 def reduce_extreme(b: Builder, node: ir.Node) -> Values:
-    """As two int32 halves: the best high half, and then the best low half among the elements that have it."""
+    """Reduces the high 32 bits first, and then the low 32 bits of the elements whose high bits won."""
     x = inputs_of(node, 1)[0]
     if magnitude(x) < 2**31 or axes_of(node) == []:
         return []
@@ -80,7 +80,7 @@ def reduce_extreme(b: Builder, node: ir.Node) -> Values:
 
 @corrects("ArgMax", "ArgMin", "ReduceMax", "ReduceMin", "TopK", "Unique", dtypes=(_T.UINT64,))
 def order_unsigned(b: Builder, node: ir.Node) -> Values:
-    """There is no kernel. With the top bit flipped, int64 has the same order."""
+    """These have no uint64 kernel. Flipping the top bit maps uint64 to int64 and keeps the order."""
     x, *rest = inputs_of(node, len(node.inputs))
     signed = b.Add(b.cast(x, _T.INT64), _T.INT64.min)
     first, *others = b.node(node.op_type, [signed, *rest], attributes_of(node), len(node.outputs))
@@ -89,7 +89,7 @@ def order_unsigned(b: Builder, node: ir.Node) -> Values:
 
 @corrects("ReduceSum", dtypes=_WIDE)
 def sum_in_limbs(b: Builder, node: ir.Node) -> Values:
-    """The kernel rounds past 2^53, and stops at the dtype's limit where a sum should wrap."""
+    """The kernel rounds above 2^53, and saturates where a sum should wrap. So limbs of 22 bits are summed apart."""
     x = inputs_of(node, 1)[0]
     if magnitude(x) <= (_LIMB if x.dtype == _T.INT64 else 1) or axes_of(node) == []:
         return []
@@ -105,7 +105,7 @@ def sum_in_limbs(b: Builder, node: ir.Node) -> Values:
 
 
 @corrects("ReduceL1", "ReduceSumSquare", dtypes=_WIDE)
-def sum_of_sizes(b: Builder, node: ir.Node) -> Values:
+def sum_of_magnitudes(b: Builder, node: ir.Node) -> Values:
     x = inputs_of(node, 1)[0]
     terms = b.Abs(x) if node.op_type == "ReduceL1" else b.Mul(x, x)
     return [terms if axes_of(node) == [] else reduce_like(b, node, "ReduceSum", terms)]
@@ -113,7 +113,7 @@ def sum_of_sizes(b: Builder, node: ir.Node) -> Values:
 
 @corrects("ReduceMean", dtypes=_INT64)
 def integer_mean(b: Builder, node: ir.Node) -> Values:
-    """Quotients and remainders are added up apart, so that the sum cannot overflow. It rounds towards zero."""
+    """Sums quotients and remainders separately, so that nothing overflows. The mean is rounded towards zero."""
     x, axes = inputs_of(node, 1)[0], axes_of(node)
     if magnitude(x) <= _LIMB or axes == []:
         return []
@@ -128,7 +128,7 @@ def integer_mean(b: Builder, node: ir.Node) -> Values:
 
 @corrects("ReduceProd", dtypes=_WIDE)
 def product_by_scattering(b: Builder, node: ir.Node) -> Values:
-    """ScatterElements multiplies in the tensor's own dtype."""
+    """The kernel multiplies in float64 and loses low digits. ScatterElements multiplies in the tensor's dtype."""
     x, axes = inputs_of(node, 1)[0], axes_of(node)
     if magnitude(x) <= 1 or holds_sizes(x) or axes == []:
         return []
@@ -145,7 +145,7 @@ def product_by_scattering(b: Builder, node: ir.Node) -> Values:
 
 @corrects("Pow", dtypes=_WIDE)
 def integer_power(b: Builder, node: ir.Node) -> Values:
-    """By squaring. Past an exponent of 63 only -1, 0 and 1 do not overflow, and the kernel is right for those."""
+    """Exponentiation by squaring. Above an exponent of 63, only -1, 0 and 1 do not overflow; the kernel does those."""
     base, exponent = inputs_of(node, 2)
     known = constant_array(exponent)
     is_whole = known is not None and bool((known == known.astype(int)).all())

@@ -1,30 +1,28 @@
-"""Kernels that answer a NaN or an infinity with an ordinary number."""
+"""Corrects kernels that return a finite number where the result should be NaN or infinite."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import onnx_ir as ir
 
 from engine.graph.builder import Builder, schema_of
 from engine.passes.corrections.ranges import is_finite, is_never_negative
-from engine.passes.corrections.registry import corrects, final
-from engine.passes.nodes import FLOATS, HALVES, along, axes_of, inputs_of, rank_of, reduce_like
+from engine.passes.corrections.registry import Values, corrects, final
+from engine.passes.nodes import FLOATS, HALF_DTYPES, along, axes_of, inputs_of, rank_of, reduce_like
 from engine.passes.rewriter import attributes_of
 
 _T = ir.DataType
-Values = Sequence[ir.Value]
 
 
 def _flags(b: Builder, x: ir.Value) -> ir.Value:
-    """1 for each NaN, and else 0."""
+    """1.0 where `x` is NaN, and 0.0 elsewhere."""
     return b.cast(b.IsNaN(x), _T.FLOAT)
 
 
 @corrects("ReduceMax", "ReduceMin", dtypes=FLOATS)
 def reduce_extreme(b: Builder, node: ir.Node) -> Values:
-    """A sum of absolute values is NaN exactly where one of them is, and is otherwise not below 0."""
+    """Propagates NaN by subtracting min(sum(|x|), 0), which is NaN if any element is NaN and 0 otherwise."""
     x = inputs_of(node, 1)[0]
     if is_finite(x) or axes_of(node) == []:
         return []
@@ -34,29 +32,30 @@ def reduce_extreme(b: Builder, node: ir.Node) -> Values:
 
 @corrects("ArgMax", "ArgMin", dtypes=FLOATS)
 def position_of_extreme(b: Builder, node: ir.Node) -> Values:
-    """A NaN beats every number."""
-    x, how = inputs_of(node, 1)[0], attributes_of(node)
+    """Returns the index of a NaN if there is one, as PyTorch and NumPy do."""
+    x, attrs = inputs_of(node, 1)[0], attributes_of(node)
     if is_finite(x):
         return []
-    total = final(along(b, "ReduceL1", x, [how.get("axis", 0)], keepdims=how.get("keepdims", 1)))
-    return [b.Where(b.IsNaN(total), final(b.ArgMax(_flags(b, x), **how)), final(b.single(node.op_type, x, **how)))]
+    total = final(along(b, "ReduceL1", x, [attrs.get("axis", 0)], keepdims=attrs.get("keepdims", 1)))
+    return [b.Where(b.IsNaN(total), final(b.ArgMax(_flags(b, x), **attrs)), final(b.single(node.op_type, x, **attrs)))]
 
 
 @corrects("MaxPool", "GlobalMaxPool", dtypes=FLOATS)
 def max_pool(b: Builder, node: ir.Node) -> Values:
-    """The kernel passes over a NaN, and gives the lowest float32 for a window of minus infinity."""
-    x, how = inputs_of(node, 1)[0], attributes_of(node)
+    """The kernel ignores NaN, and returns the lowest float32 for a window that holds only -inf."""
+    x, attrs = inputs_of(node, 1)[0], attributes_of(node)
     if node.op_type == "GlobalMaxPool" and x.dtype == _T.DOUBLE:  # it has no kernel
         return [along(b, "ReduceMax", x, list(range(2, rank_of(x))), keepdims=1)]
     if is_finite(x):
         return []
-    if x.dtype == _T.DOUBLE or len(node.outputs) > 1 or max(how.get("dilations", [1])) > 1:
+    if x.dtype == _T.DOUBLE or len(node.outputs) > 1 or max(attrs.get("dilations", [1])) > 1:
         return _max_pool_by_flags(b, node)
-    # All these steps keep the memory layout of the convolutions around them. Doubled, the lowest float32 overflows.
+    # These operators keep the blocked memory layout of the convolutions around them. The input is halved and the
+    # result doubled, so that the kernel's lowest float32 overflows to -inf.
     is_rectified = is_never_negative(x)
     x = x if is_rectified or x.dtype == _T.FLOAT16 else b.Mul(x, 0.5)
-    largest = final(b.single(node.op_type, x, **how))
-    window = {name: value for name, value in how.items() if name not in ("dilations", "storage_order")}
+    largest = final(b.single(node.op_type, x, **attrs))
+    window = {name: value for name, value in attrs.items() if name not in ("dilations", "storage_order")}
     counting = {"count_include_pad": 1} if window else {}
     total = b.single(node.op_type.replace("Max", "Average"), x if is_rectified else b.Relu(x), **window, **counting)
     nan_or_zero = b.HardSigmoid(final(total), alpha=-1.0, beta=0.0)
@@ -64,9 +63,9 @@ def max_pool(b: Builder, node: ir.Node) -> Values:
 
 
 def _max_pool_by_flags(b: Builder, node: ir.Node) -> Values:
-    """The kernel for these cases keeps minus infinity."""
-    x, how, count = inputs_of(node, 1)[0], attributes_of(node), len(node.outputs)
-    (largest, *positions), (flags, *of_nan) = (b.node("MaxPool", [each], how, count) for each in (x, _flags(b, x)))
+    """Pools the NaN flags as well. The kernel for float64, indices or dilations already keeps -inf."""
+    x, attrs, count = inputs_of(node, 1)[0], attributes_of(node), len(node.outputs)
+    (largest, *positions), (flags, *of_nan) = (b.node("MaxPool", [each], attrs, count) for each in (x, _flags(b, x)))
     has_nan = b.Greater(final(flags), 0)
     result = b.Where(has_nan, math.nan, final(largest))
     return [result, *(b.Where(has_nan, *pair) for pair in zip(of_nan, positions, strict=True))]
@@ -74,24 +73,24 @@ def _max_pool_by_flags(b: Builder, node: ir.Node) -> Values:
 
 @corrects("ScatterElements", "ScatterND", dtypes=FLOATS)
 def scatter_extreme(b: Builder, node: ir.Node) -> Values:
-    (x, indices, updates), how = inputs_of(node, 3), attributes_of(node)
-    if how.get("reduction") not in ("max", "min") or is_finite(updates):
+    (x, indices, updates), attrs = inputs_of(node, 3), attributes_of(node)
+    if attrs.get("reduction") not in ("max", "min") or is_finite(updates):
         return []
-    flags = final(b.single(node.op_type, _flags(b, x), indices, _flags(b, updates), **how | {"reduction": "max"}))
-    return [b.Where(b.Greater(flags, 0), math.nan, final(b.single(node.op_type, *node.inputs, **how)))]
+    flags = final(b.single(node.op_type, _flags(b, x), indices, _flags(b, updates), **attrs | {"reduction": "max"}))
+    return [b.Where(b.Greater(flags, 0), math.nan, final(b.single(node.op_type, *node.inputs, **attrs)))]
 
 
-@corrects("Sign", dtypes=HALVES)
-def sign_of_a_half(b: Builder, node: ir.Node) -> Values:
+@corrects("Sign", dtypes=HALF_DTYPES)
+def half_precision_sign(b: Builder, node: ir.Node) -> Values:
     x = inputs_of(node, 1)[0]
     return [b.cast(b.Sign(b.cast(x, _T.FLOAT)), x.dtype)]
 
 
 @corrects("Clip", dtypes=FLOATS)
 def clip_with_one_limit(b: Builder, node: ir.Node) -> Values:
-    """A limit that is left out is the largest finite number, which an infinity would become."""
+    """The kernel takes an omitted limit to be the largest finite number, and so clips infinities."""
     x, low, high = inputs_of(node, 3)
     if "min" in schema_of("Clip", b.opset).attributes:
-        how = attributes_of(node)
-        return [] if {"min", "max"} <= how.keys() else [b.Clip(x, **{"min": -math.inf, "max": math.inf} | how)]
+        attrs = attributes_of(node)
+        return [] if {"min", "max"} <= attrs.keys() else [b.Clip(x, **{"min": -math.inf, "max": math.inf} | attrs)]
     return [] if low and high else [b.Clip(x, low or -math.inf, high or math.inf)]

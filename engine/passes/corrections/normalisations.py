@@ -1,27 +1,25 @@
-"""Normalisations over many elements, or in float64, written out so that their sums can be corrected."""
+"""Expands normalisations over many elements, or in float64, into reductions that can be corrected."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import reduce
 
 import onnx_ir as ir
 
 from engine.graph.builder import Builder
-from engine.passes.corrections.ranges import count_of
-from engine.passes.corrections.registry import corrects
-from engine.passes.corrections.sums import SHORT, SHORT_IN_LANES
-from engine.passes.nodes import FLOATS, HALVES, SHORT_FLOATS, along, inputs_of, padded, rank_of, sliced
+from engine.passes.corrections.ranges import element_count
+from engine.passes.corrections.registry import Values, corrects
+from engine.passes.corrections.sums import SHORT_SIMD_SUM, SHORT_SUM
+from engine.passes.nodes import FLOATS, HALF_DTYPES, SHORT_FLOATS, along, inputs_of, padded, rank_of, sliced
 
 _T = ir.DataType
 _SHORT_MEAN = 64
-"""Elements. Where they are all equal, an error in their mean is divided by the root of epsilon."""
-_SHORT_LAYER = 4 * SHORT_IN_LANES
-Values = Sequence[ir.Value]
+"""The kernel is kept up to this many elements. If all are equal, its mean's error is divided by sqrt(epsilon)."""
+_SHORT_LAYER = 4 * SHORT_SIMD_SUM
 
 
 def _widened(b: Builder, x: ir.Value) -> ir.Value:
-    return b.cast(x, _T.FLOAT) if x.dtype in HALVES else x
+    return b.cast(x, _T.FLOAT) if x.dtype in HALF_DTYPES else x
 
 
 def _mean(b: Builder, x: ir.Value, axes: list[int]) -> ir.Value:
@@ -30,14 +28,14 @@ def _mean(b: Builder, x: ir.Value, axes: list[int]) -> ir.Value:
 
 
 def _inverse_root(b: Builder, x: ir.Value, axes: list[int], node: ir.Node) -> ir.Value:
-    """Of the mean square."""
+    """1 / sqrt(mean(x * x) + epsilon)"""
     return b.Reciprocal(b.Sqrt(b.Add(_mean(b, b.Mul(x, x), axes), node.attributes.get_float("epsilon", 1e-5))))
 
 
 def _standardised(b: Builder, x: ir.Value, axes: list[int], node: ir.Node) -> tuple[ir.Value, ir.Value]:
-    """`x` less its mean, and the factor that gives that a variance of 1."""
+    """`x` minus its mean, and the factor that scales that to a variance of 1."""
     centred = b.Sub(x, _mean(b, x, axes))
-    if x.dtype == _T.DOUBLE:  # nothing wider can hold its sum, so what is left of the mean is taken off too
+    if x.dtype == _T.DOUBLE:  # there is no wider dtype for the sum, so a second pass removes its rounding error
         centred = b.Sub(centred, _mean(b, centred, axes))
     return centred, _inverse_root(b, centred, axes, node)
 
@@ -46,7 +44,7 @@ def _standardised(b: Builder, x: ir.Value, axes: list[int], node: ir.Node) -> tu
 def instance_norm(b: Builder, node: ir.Node) -> Values:
     x, scale, bias = inputs_of(node, 3)
     axes = list(range(2, len(x.shape or ())))
-    if axes and count_of(x, axes) <= _SHORT_MEAN and x.dtype != _T.DOUBLE:
+    if axes and element_count(x, axes) <= _SHORT_MEAN and x.dtype != _T.DOUBLE:
         return []
     wide = _widened(b, x if axes else b.Reshape(x, [0, 0, -1]))
     scale, bias = (b.Reshape(_widened(b, each), [-1] + [1] * (len(axes) or 1)) for each in (scale, bias))
@@ -57,7 +55,7 @@ def instance_norm(b: Builder, node: ir.Node) -> Values:
         of.shape = x.shape
         return b.GlobalAveragePool(of)  # its correction is much quicker than ReduceMean's
 
-    # The second mean is what rounding left of the first.
+    # The mean of the centred values is the rounding error of the first mean.
     centred = b.Sub(wide, mean(wide))
     rest = mean(centred)
     variance = b.Max(b.Sub(mean(b.Mul(centred, centred)), b.Mul(rest, rest)), 0)
@@ -72,7 +70,7 @@ def group_norm(b: Builder, node: ir.Node) -> Values:
     x, scale, bias = inputs_of(node, 3)
     groups = b.Reshape(_widened(b, x), [0, node.attributes.get_int("num_groups"), -1])
     result = b.Mul(*_standardised(b, groups, [2], node))
-    if b.opset >= 21:  # from then on there is a scale for each channel, and not for each group
+    if b.opset >= 21:  # from opset 21 the scale is per channel, and before that per group
         result = b.Reshape(result, b.Concat(b.Shape(x, end=2), [-1], axis=0))
     scale, bias = (b.Reshape(_widened(b, each), [-1, 1]) for each in (scale, bias))
     return [b.cast(b.Reshape(b.Add(b.Mul(result, scale), bias), b.Shape(x)), x.dtype)]
@@ -84,7 +82,7 @@ def layer_norm(b: Builder, node: ir.Node) -> Values:
     first = node.attributes.get_int("axis", -1)
     axes = list(range(first, len(x.shape or ()) if first >= 0 else 0))
     # A scale that is not broadcast has as many elements as are normalised.
-    counts = [count_of(x, axes), *(count for count in [count_of(scale, None)] if count > 1)]
+    counts = [element_count(x, axes), *(count for count in [element_count(scale, None)] if count > 1)]
     if not axes or min(counts) <= _SHORT_LAYER:
         return []
     wide = _widened(b, x)
@@ -98,7 +96,7 @@ def layer_norm(b: Builder, node: ir.Node) -> Values:
 @corrects("MeanVarianceNormalization", dtypes=FLOATS)
 def mean_variance_norm(b: Builder, node: ir.Node) -> Values:
     x, axes = inputs_of(node, 1)[0], list(node.attributes.get_ints("axes", [0, 2, 3]))
-    if b.opset < 9 or (count_of(x, axes) <= _SHORT_MEAN and x.dtype != _T.DOUBLE):
+    if b.opset < 9 or (element_count(x, axes) <= _SHORT_MEAN and x.dtype != _T.DOUBLE):
         return []
     centred = b.Sub(wide := _widened(b, x), _mean(b, wide, axes))
     return [b.cast(b.Div(centred, b.Add(b.Sqrt(_mean(b, b.Mul(centred, centred), axes)), 1e-9)), x.dtype)]
@@ -107,7 +105,7 @@ def mean_variance_norm(b: Builder, node: ir.Node) -> Values:
 @corrects("LpNormalization", dtypes=SHORT_FLOATS)
 def lp_norm(b: Builder, node: ir.Node) -> Values:
     x, axes = inputs_of(node, 1)[0], [node.attributes.get_int("axis", -1)]
-    if count_of(x, axes) <= SHORT:
+    if element_count(x, axes) <= SHORT_SUM:
         return []
     norm = along(b, f"ReduceL{node.attributes.get_int('p', 2)}", wide := _widened(b, x), axes, keepdims=1)
     return [b.cast(b.Div(wide, b.Where(b.Equal(norm, 0), 1, norm)), x.dtype)]
@@ -115,7 +113,7 @@ def lp_norm(b: Builder, node: ir.Node) -> Values:
 
 @corrects("LRN", dtypes=FLOATS)
 def local_response_norm(b: Builder, node: ir.Node) -> Values:
-    """The kernel slides one sum along the channels, so a large value or a NaN spoils all that follow it."""
+    """The kernel keeps a running sum along the channels, so a large value or a NaN corrupts all later channels."""
     x, size = inputs_of(node, 1)[0], node.attributes.get_int("size", 1)
     rest = [0] * (rank_of(x) - 2 if x.shape is not None else 2)
     wide = _widened(b, x)

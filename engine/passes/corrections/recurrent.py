@@ -1,20 +1,18 @@
-"""Recurrent kernels turn a NaN into the largest float as they add the bias, and then answer with confidence."""
+"""Corrects recurrent kernels, which turn a NaN into the largest float as they add the bias, and so lose it."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import onnx_ir as ir
 
 from engine.graph.builder import Builder
-from engine.passes.corrections.registry import corrects, final
+from engine.passes.corrections.registry import Values, corrects, final
 from engine.passes.nodes import SHORT_FLOATS, along, inputs_of, padded
 from engine.passes.rewriter import attributes_of
 
 _T = ir.DataType
 _WITH_ALPHA = frozenset(("affine", "leakyrelu", "thresholdedrelu", "scaledtanh", "hardsigmoid", "elu"))
-Values = Sequence[ir.Value]
 
 
 @corrects("RNN", "GRU", "LSTM")
@@ -32,8 +30,8 @@ def batch_first(b: Builder, node: ir.Node) -> Values:
 
 
 @corrects("LSTM", "GRU", dtypes=SHORT_FLOATS)
-def bias_among_the_weights(b: Builder, node: ir.Node) -> Values:
-    """The bias becomes the weight of one more feature, which is always 1."""
+def fold_bias_into_weights(b: Builder, node: ir.Node) -> Values:
+    """Moves the bias into the weights, as the weight of an extra input feature that is always 1."""
     x, weights, recurrence, bias, *rest = inputs_of(node, max(4, len(node.inputs)))
     if bias is None or node.attributes.get_int("linear_before_reset"):
         return []
@@ -43,10 +41,10 @@ def bias_among_the_weights(b: Builder, node: ir.Node) -> Values:
 
 
 @corrects("GRU", dtypes=SHORT_FLOATS)
-def nan_put_back(b: Builder, node: ir.Node) -> Values:
-    """Where the reset gate multiplies a bias, as in PyTorch, that cannot be moved. So the NaN is added afterwards.
+def restore_nan(b: Builder, node: ir.Node) -> Values:
+    """Adds the NaN to the results, for a GRU whose bias cannot move because the reset gate multiplies it (PyTorch's).
 
-    A step spoils its row from there on if it has a NaN, or two infinities, which meet with opposite signs in some gate.
+    A sequence is NaN from the first step that has a NaN, or two infinities: those cancel to NaN in some gate.
     """
     x, _, _, bias, lengths, state = inputs_of(node, 6)
     if bias is None:
@@ -78,12 +76,12 @@ def _has_nan(b: Builder, x: ir.Value) -> ir.Value:
 
 
 @corrects("RNN", "GRU", "LSTM", dtypes=SHORT_FLOATS)
-def relu_that_keeps_nan(b: Builder, node: ir.Node) -> Values:
-    """Elu with an alpha of 0 is the same function."""
-    how = attributes_of(node)
-    names = [name.lower() for name in how.get("activations", ())]
+def relu_as_elu(b: Builder, node: ir.Node) -> Values:
+    """The kernel's Relu activation loses NaN. Elu with an alpha of 0 is the same function, and keeps it."""
+    attrs = attributes_of(node)
+    names = [name.lower() for name in attrs.get("activations", ())]
     if "relu" not in names or _WITH_ALPHA.intersection(names):
         return []
-    how["activations"] = ["Elu" if name.lower() == "relu" else name for name in how["activations"]]
-    how["activation_alpha"] = [0.0] * names.count("relu")
-    return b.node(node.op_type, node.inputs, how, len(node.outputs))
+    attrs["activations"] = ["Elu" if name.lower() == "relu" else name for name in attrs["activations"]]
+    attrs["activation_alpha"] = [0.0] * names.count("relu")
+    return b.node(node.op_type, node.inputs, attrs, len(node.outputs))

@@ -1,4 +1,4 @@
-"""Which functions correct each operator."""
+"""The registry of corrections, by operator."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from functools import wraps
 import onnx_ir as ir
 
 from engine.graph.builder import Builder
-from engine.passes.nodes import NoExactFormError
+from engine.passes.nodes import NoExactFormError, operator_name
 from engine.passes.rewriter import Replacement
 
 CORRECTIONS: dict[str, list[Replacement]] = {}
-"""By operator. One from another domain is named like `com.microsoft::QuickGelu`."""
+"""Keyed by op type. Operators of other domains are written like `com.microsoft::QuickGelu`."""
 _FINAL = "graphferry.final"
+Values = Sequence[ir.Value]
 
 
 def corrects(*op_types: str, dtypes: Collection[ir.DataType] = ()) -> Callable[[Replacement], Replacement]:
@@ -21,7 +22,7 @@ def corrects(*op_types: str, dtypes: Collection[ir.DataType] = ()) -> Callable[[
 
     def register(function: Replacement) -> Replacement:
         @wraps(function)
-        def of_dtypes(build: Builder, node: ir.Node) -> Sequence[ir.Value]:
+        def of_dtypes(build: Builder, node: ir.Node) -> Values:
             first = next(iter(node.inputs), None)
             return function(build, node) if first is not None and first.dtype in dtypes else []
 
@@ -32,21 +33,17 @@ def corrects(*op_types: str, dtypes: Collection[ir.DataType] = ()) -> Callable[[
     return register
 
 
-def operator_name(node: ir.Node) -> str:
-    return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
-
-
-def correct(build: Builder, node: ir.Node) -> Sequence[ir.Value]:
-    """New values for the node's outputs, or none where its kernel is right."""
+def correct(build: Builder, node: ir.Node) -> Values:
+    """Applies the first correction that matches. Returns the new outputs, or nothing if the kernel is right."""
     functions = () if is_final(node) else CORRECTIONS.get(operator_name(node), ())
     results = next(filter(None, (function(build, node) for function in functions)), [])
-    if build.opset < 8 and any(new.op_type in ("Min", "Max") for new in build.nodes):  # they did not broadcast
+    if build.opset < 8 and any(new.op_type in ("Min", "Max") for new in build.nodes):  # no broadcasting before opset 8
         raise NoExactFormError(f"opset {build.opset} cannot correct it")
     return results
 
 
 def final(value: ir.Value) -> ir.Value:
-    """Exempts the node that makes `value` from correction. Every other new node is corrected in its turn."""
+    """Exempts the producer of `value` from correction. All other nodes that a correction adds are corrected too."""
     node = value.producer()
     assert node is not None
     node.meta[_FINAL] = True

@@ -1,30 +1,29 @@
-"""Uses of standard operators that ONNX Runtime refuses, or computes otherwise than the standard says."""
+"""Corrects uses of standard operators that ONNX Runtime refuses, or computes differently from the standard."""
 
 from __future__ import annotations
 
 import locale
-from collections.abc import Sequence
 from functools import cache
 
-import numpy as np
 import onnx_ir as ir
 
 from engine.errors import Code, GraphferryError
 from engine.graph.builder import Builder
 from engine.importer.unsupported import finding
-from engine.passes.corrections.registry import corrects
+from engine.passes.corrections.registry import Values, corrects
 from engine.passes.nodes import inputs_of
+from engine.passes.optimiser_guards.no_ops import expand_to_empty
 from engine.passes.rewriter import attributes_of
 
 _T = ir.DataType
-Values = Sequence[ir.Value]
+corrects("Expand")(expand_to_empty)
 
 
 def needs_its_definition(node: ir.Node) -> bool:
-    """Whether to put the standard's function body in the node's place, before any other correction.
+    """Whether to inline the node's standard function body before the corrections run.
 
-    A loss has no kernel, and the sums in its body need correcting. Attention's kernel refuses a mask shorter than the
-    keys, and reports a masked score as the lowest float, not -inf.
+    The losses have no kernel, and the sums in their bodies need correcting. Attention's kernel refuses a mask shorter
+    than the keys, and reports a masked score as the lowest float, not -inf.
     """
     if node.op_type != "Attention" or node.domain:
         return node.op_type in ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss", "SwiGLU") and not node.domain
@@ -34,16 +33,16 @@ def needs_its_definition(node: ir.Node) -> bool:
 
 @corrects("AveragePool", "MaxPool", "LpPool", "Conv")
 def dilated_same_padding(b: Builder, node: ir.Node) -> Values:
-    """The pools ignore the dilation when they work out the padding, and Conv refuses it."""
-    how = attributes_of(node)
-    if not how.get("auto_pad", "").startswith("SAME") or max(how.get("dilations", [1])) == 1:
+    """With `auto_pad=SAME_*`, the pooling kernels ignore the dilation when they pad, and Conv refuses the node."""
+    attrs = attributes_of(node)
+    if not attrs.get("auto_pad", "").startswith("SAME") or max(attrs.get("dilations", [1])) == 1:
         return []
     x, weight = inputs_of(node, 2)
-    rank = len(how["dilations"])
-    kernel = how.get("kernel_shape") or (weight.shape or [None] * rank)[-rank:]
+    rank = len(attrs["dilations"])
+    kernel = attrs.get("kernel_shape") or (weight.shape or [None] * rank)[-rank:]
     totals = []
-    for size, width, gap, stride in zip(
-        (x.shape or [None] * rank)[-rank:], kernel, how["dilations"], how.get("strides", [1] * rank), strict=False
+    for size, width, dilation, stride in zip(
+        (x.shape or [None] * rank)[-rank:], kernel, attrs["dilations"], attrs.get("strides", [1] * rank), strict=False
     ):
         if not isinstance(width, int) or (stride > 1 and not isinstance(size, int)):
             raise GraphferryError(
@@ -52,17 +51,17 @@ def dilated_same_padding(b: Builder, node: ir.Node) -> Values:
                 "on a free axis. Fix that axis in 'signature', or export the model with explicit pads.",
                 unsupported=[finding(node.op_type, source=node.name or "")],
             )
-        totals.append(max(0, (width - 1) * gap - ((size - 1) % stride if stride > 1 else 0)))
-    before = [(total + (how["auto_pad"] == "SAME_LOWER")) // 2 for total in totals]
+        totals.append(max(0, (width - 1) * dilation - ((size - 1) % stride if stride > 1 else 0)))
+    before = [(total + (attrs["auto_pad"] == "SAME_LOWER")) // 2 for total in totals]
     pads = [*before, *(total - first for total, first in zip(totals, before, strict=True))]
     return b.node(
-        node.op_type, node.inputs, how | {"auto_pad": None, "ceil_mode": None, "pads": pads}, len(node.outputs)
+        node.op_type, node.inputs, attrs | {"auto_pad": None, "ceil_mode": None, "pads": pads}, len(node.outputs)
     )
 
 
 @corrects("ConvInteger")
 def zero_point_per_channel(b: Builder, node: ir.Node) -> Values:
-    """The kernel takes one zero point for all the weights."""
+    """The kernel takes only one zero point for all the weights, so per-channel ones are subtracted afterwards."""
     x, weight, x_zero, zeros = inputs_of(node, 4)
     if not zeros or not zeros.shape or zeros.shape == [1] or not weight.shape:
         return []
@@ -85,25 +84,16 @@ def reduce_booleans(b: Builder, node: ir.Node) -> Values:
 
 @corrects("Bernoulli")
 def bernoulli(b: Builder, node: ir.Node) -> Values:
-    """ONNX Runtime runs the standard's function body, which draws 0 with the probability that is given for 1."""
+    """ONNX Runtime runs the standard's function body, which wrongly uses the probability of 1 as that of 0."""
     (chance,) = node.inputs
     hits = b.Less(b.RandomUniformLike(chance, seed=node.attributes.get_float("seed")), chance)
     dtype = node.attributes.get_int("dtype")
     return [b.CastLike(hits, chance) if dtype is None else b.Cast(hits, to=dtype)]
 
 
-@corrects("Expand")
-def expand_to_nothing(b: Builder, node: ir.Node) -> Values:
-    """The optimiser takes an expansion from size 1 to size 0 for one that does nothing, and removes it."""
-    (result,) = node.outputs
-    if result.dtype in (None, _T.STRING) or not result.shape or not result.shape.is_static() or 0 not in result.shape:
-        return []
-    return [b.Identity(b.constant(np.zeros(result.shape.numpy()), result.dtype))]
-
-
 @corrects("DFT", "STFT")
 def fourier_in_float64(b: Builder, node: ir.Node) -> Values:
-    """In float32, a length that is no power of two keeps as few as three digits."""
+    """In float32, the kernel keeps as few as three digits if the length is not a power of two."""
     dtype = inputs_of(node, 1)[0].dtype
     if dtype in (None, _T.DOUBLE):
         return []
@@ -113,7 +103,7 @@ def fourier_in_float64(b: Builder, node: ir.Node) -> Values:
 
 @corrects("StringNormalizer")
 def installed_locale(b: Builder, node: ir.Node) -> Values:
-    """The kernel's default is en_US, which slim systems do not install. C.UTF-8 has the same upper and lower case."""
+    """The kernel's default locale is en_US, which slim systems do not install. C.UTF-8 has the same case mappings."""
     name = node.attributes.get_string("locale") or "en_US.UTF-8"
     if not name.lower().startswith("en") or _is_installed(name):
         return []

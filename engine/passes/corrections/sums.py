@@ -1,15 +1,14 @@
-"""Sums that the kernels add up term by term in float32, so that the error grows by 1e-8 with each term."""
+"""Corrects long float32 sums. The kernels add term by term, so the relative error grows by 1e-8 with each term."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import onnx_ir as ir
 
 from engine.graph.builder import Builder, dtype_of
-from engine.passes.corrections.ranges import count_of, is_quantised_next, size_of
-from engine.passes.corrections.registry import corrects, final
+from engine.passes.corrections.ranges import element_count, is_quantised_next, size_of
+from engine.passes.corrections.registry import Values, corrects, final
 from engine.passes.nodes import (
     FLOATS,
     MOVES,
@@ -25,15 +24,14 @@ from engine.passes.nodes import (
 from engine.passes.rewriter import attributes_of
 
 _T = ir.DataType
-SHORT = 1024
-"""Terms, for an error of at most 1e-5."""
-SHORT_IN_LANES = 8 * SHORT
-"""The same along the last axis, where a vectorised kernel keeps several sums."""
-_SHORT_PRODUCT = 64 * SHORT
-"""The same for the kernels of matrix products and softmax, whose errors grow more slowly still."""
+SHORT_SUM = 1024
+"""A sum of up to this many terms has an error of at most 1e-5, and is left alone."""
+SHORT_SIMD_SUM = 8 * SHORT_SUM
+"""The limit along the last axis, where a vectorised kernel keeps several partial sums."""
+_SHORT_PRODUCT = 64 * SHORT_SUM
+"""The limit for matrix products and softmax, whose errors grow more slowly still."""
 _BLOCK = 8
 _BEFORE_A_PRODUCT = MOVES | {"Cast", "Dropout", "Mul", "Where"}
-Values = Sequence[ir.Value]
 
 
 def _is_last(x: ir.Value, axes: Axes) -> bool:
@@ -42,8 +40,8 @@ def _is_last(x: ir.Value, axes: Axes) -> bool:
 
 def _is_short(node: ir.Node) -> bool:
     x, axes = inputs_of(node, 1)[0], axes_of(node)
-    in_lanes = node.op_type in ("ReduceSum", "ReduceMean") and _is_last(x, axes)
-    return count_of(x, axes) <= (SHORT_IN_LANES if in_lanes else SHORT) or is_quantised_next(node.outputs[0])
+    vectorised = node.op_type in ("ReduceSum", "ReduceMean") and _is_last(x, axes)
+    return element_count(x, axes) <= (SHORT_SIMD_SUM if vectorised else SHORT_SUM) or is_quantised_next(node.outputs[0])
 
 
 @corrects("ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum", dtypes=SHORT_FLOATS)
@@ -54,9 +52,9 @@ def sum_in_float64(b: Builder, node: ir.Node) -> Values:
 
 @corrects("ReduceMean", dtypes=FLOATS)
 def mean(b: Builder, node: ir.Node) -> Values:
-    """The kernel also gives 0 for the mean of nothing, which is NaN."""
+    """Sums in float64. The kernel also returns 0 for the mean of no elements, which should be NaN."""
     x, axes = inputs_of(node, 1)[0], axes_of(node)
-    count = count_of(x, axes)
+    count = element_count(x, axes)
     if count and (_is_short(node) or (x.dtype == _T.DOUBLE and count < math.inf)):
         return []
     total = reduce_like(b, node, "ReduceSum", b.cast(x, _T.DOUBLE))
@@ -69,7 +67,7 @@ def mean(b: Builder, node: ir.Node) -> Values:
 
 @corrects("GlobalAveragePool", dtypes=SHORT_FLOATS)
 def global_average(b: Builder, node: ir.Node) -> Values:
-    """An image's blocks are averaged first, which keeps the convolutions' memory layout and costs no more."""
+    """Averages an image in blocks first, which keeps the convolutions' memory layout and is no slower."""
     x = inputs_of(node, 1)[0]
     if is_quantised_next(node.outputs[0]):
         return []
@@ -77,7 +75,7 @@ def global_average(b: Builder, node: ir.Node) -> Values:
         flat = along(b, "ReduceMean", b.Reshape(x, [0, 0, -1]), [2], keepdims=1)
         return [b.Reshape(flat, b.Shape(final(b.GlobalAveragePool(x))))]
     axes = list(range(2, len(x.shape)))
-    if count_of(x, axes) <= SHORT:
+    if element_count(x, axes) <= SHORT_SUM:
         return []
     if len(axes) != 2:
         return [along(b, "ReduceMean", x, axes, keepdims=1)]
@@ -91,7 +89,7 @@ def global_average(b: Builder, node: ir.Node) -> Values:
 def global_norm(b: Builder, node: ir.Node) -> Values:
     x, power = inputs_of(node, 1)[0], node.attributes.get_int("p", 2)
     axes = list(range(2, len(x.shape or ())))
-    if not axes or (count_of(x, axes) <= SHORT and x.dtype != _T.DOUBLE):
+    if not axes or (element_count(x, axes) <= SHORT_SUM and x.dtype != _T.DOUBLE):
         return []
     return [
         b.Pow(along(b, "ReduceSum", b.Pow(b.Abs(x), float(power)), axes, keepdims=1), b.constant(1 / power, x.dtype))
@@ -100,31 +98,31 @@ def global_norm(b: Builder, node: ir.Node) -> Values:
 
 @corrects("AveragePool", "LpPool", dtypes=SHORT_FLOATS)
 def pool_axis_by_axis(b: Builder, node: ir.Node) -> Values:
-    how, x = attributes_of(node), inputs_of(node, 1)[0]
-    kernel = how["kernel_shape"]
-    if math.prod(kernel) <= max(SHORT, *kernel) or is_quantised_next(node.outputs[0]):
+    attrs, x = attributes_of(node), inputs_of(node, 1)[0]
+    kernel = attrs["kernel_shape"]
+    if math.prod(kernel) <= max(SHORT_SUM, *kernel) or is_quantised_next(node.outputs[0]):
         return []
     for axis in range(len(kernel)):
         own = {
-            name: [size if at % len(kernel) == axis else idle for at, size in enumerate(how[name])]
-            for name, idle in (("kernel_shape", 1), ("strides", 1), ("dilations", 1), ("pads", 0))
-            if name in how
+            name: [size if at % len(kernel) == axis else noop for at, size in enumerate(attrs[name])]
+            for name, noop in (("kernel_shape", 1), ("strides", 1), ("dilations", 1), ("pads", 0))
+            if name in attrs
         }
-        x = b.single(node.op_type, x, **how | own)
+        x = b.single(node.op_type, x, **attrs | own)
     return [x]
 
 
 @corrects("CumSum", dtypes=SHORT_FLOATS)
 def running_sum(b: Builder, node: ir.Node) -> Values:
     x, axis = inputs_of(node, 2)
-    if (known := constant_array(axis)) is not None and count_of(x, [int(known.item())]) <= SHORT:
+    if (known := constant_array(axis)) is not None and element_count(x, [int(known.item())]) <= SHORT_SUM:
         return []
     return [b.cast(b.CumSum(b.cast(x, _T.DOUBLE), axis, **attributes_of(node)), x.dtype)]
 
 
 @corrects("Range", dtypes=(_T.FLOAT,))
 def range_by_multiplying(b: Builder, node: ir.Node) -> Values:
-    """The kernel adds the step over and over. That is exact only for whole numbers."""
+    """The kernel adds the step repeatedly, which is exact only for whole numbers."""
     start, _, step = inputs_of(node, 3)
     if all((known := constant_array(each)) is not None and known % 1 == 0 for each in (start, step)):
         return []
@@ -135,7 +133,7 @@ def range_by_multiplying(b: Builder, node: ir.Node) -> Values:
 
 @corrects("MatMul", "Gemm", dtypes=SHORT_FLOATS)
 def product_with_a_vector(b: Builder, node: ir.Node) -> Values:
-    """Two matrices are multiplied in blocks, which keeps the error small. A vector is not."""
+    """Multiplies by a long vector in float64. The kernel sums in blocks, with a small error, only for two matrices."""
     left, right = inputs_of(node, 2)
     inner = [-2 if node.attributes.get_int("transA") else -1, -1 if node.attributes.get_int("transB") else -2]
     lengths, has_vector = [], False
@@ -151,7 +149,7 @@ def product_with_a_vector(b: Builder, node: ir.Node) -> Values:
 
 @corrects("Einsum", dtypes=(*SHORT_FLOATS, _T.INT32, _T.INT64))
 def einsum_with_its_own_sums(b: Builder, node: ir.Node) -> Values:
-    """An axis that only one operand has is summed by ReduceSum's kernel. A node of its own can be corrected."""
+    """Moves the sum over an axis that only one operand has into a ReduceSum node, so that it can be corrected."""
     left, arrow, right = node.attributes.get_string("equation", "").replace(" ", "").partition("->")
     operands, terms = inputs_of(node, len(node.inputs)), left.split(",")
     lone = {label for label in left if arrow and label.isalpha() and left.count(label) == 1 and label not in right}
@@ -175,9 +173,9 @@ def _feeds_a_product(value: ir.Value, depth: int = 4) -> bool:
 
 @corrects("Softmax", "LogSoftmax", dtypes=FLOATS)
 def softmax_normalised_again(b: Builder, node: ir.Node) -> Values:
-    """The kernel's sum is 1e-3 off at a million terms. In float64, LogSoftmax also drops a NaN.
+    """Normalises again in float64: the kernel's sum is off by 1e-3 at a million terms. float64 LogSoftmax loses NaN.
 
-    Attention is left alone: its keys are far fewer, and its kernels must stay fused.
+    The softmax of attention is left alone, since it has far fewer terms and must stay fusable.
     """
     x, axis = inputs_of(node, 1)[0], node.attributes.get_int("axis", -1 if b.opset >= 13 else 1)
     axes = [axis] if b.opset >= 13 or axis == -1 else list(range(axis, len(x.shape or ()) if axis >= 0 else 0))
@@ -185,7 +183,7 @@ def softmax_normalised_again(b: Builder, node: ir.Node) -> Values:
     if x.dtype == _T.DOUBLE:
         is_right = not is_logarithm
     else:
-        is_right = count_of(x, axes) <= _SHORT_PRODUCT or _feeds_a_product(old) or is_quantised_next(old)
+        is_right = element_count(x, axes) <= _SHORT_PRODUCT or _feeds_a_product(old) or is_quantised_next(old)
     if is_right or not axes:
         return []
     result = final(b.single(node.op_type, x, **attributes_of(node)))

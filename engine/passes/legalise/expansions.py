@@ -1,9 +1,8 @@
-"""Operators written out in others, for the dtypes (above all float64) that their own kernel does not take."""
+"""Expands an operator into simpler ones, for the dtypes (mostly float64) that its kernel does not take."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
@@ -12,21 +11,19 @@ import onnx_ir as ir
 from engine.graph import series
 from engine.graph.builder import Builder
 from engine.passes.legalise import spatial
+from engine.passes.rewriter import Rewrites
 
 Value = ir.Value
 _INT64 = ir.DataType.INT64
-EXPANSIONS: dict[str, Callable[..., Value | None]] = {}
-"""Each takes a builder, the node's inputs and its attributes. None means that this use cannot be expanded."""
-
-
-def _expands(op_type: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    return lambda function: EXPANSIONS.setdefault(op_type, function)
+EXPANSIONS = Rewrites()
+"""Each function takes a builder and the node's inputs and attributes. It returns None if it cannot expand the node."""
+_expands = EXPANSIONS.of
 
 
 EXPANSIONS.update(
     Erf=series.erf, Atan=series.atan, Conv=spatial.conv, ConvTranspose=spatial.conv_transpose, Resize=spatial.resize,
     AveragePool=spatial.average_pool, LpPool=spatial.lp_pool,
-    **{name: partial(spatial.by_positions, name) for name in ("DepthToSpace", "SpaceToDepth")},
+    **{name: partial(spatial.via_gather, name) for name in ("DepthToSpace", "SpaceToDepth")},
 )  # fmt: skip
 
 
@@ -61,8 +58,8 @@ def non_zero(b: Builder, x: Value) -> Value:
 
 
 @_expands("OneHot")
-def one_hot(b: Builder, indices: Value, depth: Value, values: Value, **how: Any) -> Value:
-    return b.Gather(values, b.OneHot(b.cast(indices, _INT64), b.cast(depth, _INT64), [0, 1], **how))
+def one_hot(b: Builder, indices: Value, depth: Value, values: Value, **attrs: Any) -> Value:
+    return b.Gather(values, b.OneHot(b.cast(indices, _INT64), b.cast(depth, _INT64), [0, 1], **attrs))
 
 
 @_expands("Hardmax")
@@ -131,7 +128,7 @@ def sinh(b: Builder, x: Value) -> Value:
 
 
 def _large_or(b: Builder, size: Value, near: Value) -> Value:
-    """log(2 * size), where the square of `size` might overflow."""
+    """log(2 * size) where the square of `size` might overflow, and `near` elsewhere."""
     return b.Where(b.Greater(size, 1e9), b.Add(b.Log(size), math.log(2)), near)
 
 
@@ -159,12 +156,12 @@ def global_average_pool(b: Builder, x: Value) -> Value | None:
 
 
 @_expands("Gemm")
-def gemm(b: Builder, left: Value, right: Value, bias: Value | None = None, **how: Any) -> Value | None:
-    alpha, beta = how.get("alpha", 1), how.get("beta", 1)
+def gemm(b: Builder, left: Value, right: Value, bias: Value | None = None, **attrs: Any) -> Value | None:
+    alpha, beta = attrs.get("alpha", 1), attrs.get("beta", 1)
     if alpha % 1 or beta % 1:
         return None
     product = b.MatMul(
-        b.Transpose(left) if how.get("transA") else left, b.Transpose(right) if how.get("transB") else right
+        b.Transpose(left) if attrs.get("transA") else left, b.Transpose(right) if attrs.get("transB") else right
     )
     product = product if alpha == 1 else b.Mul(product, alpha)
     return product if bias is None else b.Add(product, bias if beta == 1 else b.Mul(bias, beta))

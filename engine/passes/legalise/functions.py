@@ -1,4 +1,4 @@
-"""Operators that the standard defines as functions of simpler ones, replaced by those definitions."""
+"""Inlines operators that the ONNX standard defines as functions of simpler ones."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _WRONGLY_DEFINED = ("Bernoulli",)
 
 
 def definition(node: ir.Node, model: ir.Model) -> onnx.FunctionProto | None:
-    """The node's body in the model's opset. None where it has none, or one that needs unknown types or shapes."""
+    """The node's function body in the model's opset. None if it has none, or if that needs unknown types or shapes."""
     version = model.opset_imports.get(node.domain, 0)
     if node.op_type in _WRONGLY_DEFINED or not onnx.defs.has(node.op_type, version, node.domain):
         return None
@@ -50,7 +50,7 @@ def definition(node: ir.Node, model: ir.Model) -> onnx.FunctionProto | None:
 
 
 def inline_definitions(model: ir.Model, wanted: Callable[[ir.Node], bool]) -> None:
-    """Repeats until no wanted node has a definition, since a body may call other functions."""
+    """Inlines each node that `wanted` selects. It repeats, since a function body may call other functions."""
     while True:
         for node in model.graph.all_nodes():
             if wanted(node) and (body := definition(node, model)):
@@ -66,7 +66,7 @@ def inline_definitions(model: ir.Model, wanted: Callable[[ir.Node], bool]) -> No
 
 
 def _call(function: ir.Function, node: ir.Node) -> None:
-    """Graphs among the node's attributes are left out, since they are part of the body already."""
+    """Replaces `node` with a call of `function`. Graph attributes are dropped, since the body already has them."""
     attributes = [attribute for attribute in node.attributes.values() if attribute.type != ir.AttributeType.GRAPH]
     used = [value for value in node.outputs if value.name]
     call = ir.Node(_DOMAIN, function.name, node.inputs, attributes, overload=function.overload, num_outputs=len(used))

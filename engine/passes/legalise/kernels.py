@@ -1,4 +1,4 @@
-"""Which dtypes ONNX Runtime's CPU kernels take. A CUDA session hands them whatever it cannot run."""
+"""Which dtypes ONNX Runtime's CPU kernels take. A CUDA session falls back on them for what it cannot run."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def _kernels() -> dict[str, list[Any]]:
 @cache
 def _kernels_at(op_type: str, opset: int) -> list[Any]:
     since = schema_of(op_type, opset).since_version
-    # A kernel whose range is open serves only the version that it starts with.
+    # A kernel with an open-ended version range matches only the first version of that range.
     return [
         kernel
         for kernel in _kernels().get(op_type, ())
@@ -40,7 +40,7 @@ def _kernels_at(op_type: str, opset: int) -> list[Any]:
 
 
 def is_implemented(op_type: str, opset: int) -> bool:
-    """Whether the operator has a kernel of its own, for any dtype."""
+    """Whether the operator has a CPU kernel for any dtype."""
     return op_type == "Constant" or bool(_kernels_at(op_type, opset))
 
 
@@ -71,7 +71,7 @@ def has_kernel(op_type: str, opset: int, dtypes: Mapping[str, ir.DataType]) -> b
     )
 
 
-def widens_itself(op_type: str, opset: int, dtypes: Mapping[str, ir.DataType]) -> bool:
+def runs_in_float32(op_type: str, opset: int, dtypes: Mapping[str, ir.DataType]) -> bool:
     """Whether the node is valid in float16, which ONNX Runtime's CPU provider then computes in float32."""
     halves = [variable for variable, dtype in dtypes.items() if dtype == ir.DataType.FLOAT16]
     standard = {c.type_param_str: c.allowed_type_strs for c in schema_of(op_type, opset).type_constraints}
@@ -81,6 +81,9 @@ def widens_itself(op_type: str, opset: int, dtypes: Mapping[str, ir.DataType]) -
 
 
 @cache
-def own_operators() -> frozenset[tuple[str, str]]:
-    """The domain and name of each operator that ONNX Runtime knows, standard or not."""
-    return frozenset((schema.domain, schema.name) for schema in _pybind_state.get_all_operator_schema())
+def own_operators() -> dict[tuple[str, str], tuple[list[str], list[str]]]:
+    """Every operator that ONNX Runtime knows, by domain and name, with the type variables of its inputs and outputs."""
+    return {
+        (schema.domain, schema.name): ([x.typeStr for x in schema.inputs], [y.typeStr for y in schema.outputs])
+        for schema in _pybind_state.get_all_operator_schema()
+    }

@@ -1,11 +1,10 @@
-"""The pass itself: each node that ONNX Runtime gets wrong is corrected, and each without a kernel is rewritten."""
+"""The legalisation pass: corrects the nodes that ONNX Runtime miscomputes, and rewrites those without a kernel."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -14,14 +13,17 @@ from engine.graph.builder import Builder, type_variables, variable_at
 from engine.graph.describe import SOURCE_MODULE, SOURCE_OP, dtype_name
 from engine.importer.unsupported import by_operator, finding, listed
 from engine.passes.corrections.ranges import magnitude
-from engine.passes.corrections.registry import correct, final, is_final, operator_name
+from engine.passes.corrections.registry import correct, final, is_final
 from engine.passes.legalise.dtypes import fill_in_dtypes
 from engine.passes.legalise.expansions import EXPANSIONS
-from engine.passes.legalise.kernels import has_kernel, widens_itself
-from engine.passes.nodes import NoExactFormError, is_on_tensors
+from engine.passes.legalise.kernels import has_kernel, runs_in_float32
+from engine.passes.nodes import NoExactFormError, is_on_tensors, operator_name
+from engine.passes.optimiser_guards.no_ops import keep_near_no_op
 from engine.passes.rewriter import attributes_of, replace_nodes
 
 _T = ir.DataType
+Dtypes = dict[str, ir.DataType]
+"""The dtype of each of an operator's type variables."""
 _WIDER = {
     _T.BOOL: (_T.UINT8, _T.INT32, _T.INT64, _T.FLOAT),
     _T.UINT8: (_T.INT32, _T.INT64, _T.FLOAT),
@@ -34,22 +36,22 @@ _WIDER = {
     _T.BFLOAT16: (_T.FLOAT,),
 }
 _NARROWER = {_T.DOUBLE: (_T.FLOAT,), _T.INT64: (_T.DOUBLE, _T.FLOAT), _T.UINT64: (_T.DOUBLE, _T.FLOAT)}
-_WHOLE_IN_FLOAT64 = 2**53
-_SIGN_BLIND = frozenset((
+_FLOAT64_EXACT_LIMIT = 2**53
+_SIGN_AGNOSTIC = frozenset((
     "Where", "Trilu", "CumSum", "NonZero", "Neg", "Einsum", "Gemm", "OneHot", "ReduceSum", "ReduceSumSquare",
     "ReduceProd",
 ))  # fmt: skip
 """These compute the same bits for uint64 as for int64."""
 _HEAVY = frozenset(("MatMul", "Gemm", "Conv", "ConvTranspose", "BatchNormalization", "LSTM", "GRU", "RNN"))
-_HOLD_NO_ARITHMETIC = frozenset(("Constant", "Identity", "Cast", "CastLike"))
+_NO_ARITHMETIC = frozenset(("Constant", "Identity", "Cast", "CastLike"))
 
 
 def legalise(model: ir.Model, exact_halves: bool, skip: Collection[str] = ()) -> tuple[bool, set[str]]:
-    """Whether the model was changed, and which of its operators were corrected. Those in `skip` are not.
+    """Returns whether the model changed, and the operators that were corrected. Those in `skip` are not corrected.
 
-    Where ONNX Runtime widens float16 nodes itself, it skips the rounding between them. `exact_halves` writes those
-    casts out, except around the heavy nodes that a GPU should run in float16.
-    Nodes whose dtypes are unknown, or that have no kernel in any dtype, are left for ONNX Runtime to report.
+    ONNX Runtime computes float16 nodes in float32 and does not round between them. `exact_halves` inserts the casts
+    that round, except around the compute-heavy nodes that a GPU should run in float16.
+    A node with unknown dtypes, or with no kernel in any dtype, is left for ONNX Runtime to report.
     """
     own, corrected, refused = set(model.graph.all_nodes()), set(), []
 
@@ -57,7 +59,7 @@ def legalise(model: ir.Model, exact_halves: bool, skip: Collection[str] = ()) ->
         fill_in_dtypes(node, build.opset)
         try:
             if operator_name(node) in skip or not (results := correct(build, node)):
-                return _with_a_kernel(build, node, exact_halves)
+                return _legalise_dtypes(build, node, exact_halves)
         except (NoExactFormError, onnx.defs.SchemaError) as error:
             reason = str(error) if isinstance(error, NoExactFormError) else f"opset {build.opset} cannot correct it"
             origin = node.metadata_props
@@ -79,17 +81,17 @@ def legalise(model: ir.Model, exact_halves: bool, skip: Collection[str] = ()) ->
     return changed, corrected
 
 
-def _with_a_kernel(build: Builder, node: ir.Node, exact_halves: bool) -> Sequence[ir.Value]:
-    dtypes = bound_dtypes(node, build.opset)
-    if dtypes is None or (has_kernel(node.op_type, build.opset, dtypes) and not _looks_like_no_op(node)):
+def _legalise_dtypes(build: Builder, node: ir.Node, exact_halves: bool) -> Sequence[ir.Value]:
+    """Replaces a node that has no kernel for its dtypes with casts around it, or else with its expansion."""
+    if (dtypes := _bound_dtypes(node, build.opset)) is None:
         return []
-    if (not exact_halves or node.op_type in _HEAVY) and widens_itself(node.op_type, build.opset, dtypes):
+    if results := keep_near_no_op(build, node):
+        return results
+    if has_kernel(node.op_type, build.opset, dtypes):
         return []
-    if (
-        results := _disguise(build, node)
-        or _recast(build, node, dtypes, _choices(node, dtypes))
-        or _expand(build, node)
-    ):
+    if (not exact_halves or node.op_type in _HEAVY) and runs_in_float32(node.op_type, build.opset, dtypes):
+        return []
+    if results := _recast(build, node, dtypes, _lossless_dtypes(node, dtypes)) or _expand(build, node):
         return results
     narrower = [(dtype, *_WIDER.get(dtype, ()), *_NARROWER.get(dtype, ())) for dtype in dtypes.values()]
     if any(has_kernel(node.op_type, build.opset, choice) for choice in _combinations(dtypes, narrower)):
@@ -98,34 +100,9 @@ def _with_a_kernel(build: Builder, node: ir.Node, exact_halves: bool) -> Sequenc
     return []
 
 
-def _looks_like_no_op(node: ir.Node) -> bool:
-    """ONNX Runtime removes `x + 0` and `x * 1`, but tests the constant as a float32. It would remove `x + 1e-300`."""
-    neutral = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}.get(node.op_type)
-    for value in node.inputs if neutral is not None else ():
-        if (
-            value is not None
-            and value.dtype == _T.DOUBLE
-            and value.const_value is not None
-            and value.const_value.size == 1
-        ):
-            number = value.const_value.numpy().item()
-            if number != neutral and abs(number) < 2 and np.float32(number) == neutral:
-                return True
-    return False
-
-
-def _disguise(build: Builder, node: ir.Node) -> Sequence[ir.Value]:
-    if not _looks_like_no_op(node):
-        return []
-    a, b = node.inputs
-    if node.op_type in ("Add", "Sub"):
-        return [build.Sum(a, b if node.op_type == "Add" else build.Neg(b))]
-    return [build.single(node.op_type, build.Neg(a), build.Neg(b))]
-
-
-def bound_dtypes(node: ir.Node, opset: int) -> dict[str, ir.DataType] | None:
-    """The dtype of each type variable, for a standard node that computes on tensors."""
-    if node.domain or node.op_type in _HOLD_NO_ARITHMETIC or not onnx.defs.has(node.op_type, opset):
+def _bound_dtypes(node: ir.Node, opset: int) -> Dtypes | None:
+    """None unless the node is a standard operator that computes on tensors of known dtypes."""
+    if node.domain or node.op_type in _NO_ARITHMETIC or not onnx.defs.has(node.op_type, opset):
         return None
     if not is_on_tensors(node):
         return None
@@ -139,18 +116,15 @@ def bound_dtypes(node: ir.Node, opset: int) -> dict[str, ir.DataType] | None:
     return dtypes
 
 
-Dtypes = dict[str, ir.DataType]
-
-
 def _combinations(dtypes: Dtypes, options: Sequence[Sequence[ir.DataType]]) -> Iterator[Dtypes]:
     return (dict(zip(dtypes, choice, strict=True)) for choice in itertools.product(*options))
 
 
-def _choices(node: ir.Node, dtypes: Dtypes) -> Iterator[Dtypes]:
-    """The dtypes in which the node loses nothing."""
+def _lossless_dtypes(node: ir.Node, dtypes: Dtypes) -> Iterator[Dtypes]:
+    """The combinations of dtypes in which the node gives the same result."""
 
     def others(dtype: ir.DataType) -> tuple[ir.DataType, ...]:
-        if dtype == _T.UINT64 and node.op_type in _SIGN_BLIND:
+        if dtype == _T.UINT64 and node.op_type in _SIGN_AGNOSTIC:
             return (_T.INT64,)
         if dtype.is_integer() and node.op_type == "Gemm":  # in float64 its products would round, and not wrap
             return ()
@@ -159,7 +133,7 @@ def _choices(node: ir.Node, dtypes: Dtypes) -> Iterator[Dtypes]:
         if dtype == _T.UINT64 and node.op_type == "Pow" and dtypes["T"].is_floating_point():  # only an exponent
             return (_T.DOUBLE,)
         operands = (value for value in node.inputs if value is not None and value.dtype == dtype)
-        if dtype == _T.INT64 and all(magnitude(value) < _WHOLE_IN_FLOAT64 for value in operands):
+        if dtype == _T.INT64 and all(magnitude(value) < _FLOAT64_EXACT_LIMIT for value in operands):
             return (_T.DOUBLE,)
         return _WIDER.get(dtype, ())
 
@@ -167,7 +141,7 @@ def _choices(node: ir.Node, dtypes: Dtypes) -> Iterator[Dtypes]:
 
 
 def _recast(build: Builder, node: ir.Node, dtypes: Dtypes, choices: Iterator[Dtypes]) -> Sequence[ir.Value]:
-    """The same node in dtypes that have a kernel, between casts."""
+    """Runs the node in the first of `choices` that has a kernel, with casts before and after."""
     chosen = next((choice for choice in choices if has_kernel(node.op_type, build.opset, choice)), None)
     if chosen is None:
         return []

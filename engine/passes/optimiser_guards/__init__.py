@@ -1,1 +1,1 @@
-"""Keeps the optimiser of ONNX Runtime from the fusions that it gets wrong."""
+"""Stops ONNX Runtime's graph optimiser from applying the rewrites that it gets wrong."""

@@ -1,4 +1,4 @@
-"""Nodes that change nothing, and that ONNX Runtime's optimiser neither removes nor fuses across."""
+"""Optimisation barriers: nodes that change no data, and that ONNX Runtime neither removes nor fuses across."""
 
 from __future__ import annotations
 
@@ -10,22 +10,22 @@ from onnx_ir.passes import common as passes
 Place = tuple[ir.Node, int]
 """A node, and the position of one of its inputs."""
 _T = ir.DataType
-_SUMMED = (_T.FLOAT, _T.DOUBLE, _T.FLOAT16)
+_SUM_DTYPES = (_T.FLOAT, _T.DOUBLE, _T.FLOAT16)
 _RESHAPING = ("Reshape", "Squeeze", "Unsqueeze", "Transpose")
-_MAY_GIVE_NO_TENSOR = ("Sequence", "Optional", "If", "Loop", "Identity", "Map")
+_MAY_RETURN_NON_TENSOR = ("Sequence", "Optional", "If", "Loop", "Identity", "Map")
 
 
 def takes_barrier(value: ir.Value) -> bool:
-    """Whether it is a tensor that Reshape has a kernel for."""
+    """Whether a barrier can be put on `value`: it must be a tensor of a dtype that Reshape has a kernel for."""
     if (dtype := value.dtype) is None:
         source = value.producer()
-        return source is not None and not any(word in source.op_type for word in _MAY_GIVE_NO_TENSOR)
+        return source is not None and not any(word in source.op_type for word in _MAY_RETURN_NON_TENSOR)
     is_narrow = dtype != _T.STRING and (dtype.bitwidth < 8 or dtype.name.startswith("FLOAT8"))
     return isinstance(value.type, ir.TensorType) and not is_narrow
 
 
 def insert_barriers(model: ir.Model, places: Iterable[Place]) -> bool:
-    """Puts one before each of these inputs of nodes. Whether there was any."""
+    """Inserts a barrier before each of these node inputs. Returns whether it inserted any."""
     unique = list(dict.fromkeys(places))
     for reader, position in unique:
         value = reader.inputs[position]
@@ -45,9 +45,9 @@ def insert_barriers(model: ir.Model, places: Iterable[Place]) -> bool:
 
 
 def _barrier(value: ir.Value, reader: ir.Node) -> list[ir.Node]:
-    """Only Reshape takes every dtype and rank, but the optimiser merges it with its own kind and with Transpose."""
+    """Reshape takes every dtype and rank, but is the last choice: ONNX Runtime merges it with Reshape and Transpose."""
     neighbours = {node.op_type for node in (value.producer(), reader) if node}
-    if value.dtype in _SUMMED:
+    if value.dtype in _SUM_DTYPES:
         return [ir.node("Sum", [value])]
     if neighbours & {*_RESHAPING} and value.shape:
         return [ir.node("Concat", [value], {"axis": 0})]

@@ -1,6 +1,7 @@
-"""Barriers in the patterns that a pass of ONNX Runtime's optimiser gets wrong. docs/optimiser.md lists them.
+"""Inserts barriers in the patterns that ONNX Runtime's optimiser fuses wrongly. docs/optimiser.md lists them.
 
-A guard is given a node, and yields the places that need a barrier. Patterns that are fused rightly get none.
+A guard takes a node and yields the node inputs that need a barrier. Its docstring names the faulty optimiser pass.
+A pattern that is fused correctly gets no barrier.
 """
 
 from __future__ import annotations
@@ -11,26 +12,20 @@ import numpy as np
 import onnx_ir as ir
 
 from engine.passes.optimiser_guards.barriers import Place, insert_barriers, takes_barrier
-from engine.passes.optimiser_guards.patterns import (
-    constant,
-    made_by,
-    operand,
-    origin,
-    rank,
-    readers,
-    scalar,
-    transposes_before,
-)
+from engine.passes.optimiser_guards.patterns import constant, made_by, operand, origin, rank, readers, scalar
 from engine.passes.rewriter import Rewrites
 
 _T = ir.DataType
 _GUARDS = Rewrites()
 _RESHAPING = ("Reshape", "Squeeze", "Unsqueeze")
 _Q, _DQ = "QuantizeLinear", "DequantizeLinear"
+_STOP_TRANSPOSES = ("MatMul", "Gemm", "Conv", "ConvTranspose", "LayerNormalization", "Shape", "Einsum", "Attention")
+"""The optimiser does not push a Transpose down past these operators."""
+_MAX_TRANSPOSE_DISTANCE = 16
 
 
 def guard_fusions(model: ir.Model) -> None:
-    """The model's shapes must have been inferred."""
+    """Applies every guard. Shape inference must have run on the model."""
     nodes = [node for node in model.graph.all_nodes() if node.op_type in _GUARDS and not node.domain]
     places = [place for node in nodes for place in _GUARDS[node.op_type](node)]
     insert_barriers(model, ((node, at) for node, at in places if (value := node.inputs[at]) and takes_barrier(value)))
@@ -55,7 +50,7 @@ def _keeps_axes(mean: ir.Node) -> bool:
 
 
 def _is_norm(power: ir.Node, root: ir.Node, division: ir.Node) -> bool:
-    """Whether what follows the standard deviation is what the fused kernel computes."""
+    """Whether the nodes after the standard deviation compute what the fused kernel does."""
     x = origin(power.inputs[0])
     if origin(division.inputs[1]) is not root.outputs[0] or rank(x) in (0, 1):
         return False
@@ -77,7 +72,10 @@ def _is_norm(power: ir.Node, root: ir.Node, division: ir.Node) -> bool:
 
 
 def _spans_last_axis(weight: ir.Value | None, x: ir.Value | None) -> bool:
-    """Where the axis's size is unknown, it is taken not to be 1. The fused kernels refuse such an input."""
+    """Whether `weight` is a vector as long as the last axis of `x`.
+
+    An axis of unknown size is assumed not to be 1, since the fused kernels refuse such an input at run time.
+    """
     if weight is None or rank(weight) != 1 or not weight.shape or not isinstance(size := weight.shape[0], int):
         return False
     last = x.shape[-1] if x and x.shape else None
@@ -96,7 +94,7 @@ def norm_after_sum(norm: ir.Node) -> Iterator[Place]:
 
 @_GUARDS.of("Div")
 def reciprocal(division: ir.Node) -> Iterator[Place]:
-    """DivMulFusion turns `1 / x * y` into `y / x`, also for integers, and forgets the rank of the 1."""
+    """DivMulFusion turns `1 / x * y` into `y / x`, even for integers, and loses any axes that the 1 adds."""
     one, (result,) = constant(division.inputs[0]), division.outputs
     if one is None or one.size != 1 or one.item() != 1:
         return
@@ -110,11 +108,11 @@ def reciprocal(division: ir.Node) -> Iterator[Place]:
 def transposed_operand(product: ir.Node) -> Iterator[Place]:
     """MatmulTransposeFusion's kernel ignores the transposition where the right operand is a vector.
 
-    The pass crashes where it has moved a Cast before a Transpose of the batch axes, and then finds unequal ranks.
+    The pass also crashes if it moves a Cast before a Transpose of the batch axes and the operands' ranks differ.
     """
     left, right = product.inputs
     for at, value in enumerate(product.inputs):
-        orders = [list(node.attributes.get_ints("perm") or ()) for node in transposes_before(value)]
+        orders = [list(node.attributes.get_ints("perm") or ()) for node in _transposes_before(value)]
         swaps_last = any(order[:-2] == list(range(len(order) - 2)) for order in orders)
         if at == 0 and ((orders and rank(right) == 1) or (swaps_last and rank(right) is None)):
             yield product, at
@@ -122,6 +120,16 @@ def transposed_operand(product: ir.Node) -> Iterator[Place]:
         ranks_may_differ = rank(left) is None or rank(left) != rank(right)
         if moves_batch and ranks_may_differ and made_by(value, "Cast", past=("Mul", "Div")):
             yield product, at
+
+
+def _transposes_before(value: ir.Value | None) -> set[ir.Node]:
+    """The Transposes that the optimiser may push down to `value`."""
+    found, level = set(), {value}
+    for _ in range(_MAX_TRANSPOSE_DISTANCE):
+        nodes = {node for each in level if each and (node := each.producer())}
+        found |= {node for node in nodes if node.op_type == "Transpose"}
+        level = {x for node in nodes if node.op_type not in _STOP_TRANSPOSES for x in node.inputs}
+    return found
 
 
 @_GUARDS.of("Transpose")
@@ -133,7 +141,7 @@ def transposed_output(transpose: ir.Node) -> Iterator[Place]:
 
 @_GUARDS.of(*_RESHAPING)
 def reshaped_shape(node: ir.Node) -> Iterator[Place]:
-    """ReshapeFusion takes a node that reshapes the shape or the axes for one that reshapes the data."""
+    """ReshapeFusion mistakes a node that reshapes the `shape` or `axes` input for one that reshapes the data."""
     shape = node.outputs[0].shape
     if len(node.inputs) > 1 and made_by(node.inputs[1], *_RESHAPING) and (shape is None or shape.is_static()):
         yield node, 1
@@ -141,7 +149,7 @@ def reshaped_shape(node: ir.Node) -> Iterator[Place]:
 
 @_GUARDS.of("Gather")
 def gathered_range(gather: ir.Node) -> Iterator[Place]:
-    """GatherToSliceFusion reads a range's bounds as a slice's, which differs where they are negative."""
+    """GatherToSliceFusion uses a Range's bounds as a Slice's, but negative bounds mean something else there."""
     if steps := made_by(gather.inputs[1], "Range"):
         start, _, delta = (scalar(value) for value in steps.inputs)
         if start is None or delta is None or start < 0 or delta < 0 or any(map(rank, steps.inputs)):
@@ -150,14 +158,14 @@ def gathered_range(gather: ir.Node) -> Iterator[Place]:
 
 @_GUARDS.of("Clip")
 def clipped_relu(clip: ir.Node) -> Iterator[Place]:
-    """FuseReluClip fails on a lower bound of any other dtype."""
+    """FuseReluClip fails unless the lower bound is float32 or float16."""
     if made_by(x := clip.inputs[0], "Relu") and x and x.dtype not in (_T.FLOAT, _T.FLOAT16, None):
         yield clip, 0
 
 
 @_GUARDS.of(_Q)
 def quantised_twice(second: ir.Node) -> Iterator[Place]:
-    """DoubleQDQPairsRemover rounds once, to a grid of its own, where the graph rounds twice."""
+    """DoubleQDQPairsRemover replaces two roundings with a single one, at a scale that it chooses."""
     if (between := made_by(second.inputs[0], _DQ)) and made_by(between.inputs[0], _Q):
         grids = [[scalar(value) for value in node.inputs[1:]] for node in (between, second)]
         if grids[0] != grids[1]:
@@ -189,7 +197,7 @@ def partly_quantised_layer(layer: ir.Node) -> Iterator[Place]:
 
 @_GUARDS.of(_DQ)
 def quantised_weights_alone(weights: ir.Node) -> Iterator[Place]:
-    """With float data, the product becomes a MatMulNBits that rounds the data to 8 bits."""
+    """Quantised weights times float data become a MatMulNBits, which rounds the data to 8 bits."""
     if (stored := origin(weights.inputs[0])) and (stored.is_initializer() or made_by(stored, "Constant")):
         for node in readers(weights.outputs[0]):
             is_weight = node.op_type in ("MatMul", "Gemm") and origin(node.inputs[1]) is weights.outputs[0]

@@ -6,7 +6,7 @@ import onnx_ir as ir
 from onnx import helper
 
 from engine.codegen.header import header_text
-from engine.codegen.program import program_of
+from engine.codegen.plan import plan_header
 from engine.graph.describe import port as port_of
 from tests.support.models import onnx_file, port
 
@@ -62,7 +62,7 @@ def graph_of(expressions, opset=21, inputs=INPUTS):
     return model.SerializeToString()
 
 
-def header(file, namespace="graphferry", **usual):
+def header(file, namespace="graphferry", **example_sizes):
     model = ir.from_proto(onnx.load_from_string(file))
     inputs, outputs = (list(map(port_of, side)) for side in (model.graph.inputs, model.graph.outputs))
-    return header_text(program_of(model, inputs, outputs, usual), namespace)
+    return header_text(plan_header(model, inputs, outputs, example_sizes), namespace)

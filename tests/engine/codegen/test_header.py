@@ -92,7 +92,7 @@ def test_every_fault_is_listed_at_once():
     assert (listed[0][2], listed[1][2]) == ("is float64, and not float32", "works across the batch axis")
 
 
-def test_a_free_axis_is_fixed_at_its_usual_size_or_refused():
+def test_a_free_axis_is_fixed_at_its_example_size_or_refused():
     inputs = {"m": ("float32", ["batch", "length"])}
     assert faults(["Neg(m)"], inputs=inputs) == [("input 'm'", 1, "leaves axis 1 free")]
     assert "[batch, 7]  (free in the model" in header(graph_of(["Neg(m)"], inputs=inputs), m=[2, 7])

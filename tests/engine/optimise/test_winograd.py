@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import signal
@@ -27,7 +28,7 @@ def conv(inputs=128, outputs=128, size=3, **options):
 
 
 class Blocks(nn.Module):
-    """Each ending that ONNX Runtime fuses, and counts of channels that it pads."""
+    """Every residual and activation that ONNX Runtime fuses into a convolution, and channel counts that it pads."""
 
     def __init__(self):
         super().__init__()
@@ -41,7 +42,7 @@ class Blocks(nn.Module):
         return e(nn.functional.relu6(4 * d(x).sigmoid() - 1)) * first
 
 
-class Prepared:
+class Cached:
     def __init__(self, module, folder, shape=("n", 128, "h", "w")):
         example = [torch.randn([axis if isinstance(axis, int) else 6 for axis in shape])]
         graph = Local(traced(module.eval(), *example), example, signature=[{"shape": list(shape)}]).onnx
@@ -52,7 +53,7 @@ class Prepared:
             pytest.skip("ONNX Runtime has no blocked convolutions for this CPU")
         self.layers = find_layers(self.model, folder)
 
-    def tiled(self):
+    def winograd(self):
         tie_residuals(self.model.graph)
         graph = with_winograd(
             self.model, [(layer, SIDE) for layer in self.layers], save_weights(self.layers, self.folder)
@@ -76,55 +77,55 @@ def image(*shape):
 @pytest.fixture(scope="module")
 def blocks(tmp_path_factory):
     torch.manual_seed(0)
-    prepared = Prepared(Blocks(), tmp_path_factory.mktemp("blocks"))
-    assert len(prepared.layers) == 5
-    return prepared, prepared.tiled()
+    cached = Cached(Blocks(), tmp_path_factory.mktemp("blocks"))
+    assert len(cached.layers) == 5
+    return cached, cached.winograd()
 
 
 @pytest.fixture(scope="module")
 def single(tmp_path_factory):
-    prepared = Prepared(conv(), tmp_path_factory.mktemp("single"))
-    return prepared, prepared.tiled()
+    cached = Cached(conv(), tmp_path_factory.mktemp("single"))
+    return cached, cached.winograd()
 
 
 @pytest.mark.parametrize("rows, height, width", [(1, 3, 3), (1, 4, 4), (3, 7, 10), (2, 6, 5), (1, 3, 33)])
-def test_tiles_give_pytorch_s_answer(blocks, rows, height, width):
-    (prepared, tiled), x = blocks, image(rows, 128, height, width)
+def test_winograd_matches_pytorch(blocks, rows, height, width):
+    (cached, winograd), x = blocks, image(rows, 128, height, width)
     for _ in range(2):  # the second run follows a plan of the first one's memory
-        np.testing.assert_allclose(run(tiled, x), prepared.module(torch.tensor(x)).detach(), atol=1e-5)
-    assert not np.array_equal(run(tiled, x), run(prepared.plain, x)), "tiles round differently"
+        np.testing.assert_allclose(run(winograd, x), cached.module(torch.tensor(x)).detach(), atol=1e-5)
+    assert not np.array_equal(run(winograd, x), run(cached.plain, x)), "Winograd rounds differently"
 
 
 @pytest.mark.parametrize("shape", [(0, 128, 4, 4), (2, 128, 1, 1), (1, 128, 2, 9), (1, 128, 9, 2)])
-def test_a_small_input_takes_the_layer_s_own_kernel(blocks, shape):
-    prepared, tiled = blocks
-    np.testing.assert_array_equal(run(tiled, image(*shape)), run(prepared.plain, image(*shape)), strict=True)
+def test_a_small_input_uses_the_direct_kernel(blocks, shape):
+    cached, winograd = blocks
+    np.testing.assert_array_equal(run(winograd, image(*shape)), run(cached.plain, image(*shape)), strict=True)
 
 
-def test_so_does_a_large_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(layers, "_MOST_ELEMENTS", 256 * 5 * 5)
-    prepared = Prepared(conv(128, 256), tmp_path)
-    tiled, inputs = prepared.tiled(), [image(1, 128, side, side) for side in (4, 5)]
-    assert [np.array_equal(run(tiled, x), run(prepared.plain, x)) for x in inputs] == [False, True]
+def test_a_large_input_uses_the_direct_kernel(tmp_path, monkeypatch):
+    monkeypatch.setattr(layers, "_MAX_ELEMENTS", 256 * 5 * 5)
+    cached = Cached(conv(128, 256), tmp_path)
+    winograd, inputs = cached.winograd(), [image(1, 128, side, side) for side in (4, 5)]
+    assert [np.array_equal(run(winograd, x), run(cached.plain, x)) for x in inputs] == [False, True]
 
 
 @pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan, 3e38])
 def test_an_extreme_image_gets_the_plain_answer_and_changes_no_other(single, value):
-    (prepared, tiled), x = single, image(3, 128, 6, 7)
-    before = run(tiled, x)
+    (cached, winograd), x = single, image(3, 128, 6, 7)
+    before = run(winograd, x)
     x[1, 5, 2, 2] = value
     x[1, 5, 3, 3] = value if np.isfinite(value) else 0
-    after = run(tiled, x)
-    np.testing.assert_array_equal(after[1], run(prepared.plain, x)[1])
+    after = run(winograd, x)
+    np.testing.assert_array_equal(after[1], run(cached.plain, x)[1])
     np.testing.assert_array_equal(after[::2], before[::2])
 
 
 def test_a_large_pixel_reaches_only_its_own_windows(single):
-    (_, tiled), x = single, image(1, 128, 8, 8)
-    before = run(tiled, x)
+    (_, winograd), x = single, image(1, 128, 8, 8)
+    before = run(winograd, x)
     for at in (3, 4):
         (changed := x.copy())[0, :, at, at] = 1e15
-        is_reached = (run(tiled, changed) != before).any((0, 1))
+        is_reached = (run(winograd, changed) != before).any((0, 1))
         assert np.argwhere(is_reached).tolist() == [[at + down, at + right] for down in (-1, 0, 1) for right in (-1, 0, 1)]  # fmt: skip
 
 
@@ -143,20 +144,20 @@ def test_other_convolutions_stay_as_they_are(tmp_path):
         weighted(lambda weight: torch.cat([weight[:-1], weight[-1:].tril()])),
         weighted(lambda weight: torch.cat([weight[:, :-1], weight[:, -1:].tril()], 1)),
     ]  # fmt: skip
-    prepared = Prepared(nn.Sequential(*others), tmp_path, ("n", 128, 12, 12))
-    assert prepared.layers == []
+    cached = Cached(nn.Sequential(*others), tmp_path, ("n", 128, 12, 12))
+    assert cached.layers == []
 
 
-def test_a_shared_weight_is_mixed_once_and_the_rest_stop_at_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(rewrite, "_MOST_BYTES", 3 << 19)
-    prepared, x = Prepared(nn.Sequential(*[conv()] * 3, conv()), tmp_path), image(1, 128, 5, 4)
-    np.testing.assert_allclose(run(prepared.tiled(), x), run(prepared.plain, x), atol=1e-5)
-    assert (len(prepared.layers), (tmp_path / "tiles").stat().st_size) == (4, 1 << 20)
+def test_a_shared_weight_is_transformed_once_and_the_rest_stop_at_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(rewrite, "_MAX_BYTES", 3 << 19)
+    cached, x = Cached(nn.Sequential(*[conv()] * 3, conv()), tmp_path), image(1, 128, 5, 4)
+    np.testing.assert_allclose(run(cached.winograd(), x), run(cached.plain, x), atol=1e-5)
+    assert (len(cached.layers), (tmp_path / "tiles").stat().st_size) == (4, 1 << 20)
 
 
 @pytest.mark.usefixtures("single")  # for its skip
 @pytest.mark.parametrize(
-    "height, ending, is_tiled",
+    "height, ending, uses_winograd",
     [
         ("h", None, True),
         (40, None, True),
@@ -166,26 +167,35 @@ def test_a_shared_weight_is_mixed_once_and_the_rest_stop_at_the_limit(tmp_path, 
         ("h", lambda *_: os.kill(os.getpid(), signal.SIGKILL), False),
     ],
 )
-def test_a_build_gets_tiles_only_where_they_would_run_and_are_right(tmp_path, monkeypatch, height, ending, is_tiled):
+def test_a_build_gets_winograd_only_where_it_would_run_and_is_right(
+    tmp_path, monkeypatch, height, ending, uses_winograd
+):
     shape = ["n", 256, height, 40]
     (tmp_path / "model.onnx").write_bytes(one_node("Conv", "float32", shape, image(256, 256, 3, 3), pads=[1] * 4))
     (tmp_path / "model.json").write_text(json.dumps({"inputs": [{"name": "x", "dtype": "float32", "shape": shape}]}))
-    monkeypatch.setattr(trial, "_least_side", lambda layer: 40)  # more than a free axis has in the made-up input
-    monkeypatch.setattr(layers, "_MOST_ELEMENTS", 256 * 50 * 40)
-    monkeypatch.setattr(rewrite, "finished", ending or rewrite.finished)
+    monkeypatch.setattr(trial, "_least_side", lambda layer: 40)  # more than a free axis has in the synthetic input
+    monkeypatch.setattr(layers, "_MAX_ELEMENTS", 256 * 50 * 40)
+    monkeypatch.setattr(rewrite, "epilogue", ending or rewrite.epilogue)
     prepare(tmp_path)
     names = {path.name for path in tmp_path.glob("cpu-*/*")}
-    assert names == {"model.onnx", "weights", *(("tiled.onnx", "tiles") if is_tiled else ())}
+    assert names == {"model.onnx", "weights", *(("tiled.onnx", "tiles") if uses_winograd else ())}
 
 
-@pytest.mark.parametrize("ratios, side", [([0.8], 26), ([1, 0.8], 52), ([1, 0.95], None)])
-def test_tiles_are_used_from_the_size_where_they_were_quicker(single, monkeypatch, ratios, side):
-    seconds = iter([each for ratio in ratios for each in [ratio, 1] * trial._ROUNDS])
-    monkeypatch.setattr(trial, "_seconds", lambda *_: next(seconds))
-    assert [each for _, each in trial.min_sides(single[0].layers * 2, {})] == ([side] * 2 if side else [])
+@pytest.mark.parametrize("ratios, winner", [([0.5, 0.5], 0), ([1, 0.5], 1), ([1, 0.99], None)])
+def test_winograd_is_used_from_the_size_at_which_it_was_faster(single, monkeypatch, ratios, winner):
+    ratio_at, is_winograd = {}, itertools.cycle([True, False])
+
+    def seconds(_session, sample):
+        if (side := sample["x"].shape[2]) not in ratio_at:
+            ratio_at[side] = ratios[len(ratio_at)]
+        return ratio_at[side] if next(is_winograd) else 1
+
+    monkeypatch.setattr(trial, "_seconds", seconds)
+    sides = [side for _, side in trial.min_sides(single[0].layers * 2, {})]
+    assert sides == ([] if winner is None else [sorted(ratio_at)[winner]] * 2)
 
 
-def test_tiles_that_give_another_answer_are_not_used(single, monkeypatch):
+def test_winograd_is_not_used_if_its_result_differs(single, monkeypatch):
     monkeypatch.setattr(trial, "_GAIN", np.inf)
-    monkeypatch.setattr(trial, "finished", lambda build, layer, sums: build.add("Neg", sums))
+    monkeypatch.setattr(trial, "epilogue", lambda build, layer, sums: build.add("Neg", sums))
     assert trial.min_sides(single[0].layers, {}) == []

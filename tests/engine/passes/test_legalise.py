@@ -125,11 +125,11 @@ def test_onnx_runtime_still_lacks_these_kernels(op_type, dtype):
 
 
 def test_a_node_that_would_lose_digits_is_refused():
-    how = {"mode": "linear", "antialias": 1}
+    attrs = {"mode": "linear", "antialias": 1}
     with pytest.raises(
         GraphferryError, match="Resize: it has no kernel for float64, and another dtype would lose digits"
     ):
-        Local(one_node("Resize", "float64", [4], np.float32([]), np.float32([0.5]), **how))
+        Local(one_node("Resize", "float64", [4], np.float32([]), np.float32([0.5]), **attrs))
 
 
 def test_a_tiny_float64_constant_is_not_optimised_away():

@@ -49,7 +49,7 @@ class Mixed(nn.Module):
 
 
 @pytest.mark.parametrize(("precision", "bound"), [("float16", 3e-3), ("int8", 5e-2)])
-def test_a_served_model_keeps_its_ports_and_its_error_is_the_reported_one(service, precision, bound):
+def test_a_served_model_keeps_its_signature_and_its_error_is_the_reported_one(service, precision, bound):
     example = torch.randint(50, (4, 6)), torch.randn(4, 6, 16)
     file = traced(Mixed().eval(), *example)
     model = succeeded(service.convert(file, npz([tensor.numpy() for tensor in example]), precision=precision))
@@ -169,7 +169,7 @@ def test_a_model_that_becomes_garbage_is_refused(precision):
 
 
 @pytest.mark.parametrize(("opset", "dynamic"), [(9, False), (13, True)])
-def test_an_upload_without_an_example_is_measured_on_made_up_inputs(opset, dynamic):
+def test_an_upload_without_an_example_is_measured_on_synthetic_inputs(opset, dynamic):
     description = converted(linear(RANDOM.normal(size=(32, 8)), opset=opset), precision="int8").description
     assert description["verification"]["status"] == "passed" and description["verification"]["max_abs_error"] > 0
     assert "made-up" in description["precision_error"]["detail"]
@@ -189,7 +189,7 @@ def test_random_results_have_no_error_to_report():
     assert report["max_abs_error"] is None and "random" in report["detail"]
 
 
-def test_a_model_that_refuses_made_up_inputs_needs_an_example():
+def test_a_model_that_refuses_synthetic_inputs_needs_an_example():
     file = parsed("(float[n, m] x) => (float[7] y) <int64[1] s = {7}> { y = Reshape(x, s) }")
     with pytest.raises(GraphferryError, match="'example'") as raised:
         converted(file, precision="float16")

@@ -18,7 +18,7 @@ from engine.passes.rewriter import infer_shapes
 from engine.tensors.dtypes import DTYPES
 
 _RELATIVE = {"float64": 1e-10, "float32": 2e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
-"""For float64, what a million additions may lose. For halves, two steps."""
+"""Relative tolerances. For float64, what a million additions may lose; for 16-bit floats, two units in the last place."""
 _ONNX_NAMES = {"float32": "float", "float64": "double"}
 
 
@@ -35,7 +35,7 @@ class Row:
     draw: Callable
     """Takes a dtype, and gives sets of inputs that differ only in sizes and values. Every axis is free in the graph."""
     dtypes: str
-    """Those that the standard does not allow for the operator are passed over."""
+    """The dtypes to test. Those that the standard does not allow for the operator are skipped."""
     faulty: str = ""
     """The dtypes in which ONNX Runtime's own kernel is wrong."""
     exact: Callable | None = None

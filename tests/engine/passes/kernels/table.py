@@ -7,7 +7,17 @@ import torch
 import torch.nn.functional as F
 
 from tests.engine.passes.kernels.audit import Constant, Row
-from tests.engine.passes.kernels.values import IMAGES, each, extreme, flat, ordinary, striped, sweep, with_empty_windows
+from tests.engine.passes.kernels.values import (
+    IMAGES,
+    each,
+    extreme,
+    flat,
+    long_tail,
+    ordinary,
+    striped,
+    sweep,
+    with_empty_windows,
+)
 
 FULL = "float32 float64"
 FLOATS = f"{FULL} float16 bfloat16"
@@ -178,7 +188,7 @@ LONG_SUMS = [
         ("MatMul", lambda dtype: [(np.full(MILLION, 0.1, dtype), np.ones((MILLION, 2), dtype))], "float32", "float32", {}),
         ("Gemm", lambda dtype: [(Constant(np.full((1, MILLION), 0.1, dtype)), np.ones((MILLION, 2), dtype))], "float32", "float32", {}),
         ("Softmax", striped(*_ROWS), "float32", "float32", {}),
-        ("LogSoftmax", striped(*_ROWS, low=-3), "float32", "float32", {}),
+        ("LogSoftmax", lambda dtype: [*striped(*_ROWS, low=-3)(dtype), (long_tail(dtype, MILLION),)], "float32", "float32", {}),
         ("GlobalAveragePool", flat(*_IMAGE), FULL, "float32", {}),
         ("GlobalAveragePool", flat((1, 2, MILLION)), "float32", "float32", {}),
         ("GlobalLpPool", flat(*_IMAGE), FULL, "float32", _whole_plane(lambda x: x.norm(dim=2)), {}),
@@ -220,9 +230,9 @@ def _timestamps(dtype, shape, seed):
 
 
 def _resize(mode, transform, exact=None):
-    how = {"mode": mode, "coordinate_transformation_mode": transform}
+    attrs = {"mode": mode, "coordinate_transformation_mode": transform}
     return Row(
-        "Resize", _images(None, _SCALES, values=_timestamps), "float64", "", exact, how, note=f"{mode} {transform}"
+        "Resize", _images(None, _SCALES, values=_timestamps), "float64", "", exact, attrs, note=f"{mode} {transform}"
     )
 
 
@@ -259,7 +269,7 @@ LAYERS = [
 
 
 def _recurrent(op, layer, order, **attributes):
-    """A stuck sensor in row 0 from the second step on, and a lone infinity in row 1."""
+    """Row 0 has a NaN at the second step, and row 1 a single infinity."""
     torch.manual_seed(0)
     module = layer(3, 5, bidirectional=True).double().requires_grad_(False)
     for parameter in module.parameters():
@@ -283,15 +293,15 @@ def _recurrent(op, layer, order, **attributes):
         steps = torch.nn.utils.rnn.pad_packed_sequence(steps)[0]
         return steps.unflatten(2, (2, 5)).transpose(1, 2), last[0] if op == "LSTM" else last
 
-    how = {"hidden_size": 5, "direction": "bidirectional", **attributes}
-    return Row(op, draw, "float32", "float32", exact, how, scale=1, outputs=2)
+    attrs = {"hidden_size": 5, "direction": "bidirectional", **attributes}
+    return Row(op, draw, "float32", "float32", exact, attrs, scale=1, outputs=2)
 
 
 RECURRENT = [
     _recurrent("LSTM", torch.nn.LSTM, [0, 3, 1, 2]),
     _recurrent("GRU", torch.nn.GRU, [1, 0, 2], linear_before_reset=1),
     _recurrent(
-        "RNN", lambda *sizes, **how: torch.nn.RNN(*sizes, nonlinearity="relu", **how), [0], activations=["Relu"] * 2
+        "RNN", lambda *sizes, **attrs: torch.nn.RNN(*sizes, nonlinearity="relu", **attrs), [0], activations=["Relu"] * 2
     ),
 ]
 
@@ -347,9 +357,9 @@ def _logistic(op, signs, **attributes):
         scores = (x * torch.tensor(signs)).sigmoid()
         return (scores.argmax(1), scores) if op.endswith("Classifier") else scores
 
-    how = {"post_transform": "LOGISTIC", **attributes}
+    attrs = {"post_transform": "LOGISTIC", **attributes}
     return Row(
-        f"ai.onnx.ml::{op}", lambda _: [(x,)], "float32", "float32", exact, how, outputs=1 + op.endswith("Classifier")
+        f"ai.onnx.ml::{op}", lambda _: [(x,)], "float32", "float32", exact, attrs, outputs=1 + op.endswith("Classifier")
     )
 
 

@@ -10,6 +10,7 @@ import pytest
 import engine
 from engine.graph.builder import RANDOM_OPS
 from engine.passes.corrections import CORRECTIONS, standard
+from engine.passes.optimiser_guards import no_ops
 from tests.engine.passes.kernels.audit import check
 from tests.engine.passes.kernels.table import CASES, ROWS
 
@@ -29,10 +30,8 @@ def test_it_is_still_wrong_without_its_correction(name):
 
 
 def test_every_correction_has_a_fault_to_show():
-    """tests/engine/passes/test_corrections.py does that for the departures from the standard."""
-    corrected = {
-        op for op, functions in CORRECTIONS.items() if any(each.__module__ != standard.__name__ for each in functions)
-    }
+    elsewhere = (standard.__name__, no_ops.__name__)  # test_corrections.py shows the faults for these
+    corrected = {op for op, functions in CORRECTIONS.items() if any(f.__module__ not in elsewhere for f in functions)}
     lacks_only_a_kernel = {"TopK", "Unique"}
     assert corrected - {row.op for row in ROWS if row.faulty} == lacks_only_a_kernel
 

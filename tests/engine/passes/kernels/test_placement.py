@@ -1,4 +1,4 @@
-"""A correction goes wherever it can matter, in any opset, and nowhere else."""
+"""A correction is applied wherever it can matter, in any opset, and nowhere else."""
 
 import numpy as np
 import pytest
@@ -78,7 +78,7 @@ def test_a_gru_keeps_its_kernel_though_it_is_probed_with_infinities():
 
 
 @pytest.mark.parametrize(("dtype", "length"), [(torch.float32, 7), (torch.float32, 1000), (torch.float64, 10**5)])
-def test_a_stuck_sensor_has_a_deviation_of_exactly_0(dtype, length):
+def test_a_constant_signal_has_a_deviation_of_exactly_0(dtype, length):
     stuck = torch.linspace(0.1, 900, 20, dtype=dtype)[:, None].repeat(1, length)
     (deviations,) = converts(lambda x: x.std(1), torch.randn_like(stuck))(stuck)
     assert not deviations.any()

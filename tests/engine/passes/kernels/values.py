@@ -75,6 +75,16 @@ def striped(*shapes, rest=(), low=0.7, high=0.9):
     return draw
 
 
+def long_tail(dtype, length):
+    """Logits whose sum of exponentials loses its whole tail in float32, at any vector width.
+
+    Each of a kernel's partial sums, up to 64 of them, starts at 1 or more, and exp(-17) is under half a step of that.
+    """
+    x = np.full((1, length), -17, dtype)
+    x[:, :64] = 0
+    return x
+
+
 def with_empty_windows(dtype):
     for (x,) in each(shapes=IMAGES)(dtype):
         x[0, 0, :2] = -np.inf

@@ -57,7 +57,7 @@ def encoder():
 
 
 @pytest.fixture(scope="module")
-def copy(encoder):
+def fused_graph(encoder):
     return Optimiser(OnnxFiles(encoder.onnx), encoder.model).served_copy()
 
 
@@ -75,31 +75,31 @@ def optimised(content, path):
     return operators(path.read_bytes())
 
 
-def test_attention_is_fused_and_the_slow_layer_norm_is_avoided(encoder, copy, tmp_path):
-    before, after = (optimised(content, tmp_path / "optimised.onnx") for content in (encoder.onnx, copy))
+def test_attention_is_fused_and_the_slow_layer_norm_is_avoided(encoder, fused_graph, tmp_path):
+    before, after = (optimised(content, tmp_path / "optimised.onnx") for content in (encoder.onnx, fused_graph))
     assert before["Softmax"] == 4 and not before["SkipLayerNormalization"]
     assert (after["Attention"], after["MultiHeadAttention"], after["If"], after["LayerNormalization"]) == (1, 2, 1, 4)
     assert not after["Softmax"] and not after["Transpose"] and not after["SkipLayerNormalization"]
 
 
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (3, 7, 2), (2, 300, 70)])
-def test_the_copy_gives_pytorchs_answer_with_a_closed_row(encoder, copy, sizes):
+def test_the_fused_graph_gives_pytorchs_answer_with_a_fully_masked_row(encoder, fused_graph, sizes):
     tensors = arguments(*sizes)
     tensors[0][0] = 0
-    assert_same([run(copy, tensors)], pytorch_results(encoder.file, tensors))
+    assert_same([run(fused_graph, tensors)], pytorch_results(encoder.file, tensors))
 
 
 @pytest.mark.parametrize("odd", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("position", [1, 2])
-def test_the_copy_treats_odd_numbers_as_the_model_does(encoder, copy, position, odd):
+def test_the_fused_graph_treats_nan_and_infinities_as_the_model_does(encoder, fused_graph, position, odd):
     tensors = arguments(2, 4, 3)
     tensors[position][0, 1, 2] = odd
-    answer = run(copy, tensors)
+    answer = run(fused_graph, tensors)
     assert agree(answer, run(encoder.onnx, tensors)) and np.isfinite(answer[1]).all()
 
 
 @pytest.mark.parametrize("sizes", [(0, 3, 3), (2, 0, 3), (2, 3, 0)])
-def test_the_copy_treats_empty_inputs_as_the_model_does(encoder, copy, sizes):
+def test_the_fused_graph_treats_empty_inputs_as_the_model_does(encoder, fused_graph, sizes):
     def outcome(content):
         try:
             return run(content, tensors)
@@ -107,16 +107,16 @@ def test_the_copy_treats_empty_inputs_as_the_model_does(encoder, copy, sizes):
             return np.array(error.code)
 
     tensors = arguments(*sizes)
-    assert agree(outcome(copy), outcome(encoder.onnx))
+    assert agree(outcome(fused_graph), outcome(encoder.onnx))
 
 
-def test_the_copy_refuses_what_the_model_refuses(copy):
+def test_the_fused_graph_refuses_what_the_model_refuses(fused_graph):
     ids, *others = arguments(2, 4, 3)
     with pytest.raises(GraphferryError, match="index is out of range"):
-        run(copy, (ids - 9, *others))
+        run(fused_graph, (ids - 9, *others))
 
 
-def test_a_copy_that_differs_is_dropped(encoder, monkeypatch):
+def test_a_fused_graph_that_differs_is_dropped(encoder, monkeypatch):
     def spoil(model, _shapes):
         next(
             node for node in model.graph if node.op_type == "Add" and node.outputs[0].dtype.is_floating_point()
@@ -127,7 +127,7 @@ def test_a_copy_that_differs_is_dropped(encoder, monkeypatch):
     assert Optimiser(OnnxFiles(encoder.onnx), encoder.model).served_copy() is None
 
 
-def test_there_is_no_copy_where_nothing_is_gained_or_it_cannot_be_made(encoder):
+def test_there_is_no_fused_graph_where_nothing_is_gained_or_it_cannot_be_made(encoder):
     mlp = Local(mlp_file())
     assert Optimiser(OnnxFiles(mlp.onnx), mlp.model).served_copy() is None
     assert Optimiser(OnnxFiles(b"junk"), encoder.model).served_copy() is None

@@ -7,7 +7,7 @@ from torch import nn
 from engine.backends.onnxruntime.session import OnnxFiles, Session
 from engine.errors import GraphferryError
 from engine.optimise import optimiser
-from engine.optimise.batchability.signature import port_obstacle
+from engine.optimise.batchability.signature import signature_reason
 from engine.optimise.optimiser import Optimiser
 from engine.optimise.trials import Trials
 from engine.tensors.compare import agree
@@ -29,8 +29,8 @@ def ints(name, *values):
 
 def check(reduction, negate=False):
     """The converter's check on `x < 0.5`, reduced over the batch."""
-    vote = "Not(b)" if negate else "Identity(b)"
-    return f"""{ints("two", 2)} c = Less(x, half) u = Cast<to=2>(c) m = {reduction}<keepdims=0>(u) b = Cast<to=9>(m) holds = {vote}
+    condition = "Not(b)" if negate else "Identity(b)"
+    return f"""{ints("two", 2)} c = Less(x, half) u = Cast<to=2>(c) m = {reduction}<keepdims=0>(u) b = Cast<to=9>(m) holds = {condition}
         s = Where(holds, second, two) z = Reshape(first, s) t = Add(shape, z) y = Expand(x, t)"""
 
 
@@ -141,11 +141,11 @@ def test_dependent_rows_are_found_without_running_the_model(name, no_trial):
 
 
 def test_the_trial_catches_a_fault_in_the_proof(monkeypatch):
-    monkeypatch.setattr(optimiser, "obstacle", lambda *_: None)
+    monkeypatch.setattr(optimiser, "unbatchable_reason", lambda *_: None)
     assert "In a trial" in Optimiser(*graph(DEPENDENT["softmax"][0])).batching()["reason"]
 
 
-def test_an_example_that_does_not_fit_the_inputs_is_passed_over():
+def test_an_example_that_does_not_fit_the_inputs_is_ignored():
     assert Optimiser(*graph(INDEPENDENT["softmax"]), [b'{"other": 1}']).batching()["possible"]
 
 
@@ -169,8 +169,8 @@ def test_a_failure_of_the_analysis_only_turns_batching_off():
         (TensorSpec("x", "float32", ("n",), role="state"), "state"),
     ],
 )
-def test_ports_without_rows(port, reason):
-    assert reason in port_obstacle([port], [])
+def test_an_input_without_a_batch_axis_prevents_batching(port, reason):
+    assert reason in signature_reason([port], [])
 
 
 class Text(nn.Module):

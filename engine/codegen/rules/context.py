@@ -1,4 +1,4 @@
-"""The table of rules, and a node as its rule sees it."""
+"""The registry of rules, and what a rule is given: a node with the lazy tensors of its inputs."""
 
 from __future__ import annotations
 
@@ -10,14 +10,15 @@ import onnx_ir as ir
 
 from engine.codegen.ir.expressions import value_of, variables
 from engine.codegen.ir.indices import BATCH, ZERO, Linear
-from engine.codegen.ir.tensors import Tensor
-from engine.codegen.refusals import UnsupportedError
+from engine.codegen.ir.tensors import LazyTensor
+from engine.codegen.refusals import NoCppFormError
+from engine.passes.rewriter import Rewrites
 
 
 @dataclass(frozen=True)
-class Step:
+class CodegenContext:
     node: ir.Node
-    inputs: Sequence[Tensor | None]
+    inputs: Sequence[LazyTensor | None]
     opset: int
 
     @property
@@ -25,15 +26,15 @@ class Step:
         return self.node.op_type
 
     @property
-    def tensors(self) -> list[Tensor]:
+    def tensors(self) -> list[LazyTensor]:
         return [x for x in self.inputs if x]
 
-    def __getitem__(self, position: int) -> Tensor:
+    def __getitem__(self, position: int) -> LazyTensor:
         if not (x := self.optional(position)):
-            raise UnsupportedError(f"lacks its input {position}")
+            raise NoCppFormError(f"lacks its input {position}")
         return x
 
-    def optional(self, position: int) -> Tensor | None:
+    def optional(self, position: int) -> LazyTensor | None:
         return self.inputs[position] if position < len(self.inputs) else None
 
     def attribute(self, name: str, default: Any = None) -> Any:
@@ -43,20 +44,20 @@ class Step:
         return any(value.uses() or value.is_graph_output() for value in self.node.outputs[output : output + 1])
 
     def sizes(self, name: str, position: int) -> list[Linear]:
-        """A setting that is an attribute in older opsets and an input in newer ones. Empty if it is left out."""
+        """The integers of an input, or of the attribute that older opsets have in its place. Empty if omitted."""
         if not (x := self.optional(position)):
             return [ZERO + int(number) for number in self.attribute(name, ())]
         sizes = [each if (value := value_of(each)) is None else ZERO + int(value) for each in x.elements()]
         linear = [size for size in sizes if isinstance(size, Linear)]
         if x.rows or len(linear) < len(sizes) or any(a != BATCH for size in linear for a, _ in size.terms):
             source = "the batch size" if x.known and BATCH in variables(*sizes) else "data"
-            raise UnsupportedError(f"works out its {name} from {source}")
+            raise NoCppFormError(f"works out its {name} from {source}")
         return linear
 
     def numbers(self, name: str, position: int) -> list[int]:
         sizes = self.sizes(name, position)
         if any(size.terms for size in sizes):
-            raise UnsupportedError(f"works out its {name} from the batch size")
+            raise NoCppFormError(f"works out its {name} from the batch size")
         return [size.offset for size in sizes]
 
     def axes(self, position: int, rank: int) -> list[int]:
@@ -66,16 +67,13 @@ class Step:
         return int(self.attribute("axis", default)) % max(self[0].rank, 1)
 
 
-Rule: TypeAlias = Callable[[Step], Tensor | Sequence[Tensor]]
-RULES: dict[str, Rule] = {}
+Rule: TypeAlias = Callable[[CodegenContext], LazyTensor | Sequence[LazyTensor]]
+RULES = Rewrites()
+rule: Callable[..., Callable[[Rule], Rule]] = RULES.of
 POINTWISE: set[str] = set()
-"""These read each element of their inputs once, in its own place."""
+"""The element-wise operators, which read each element of their inputs once."""
 
 
-def rule(*ops: str, pointwise: bool = False) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(ops, function))
-        POINTWISE.update(ops if pointwise else ())
-        return function
-
-    return register
+def pointwise_rule(*ops: str) -> Callable[[Rule], Rule]:
+    POINTWISE.update(ops)
+    return rule(*ops)

@@ -1,4 +1,4 @@
-"""One node with the facts about its inputs, and the two ways to get facts about its outputs."""
+"""What a rule is given: a node and the facts about its inputs, with methods that derive those about its outputs."""
 
 from __future__ import annotations
 
@@ -20,45 +20,46 @@ from engine.optimise.batchability.facts import (
     broadcast_size,
     unknown_size,
 )
+from engine.passes.nodes import constant_tensor, operator_name
 
 Labels: TypeAlias = Sequence[Hashable | None]
-"""A name for each axis, as in einsum. The operator treats a named axis entry by entry, and works along a None."""
+"""A label for each axis, as in einsum. Elements stay independent along a labelled axis, and may mix along a None."""
 
 
 @dataclass
-class Step:
+class AnalysisContext:
     node: ir.Node
     inputs: Sequence[Fact | None]
     opset: int
 
     def __getitem__(self, position: int) -> Fact:
-        fact = self.given(position)
+        fact = self.optional(position)
         if fact is None:
             raise NotIndependentError(UNPROVEN)
         return fact
 
     @property
     def op(self) -> str:
-        return f"{self.node.domain}::{self.node.op_type}" if self.node.domain else self.node.op_type
+        return operator_name(self.node)
 
     @property
     def facts(self) -> list[Fact]:
         return [fact for fact in self.inputs if fact]
 
-    def given(self, position: int) -> Fact | None:
+    def optional(self, position: int) -> Fact | None:
         return self.inputs[position] if position < len(self.inputs) else None
 
     def attribute(self, name: str, default: Any = None) -> Any:
         return self.node.attributes[name].value if name in self.node.attributes else default
 
     def sizes(self, position: int, attribute: str = "") -> list[Size] | None:
-        """An input's elements, or those of the attribute that it was in earlier opsets. None if both are left out."""
+        """The elements of an input, or of the attribute that older opsets have in its place. None if omitted."""
         if (numbers := self.attribute(attribute)) is not None:
             return list(map(sympy.Integer, numbers))
-        if (fact := self.given(position)) is None:
+        if (fact := self.optional(position)) is None:
             return None
         if fact.elements is None:
-            raise NotIndependentError(fact.objection or f"takes its sizes from data, so it {UNPROVEN}")
+            raise NotIndependentError(fact.violation or f"takes its sizes from data, so it {UNPROVEN}")
         return list(fact.elements.flat)
 
     def axes(self, position: int, rank: int, attribute: str = "axes") -> list[int] | None:
@@ -67,20 +68,21 @@ class Step:
             raise NotIndependentError(f"takes its axes from data, so it {UNPROVEN}")
         return None if sizes is None else [int(size) % max(rank, 1) for size in sizes]
 
-    def follow(
+    def propagate(
         self, inputs: Mapping[int, Labels], *outputs: Labels, broadcast: bool = False, allow: Sequence[int] = ()
     ) -> list[Fact]:
-        """Carries the batch axis to the outputs' axis of the same label. The last labels serve any further outputs.
+        """Propagates the batch axis to the output axis with the same label. Extra outputs reuse the last labels.
 
-        Inputs without labels must be the same for all requests. The caller vouches for the elements of `allow`.
+        An input without labels must be shared by all requests. `allow` lists the inputs whose elements may change when
+        requests are merged, because the caller has checked them.
         """
         labelled: dict[Hashable, list[tuple[Fact, int]]] = {}
         carried = set()
         for position, fact in enumerate(self.inputs):
             if fact is None:
                 continue
-            if position not in allow and fact.objection:
-                raise NotIndependentError(fact.objection)
+            if position not in allow and fact.violation:
+                raise NotIndependentError(fact.violation)
             labels = inputs.get(position, [None] * fact.rank)
             if len(labels) != fact.rank:
                 raise NotIndependentError(UNPROVEN)
@@ -105,7 +107,7 @@ class Step:
         return results
 
     def unbatched(self) -> list[Fact]:
-        """For a node whose inputs are the same for all requests."""
+        """The output facts of a node whose inputs are shared by all requests."""
         if len(self._inferred) != len(self.node.outputs):
             raise NotIndependentError(UNPROVEN)
         return [Fact(shape) for shape in self._inferred.values()]
@@ -116,7 +118,7 @@ class Step:
 
     @cached_property
     def _inferred(self) -> dict[int, tuple[Size, ...]]:
-        """ONNX's shape inference, from our facts. The shapes that the file states may be stale, and are never used."""
+        """The output shapes that ONNX infers from the input facts. The file's own shapes may be stale."""
         names: dict[Size, str] = {}
         types, constants = {}, {}
         for value, fact in zip(self.node.inputs, self.inputs, strict=True):
@@ -145,13 +147,14 @@ class Step:
         }
 
 
-_LARGEST_SETTING = 1024
+_MAX_SMALL_CONSTANT = 1024
 
 
 def small_constant(value: ir.Value) -> ir.TensorProtocol | None:
-    """Never a weight, nor anything in a data file."""
-    tensor = ir.convenience.get_const_tensor(value)
-    return None if tensor is None or isinstance(tensor, ir.ExternalTensor) or tensor.size > _LARGEST_SETTING else tensor
+    """The tensor of a constant that is cheap to read: not a large weight, and not in a data file."""
+    tensor = constant_tensor(value)
+    is_small = tensor is not None and not isinstance(tensor, ir.ExternalTensor) and tensor.size <= _MAX_SMALL_CONSTANT
+    return tensor if is_small else None
 
 
 def _common_rows(places: Sequence[tuple[Fact, int]], broadcast: bool) -> Fact:

@@ -1,4 +1,4 @@
-"""One convolution as nodes that work on tiles of 2 by 2 results, all in ONNX Runtime's blocked layout."""
+"""Builds the nodes of one Winograd convolution, on output tiles of 2 by 2, in ONNX Runtime's blocked layout."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from engine.tensors.dtypes import Array
 
 
 class _Pair(NamedTuple):
-    """Two of the four pixels that a tile reads along one axis, as a filter with a stride of 2."""
+    """A row of the input transform: a signed sum of two of a tile's four pixels on one axis, with stride 2."""
 
     signs: tuple[int, int]
     apart: int
@@ -23,12 +23,12 @@ class _Pair(NamedTuple):
 
 
 _PAIRS = (_Pair((1, -1), 2, 1, 1), _Pair((1, 1), 1, 0, 1), _Pair((-1, 1), 1, 0, 1), _Pair((-1, 1), 2, 0, 2))
-_MIXES = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], np.float32)
-"""The taps that each pair is multiplied by. Of the products p, the results are p0 + p1 + p2 and p1 - p2 + p3."""
+_WEIGHT_TRANSFORM = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], np.float32)
+"""The weight transform, with a row for each pair. From the products p, the outputs are p0+p1+p2 and p1-p2+p3."""
 
 
-class Nodes:
-    """A graph in the making. onnx-ir would drop the packed weights of a prepared model, so these are plain protos."""
+class ProtoBuilder:
+    """Builds a graph of plain protos, since onnx-ir would drop the prepacked weights of an optimised model."""
 
     def __init__(self, prefix: str) -> None:
         self.nodes: list[onnx.NodeProto] = []
@@ -47,22 +47,24 @@ class Nodes:
         return name
 
     def graph(self) -> onnx.GraphProto:
-        """It reads outer values, and gives the last node's."""
+        """The nodes as a subgraph with no inputs, whose output is the last node's."""
         result = helper.make_tensor_value_info(self.nodes[-1].output[0], onnx.TensorProto.FLOAT, None)
         return helper.make_graph(self.nodes, self._prefix, [], [result], self.constants)
 
 
-def directly(build: Nodes, layer: Layer) -> str:
+def direct_conv(build: ProtoBuilder, layer: Layer) -> str:
     return build.add("Conv", *layer.node.input, **layer.attributes)
 
 
-def mixed_weights(layer: Layer) -> list[Array]:
-    """Of the 16 products."""
-    return list(np.tensordot(np.kron(_MIXES, _MIXES), layer.taps(), 1).reshape(16, *layer.channels, 1, 1))
+def transformed_weights(layer: Layer) -> list[Array]:
+    """The transformed weights: one 1x1 convolution for each of the 16 products."""
+    return list(
+        np.tensordot(np.kron(_WEIGHT_TRANSFORM, _WEIGHT_TRANSFORM), layer.taps(), 1).reshape(16, *layer.channels, 1, 1)
+    )
 
 
-def sums_in_tiles(build: Nodes, layer: Layer, weights: Sequence[str | Array]) -> str:
-    """Before the bias, the residual and the activation. Right to rounding, if the input is finite and not empty."""
+def winograd_conv(build: ProtoBuilder, layer: Layer, weights: Sequence[str | Array]) -> str:
+    """The convolution without bias, residual or activation. The input must be finite and not empty."""
     x, (outputs, inputs), block = layer.node.input[0], layer.channels, block_size()
 
     def product(row: int, column: int, *plus: str) -> str:
@@ -92,14 +94,14 @@ def sums_in_tiles(build: Nodes, layer: Layer, weights: Sequence[str | Array]) ->
     return build.add("Reshape", build.add("Slice", whole, [0, 0], sides, [2, 3]), [0, outputs, 0, 0])
 
 
-def finished(build: Nodes, layer: Layer, sums: str) -> str:
-    """A convolution by one applies the bias, the residual and the activation in one pass, as the layer itself does."""
+def epilogue(build: ProtoBuilder, layer: Layer, sums: str) -> str:
+    """Applies the bias, the residual and the activation in one pass, with a depthwise convolution whose weight is 1."""
     activation = {name: value for name, value in layer.attributes.items() if name.startswith("activation")}
     ones = _for_each_channel(np.ones((1, 1)), layer.channels[0])
     return build.add("Conv", sums, ones, *layer.node.input[2:], group=layer.channels[0], **activation)
 
 
 def _for_each_channel(kernel: Array, channels: int) -> Array:
-    """The weight of a depthwise convolution, which lies as [C / block, H, W, block]."""
+    """The weight of a depthwise convolution that applies `kernel` to each channel, as [C / block, H, W, block]."""
     blocks = np.broadcast_to(kernel[..., None], (channels // block_size(), *kernel.shape, block_size()))
     return blocks.astype(np.float32).reshape(channels, 1, *kernel.shape)
