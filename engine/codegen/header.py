@@ -186,9 +186,8 @@ class _Writer:
             arguments = ", ".join([*sizes, *map(self._argument, _pointers(kernel))])
             call = f"detail::{self._kernels[kernel]}({arguments});"
             calls.append(f"{'ok &= ' * (kernel.target is None)}{call}  // {_title(kernel)}")
-        return (
-            ["for (detail::Index row = 0; row < rows; ++row) {", *indented(calls), "}"] if batch_pass.per_row else calls
-        )
+        loop = ["for (detail::Index row = 0; row < rows; ++row) {", *indented(calls), "}"]
+        return loop if batch_pass.per_row else calls
 
     def _argument(self, buffer: Buffer) -> str:
         each = self._parameters.get(buffer)

@@ -69,9 +69,7 @@ def _distinct_weights(passes: Sequence[BatchPass]) -> dict[Buffer, Buffer]:
     firsts: dict[object, Buffer] = {}
     return {
         buffer: firsts.setdefault((buffer.dtype, buffer.size, buffer.array.tobytes()), buffer)
-        for buffer in dict.fromkeys(
-            each for batch_pass in passes for kernel in batch_pass.kernels for each in kernel.sources
-        )
+        for buffer in dict.fromkeys(source for each in passes for kernel in each.kernels for source in kernel.sources)
         if buffer.array is not None
     }
 

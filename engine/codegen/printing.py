@@ -13,11 +13,11 @@ from engine.codegen.ir.expressions import (
     FLOAT,
     INT64,
     Buffer,
+    CppOp,
     Dtype,
     Expression,
     Literal,
     Load,
-    Operation,
     operands,
     parts,
     type_name,
@@ -125,8 +125,8 @@ class Printer:
         if expression not in self._texts:
             text = self._format(expression)
             is_worth_it = self._uses[expression] > 1 or len(text) > _MAX_INLINE_LENGTH
-            if isinstance(expression, Operation | Load) and is_worth_it and isinstance(self._statement, Assignment):
-                dtype = expression.dtype if isinstance(expression, Operation) else expression.buffer.dtype
+            if isinstance(expression, CppOp | Load) and is_worth_it and isinstance(self._statement, Assignment):
+                dtype = expression.dtype if isinstance(expression, CppOp) else expression.buffer.dtype
                 name = f"v{next(self._numbers)}"
                 self._locals.append(f"const {type_name(dtype)} {name} = {text};")
                 text = name

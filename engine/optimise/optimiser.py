@@ -13,8 +13,7 @@ from onnx_ir.passes import common as passes
 
 from engine.backends.onnxruntime.session import OnnxFiles
 from engine.errors import excerpt
-from engine.optimise.batchability.signature import signature_reason
-from engine.optimise.batchability.walk import shapes_of, unbatchable_reason
+from engine.optimise.batchability.walk import shapes_of, signature_reason, unbatchable_reason
 from engine.optimise.fusion.attention import fuse_attention
 from engine.optimise.trials import Trials
 from engine.tensors.ports import TensorSpec

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from engine.graph.builder import Builder
+from engine.passes.nodes import operator_name
 
 Replacement = Callable[[Builder, ir.Node], Sequence[ir.Value]]
 """Returns new values for a node's outputs, or an empty sequence to keep the node."""
+_Input = TypeVar("_Input")
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
@@ -25,6 +28,25 @@ class Rewrites(dict[str, Callable[..., Any]]):
             return function
 
         return register
+
+
+@dataclass(frozen=True)
+class NodeContext(Generic[_Input]):
+    """What a rule is given: a node, and what its pass knows about each input. An omitted input is None."""
+
+    node: ir.Node
+    inputs: Sequence[_Input | None]
+    opset: int
+
+    @property
+    def op(self) -> str:
+        return operator_name(self.node)
+
+    def optional(self, position: int) -> _Input | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return self.node.attributes[name].value if name in self.node.attributes else default
 
 
 def attributes_of(node: ir.Node) -> dict[str, Any]:

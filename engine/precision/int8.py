@@ -114,10 +114,8 @@ class _Quantiser:
         if (key := (node.graph, x, widens)) not in self._quantised:  # attention's three projections have one input
             scaled = x if factors is None else build.Mul(x, factors)
             self._quantised[key] = build.node("DynamicQuantizeLinear", [scaled], {}, 3)
-        x_levels, x_scale, x_zero = self._quantised[key]
-        result = build.Mul(
-            build.cast(build.MatMulInteger(x_levels, levels, x_zero), _FLOAT), build.Mul(x_scale, scales)
-        )
+        x_int8, x_scale, x_zero = self._quantised[key]
+        result = build.Mul(build.cast(build.MatMulInteger(x_int8, levels, x_zero), _FLOAT), build.Mul(x_scale, scales))
         for term in terms:
             result = build.Add(result, term)
         return result

@@ -5,17 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 
-from engine.codegen.ir.expressions import (
-    BOOL,
-    INT64,
-    Dtype,
-    Expression,
-    Literal,
-    Operation,
-    literal,
-    type_name,
-    value_of,
-)
+from engine.codegen.ir.expressions import BOOL, INT64, CppOp, Dtype, Expression, Literal, literal, type_name, value_of
 from engine.codegen.ir.indices import Linear
 from engine.codegen.refusals import NoCppFormError
 
@@ -68,7 +58,7 @@ def compute(op: str, dtype: Dtype, *arguments: Expression) -> Expression:
     sizes = [argument for argument in arguments if isinstance(argument, Linear)]
     simpler = _simplify_linear(op, *sizes) if len(sizes) == len(arguments) else _simplify_logic(op, *arguments)
     if simpler is None or (isinstance(simpler, Linear) and max(-simpler.low, simpler.high) > _SAFE):
-        return Operation(template(op, dtype), result_type(op, dtype), arguments)
+        return CppOp(template(op, dtype), result_type(op, dtype), arguments)
     return simpler
 
 
@@ -80,9 +70,9 @@ def cast(x: Expression, source: Dtype, target: Dtype) -> Expression:
     if (value := value_of(x)) is not None and source.kind != "f":
         return literal(source.type(value).astype(target), target)
     if target == BOOL:
-        return Operation(f"!equal<{type_name(source)}>({{0}}, 0)", BOOL, (x,))
+        return CppOp(f"!equal<{type_name(source)}>({{0}}, 0)", BOOL, (x,))
     function = "to_integer" if source.kind == "f" and target.kind != "f" else "static_cast"
-    return Operation(f"{function}<{type_name(target)}>({{0}})", target, (x,))
+    return CppOp(f"{function}<{type_name(target)}>({{0}})", target, (x,))
 
 
 def _simplify_logic(op: str, first: Expression, *others: Expression) -> Expression | None:

@@ -55,7 +55,7 @@ class Load:
 
 
 @dataclass(frozen=True, eq=False)
-class Operation:
+class CppOp:
     """`template` is C++ from this package, never from the model, with `{0}`, `{1}`... for the arguments."""
 
     template: str
@@ -63,7 +63,7 @@ class Operation:
     arguments: tuple[Expression, ...]
 
 
-Expression: TypeAlias = Linear | Literal | Load | Operation
+Expression: TypeAlias = Linear | Literal | Load | CppOp
 
 
 def literal(value: Any, dtype: Dtype) -> Linear | Literal:
@@ -94,7 +94,7 @@ def operands(expression: Expression) -> Iterable[Expression]:
             return [atom.operand for atom, _ in expression.terms if atom.operand]
         case Load():
             return [expression.index]
-        case Operation():
+        case CppOp():
             return expression.arguments
     return ()
 

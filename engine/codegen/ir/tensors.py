@@ -16,9 +16,9 @@ import numpy as np
 from engine.codegen.ir.expressions import (
     INT64,
     Buffer,
+    CppOp,
     Dtype,
     Expression,
-    Operation,
     Role,
     literal,
     load,
@@ -119,7 +119,7 @@ def listed(elements: Sequence[Expression], shape: Sequence[int], dtype: Dtype = 
         if not position.terms:
             return elements[position.offset]
         choices = ", ".join(f"{{{number + 1}}}" for number in range(len(elements)))
-        return Operation(f"one_of<{type_name(dtype)}>({{0}}, {choices})", dtype, (position, *elements))
+        return CppOp(f"one_of<{type_name(dtype)}>({{0}}, {choices})", dtype, (position, *elements))
 
     return LazyTensor(dtype, tuple(shape), at, known=True)
 

@@ -3,28 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
-
-import onnx_ir as ir
+from typing import TypeAlias
 
 from engine.codegen.ir.expressions import value_of, variables
 from engine.codegen.ir.indices import BATCH, ZERO, Linear
 from engine.codegen.ir.tensors import LazyTensor
 from engine.codegen.refusals import NoCppFormError
-from engine.passes.rewriter import Rewrites
+from engine.passes.rewriter import NodeContext, Rewrites
 
 
-@dataclass(frozen=True)
-class CodegenContext:
-    node: ir.Node
-    inputs: Sequence[LazyTensor | None]
-    opset: int
-
-    @property
-    def op(self) -> str:
-        return self.node.op_type
-
+class CodegenContext(NodeContext[LazyTensor]):
     @property
     def tensors(self) -> list[LazyTensor]:
         return [x for x in self.inputs if x]
@@ -33,12 +21,6 @@ class CodegenContext:
         if not (x := self.optional(position)):
             raise NoCppFormError(f"lacks its input {position}")
         return x
-
-    def optional(self, position: int) -> LazyTensor | None:
-        return self.inputs[position] if position < len(self.inputs) else None
-
-    def attribute(self, name: str, default: Any = None) -> Any:
-        return self.node.attributes[name].value if name in self.node.attributes else default
 
     def is_used(self, output: int) -> bool:
         return any(value.uses() or value.is_graph_output() for value in self.node.outputs[output : output + 1])

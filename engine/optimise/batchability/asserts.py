@@ -31,9 +31,7 @@ def analyse_assert(ctx: AnalysisContext) -> list[Fact] | None:
             return [replace(first, condition=replace(condition, every=not condition.every))]
         case "And" | "Or" if all(not fact.rank for fact in ctx.facts):
             together = len(conditions) == 1 or all(each.every == (ctx.op == "And") for each in conditions)
-            return (
-                [Fact((), condition=condition)] if together and not any(each.as_shape for each in conditions) else None
-            )
+            return [Fact((), condition=condition)] if together and not any(c.as_shape for c in conditions) else None
         case "Where" if condition.every and not first.rank and _is(ctx[1], [1]) and _is(ctx[2], [2]):
             return [Fact((ONE,), condition=replace(condition, as_shape=True))]
     return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import onnx
 import onnx_ir as ir
@@ -20,37 +20,23 @@ from engine.optimise.batchability.facts import (
     broadcast_size,
     unknown_size,
 )
-from engine.passes.nodes import constant_tensor, operator_name
+from engine.passes.nodes import constant_tensor
+from engine.passes.rewriter import NodeContext
 
 Labels: TypeAlias = Sequence[Hashable | None]
 """A label for each axis, as in einsum. Elements stay independent along a labelled axis, and may mix along a None."""
 
 
-@dataclass
-class AnalysisContext:
-    node: ir.Node
-    inputs: Sequence[Fact | None]
-    opset: int
-
+@dataclass(frozen=True)
+class AnalysisContext(NodeContext[Fact]):
     def __getitem__(self, position: int) -> Fact:
-        fact = self.optional(position)
-        if fact is None:
+        if (fact := self.optional(position)) is None:
             raise NotIndependentError(UNPROVEN)
         return fact
 
     @property
-    def op(self) -> str:
-        return operator_name(self.node)
-
-    @property
     def facts(self) -> list[Fact]:
         return [fact for fact in self.inputs if fact]
-
-    def optional(self, position: int) -> Fact | None:
-        return self.inputs[position] if position < len(self.inputs) else None
-
-    def attribute(self, name: str, default: Any = None) -> Any:
-        return self.node.attributes[name].value if name in self.node.attributes else default
 
     def sizes(self, position: int, attribute: str = "") -> list[Size] | None:
         """The elements of an input, or of the attribute that older opsets have in its place. None if omitted."""

@@ -21,7 +21,7 @@ ROW = sympy.Symbol("row number", integer=True, nonnegative=True)
 ZERO, ONE = sympy.S.Zero, sympy.S.One
 _ROWS_AFTER = sympy.Symbol("rows after", integer=True, nonnegative=True)
 _Broadcast: Any = sympy.Function("broadcast", integer=True, nonnegative=True)
-MAX_TRACKED_ELEMENTS = 16
+MAX_TRACKED = 16
 """Integer tensors up to this size are tracked element by element, since they may be shapes."""
 
 
@@ -98,7 +98,7 @@ class Fact:
     has_row_index: bool = False
     """Whether entry 0 along the last axis is the row's number, as in an index for GatherND."""
     condition: BatchCondition | None = None
-    is_empty_sequence: bool = False
+    is_empty: bool = False
     """Whether this is an empty sequence. The fact about any other sequence describes each of its items."""
 
     @property
@@ -110,19 +110,13 @@ class Fact:
         """`values`, with a symbol for each one that is not known."""
         if self.values is not None:
             return self.values
-        if (
-            self.axis is not None
-            or self.condition
-            or not self.integral
-            or not all(size.is_Integer for size in self.shape)
-        ):
+        is_static = all(size.is_Integer for size in self.shape)
+        if self.axis is not None or self.condition or not self.integral or not is_static:
             return None
-        shape = [int(size) for size in self.shape]
-        if (count := math.prod(shape)) > MAX_TRACKED_ELEMENTS or (
-            self.interval and self.interval.only is None and self.interval.shift
-        ):
+        shape, interval = [int(size) for size in self.shape], self.interval
+        if (count := math.prod(shape)) > MAX_TRACKED or (interval and interval.only is None and interval.shift):
             return None
-        only = self.interval.only if self.interval else None
+        only = interval.only if interval else None
         return np.array([sympy.Dummy(integer=True) if only is None else only for _ in range(count)]).reshape(shape)
 
     @cached_property
@@ -141,11 +135,8 @@ class Fact:
             return "depends on all the rows at once, so one request would change another's answer"
         if self.has_row_index or (self.interval and self.interval.shift.has(ROW)):
             return BY_POSITION
-        if (self.interval and self.interval.shift) or (
-            self.values is not None and any(n.has(BATCH) for n in self.values.flat)
-        ):
-            return AS_VALUE
-        return None
+        has_batch_size = self.values is not None and any(n.has(BATCH) for n in self.values.flat)
+        return AS_VALUE if has_batch_size or (self.interval and self.interval.shift) else None
 
 
 @dataclass(frozen=True)
@@ -167,9 +158,9 @@ def join(a: Fact, b: Fact, unknowns: set[Size] | None = None) -> Fact:
     """What is true of both. `unknowns` collects the unknown sizes made here, which need no further widening."""
     if violation := a.violation or b.violation:
         raise NotIndependentError(violation)
-    if a.is_empty_sequence or b.is_empty_sequence:
-        other = b if a.is_empty_sequence else a
-        return Fact(other.shape, other.axis, other.outer, is_empty_sequence=other.is_empty_sequence)
+    if a.is_empty or b.is_empty:
+        other = b if a.is_empty else a
+        return Fact(other.shape, other.axis, other.outer, is_empty=other.is_empty)
     if (a.rank, a.axis, a.outer) != (b.rank, b.axis, b.outer) or (
         a.axis is not None and a.shape[a.axis] != b.shape[a.axis]
     ):

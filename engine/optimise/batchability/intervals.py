@@ -47,11 +47,9 @@ def _arithmetic(op: str, dtype: ir.DataType, a: Interval, b: Interval | None = N
     if op == "Sub":
         return Interval(a.low - b.high, a.high - b.low, a.shift - b.shift)
     if op == "Mul":
-        for interval, factor in ((a, b), (b, a)):
+        for x, factor in ((a, b), (b, a)):
             if not factor.shift and factor.only is not None and never_negative(factor.only):
-                return Interval(
-                    *(sympy.expand(part * factor.only) for part in (interval.low, interval.high, interval.shift))
-                )
+                return Interval(*(sympy.expand(part * factor.only) for part in (x.low, x.high, x.shift)))
     return None
 
 

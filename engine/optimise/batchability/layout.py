@@ -230,11 +230,8 @@ def _gather_nd(ctx: AnalysisContext) -> list[Fact]:
     labels = all_but(x.rank, *range(shared, depth))
     picks = [*range(shared), *from_right(index.rank - 1 - shared)]
     inputs, result = {0: labels, 1: [*picks, None]}, [*picks, *labels[depth:]]
-    if (
-        (index.has_row_index or (depth == 1 and index.interval == Interval.exactly(ROW)))
-        and not shared
-        and x.shape[0] == BATCH
-    ):
+    reads_own_row = index.has_row_index or (depth == 1 and index.interval == Interval.exactly(ROW))
+    if reads_own_row and not shared and x.shape[0] == BATCH:
         return _as_one_row(ctx).propagate(inputs, result, allow=[1])
     return ctx.propagate(inputs, result)
 

@@ -15,7 +15,7 @@ def _any_item(items: Fact) -> Fact:
 
 @rule("SequenceEmpty")
 def _new_list(_step: AnalysisContext) -> list[Fact]:
-    return [Fact((), is_empty_sequence=True)]
+    return [Fact((), is_empty=True)]
 
 
 @rule("SequenceInsert")
@@ -34,7 +34,7 @@ def _length(_step: AnalysisContext) -> list[Fact]:
 def _join(ctx: AnalysisContext) -> list[Fact]:
     item, stacked = _any_item(ctx[0]), ctx.attribute("new_axis", 0)
     axis = ctx.attribute("axis") % (item.rank + stacked or 1)
-    if ctx[0].is_empty_sequence or (axis == item.axis and not stacked):
-        raise NotIndependentError(UNPROVEN if ctx[0].is_empty_sequence else ACROSS)
+    if ctx[0].is_empty or (axis == item.axis and not stacked):
+        raise NotIndependentError(UNPROVEN if ctx[0].is_empty else ACROSS)
     shape = (*item.shape[:axis], unknown_size(), *item.shape[axis + 1 - stacked :])
     return [Fact(shape, None if item.axis is None else item.axis + stacked * (axis <= item.axis), item.outer)]

@@ -19,7 +19,7 @@ from engine.optimise.batchability.asserts import analyse_assert
 from engine.optimise.batchability.context import AnalysisContext, small_constant
 from engine.optimise.batchability.facts import (
     BATCH,
-    MAX_TRACKED_ELEMENTS,
+    MAX_TRACKED,
     UNPROVEN,
     Fact,
     Interval,
@@ -49,6 +49,26 @@ _MAX_ITERATIONS = 4
 
 class _LocatedError(Exception):
     """A NotIndependentError as a complete sentence that names the node."""
+
+
+def signature_reason(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> str | None:
+    """Why the inputs and outputs do not allow requests to be merged along axis 0, or None if they do."""
+    if not inputs:
+        return "The model has no inputs."
+    for side, specs in (("Input", inputs), ("Output", outputs)):
+        for spec in specs:
+            name = f"{side} {excerpt(spec.name)}"
+            if spec.role == "state":
+                return f"{name} is state, which the whole batch would share."
+            if spec.optional or spec.kind != "tensor":
+                return f"{name} is {'optional' if spec.optional else f'a {spec.kind}'}, so it has no rows to merge."
+    firsts = {spec.shape[0] for spec in inputs if spec.shape} - {None}
+    for spec in inputs:
+        if not spec.shape or isinstance(spec.shape[0], int):
+            return f"Input {excerpt(spec.name)} has no free axis 0 to merge requests along."
+        if tied := [axis for axis in spec.shape[1:] if isinstance(axis, str) and axis in firsts]:
+            return f"Input {excerpt(spec.name)} has the batch axis {excerpt(tied[0])} in a place other than axis 0."
+    return None
 
 
 def unbatchable_reason(model: ir.Model, inputs: Sequence[TensorSpec]) -> str | None:
@@ -100,7 +120,7 @@ def _constant(value: ir.Value) -> Fact:
     fact = Fact(tuple(map(sympy.Integer, tensor.shape.numpy())))
     if (tensor.dtype.is_integer() or tensor.dtype == ir.DataType.BOOL) and small_constant(value) is not None:
         array = tensor.numpy()
-        if array.size <= MAX_TRACKED_ELEMENTS:
+        if array.size <= MAX_TRACKED:
             return known(array.astype(object))
         return replace(fact, interval=Interval(sympy.Integer(int(np.min(array))), sympy.Integer(int(np.max(array)))))
     return fact
@@ -173,10 +193,7 @@ class _Analysis:
             go_on, *results = self.graph(ctx.attribute("body"), [Fact(()), Fact(()), *carried])
             _control(go_on)
             widened = [join(a, b, unknowns) for a, b in zip(carried, results, strict=False)]
-            if all(
-                (a.shape, a.is_empty_sequence) == (b.shape, b.is_empty_sequence)
-                for a, b in zip(carried, widened, strict=True)
-            ):
+            if all((a.shape, a.is_empty) == (b.shape, b.is_empty) for a, b in zip(carried, widened, strict=True)):
                 after = [join(a, replace(a, shape=_renewed(a.shape, unknowns))) for a in carried]
                 return [*after, *(_stacked(fact) for fact in results[len(carried) :])]
             carried = widened

@@ -23,8 +23,8 @@ class _Pair(NamedTuple):
 
 
 _PAIRS = (_Pair((1, -1), 2, 1, 1), _Pair((1, 1), 1, 0, 1), _Pair((-1, 1), 1, 0, 1), _Pair((-1, 1), 2, 0, 2))
-_WEIGHT_TRANSFORM = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], np.float32)
-"""The weight transform, with a row for each pair. From the products p, the outputs are p0+p1+p2 and p1-p2+p3."""
+_G = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], np.float32)
+"""The weight transform G, with a row for each pair. From the products p, the outputs are p0+p1+p2 and p1-p2+p3."""
 
 
 class ProtoBuilder:
@@ -58,9 +58,7 @@ def direct_conv(build: ProtoBuilder, layer: Layer) -> str:
 
 def transformed_weights(layer: Layer) -> list[Array]:
     """The transformed weights: one 1x1 convolution for each of the 16 products."""
-    return list(
-        np.tensordot(np.kron(_WEIGHT_TRANSFORM, _WEIGHT_TRANSFORM), layer.taps(), 1).reshape(16, *layer.channels, 1, 1)
-    )
+    return list(np.tensordot(np.kron(_G, _G), layer.taps(), 1).reshape(16, *layer.channels, 1, 1))
 
 
 def winograd_conv(build: ProtoBuilder, layer: Layer, weights: Sequence[str | Array]) -> str:

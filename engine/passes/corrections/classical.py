@@ -39,9 +39,8 @@ def _shares_a_score(node: ir.Node) -> bool | None:
         return len(attrs["intercepts"]) == 1 if "intercepts" in attrs else None
     if len(attrs.get("classlabels_int64s") or attrs.get("classlabels_strings") or ()) > 2:
         return False
-    bases = (
-        attrs["base_values_as_tensor"].size if "base_values_as_tensor" in attrs else len(attrs.get("base_values", ()))
-    )
+    tensor = attrs.get("base_values_as_tensor")
+    bases = len(attrs.get("base_values", ())) if tensor is None else tensor.size
     if bases < 2 and set(attrs.get("class_ids", ())) == {0}:
         return True
     return None if bases == 1 else False

@@ -28,7 +28,7 @@ _LIMB = 2**22
 _EXPONENT_BITS = 6
 
 
-def _compares_correctly(node: ir.Node) -> bool:
+def _is_safe(node: ir.Node) -> bool:
     """The bug is in the vectorised comparison of the low 32 bits, so single elements and small values are safe."""
     operands = [value for value in node.inputs if value is not None]
     return all(map(is_single, operands)) or max(map(magnitude, operands)) < 2**31
@@ -42,7 +42,7 @@ def _extreme(b: Builder, op_type: str, x: ir.Value, y: ir.Value) -> ir.Value:
 def extreme(b: Builder, node: ir.Node) -> Values:
     (result,) = node.outputs
     only_measured = not result.is_graph_output() and all(user.op_type == "Shape" for user in result.consumers())
-    if len(node.inputs) < 2 or only_measured or _compares_correctly(node):
+    if len(node.inputs) < 2 or only_measured or _is_safe(node):
         return []
     return [reduce(partial(_extreme, b, node.op_type), inputs_of(node, len(node.inputs)))]
 
@@ -50,7 +50,7 @@ def extreme(b: Builder, node: ir.Node) -> Values:
 @corrects("Clip", dtypes=_INT64)
 def clip(b: Builder, node: ir.Node) -> Values:
     x, low, high = inputs_of(node, 3)
-    if low is not None and high is not None and _compares_correctly(node):
+    if low is not None and high is not None and _is_safe(node):
         return []
     x = x if low is None else _extreme(b, "Max", x, low)
     return [b.Identity(x) if high is None else _extreme(b, "Min", x, high)]
@@ -59,9 +59,7 @@ def clip(b: Builder, node: ir.Node) -> Values:
 @corrects("Sign", dtypes=_INT64)
 def sign(b: Builder, node: ir.Node) -> Values:
     (x,) = node.inputs
-    return (
-        [] if _compares_correctly(node) else [b.Sub(b.cast(b.Greater(x, 0), _T.INT64), b.cast(b.Less(x, 0), _T.INT64))]
-    )
+    return [] if _is_safe(node) else [b.Sub(b.cast(b.Greater(x, 0), _T.INT64), b.cast(b.Less(x, 0), _T.INT64))]
 
 
 @corrects("ReduceMax", "ReduceMin", dtypes=_INT64)

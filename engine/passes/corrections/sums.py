@@ -13,7 +13,6 @@ from engine.passes.nodes import (
     FLOATS,
     MOVES,
     SHORT_FLOATS,
-    Axes,
     along,
     axes_of,
     constant_array,
@@ -34,13 +33,9 @@ _BLOCK = 8
 _BEFORE_A_PRODUCT = MOVES | {"Cast", "Dropout", "Mul", "Where"}
 
 
-def _is_last(x: ir.Value, axes: Axes) -> bool:
-    return isinstance(axes, list) and len(axes) == 1 and axes[0] in (-1, len(x.shape or ()) - 1)
-
-
 def _is_short(node: ir.Node) -> bool:
     x, axes = inputs_of(node, 1)[0], axes_of(node)
-    vectorised = node.op_type in ("ReduceSum", "ReduceMean") and _is_last(x, axes)
+    vectorised = node.op_type in ("ReduceSum", "ReduceMean") and axes in ([-1], [len(x.shape or ()) - 1])
     return element_count(x, axes) <= (SHORT_SIMD_SUM if vectorised else SHORT_SUM) or is_quantised_next(node.outputs[0])
 
 

@@ -14,9 +14,8 @@ from engine.graph.describe import SOURCE_MODULE, SOURCE_OP, dtype_name
 from engine.importer.unsupported import by_operator, finding, listed
 from engine.passes.corrections.ranges import magnitude
 from engine.passes.corrections.registry import correct, final, is_final
-from engine.passes.legalise.dtypes import fill_in_dtypes
 from engine.passes.legalise.expansions import EXPANSIONS
-from engine.passes.legalise.kernels import has_kernel, runs_in_float32
+from engine.passes.legalise.kernels import fill_in_dtypes, has_kernel, runs_in_float32
 from engine.passes.nodes import NoExactFormError, is_on_tensors, operator_name
 from engine.passes.optimiser_guards.no_ops import keep_near_no_op
 from engine.passes.rewriter import attributes_of, replace_nodes

@@ -31,10 +31,7 @@ def conv(b: Builder, x: Value, weight: Value, bias: Value | None = None, **attrs
     patches = []
     for offsets in itertools.product(*map(range, kernel)):
         starts = [offset * dilation for offset, dilation in zip(offsets, dilations, strict=True)]
-        ends = [
-            (offset - size + 1) * dilation or 2**63 - 1
-            for offset, size, dilation in zip(offsets, kernel, dilations, strict=True)
-        ]
+        ends = [start - (size - 1) * d or 2**63 - 1 for start, size, d in zip(starts, kernel, dilations, strict=True)]
         patches.append(b.Slice(padded, starts, ends, list(range(2, rank + 2)), list(attrs.get("strides", [1] * rank))))
     batch, plane = b.Shape(x, end=1), b.Shape(patches[0], start=2)
     depth = b.Mul(b.Shape(weight, start=1, end=2), math.prod(kernel))

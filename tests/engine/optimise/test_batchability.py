@@ -7,7 +7,7 @@ from torch import nn
 from engine.backends.onnxruntime.session import OnnxFiles, Session
 from engine.errors import GraphferryError
 from engine.optimise import optimiser
-from engine.optimise.batchability.signature import signature_reason
+from engine.optimise.batchability.walk import signature_reason
 from engine.optimise.optimiser import Optimiser
 from engine.optimise.trials import Trials
 from engine.tensors.compare import agree
