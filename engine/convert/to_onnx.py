@@ -79,13 +79,17 @@ def _with_most_branches(
     """A branch or loop on sizes that does not convert goes the example's way, and restricts them."""
     cause = None
     while True:
-        trace = None
+        lowering = None
         try:
-            trace = lower_with_dynamic_axes(interface, axes, target)
-            return _finish(interface, trace, fixed_axis_warnings(trace, wanted))
+            lowering = lower_with_dynamic_axes(interface, axes, target)
+            return _finish(interface, lowering, fixed_axis_warnings(lowering, wanted))
         except GraphferryError as error:
             more = (
-                error.resolvable if isinstance(error, LoweringError) else trace.program.resolvable if trace else set()
+                error.resolvable
+                if isinstance(error, LoweringError)
+                else lowering.program.resolvable
+                if lowering
+                else set()
             )
             if cause and error.code == Code.SHAPE_NOT_DYNAMIC:
                 raise GraphferryError(error.code, f"{error.detail} With it free: {cause.detail}") from None
@@ -94,25 +98,25 @@ def _with_most_branches(
             cause, target = cause or error, replace(target, resolved=target.resolved | more)
 
 
-def _finish(interface: Interface, trace: Lowering, axis_warnings: list[dict[str, str]]) -> Converted:
-    probes = Probes(trace)
-    lowered = assemble(trace, axis_names(trace))
+def _finish(interface: Interface, lowering: Lowering, axis_warnings: list[dict[str, str]]) -> Converted:
+    probes = Probes(lowering)
+    lowered = assemble(lowering, axis_names(lowering))
     enter(Stage.VERIFY)
     try:
-        verdict = verify(trace, lowered, probes)
+        verdict = verify(lowering, lowered, probes)
     except GraphferryError:
-        if trace.target.exact_sigmoid or not any(
+        if lowering.target.exact_sigmoid or not any(
             node.op_type in _INEXACT_GATES for node in lowered.model.graph.all_nodes()
         ):
             raise
         return _finish(
-            interface, Lowering(interface, trace.axes, replace(trace.target, exact_sigmoid=True)), axis_warnings
+            interface, Lowering(interface, lowering.axes, replace(lowering.target, exact_sigmoid=True)), axis_warnings
         )
     model = verdict.model
-    if verdict.least_sizes:
-        trace = Lowering(interface, trace.axes, trace.target)
-        lowered = assemble(trace, axis_names(trace), verdict.least_sizes)
-        model = verify(trace, lowered, probes).model if verdict.fenced else serialise(lowered.model)
+    if verdict.min_sizes:
+        lowering = Lowering(interface, lowering.axes, lowering.target)
+        lowered = assemble(lowering, axis_names(lowering), verdict.min_sizes)
+        model = verify(lowering, lowered, probes).model if verdict.has_barriers else serialise(lowered.model)
     description = describe(lowered.model)
     state = {*lowered.state_outputs, *lowered.state_outputs.values()}
     for port in (*description["inputs"], *description["outputs"]):

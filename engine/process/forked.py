@@ -1,11 +1,19 @@
-"""Runs a function in a forked process, so that a crash in ONNX Runtime does not end the converter."""
+"""Runs a function in a forked child, so that a crash or a hang in native code does not end the converter.
+
+The result comes back as a pickle. That gives the child nothing: it inherits the converter's sandbox and memory, so
+the reader is exactly as confined as the writer. Never use this to cross a sandbox boundary. The server cannot, since
+its import contracts forbid torch, which this module imports.
+"""
 
 from __future__ import annotations
 
 import faulthandler
+import logging
 import os
 import pickle
 import resource
+import signal
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
@@ -13,45 +21,68 @@ from typing import TypeVar
 import torch
 
 from engine.errors import GraphferryError
+from engine.process.spawn import describe_exit
 
 _T = TypeVar("_T")
+log = logging.getLogger("graphferry")
 
 
 class CrashError(Exception):
-    """The forked process ended without a result."""
+    """The child ended without a result."""
 
 
-def run_forked(function: Callable[[], _T]) -> _T:
-    """Gives the function's result, or raises its exception. It cannot use a session of the calling process."""
-    reading, writing = os.pipe()
-    if (child := os.fork()) == 0:
-        try:
-            faulthandler.disable()
-            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-            torch.set_num_threads(1)  # the parent's threads do not exist here
-            with os.fdopen(writing, "wb") as pipe:
-                pickle.dump(_outcome(function), pipe)
-        finally:
-            os._exit(0)
-    os.close(writing)
-    try:
-        with os.fdopen(reading, "rb") as pipe:
-            result, error = pickle.load(pipe)
-    except (EOFError, pickle.UnpicklingError):
-        raise CrashError from None
-    finally:
-        with suppress(ChildProcessError):  # where SIGCHLD is ignored
-            os.waitpid(child, 0)
+class ForkTimeoutError(CrashError):
+    """The child was killed at its timeout."""
+
+
+def run_forked(function: Callable[[], _T], timeout: int = 0) -> _T:
+    """Returns the function's result, or raises its exception. `timeout` is in seconds, and 0 means none.
+
+    The parent's threads do not exist in the child, so an ONNX Runtime session of the parent may deadlock there.
+    """
+    read_end, write_end = os.pipe()
+    with os.fdopen(read_end, "rb") as reader:
+        with os.fdopen(write_end, "wb") as writer:
+            if (child := os.fork()) == 0:
+                try:
+                    writer.write(pickle.dumps(_call_in_child(function, timeout)))
+                    writer.flush()
+                finally:
+                    os._exit(0)
+        message = reader.read()
+    exit_code = 0
+    with suppress(ChildProcessError):  # raised if SIGCHLD is ignored
+        exit_code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if exit_code == -signal.SIGALRM:
+        raise ForkTimeoutError(f"The forked process took more than {timeout} s")
+    if exit_code or not message:
+        raise CrashError(f"The forked process ended without a result ({describe_exit(exit_code)})")
+    result: _T
+    result, error = pickle.loads(message)
     if error:
         raise GraphferryError.from_json(error) if isinstance(error, dict) else error
-    found: _T = result
-    return found
+    return result
 
 
-def _outcome(function: Callable[[], object]) -> tuple[object, object]:
+def try_forked(step: str, function: Callable[[], _T], timeout: int) -> _T | None:
+    """`run_forked` for an optional step. Any failure is logged with its cause, and returns None."""
+    try:
+        return run_forked(function, timeout)
+    except Exception as error:
+        log.warning("%s failed, and is skipped: %s", step, error, exc_info=not isinstance(error, CrashError))
+        return None
+
+
+def _call_in_child(function: Callable[[], object], timeout: int) -> tuple[object, object]:
+    faulthandler.disable()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    torch.set_num_threads(1)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(timeout)
     try:
         return function(), None
-    except GraphferryError as error:  # its arguments are not those that pickle would pass
+    except GraphferryError as error:  # pickle would call its constructor with the wrong arguments
         return None, error.to_json()
     except Exception as error:
+        error.add_note(f"In the forked process: {traceback.format_exc()}")  # pickle drops the traceback
         return None, error

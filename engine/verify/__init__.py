@@ -1,1 +1,1 @@
-"""Compares a conversion with PyTorch, beyond the example, and finds the operator at fault."""
+"""Verifies a converted graph against PyTorch on inputs beyond the example, and finds the operator at fault."""

@@ -1,4 +1,4 @@
-"""One call of a model, as PyTorch answers it and as the converted graph is given it."""
+"""Runs the PyTorch model as the reference, and translates between its values and the graph's inputs and outputs."""
 
 from __future__ import annotations
 
@@ -23,81 +23,85 @@ from engine.verify.compare import Difference, difference
 from engine.verify.probes.probes import Probe
 
 Results = dict[str, Tensor]
-"""By output. Each item of a sequence has an entry of its own, and an absent output has none."""
-Symptom = tuple[str, Difference]
-"""Where results differ, and how."""
+"""By output name. Each item of a sequence has its own entry, and an absent optional output has none."""
+OutputDifference = tuple[str, Difference]
+"""Where two sets of results differ (as text for a message), and how."""
 _UNNAMED = "a further result"
 
 
 @dataclass(frozen=True)
-class Call:
+class ReferenceCall:
+    """The inputs of one call that PyTorch accepted, and the results that it gave."""
+
     probe: Probe
-    given: Given
+    inputs: Given
     state: Mapping[str, Any]
-    """What earlier calls left in the attributes."""
-    course: ExecutionPath | None
+    """The module attributes that earlier calls changed."""
+    execution_path: ExecutionPath | None
     expected: Results
     state_after: dict[str, Any]
     upstream: Mapping[str, Tensor]
-    """The further inputs of a gradient model."""
+    """The upstream gradients, which are extra inputs of a gradient model."""
 
     def __str__(self) -> str:
         shown = (
             show_shape(leaf.shape) if leaf.ndim else str(leaf.item())
-            for leaf in tree_leaves(self.given)
+            for leaf in tree_leaves(self.inputs)
             if isinstance(leaf, Tensor)
         )
         return f"{self.probe.name} ({', '.join(shown)})" + (", after an earlier call" if self.state else "")
 
 
 class Reference:
-    """PyTorch, in the terms of the graph's inputs and outputs."""
+    """Runs the PyTorch model, with inputs and results named as in the converted graph."""
 
-    def __init__(self, trace: Lowering, lowered: Lowered) -> None:
-        self.interface, self._lowered = trace.interface, lowered
-        self._follow_course = not trace.program.follows_example or trace.interface.script.has_loops
-        self._made_up = {output.name for output in trace.wiring.upstream} if trace.wiring else set()
+    def __init__(self, lowering: Lowering, lowered: Lowered) -> None:
+        self.interface, self._lowered = lowering.interface, lowered
+        self._records_path = not lowering.program.follows_example or lowering.interface.script.has_loops
+        self._upstream_names = {output.name for output in lowering.wiring.upstream} if lowering.wiring else set()
 
-    def first_accepted(self, probe: Probe, state: Mapping[str, Any]) -> Call | None:
-        return next(filter(None, (self.call(probe, given, state) for given in probe.tries)), None)
+    def first_accepted(self, probe: Probe, state: Mapping[str, Any]) -> ReferenceCall | None:
+        return next(filter(None, (self.call(probe, inputs, state) for inputs in probe.candidates)), None)
 
-    def call(self, probe: Probe, given: Given, state: Mapping[str, Any]) -> Call | None:
-        """None where PyTorch refuses it."""
+    def call(self, probe: Probe, inputs: Given, state: Mapping[str, Any]) -> ReferenceCall | None:
+        """Returns None if PyTorch rejects the inputs."""
         interface, attributes = self.interface, self.interface.script.attributes
         try:
-            course = interface.course(given, state) if self._follow_course else None
+            execution_path = interface.course(inputs, state) if self._records_path else None
             with attributes.holding(state):
-                result, upstream = self._answer(probe, given)
+                result, upstream = self._run_model(probe, inputs)
                 after = {path: attributes.read(path) for path in self._lowered.state}
         except (KeyError, EndlessError, *PYTORCH_ERRORS):
             return None
-        return Call(probe, given, state, course, self.results(result, after), after, upstream)
+        return ReferenceCall(probe, inputs, state, execution_path, self.results(result, after), after, upstream)
 
-    def _answer(self, probe: Probe, given: Given) -> tuple[Any, Mapping[str, Tensor]]:
-        return self.interface.script.run(self.interface.arguments(given)), {}
+    def _run_model(self, probe: Probe, inputs: Given) -> tuple[Any, Mapping[str, Tensor]]:
+        return self.interface.script.run(self.interface.arguments(inputs)), {}
 
     def results(self, result: Any, state: Mapping[str, Any]) -> Results:
-        found = _spread({output.name: pick(result, output.path) for output in self._lowered.outputs})
+        found = _flatten_sequences({output.name: pick(result, output.path) for output in self._lowered.outputs})
         if len(leaves := [leaf for leaf in tree_leaves(result) if leaf is not None]) > len(found):
             found[_UNNAMED] = pick(leaves[-1], ())
-        return found | _spread({self._lowered.state_outputs[name]: datum for name, datum in self._state(state).items()})
+        return found | _flatten_sequences(
+            {self._lowered.state_outputs[name]: datum for name, datum in self._state(state).items()}
+        )
 
-    def feed(self, call: Call) -> dict[str, Any]:
-        named = self.interface.by_name(call.given) | self._state(call.state) | dict(call.upstream)
+    def feed(self, call: ReferenceCall) -> dict[str, Any]:
+        named = self.interface.by_name(call.inputs) | self._state(call.state) | dict(call.upstream)
         return {value.name: named[value.name] for value in self._lowered.model.graph.inputs if value.name in named}
 
-    def takes(self, given: Given) -> bool:
-        """Whether the graph has an input for all that is given, and is given all that it needs."""
-        named, inputs = self.interface.by_name(given), self._lowered.model.graph.inputs
-        needed = {value.name for value in inputs if not isinstance(value.type, ir.OptionalType)}
-        return needed - self._made_up <= named.keys() <= {value.name for value in inputs}
+    def accepts(self, inputs: Given) -> bool:
+        """Whether the graph has an input for every value in `inputs`, and gets a value for every required input."""
+        named, declared = self.interface.by_name(inputs), self._lowered.model.graph.inputs
+        required = {value.name for value in declared if not isinstance(value.type, ir.OptionalType)}
+        return required - self._upstream_names <= named.keys() <= {value.name for value in declared}
 
     def _state(self, state: Mapping[str, Any]) -> dict[str, Any]:
         slots = self._lowered.state
         return {name: datum for path, value in state.items() for name, datum in slots[path].split(value).items()}
 
 
-def _spread(outputs: Mapping[str, Any]) -> Results:
+def _flatten_sequences(outputs: Mapping[str, Any]) -> Results:
     found: Results = {}
     for name, datum in outputs.items():
         items = {f"{name}[{i}]": item for i, item in enumerate(datum)} if isinstance(datum, list) else {name: datum}
@@ -113,14 +117,14 @@ def as_arrays(feed: Mapping[str, Any]) -> dict[str, Datum]:
 
 
 def as_results(outputs: Mapping[str, Datum]) -> Results:
-    return {name: to_tensor(np.asarray(array)) for name, array in _spread(outputs).items()}
+    return {name: to_tensor(np.asarray(array)) for name, array in _flatten_sequences(outputs).items()}
 
 
 def run(session: Session, feed: Mapping[str, Any], seconds: float) -> Results:
     return as_results(session.run_within(seconds, as_arrays(feed)))
 
 
-def first_difference(ours: Results, theirs: Results, *, strict: bool = False) -> Symptom | None:
+def first_difference(ours: Results, theirs: Results, *, strict: bool = False) -> OutputDifference | None:
     if ours.keys() != theirs.keys():
         return "the number of results", Difference(len(theirs), len(ours))
     found = ((name, difference(ours[name], theirs[name], strict=strict)) for name in theirs)

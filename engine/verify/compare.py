@@ -1,4 +1,4 @@
-"""When two results count as the same."""
+"""Compares a tensor with PyTorch's, within the tolerance of its dtype."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from torch import Tensor
 from engine.tensors.ports import show_shape
 from engine.tensors.torch_arrays import dequantised, dtype_name
 
-_RELATIVE = {torch.float64: 1e-7, torch.float32: 3e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
-_SMALLEST_SCALE = 0.01
+RELATIVE_TOLERANCES = {"float64": 1e-7, "float32": 3e-4, "float16": 5e-3, "bfloat16": 3e-2}
+_MIN_SCALE = 0.01
 
 
 @dataclass(frozen=True)
@@ -27,23 +27,23 @@ class Difference:
 
 
 def differing(got: Tensor, expected: Tensor, *, slack: Tensor | float = 0.0, strict: bool = False) -> Tensor:
-    """Which elements are further apart than rounding allows, judged against their own size and the tensor's.
+    """A mask of the elements that differ by more than rounding, relative to their own size and the tensor's scale.
 
-    `slack` is further error to allow. With `strict`, a tensor whose values are all small is judged at that scale,
-    unless it has half precision.
+    `slack` is extra absolute error to allow. With `strict`, a float32 or float64 tensor whose values are all small is
+    compared at that small scale.
     """
     if not expected.is_floating_point():
         return got != expected
-    dtype, relative = expected.dtype, _RELATIVE[expected.dtype]
+    dtype, relative = expected.dtype, RELATIVE_TOLERANCES[dtype_name(expected.dtype)]
     absolute = relative if dtype.itemsize == 2 else relative / 10
-    least = torch.finfo(dtype).tiny / absolute if strict and dtype.itemsize > 2 else _SMALLEST_SCALE
+    min_scale = torch.finfo(dtype).tiny / absolute if strict and dtype.itemsize > 2 else _MIN_SCALE
     got, expected = got.double(), expected.double()
     error, sizes = (got - expected).abs(), expected.abs()
     allowed = relative * sizes.nan_to_num(0, 0, 0) + slack
-    if (error <= allowed).all():  # this saves finding the median
+    if (error <= allowed).all():  # avoids computing the median
         return torch.zeros_like(error, dtype=torch.bool)
     sizes = sizes[sizes.isfinite()]
-    scale = max(float(sizes.median()), min(1.0, float(sizes.max())), least) if sizes.numel() else 1.0
+    scale = max(float(sizes.median()), min(1.0, float(sizes.max())), min_scale) if sizes.numel() else 1.0
     return ~((error <= allowed + absolute * scale) | (got == expected) | (got.isnan() & expected.isnan()))
 
 
@@ -65,7 +65,7 @@ def difference(
 
 
 def largest_error(got: Tensor, expected: Tensor) -> float:
-    """Over the elements that are finite in both."""
+    """The largest absolute difference among the elements that are finite in both tensors."""
     if got.shape != expected.shape or not got.numel():
         return 0.0
     return float((dequantised(got).double() - dequantised(expected).double()).abs().nan_to_num(0, 0, 0).max())

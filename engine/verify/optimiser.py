@@ -1,4 +1,4 @@
-"""Keeps ONNX Runtime's optimiser from a fault that no guard in `legalise/fusions.py` knows of."""
+"""Searches for barriers that stop a bug in ONNX Runtime's optimiser which `passes/optimiser_guards/` does not know."""
 
 from __future__ import annotations
 
@@ -18,17 +18,17 @@ _T = TypeVar("_T")
 
 
 def every_pass(options: Any) -> None:
-    """Configures a session as a user of the download has it. Our own sessions leave one pass out."""
+    """Enables every optimiser pass, as for someone who runs the downloaded model. Our own sessions disable one."""
     options.add_session_config_entry("optimization.disable_specified_optimizers", "")
 
 
-def fence_optimiser(
+def find_barriers(
     model: ir.Model, is_right: Callable[[Session], bool], to_files: Callable[[ir.Model], OnnxFiles] = serialise
 ) -> bool:
-    """Inserts barriers so that `is_right` holds with the optimiser on. False, with the model unchanged, if none help.
+    """Inserts barriers so that `is_right` holds with the optimiser on. If none help, returns False and inserts none.
 
-    Edges are fenced by kind, which is the operators at their two ends, since the same pattern elsewhere in the graph
-    has the same fault. `is_right` runs in a forked process, so it can keep no state.
+    Edges are grouped by the operator types at their two ends, because the same pattern elsewhere in the graph triggers
+    the same bug. `is_right` runs in a forked process, so it cannot keep state.
     """
     edges = _edges(model)
 
@@ -46,16 +46,16 @@ def fence_optimiser(
     rarest_first = sorted(edges, key=lambda kind: len(edges[kind]))
     if not suffices(rarest_first):
         return False
-    insert_barriers(model, (place for kind in fewest(rarest_first, suffices) for place in edges[kind]))
+    insert_barriers(model, (place for kind in minimal_subset(rarest_first, suffices) for place in edges[kind]))
     return True
 
 
-def fewest(items: Sequence[_T], suffices: Callable[[Sequence[_T]], bool]) -> list[_T]:
-    """A subset that suffices with no item to spare, found by bisection. All of them together must suffice."""
+def minimal_subset(items: Sequence[_T], suffices: Callable[[Sequence[_T]], bool]) -> list[_T]:
+    """Finds by bisection a subset that suffices and from which no item can be removed. The full set must suffice."""
     needed: list[_T] = []
     while items and not suffices(needed):
         low, high = 0, len(items) - 1
-        while low < high:  # to the shortest prefix that suffices, whose last item is needed
+        while low < high:  # finds the shortest prefix that suffices, whose last item is therefore needed
             middle = (low + high) // 2
             low, high = (low, middle) if suffices([*needed, *items[: middle + 1]]) else (middle + 1, high)
         needed.append(items[low])

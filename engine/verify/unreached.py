@@ -1,4 +1,4 @@
-"""Checks the operators on the sides of branches that no input reached, by forcing a call to go there."""
+"""Checks the operators in branches that no probe reached, by forcing a call to take those branches."""
 
 from __future__ import annotations
 
@@ -7,65 +7,68 @@ from dataclasses import replace
 
 from engine.importer.interface.interface import Given, Interface
 from engine.importer.interpreter.execution_path import EndlessError, ExecutionPath, Side
-from engine.verify.calls import Call
-from engine.verify.diagnosis.diagnosis import Inquiry
+from engine.verify.calls import ReferenceCall
+from engine.verify.diagnosis.diagnosis import Diagnoser
 from engine.verify.probes.budget import Budget
 from engine.verify.probes.probes import Probe, Probes
 
-_TRACING_A_STEP, _FOLLOWING_A_STEP = 3e7, 3e6
-"""In multiply-adds that would take as long."""
+_LOWERING_STEP_WORK, _LOCKSTEP_STEP_WORK = 3e7, 3e6
+"""The cost of one interpreter step, as the multiply-adds that would take as long."""
 
 
 def check_unreached(
-    interface: Interface, sides: Collection[Side], probes: Probes, inquiry: Inquiry, budget: Budget
+    interface: Interface, sides: Collection[Side], probes: Probes, diagnoser: Diagnoser, budget: Budget
 ) -> bool:
-    """False if PyTorch fails on one of the sides when it is forced there. A wrong operator raises."""
+    """Returns whether every side was checked, which PyTorch or the budget may prevent. Raises for a wrong operator."""
     example = interface.examples[0]
 
-    def check(probe: Probe, given: Given, course: ExecutionPath) -> bool:
+    def check(probe: Probe, inputs: Given, execution_path: ExecutionPath) -> bool:
         named = replace(probe, name=f"{probe.name}, forced down a side that no input reached")
-        return inquiry.check_forced(Call(named, given, {}, course, {}, {}, {}), course.sides.intersection(sides))
+        return diagnoser.check_forced(
+            ReferenceCall(named, inputs, {}, execution_path, {}, {}, {}), execution_path.sides.intersection(sides)
+        )
 
     left, is_complete = list(sides), True
     routes: list[list[Side]] = []
     while left and (route := _route(interface, example, left, routes)):
-        forced, course = route
-        left = [side for side in left if side not in course.sides]
-        if routes and not budget.allows(probes.work * len(left) + course.steps * _TRACING_A_STEP):
+        forced, execution_path = route
+        left = [side for side in left if side not in execution_path.sides]
+        if routes and not budget.allows(probes.work * len(left) + execution_path.steps * _LOWERING_STEP_WORK):
             return False
         routes.append(forced)
-        if not check(Probe("the first example", iter(())), example, course):
+        if not check(Probe("the first example", iter(())), example, execution_path):
             is_complete = False
             continue
-        for probe in probes.of_values():
-            if budget.allows(probes.work + course.steps * _FOLLOWING_A_STEP):
-                given = next(probe.tries)
-                if other := _course(interface, given, forced):
-                    check(probe, given, other)
+        for probe in probes.value_probes():
+            if budget.allows(probes.work + execution_path.steps * _LOCKSTEP_STEP_WORK):
+                inputs = next(probe.candidates)
+                if other := _forced_path(interface, inputs, forced):
+                    check(probe, inputs, other)
     return is_complete and not left
 
 
 def _route(
-    interface: Interface, given: Given, wanted: list[Side], earlier: list[list[Side]]
+    interface: Interface, inputs: Given, wanted: list[Side], earlier: list[list[Side]]
 ) -> tuple[list[Side], ExecutionPath] | None:
-    """Sides to force so that a call takes as many of the wanted ones as it can, since each course costs a trace.
+    """Chooses sides to force so that one call takes as many `wanted` sides as possible, since each path is lowered
+    anew.
 
-    A side may lie inside one that an `earlier` route forced.
+    A wanted side may be nested in one that an `earlier` route forced.
     """
     best: tuple[list[Side], ExecutionPath] | None = None
     for side in reversed(wanted):  # a side is listed after those inside it
         starts = [best[0]] if best else [[], *(route[:end] for route in earlier for end in range(1, len(route) + 1))]
         for start in starts:
-            course = _course(interface, given, forced := [*start, side])
-            if course and course.sides.issuperset(forced):
-                best = forced, course
+            execution_path = _forced_path(interface, inputs, forced := [*start, side])
+            if execution_path and execution_path.sides.issuperset(forced):
+                best = forced, execution_path
                 break
     return best
 
 
-def _course(interface: Interface, given: Given, forced: Collection[Side]) -> ExecutionPath | None:
+def _forced_path(interface: Interface, inputs: Given, forced: Collection[Side]) -> ExecutionPath | None:
     try:
-        course = interface.course(given, forced=forced)
+        execution_path = interface.course(inputs, forced=forced)
     except EndlessError:
         return None
-    return course if course.returned else None
+    return execution_path if execution_path.returned else None

@@ -31,8 +31,8 @@ from engine.tensors.dtypes import DTYPES
 from engine.tensors.files import read_arguments
 from engine.tensors.json_in import read_inputs
 from engine.tensors.ports import TensorSpec, check_shapes, show_shape
-from engine.verify.uploads.forms import Forms
-from engine.verify.uploads.verifier import verify_upload
+from engine.verify.uploads.sessions import UploadGraphs
+from engine.verify.uploads.verify import verify_upload
 
 _OLDEST_GOOD_OPSET, _BEST_OPSET, _NEWEST_GOOD_OPSET = 13, 21, 26
 """Legalisation needs the first. ONNX Runtime has a kernel for nearly every operator at the second."""
@@ -162,7 +162,9 @@ def _verified(recipe: _Recipe, examples: Sequence[bytes]) -> Converted:
     ports = [TensorSpec.from_json(entry) for entry in description["inputs"]]
     feeds = [_read_example(ports, example, number) for number, example in enumerate(examples, 1)]
     uploaded = recipe.uploaded if corrected or recipe.is_rewritten(model) else None
-    forms = Forms(model, files, corrected, uploaded, recipe.plain, lambda skip: recipe.served(skip)[0], recipe.to_files)
+    forms = UploadGraphs(
+        model, files, corrected, uploaded, recipe.plain, lambda skip: recipe.served(skip)[0], recipe.to_files
+    )
     enter(Stage.VERIFY)
     try:
         forms, outcome = verify_upload(forms, ports, feeds)

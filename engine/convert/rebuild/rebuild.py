@@ -25,8 +25,8 @@ from engine.errors import Code, GraphferryError
 from engine.graph.converted import Converted
 from engine.options import Options
 from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, WEIGHTS_FILE, ModelFolder
-from engine.verify.counterexample import MismatchError
 from engine.verify.probes.budget import work_limit
+from engine.verify.report import MismatchError
 
 _UNFIT_EXAMPLE = (Code.BAD_REQUEST, Code.INVALID_INPUT, Code.MODEL_FAILED)
 _MADE_AGAIN = ("runtime", "revision", "cuda", "batching")

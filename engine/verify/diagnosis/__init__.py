@@ -1,1 +1,1 @@
-"""Decides whether a difference from PyTorch is a fault, and finds the operator behind it."""
+"""Decides whether a difference from PyTorch is a bug, and finds the operator that causes it."""

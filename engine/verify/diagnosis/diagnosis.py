@@ -1,4 +1,4 @@
-"""Decides whether a difference in the results is a fault, and whose."""
+"""Classifies a difference from PyTorch as rounding, as an unspecified result, or as a mismatch in one operator."""
 
 from __future__ import annotations
 
@@ -22,160 +22,197 @@ from engine.lower.lowering import Lowering
 from engine.passes.finalise import serialise
 from engine.tensors.ports import Datum
 from engine.torch_private import tree_map
-from engine.verify.calls import Call, Reference, Results, Symptom, as_arrays, as_results, first_difference, run
+from engine.verify.calls import (
+    OutputDifference,
+    Reference,
+    ReferenceCall,
+    Results,
+    as_arrays,
+    as_results,
+    first_difference,
+    run,
+)
 from engine.verify.compare import Difference, difference, largest_error
-from engine.verify.counterexample import MismatchError
-from engine.verify.diagnosis.first_divergence import Accurate, DivergedError, Follower, ForcedFollower, OffCourseError
-from engine.verify.diagnosis.instrumented import Tapped, tapped_feed, tapped_for
-from engine.verify.diagnosis.rounding import Jittered, jitter, within_rounding
+from engine.verify.diagnosis.first_divergence import (
+    DivergedError,
+    Float64Interpreter,
+    ForcedLockstepInterpreter,
+    LockstepInterpreter,
+    PathChangedError,
+)
+from engine.verify.diagnosis.instrumented import InstrumentedGraph, input_assumptions, instrumented_feed
+from engine.verify.diagnosis.rounding import JitterInterpreter, jitter, within_rounding
+from engine.verify.report import MismatchError
 
 REMEDY = "This is a fault in the conversion: please report it."
-_MOST_STEPS = 50_000
-_MOST_TRIALS = 8
-_SECONDS = 600
+_MAX_STEPS = 50_000
+_MAX_TRIALS = 8
+_TIMEOUT_SECONDS = 600
 _SLIGHT = 1e-3
-"""Of a result's largest value. A wrong tie or rounding rule, which other rounding would imitate, moves it further."""
+"""The largest slight error, as a fraction of a result's largest value.
 
-Taps = dict[tuple[int, int], Tensor]
+A wrong rule for ties or rounding causes more than this, and jitter could otherwise excuse it.
+"""
+
+Intermediates = dict[tuple[int, int], Tensor]
 
 
-class Inquiry:
-    def __init__(self, trace: Lowering, lowered: Lowered, reference: Reference) -> None:
-        self._trace, self._lowered, self._reference = trace, lowered, reference
-        self._interface = interface = trace.interface
+class Diagnoser:
+    def __init__(self, lowering: Lowering, lowered: Lowered, reference: Reference) -> None:
+        self._lowering, self._lowered, self._reference = lowering, lowered, reference
+        self._interface = interface = lowering.interface
         only_tensors = all(entry.kind == "tensor" and not entry.optional for entry in interface.inputs)
-        self._is_plain = trace.program.follows_example and only_tensors and not lowered.state
-        """Whether one tapped graph does for every call, and is the served graph but for its outputs."""
-        self._tapped: tuple[object, Tapped, Session] | None = None
+        self._is_static = lowering.program.follows_example and only_tensors and not lowered.state
+        """Whether one instrumented graph serves for every call, and equals the converted graph but for its outputs."""
+        self._instrumented: tuple[object, InstrumentedGraph, Session] | None = None
 
-    def is_slight_rounding(self, call: Call, ours: Results) -> bool:
-        """The usual case, which needs no second graph."""
+    def is_slight_rounding(self, call: ReferenceCall, ours: Results) -> bool:
+        """A quick test for the usual case, which needs no instrumented graph."""
         return ours.keys() == call.expected.keys() and (
             all(_is_slight(ours[name], theirs) for name, theirs in call.expected.items())
-            and self.within_rounding(call, ours, most_trials=2)
+            and self.within_rounding(call, ours, max_trials=2)
         )
 
-    def within_rounding(self, call: Call, ours: Results, most_trials: int = _MOST_TRIALS) -> bool:
+    def within_rounding(self, call: ReferenceCall, ours: Results, max_trials: int = _MAX_TRIALS) -> bool:
         generator = torch.Generator().manual_seed(0)
-        return within_rounding(ours, call.expected, lambda: self._jittered(call, generator), most_trials, strict=True)
+        return within_rounding(ours, call.expected, lambda: self._jittered(call, generator), max_trials, strict=True)
 
-    def is_rounding(self, call: Call, ours: Results, symptom: Symptom) -> bool:
-        """False where it is an open result, or PyTorch's own error. Any other cause raises."""
-        follower, followed = self._follow(call, symptom)
-        imprecise = follower and follower.imprecise
-        if follower and follower.open_result and not imprecise:
-            is_unrelated = self._is_plain or followed is None or self._lowered.random_outputs
-            if is_unrelated or not first_difference(ours, followed or {}):
+    def is_rounding(self, call: ReferenceCall, ours: Results, output_difference: OutputDifference) -> bool:
+        """Returns False if the cause is an unspecified result or PyTorch's own error. Raises for any other cause."""
+        lockstep, lockstep_results = self._run_lockstep(call, output_difference)
+        imprecise = lockstep and lockstep.imprecise
+        if lockstep and lockstep.saw_unspecified and not imprecise:
+            is_unrelated = self._is_static or lockstep_results is None or self._lowered.random_outputs
+            if is_unrelated or not first_difference(ours, lockstep_results or {}):
                 return False
         if self.within_rounding(call, ours):
             return True
         if imprecise:
             raise self._diverged(call, imprecise)
         if not first_difference(ours, call.expected):
-            return True  # a small difference of larger values, each of which is accurate
+            return True  # a small difference between larger values that are each accurate
 
         def accurately() -> Results:
-            return self._replay(Accurate(self._interface.script, self._interface.limits), call)[1]
+            return self._interpret(Float64Interpreter(self._interface.script, self._interface.limits), call)[1]
 
-        if within_rounding(ours, call.expected, accurately, most_trials=1):
+        if within_rounding(ours, call.expected, accurately, max_trials=1):
             return False
-        raise self._mismatch(call, follower.least_accurate[1] if follower and self._is_plain else None, *symptom)
+        raise self._mismatch(
+            call, lockstep.least_accurate[1] if lockstep and self._is_static else None, *output_difference
+        )
 
-    def check_forced(self, call: Call, sides: Collection[Side]) -> bool:
-        """Compares each operator on these sides, which the call's course was forced to take. False if it cannot."""
-        assert call.course is not None
-        if (tapped := self._run_tapped(call, call.course)) is None:
+    def check_forced(self, call: ReferenceCall, sides: Collection[Side]) -> bool:
+        """Compares each operator in `sides`, which the call was forced to take. Returns False if it cannot."""
+        assert call.execution_path is not None
+        if (instrumented := self._run_instrumented(call, call.execution_path)) is None:
             return False
         blocks = {node.blocks[0 if side else 1] for node, side in sides}
-        follower = ForcedFollower(self._interface.script, call.course.decisions, tapped[0], blocks)
+        lockstep = ForcedLockstepInterpreter(
+            self._interface.script, call.execution_path.decisions, instrumented[0], blocks
+        )
         try:
             with self._interface.script.attributes.holding(call.state), torch.no_grad():
-                follower.run(cloned(self._interface.arguments(call.given)))
+                lockstep.run(cloned(self._interface.arguments(call.inputs)))
         except DivergedError as diverged:
             raise self._diverged(call, diverged) from None
         except (ModelRaisedError, *PYTORCH_ERRORS):
             return False
         return True
 
-    def _jittered(self, call: Call, generator: torch.Generator) -> Results:
-        """The inputs move too, for the sake of an operator that cancels them inside itself."""
-        pairs = zip(self._interface.inputs, call.given, strict=True)
-        given = [
+    def _jittered(self, call: ReferenceCall, generator: torch.Generator) -> Results:
+        """Jitters the inputs too, to cover an operator that suffers cancellation internally."""
+        pairs = zip(self._interface.inputs, call.inputs, strict=True)
+        inputs = [
             tree_map(lambda leaf: jitter(leaf, generator, spread=False), datum)
             if entry.kind in ("tensor", "sequence")
             else datum
             for entry, datum in pairs
         ]
-        replay = Jittered(self._interface.script, self._interface.limits, generator)
-        return self._replay(replay, replace(call, given=given))[1]
+        interpreter = JitterInterpreter(self._interface.script, self._interface.limits, generator)
+        return self._interpret(interpreter, replace(call, inputs=inputs))[1]
 
-    def _replay(self, replay: Interpreter, call: Call) -> tuple[Any, Results]:
-        arguments = cloned(self._interface.arguments(call.given))
+    def _interpret(self, interpreter: Interpreter, call: ReferenceCall) -> tuple[Any, Results]:
+        arguments = cloned(self._interface.arguments(call.inputs))
         with self._interface.script.attributes.holding(call.state), torch.no_grad():
-            result = replay.run(arguments)
-            state = {path: replay.get_attribute(*replay.locate(path)) for path in self._lowered.state}
+            result = interpreter.run(arguments)
+            state = {path: interpreter.get_attribute(*interpreter.locate(path)) for path in self._lowered.state}
             result, state = cloned((result, state))
         return result, self._reference.results(result, state)
 
-    def _run_tapped(self, call: Call, course: ExecutionPath) -> tuple[Taps, dict[Any, Tensor]] | None:
-        """The conversion's result for each operator, and its own results by path."""
-        interface, trace = self._interface, self._trace
-        if course.steps > _MOST_STEPS and not self._is_plain:
+    def _run_instrumented(
+        self, call: ReferenceCall, execution_path: ExecutionPath
+    ) -> tuple[Intermediates, dict[Any, Tensor]] | None:
+        """Returns the converted graph's result for each operator, and its final results by path."""
+        interface, lowering = self._interface, self._lowering
+        if execution_path.steps > _MAX_STEPS and not self._is_static:
             return None
-        key = None if self._is_plain else (course.decisions, tapped_for(interface, call.given), call.state and object())
+        key = (
+            None
+            if self._is_static
+            else (execution_path.decisions, input_assumptions(interface, call.inputs), call.state and object())
+        )
         try:
-            if self._tapped is None or self._tapped[0] != key:
-                self._tapped = None
+            if self._instrumented is None or self._instrumented[0] != key:
+                self._instrumented = None
                 with interface.script.attributes.holding(call.state):
-                    tapped = Tapped(
-                        interface, call.given, trace.axes if self._is_plain else [], trace.target, course.decisions
+                    instrumented = InstrumentedGraph(
+                        interface,
+                        call.inputs,
+                        lowering.axes if self._is_static else [],
+                        lowering.target,
+                        execution_path.decisions,
                     )
-                    self._tapped = key, tapped, Session(serialise(tapped.model), optimise=False)
-            _, tapped, session = self._tapped
-            values = run(session, tapped_feed(interface, call.given), _SECONDS)
+                    self._instrumented = key, instrumented, Session(serialise(instrumented.model), optimise=False)
+            _, instrumented, session = self._instrumented
+            values = run(session, instrumented_feed(interface, call.inputs), _TIMEOUT_SECONDS)
         except (GraphferryError, ModelRaisedError, UnsupportedError):
             return None
-        results = {path: values[name] for path, name in tapped.results.items() if name in values}
-        return {step: values[name] for step, name in tapped.taps.items()}, results
+        results = {path: values[name] for path, name in instrumented.results.items() if name in values}
+        return {step: values[name] for step, name in instrumented.intermediates.items()}, results
 
-    def _follow(self, call: Call, symptom: Symptom) -> tuple[Follower | None, Results | None]:
-        """PyTorch one step behind the conversion, and its results if it kept to the call's course."""
-        course = call.course or self._interface.course(call.given, call.state)
-        if (tapped := self._run_tapped(call, course)) is None:
+    def _run_lockstep(
+        self, call: ReferenceCall, output_difference: OutputDifference
+    ) -> tuple[LockstepInterpreter | None, Results | None]:
+        """Runs PyTorch in lockstep with the converted graph. Its results are None if it took another path."""
+        execution_path = call.execution_path or self._interface.course(call.inputs, call.state)
+        if (instrumented := self._run_instrumented(call, execution_path)) is None:
             return None, None
-        taps, results = tapped
-        follower = Follower(self._interface.script, course.decisions, taps)
+        intermediates, results = instrumented
+        lockstep = LockstepInterpreter(self._interface.script, execution_path.decisions, intermediates)
         try:
-            result, followed = self._replay(follower, call)
-        except OffCourseError:
-            return follower, None
+            result, lockstep_results = self._interpret(lockstep, call)
+        except PathChangedError:
+            return lockstep, None
         except DivergedError as diverged:
             raise self._diverged(call, diverged) from None
         except (ModelRaisedError, *PYTORCH_ERRORS):
-            raise self._mismatch(call, None, *symptom) from None
+            raise self._mismatch(call, None, *output_difference) from None
         if any(difference(ours, pick(result, path)) for path, ours in results.items()):
-            raise self._mismatch(call, None, *symptom)  # every step is right, but a write went astray between them
-        return follower, followed
+            # Every step is right, but an in-place write between them is wrong.
+            raise self._mismatch(call, None, *output_difference)
+        return lockstep, lockstep_results
 
-    def _diverged(self, call: Call, diverged: DivergedError) -> MismatchError:
+    def _diverged(self, call: ReferenceCall, diverged: DivergedError) -> MismatchError:
         return self._mismatch(call, diverged.origin, "its result", diverged.difference)
 
-    def _mismatch(self, call: Call, origin: Origin | None, what: str, found: Difference) -> MismatchError:
+    def _mismatch(self, call: ReferenceCall, origin: Origin | None, what: str, found: Difference) -> MismatchError:
         culprit = f"The first to diverge is {origin}: in" if origin else "In"
         remedy = f"Replace {origin.op} in the model to convert it now. " if origin else ""
         fields = {"op": origin.op, "module": origin.module, "source": origin.source} if origin else {}
         return self.refusal(call, f"{culprit} {what}, {found}. {remedy}{REMEDY}", found, fields)
 
-    def refusal(self, call: Call, account: str, found: Difference, fields: Mapping[str, str]) -> MismatchError:
+    def refusal(
+        self, call: ReferenceCall, explanation: str, found: Difference, fields: Mapping[str, str]
+    ) -> MismatchError:
         def is_wrong(outputs: Mapping[str, Datum]) -> bool:
             results = as_results(outputs)
             if not call.expected or not results.keys() >= call.expected.keys():
                 return False
             ours = {name: results[name] for name in call.expected}
-            return not self.within_rounding(call, ours, most_trials=2)
+            return not self.within_rounding(call, ours, max_trials=2)
 
         return MismatchError(
-            f"The converted model differs from PyTorch on {call}. {account}",
+            f"The converted model differs from PyTorch on {call}. {explanation}",
             as_arrays(self._reference.feed(call)),
             is_wrong,
             mismatch={

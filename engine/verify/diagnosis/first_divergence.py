@@ -1,7 +1,7 @@
-"""Finds the first operator that diverges, by replaying the model in PyTorch one step behind the conversion.
+"""Finds the first operator that diverges, by interpreting the model in PyTorch in lockstep with the converted graph.
 
-Each operator gets the conversion's own intermediate values as input. A difference in its result is then its own,
-and not rounding that has grown on the way.
+Each operator receives the converted graph's intermediate values as input. A difference in its result is therefore
+caused by that operator, and not by rounding error accumulated before it.
 """
 
 from __future__ import annotations
@@ -27,9 +27,9 @@ from engine.verify.diagnosis.rounding import jitter, tensors_in, within_rounding
 from engine.verify.diagnosis.unspecified import is_valid, only_non_finite, stem
 
 _DEPENDS_ON_DTYPE = re.compile(r"nan_to_num|.*rms_norm|.*pinv.*|linalg_lstsq|nextafter|view")
-"""In float64 these are other functions, with other limits or default tolerances."""
-_BLENDS = re.compile(r"_?upsample_.*(linear|cubic).*")
-_NO_WEIGHT = 1e-4
+"""In float64 these compute a different function, with other limits or default tolerances."""
+_INTERPOLATIONS = re.compile(r"_?upsample_.*(linear|cubic).*")
+_ZERO_WEIGHT = 1e-4
 
 
 class DivergedError(Exception):
@@ -38,8 +38,8 @@ class DivergedError(Exception):
         self.origin, self.difference = origin, found
 
 
-class OffCourseError(Exception):
-    """With the conversion's intermediate values, a branch goes the other way."""
+class PathChangedError(Exception):
+    """With the converted graph's intermediate values, a branch takes its other side."""
 
 
 def _real(tensor: Tensor) -> Tensor:
@@ -60,7 +60,7 @@ def _in_float64(node: Node, op: Op, args: list[Any], theirs: list[Tensor]) -> li
     """The operator's results when it computes in float64, rounded to their own dtypes."""
     if _DEPENDS_ON_DTYPE.fullmatch(stem(node.kind)) or any(tensor.is_quantized for tensor in tensors_in(args)):
         return None
-    if torch.Tag.pointwise in op.tags and theirs[0].is_floating_point():  # it computes on integers as floats
+    if torch.Tag.pointwise in op.tags and theirs[0].is_floating_point():  # PyTorch promotes the integers to floats
         args = [
             arg.to(theirs[0].dtype) if isinstance(arg, Tensor) and arg.dtype == torch.int64 else arg for arg in args
         ]
@@ -73,8 +73,8 @@ def _in_float64(node: Node, op: Op, args: list[Any], theirs: list[Tensor]) -> li
     return [exact.to(own.dtype) if own.is_floating_point() else own for exact, own in zip(results, theirs, strict=True)]
 
 
-class Accurate(Recorder):
-    """PyTorch, with each sum computed in float64. A long sum has more error than jitter shows."""
+class Float64Interpreter(Recorder):
+    """Runs PyTorch with each sum computed in float64, since a long sum has more error than jitter reveals."""
 
     def apply(self, node: Node, op: Op, args: list[Any]) -> Any:
         result = super().apply(node, op, args)
@@ -87,57 +87,59 @@ class Accurate(Recorder):
 
 
 def _at_whole_pixels(op: Op, args: list[Any], ours: Tensor, theirs: Tensor) -> Tensor:
-    """Ours, with PyTorch's value where ours is right but for a NaN or an infinity that has no weight.
+    """Returns `ours`, with PyTorch's values where the only difference is a NaN or an infinity that has zero weight.
 
-    Where an output falls on a pixel, rounding decides which of its neighbours is blended in with no weight.
-    PyTorch's own kernels differ in that, by dtype and processor.
+    Where an output position falls exactly on a pixel, rounding decides which neighbour is blended in with zero weight.
+    PyTorch's own kernels differ in this, by dtype and by processor.
     """
     x, *rest = args
     weights = operators.invoke(op, [(~x.isfinite()).to(x.dtype), *rest])
     clean = operators.invoke(op, [x.nan_to_num(0, 0, 0), *rest])
-    return torch.where((weights.abs() < _NO_WEIGHT) & ~differing(ours, clean), theirs, ours)
+    return torch.where((weights.abs() < _ZERO_WEIGHT) & ~differing(ours, clean), theirs, ours)
 
 
-class Follower(Interpreter):
-    """Raises `DivergedError` at the first operator whose result the conversion gets wrong."""
+class LockstepInterpreter(Interpreter):
+    """Raises `DivergedError` at the first operator whose result is wrong in the converted graph."""
 
-    def __init__(self, script: Script, decisions: Sequence[bool], taps: Mapping[tuple[int, int], Tensor]) -> None:
+    def __init__(
+        self, script: Script, decisions: Sequence[bool], intermediates: Mapping[tuple[int, int], Tensor]
+    ) -> None:
         super().__init__(script)
-        self.open_result = False
-        """Whether an operator gave another valid answer, after which the two runs cannot be compared."""
+        self.saw_unspecified = False
+        """Whether an operator gave a different but valid result, after which the two runs cannot be compared."""
         self.imprecise: DivergedError | None = None
-        """The first operator whose small results are right only in absolute terms, where PyTorch's are accurate."""
+        """The first operator whose small results have a large relative error, although PyTorch's are accurate."""
         self.least_accurate: tuple[float, Origin | None] = (0.0, None)
-        self._taps = taps
+        self._intermediates = intermediates
         self._decisions = iter(decisions)
         self._generator = torch.Generator().manual_seed(0)
 
     def decide(self, node: Node, condition: Any) -> bool:
         if bool(condition) != next(self._decisions):
-            raise OffCourseError
+            raise PathChangedError
         return bool(condition)
 
     def apply(self, node: Node, op: Op, args: list[Any]) -> Any:
         before = cloned(args) if writes(op) else args
         result = super().apply(node, op, args)
         results = tensors_in(result)
-        if "empty" in node.kind:  # the conversion's stand-in for uninitialised memory
+        if "empty" in node.kind:  # the converted graph uses zeros for uninitialised memory
             result.zero_()
         theirs = [_real(tensor) for tensor in results]
-        ours = [self._taps.get((self.step, index), tensor) for index, tensor in enumerate(theirs)]
-        self._judge(node, op, before, ours, theirs)
+        ours = [self._intermediates.get((self.step, index), tensor) for index, tensor in enumerate(theirs)]
+        self._check_operator(node, op, before, ours, theirs)
         for target, got, expected in zip(results, ours, theirs, strict=True):
             if not torch.equal(got, expected) and all(target.stride()):
                 error = largest_error(got, expected) / max(largest_error(expected, torch.zeros_like(expected)), 1e-30)
                 if error > self.least_accurate[0]:
                     self.least_accurate = error, self.origin(node)
-                if target.is_quantized:  # it takes floats only in its own layout
+                if target.is_quantized:  # copy_ accepts floats only in the target's own memory layout
                     target.copy_(torch.quantize_per_tensor(got, target.q_scale(), target.q_zero_point(), target.dtype))
                 elif target.shape == got.shape[: target.ndim]:
                     target.copy_(torch.view_as_complex(got) if target.is_complex() else got)
         return result
 
-    def _judge(self, node: Node, op: Op, args: list[Any], ours: list[Tensor], theirs: list[Tensor]) -> None:
+    def _check_operator(self, node: Node, op: Op, args: list[Any], ours: list[Tensor], theirs: list[Tensor]) -> None:
         def first_difference(strict: bool) -> Difference | None:
             pairs = zip(ours, theirs, strict=True)
             return next(filter(None, (difference(a, b, strict=strict) for a, b in pairs)), None)
@@ -145,14 +147,14 @@ class Follower(Interpreter):
         if (relative := first_difference(strict=True)) is None:
             return
         absolute = first_difference(strict=False)
-        if self._is_open(node, op, args, ours, theirs, strict=absolute is None):
-            self.open_result = True
+        if self._is_unspecified(node, op, args, ours, theirs, strict=absolute is None):
+            self.saw_unspecified = True
         elif not self._is_rounding(op, args, ours, theirs, strict=absolute is None):
             if absolute:
                 raise DivergedError(self.origin(node), absolute)
             self.imprecise = self.imprecise or DivergedError(self.origin(node), relative)
 
-    def _is_open(
+    def _is_unspecified(
         self, node: Node, op: Op, args: list[Any], ours: list[Tensor], theirs: list[Tensor], *, strict: bool
     ) -> bool:
         named = {parameter.name: arg for parameter, arg in zip(operators.parameters(op), args, strict=True)}
@@ -167,12 +169,13 @@ class Follower(Interpreter):
             return True
         overflows = any(tensor.dtype in HALF_DTYPES and not tensor.isfinite().all() for tensor in theirs)
         if overflows and all(dequantised(tensor).isfinite().all() for tensor in tensors_in(args)):
-            return False  # half precision overflows at ordinary values, so that is part of the model
-        if _BLENDS.fullmatch(stem(node.kind)) and not args[0].isfinite().all():
+            # Half precision overflows at ordinary values, so the overflow is part of the model's behaviour.
+            return False
+        if _INTERPOLATIONS.fullmatch(stem(node.kind)) and not args[0].isfinite().all():
             ours = [_at_whole_pixels(op, args, ours[0], theirs[0])]
         if (exact := _in_float64(node, op, args, theirs)) is None:
             return False
-        # Where ours is the float64 result, the error is PyTorch's.
+        # Where ours equals the float64 result, the error is PyTorch's.
         rest = [
             torch.where(differing(a, truth, strict=strict), a, b)
             for a, b, truth in zip(ours, theirs, exact, strict=True)
@@ -191,29 +194,30 @@ class Follower(Interpreter):
             return False
 
         def rerun() -> dict[int, Tensor]:
-            shaken = tree_map(lambda arg: jitter(arg, self._generator, spread=False), cloned(args))
-            return dict(enumerate(map(_real, tensors_in(operators.invoke(op, shaken)))))
+            jittered = tree_map(lambda arg: jitter(arg, self._generator, spread=False), cloned(args))
+            return dict(enumerate(map(_real, tensors_in(operators.invoke(op, jittered)))))
 
         return within_rounding(dict(enumerate(ours)), dict(enumerate(theirs)), rerun, strict=strict)
 
 
 def _has_margin(op: Op, results: list[Tensor], *, strict: bool) -> bool:
-    """Whether an error may be some multiple of PyTorch's own.
+    """Whether our error may be a multiple of PyTorch's own rounding error.
 
-    In half precision, that is as large as a real fault. An element-wise operator is an exact function of its input,
-    and such a margin would excuse a wrong tie or rounding rule, unless the error is too small for that.
+    Not in half precision, where that margin is as large as a real bug. Nor for an element-wise operator, which is an
+    exact function of its input: the margin would excuse a wrong rule for ties or rounding, unless the error is too
+    small for that (`strict`).
     """
     return all(tensor.itemsize != 2 for tensor in results) and (strict or torch.Tag.pointwise not in op.tags)
 
 
-class ForcedFollower(Follower):
-    """Takes the decisions whatever the conditions are, and judges only the operators inside `blocks`."""
+class ForcedLockstepInterpreter(LockstepInterpreter):
+    """Takes the given branch decisions whatever the conditions are, and checks only the operators inside `blocks`."""
 
     def __init__(
-        self, script: Script, decisions: Sequence[bool], taps: Mapping[tuple[int, int], Tensor],
+        self, script: Script, decisions: Sequence[bool], intermediates: Mapping[tuple[int, int], Tensor],
         blocks: Collection[Block],
     ) -> None:  # fmt: skip
-        super().__init__(script, decisions, taps)
+        super().__init__(script, decisions, intermediates)
         self._blocks, self._depth = blocks, 0
 
     def decide(self, node: Node, condition: Any) -> bool:
@@ -225,8 +229,8 @@ class ForcedFollower(Follower):
         self._depth -= block in self._blocks
         return results
 
-    def _judge(self, node: Node, op: Op, args: list[Any], ours: list[Tensor], theirs: list[Tensor]) -> None:
+    def _check_operator(self, node: Node, op: Op, args: list[Any], ours: list[Tensor], theirs: list[Tensor]) -> None:
         if self._depth:
-            super()._judge(node, op, args, ours, theirs)
+            super()._check_operator(node, op, args, ours, theirs)
             if self.imprecise:
                 raise self.imprecise

@@ -1,4 +1,4 @@
-"""A graph that takes the course of one real call, and gives the result of every operator on the way."""
+"""Builds a graph that follows the execution path of one call, and outputs the result of every operator on it."""
 
 from __future__ import annotations
 
@@ -25,9 +25,9 @@ from engine.tensors.torch_arrays import onnx_dtype
 from engine.torch_private import Op, tree_leaves, tree_map, untraced
 
 
-class _Guided(ControlFlowInterpreter):
-    def __init__(self, script: Script, tracer: Tracer, target: LoweringOptions, decisions: Sequence[bool]) -> None:
-        super().__init__(script, tracer, replace(target, changed_constants=frozenset()))
+class _FixedPathInterpreter(ControlFlowInterpreter):
+    def __init__(self, script: Script, tracer: Tracer, options: LoweringOptions, decisions: Sequence[bool]) -> None:
+        super().__init__(script, tracer, replace(options, changed_constants=frozenset()))
         self._decisions = iter(decisions)
         self.steps: dict[int, list[Tensor]] = {}
 
@@ -43,53 +43,55 @@ class _Guided(ControlFlowInterpreter):
         return result
 
 
-class Tapped:
-    """Numbers and state are constants in it, and all sizes but those of `axes` are the call's own."""
+class InstrumentedGraph:
+    """Scalar arguments and state are constants in this graph, and all sizes except `axes` are fixed at the call's."""
 
     def __init__(
         self,
         interface: Interface,
-        given: Sequence[Any],
+        inputs: Sequence[Any],
         axes: Sequence[FreeAxis],
-        target: LoweringOptions,
+        options: LoweringOptions,
         decisions: Sequence[bool],
     ) -> None:
-        tracer = new_tracer(target)
+        tracer = new_tracer(options)
         graph = tracer.builder.graph
         sizes = {axis: tracer.shape_env.input_number(axis.size, is_size=True) for axis in axes}
         free = {place: size for axis, size in sizes.items() for place in axis.places}
-        replay = _Guided(interface.script, tracer, target, decisions)
-        self.taps: dict[tuple[int, int], str] = {}
-        """The output that holds each result of each step."""
+        interpreter = _FixedPathInterpreter(interface.script, tracer, options, decisions)
+        self.intermediates: dict[tuple[int, int], str] = {}
+        """The name of the output that holds each (step, result index)."""
         self.results: dict[Any, str] = {}
-        """The output for each of the model's own results, by its path."""
+        """The name of the output that holds each of the model's own results, by path."""
 
-        def enter(position: int, tensor: Tensor) -> Tensor:
+        def add_input(position: int, tensor: Tensor) -> Tensor:
             graph.inputs.append(
                 ir.Value(name=f"input_{len(graph.inputs)}", type=ir.TensorType(onnx_dtype(tensor.dtype)))
             )
             return tracer.wrap(graph.inputs[-1], [free.get((position, axis), n) for axis, n in enumerate(tensor.shape)])
 
-        def leave(leaf: Any) -> str:
+        def add_output(leaf: Any) -> str:
             graph.outputs.append(output := tracer.builder.fresh_copy(emit(leaf)[0]))
             return str(output.name)
 
         with tracer.tracing():
             traced = [
-                tree_map(lambda tensor, position=position: enter(position, tensor), datum)
+                tree_map(lambda tensor, position=position: add_input(position, tensor), datum)
                 if _is_fed(entry, datum)
                 else datum
-                for position, (entry, datum) in enumerate(zip(interface.inputs, given, strict=True))
+                for position, (entry, datum) in enumerate(zip(interface.inputs, inputs, strict=True))
             ]
             with untraced():
                 arguments = interface.arguments(traced)
-            result = replay.run(arguments)
-            replay.raise_unsupported()
-            self.results = {path: leave(leaf) for path, (_, leaf) in flatten(result).items()}
-            for step, tensors in replay.steps.items():
+            result = interpreter.run(arguments)
+            interpreter.raise_unsupported()
+            self.results = {path: add_output(leaf) for path, (_, leaf) in flatten(result).items()}
+            for step, tensors in interpreter.steps.items():
                 for index, tensor in enumerate(tensors):
                     if binding_of(tensor).content.constant is None:
-                        self.taps[step, index] = leave(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
+                        self.intermediates[step, index] = add_output(
+                            torch.view_as_real(tensor) if tensor.is_complex() else tensor
+                        )
         for value in graph.inputs:
             value.shape = ir.Shape([size if isinstance(size, int) else None for size in tracer.shapes[value]])
         self.model = complete(tracer)[0]
@@ -99,18 +101,18 @@ def _is_fed(entry: Input, datum: Any) -> bool:
     return entry.kind in ("tensor", "sequence") and datum is not None
 
 
-def tapped_for(interface: Interface, given: Sequence[Any]) -> list[Any]:
-    """All that a graph without free axes assumes of its inputs."""
+def input_assumptions(interface: Interface, inputs: Sequence[Any]) -> list[Any]:
+    """Everything that an instrumented graph without free axes assumes about its inputs."""
     return [
         [(tensor.shape, tensor.dtype) for tensor in tree_leaves(datum)]
         if _is_fed(entry, datum)
         else datum.tolist()
         if isinstance(datum, Tensor)
         else datum
-        for entry, datum in zip(interface.inputs, given, strict=True)
+        for entry, datum in zip(interface.inputs, inputs, strict=True)
     ]
 
 
-def tapped_feed(interface: Interface, given: Sequence[Any]) -> dict[str, Tensor]:
-    fed = [datum for entry, datum in zip(interface.inputs, given, strict=True) if _is_fed(entry, datum)]
+def instrumented_feed(interface: Interface, inputs: Sequence[Any]) -> dict[str, Tensor]:
+    fed = [datum for entry, datum in zip(interface.inputs, inputs, strict=True) if _is_fed(entry, datum)]
     return {f"input_{number}": tensor for number, tensor in enumerate(tree_leaves(fed))}

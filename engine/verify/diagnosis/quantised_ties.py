@@ -1,8 +1,8 @@
-"""What PyTorch leaves open in a quantised operator.
+"""Checks quantised operators, whose results PyTorch leaves partly unspecified.
 
-Its kernels differ among themselves, by processor, layout and an element's position, in two ways: where a value half
-way between two steps goes, and whether a sum of products saturates at 16 bits. The exact answer, rounded to a
-nearest step, is valid under both.
+Its kernels differ by processor, memory layout and element position in two ways: how they round a value halfway between
+two quantisation steps, and whether a sum of products saturates at 16 bits. The exact result, rounded to a nearest step,
+is accepted in both cases.
 """
 
 from __future__ import annotations
@@ -23,9 +23,9 @@ from engine.torch_private import tree_leaves, tree_map
 from engine.verify.compare import difference, largest_error
 
 _TIE = 1e-3
-"""How near to half a step a value must be for float32 rounding to decide it, in steps."""
-_NUDGES = (1e-6, 4e-6)
-"""Of a gate's input. ONNX Runtime's Sigmoid and Tanh are off by less."""
+"""Within this distance of a half step, float32 rounding decides which way a value goes. In steps."""
+_PERTURBATIONS = (1e-6, 4e-6)
+"""Perturbations of a gate's input. They exceed the error of ONNX Runtime's Sigmoid and Tanh."""
 _MARGIN = 4
 _SCALES = ("output_scale", "Y_scale_i", "scale")
 _ZERO_POINTS = ("output_zero_point", "Y_zero_point_i", "zero_point")
@@ -71,7 +71,7 @@ _FUSE_RELU: dict[str, Callable[..., Tensor]] = {
     **{f"conv{rank}": _convolution for rank in _RANKS},
     **{f"batch_norm{rank}": _batch_norm for rank in ("", *_RANKS)},
 }
-_MEANINGS: dict[str, Callable[..., Tensor]] = {
+_FLOAT_VERSIONS: dict[str, Callable[..., Tensor]] = {
     **_FUSE_RELU,
     **{f"{name}_relu": partial(_with_relu, function) for name, function in _FUSE_RELU.items()},
     **{f"conv_transpose{rank}": _convolution for rank in _RANKS},
@@ -91,16 +91,16 @@ _MEANINGS: dict[str, Callable[..., Tensor]] = {
     "gelu": lambda x, approximate: F.gelu(x, approximate=approximate),
     "mean": lambda x, *how: x.mean(*how[:2]) if len(how) > 1 else x.mean(),
 }  # fmt: skip
-"""Each takes the operator's arguments as float64, without the result's scale and zero point."""
+"""Float versions of the operators. Each takes float64 arguments, without the result's scale and zero point."""
 
 
 def _result_grid(name: str, args: dict[str, Any]) -> tuple[Grid, list[str]]:
-    """With the names of the arguments that set it."""
+    """Returns the result's quantisation grid, and the names of the arguments that set it."""
     names = [next((key for key in keys if key in args), "") for keys in (_SCALES, _ZERO_POINTS)]
     scale, zero_point = (args.get(key) for key in names)
     source = next(filter(is_quantised, tree_leaves(list(args.values()))), None)
     if source is not None and (scale is None or zero_point is None):
-        if name in ("sigmoid", "hardsigmoid", "tanh"):  # these have a grid of their own
+        if name in ("sigmoid", "hardsigmoid", "tanh"):  # these have a fixed output grid
             source = getattr(aten, name)(source)
         return Grid.of(source), names
     return Grid(float(scale), int(zero_point), args["dtype"] if source is None else source.dtype), names  # type: ignore[arg-type]
@@ -110,7 +110,7 @@ def _nearest_step(name: str, args: dict[str, Any], ours: Sequence[Tensor], their
     if name != "quantize_per_tensor" and not any(map(is_quantised, tree_leaves(list(args.values())))):
         return False
     grid, grid_names = _result_grid(name, args)
-    exact = _MEANINGS[name](*(tree_map(_exact, value) for key, value in args.items() if key not in grid_names))
+    exact = _FLOAT_VERSIONS[name](*(tree_map(_exact, value) for key, value in args.items() if key not in grid_names))
     got, expected = dequantised(ours[0]), dequantised(theirs[0])
     if not got.shape == expected.shape == exact.shape:
         return False
@@ -119,7 +119,7 @@ def _nearest_step(name: str, args: dict[str, Any], ours: Sequence[Tensor], their
     return bool(((got == expected) | exact.isnan() | (nearest & ((steps - steps.round()).abs() <= _TIE))).all())
 
 
-def _nudged(packed: Any, size: float, generator: torch.Generator) -> Any:
+def _perturbed(packed: Any, size: float, generator: torch.Generator) -> Any:
     layers = cell_layers(packed)
     biases = [size * torch.randn(len(layer.weight), generator=generator) for layer in layers]
     biases = [noise if layer.bias is None else layer.bias + noise for layer, noise in zip(layers, biases, strict=True)]
@@ -128,22 +128,22 @@ def _nudged(packed: Any, size: float, generator: torch.Generator) -> Any:
 
 
 def _tie_in_the_state(name: str, args: dict[str, Any], ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
-    """A recurrent layer quantises its own state, so one tie moves all that follows.
+    """A recurrent layer quantises its own state, so one tie changes all the later steps.
 
-    Ours may be as far off as PyTorch moves when its gates are nudged. Where no state is near a tie, that is nothing.
+    Our error may be as large as PyTorch's change when its gates are perturbed, which is 0 if no state is near a tie.
     """
     operator = operators.find(f"{name}.{'data' if 'data' in args else 'input'}")
     if operator is None or not cell_layers(args["params"][0])[0].weight.is_quantized:
         return False
     spread = 0.0
-    for seed, size in enumerate(_NUDGES):
+    for seed, size in enumerate(_PERTURBATIONS):
         for sign in (1, -1):
             generator = torch.Generator().manual_seed(seed)
-            nudged = args | {"params": [_nudged(packed, sign * size, generator) for packed in args["params"]]}
-            spread = max(spread, *map(largest_error, operators.invoke(operator, list(nudged.values())), theirs))
+            perturbed = args | {"params": [_perturbed(packed, sign * size, generator) for packed in args["params"]]}
+            spread = max(spread, *map(largest_error, operators.invoke(operator, list(perturbed.values())), theirs))
     return not any(difference(a, b, slack=_MARGIN * spread) for a, b in zip(ours, theirs, strict=True))
 
 
-QUANTISED_JUDGES = {name: partial(_nearest_step, name) for name in _MEANINGS} | {
+QUANTISED_CHECKS = {name: partial(_nearest_step, name) for name in _FLOAT_VERSIONS} | {
     name: partial(_tie_in_the_state, name) for name in ("quantized_lstm", "quantized_gru")
 }

@@ -1,4 +1,4 @@
-"""How far PyTorch's own results move under other rounding, which is how far ours may be from them."""
+"""Estimates the error that rounding can explain, from the spread of PyTorch's results under jitter."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ from engine.verify.compare import difference, differing, largest_error
 
 _TRIALS = 4
 _ULPS = 2
-_LEAST_JITTER = 1e-12
-"""Relative. A long sum in float64 loses this much, which is still far inside its tolerance."""
+_MIN_JITTER = 1e-12
+"""Relative. A long float64 sum loses this much, which is still far below float64's tolerance."""
 _SAMPLE = 1 << 14
 _MARGIN = 8
-"""How many times PyTorch's own observed spread an error may be."""
+"""Our error may be this many times the spread observed in PyTorch."""
 
 
 def tensors_in(structure: Any) -> list[Tensor]:
@@ -33,7 +33,7 @@ def tensors_in(structure: Any) -> list[Tensor]:
 
 
 def jitter(tensor: Any, generator: torch.Generator, *, spread: bool) -> Any:
-    """The tensor as other rounding might have left it. With `spread`, as after a sum of terms of its usual size."""
+    """Adds noise the size of a rounding error. With `spread`, that of a sum whose terms have the median magnitude."""
     if not isinstance(tensor, Tensor) or not (tensor.is_floating_point() or tensor.is_complex()) or not tensor.numel():
         return tensor
     size = tensor.abs().double().nan_to_num(0, 0, 0)
@@ -41,18 +41,18 @@ def jitter(tensor: Any, generator: torch.Generator, *, spread: bool) -> Any:
     noise = (
         torch.randn(tensor.shape, generator=generator, dtype=torch.float64)
         * size
-        * (_ULPS * max(torch.finfo(tensor.dtype).eps, _LEAST_JITTER))
+        * (_ULPS * max(torch.finfo(tensor.dtype).eps, _MIN_JITTER))
     )
     return (tensor + noise).to(tensor.dtype)
 
 
 def within_rounding(
     ours: Mapping[Any, Tensor], theirs: Mapping[Any, Tensor], rerun: Callable[[], Mapping[Any, Tensor]],
-    most_trials: int = _TRIALS, *, strict: bool = False,
+    max_trials: int = _TRIALS, *, strict: bool = False,
 ) -> bool:  # fmt: skip
-    """Whether PyTorch's own results move as far as ours are off, when `rerun` rounds differently."""
+    """Whether our error is within the spread of PyTorch's results when `rerun` repeats the call with jitter."""
     trials = []
-    for _ in range(most_trials):
+    for _ in range(max_trials):
         with contextlib.suppress(EndlessError, ModelRaisedError, *PYTORCH_ERRORS):
             trials.append(rerun())
         if within_spread(ours, theirs, trials, strict=strict):
@@ -78,13 +78,13 @@ def within_spread(
                 return False
             continue
         slack = _MARGIN * max((largest_error(other, expected) for other in others), default=0.0)
-        # Where rounding decides between a number, an infinity and NaN, any of them will do.
+        # Where rounding decides between a finite number, an infinity and NaN, any of them is accepted.
         unstable = [(other.isnan() != expected.isnan()) | (other.isinf() != expected.isinf()) for other in others]
         if got.shape == expected.shape and unstable:
             got = torch.where(torch.stack(unstable).any(0), expected, got)
         if difference(got, expected, strict=strict, slack=slack):
             return False
-        # One value that rounding takes over a step is no excuse for a step in all the others.
+        # One element that jitter moves by a whole step must not excuse the same error in all the others.
         wrong = differing(dequantised(got), dequantised(expected), strict=strict)
         if wrong.any() and _errors(got, expected)[wrong].sum() > _MARGIN * sum(
             _errors(other, expected).sum() for other in others
@@ -97,8 +97,8 @@ def _errors(got: Tensor, expected: Tensor) -> Tensor:
     return (dequantised(got).double() - dequantised(expected).double()).abs().nan_to_num(0, 0, 0)
 
 
-class Jittered(Recorder):
-    """PyTorch, with each operator's result, and any gradient for it, rounded a little differently."""
+class JitterInterpreter(Recorder):
+    """Runs PyTorch with jitter on each operator's result, and on the gradient of that result."""
 
     def __init__(self, script: Script, limits: Limits, generator: torch.Generator) -> None:
         super().__init__(script, limits)
@@ -109,10 +109,10 @@ class Jittered(Recorder):
         if not operators.is_view(op):
             for tensor in tensors_in(result):
                 if all(tensor.stride()) and (writes(op) or not any(tensor is arg for arg in args)):
-                    shake = partial(jitter, generator=self._generator, spread=torch.Tag.pointwise not in op.tags)
-                    tensor.data.copy_(shake(tensor.data))
+                    add_jitter = partial(jitter, generator=self._generator, spread=torch.Tag.pointwise not in op.tags)
+                    tensor.data.copy_(add_jitter(tensor.data))
                     if tensor.requires_grad:
-                        tensor.register_hook(shake)
+                        tensor.register_hook(add_jitter)
         return result
 
 

@@ -1,4 +1,4 @@
-"""The differences from PyTorch that are no mismatch: results that it leaves open, and a NaN of ours in its row."""
+"""The differences from PyTorch that are accepted: results that it leaves unspecified, and how NaN spreads in a row."""
 
 from __future__ import annotations
 
@@ -12,22 +12,22 @@ from torch import Tensor
 
 from engine.tensors.torch_arrays import dequantised
 from engine.verify.compare import difference, differing
-from engine.verify.diagnosis.quantised_ties import QUANTISED_JUDGES
+from engine.verify.diagnosis.quantised_ties import QUANTISED_CHECKS
 
-Judge = Callable[[dict[str, Any], Sequence[Tensor], Sequence[Tensor]], bool]
-"""Takes a call's arguments by name, our results and PyTorch's, and says whether ours are valid too."""
+ValidityCheck = Callable[[dict[str, Any], Sequence[Tensor], Sequence[Tensor]], bool]
+"""Takes a call's arguments by name, our results and PyTorch's, and returns whether ours are also valid."""
 
 _SUMS = re.compile(
     r"_?conv.*|.*upsample.*|.*interpolate|.*attention.*|_transformer.*|.*(layer|group|instance|batch|rms)_norm.*|(var|std)(_mean)?"
     r"|.*fft.*|i?stft|[cp]dist|cov|corrcoef|.*_loss|.*_backward_data|affine_grid.*|bilinear|cumprod|einsum|matmul|b?mm|mv|linear|_?embedding_bag|gru"
 )
-"""Sums whose order, and whose terms with weight zero, differ among PyTorch's own kernels."""
+"""Sums for which PyTorch's own kernels differ in the order of terms, and in whether terms with zero weight count."""
 _UNDEFINED = re.compile(
     r"grid_sampler.*|linalg_(?!vector_norm|cross|vecdot|diagonal).*|_?lu.*|cholesky.*|triangular_solve|p?inverse|(s?log)?det"
     r"|svd|qr|geqrf|or[gm]qr|matrix_(exp|power)|mode|histogram|special_.*polynomial.*|special_zeta|_unique2?|copysign|signbit"
     r"|.*fake_quant.*"
 )
-"""PyTorch promises nothing here for values that are not finite."""
+"""Operators whose results PyTorch does not define for non-finite inputs."""
 
 
 def stem(kind: str) -> str:
@@ -35,9 +35,9 @@ def stem(kind: str) -> str:
 
 
 def only_non_finite(kind: str, inputs: Sequence[Tensor], ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
-    """Whether the difference is only in how a NaN or an infinity spreads: from the inputs, or from an overflow.
+    """Whether the results differ only in how a NaN or an infinity spreads, from the inputs or from an overflow.
 
-    Ours is never a plain number where PyTorch has NaN, and a row that no such value reaches must keep its answer.
+    Ours may never be finite where PyTorch has NaN, and a row that no such value reaches must match.
     """
     inputs, theirs = list(map(dequantised, inputs)), list(map(dequantised, theirs))
     name, finite = stem(kind), all(tensor.isfinite().all() for tensor in inputs)
@@ -50,7 +50,7 @@ def only_non_finite(kind: str, inputs: Sequence[Tensor], ours: Sequence[Tensor],
             return torch.tensor(False)
         if finite:
             return ~a.isfinite() & ~b.isfinite()
-        if is_complex:  # one part that is not finite makes the whole number so
+        if is_complex:  # a complex number with one non-finite part is non-finite as a whole
             return ~a.isfinite() | b.isinf()
         allowed = ~a.isfinite() | (~b.isnan() & is_undefined)
         is_one_matrix = inputs[0].ndim < 3 and (is_undefined or "attention" in name)
@@ -60,7 +60,10 @@ def only_non_finite(kind: str, inputs: Sequence[Tensor], ours: Sequence[Tensor],
 
 
 def reached_rows(inputs: Sequence[Tensor], result: Tensor) -> Tensor:
-    """Along its first axis, where the result or an input is not finite. An input with other rows reaches them all."""
+    """A mask of the rows in which the result or an input is not finite.
+
+    A non-finite value in an input with a different number of rows reaches every row.
+    """
     if result.ndim < 2 or not result.numel():
         return torch.tensor(True)
     reached = torch.zeros(len(result), dtype=torch.bool)
@@ -92,8 +95,8 @@ def _any_order_of_ties(args: dict[str, Any], ours: Sequence[Tensor], theirs: Seq
     return difference(*values) is None and _points_at(x, dim, ours[1], ours[0])
 
 
-def _rebuilds(matrix: Tensor, product: Tensor, *orthonormal: Tensor) -> bool:
-    """Whether `product` is `matrix`, and each of the rest has orthonormal columns."""
+def _reconstructs(matrix: Tensor, product: Tensor, *orthonormal: Tensor) -> bool:
+    """Whether `product` equals `matrix`, and each of the other arguments has orthonormal columns."""
     tolerance = 1000 * torch.finfo(matrix.dtype).eps
     gaps = [q.mT @ q - torch.eye(q.shape[-1], dtype=q.dtype) for q in orthonormal]
     return all(
@@ -109,29 +112,33 @@ def _any_svd(transposed: bool, args: dict[str, Any], ours: Sequence[Tensor], the
     u, values, v = ours[0], ours[1], ours[2].mT if transposed else ours[2]
     count = values.shape[-1]
     product = u[..., :count] * values.unsqueeze(-2) @ v[..., :count].mT
-    return difference(values, theirs[1]) is None and _rebuilds(_matrix(args), product, u, v)
+    return difference(values, theirs[1]) is None and _reconstructs(_matrix(args), product, u, v)
 
 
 def _any_eigenvectors(_: dict[str, Any], ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
     mine, pytorchs = (vectors * values.unsqueeze(-2) @ vectors.mT for values, vectors in (ours, theirs))
-    return difference(ours[0], theirs[0]) is None and _rebuilds(pytorchs, mine, ours[1])
+    return difference(ours[0], theirs[0]) is None and _reconstructs(pytorchs, mine, ours[1])
 
 
 def _any_qr(args: dict[str, Any], ours: Sequence[Tensor], _: Sequence[Tensor]) -> bool:
     q, r = ours
     if not r.equal(r.triu()):
         return False
-    return _rebuilds(_matrix(args), q @ r, q) if q.numel() else _rebuilds(_matrix(args).mT @ _matrix(args), r.mT @ r)
+    return (
+        _reconstructs(_matrix(args), q @ r, q)
+        if q.numel()
+        else _reconstructs(_matrix(args).mT @ _matrix(args), r.mT @ r)
+    )
 
 
 def _any_pivots(args: dict[str, Any], ours: Sequence[Tensor], _: Sequence[Tensor]) -> bool:
-    """Between candidates of equal size, rounding picks the pivot."""
+    """Rounding decides which of several equally large candidates is the pivot."""
     order, lower, upper = ours if ours[1].is_floating_point() else torch.lu_unpack(ours[0], ours[1])
-    return bool((lower.abs() <= 1.001).all()) and _rebuilds(_matrix(args), order @ lower @ upper)
+    return bool((lower.abs() <= 1.001).all()) and _reconstructs(_matrix(args), order @ lower @ upper)
 
 
 def _failed_factorisation(_: dict[str, Any], ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
-    """Where `info` reports a failure, the rest of that matrix's result is whatever LAPACK left behind."""
+    """Where `info` reports a failure, the rest of that matrix's result is whatever LAPACK left in memory."""
     failed = (theirs[-1] != 0) | (ours[-1] != 0)
     return bool(failed.any()) and difference(ours[0][~failed], theirs[0][~failed]) is None
 
@@ -148,7 +155,7 @@ def _offsets_out_of_order(args: dict[str, Any], *_: Any) -> bool:
 
 
 def _cast_out_of_range(args: dict[str, Any], ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
-    """C leaves a float's conversion undefined where the integer cannot hold it."""
+    """C does not define the cast of a float that the integer type cannot hold."""
     source = args.get("src", args["self"])
     if not source.is_floating_point() or theirs[0].is_floating_point() or theirs[0].dtype == torch.bool:
         return False
@@ -158,19 +165,19 @@ def _cast_out_of_range(args: dict[str, Any], ours: Sequence[Tensor], theirs: Seq
 
 
 def _as_in_float32(_: dict[str, Any], ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
-    """PyTorch's own approximation has only six digits in float64, as the model's warning says."""
+    """PyTorch's own approximation has only six correct digits in float64. The model gets a warning for this."""
     return theirs[0].dtype == ours[0].dtype == torch.float64 and not difference(ours[0].float(), theirs[0].float())
 
 
 def _through_float64(_: dict[str, Any], ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
-    """PyTorch spaces integers in float64, so past 2^53 their last digits depend on its order of rounding."""
+    """PyTorch computes an integer linspace in float64, so above 2^53 the last digits depend on rounding."""
     if ours[0].shape != theirs[0].shape or not ours[0].dtype == theirs[0].dtype == torch.int64 or not ours[0].numel():
         return False
     return bool(((ours[0] - theirs[0]).abs() <= theirs[0].abs().max() // 2**50).all())
 
 
-JUDGES: dict[str, Judge] = {
-    **QUANTISED_JUDGES,
+VALIDITY_CHECKS: dict[str, ValidityCheck] = {
+    **QUANTISED_CHECKS,
     **dict.fromkeys(("sort", "argsort", "topk", "kthvalue", "median", "nanmedian", "mode"), _any_order_of_ties),
     **dict.fromkeys(("searchsorted", "bucketize"), _unsorted),
     **dict.fromkeys(("embedding_bag", "_embedding_bag"), _offsets_out_of_order),
@@ -187,18 +194,18 @@ JUDGES: dict[str, Judge] = {
 
 
 def is_valid(kind: str, args: dict[str, Any], ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
-    """Whether PyTorch leaves the result open, and ours is one of those that it allows."""
-    if (judge := JUDGES.get(stem(kind))) is None:
+    """Whether PyTorch leaves this result unspecified, and ours is one of the valid results."""
+    if (check := VALIDITY_CHECKS.get(stem(kind))) is None:
         return False
     name, matrices = next(iter(args.items()))
     if not _UNDEFINED.fullmatch(stem(kind)) or "dim" in args or matrices.ndim < 3 or matrices.isfinite().all():
-        return judge(args, ours, theirs)
-    # The finite matrices of a batch are judged apart from the others.
+        return check(args, ours, theirs)
+    # The finite matrices of a batch are checked separately from the others.
     finite = matrices.isfinite().flatten(-2).all(-1)
 
     def part(results: Sequence[Tensor], chosen: Tensor) -> list[Tensor]:
         return [result[chosen] if result.shape[: chosen.ndim] == chosen.shape else result for result in results]
 
     return only_non_finite(kind, [matrices[~finite]], part(ours, ~finite), part(theirs, ~finite)) and (
-        not finite.any() or judge(args | {name: matrices[finite]}, part(ours, finite), part(theirs, finite))
+        not finite.any() or check(args | {name: matrices[finite]}, part(ours, finite), part(theirs, finite))
     )

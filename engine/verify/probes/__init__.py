@@ -1,1 +1,1 @@
-"""The inputs that a conversion is tested on."""
+"""Probes: the inputs beyond the examples on which a converted PyTorch model is tested."""

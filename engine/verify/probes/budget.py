@@ -1,4 +1,4 @@
-"""How much verification may do. It is counted in work, not in seconds, so the machine's load changes no verdict."""
+"""Limits verification by estimated work and not by time, so that the machine's load never changes a verdict."""
 
 from __future__ import annotations
 
@@ -16,17 +16,17 @@ from engine.lower.lowering import Lowering
 from engine.torch_private import expression
 
 work_limit: ContextVar[float] = ContextVar("work_limit", default=1e12)
-"""Multiply-adds, or their equivalent, for the probes that may be left out. With `math.inf`, none is.
+"""The multiply-adds (or equivalent work) that optional probes may use. With `math.inf`, no probe is left out.
 
-A verification that this cut short has the status `partial`, and `"unfinished": true` in its report.
+If this limit leaves a probe out, the report has the status `partial` and `"unfinished": true`.
 """
 _PER_ELEMENT, _PER_NODE = 30, 100_000
 """Writing an element, and starting a node, take about as long as this many multiply-adds."""
 _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 _SUMS_OVER_AXES = ("ReduceSum", "ReduceMean", "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSumExp")
-_ONLY_A_LIMIT, _ROUNDS_TO_CONVERGE = 1_000_000, 100
-"""A loop with so high a count is one that runs until its result has converged."""
-_UNKNOWN_ROUNDS = sympy.Symbol("rounds")
+_MAX_LITERAL_TRIP_COUNT, _ITERATIONS_TO_CONVERGE = 1_000_000, 100
+"""A higher trip count is only an upper bound on a loop that stops when its result converges."""
+_UNKNOWN_TRIP_COUNT = sympy.Symbol("rounds")
 
 Factors = tuple[Any, ...]
 """Numbers and symbolic sizes, to be multiplied."""
@@ -36,13 +36,13 @@ Sizes = Mapping[FreeAxis, int]
 class Budget:
     def __init__(self) -> None:
         self._left = work_limit.get()
-        self.cut = 0
-        """How many times it did not allow something."""
+        self.denied = 0
+        """How many requests for work it has denied."""
 
     def allows(self, work: float) -> bool:
-        """Takes the work from what is left, if that is enough."""
+        """Deducts `work` and returns True if that much is left."""
         if work > self._left:
-            self.cut += 1
+            self.denied += 1
             return False
         self._left -= work
         return True
@@ -54,31 +54,31 @@ class Cost(NamedTuple):
     """The number of elements in the largest tensor, other than the weights."""
 
 
-class Workload:
-    """Estimates what one run costs, from the symbolic shapes. Make it before `assemble`, which rewrites the nodes."""
+class CostModel:
+    """Estimates the cost of one run from the symbolic shapes. Create it before `assemble` rewrites the nodes."""
 
-    def __init__(self, trace: Lowering) -> None:
-        self._trace = trace
+    def __init__(self, lowering: Lowering) -> None:
+        self._lowering = lowering
         self._work: Counter[Factors] = Counter()
         self._shapes: dict[ir.Value, Factors] = {}
         self.sums: dict[Factors, None] = {}
         """The number of terms in each sum of floats."""
-        for value in trace.tracer.builder.graph.inputs:
+        for value in lowering.tracer.builder.graph.inputs:
             self._shape(value)
-        self._count(trace.tracer.builder.nodes, ())
+        self._count(lowering.tracer.builder.nodes, ())
         self._tensors = set(self._shapes.values())
         self._factors = {factor for factors in (*self._work, *self._tensors) for factor in factors}
 
     def at(self, sizes: Sizes) -> Cost:
-        """A size or a number of rounds that only the running graph knows is taken to be that of the longest axis."""
-        facts, longest = self._trace.facts, sympy.Integer(max([*sizes.values(), 1]))
-        given = {self._trace.symbols[axis]: sympy.Integer(size) for axis, size in sizes.items()}
+        """A size or trip count that is known only at run time is assumed to equal the longest axis."""
+        shape_env, longest = self._lowering.facts, sympy.Integer(max([*sizes.values(), 1]))
+        inputs = {self._lowering.symbols[axis]: sympy.Integer(size) for axis, size in sizes.items()}
 
         def number(factor: Any) -> float:
             if isinstance(factor, int):
                 return factor
-            unknown = dict.fromkeys(factor.free_symbols - facts.example.keys(), longest)
-            return max(float(facts.likely(factor, given | unknown) or 0), 0)
+            unknown = dict.fromkeys(factor.free_symbols - shape_env.example.keys(), longest)
+            return max(float(shape_env.likely(factor, inputs | unknown) or 0), 0)
 
         numbers = {factor: number(factor) for factor in self._factors}
         return Cost(
@@ -87,34 +87,36 @@ class Workload:
         )
 
     def _shape(self, value: ir.Value | None) -> Factors:
-        """Empty where it is not known."""
+        """Empty if the shape is unknown."""
         if value is None:
             return ()
         if value.const_value is not None:
             return tuple(value.const_value.shape)
-        if value not in self._shapes and (shape := self._trace.tracer.shapes.get(value)) is not None:
+        if value not in self._shapes and (shape := self._lowering.tracer.shapes.get(value)) is not None:
             self._shapes[value] = tuple(n if isinstance(n, int) else expression(n) for n in shape if n is not None)
         return self._shapes.get(value, ())
 
-    def _count(self, nodes: Iterable[ir.Node], rounds: Factors) -> None:
+    def _count(self, nodes: Iterable[ir.Node], trip_counts: Factors) -> None:
         for node in nodes:
-            self._work[rounds] += _PER_NODE
+            self._work[trip_counts] += _PER_NODE
             results = [self._shape(value) for value in node.outputs]
             for shape in results if node.op_type not in _VIEWS else ():
-                self._work[(*rounds, *shape)] += _PER_ELEMENT
+                self._work[(*trip_counts, *shape)] += _PER_ELEMENT
             if products := self._multiply_adds(node, results[0] if results else ()):
-                self._work[(*rounds, *products)] += 1
+                self._work[(*trip_counts, *products)] += 1
             if (terms := self._terms(node)) and (dtype := node.outputs[0].dtype) and dtype.is_floating_point():
                 self.sums[terms] = None
             for body in bodies_of(node):
-                self._count(body, (*rounds, self._rounds(node)) if node.op_type == "Loop" else rounds)
+                self._count(body, (*trip_counts, self._trip_count(node)) if node.op_type == "Loop" else trip_counts)
 
-    def _rounds(self, loop: ir.Node) -> Any:
+    def _trip_count(self, loop: ir.Node) -> Any:
         count = loop.inputs[0]
         if count is not None and count.const_value is not None:
             limit = int(count.const_value.numpy().item())
-            return limit if limit < _ONLY_A_LIMIT else _ROUNDS_TO_CONVERGE
-        return _UNKNOWN_ROUNDS if count is None else self._trace.tracer.sizes.terms.get(count, _UNKNOWN_ROUNDS)
+            return limit if limit < _MAX_LITERAL_TRIP_COUNT else _ITERATIONS_TO_CONVERGE
+        return (
+            _UNKNOWN_TRIP_COUNT if count is None else self._lowering.tracer.sizes.terms.get(count, _UNKNOWN_TRIP_COUNT)
+        )
 
     def _multiply_adds(self, node: ir.Node, result: Factors) -> Factors:
         match node.op_type:

@@ -1,4 +1,4 @@
-"""What an input's values can reach in the graph, which tells whether a probe can show anything, and is safe to run."""
+"""Data-flow analysis of which operators each input reaches. It decides which probes are useful and safe to run."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ import onnx_ir as ir
 from engine.lower.lowering import Lowering
 from engine.verify.probes.budget import bodies_of
 
-_FORGETS_SIZE = frozenset((
+_DROPS_MAGNITUDE = frozenset((
     "Shape", "Size", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf", "ArgMax", "ArgMin",
     "NonZero", "Sign",
 ))  # fmt: skip
-"""Their results do not grow with their operands."""
+"""Operators whose results do not grow with the magnitude of their operands."""
 _NORMALISES = frozenset(("LayerNormalization", "RMSNormalization", "InstanceNormalization", "GroupNormalization"))
 _BOUNDS = frozenset(("Mod", "Clip", "Min", "Div", "BitwiseAnd", "BitShift"))
 _PIECEWISE_LINEAR = frozenset((
@@ -27,40 +27,43 @@ _SIZES = {
     "Range": (0, 1, 2), "ConstantOfShape": (0,), "Expand": (1,), "Tile": (1,), "Pad": (1,), "Resize": (2, 3),
     "OneHot": (1,), "Loop": (0,), "DFT": (1,),
 }  # fmt: skip
-"""The operands that set the size of a result, or a number of rounds."""
+"""The positions of the operands that set a result's size or a loop's trip count."""
 _INDEXED = frozenset(("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"))
-_MOST_ROUNDS = 10_000
+_MAX_ITERATIONS = 10_000
 
 
 class Influence:
-    """Make it before `assemble`, which rewrites the nodes. Each set has the positions of inputs."""
+    """Classifies the inputs, by position. Create it before `assemble` rewrites the nodes."""
 
-    def __init__(self, trace: Lowering) -> None:
+    def __init__(self, lowering: Lowering) -> None:
         self._owners: dict[ir.Graph | None, ir.Node] = {}
-        waiting = list(trace.tracer.builder.nodes)
+        waiting = list(lowering.tracer.builder.nodes)
         while waiting:
             for body in bodies_of(node := waiting.pop()):
                 self._owners[body] = node
                 waiting += body
         has_loops = any(node.op_type == "Loop" for node in self._owners.values())
-        self.curved: set[int] = set()
-        """They reach a function that has tails, before any normalisation."""
+        self.nonlinear: set[int] = set()
+        """Inputs that reach a function which is not piecewise linear, with no normalisation before it."""
         self.bounded: set[int] = set()
-        """They are indices, or set a size or a number of rounds, so a huge value is refused or exhausts the machine."""
-        for position, entry in enumerate(trace.interface.inputs):
-            if (value := trace.entries.values.get(entry.name)) is None:
+        """Inputs used as indices, sizes or trip counts, where a huge value is rejected or exhausts the machine."""
+        for position, entry in enumerate(lowering.interface.inputs):
+            if (value := lowering.entries.values.get(entry.name)) is None:
                 continue
-            if any(_is_curved(node) for node, _ in self._uses(value, _FORGETS_SIZE | _NORMALISES)):
-                self.curved.add(position)
+            if any(_is_nonlinear(node) for node, _ in self._uses(value, _DROPS_MAGNITUDE | _NORMALISES)):
+                self.nonlinear.add(position)
             if (
-                any(at in _SIZES.get(node.op_type, ()) for node, at in self._uses(value, _FORGETS_SIZE))
-                or any(_is_index(*use) for use in self._uses(value, _FORGETS_SIZE | _BOUNDS))
+                any(at in _SIZES.get(node.op_type, ()) for node, at in self._uses(value, _DROPS_MAGNITUDE))
+                or any(_is_index(*use) for use in self._uses(value, _DROPS_MAGNITUDE | _BOUNDS))
                 or (has_loops and any(_may_not_end(*use) for use in self._uses(value, {"Shape", "Size"})))
             ):
                 self.bounded.add(position)
 
     def _uses(self, start: ir.Value, stops: Collection[str]) -> Iterator[tuple[ir.Node, int]]:
-        """Each node that it reaches, with the operand's position. A loop body's condition counts as the loop's."""
+        """Yields each node that `start` reaches, with the operand's position, without passing the operators in `stops`.
+
+        A loop body's condition output counts as the loop's condition operand.
+        """
         seen, waiting = {start}, [start]
         while waiting:
             value, holders = waiting.pop(), []
@@ -82,14 +85,14 @@ def _may_not_end(node: ir.Node, position: int) -> bool:
     if node.op_type != "Loop" or position != 1:
         return False
     count = node.inputs[0]
-    return count is None or (count.const_value is not None and count.const_value.numpy().item() > _MOST_ROUNDS)
+    return count is None or (count.const_value is not None and count.const_value.numpy().item() > _MAX_ITERATIONS)
 
 
 def _is_index(node: ir.Node, position: int) -> bool:
     return node.op_type in _INDEXED and position == 1
 
 
-def _is_curved(node: ir.Node) -> bool:
+def _is_nonlinear(node: ir.Node) -> bool:
     if node.op_type in ("Mul", "Div"):
         return node.inputs[1] is None or node.inputs[1].const_value is None
     return node.op_type not in _PIECEWISE_LINEAR

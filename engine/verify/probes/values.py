@@ -1,4 +1,4 @@
-"""The values that probes put in place of the example's."""
+"""The values that probes substitute for the example's: NaN, ties, extremes and so on."""
 
 from __future__ import annotations
 
@@ -12,30 +12,30 @@ from torch import Tensor
 
 Change = Callable[[Tensor, torch.Generator], Tensor]
 _TAIL = 18
-"""A sigmoid of minus this is 1.5e-8, which is less than float32's rounding of 1."""
+"""The sigmoid of minus this is 1.5e-8, which is below float32's rounding error at 1."""
 _TINY = {torch.float64: 1e-60, torch.float32: 1e-6}
-"""For float64, too small for float32, so that a step in float32 shows."""
+"""The float64 scale underflows in float32, which exposes any step that is computed in float32."""
 _NOW, _QUARTER = 1_760_000_000_000, 90 * 86_400_000
 """In milliseconds."""
 
 
-class Inputs(Enum):
-    """Those that a change applies to."""
+class InputSelection(Enum):
+    """Which inputs a change applies to."""
 
     FLOATS = auto()
-    CURVED_FLOATS = auto()
-    """float64, or float32 that reaches a function with tails. Half precision is not judged relatively."""
+    NONLINEAR_FLOATS = auto()
+    """float64, or float32 that reaches a nonlinear function. Half precision is never compared strictly."""
     UNBOUNDED_DOUBLES = auto()
     INTEGERS_AND_MASKS = auto()
     UNBOUNDED_INTEGERS = auto()
-    """int32 or int64, and neither indices nor sizes."""
+    """int32 or int64 inputs that are neither indices nor sizes."""
 
 
 @dataclass(frozen=True)
-class Kind:
-    """The first change is always tried. The others are variants, which the budget may cut."""
+class ValueProbeGroup:
+    """A group of related changes. The first always runs. The others are variants, which the budget may leave out."""
 
-    inputs: Inputs
+    applies_to: InputSelection
     changes: dict[str, Change]
 
 
@@ -44,12 +44,12 @@ def fresh(tensor: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def flat(tensor: Tensor, _: torch.Generator) -> Tensor:
-    """0.1 has no short binary form, so a running sum of it is rounded the same way at each step."""
+    """0.1 is inexact in binary, and a running sum of it rounds the same way at each step, so the errors add up."""
     return torch.full_like(tensor, 0.1)
 
 
 def sprinkle(*values: float) -> Change:
-    """The last row is spared, since it must keep its answer."""
+    """Puts `values` at random positions, except in the last row, which shows whether they leak into other rows."""
 
     def change(tensor: Tensor, generator: torch.Generator) -> Tensor:
         elements = tensor.flatten().clone()
@@ -75,7 +75,7 @@ def _first_row(value: float) -> Change:
 
 
 def _stuck_channel(tensor: Tensor, generator: torch.Generator) -> Tensor:
-    """Its deviation is exactly 0, so that standardising it gives NaN."""
+    """Makes one channel constant. Its standard deviation is exactly 0, so standardising it gives NaN."""
     values = fresh(tensor, generator)
     values[(slice(None), 0)[-tensor.ndim :] if tensor.ndim else ()] = 3
     return values
@@ -100,37 +100,44 @@ def _integers(low: int, high: int, *, signed: bool) -> Change:
     return change
 
 
-KINDS = (
-    Kind(Inputs.FLOATS, {"fresh values": fresh, "opposite signs": lambda tensor, _: -tensor}),
-    Kind(Inputs.FLOATS, {"large values": lambda tensor, generator: fresh(tensor, generator) * 30}),
-    Kind(Inputs.FLOATS, {"ties": lambda tensor, generator: (fresh(tensor, generator) * 2).round() / 2 + 0.0}),
-    Kind(Inputs.FLOATS, {"zeros": lambda tensor, _: torch.zeros_like(tensor)}),
-    Kind(Inputs.FLOATS, {"NaN": sprinkle(math.nan)}),
-    Kind(
-        Inputs.FLOATS, {"infinities": sprinkle(math.inf, -math.inf), "a row of minus infinity": _first_row(-math.inf)}
+VALUE_PROBES = (
+    ValueProbeGroup(InputSelection.FLOATS, {"fresh values": fresh, "opposite signs": lambda tensor, _: -tensor}),
+    ValueProbeGroup(InputSelection.FLOATS, {"large values": lambda tensor, generator: fresh(tensor, generator) * 30}),
+    ValueProbeGroup(
+        InputSelection.FLOATS, {"ties": lambda tensor, generator: (fresh(tensor, generator) * 2).round() / 2 + 0.0}
     ),
-    Kind(Inputs.FLOATS, {"flat values": flat, "a stuck channel": _stuck_channel}),
-    Kind(
-        Inputs.CURVED_FLOATS,
+    ValueProbeGroup(InputSelection.FLOATS, {"zeros": lambda tensor, _: torch.zeros_like(tensor)}),
+    ValueProbeGroup(InputSelection.FLOATS, {"NaN": sprinkle(math.nan)}),
+    ValueProbeGroup(
+        InputSelection.FLOATS,
+        {"infinities": sprinkle(math.inf, -math.inf), "a row of minus infinity": _first_row(-math.inf)},
+    ),
+    ValueProbeGroup(InputSelection.FLOATS, {"flat values": flat, "a stuck channel": _stuck_channel}),
+    ValueProbeGroup(
+        InputSelection.NONLINEAR_FLOATS,
         {
             "the lower tail": lambda tensor, generator: fresh(tensor, generator) - _TAIL,
             "the upper tail": lambda tensor, generator: fresh(tensor, generator) + _TAIL,
         },
     ),
-    Kind(Inputs.CURVED_FLOATS, {"tiny values": lambda tensor, g: fresh(tensor, g) * _TINY[tensor.dtype]}),
-    Kind(Inputs.UNBOUNDED_DOUBLES, {"timestamps in seconds": lambda tensor, g: fresh(tensor, g) + _NOW / 1000}),
-    Kind(Inputs.INTEGERS_AND_MASKS, {"shuffled integers and masks": _shuffled}),
-    Kind(Inputs.INTEGERS_AND_MASKS, {"repeated indices": _repeated}),
-    Kind(Inputs.INTEGERS_AND_MASKS, {"a closed mask row": _first_row(0)}),
-    Kind(
-        Inputs.INTEGERS_AND_MASKS,
+    ValueProbeGroup(
+        InputSelection.NONLINEAR_FLOATS, {"tiny values": lambda tensor, g: fresh(tensor, g) * _TINY[tensor.dtype]}
+    ),
+    ValueProbeGroup(
+        InputSelection.UNBOUNDED_DOUBLES, {"timestamps in seconds": lambda tensor, g: fresh(tensor, g) + _NOW / 1000}
+    ),
+    ValueProbeGroup(InputSelection.INTEGERS_AND_MASKS, {"shuffled integers and masks": _shuffled}),
+    ValueProbeGroup(InputSelection.INTEGERS_AND_MASKS, {"repeated indices": _repeated}),
+    ValueProbeGroup(InputSelection.INTEGERS_AND_MASKS, {"a closed mask row": _first_row(0)}),
+    ValueProbeGroup(
+        InputSelection.INTEGERS_AND_MASKS,
         {
             "negative integers and opposite masks": lambda t, _: ~t if t.dtype == torch.bool else 0 - t,
             "mixed signs": _mixed_signs,
         },
     ),
-    Kind(
-        Inputs.UNBOUNDED_INTEGERS,
+    ValueProbeGroup(
+        InputSelection.UNBOUNDED_INTEGERS,
         {
             "large integers": _integers(2**31, 2**32, signed=True),
             "timestamps": _integers(_NOW - _QUARTER, _NOW, signed=False),

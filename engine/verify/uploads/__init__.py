@@ -1,1 +1,1 @@
-"""Verifies an ONNX upload: what is served, against the file with the optimiser off and against onnx's evaluator."""
+"""Verifies an ONNX upload: compares the served graph with the unoptimised upload and with onnx's evaluator."""

@@ -1,4 +1,4 @@
-"""Inputs that are made up for an upload, and variations of an input that it takes."""
+"""Generates synthetic inputs for an upload, and variations of an input that it accepts."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from engine.tensors.ports import TensorSpec
 
 Feed = dict[str, Any]
 Sizes = dict[str, int]
-_MOST_ELEMENTS = 1 << 26
+_MAX_ELEMENTS = 1 << 26
 _ATTEMPTS = ((2, 0, False), (1, 0, True), (4, 4, True), (1, 1, True), (1, 64, False), (1, 224, True))
-"""The size of a free first axis, that of the other free axes (0 for the usual one), and whether values are positive."""
+"""Each is (size of a free first axis, size of the other free axes or 0 for the default, positive values only)."""
 _SEQUENCE_SIZE, _IMAGE_SIZE = 6, 32
 _TAIL = -20
 
@@ -30,14 +30,14 @@ def _axes(port: TensorSpec) -> list[int | str]:
 
 
 class Feeds:
-    """The inputs named in `sizing` never get extreme values."""
+    """The inputs named in `sizing` control sizes or trip counts, so they never get extreme values."""
 
     def __init__(self, ports: Sequence[TensorSpec], sizing: Collection[str]) -> None:
         self._ports, self._sizing = ports, sizing
         self._random = np.random.default_rng(0)
 
-    def made_up(self) -> Iterator[Feed]:
-        """Several attempts, since a model may need particular sizes or signs."""
+    def synthetic(self) -> Iterator[Feed]:
+        """Yields several candidates, since a model may need particular sizes or signs."""
         for rows, others, positive in _ATTEMPTS:
             sizes: Sizes = {}
             for port in self._ports:
@@ -45,7 +45,7 @@ class Feeds:
                 free = {axis: at for at, axis in enumerate(_axes(port)) if isinstance(axis, str)}
                 sizes = {axis: (others or usual) if at else rows for axis, at in free.items()} | sizes
             shapes = self._shapes(sizes)
-            if sum(map(math.prod, shapes.values())) <= _MOST_ELEMENTS:
+            if sum(map(math.prod, shapes.values())) <= _MAX_ELEMENTS:
                 yield {port.name: self._datum(port, shapes[port.name], positive) for port in self._ports}
 
     def _shapes(self, sizes: Mapping[str, int]) -> dict[str, list[int]]:
@@ -69,7 +69,7 @@ class Feeds:
         return np.asarray(drawn).astype(str if dtype == "string" else DTYPES[dtype]).astype(DTYPES[dtype])
 
     def sizes(self, feed: Feed) -> Sizes:
-        """Of the free axes."""
+        """The size of each free axis in `feed`."""
         return {
             axis: size
             for port in self._ports
@@ -79,7 +79,7 @@ class Feeds:
         }
 
     def resized(self, feed: Feed, changes: Mapping[str, int]) -> Feed:
-        """With each tensor's own values repeated or cut off, so that indices and masks stay valid."""
+        """Resizes by repeating or truncating each tensor's own values, so that indices and masks stay valid."""
         resized = dict(feed)
         for port in self._ports:
             for at, axis in enumerate(_axes(port) if port.shape is not None else ()):
@@ -88,7 +88,7 @@ class Feeds:
         return resized
 
     def extremes(self, feed: Feed) -> Iterator[tuple[str, Feed]]:
-        """The name of each probe that applies, and its inputs."""
+        """Yields the name and the inputs of each probe of extreme values that applies."""
         free = {
             name: a for name, a in feed.items() if name not in self._sizing and isinstance(a, np.ndarray) and a.size
         }
@@ -97,9 +97,9 @@ class Feeds:
             tails = {name: _TAIL + self._random.standard_normal(array.shape) for name, array in floats.items()}
             yield "values far below zero", feed | {n: np.asarray(a).astype(floats[n].dtype) for n, a in tails.items()}
             name = max(floats, key=lambda name: floats[name].size)
-            spoilt = floats[name].copy()
-            spoilt.flat[[min(1, spoilt.size - 1), spoilt.size // 3]] = np.nan
-            yield "a NaN", feed | {name: spoilt}
+            with_nan = floats[name].copy()
+            with_nan.flat[[min(1, with_nan.size - 1), with_nan.size // 3]] = np.nan
+            yield "a NaN", feed | {name: with_nan}
         if wide := {name: array for name, array in free.items() if array.dtype.name in ("int64", "uint64")}:
             for label, low in (("integers past 2^31", 2**31), ("integers past 2^53", 2**54)):
                 yield label, feed | {name: self._large(array, low) for name, array in wide.items()}
@@ -108,6 +108,6 @@ class Feeds:
         signs = self._random.choice([1, -1] if like.dtype.kind == "i" else [1], like.shape)
         return np.asarray(self._random.integers(low, 2 * low, like.shape) * signs).astype(like.dtype)
 
-    def level(self, feed: Feed) -> Feed:
-        """With all floats equal, so that the rounding errors of a long sum add up."""
+    def flat(self, feed: Feed) -> Feed:
+        """Sets all floats to one value, so that the rounding errors of a long sum add up."""
         return feed | {n: np.full_like(a, 0.1) for n, a in feed.items() if n not in self._sizing and is_float(a)}

@@ -1,13 +1,14 @@
 """Verification is bounded by work and memory, and never by the clock."""
 
 import math
+import os
 import time
 
 import pytest
 import torch
 from torch import nn
 
-from engine.verify import survival
+from engine.verify import isolated
 from engine.verify.probes import sizes
 from engine.verify.probes.budget import work_limit
 from engine.verify.verifier import Verifier
@@ -17,11 +18,11 @@ from tests.support.parity import Local, converts
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The name and the input shapes of each probe that is run."""
+    """Records the name and the input shapes of each probe that runs."""
     seen, compare = [], Verifier._compare
 
     def recording(self, call):
-        seen.append((call.probe.name, *(tuple(tensor.shape) for tensor in call.given)))
+        seen.append((call.probe.name, *(tuple(tensor.shape) for tensor in call.inputs)))
         compare(self, call)
 
     monkeypatch.setattr(Verifier, "_compare", recording)
@@ -38,12 +39,12 @@ def report_with_limit(limit, file):
 
 def test_a_spent_budget_cuts_only_further_variants(calls):
     file = traced(lambda x, i: (x.tanh().sum(0), i + 1), torch.randn(2, 3), torch.tensor([1, 2]))
-    cut = report_with_limit(0, file)
-    assert (cut["status"], cut["unfinished"]) == ("partial", True)
+    denied = report_with_limit(0, file)
+    assert (denied["status"], denied["unfinished"]) == ("partial", True)
     kinds = {"NaN", "the lower tail", "flat values", "a long axis of flat values", "large integers", "size 1"}
     assert kinds <= {name for name, *_ in calls}
     whole = report_with_limit(math.inf, file)
-    assert (whole["status"], "unfinished" in whole, whole["runs"] > cut["runs"]) == ("passed", False, True)
+    assert (whole["status"], "unfinished" in whole, whole["runs"] > denied["runs"]) == ("passed", False, True)
 
 
 def test_every_free_axis_is_tried(calls):
@@ -65,12 +66,12 @@ def test_axes_do_not_all_grow_at_once_where_that_takes_much_memory(calls):
 
 
 def test_a_heavy_model_is_probed_at_smaller_sizes(calls, monkeypatch):
-    monkeypatch.setattr(sizes, "_HEAVY", 1e7)
+    monkeypatch.setattr(sizes, "_EXPENSIVE_WORK", 1e7)
     Local(traced(nn.Conv1d(8, 8, 33), torch.randn(8, 8, 1000)))
     assert dict(calls)["NaN"][0] < 8
 
 
-def test_a_probe_is_left_out_where_it_can_tell_nothing(calls):
+def test_a_probe_that_can_show_nothing_is_left_out(calls):
     converts(
         Apply(lambda table, x, ids: table(ids) + x.relu(), nn.Embedding(5, 3)),
         (torch.randn(2, 3), torch.tensor([1, 4])),
@@ -83,8 +84,8 @@ def test_an_integer_that_sets_a_size_is_never_made_large(calls):
     assert "large integers" not in {name for name, *_ in calls}
 
 
-def test_a_wait_changes_no_verdict_on_an_empty_input(monkeypatch):
-    monkeypatch.setattr(survival, "_SECONDS_TO_RETRY", 1)
+def test_a_deadlock_changes_no_result_and_a_crash_fails_only_its_own_check(monkeypatch):
+    monkeypatch.setattr(isolated, "_DEADLOCK_SECONDS", 1)
     stuck = object()
-    tests = [lambda _: True, lambda session: session is not stuck or time.sleep(60), lambda _: 1 / 0, lambda _: True]
-    assert survival.survived(tests, stuck, one_node("Abs", "float32", [1])) == [True, True, False, True]
+    checks = [lambda session: session is not stuck or time.sleep(60), lambda _: 1 / 0, lambda _: os.abort(), lambda _: True]  # fmt: skip
+    assert isolated.run_isolated(checks, stuck, one_node("Abs", "float32", [1])) == [True, False, False, True]

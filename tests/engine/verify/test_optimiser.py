@@ -7,7 +7,7 @@ import onnx_ir as ir
 import pytest
 
 from engine.passes.rewriter import infer_shapes
-from engine.verify.optimiser import fence_optimiser, fewest
+from engine.verify.optimiser import find_barriers, minimal_subset
 from tests.support.onnx_models import parsed
 
 RECIPROCAL = """(int64[2] x) => (int64[2] y) <int64 one = {1}, int64[2] k = {10, 10}> {
@@ -34,27 +34,27 @@ def truncates(session):
 
 def test_only_the_edge_at_fault_gets_a_barrier():
     model = loaded(RECIPROCAL)
-    assert fence_optimiser(model, truncates)
+    assert find_barriers(model, truncates)
     assert op_types(model) == ["Abs", "Div", "Shape", "Reshape", "Mul", "Neg"]
 
 
-def test_a_graph_that_the_optimiser_cannot_load_is_fenced():
+def test_a_graph_that_the_optimiser_cannot_load_gets_a_barrier():
     feed = {"x": np.ones((2, 1, 4), np.float16), "w": np.ones((4, 3), np.float32)}
-    assert fence_optimiser(loaded(UNLOADABLE), lambda session: (session.run(feed)["y"] == 4).all())
+    assert find_barriers(loaded(UNLOADABLE), lambda session: (session.run(feed)["y"] == 4).all())
 
 
 def test_a_crash_counts_as_a_wrong_answer():
     model = loaded(RECIPROCAL)
-    assert fence_optimiser(model, lambda session: truncates(session) or os.kill(os.getpid(), signal.SIGSEGV))
+    assert find_barriers(model, lambda session: truncates(session) or os.kill(os.getpid(), signal.SIGSEGV))
     assert "Reshape" in op_types(model)
 
 
 def test_a_graph_that_no_barrier_helps_is_left_unchanged():
     model = loaded(RECIPROCAL)
-    assert not fence_optimiser(model, lambda session: False)
+    assert not find_barriers(model, lambda session: False)
     assert op_types(model) == ["Abs", "Div", "Mul", "Neg"]
 
 
 @pytest.mark.parametrize("needed", [set(), {0}, {19}, {3, 4, 17}])
 def test_bisection_finds_what_is_needed(needed):
-    assert set(fewest(range(20), lambda items: needed <= set(items))) == needed
+    assert set(minimal_subset(range(20), lambda items: needed <= set(items))) == needed

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from engine.importer.interpreter import operators
-from engine.verify.diagnosis.unspecified import JUDGES, stem
+from engine.verify.diagnosis.unspecified import VALIDITY_CHECKS, stem
 
 
 def grid(values, scale=1.0, dtype=torch.quint8):
@@ -17,7 +17,7 @@ def excused(name, args, change):
     result = operators.invoke(op, bound)
     theirs = [tensor.dequantize() for tensor in (result if isinstance(result, tuple) else [result])]
     named = {parameter.name: arg for parameter, arg in zip(operators.parameters(op), bound, strict=True)}
-    return JUDGES[stem(operators.base_name(op))](named, [change(tensor) for tensor in theirs], theirs)
+    return VALIDITY_CHECKS[stem(operators.base_name(op))](named, [change(tensor) for tensor in theirs], theirs)
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def test_only_a_tie_may_go_the_other_way(ours, valid):
     assert excused("quantized::add", args, lambda _: torch.tensor(ours)) is valid
 
 
-def test_float_operators_of_the_same_name_get_no_excuse():
+def test_float_operators_of_the_same_name_get_no_allowance():
     assert not excused("aten::add.Tensor", [torch.ones(2), torch.ones(2)], lambda tensor: tensor + 0.4)
 
 

@@ -1,4 +1,4 @@
-"""Models whose example is small and tame, and that then meet real values and sizes."""
+"""Models with a small, well-behaved example, tested on realistic values and sizes."""
 
 import numpy as np
 import pytest
@@ -12,7 +12,7 @@ from engine.lower.tracing.registry import RULES, Rule
 from engine.passes import finalise
 from engine.passes.corrections import CORRECTIONS
 from engine.verify import verifier
-from engine.verify.counterexample import MismatchError
+from engine.verify.report import MismatchError
 from tests.support.models import Apply, traced
 from tests.support.parity import Local, assert_same, converts, pytorch_results
 
@@ -117,19 +117,19 @@ OPTIMISED_WRONGLY = ["a norm without keepdim", "a norm of the fourth power", "a 
 
 
 @pytest.mark.parametrize("case", OPTIMISED_WRONGLY)
-def test_an_unknown_fault_of_the_optimiser_is_fenced(unguarded, case):
+def test_an_unknown_fault_of_the_optimiser_gets_a_barrier(unguarded, case):
     converts(*CASES[case])
 
 
-def test_an_open_result_does_not_hide_a_fault_of_the_optimiser(unguarded):
+def test_an_unspecified_result_does_not_hide_a_fault_of_the_optimiser(unguarded):
     model, x = Apply(lambda norm, x: (norm(x), torch.rand_like(x)), nearly_layer_norm(power=4)), torch.randn(3, 4)
     file = traced(model, x)
     assert_same(Local(file)(x)[:1], pytorch_results(file, [x])[:1])
 
 
 @pytest.mark.parametrize("case", OPTIMISED_WRONGLY)
-def test_where_no_fence_helps_the_optimiser_is_blamed(unguarded, monkeypatch, case):
-    monkeypatch.setattr(verifier, "fence_optimiser", lambda *_: False)
+def test_where_no_barrier_helps_the_optimiser_is_blamed(unguarded, monkeypatch, case):
+    monkeypatch.setattr(verifier, "find_barriers", lambda *_: False)
     with pytest.raises(GraphferryError, match="optimiser is at fault") as raised:
         converts(*CASES[case])
     assert "aten::" not in raised.value.detail

@@ -13,8 +13,8 @@ from engine.convert.onnx_import.saturation import with_signed_weights
 from engine.errors import Code, GraphferryError
 from engine.passes import finalise
 from engine.passes.corrections import CORRECTIONS
-from engine.verify.counterexample import MismatchError
 from engine.verify.probes.budget import work_limit
+from engine.verify.report import MismatchError
 from tests.engine.passes.test_optimiser_guards import WRONG, noise
 from tests.support.onnx_models import converted, run, with_weights
 
@@ -64,7 +64,7 @@ def test_float64_keeps_its_digits_in_a_resize():
 @pytest.mark.parametrize(
     "name", ["norm without keepdims", "quantised twice", "transpose, cast and product", "reshaped shape"]
 )
-def test_an_optimisers_fault_that_has_no_guard_is_fenced(name, monkeypatch):
+def test_an_optimisers_fault_that_has_no_guard_gets_a_barrier(name, monkeypatch):
     monkeypatch.setattr(finalise, "guard_fusions", lambda model: None)
     file, feed = WRONG[name]
     model = converted(file)
@@ -72,7 +72,7 @@ def test_an_optimisers_fault_that_has_no_guard_is_fenced(name, monkeypatch):
     assert len(op_types(model)) > len(onnx.load_from_string(file).graph.node)
 
 
-def test_rounding_to_the_next_step_causes_no_fence():
+def test_rounding_to_the_next_step_needs_no_barrier():
     """The fused kernel rounds ties the other way."""
     graph = """(float[n,64] x, float[n,64] u) => (y) {
         a = QuantizeLinear(x, s, z)  b = DequantizeLinear(a, s, z)  c = QuantizeLinear(u, t, z)  d = DequantizeLinear(c, t, z)
@@ -124,7 +124,7 @@ def test_random_results_are_left_out():
     assert "('y')" in report["detail"]
 
 
-def test_a_loop_that_does_not_end_on_made_up_inputs_needs_an_example():
+def test_a_loop_that_does_not_end_on_synthetic_inputs_needs_an_example():
     graph = """(float x) => (float y) { yes = Not(no)
         y = Loop (, yes, x) <body = step (int64 i, bool go, float a) => (bool on, float b) {
             b = Add(a, one)  same = Equal(b, ten)  on = Not(same)
@@ -140,7 +140,7 @@ def test_an_input_that_gives_a_size_is_not_made_large():
     assert verification("(int64[1] n) => (y) { y = ConstantOfShape(n) }")["runs"] == 1
 
 
-def test_strings_sequences_and_optionals_are_made_up():
+def test_strings_sequences_and_optionals_are_generated():
     graph = """(string[n] s, seq(float[n]) q, optional(float[2]) o) => (string[n] a, float[m] b, bool c) {
         a = StringConcat(s, s)  b = ConcatFromSequence<axis=0>(q)  c = OptionalHasElement(o)
     }"""

@@ -1,4 +1,4 @@
-"""The safety net catches deliberately wrong rules, and lets right models through."""
+"""The verifier catches deliberately wrong rules, and accepts correct models."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ from engine.errors import Code, GraphferryError
 from engine.importer.interpreter.operators import find
 from engine.lower.rules import helpers
 from engine.lower.tracing.registry import RULES, Rule
-from engine.verify.counterexample import MismatchError
+from engine.verify.report import MismatchError
 from tests.support.models import Apply, from_source, traced
 from tests.support.parity import Local, assert_same, converts, pytorch_results, warning_codes
 

@@ -1,4 +1,4 @@
-"""How far apart the results of two runs are."""
+"""Measures how far the NumPy outputs of two ONNX Runtime runs deviate from each other."""
 
 from __future__ import annotations
 
@@ -9,25 +9,25 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from engine.tensors.dtypes import Array
+from engine.verify.compare import RELATIVE_TOLERANCES
 from engine.verify.uploads.feeds import is_float
 
-Results = Mapping[str, Any]
-ROUNDING = {"float64": 1e-7, "float32": 3e-4, "float16": 5e-3, "bfloat16": 3e-2}
+Outputs = Mapping[str, Any]
 
 
-class Gap(NamedTuple):
-    """The largest difference in one output. It is infinite where shapes, texts or the places of NaN differ."""
+class Deviation(NamedTuple):
+    """The largest difference in one output. Its size is infinite if shapes, strings or the positions of NaN differ."""
 
     size: float
     scale: float
-    """The mean magnitude of what was expected."""
+    """The mean magnitude of the expected values."""
     is_rounding: bool
-    account: str
-    """Has a place for the name of each side."""
+    explanation: str
+    """A format string, with placeholders for the names of the expected side and the actual side."""
 
 
 def _pairs(got: Any, expected: Any) -> Iterator[tuple[Array, Array]]:
-    """The tensors in sequences and maps. Where the two differ in form, tensors that describe the forms."""
+    """Pairs up the tensors in sequences and maps. Where the structures differ, yields descriptions of them instead."""
     if isinstance(got, dict) and isinstance(expected, dict) and got.keys() == expected.keys():
         got, expected = [got[key] for key in expected], list(expected.values())
     if isinstance(got, list) and isinstance(expected, list) and len(got) == len(expected):
@@ -36,17 +36,17 @@ def _pairs(got: Any, expected: Any) -> Iterator[tuple[Array, Array]]:
     elif isinstance(got, np.ndarray) and isinstance(expected, np.ndarray) and got.shape == expected.shape:
         yield got, expected
     elif got is not None or expected is not None:
-        yield np.array(_form(got)), np.array(_form(expected))
+        yield np.array(_structure(got)), np.array(_structure(expected))
 
 
-def _form(value: Any) -> str:
+def _structure(value: Any) -> str:
     if isinstance(value, np.ndarray):
         return f"shape {list(value.shape)}"
     return "nothing" if value is None else f"{len(value)} items"
 
 
 @np.errstate(all="ignore")
-def _gap(got: Array, expected: Array, least_rounding: float) -> Gap:
+def _deviation(got: Array, expected: Array, min_tolerance: float) -> Deviation:
     if expected.dtype.kind in "OUS":
         errors, allowed, scale = np.where(got == expected, 0, math.inf), 0.0, 0.0
     else:
@@ -56,29 +56,32 @@ def _gap(got: Array, expected: Array, least_rounding: float) -> Gap:
         errors, allowed = np.nan_to_num(np.abs(ours - theirs), nan=math.inf, posinf=math.inf), 0.0
         if is_float(expected):
             errors = np.where((ours == theirs) | (np.isnan(ours) & np.isnan(theirs)), 0, errors)
-            allowed = max(ROUNDING.get(expected.dtype.name, ROUNDING["bfloat16"]), least_rounding) * (
-                magnitudes + scale
-            )
-        else:  # float64 does not tell large integers apart
+            tolerance = RELATIVE_TOLERANCES.get(expected.dtype.name, RELATIVE_TOLERANCES["bfloat16"])
+            allowed = max(tolerance, min_tolerance) * (magnitudes + scale)
+        else:  # float64 cannot distinguish large integers
             errors = np.where(got == expected, 0, np.maximum(errors, 1))
     worst = int(np.argmax(errors - allowed))
     place = f"at {[int(i) for i in np.unravel_index(worst, expected.shape)]} " if expected.ndim else ""
     values = [str(array.flat[worst]).replace("{", "{{").replace("}", "}}") for array in (expected, got)]
-    account = f"{place}{{}} gives {values[0]} and {{}} gives {values[1]}"
-    return Gap(float(errors.max()), scale, bool((errors <= allowed).all()), account)
+    explanation = f"{place}{{}} gives {values[0]} and {{}} gives {values[1]}"
+    return Deviation(float(errors.max()), scale, bool((errors <= allowed).all()), explanation)
 
 
-def gaps(got: Results, expected: Results, least_rounding: float = 0.0) -> dict[str, Gap]:
-    """For each expected output. `least_rounding` is that of the narrowest float that the graph computes in."""
+def deviations(got: Outputs, expected: Outputs, min_tolerance: float = 0.0) -> dict[str, Deviation]:
+    """One for each expected output. `min_tolerance` is that of the narrowest float type that the graph computes in."""
     return {
         name: max(
-            (_gap(*pair, least_rounding) for pair in _pairs(got[name], value) if pair[1].size),
-            key=lambda gap: (not gap.is_rounding, gap.size),
-            default=Gap(0, 0, True, ""),
+            (_deviation(*pair, min_tolerance) for pair in _pairs(got[name], value) if pair[1].size),
+            key=lambda deviation: (not deviation.is_rounding, deviation.size),
+            default=Deviation(0, 0, True, ""),
         )
         for name, value in expected.items()
     }
 
 
-def differences(got: Results, expected: Results, least_rounding: float = 0.0) -> dict[str, Gap]:
-    return {name: gap for name, gap in gaps(got, expected, least_rounding).items() if not gap.is_rounding}
+def differences(got: Outputs, expected: Outputs, min_tolerance: float = 0.0) -> dict[str, Deviation]:
+    return {
+        name: deviation
+        for name, deviation in deviations(got, expected, min_tolerance).items()
+        if not deviation.is_rounding
+    }

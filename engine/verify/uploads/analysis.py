@@ -1,4 +1,4 @@
-"""What the uploaded graph's structure tells about the inputs that it can be given, and what a run costs."""
+"""Static analysis of an uploaded graph: its random outputs, the inputs that control sizes, and the cost of a run."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from engine.graph.builder import RANDOM_OPS
 from engine.passes.optimiser_guards.patterns import scalar
+from engine.verify.probes.budget import bodies_of
 
 _SIZES_FROM = {
     "ConstantOfShape": 0, "Range": 0, "Expand": 1, "Tile": 1, "Pad": 1, "Resize": 1, "Upsample": 1, "OneHot": 1,
@@ -19,12 +20,8 @@ _SIZES_FROM = {
 _UNKNOWN_SIZE = 8
 
 
-def bodies(node: ir.Node) -> list[ir.Graph]:
-    return [entry.as_graph() for entry in node.attributes.values() if entry.type == ir.AttributeType.GRAPH]
-
-
 def _with_inner(node: ir.Node) -> list[ir.Node]:
-    return [node, *(inner for body in bodies(node) for inner in body.all_nodes())]
+    return [node, *(inner for body in bodies_of(node) for inner in body.all_nodes())]
 
 
 def _read_by(node: ir.Node) -> Iterator[ir.Value]:
@@ -46,18 +43,18 @@ def random_outputs(graph: ir.Graph) -> set[str]:
 
 
 def sizing_inputs(graph: ir.Graph) -> set[str]:
-    """The inputs whose values may become a size or a number of rounds, and so must not be made large."""
+    """The inputs whose values may become a size or a trip count, and so must not be made large."""
     sizing: set[ir.Value | None] = set()
     for node in reversed(graph):
         if any(inner.op_type in _SIZES_FROM for inner in _with_inner(node)):
-            sizing.update(_read_by(node) if bodies(node) else node.inputs[_SIZES_FROM[node.op_type] :])
+            sizing.update(_read_by(node) if bodies_of(node) else node.inputs[_SIZES_FROM[node.op_type] :])
         if node.op_type not in ("Shape", "Size") and not sizing.isdisjoint(node.outputs):
             sizing.update(_read_by(node))
     return {str(value.name) for value in graph.inputs if value in sizing}
 
 
 def cost(graph: ir.Graph, sizes: Mapping[str, int]) -> tuple[int, int]:
-    """Estimates of a run's multiply-adds, and of its largest tensor's elements, with the free axes at `sizes`."""
+    """Estimates a run's multiply-adds and its largest tensor's elements, with the free axes at `sizes`."""
 
     def axes(value: ir.Value | None) -> list[int]:
         shape = (value and value.shape) or ()

@@ -1,4 +1,7 @@
-"""Lets autograd through the fused operators that a stock transformer becomes when it is traced under `no_grad`."""
+"""Replaces PyTorch's fused transformer operators with differentiable steps, so that autograd can be the reference.
+
+A stock transformer that is traced under `no_grad` uses these operators, which have no derivatives.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ from engine.lower.rules.helpers import aten
 from engine.torch_private import Op
 
 _PRESENT: Any = WeakTensorKeyDictionary()
-"""For each padded tensor that stands for a nested one, which of its positions are real."""
+"""Padded tensors stand in for nested ones. This maps each to the mask of its positions that are not padding."""
 
 
 def _nested(x: Tensor, present: Tensor) -> Tensor:
@@ -53,11 +56,11 @@ def _call(op: Op, *args: Any) -> Any:
 
 
 @contextmanager
-def transformers_in_steps() -> Iterator[None]:
+def unfused_transformers() -> Iterator[None]:
     library = torch.library.Library("aten", "IMPL")
     try:
         for op in _STEPS:
             library.impl(op, partial(_call, op), "AutogradCPU")
         yield
     finally:
-        del library  # which takes its kernels out again
+        del library  # unregisters its kernels
