@@ -1,12 +1,14 @@
-"""One conversion, in a converter process: from a model's folder to a build folder in staging."""
+"""The task that a converter process runs: builds a model's uploaded source into the files that are stored."""
 
 from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import Any
 
 import orjson
 
+from engine.convert.cpu_cache import prepare
 from engine.convert.formats.detect import detect_format
 from engine.convert.pipeline import convert
 from engine.convert.rebuild.attempt import Attempt
@@ -14,47 +16,59 @@ from engine.convert.rebuild.rebuild import compare_with_earlier, rebuild
 from engine.convert.revision import revision
 from engine.convert.stages import Stage, enter, reporting_to
 from engine.errors import Code, GraphferryError
-from engine.optimise.aside import tune_aside
 from engine.optimise.cuda_kernels import cuda_support
-from engine.optimise.optimiser import Optimiser
+from engine.optimise.optimiser import UNANALYSED, Optimiser
 from engine.options import Options
+from engine.process.forked import try_forked
 from engine.store.checksums import file_sha256
 from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, SERVED_FILE, WEIGHTS_FILE, ModelFolder
 
-
-def run_job(folder: ModelFolder, build: Path) -> None:
-    with reporting_to(build):
-        _write_build(folder, build)
+_OPTIMISE_TIMEOUT = 60
 
 
-def _write_build(folder: ModelFolder, build: Path) -> None:
-    request = folder.read_request()
+def build(model_folder: Path, output: Path) -> None:
+    """Converts the source, optimises the graph, writes the build to `output`, and caches it for this CPU."""
+    folder = ModelFolder(model_folder)
+    request, attempt = folder.read_request(), Attempt.read(folder)  # there is an attempt only in a rebuild
+    options, method = Options.from_json(request["options"]), attempt and attempt.method
     examples = [folder.example(number).read_bytes() for number in range(len(request["examples"]))]
-    options, attempt = Options.from_json(request["options"]), Attempt.read(folder)
-    if not (attempt and attempt.method == "correct") and file_sha256(folder.source) != request["sha256"]:
+    if method != "correct" and file_sha256(folder.source) != request["sha256"]:  # correcting does not read the source
         raise GraphferryError(Code.MODEL_DAMAGED, "The stored source does not match its checksum. Upload it again.")
-    converted = rebuild(attempt, folder, options, examples) if attempt else convert(folder.source, options, examples)
-    if (
-        attempt
-        and attempt.method == "convert"
-        and (found := compare_with_earlier(converted, folder, options, examples))
-    ):
-        found.write(build)
-    source = converted.description.get("source") or {
+
+    with reporting_to(output):
+        result = rebuild(attempt, folder, options, examples) if attempt else convert(folder.source, options, examples)
+        if method == "convert" and (comparison := compare_with_earlier(result, folder, options, examples)):
+            comparison.write(output)
+        enter(Stage.OPTIMISE)
+        batching, fused_graph = _optimise(Optimiser(result.onnx, result.description, examples))
+
+    source = result.description.get("source") or {
         "format": detect_format(folder.source),
         "sha256": request["sha256"],
         "bytes": folder.source.stat().st_size,
     }
-    if converted.onnx:
-        (build / ONNX_FILE).write_bytes(converted.onnx.graph)
-        if converted.onnx.weights:
-            os.link(converted.onnx.weights.name, build / WEIGHTS_FILE)
-    runtime = "onnxruntime" if converted.onnx else "torch"
-    description = {"runtime": runtime, "source": source, **converted.description, "revision": revision()}
-    if converted.onnx:
+    runtime = "onnxruntime" if result.onnx else "torch"
+    description = {"runtime": runtime, "source": source, **result.description, "revision": revision()}
+    if result.onnx:
         description["cuda"] = cuda_support(description)
-    enter(Stage.TUNE)
-    description["batching"] = tune_aside(
-        Optimiser(converted.onnx, converted.description, examples), build / SERVED_FILE
-    )
-    (build / DESCRIPTION_FILE).write_bytes(orjson.dumps(description))
+        (output / ONNX_FILE).write_bytes(result.onnx.graph)
+        if result.onnx.weights:
+            os.link(result.onnx.weights.name, output / WEIGHTS_FILE)
+    if fused_graph:
+        (output / SERVED_FILE).write_bytes(fused_graph)
+    (output / DESCRIPTION_FILE).write_bytes(orjson.dumps(description | {"batching": batching}))
+
+    del result, fused_graph  # the next step loads its own copies of the weights
+    prepare(output)
+
+
+def _optimise(optimiser: Optimiser) -> tuple[dict[str, Any], bytes | None]:
+    """Returns whether the model can be batched, and its fused graph if it has one.
+
+    This is forked, so that a crash on synthetic inputs or a slow analysis loses only the optimisation. Both steps share
+    one child, and so one parsed graph and one session. If that child fails, the batching analysis is retried alone.
+    """
+    if both := try_forked("Optimising", lambda: (optimiser.batching(), optimiser.served_copy()), _OPTIMISE_TIMEOUT):
+        return both
+    batching = try_forked("The batching analysis", optimiser.batching, _OPTIMISE_TIMEOUT)
+    return batching or {"possible": False, "reason": UNANALYSED}, None

@@ -1,4 +1,4 @@
-"""The converter's revision. A stored model with another revision is rebuilt."""
+"""Computes the converter's revision. A stored model that another revision built is rebuilt."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 
 _ENGINE = Path(__file__).resolve().parent.parent
 _WHOLE_FOLDERS = ("importer", "lower", "graph", "passes", "verify", "optimise", "precision", "tensors")
-_ENTRY = "convert/cpu_cache.py"
+_ENTRY = "convert/build.py"
 _LIBRARIES = ("torch", "onnx", "onnx-ir", "onnxruntime", "onnxruntime-gpu", "numpy", "ml-dtypes", "sympy")
 _IMPORT = re.compile(r"^ *(?:from|import) engine([\w.]*)(?: import (\([^)]*|.*))?", re.MULTILINE)
 _TEXT_OR_COMMENT = re.compile(
@@ -21,14 +21,18 @@ _TEXT_OR_COMMENT = re.compile(
 
 @cache
 def revision() -> str:
-    """A digest of the converter's code and its libraries' versions, so that nobody has to remember to raise it."""
+    """A digest of the converter's code and its libraries' versions, so that nobody has to remember to bump a number."""
     versions = [[found.version for found in metadata.distributions(name=library)][:1] for library in _LIBRARIES]
     return hashlib.sha256(repr((sorted(converter_code(_ENGINE).items()), versions)).encode()).hexdigest()[:12]
 
 
 def converter_code(engine: Path) -> dict[str, str]:
-    """The code of each file of the converter, and of each that those import, however indirectly."""
-    pending = [engine / _ENTRY, *(path for name in _WHOLE_FOLDERS for path in (engine / name).rglob("*.py"))]
+    """The code of the converter's files and of all that they import, directly or not, by relative path."""
+    pending = [engine / _ENTRY]  # reading it raises if it has moved
+    for name in _WHOLE_FOLDERS:
+        if not (files := list((engine / name).rglob("*.py"))):  # its changes would silently stop causing rebuilds
+            raise FileNotFoundError(f"The revision covers {engine / name}, which has no Python files")
+        pending += files
     code: dict[Path, str] = {}
     modules: set[str] = set()
     while pending:
@@ -44,7 +48,7 @@ def converter_code(engine: Path) -> dict[str, str]:
 
 
 def without_comments(source: str) -> str:
-    """Also without docstrings and blank lines. Parsing every file with `ast` would slow each start."""
+    """Strips comments, docstrings and blank lines. It uses regular expressions because `ast` would slow each start."""
     parts, depth = _TEXT_OR_COMMENT.split(source), 0
     code: list[str] = []
     for before, token in zip(parts[::2], [*parts[1::2], "#"], strict=True):

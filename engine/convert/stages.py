@@ -1,4 +1,4 @@
-"""How far a conversion has got. A converter writes it to a file in its build folder, which any process may read."""
+"""Reports a conversion's progress. The converter writes its stage to a file in its build folder for others to read."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ _file: ContextVar[Path | None] = ContextVar("file", default=None)
 class Stage(StrEnum):
     """In order, though a conversion may skip some, or go back to try another way."""
 
-    RECOGNISE = "recognise"
-    EXPORT = "export"
+    DETECT = "recognise"
+    IMPORT = "export"
     LOWER = "lower"
     VERIFY = "verify"
-    TUNE = "tune"
+    OPTIMISE = "tune"
 
 
 @contextmanager
@@ -38,7 +38,7 @@ def enter(stage: Stage) -> None:
 
 
 def stage_of(build: Path) -> Stage | None:
-    """None before and after the converter's work, and while it rewrites the file."""
+    """None before and after the conversion, and while the converter rewrites the file."""
     with suppress(OSError, ValueError), (build / STAGE_FILE).open() as file:
         return Stage(file.read(32))
     return None

@@ -109,7 +109,7 @@ class Verifier:
             caveats.append(f"No input that was tried reached one side of {places}.{steps} Add an example that does.")
         if self._budget.denied:
             caveats.append(
-                f"The limit on verification's work left out {self._budget.cut} further variants of the probes."
+                f"The limit on verification's work left out {self._budget.denied} further variants of the probes."
             )
         report = success_report(self._runs, self._error, caveats, unfinished=self._budget.denied > 0)
         return Verdict(self._model, report, min_sizes, self._barrier_searches > 0)

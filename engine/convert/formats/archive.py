@@ -1,4 +1,7 @@
-"""An uploaded zip, however its maker spelled the names. No entry is ever written under its own name."""
+"""Reads an uploaded zip, and matches its entries to an ONNX model's data files.
+
+No entry is ever extracted under its own name.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +14,9 @@ import unicodedata
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
-from itertools import product
 from pathlib import Path
 from typing import IO, Self
 
@@ -23,13 +25,9 @@ from engine.sandbox.limits import leaves_its_folder, read_directory
 
 _REZIP = "Zip the files again with: python -m zipfile -c model.zip model.onnx model.onnx.data"
 _UTF8_FLAG, _ENCRYPTED_FLAG = 0x800, 0x1
-_CODE_PAGES = ("utf-8", "cp437", "cp850", "cp852", "cp866", "cp932", "cp936", "cp949", "cp950", "cp1252")
-"""Without the UTF-8 flag, a name is in its maker's code page, and the zip does not say which."""
 _ONNX_START = re.compile(rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")
-"""An IR version, and the tag of the next field."""
-_MATCHES: tuple[Callable[[str], str], ...] = (str, str.casefold)
-"""Exactly, and else as on Windows and macOS, which ignore case."""
-_MOST_SNIFFED = 4096
+"""Matches an IR version followed by the tag of the next field."""
+_MAX_SNIFFED = 4096
 _CHUNK = 1 << 22
 
 
@@ -38,7 +36,7 @@ def is_zip(path: Path) -> bool:
         return file.read(2) == b"PK"
 
 
-class Archive:
+class UploadZip:
     def __init__(self, path: Path) -> None:
         try:
             self.expanded = sum(entry.file_size for entry in read_directory(path))
@@ -50,7 +48,9 @@ class Archive:
                 "bytes end before the archive does: it is truncated or damaged. Copy or download it again.",
             ) from None
         self.entries = {
-            name: entry for entry in self._zip.infolist() if not _is_clutter(name := entry.filename.replace("\\", "/"))
+            name: entry
+            for entry in self._zip.infolist()
+            if not _is_os_metadata(name := entry.filename.replace("\\", "/"))
         }
 
     def __enter__(self) -> Self:
@@ -72,7 +72,7 @@ class Archive:
             how = "is compressed by a method that is not read here, such as Windows' Deflate64 for large files."
             raise _unreadable(entry, f"{how} {_REZIP}") from None
         except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, UnicodeDecodeError, OSError) as error:
-            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # the disk's fault
+            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # the disk failed, not the zip
                 raise
             raise _unreadable(entry, f"is damaged ({summarise(error)}). Copy or download the zip again.") from None
 
@@ -81,7 +81,7 @@ class Archive:
             return file.read(size)
 
     def extract(self, entry: zipfile.ZipInfo, size: int, target: Path) -> None:
-        """The first `size` bytes. The rest is read too, for the checksum, unless that would be most of the work."""
+        """Extracts the first `size` bytes. The rest is read to verify the checksum, unless that is most of the work."""
         with self.open(entry) as source, target.open("wb") as file:
             while chunk := source.read(min(_CHUNK, size - file.tell())):
                 file.write(chunk)
@@ -90,9 +90,9 @@ class Archive:
 
     @cached_property
     def onnx_files(self) -> list[zipfile.ZipInfo]:
-        """By name, or failing that by content."""
+        """The entries named *.onnx or, if there are none, those whose content starts like ONNX."""
         named = [entry for name, entry in self.entries.items() if name.lower().endswith(".onnx")]
-        others = list(self.entries.values())[:_MOST_SNIFFED]
+        others = list(self.entries.values())[:_MAX_SNIFFED]
         return named or [entry for entry in others if _ONNX_START.match(self.head(entry, 3))]
 
     def onnx_file(self) -> zipfile.ZipInfo:
@@ -103,42 +103,44 @@ class Archive:
         return self.onnx_files[0]
 
     def data_file(self, location: str) -> zipfile.ZipInfo | None:
-        """The entry that the ONNX file means by `location`."""
+        """The entry that the ONNX file refers to as `location`, or None if there is none."""
         if leaves_its_folder(location):
             raise GraphferryError(
                 Code.INVALID_MODEL,
                 f"The model looks for its weights at {excerpt(location, 200)}, outside its own folder. Save it again "
                 "with onnx.save(model, 'model.onnx', save_as_external_data=True, location='model.onnx.data').",
             )
-        paths = [posixpath.join(posixpath.dirname(name), _tidy(location)) for name in _spellings(self.onnx_file())]
-        for spell in _MATCHES:
-            if found := {entry for path in paths for entry in self._by_name.get((spell, spell(path)), ())}:
-                return found.pop() if len(found) == 1 else None
-        return None
+        path = posixpath.join(posixpath.dirname(_normalise(self.onnx_file().filename)), _normalise(location))
+        similar = self._by_casefolded_name.get(path.casefold(), [])  # Windows and macOS ignore case
+        found = [entry for entry in similar if _normalise(entry.filename) == path] or similar
+        if len(found) > 1:
+            cause = "several of the zip's entries have that name, apart from case or spelling"
+        elif not found and not location.isascii() and any(map(_has_unknown_encoding, self.entries.values())):
+            cause = "the zip does not mark its non-ASCII file names as UTF-8, so they cannot be matched"
+        else:
+            return found[0] if found else None
+        raise GraphferryError(
+            Code.INVALID_MODEL, f"The model keeps weights in {excerpt(location, 200)}, but {cause}. {_REZIP}"
+        )
 
     @cached_property
-    def _by_name(self) -> dict[tuple[object, str], set[zipfile.ZipInfo]]:
-        index: dict[tuple[object, str], set[zipfile.ZipInfo]] = defaultdict(set)
+    def _by_casefolded_name(self) -> dict[str, list[zipfile.ZipInfo]]:
+        index = defaultdict(list)
         for entry in self.entries.values():
-            for name, spell in product(_spellings(entry), _MATCHES):
-                index[spell, spell(name)].add(entry)
+            index[_normalise(entry.filename).casefold()].append(entry)
         return index
 
 
-def _tidy(name: str) -> str:
+def _normalise(name: str) -> str:
     return posixpath.normpath(unicodedata.normalize("NFC", name).replace("\\", "/"))
 
 
-def _spellings(entry: zipfile.ZipInfo) -> set[str]:
-    names = {entry.filename}
-    if not entry.flag_bits & _UTF8_FLAG and not entry.filename.isascii():
-        for code_page in _CODE_PAGES:
-            with suppress(UnicodeError):
-                names.add(entry.filename.encode("cp437").decode(code_page))
-    return set(map(_tidy, names))
+def _has_unknown_encoding(entry: zipfile.ZipInfo) -> bool:
+    """Without the UTF-8 flag, zipfile decodes a name as cp437, whichever encoding the zip's writer used."""
+    return not entry.flag_bits & _UTF8_FLAG and not entry.filename.isascii()
 
 
-def _is_clutter(name: str) -> bool:
+def _is_os_metadata(name: str) -> bool:
     *folders, last = name.split("/")
     return "__MACOSX" in folders or last in ("", ".DS_Store", "Thumbs.db", "desktop.ini") or last.startswith("._")
 

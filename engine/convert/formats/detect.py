@@ -1,4 +1,4 @@
-"""Tells what a file is from its content, without running any of it."""
+"""Detects a file's format from its content, without running any of it."""
 
 from __future__ import annotations
 
@@ -7,29 +7,29 @@ import re
 from pathlib import Path
 
 from engine.convert.formats import hints
-from engine.convert.formats.archive import Archive
-from engine.convert.formats.pickles import sketch
+from engine.convert.formats.archive import UploadZip
+from engine.convert.formats.pickles import outline
 from engine.errors import Code, GraphferryError
 from engine.sandbox.limits import check_expansion
 from engine.tensors.protobuf import parts
 
 _HEAD_BYTES = 4096
-_LONGEST_PICKLE = 1 << 22
-"""Enough for the structure of any real model: `torch.save` keeps the tensors' data outside it."""
+_MAX_PICKLE_BYTES = 1 << 22
+"""Enough for the structure of any real model, since `torch.save` stores tensor data outside the pickle."""
 _FIRST_ONNX_FIELDS = b"\x08\x12\x1a\x22\x28\x32\x3a\x42"
 _LEGACY_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _PICKLE_START = re.compile(rb"\x80[\x02-\x05]|\(dp\d\n|c[\w.]+\n[\w.]+\n[pq]|}q[\x00\x01]")
 
 
 def detect_format(path: Path) -> str:
-    """`torchscript`, `pt2` or `onnx`, which may be a zip. Anything else is refused with what it seems to be."""
+    """Returns `torchscript`, `pt2` or `onnx` (perhaps zipped). Otherwise raises, saying what the file looks like."""
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
     if what := hints.by_magic(head):
         raise _not_a_model(what)
     if head.startswith(b"PK"):
-        with Archive(path) as archive:
-            kind = _recognise_zip(archive)
+        with UploadZip(path) as archive:
+            kind = _detect_zip(archive)
         check_expansion(archive.expanded, path.stat().st_size, is_pytorch=kind != "onnx")
         return kind
     if _PICKLE_START.match(head):
@@ -45,7 +45,7 @@ def _refuse_unless_onnx(head: bytes, subject: str = "The file") -> None:
 
 
 def _other_protobuf(head: memoryview) -> str | None:
-    """ONNX has a number in field 1, and its producer's name in field 2."""
+    """Recognises TensorFlow and Core ML. In ONNX, field 1 is a number and field 2 is the producer's name."""
     if any(parts(node, 1) and parts(node, 2) for node in parts(head, 1)[:1]):
         return hints.FROZEN_GRAPH
     if head[0] == 0x08 and any(bytes(second[:1]) in (b"\x0a", b"\x12") for second in parts(head, 2)[:1]):
@@ -55,22 +55,22 @@ def _other_protobuf(head: memoryview) -> str | None:
 
 def _describe_pickle(path: Path) -> str:
     with path.open("rb") as file:
-        content = file.read(_LONGEST_PICKLE)
+        content = file.read(_MAX_PICKLE_BYTES)
     stream = io.BytesIO(content)
     if _LEGACY_TORCH_MAGIC in content[:32]:
         for _ in ("magic number", "protocol", "system"):
-            sketch(stream)
-    return hints.by_pickle(sketch(stream))
+            outline(stream)
+    return hints.by_pickle(outline(stream))
 
 
-def _recognise_zip(archive: Archive) -> str:
+def _detect_zip(archive: UploadZip) -> str:
     inner = {name.partition("/")[2]: entry for name, entry in archive.entries.items()}
     if {"constants.pkl", "data.pkl"} <= inner.keys() or {"model.json", "version"} <= inner.keys():
         return "torchscript"
     if "archive_format" in inner or any(name.endswith("serialized_exported_program.json") for name in archive.entries):
         return "pt2"
     if "data.pkl" in inner:
-        raise _not_a_model(hints.by_pickle(sketch(io.BytesIO(archive.head(inner["data.pkl"], _LONGEST_PICKLE)))))
+        raise _not_a_model(hints.by_pickle(outline(io.BytesIO(archive.head(inner["data.pkl"], _MAX_PICKLE_BYTES)))))
     if not archive.onnx_files:
         raise _not_a_model(hints.by_entries(list(archive.entries)))
     _refuse_unless_onnx(archive.head(archive.onnx_file(), _HEAD_BYTES), "The ONNX file in the zip")

@@ -1,12 +1,11 @@
-"""What people send in place of a model, and how to get a model from each. Every text follows "The file is"."""
+"""Error hints for files that are uploaded in place of a model. Each text completes the sentence "The file is ..."."""
 
 from __future__ import annotations
 
-import codecs
 import re
 from collections.abc import Sequence
 
-from engine.convert.formats.pickles import Sketch
+from engine.convert.formats.pickles import Outline
 from engine.errors import excerpt
 
 _EXPECTED = "Send a TorchScript file (from torch.jit.save), a .pt2 file (from torch.export.save) or an ONNX file."
@@ -77,7 +76,6 @@ _BY_LIBRARY = {
     "xgboost": "onnxmltools.convert_xgboost(model, initial_types=TYPES)",
     "lightgbm": "onnxmltools.convert_lightgbm(model, initial_types=TYPES)",
 }
-_TEXT_MARKS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 
 def unknown(head: bytes) -> str:
@@ -89,8 +87,8 @@ def by_magic(head: bytes) -> str | None:
 
 
 def by_text(head: bytes) -> str | None:
-    """None for a file that is not text."""
-    text = head.decode(_TEXT_MARKS.get(head[:2], "utf-8-sig"), errors="ignore").strip()
+    """Returns None if the file is not text."""
+    text = head.decode("utf-8-sig", errors="ignore").strip()
     if re.search(r"[\x00-\x08\x0e-\x1f]", text):
         return None
     return next((what for start, what in _BY_TEXT.items() if re.match(start, text, re.DOTALL)), unknown(head))
@@ -106,11 +104,11 @@ def by_entries(names: Sequence[str]) -> str:
     return f"a zip archive of {', '.join(map(excerpt, names[:3])) or 'nothing'}, with no model among them. {_EXPECTED}"
 
 
-def by_pickle(top: Sketch) -> str:
+def by_pickle(top: Outline) -> str:
     never = "It is never unpickled here, because that would run its code."
     if top.is_module:
         return (
-            f"a pickled whole model ({excerpt(top.maker)}), from torch.save(model). {never} "
+            f"a pickled whole model ({excerpt(top.constructor)}), from torch.save(model). {never} "
             f"Where its class is defined, run: model = torch.load('model.pth', weights_only=False); {_SAVE}"
         )
     if top.is_tensor:
@@ -127,9 +125,10 @@ def by_pickle(top: Sketch) -> str:
     if top.has_tensors:
         load = "model.load_state_dict(torch.load('weights.pth'))"
         return f"a state_dict, from torch.save: it holds weights but no program. {_BUILD.format(load)}"
-    if call := _BY_LIBRARY.get(top.maker.partition(".")[0]):
+    if call := _BY_LIBRARY.get(top.constructor.partition(".")[0]):
         return (
-            f"a pickled {excerpt(top.maker)}. {never} Load it yourself, then make an ONNX file with: "
+            f"a pickled {excerpt(top.constructor)}. {never} Load it yourself, then make an ONNX file with: "
             f"onnx.save({call}, 'model.onnx')"
         )
-    return f"a Python pickle of {excerpt(top.maker or 'data')}. {never} If it holds a model, load that and run: {_SAVE}"
+    content = excerpt(top.constructor or "data")
+    return f"a Python pickle of {content}. {never} If it holds a model, load that and run: {_SAVE}"

@@ -1,4 +1,4 @@
-"""Tells what a pickle holds by following its opcodes. Nothing is imported, called or built."""
+"""Outlines what a pickle holds by following its opcodes, without importing, calling or constructing anything."""
 
 from __future__ import annotations
 
@@ -8,46 +8,44 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 _MARK = object()
-_MOST_SEARCHED = 16
+_MAX_SEARCHED = 16
 _MAKE_OBJECT = ("REDUCE", "NEWOBJ", "NEWOBJ_EX")
 
 
 @dataclass(eq=False)
-class Sketch:
-    """Stands for an object."""
+class Outline:
+    """A placeholder for an object that the pickle would construct."""
 
-    maker: str = ""
-    """The class or function that would make it."""
+    constructor: str = ""
+    """The class or function that would construct it."""
     items: dict[str, Any] = field(default_factory=dict)
     attributes: dict[str, Any] = field(default_factory=dict)
 
     @property
     def is_tensor(self) -> bool:
-        return self.maker.startswith("torch.") and "._rebuild" in self.maker
+        return self.constructor.startswith("torch.") and "._rebuild" in self.constructor
 
     @property
     def is_module(self) -> bool:
-        return "_modules" in self.attributes or self.maker.startswith("torch.nn.")
+        return "_modules" in self.attributes or self.constructor.startswith("torch.nn.")
 
     @property
     def has_tensors(self) -> bool:
         return any(part.is_tensor for part in self.parts().values())
 
-    def parts(self) -> dict[str, Sketch]:
-        return {key: value for key, value in self.items.items() if isinstance(value, Sketch)}
+    def parts(self) -> dict[str, Outline]:
+        return {key: value for key, value in self.items.items() if isinstance(value, Outline)}
 
-    def models(self) -> dict[tuple[str, ...], Sketch]:
-        """The modules and the dicts of tensors among its items, and among theirs, by the keys that lead to each."""
-        near: dict[tuple[str, ...], Sketch] = {(key,): part for key, part in self.parts().items()}
-        first = list(near.items())[:_MOST_SEARCHED]
-        far = {
-            (*keys, key): inner for keys, part in first for key, inner in list(part.parts().items())[:_MOST_SEARCHED]
-        }
+    def models(self) -> dict[tuple[str, ...], Outline]:
+        """The modules and state dicts in the first two levels of its items, by key path."""
+        near: dict[tuple[str, ...], Outline] = {(key,): part for key, part in self.parts().items()}
+        first = list(near.items())[:_MAX_SEARCHED]
+        far = {(*keys, key): inner for keys, part in first for key, inner in list(part.parts().items())[:_MAX_SEARCHED]}
         return {keys: part for keys, part in (dict(first) | far).items() if part.is_module or part.has_tensors}
 
 
-def sketch(file: IO[bytes]) -> Sketch:
-    """Reads one pickle. Of a damaged one, it gives the outermost object as far as it was read."""
+def outline(file: IO[bytes]) -> Outline:
+    """Reads one pickle. If it is damaged, returns the outermost object as far as it was read."""
     stack: list[Any] = []
     memo: dict[Any, Any] = {}
     with suppress(ValueError, IndexError, KeyError):
@@ -61,7 +59,7 @@ def sketch(file: IO[bytes]) -> Sketch:
             else:
                 operands = _pop(stack, opcode.stack_before)
                 stack += [_result(opcode.name, argument, operands)] * len(opcode.stack_after)
-    return next((value for value in stack if isinstance(value, Sketch)), Sketch())
+    return next((value for value in stack if isinstance(value, Outline)), Outline())
 
 
 def _pop(stack: list[Any], taken: list[pickletools.StackObject]) -> list[Any]:
@@ -79,20 +77,20 @@ def _result(name: str, argument: Any, operands: list[Any]) -> Any:
     if name == "MARK":
         return _MARK
     if name == "GLOBAL":
-        return Sketch(argument.replace(" ", "."))
+        return Outline(argument.replace(" ", "."))
     if name == "STACK_GLOBAL":
-        return Sketch(".".join(part for part in operands if isinstance(part, str)))
+        return Outline(".".join(part for part in operands if isinstance(part, str)))
     if name.startswith("TUPLE") or name == "BINPERSID":  # the legacy format wraps each module's class in these
-        return next((part for part in operands if isinstance(part, Sketch)), None)
-    if not isinstance(first, Sketch):
-        return Sketch("dict") if name.endswith("DICT") else argument
+        return next((part for part in operands if isinstance(part, Outline)), None)
+    if not isinstance(first, Outline):
+        return Outline("dict") if name.endswith("DICT") else argument
     if name in _MAKE_OBJECT:
-        return Sketch(first.maker)
+        return Outline(first.constructor)
     if name.startswith("SETITEM"):
         pairs = zip(operands[1::2], operands[2::2], strict=False)
         first.items.update((key, value) for key, value in pairs if isinstance(key, str))
     elif name == "BUILD":
-        first.attributes = operands[1].items if isinstance(operands[1], Sketch) else {}
+        first.attributes = operands[1].items if isinstance(operands[1], Outline) else {}
     else:
         return None
     return first

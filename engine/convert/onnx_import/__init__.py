@@ -1,1 +1,1 @@
-"""An uploaded ONNX model: reading it, moving it to another opset, and applying a signature."""
+"""The converter for ONNX uploads: reads the file, converts its opset, and applies a signature."""

@@ -1,4 +1,4 @@
-"""An uploaded ONNX model: checked, brought to an opset that runs, legalised and verified."""
+"""Converts an ONNX upload: validates it, moves it to an opset that ONNX Runtime runs, legalises it and verifies it."""
 
 from __future__ import annotations
 
@@ -13,9 +13,16 @@ from onnx_ir.passes import common as passes
 
 from engine.backends.onnxruntime.narrow_dtypes import NARROW_DTYPES
 from engine.backends.onnxruntime.session import OnnxFiles
+from engine.convert.onnx_import.errors import (
+    MALFORMED,
+    NotConvertibleError,
+    invalid,
+    malformed,
+    unsupported,
+    unsupported_entries,
+)
 from engine.convert.onnx_import.opsets import lower_ir_version, served_opsets, with_opset
 from engine.convert.onnx_import.reading import Upload, read_onnx
-from engine.convert.onnx_import.refusals import MALFORMED, NotConvertibleError, invalid, malformed, stats, unsupported
 from engine.convert.onnx_import.saturation import unsign_weights
 from engine.convert.onnx_import.signature import apply_signature
 from engine.convert.stages import Stage, enter
@@ -27,6 +34,7 @@ from engine.passes.corrections.standard import needs_its_definition
 from engine.passes.finalise import finalise, serialise
 from engine.passes.legalise.functions import definition, inline_definitions
 from engine.passes.legalise.kernels import is_implemented
+from engine.precision.reduce import at_precision
 from engine.tensors.dtypes import DTYPES
 from engine.tensors.files import read_arguments
 from engine.tensors.json_in import read_inputs
@@ -35,25 +43,30 @@ from engine.verify.uploads.sessions import UploadGraphs
 from engine.verify.uploads.verify import verify_upload
 
 _OLDEST_GOOD_OPSET, _BEST_OPSET, _NEWEST_GOOD_OPSET = 13, 21, 26
-"""Legalisation needs the first. ONNX Runtime has a kernel for nearly every operator at the second."""
+"""Legalisation needs at least the first. At the second, ONNX Runtime has a kernel for nearly every operator."""
 _NOT_SERVED = ("complex64", "complex128", "float4e2m1")
 
 
 def convert_onnx(path: Path, options: Options, examples: Sequence[bytes]) -> Converted:
+    if options.method or options.runtime == "torch":
+        field = "'method'" if options.method else "runtime=torch"
+        raise GraphferryError(Code.BAD_REQUEST, f"{field} is for PyTorch's files, and this is ONNX. Leave it out.")
+    enter(Stage.LOWER)
     if options.opset is not None and options.opset not in served_opsets():
         raise GraphferryError(
             Code.BAD_REQUEST, f"For an ONNX file, 'opset' must be from {_opset_range()}, not {options.opset}."
         )
     with read_onnx(path) as upload:
-        return _best_form(upload, options, examples)
+        converted = _convert_upload(upload, options, examples)
+    return at_precision(converted, options.precision, examples)
 
 
 def _opset_range() -> str:
     return f"{served_opsets()[0]} to {served_opsets()[-1]}"
 
 
-def _forms(own: int, asked: int | None) -> Iterator[tuple[int, bool]]:
-    """Each opset to try, and whether to inline the operators that have no kernel. The least change comes first."""
+def _candidates(own: int, asked: int | None) -> Iterator[tuple[int, bool]]:
+    """Yields each opset to try, and whether to inline the operators without a kernel, from the smallest change up."""
     usual = min(max(own, _OLDEST_GOOD_OPSET), _NEWEST_GOOD_OPSET)
     nearest = min(max(own, served_opsets()[0]), served_opsets()[-1])
     opsets = [asked] if asked else [own, usual, nearest, _BEST_OPSET]
@@ -63,13 +76,13 @@ def _forms(own: int, asked: int | None) -> Iterator[tuple[int, bool]]:
         yield opset, True
 
 
-def _best_form(upload: Upload, options: Options, examples: Sequence[bytes]) -> Converted:
-    """The first that loads."""
+def _convert_upload(upload: Upload, options: Options, examples: Sequence[bytes]) -> Converted:
+    """Converts with the first candidate opset at which the model loads."""
     failures: list[GraphferryError] = []
     unconvertible: list[GraphferryError] = []
-    for opset, inline in _forms(upload.opset, options.opset):
+    for opset, inline in _candidates(upload.opset, options.opset):
         try:
-            return _verified(_Recipe(upload, options.signature, opset, inline), examples)
+            return _verified(_GraphFactory(upload, options.signature, opset, inline), examples)
         except NotConvertibleError as error:
             unconvertible.append(_not_convertible(error, upload.opset, opset, asked=options.opset is not None))
         except MALFORMED as error:
@@ -78,7 +91,7 @@ def _best_form(upload: Upload, options: Options, examples: Sequence[bytes]) -> C
             if error.code not in (Code.INVALID_MODEL, Code.UNSUPPORTED_OP):
                 raise
             failures.append(error)
-    # The form that came nearest to loading says best what the obstacle is.
+    # The candidate with the fewest unsupported operators explains the failure best.
     nearest = min(failures or unconvertible, key=lambda error: len(error.extra.get("unsupported", ())))
     if options.opset in (None, upload.opset):
         raise nearest
@@ -87,7 +100,7 @@ def _best_form(upload: Upload, options: Options, examples: Sequence[bytes]) -> C
 
 
 def _not_convertible(error: NotConvertibleError, own: int, opset: int, *, asked: bool) -> GraphferryError:
-    entries = stats(error.nodes)
+    entries = unsupported_entries(error.nodes)
     names = ", ".join(entry["op"] for entry in entries[:20])
     detail = f"The model has opset {own}, and its {names} cannot be converted to opset {opset}: {error}."
     if asked:
@@ -97,8 +110,8 @@ def _not_convertible(error: NotConvertibleError, own: int, opset: int, *, asked:
 
 
 @dataclass(frozen=True)
-class _Recipe:
-    """Makes the model at one opset. Each call gives a new copy, which shares the weights."""
+class _GraphFactory:
+    """Builds the upload's graphs at one opset. Each call returns a new copy, and the copies share their weights."""
 
     upload: Upload
     signature: Sequence[Declared]
@@ -106,14 +119,14 @@ class _Recipe:
     inline: bool
 
     def uploaded(self) -> ir.Model:
-        return self._whole(self._signed())
+        return self._with_weights(self._with_signature())
 
     def plain(self) -> ir.Model:
-        return self._whole(with_opset(self._signed(), self.opset))
+        return self._with_weights(with_opset(self._with_signature(), self.opset))
 
     def served(self, skip: Collection[str] = ()) -> tuple[ir.Model, set[str]]:
-        """And the operators that were corrected. Those in `skip` are not."""
-        model = with_opset(self._signed(), self.opset)
+        """Returns the graph to serve and the operators that were corrected. Those in `skip` are left uncorrected."""
+        model = with_opset(self._with_signature(), self.opset)
         _check_slopes(model)
         defined = {node.op_type for node in model.graph.all_nodes() if needs_its_definition(node)}.difference(skip)
 
@@ -127,7 +140,7 @@ class _Recipe:
             fault = f"operators that ONNX Runtime does not implement at opset {self.opset}"
             raise unsupported(missing, fault, "Export it without them.")
         passes.RemoveUnusedOpsetsPass()(model)
-        self._whole(model)
+        self._with_weights(model)
         return model, corrected | unsign_weights(model, skip)
 
     def is_rewritten(self, served: ir.Model) -> bool:
@@ -135,16 +148,16 @@ class _Recipe:
             nodes = model.graph.all_nodes()
             return [(node.op_type, [value and value.name for value in node.inputs]) for node in nodes]
 
-        return self.opset != self.upload.opset or outline(served) != outline(self._whole(self._signed()))
+        return self.opset != self.upload.opset or outline(served) != outline(self._with_weights(self._with_signature()))
 
-    def _signed(self) -> ir.Model:
+    def _with_signature(self) -> ir.Model:
         model = self.upload.model()
         apply_signature(model.graph, self.signature)
         return model
 
-    def _whole(self, model: ir.Model) -> ir.Model:
+    def _with_weights(self, model: ir.Model) -> ir.Model:
         lower_ir_version(model)
-        self.upload.weights.put_back(model)
+        self.upload.weights.reattach(model)
         self.upload.maps.restore_nodes(model)
         return model
 
@@ -155,27 +168,27 @@ class _Recipe:
         return self.upload.maps.describe_ports(describe(model))
 
 
-def _verified(recipe: _Recipe, examples: Sequence[bytes]) -> Converted:
-    model, corrected = recipe.served()
-    files, description = recipe.to_files(model), recipe.describe(model)
+def _verified(factory: _GraphFactory, examples: Sequence[bytes]) -> Converted:
+    model, corrected = factory.served()
+    files, description = factory.to_files(model), factory.describe(model)
     _check_ports([*description["inputs"], *description["outputs"]])
     ports = [TensorSpec.from_json(entry) for entry in description["inputs"]]
     feeds = [_read_example(ports, example, number) for number, example in enumerate(examples, 1)]
-    uploaded = recipe.uploaded if corrected or recipe.is_rewritten(model) else None
-    forms = UploadGraphs(
-        model, files, corrected, uploaded, recipe.plain, lambda skip: recipe.served(skip)[0], recipe.to_files
+    uploaded = factory.uploaded if corrected or factory.is_rewritten(model) else None
+    graphs = UploadGraphs(
+        model, files, corrected, uploaded, factory.plain, lambda skip: factory.served(skip)[0], factory.to_files
     )
     enter(Stage.VERIFY)
     try:
-        forms, outcome = verify_upload(forms, ports, feeds)
+        graphs, outcome = verify_upload(graphs, ports, feeds)
     except GraphferryError as error:
         if error.code == Code.INVALID_MODEL:
             raise invalid(f"{error.detail} Export the model again.") from None
         raise
-    if forms.files is not files:
-        description = recipe.describe(model)
+    if graphs.files is not files:
+        description = factory.describe(model)
     found = {"constraints": [], "warnings": outcome.warnings, "verification": outcome.report}
-    return Converted(forms.files, description | found)
+    return Converted(graphs.files, description | found)
 
 
 def _read_example(ports: Sequence[TensorSpec], example: bytes, number: int) -> dict[str, Any]:
@@ -201,7 +214,7 @@ def _check_ports(ports: Sequence[dict[str, Any]]) -> None:
 
 
 def _check_slopes(model: ir.Model) -> None:
-    """ONNX Runtime loads a PRelu whose slope does not fit, and then fails, or stretches the input to fit."""
+    """ONNX Runtime loads a PRelu whose slope does not broadcast, and then fails or expands the input to fit."""
     for node in ir.traversal.RecursiveGraphIterator(model.graph):
         if node.op_type != "PRelu" or node.domain:
             continue

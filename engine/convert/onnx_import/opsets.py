@@ -1,4 +1,4 @@
-"""Moves a model to another opset."""
+"""Converts a model to another opset."""
 
 from __future__ import annotations
 
@@ -10,22 +10,27 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from engine.backends.onnxruntime.session import Session
-from engine.convert.onnx_import.newer import fits, write_out_newer
-from engine.convert.onnx_import.older import OLDEST_OPSET, flatten_hardmax, modernise, round_up_when_shrinking
-from engine.convert.onnx_import.refusals import NotConvertibleError
+from engine.convert.onnx_import.downgrade import fits_schema, rewrite_for_older_opset
+from engine.convert.onnx_import.errors import NotConvertibleError
+from engine.convert.onnx_import.upgrade import (
+    OLDEST_OPSET,
+    flatten_hardmax,
+    round_up_when_shrinking,
+    upgrade_to_opset_7,
+)
 from engine.errors import GraphferryError, summarise
 from engine.graph.builder import schema_of
 from engine.passes.rewriter import infer_shapes
 
-_ASIDE = "graphferry.unchanged"
-"""A domain for the nodes that the version converter is not to touch."""
+_HIDDEN_DOMAIN = "graphferry.unchanged"
+"""A temporary domain that hides nodes from onnx's version converter."""
 _NEW_DEFAULTS = ("Resize", "RoiAlign", "GridSample")
-"""These gained an attribute whose default is not what they did before, or renamed an attribute's values."""
+"""These gained an attribute whose default differs from their old behaviour, or renamed an attribute's values."""
 
 
 @cache
 def served_opsets() -> range:
-    """Those that ONNX Runtime reads. It has no call that tells."""
+    """The opsets that ONNX Runtime reads, found by trial because it has no API for this."""
     for opset in range(onnx.defs.onnx_opset_version(), OLDEST_OPSET, -1):
         text = f'<ir_version: 8, opset_import: ["" : {opset}]> probe (float x) => (float y) {{ y = Neg(x) }}'
         try:
@@ -37,18 +42,18 @@ def served_opsets() -> range:
 
 
 def with_opset(model: ir.Model, opset: int) -> ir.Model:
-    """With shapes inferred. `model` may be changed, and is not to be used again."""
+    """Returns the model at `opset`, with shapes inferred. It may modify `model`, so do not use that again."""
     if model.opset_imports[""] != opset:
         infer_shapes(model)
     if model.opset_imports[""] < OLDEST_OPSET:
-        modernise(model)
+        upgrade_to_opset_7(model)
     own = model.opset_imports[""]
     if own < 9 <= opset and (scans := [node for node in model.graph.all_nodes() if node.op_type == "Scan"]):
         raise NotConvertibleError(scans, "it has had no batch axis since opset 9")
     if own < 13 <= opset:
         flatten_hardmax(model)
     if own > opset:
-        write_out_newer(model, opset)
+        rewrite_for_older_opset(model, opset)
     if own != opset:
         model = _converted(model, opset)
         passes.NameFixPass()(model)
@@ -59,7 +64,7 @@ def with_opset(model: ir.Model, opset: int) -> ir.Model:
 
 
 def lower_ir_version(model: ir.Model) -> None:
-    """onnx writes its newest whatever the model uses, and ONNX Runtime refuses one that it does not know."""
+    """onnx writes its newest IR version whatever the model uses, and ONNX Runtime rejects one that it does not know."""
     imports = [onnx.helper.make_opsetid(*entry) for entry in model.opset_imports.items()]
     needed = onnx.helper.find_min_ir_version_for(imports, ignore_unknown=True)
     model.ir_version = max(needed, min(model.ir_version, 10))
@@ -78,19 +83,19 @@ def _converted(model: ir.Model, opset: int) -> ir.Model:
             if not named or not reason.startswith("No Adapter") or not all(_is_same(n, own, opset) for n in named):
                 changed = [node for node in standard if not _is_same(node, own, opset)]
                 raise NotConvertibleError(named or changed or standard, reason) from None
-            model.opset_imports[_ASIDE] = 1
+            model.opset_imports[_HIDDEN_DOMAIN] = 1
             for node in named:
                 for name in node.attributes.keys() - schema_of(node.op_type, opset).attributes.keys():
                     del node.attributes[name]  # it has its default value
-                node.domain = _ASIDE
-    converted.opset_imports.pop(_ASIDE, None)
+                node.domain = _HIDDEN_DOMAIN
+    converted.opset_imports.pop(_HIDDEN_DOMAIN, None)
     for node in converted.graph.all_nodes():
-        node.domain = "" if node.domain == _ASIDE else node.domain
+        node.domain = "" if node.domain == _HIDDEN_DOMAIN else node.domain
     return converted
 
 
 def _is_same(node: ir.Node, own: int, opset: int) -> bool:
-    """Whether the node means the same in both opsets, as most do for which the converter has no adapter."""
+    """Whether the node means the same in both opsets, as most nodes without a version converter adapter do."""
     if not onnx.defs.has(node.op_type, opset) or not onnx.defs.has(node.op_type, own):
         return False
     theirs, ours = schema_of(node.op_type, opset), schema_of(node.op_type, own)
@@ -101,4 +106,4 @@ def _is_same(node: ir.Node, own: int, opset: int) -> bool:
         or (name in ours.attributes and ours.attributes[name].default_value == attribute.default_value)
         for name, attribute in theirs.attributes.items()
     )
-    return same_defaults and len(node.inputs) >= theirs.min_input and fits(node, theirs, ours)
+    return same_defaults and len(node.inputs) >= theirs.min_input and fits_schema(node, theirs, ours)

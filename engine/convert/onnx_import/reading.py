@@ -1,4 +1,4 @@
-"""Reads an uploaded ONNX file or zip, mends what exporters commonly leave untidy, and refuses what is not valid."""
+"""Reads an uploaded ONNX file or zip, repairs the defects that exporters commonly leave, and rejects invalid models."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes import common as passes
 
-from engine.convert.formats.archive import Archive, is_zip
-from engine.convert.onnx_import.refusals import MALFORMED, invalid, malformed, unsupported
+from engine.convert.formats.archive import UploadZip, is_zip
+from engine.convert.onnx_import.errors import MALFORMED, invalid, malformed, unsupported
 from engine.convert.onnx_import.size import check_size
 from engine.convert.onnx_import.weights import Weights
 from engine.errors import Code, GraphferryError
@@ -34,20 +34,20 @@ _UNCHECKED = "graphferry.unchecked"
 @dataclass(frozen=True)
 class Upload:
     skeleton: bytes
-    """The model, valid and sorted, less its large tensors and its maps. Local functions are inlined."""
+    """The validated, sorted model without its large tensors and maps, and with its local functions inlined."""
     opset: int
     weights: Weights
     maps: HiddenMaps
 
     def model(self) -> ir.Model:
-        """A new copy."""
+        """Returns a new copy."""
         return ir.from_proto(onnx.load_model_from_string(self.skeleton))
 
 
 @contextmanager
 def read_onnx(path: Path) -> Iterator[Upload]:
     with ExitStack() as stack:
-        archive = stack.enter_context(Archive(path)) if is_zip(path) else None
+        archive = stack.enter_context(UploadZip(path)) if is_zip(path) else None
         weights = Weights(path, archive, Path(stack.enter_context(TemporaryDirectory())))
         try:
             upload = _checked(_skeleton(_parse(path, archive), weights), weights)
@@ -56,7 +56,7 @@ def read_onnx(path: Path) -> Iterator[Upload]:
         yield upload
 
 
-def _parse(path: Path, archive: Archive | None) -> onnx.ModelProto:
+def _parse(path: Path, archive: UploadZip | None) -> onnx.ModelProto:
     entry = archive.onnx_file() if archive else None
     size = entry.file_size if entry else path.stat().st_size
     if size >= _PROTOBUF_LIMIT:
@@ -91,8 +91,8 @@ def _skeleton(proto: onnx.ModelProto, weights: Weights) -> onnx.ModelProto:
     proto.ClearField("training_info")
     check_size(proto)
     _densify(proto, weights)
-    weights.set_aside(_all(proto, onnx.TensorProto))
-    return onnx.load_model_from_string(proto.SerializeToString())  # a message frees no memory while it lives
+    weights.detach(_all(proto, onnx.TensorProto))
+    return onnx.load_model_from_string(proto.SerializeToString())  # protobuf frees memory only with the message
 
 
 def _checked(proto: onnx.ModelProto, weights: Weights) -> Upload:
@@ -116,7 +116,7 @@ def _checked(proto: onnx.ModelProto, weights: Weights) -> Upload:
     _drop_constant_inputs(proto.graph)
     maps = HiddenMaps.hide(proto)
     model = ir.from_proto(proto)
-    model.graph.sort()  # the standard demands it, but ONNX Runtime does not, so unsorted files are about
+    model.graph.sort()  # the standard requires this, but ONNX Runtime does not, so unsorted files exist
     passes.RemoveUnusedOpsetsPass()(model)
     skeleton = ir.to_proto(model).SerializeToString()
     _check(onnx.load_model_from_string(skeleton))
@@ -124,7 +124,7 @@ def _checked(proto: onnx.ModelProto, weights: Weights) -> Upload:
 
 
 def _all(message: Any, *kinds: type) -> list[Any]:
-    """Every message of these kinds inside this one. It never reads a tensor's data."""
+    """Every message of these types inside `message`. It never reads a tensor's data."""
     found = [message] if isinstance(message, kinds) else []
     if not isinstance(message, onnx.TensorProto | onnx.ValueInfoProto):
         for field, value in message.ListFields():
@@ -144,7 +144,7 @@ def _densify(proto: onnx.ModelProto, weights: Weights) -> None:
     if size > ONE_FILE_LIMIT:
         detail = "The model's sparse tensors expand to more than ONNX's limit of 2 GiB. Send them dense, in a zip."
         raise GraphferryError(Code.TOO_LARGE, detail)
-    weights.set_aside([part for tensor in sparse for part in (tensor.values, tensor.indices)], keep_inside=True)
+    weights.detach([part for tensor in sparse for part in (tensor.values, tensor.indices)], keep_inline=True)
     for graph in graphs:
         graph.initializer.extend(map(_dense, graph.sparse_initializer))
         graph.ClearField("sparse_initializer")
@@ -169,15 +169,15 @@ def _drop_constant_inputs(graph: onnx.GraphProto) -> None:
 
 
 def _check(proto: onnx.ModelProto) -> None:
-    """onnx's checker, less the demands that ONNX Runtime does not share. It changes `proto`."""
+    """Runs onnx's checker without the requirements that ONNX Runtime does not have. It modifies `proto`."""
     for port in (*proto.graph.input, *proto.graph.output):
-        if port.type.WhichOneof("value") in (None, "tensor_type"):  # it wants a dtype and a rank for each
+        if port.type.WhichOneof("value") in (None, "tensor_type"):  # the checker requires a dtype and a rank
             port.type.tensor_type.elem_type = port.type.tensor_type.elem_type or onnx.TensorProto.FLOAT
             port.type.tensor_type.shape.SetInParent()
     imports = {entry.domain: entry.version for entry in proto.opset_import}
     proto.opset_import.add(domain=_UNCHECKED, version=1)
     for node in _all(proto, onnx.NodeProto):
-        # ONNX Runtime has operators of its own in the standard's domain, and keeps some that the standard dropped.
+        # ONNX Runtime has its own operators in the standard domain, and keeps some that the standard removed.
         version = imports.get(node.domain, 0)
         known = onnx.defs.has(node.op_type, version, node.domain)
         if version and (not known or onnx.defs.get_schema(node.op_type, version, node.domain).deprecated):
@@ -186,7 +186,7 @@ def _check(proto: onnx.ModelProto) -> None:
 
 
 def _is_known(node: onnx.NodeProto) -> bool:
-    if node.op_type in ("EPContext", "Snpe"):  # each carries a program for ONNX Runtime to load
+    if node.op_type in ("EPContext", "Snpe"):  # these embed a program that ONNX Runtime would load
         return False
     return bool(onnx.defs.has(node.op_type, node.domain)) or (
         node.domain in ("", "com.microsoft") and (node.domain, node.op_type) in own_operators()

@@ -1,4 +1,7 @@
-"""Makes int8 weights uint8. Without VNNI, x86 adds each two products of uint8 and int8 in 16 bits, and saturates."""
+"""Converts int8 weights to uint8, because without VNNI, x86 adds pairs of uint8 x int8 products in 16 bits.
+
+That sum saturates, which gives wrong answers.
+"""
 
 from __future__ import annotations
 
@@ -11,25 +14,29 @@ from onnx_ir.passes import common as passes
 
 from engine.passes.optimiser_guards.patterns import constant, made_by
 
-_PLACES = {
+_WEIGHT_POSITIONS = {
     "MatMulInteger": (1, 3), "QLinearMatMul": (3, 5), "QLinearConv": (3, 5), "QGemm": (3, 5), "QAttention": (1, 7),
     "MatMulIntegerToFloat": (1, 5), "DynamicQuantizeMatMul": (1, 3),
 }  # fmt: skip
-"""The positions of the weights and of their zero point."""
+"""The input positions of the weights and of their zero point."""
 _FUSED = ("MatMul", "Gemm", "Conv")
-"""The optimiser makes integer products of these, where both operands are dequantised."""
+"""ONNX Runtime's optimiser turns these into integer products if both operands are dequantised."""
 _SAFE = 64
-"""Two products of 255 and this fit in 16 bits."""
+"""The sum of two products of 255 and this value fits in 16 bits."""
 _SHIFTED = "graphferry.was_int8"
-"""The key of an initializer's metadata."""
+"""The metadata key that marks a converted initializer."""
 
 
 def unsign_weights(model: ir.Model, skip: Collection[str]) -> set[str]:
-    """Adds 128 to each weight and zero point, which keeps their difference. Gives the operators that it changed."""
+    """Adds 128 to each weight and zero point, which keeps their difference. Returns the operators that it changed."""
     changed = set()
     shifted: dict[ir.Value | None, ir.Value] = {}
     for node in [node for node in model.graph.all_nodes() if node.op_type not in skip]:
-        if node.op_type in _PLACES and _has_unsigned_data(node) and _shift(node, *_PLACES[node.op_type], shifted):
+        if (
+            node.op_type in _WEIGHT_POSITIONS
+            and _has_unsigned_data(node)
+            and _shift(node, *_WEIGHT_POSITIONS[node.op_type], shifted)
+        ):
             changed.add(node.op_type)
         elif node.op_type in _FUSED and not node.domain:
             x, weights = (made_by(v, "DequantizeLinear", past=("Transpose", "Reshape")) for v in node.inputs[:2])
@@ -42,7 +49,7 @@ def unsign_weights(model: ir.Model, skip: Collection[str]) -> set[str]:
 
 
 def with_signed_weights(graph: bytes) -> bytes:
-    """Undoes `unsign_weights`, for a processor with VNNI. That never saturates, and has no use for uint8 weights."""
+    """Undoes `unsign_weights` for a processor with VNNI, which never saturates and gains nothing from uint8 weights."""
     if _SHIFTED.encode() not in graph:
         return graph
     model = ir.from_proto(onnx.load_model_from_string(graph))
@@ -73,13 +80,13 @@ def _shift(node: ir.Node, weights_at: int, zero_at: int, shifted: dict[ir.Value 
             tensor = ir.tensor(np.asarray(array.view(np.uint8) ^ np.uint8(128)), name=name)
             tensor.metadata_props[_SHIFTED] = "1"
             shifted[old] = ir.val(name, tensor.dtype, array.shape, const_value=tensor)
-            _home(node, old).register_initializer(shifted[old])
+            _owning_graph(node, old).register_initializer(shifted[old])
         node.replace_input_with(at, shifted[old])
     return True
 
 
-def _home(node: ir.Node, old: ir.Value | None) -> ir.Graph:
-    """The graph of the constant that is replaced, since nodes in several bodies may share it."""
+def _owning_graph(node: ir.Node, old: ir.Value | None) -> ir.Graph:
+    """The graph that owns the constant being replaced, since nodes in several subgraphs may share it."""
     graph = (old or node).graph
     assert isinstance(graph, ir.Graph)
     return graph

@@ -15,7 +15,7 @@ _PLACEHOLDER_AXES = ("None", "", "?", "-1", "N/A")
 
 
 def apply_signature(graph: ir.Graph, signature: Sequence[Declared]) -> None:
-    """Names every free axis. A signature may rename inputs and axes, and fix free axes."""
+    """Gives every free axis a name. The signature may rename inputs and axes, and fix free axes."""
     inputs = [value for value in graph.inputs if not value.is_initializer()]
     if len(signature) > len(inputs):
         raise invalid_input(f"'signature' has {len(signature)} entries, but the model has {len(inputs)} inputs.")
@@ -23,10 +23,7 @@ def apply_signature(graph: ir.Graph, signature: Sequence[Declared]) -> None:
     renamed: dict[Axis, Axis] = dict.fromkeys(_PLACEHOLDER_AXES) | {-1: None}
     for value, entry in zip(inputs, [*signature, *[Declared()] * len(inputs)], strict=False):
         own = port(value)
-        if entry.name not in (None, own.name) and entry.name in {
-            *graph.initializers,
-            *(other.name for other in values),
-        }:
+        if entry.name not in (None, own.name) and entry.name in {*graph.initializers, *(v.name for v in values)}:
             raise invalid_input(f"'signature' names an input {entry.name!r}, but the model already uses that name.")
         value.name = entry.name or own.name
         other_rank = entry.shape is not None and own.shape is not None and len(entry.shape) != len(own.shape)

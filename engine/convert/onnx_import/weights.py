@@ -1,4 +1,4 @@
-"""An upload's large tensors, kept apart from its graph so that checking and rewriting the graph never copies them."""
+"""Keeps an upload's large tensors out of its graph, so that checking and rewriting the graph never copies them."""
 
 from __future__ import annotations
 
@@ -13,34 +13,33 @@ from zipfile import ZipInfo
 import onnx
 import onnx_ir as ir
 
-from engine.convert.formats.archive import Archive
-from engine.convert.onnx_import.refusals import invalid
+from engine.convert.formats.archive import UploadZip
+from engine.convert.onnx_import.errors import invalid
 from engine.errors import excerpt
 from engine.sandbox.limits import check_expansion
 
-_SMALLEST_ASIDE = 1024
-"""Elements."""
+_MIN_DETACHED_ELEMENTS = 1024
 
 
 class Weights:
-    """`archive` is None for a lone ONNX file. The files that are unpacked into `scratch` get names of our own."""
+    """`archive` is None for a single ONNX file. Files are unpacked into `scratch` under generated names."""
 
-    def __init__(self, upload: Path, archive: Archive | None, scratch: Path) -> None:
+    def __init__(self, upload: Path, archive: UploadZip | None, scratch: Path) -> None:
         self._archive, self._scratch = archive, scratch
         self._packed = upload.stat().st_size
         self._numbers = itertools.count()
-        self._aside: dict[str, ir.TensorProtocol] = {}
+        self._detached: dict[str, ir.TensorProtocol] = {}
 
     def check_size(self, size: int) -> None:
         check_expansion(size, self._packed)
 
-    def set_aside(self, tensors: Sequence[onnx.TensorProto], *, keep_inside: bool = False) -> None:
-        """Afterwards each tensor holds its data, or refers to it by a key. None names a file."""
+    def detach(self, tensors: Sequence[onnx.TensorProto], *, keep_inline: bool = False) -> None:
+        """Afterwards each tensor either holds its data or refers to it by a key, and no tensor names a file."""
         extents = [_extent(tensor) for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL]
         self.check_size(sum(extent.size for extent in extents))
         files = self._unpack(extents)
         for tensor in tensors:
-            small = keep_inside or math.prod(tensor.dims) < _SMALLEST_ASIDE
+            small = keep_inline or math.prod(tensor.dims) < _MIN_DETACHED_ELEMENTS
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
                 data = _in_file(tensor, files)
             elif small or not tensor.HasField("raw_data"):
@@ -52,24 +51,24 @@ class Weights:
                 tensor.ClearField("data_location")
                 tensor.raw_data = data.tobytes()
                 continue
-            key = f"#{len(self._aside)}"  # onnx's checker looks for no file where the name starts so
-            self._aside[key] = data
+            key = f"#{len(self._detached)}"  # onnx's checker does not look for a file whose name starts with #
+            self._detached[key] = data
             tensor.ClearField("raw_data")
             tensor.data_location = onnx.TensorProto.EXTERNAL
             tensor.external_data.add(key="location", value=key)
 
-    def put_back(self, model: ir.Model) -> None:
+    def reattach(self, model: ir.Model) -> None:
         for graph in model.graphs():
             for value in graph.initializers.values():
                 if isinstance(value.const_value, ir.ExternalTensor):
-                    value.const_value = self._aside[str(value.const_value.location)]
+                    value.const_value = self._detached[str(value.const_value.location)]
             for node in graph:
                 for name, attribute in list(node.attributes.items()):
                     if isinstance(attribute.value, ir.ExternalTensor):
-                        node.attributes[name] = ir.AttrTensor(name, self._aside[str(attribute.value.location)])
+                        node.attributes[name] = ir.AttrTensor(name, self._detached[str(attribute.value.location)])
 
     def _unpack(self, extents: Sequence[_Extent]) -> dict[str, Path]:
-        """The unpacked file for each location."""
+        """Returns the path of the unpacked file for each location."""
         entries = self._entries(list(dict.fromkeys(extent.location for extent in extents)))
         ends: dict[ZipInfo, int] = {}
         for extent in extents:
@@ -121,7 +120,7 @@ def _extent(tensor: onnx.TensorProto) -> _Extent:
 def _in_file(tensor: onnx.TensorProto, files: Mapping[str, Path]) -> ir.TensorProtocol:
     location, offset, size = _extent(tensor)
     path, dtype, shape = files[location], ir.DataType(tensor.data_type), ir.Shape(tensor.dims)
-    # Opened anew for each use, since each that stayed open would hold a descriptor and a mapping.
+    # Reopened for each use, since an open tensor holds a file descriptor and a memory mapping.
     opened = partial(ir.ExternalTensor, path.name, offset, size, dtype, shape=shape, name="", base_dir=path.parent)
     return ir.LazyTensor(opened, dtype, shape)
 

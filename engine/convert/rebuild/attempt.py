@@ -1,4 +1,4 @@
-"""What a converter is told about a model that is stored already. It is a file, so it reaches a cluster's nodes too."""
+"""The messages between the rebuilder and a converter. They are files, so that they also reach a cluster's nodes."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import orjson
 from engine.store.folder import ModelFolder
 
 REFUTES = "refutes_earlier_build"
-"""A key of a converter's error: what it found shows that the earlier graph is wrong too."""
+"""A key in a converter's error, set if the input that failed also gets a wrong answer from the earlier graph."""
 _FILE, _COMPARISON_FILE = "attempt.json", "comparison.json"
 _MAX_COMPARISON_BYTES = 1 << 12
 
@@ -19,11 +19,11 @@ _MAX_COMPARISON_BYTES = 1 << 12
 @dataclass(frozen=True)
 class Attempt:
     method: Literal["convert", "correct", "pytorch"] = "convert"
-    """Converts the source, corrects the earlier graph's kernels, or describes the source for PyTorch to run."""
+    """Whether to convert the source, correct the earlier graph's kernels, or serve the source with PyTorch."""
     exhaustive: bool = False
-    """Verification leaves no probe out."""
+    """Whether verification runs every probe, whatever the work."""
     cause: str = ""
-    """Why the source did not convert."""
+    """Why an earlier attempt could not convert the source."""
 
     def write(self, folder: ModelFolder) -> None:
         (folder.path / _FILE).write_bytes(orjson.dumps(self))
@@ -36,7 +36,7 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Of a new build with the one that it is to replace."""
+    """The result of comparing a new build with the one that it would replace."""
 
     may_replace: bool
     detail: str
@@ -55,5 +55,5 @@ class Comparison:
 
 
 def earlier_file(folder: ModelFolder, name: str) -> Path:
-    """Where the converter finds that file of the earlier build."""
+    """The path at which the converter finds the earlier build's file `name`."""
     return folder.path / f"earlier-{name}"

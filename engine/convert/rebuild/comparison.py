@@ -1,4 +1,4 @@
-"""Compares a rebuilt graph with the one that it is to replace, in a converter process."""
+"""Compares a rebuilt graph with the one that it would replace. Runs in a converter process."""
 
 from __future__ import annotations
 
@@ -16,15 +16,15 @@ from engine.tensors.ports import TensorSpec
 _ROUNDING = 1e-5
 """The relative error within which two builds agree."""
 _WRONG_FACTOR = 3
-"""A graph of lower precision is wrong if its error is this many times both the new one's and the one it reported."""
-_SECONDS = 60
+"""An earlier float16 or int8 graph is wrong if its error is this many times both its reported one and the new one."""
+_TIMEOUT_SECONDS = 60
 _SMALL_BYTES, _VARIATIONS_IF_SMALL, _VARIATIONS = 1 << 20, 256, 8
 
 
 def compare(
     earlier: OnnxFiles, reported: float, new: Converted, examples: Sequence[bytes], exact: Callable[[], Converted]
 ) -> Comparison:
-    """`reported` is the earlier build's relative error, and `exact` converts the source at its own precision."""
+    """`reported` is the relative error that the earlier build reported. `exact` converts without reducing precision."""
     assert new.onnx is not None
     if earlier.graph == new.onnx.graph and not earlier.weights:
         return Comparison(True, "its graph is the same")
@@ -39,9 +39,9 @@ def compare(
     if not shared:
         return Comparison(not is_reduced, "no input was found that both builds take, and the new one is verified")
     first, again = shared[0][1], _run(session, shared[0][0])
-    steady = [name for name in again if name in shared[0][2] and _agree(measure([first], [{name: again[name]}]))]
+    deterministic = [name for name in again if name in shared[0][2] and _agree(measure([first], [{name: again[name]}]))]
     feeds, got, old = [run[0] for run in shared], [run[1] for run in shared], [run[2] for run in shared]
-    difference = _error(old, got, steady) | _error(got, old, steady)
+    difference = _error(old, got, deterministic) | _error(got, old, deterministic)
     if _agree(difference):
         return Comparison(True, f"both builds agree on {len(feeds)} inputs")
     if not is_reduced:
@@ -50,8 +50,8 @@ def compare(
     assert files is not None
     reference = Session(files)
     expected = [_run(reference, feed) for feed in feeds]
-    old_error, new_error = _error(old, expected, steady), _error(got, expected, steady)
-    if old_error.severity > _WRONG_FACTOR * max(new_error.severity, reported, _least_error(expected)):
+    old_error, new_error = _error(old, expected, deterministic), _error(got, expected, deterministic)
+    if old_error.severity > _WRONG_FACTOR * max(new_error.severity, reported, _min_significant_error(expected)):
         return Comparison(True, f"the earlier build is wrong: against the original, {old_error}")
     return Comparison(False, f"a new build would answer differently, and the earlier one is not wrong: {difference}")
 
@@ -70,9 +70,9 @@ def _feeds(new: Converted, examples: Sequence[bytes], is_reduced: bool) -> list[
 
 
 def _run(session: Session, feed: Feed) -> Results:
-    """Empty if the graph refuses the input."""
+    """Empty if the graph rejects the input."""
     try:
-        return session.run_within(_SECONDS, feed)
+        return session.run_within(_TIMEOUT_SECONDS, feed)
     except GraphferryError:
         return {}
 
@@ -84,8 +84,8 @@ def _error(got: Sequence[Results], expected: Sequence[Results], names: Sequence[
     )
 
 
-def _least_error(runs: Sequence[Results]) -> float:
-    """What can be told from chance: one label that changes near a tie."""
+def _min_significant_error(runs: Sequence[Results]) -> float:
+    """The smallest error that cannot be chance, such as one label that changes near a tie."""
     return 0.5 / len(runs)
 
 

@@ -1,4 +1,4 @@
-"""One attempt to rebuild a stored model, in a converter process. engine/registry/rebuilder.py chooses the attempts."""
+"""Carries out one attempt to rebuild a stored model, in a converter. engine/registry/rebuilder.py chooses them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import tempfile
 import zipfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
@@ -28,8 +28,8 @@ from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, WEIGHTS_FILE, Model
 from engine.verify.probes.budget import work_limit
 from engine.verify.report import MismatchError
 
-_UNFIT_EXAMPLE = (Code.BAD_REQUEST, Code.INVALID_INPUT, Code.MODEL_FAILED)
-_MADE_AGAIN = ("runtime", "revision", "cuda", "batching")
+_EXAMPLE_ERRORS = (Code.BAD_REQUEST, Code.INVALID_INPUT, Code.MODEL_FAILED)
+_RECOMPUTED_FIELDS = ("runtime", "revision", "cuda", "batching")
 
 
 def rebuild(attempt: Attempt, folder: ModelFolder, options: Options, examples: Sequence[bytes]) -> Converted:
@@ -54,20 +54,18 @@ def rebuild(attempt: Attempt, folder: ModelFolder, options: Options, examples: S
 def compare_with_earlier(
     converted: Converted, folder: ModelFolder, options: Options, examples: Sequence[bytes]
 ) -> Comparison | None:
-    """None unless both builds have a graph."""
-    graph, weights = earlier_file(folder, ONNX_FILE), earlier_file(folder, WEIGHTS_FILE)
-    if not converted.onnx or not graph.exists():
+    """Returns None unless both builds have an ONNX graph."""
+    if not converted.onnx or not earlier_file(folder, ONNX_FILE).exists():
         return None
     report = orjson.loads(earlier_file(folder, DESCRIPTION_FILE).read_bytes()).get("precision_error", {})
     reported = max(report.get("relative_error") or 0, (report.get("mismatched") or 0) / 2)
     exact = partial(convert, folder.source, replace(options, precision=None, runtime=None), examples)
-    with ExitStack() as stack:
-        data = stack.enter_context(weights.open("rb")) if weights.exists() else None
-        return compare(OnnxFiles(graph.read_bytes(), data), reported, converted, examples, exact)
+    with _earlier_graph(folder) as earlier:
+        return compare(earlier, reported, converted, examples, exact)
 
 
 def _mismatches(error: BaseException | None) -> Iterator[MismatchError]:
-    """A mismatch may have been reworded as another error, such as `shape_not_dynamic`."""
+    """Searches the chain of errors, since a mismatch may be re-raised as another, such as `shape_not_dynamic`."""
     while error:
         if isinstance(error, MismatchError):
             yield error
@@ -75,20 +73,25 @@ def _mismatches(error: BaseException | None) -> Iterator[MismatchError]:
 
 
 def _refutes(mismatch: MismatchError, folder: ModelFolder) -> bool:
-    graph, weights = earlier_file(folder, ONNX_FILE), earlier_file(folder, WEIGHTS_FILE)
-    with ExitStack() as stack, suppress(FileNotFoundError, GraphferryError):
-        data = stack.enter_context(weights.open("rb")) if weights.exists() else None
-        return mismatch.refutes(Session(OnnxFiles(graph.read_bytes(), data)))
+    with suppress(FileNotFoundError, GraphferryError), _earlier_graph(folder) as earlier:
+        return mismatch.refutes(Session(earlier))
     return False
 
 
+@contextmanager
+def _earlier_graph(folder: ModelFolder) -> Iterator[OnnxFiles]:
+    weights = earlier_file(folder, WEIGHTS_FILE)
+    with weights.open("rb") if weights.exists() else nullcontext() as data:
+        yield OnnxFiles(earlier_file(folder, ONNX_FILE).read_bytes(), data)
+
+
 def _corrected(folder: ModelFolder, examples: Sequence[bytes], cause: str) -> Converted:
-    """The earlier graph, treated as an ONNX upload. That corrects its kernels and keeps its inputs and outputs."""
+    """Converts the earlier graph as an ONNX upload, which corrects its kernels and keeps its inputs and outputs."""
     with _as_upload(folder) as upload:
         try:
             converted = convert(upload, Options(), examples)
         except GraphferryError as error:
-            if not examples or error.code not in _UNFIT_EXAMPLE:  # they were written for the source
+            if not examples or error.code not in _EXAMPLE_ERRORS:  # the examples were written for the source
                 raise
             converted = convert(upload)
     assert converted.onnx is not None
@@ -102,8 +105,9 @@ def _corrected(folder: ModelFolder, examples: Sequence[bytes], cause: str) -> Co
         f"again, since that could not be rebuilt. {cause}"
     )
     runs = converted.description["verification"]["runs"]
-    verification = {"status": "partial", "runs": runs, "unfinished": True, "detail": detail}  # so an upload tries again
-    kept = {key: value for key, value in earlier.items() if key not in _MADE_AGAIN}
+    # So that an upload retries.
+    verification = {"status": "partial", "runs": runs, "unfinished": True, "detail": detail}
+    kept = {key: value for key, value in earlier.items() if key not in _RECOMPUTED_FIELDS}
     changed = {"graph": converted.description["graph"], "verification": verification, "warnings": warnings}
     return Converted(converted.onnx, kept | changed)
 

@@ -1,4 +1,4 @@
-"""The main process's way to converter processes. It does not import torch."""
+"""The server's side of conversion: queues tasks, starts the forkserver and enforces limits. It imports no torch."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 import orjson
 
 from engine.convert.revision import revision
-from engine.convert.service.prestart import Template, start_template
+from engine.convert.service.prestart import Forkserver, start_forkserver
 from engine.convert.service.validate_artifacts import DISK_FULL_EXIT, check_build, check_folder, check_growth
 from engine.errors import Code, GraphferryError, disk_full
 from engine.process.spawn import crashed, describe_exit, reap
@@ -19,38 +19,38 @@ from engine.settings import EngineSettings
 from engine.store.checksums import write_checksums
 from engine.store.folder import ModelFolder
 
-_CHECK_SECONDS, _DYING_SECONDS = 0.5, 10
+_CHECK_SECONDS, _KILL_SECONDS = 0.5, 10
 
 
 class Converters:
-    """Runs each job in a process of its own. The template that they fork from starts on demand, and leaves when idle.
+    """Runs each task in its own process, forked from a forkserver that starts on demand and exits when idle.
 
-    `memo` is a file that keeps the list of operators, so that a restart needs no template to learn it.
+    `operators_file` caches the list of supported operators, so that a restart needs no forkserver to get it.
     """
 
-    def __init__(self, settings: EngineSettings, memo: Path) -> None:
+    def __init__(self, settings: EngineSettings, operators_file: Path) -> None:
         self._settings = settings
         self._slots = asyncio.Semaphore(settings.conversions)
         self._starting = asyncio.Lock()
-        self._template: Template | None = None
+        self._forkserver: Forkserver | None = None
         self._idle_timer: asyncio.TimerHandle | None = None
-        self._jobs = 0
+        self._tasks = 0
         self.operators: list[dict[str, Any]] = []
-        """The supported operators. Empty until a template has started, and after one has failed to."""
-        self._memo = memo
+        """The supported operators. Empty until a forkserver has started, and after one has failed to start."""
+        self._operators_file = operators_file
         with suppress(OSError, ValueError):
-            self.operators = orjson.loads(memo.read_bytes()).get(revision(), [])
+            self.operators = orjson.loads(operators_file.read_bytes()).get(revision(), [])
 
     async def warm(self) -> socket.socket:
-        """The socket to a living template."""
+        """Starts the forkserver if it is not running, and returns its control socket."""
         async with self._starting:
-            if self._template is None or self._template[0].poll() is not None:
+            if self._forkserver is None or self._forkserver[0].poll() is not None:
                 self.stop()
-                self._template = process, control = start_template(self._settings)
+                self._forkserver = process, control = start_forkserver(self._settings)
                 try:
                     self.operators = orjson.loads(await _read_line(control))
                 except BaseException as error:
-                    process.kill()  # it has no converters yet, and would not notice its socket close
+                    process.kill()  # it has no converters yet, and would not notice that its socket closed
                     self.stop()
                     if not isinstance(error, orjson.JSONDecodeError):
                         raise
@@ -59,18 +59,18 @@ class Converters:
                         Code.WORKER_CRASHED, "The converter could not start; the server's log says why."
                     ) from None
                 with suppress(OSError):
-                    self._memo.write_bytes(orjson.dumps({revision(): self.operators}))
-                self._rest()
-            return self._template[1]
+                    self._operators_file.write_bytes(orjson.dumps({revision(): self.operators}))
+                self._restart_idle_timer()
+            return self._forkserver[1]
 
     def stop(self) -> None:
-        if self._template:
-            process, control = self._template
-            self._template = None
+        if self._forkserver:
+            process, control = self._forkserver
+            self._forkserver = None
             control.close()
-            if self._jobs == 0:
+            if self._tasks == 0:
                 process.kill()
-            reap(process)  # it ends its converters first
+            reap(process)  # it kills its converters before it exits
 
     def check_room(self) -> None:
         if self._is_full():
@@ -79,53 +79,53 @@ class Converters:
             raise GraphferryError(Code.OVERLOADED, detail)
 
     def _is_full(self) -> bool:
-        return self._jobs >= self._settings.conversions + self._settings.max_conversion_queue
+        return self._tasks >= self._settings.conversions + self._settings.max_conversion_queue
 
     async def run(self, folder: ModelFolder, build: Path) -> None:
-        """Converts `folder`'s source into `build`."""
+        """Converts `folder`'s source into `build`, then validates the result and writes its checksums."""
         await self.convert(folder, build)
         await asyncio.to_thread(check_build, build)
         await asyncio.to_thread(write_checksums, build)
 
     async def convert(self, folder: ModelFolder, build: Path) -> None:
-        """The converter's part alone. A cluster's node leaves the checks and checksums to the server."""
-        await self.run_task("engine.convert.cpu_cache:convert_and_prepare", folder.path, build)
+        """Only converts. A cluster's node calls this, and leaves validation and checksums to the server."""
+        await self.run_task("engine.convert.build:build", folder.path, build)
 
     async def run_task(self, function: str, source: Path, output: Path, *arguments: Any) -> None:
-        """Calls `module:function` with the other arguments, in a converter that can reach only those two folders.
+        """Calls `module:function(source, output, *arguments)` in a converter that can access only those two folders.
 
-        `output` is made here, and is the only place that it can write to. Cancelling this kills the converter.
+        `output` is created here, and is the only writable place. Cancelling this call kills the converter.
         """
         self.check_room()
         output.mkdir()
-        self._jobs += 1
+        self._tasks += 1
         try:
             async with self._slots:
-                order = orjson.dumps([function, str(source.resolve()), str(output.resolve()), arguments])
-                exit_code = await self._job(order, output)
+                message = orjson.dumps([function, str(source.resolve()), str(output.resolve()), arguments])
+                exit_code = await self._submit(message, output)
         finally:
-            self._jobs -= 1
-            self._rest()
+            self._tasks -= 1
+            self._restart_idle_timer()
         if exit_code != 0:
-            raise _stopped(exit_code)
+            raise _exit_error(exit_code)
         await asyncio.to_thread(check_folder, output, self._settings)
 
-    async def _job(self, order: bytes, output: Path) -> int | None:
+    async def _submit(self, message: bytes, output: Path) -> int | None:
         control = await self.warm()
         ours, theirs = socket.socketpair()
         with ours:
             try:
                 with theirs:
-                    ours.sendall(order)
+                    ours.sendall(message)
                     socket.send_fds(control, [b"."], [theirs.fileno()])
                 line = await self._watch(ours, output)
             except ConnectionError:
                 return None
         return int(line) if line else None
 
-    async def _watch(self, job: socket.socket, output: Path) -> bytes:
-        """The template's answer. However this ends, the converter has ended first."""
-        answer = asyncio.create_task(_read_line(job))
+    async def _watch(self, connection: socket.socket, output: Path) -> bytes:
+        """Returns the exit code that the forkserver sends. The converter has ended when this returns or raises."""
+        answer = asyncio.create_task(_read_line(connection))
         try:
             async with asyncio.timeout(self._settings.convert_timeout):
                 while not (await asyncio.wait([answer], timeout=_CHECK_SECONDS))[0]:
@@ -139,20 +139,20 @@ class Converters:
             raise GraphferryError(Code.LIMIT_EXCEEDED, detail) from None
         finally:
             with suppress(OSError):
-                job.shutdown(socket.SHUT_WR)
-                await asyncio.wait_for(answer, _DYING_SECONDS)
+                connection.shutdown(socket.SHUT_WR)
+                await asyncio.wait_for(answer, _KILL_SECONDS)
 
-    def _rest(self) -> None:
+    def _restart_idle_timer(self) -> None:
         if self._idle_timer:
             self._idle_timer.cancel()
-        self._idle_timer = asyncio.get_running_loop().call_later(self._settings.converter_idle, self._leave_if_idle)
+        self._idle_timer = asyncio.get_running_loop().call_later(self._settings.converter_idle, self._stop_if_idle)
 
-    def _leave_if_idle(self) -> None:
-        if self._jobs == 0 and not self._starting.locked():
+    def _stop_if_idle(self) -> None:
+        if self._tasks == 0 and not self._starting.locked():
             self.stop()
 
 
-def _stopped(exit_code: int | None) -> GraphferryError:
+def _exit_error(exit_code: int | None) -> GraphferryError:
     if exit_code == DISK_FULL_EXIT:
         return disk_full()
     if crashed(exit_code):

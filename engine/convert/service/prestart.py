@@ -1,4 +1,4 @@
-"""Starts the template. This imports no library, so that PyTorch can begin to load before a server's own libraries."""
+"""Starts the forkserver. It imports no libraries, so that PyTorch can begin to load before the server's imports do."""
 
 from __future__ import annotations
 
@@ -10,25 +10,25 @@ from contextlib import contextmanager
 from engine.process.spawn import spawn_untrusted
 from engine.settings import EngineSettings
 
-Template = tuple[subprocess.Popen[bytes], socket.socket]
-_early: dict[EngineSettings, Template] = {}
+Forkserver = tuple[subprocess.Popen[bytes], socket.socket]
+_prestarted: dict[EngineSettings, Forkserver] = {}
 
 
-def start_template(settings: EngineSettings) -> Template:
-    """Its process and its socket. One that has had a head start is used first."""
-    if settings in _early:
-        return _early.pop(settings)
+def start_forkserver(settings: EngineSettings) -> Forkserver:
+    """Returns its process and control socket. One that `prestart` has started is used first."""
+    if settings in _prestarted:
+        return _prestarted.pop(settings)
     control, theirs = socket.socketpair()
     return spawn_untrusted("engine.convert.service.forkserver", [theirs], settings.to_json()), control
 
 
 @contextmanager
 def prestart(settings: EngineSettings) -> Iterator[None]:
-    _early[settings] = start_template(settings)
+    _prestarted[settings] = start_forkserver(settings)
     try:
         yield
     finally:
-        if unused := _early.pop(settings, None):
+        if unused := _prestarted.pop(settings, None):
             unused[0].kill()
             unused[0].wait()
             unused[1].close()

@@ -1,4 +1,4 @@
-"""What conversions have come to since the start, for metrics."""
+"""Counts and times conversions, for the metrics."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from engine.scheduler.stats import Total
 class ConversionStats:
     def __init__(self) -> None:
         self.under_way = 0
-        """With those that wait for their turn."""
+        """Includes those that are queued."""
         self.ended: defaultdict[str, Total] = defaultdict(Total, succeeded=Total())
-        """By `succeeded`, `cancelled`, or the error's code."""
+        """By outcome: `succeeded`, `cancelled`, or an error code."""
 
     @contextmanager
     def counting(self) -> Iterator[None]:
-        began, outcome = time.monotonic(), Code.INTERNAL_ERROR.value
+        start, outcome = time.monotonic(), Code.INTERNAL_ERROR.value
         self.under_way += 1
         try:
             yield
@@ -34,4 +34,4 @@ class ConversionStats:
             raise
         finally:
             self.under_way -= 1
-            self.ended[outcome].add(1, time.monotonic() - began)
+            self.ended[outcome].add(1, time.monotonic() - start)

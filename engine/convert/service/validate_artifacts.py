@@ -1,4 +1,4 @@
-"""What a converter leaves in its folder. It has run a stranger's code, so none of that is taken on trust."""
+"""Validates the files that a converter wrote. They are untrusted, because the converter has run an upload's code."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ from engine.tensors.ports import TensorSpec
 
 ERROR_FILE = "error.json"
 DISK_FULL_EXIT = errno.ENOSPC
-"""The exit code of a converter that had no room even for that file."""
-_MOST_LEFT = 256
+"""The exit code of a converter that had no disk space even for `ERROR_FILE`."""
+_MAX_FILES = 256
 _DESCRIPTION_BYTES, _ERROR_BYTES = 256 << 20, 4 << 20
-_LONGEST_DETAIL = 1 << 14
-_NOT_A_CONVERTERS = (Code.UNAUTHORIZED, Code.FORBIDDEN, Code.OVERLOADED)
+_MAX_DETAIL_CHARS = 1 << 14
+_SERVER_ONLY_CODES = (Code.UNAUTHORIZED, Code.FORBIDDEN, Code.OVERLOADED)
 _MALFORMED = (OSError, ValueError, TypeError, LookupError, AttributeError, RecursionError)
 
 
@@ -37,13 +37,13 @@ def too_much_written(settings: EngineSettings) -> GraphferryError:
 
 
 def check_growth(folder: Path, settings: EngineSettings) -> None:
-    """While the converter works, when it may have each of a zip's entries unpacked."""
-    _check_size(_list(folder, settings.max_entries + _MOST_LEFT), settings)
+    """Checks the size of a running converter's folder, which may also hold every entry of an unpacked zip."""
+    _check_size(_list(folder, settings.max_entries + _MAX_FILES), settings)
 
 
 def check_folder(folder: Path, settings: EngineSettings) -> None:
-    """Once it has ended. Raises its own error, or what is wrong with its files."""
-    found = _list(folder, _MOST_LEFT)
+    """Checks a finished converter's folder. Raises the error that it reported, or one for forbidden files."""
+    found = _list(folder, _MAX_FILES)
     names = Counter(status.st_ino for status in found)
     for status in found:
         is_plain = stat.S_ISREG(status.st_mode) and status.st_nlink == names[status.st_ino]
@@ -55,16 +55,16 @@ def check_folder(folder: Path, settings: EngineSettings) -> None:
 
 
 def check_build(build: Path) -> None:
-    """The description must hold all that the server reads of it, or one upload would break the list of models."""
+    """Checks every field of the description that the server reads, so that one upload cannot break the model list."""
     try:
         description = _json(build / DESCRIPTION_FILE, _DESCRIPTION_BYTES)
-        orjson.dumps([description])  # it writes less deep nesting than it reads
+        orjson.dumps([description])  # orjson reads deeper nesting than it can write
         ports = [TensorSpec.from_json(entry) for side in ("inputs", "outputs") for entry in description[side]]
         texts = [description["revision"], description["source"]["format"]]
         texts += [text for port in ports for text in (port.name, port.dtype)]
         texts += [node["op_type"] for node in description["graph"]["nodes"]]
         texts += [warning[key] for warning in description.get("warnings", ()) for key in ("code", "detail")]
-        is_sound = (
+        is_valid = (
             all(isinstance(text, str) for text in texts)
             and all(isinstance(axis, int | str | None) for port in ports for axis in port.shape or ())
             and description["runtime"] == ("onnxruntime" if (build / ONNX_FILE).is_file() else "torch")
@@ -75,25 +75,25 @@ def check_build(build: Path) -> None:
             and not any(build.glob(f"{CHECKSUMS_FILE}*"))
         )
     except _MALFORMED:
-        is_sound = False
-    if not is_sound:
+        is_valid = False
+    if not is_valid:
         raise _tampered("no sound description")
 
 
-def _list(folder: Path, most: int) -> list[os.stat_result]:
+def _list(folder: Path, max_files: int) -> list[os.stat_result]:
     try:
-        found = list(islice(_walk(folder), most + 1))
+        found = list(islice(_walk(folder), max_files + 1))
     except OSError as error:
         if error.errno in (errno.EMFILE, errno.ENFILE):
             raise GraphferryError(Code.OVERLOADED, "The server has too many files open. Retry.") from None
         raise _tampered("a folder that cannot be read") from None
-    if len(found) > most:
+    if len(found) > max_files:
         raise _tampered("too many files")
     return found
 
 
 def _walk(folder: Path) -> Iterator[os.stat_result]:
-    """What goes while it is counted is passed over."""
+    """Skips files that are deleted during the walk."""
     folders = [folder]
     while folders:
         with suppress(FileNotFoundError), os.scandir(folders.pop()) as entries:
@@ -109,9 +109,9 @@ def _check_size(found: list[os.stat_result], settings: EngineSettings) -> None:
         raise too_much_written(settings)
 
 
-def _json(path: Path, most_bytes: int) -> Any:
-    if path.stat().st_size > most_bytes:
-        raise _tampered(f"a report of more than {most_bytes >> 20} MiB")
+def _json(path: Path, max_bytes: int) -> Any:
+    if path.stat().st_size > max_bytes:
+        raise _tampered(f"a report of more than {max_bytes >> 20} MiB")
     return orjson.loads(path.read_bytes())
 
 
@@ -120,8 +120,8 @@ def _reported(path: Path) -> GraphferryError:
         fields = _json(path, _ERROR_BYTES)
         orjson.dumps([fields])
         code, detail = Code(fields.pop("code")), fields.pop("detail")
-        if isinstance(detail, str) and code not in _NOT_A_CONVERTERS and not fields.keys() & {"status", "title"}:
-            return GraphferryError(code, detail[:_LONGEST_DETAIL], **fields)
+        if isinstance(detail, str) and code not in _SERVER_ONLY_CODES and not fields.keys() & {"status", "title"}:
+            return GraphferryError(code, detail[:_MAX_DETAIL_CHARS], **fields)
     return _tampered("an error that cannot be read")
 
 

@@ -64,7 +64,7 @@ def test_a_signature_renames_an_axis_everywhere_and_refuses_a_clash():
 
 
 def test_untidy_files_that_onnx_runtime_takes():
-    """Unsorted nodes that share a name, sparse tensors, no graph name, an unused domain, and its own operators."""
+    """Unsorted nodes that share a name, sparse tensors, no graph name, an unused domain, and non-standard operators."""
     model = onnx.load_from_string(
         parsed(
             """(float[1,4] x) => (float[1,4] y) <float[4] one = {1, 1, 1, 1}> {

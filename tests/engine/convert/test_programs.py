@@ -1,4 +1,4 @@
-"""The results of TorchScript programs, and ways of saving them."""
+"""How the results of TorchScript models are named, and which ways of saving them convert."""
 
 from typing import NamedTuple
 

@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import pytest
@@ -22,3 +23,11 @@ def test_it_covers_what_the_converter_imports_and_not_the_server():
     files = converter_code(Path(engine.__file__).parent).keys()
     assert files >= {"torch_private.py", "tensors/dtypes.py", "options.py", "backends/onnxruntime/session.py"}
     assert not files & {"registry/registry.py", "scheduler/scheduler.py", "store/store.py"}
+
+
+@pytest.mark.parametrize("moved", ["precision", "convert/build.py"])
+def test_code_that_has_moved_is_an_error(tmp_path, moved):
+    shutil.copytree(Path(engine.__file__).parent, tmp_path / "engine", ignore=shutil.ignore_patterns("__pycache__"))
+    (tmp_path / "engine" / moved).rename(tmp_path / "elsewhere")
+    with pytest.raises(FileNotFoundError, match=moved):
+        converter_code(tmp_path / "engine")

@@ -1,4 +1,4 @@
-"""Operators, and uses of them, that a lower opset lacks, written in ones that it has."""
+"""Rewrites operators and attributes that a lower opset lacks in terms of those that it has."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from engine.convert.onnx_import.refusals import rank_of
+from engine.convert.onnx_import.errors import rank_of
 from engine.graph import series
 from engine.graph.builder import Builder, dtype_of, schema_of
 from engine.passes.legalise.functions import inline_definitions
@@ -17,12 +17,12 @@ from engine.passes.rewriter import Rewrites, attributes_of, by_operator, infer_s
 
 _T = ir.DataType
 _SINCE: defaultdict[int, Rewrites] = defaultdict(Rewrites)
-"""By the opset that brought the change. Each rewrite gives nodes that mean the same before and after it."""
+"""By the opset that introduced the change. Each rewrite produces nodes that mean the same before and after it."""
 Values = Sequence[ir.Value]
 
 
-def write_out_newer(model: ir.Model, opset: int) -> None:
-    """The model keeps its opset, but is left with nodes that onnx's version converter can take down to `opset`."""
+def rewrite_for_older_opset(model: ir.Model, opset: int) -> None:
+    """Leaves only nodes that onnx's version converter can take down to `opset`. The model's own opset is unchanged."""
     own = model.opset_imports[""]
     inline_definitions(model, lambda node: not node.domain and _is_newer(node, own, opset))
     for since, rewrites in sorted(_SINCE.items(), reverse=True):
@@ -38,10 +38,13 @@ def _is_newer(node: ir.Node, own: int, opset: int) -> bool:
         return False
     if node.op_type == "Gemm":  # since opset 29 its first input may have any rank
         return node.inputs[0] is None or len(node.inputs[0].shape or ()) != 2
-    return not fits(node, old, new) or node.op_type in ("HammingWindow", "MeanVarianceNormalization")  # new defaults
+    return not fits_schema(node, old, new) or node.op_type in (
+        "HammingWindow",
+        "MeanVarianceNormalization",
+    )  # new defaults
 
 
-def fits(node: ir.Node, old: onnx.defs.OpSchema, new: onnx.defs.OpSchema) -> bool:
+def fits_schema(node: ir.Node, old: onnx.defs.OpSchema, new: onnx.defs.OpSchema) -> bool:
     """Whether the node uses only inputs, dtypes and attributes that the older schema has too."""
     if len(node.inputs) > old.max_input or len(node.outputs) > old.max_output or old.deprecated:
         return False
@@ -72,21 +75,21 @@ def near_zero(b: Builder, node: ir.Node) -> Values:
 
 @_SINCE[29].of("ScatterElements", "ScatterND")
 def scatter_mean(b: Builder, node: ir.Node) -> Values:
-    """The original value counts as one of each group, and integers round down."""
+    """The original value counts as one member of each group, and integer means round down."""
     data, indices, updates = (value for value in node.inputs if value)
     if node.attributes.get_string("reduction") != "mean" or data.dtype is None:
         return []
-    how = attributes_of(node) | {"reduction": "add"}
+    attributes = attributes_of(node) | {"reduction": "add"}
     wide = _T.DOUBLE if data.dtype.is_floating_point() else _T.INT64
-    total = b.single(node.op_type, b.cast(data, wide), indices, b.cast(updates, wide), **how)
+    total = b.single(node.op_type, b.cast(data, wide), indices, b.cast(updates, wide), **attributes)
     start, ones = (b.Expand(b.constant(1, wide), b.Shape(value)) for value in (data, updates))
-    count = b.single(node.op_type, start, indices, ones, **how)
+    count = b.single(node.op_type, start, indices, ones, **attributes)
     return [b.cast(b.Div(b.Sub(total, b.Mod(total, count)) if wide == _T.INT64 else total, count), data.dtype)]
 
 
 @_SINCE[18].of("Split")
 def split_by_count(b: Builder, node: ir.Node) -> Values:
-    """All parts but the last have the size rounded up."""
+    """Every part but the last has the size rounded up."""
     x, count = node.inputs[0], node.attributes.get_int("num_outputs")
     if not count:
         return []
@@ -107,7 +110,7 @@ def part_of_shape(b: Builder, node: ir.Node) -> Values:
 
 @_SINCE[13].of("Softmax", "LogSoftmax", "Hardmax")
 def along_last_axis(b: Builder, node: ir.Node) -> Values:
-    """Before opset 13 these work on all axes from `axis` on at once. onnx's converter overlooks that."""
+    """Before opset 13, these work on all axes from `axis` onwards together. onnx's version converter overlooks that."""
     rank = rank_of(node, 0)
     last = rank - 1
     axis = node.attributes.get_int("axis", -1) % rank

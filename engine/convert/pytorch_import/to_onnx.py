@@ -1,4 +1,4 @@
-"""A PyTorch program to ONNX: trace, lower, verify, and try again with less freedom where that fails."""
+"""Lowers a PyTorch model to ONNX and verifies it. If that fails, retries with more of the model made static."""
 
 from __future__ import annotations
 
@@ -29,36 +29,40 @@ _RETRIED = (Code.UNSUPPORTED_OP, Code.VERIFICATION_FAILED)
 _INEXACT_GATES = ("LSTM", "GRU")
 
 
-def convert_program(interface: Interface, opset: int, gradient: Wanted | None = None) -> Converted:
-    """As freely as it converts. Arguments other than plain tensors are fixed only where nothing else helps."""
-    target, freedoms = LoweringOptions(opset, gradient=gradient), [Specialisation.FULL]
+def lower_and_verify(interface: Interface, opset: int, gradient: Wanted | None = None) -> Converted:
+    """Keeps as much dynamic as possible. Arguments other than plain tensors are fixed only as a last resort."""
+    enter(Stage.LOWER)
+    options, levels = LoweringOptions(opset, gradient=gradient), [Specialisation.FULL]
     if any(entry.optional or entry.kind not in ("tensor", "str") for entry in interface.inputs):
-        freedoms.append(Specialisation.SIZES)
+        levels.append(Specialisation.SIZES)
     if any(entry.kind == "sequence" for entry in interface.inputs):
-        freedoms.append(Specialisation.NONE)
-    for freedom in freedoms[:-1]:
+        levels.append(Specialisation.NONE)
+    for level in levels[:-1]:
         try:
-            return _with_most_axes(interface, replace(target, freedom=freedom), give_up_axes=False)
+            return _with_most_axes(interface, replace(options, freedom=level), may_fix_axes=False)
         except GraphferryError as error:
             if error.code not in (*_RETRIED, Code.SHAPE_NOT_DYNAMIC):
                 raise
-    return _with_most_axes(interface, replace(target, freedom=freedoms[-1]), give_up_axes=True)
+    return _with_most_axes(interface, replace(options, freedom=levels[-1]), may_fix_axes=True)
 
 
-def _with_most_axes(interface: Interface, target: LoweringOptions, *, give_up_axes: bool) -> Converted:
-    """Some operators convert only at known sizes. Those that nobody asked for go first, the batch axis last."""
-    wanted = candidates(interface, optional=target.freedom < Specialisation.FULL)
+def _with_most_axes(interface: Interface, options: LoweringOptions, *, may_fix_axes: bool) -> Converted:
+    """Fixes axes until the model converts, since some operators need static sizes.
+
+    Axes that the signature did not ask for are fixed first, and the batch axis is the last of those.
+    """
+    wanted = candidates(interface, optional=options.freedom < Specialisation.FULL)
     asked = [axis for axis in wanted if axis.asked]
-    grown = [axis for axis in reversed(wanted) if not axis.asked and axis.size != example_size(interface, axis)]
-    # PyTorch's recurrent kernels take a feature axis of any size, so one of size 1 may have been grown by mistake.
-    one_less = [[axis for axis in wanted if axis != suspect] for suspect in grown[:1]]
-    ladder = [wanted, *one_less, [axis for axis in wanted if axis.asked or axis.places[0][1] == 0], asked, []]
+    enlarged = [axis for axis in reversed(wanted) if not axis.asked and axis.size != example_size(interface, axis)]
+    # PyTorch's recurrent kernels accept any feature size, so a feature axis of size 1 may be enlarged by mistake.
+    without_suspect = [[axis for axis in wanted if axis != suspect] for suspect in enlarged[:1]]
+    attempts = [wanted, *without_suspect, [axis for axis in wanted if axis.asked or axis.places[0][1] == 0], asked, []]
     failure: GraphferryError | None = None
-    for rung, axes in enumerate(ladder if give_up_axes else ladder[: 1 + len(one_less)]):
-        if axes in ladder[:rung]:
+    for position, axes in enumerate(attempts if may_fix_axes else attempts[: 1 + len(without_suspect)]):
+        if axes in attempts[:position]:
             continue
         try:
-            converted = _with_most_branches(interface, axes, target, axes if axes in one_less else wanted)
+            converted = _with_most_branches(interface, axes, options, axes if axes in without_suspect else wanted)
         except GraphferryError as error:
             if error.code != Code.UNSUPPORTED_OP and not isinstance(error, OtherSizeFailedError):
                 raise
@@ -74,15 +78,15 @@ def _with_most_axes(interface: Interface, target: LoweringOptions, *, give_up_ax
 
 
 def _with_most_branches(
-    interface: Interface, axes: list[FreeAxis], target: LoweringOptions, wanted: list[FreeAxis]
+    interface: Interface, axes: list[FreeAxis], options: LoweringOptions, wanted: list[FreeAxis]
 ) -> Converted:
-    """A branch or loop on sizes that does not convert goes the example's way, and restricts them."""
+    """If a branch or loop on sizes does not convert, fixes it to the example's path, which restricts those sizes."""
     cause = None
     while True:
         lowering = None
         try:
-            lowering = lower_with_dynamic_axes(interface, axes, target)
-            return _finish(interface, lowering, fixed_axis_warnings(lowering, wanted))
+            lowering = lower_with_dynamic_axes(interface, axes, options)
+            return _verify_and_describe(interface, lowering, fixed_axis_warnings(lowering, wanted))
         except GraphferryError as error:
             more = (
                 error.resolvable
@@ -93,25 +97,24 @@ def _with_most_branches(
             )
             if cause and error.code == Code.SHAPE_NOT_DYNAMIC:
                 raise GraphferryError(error.code, f"{error.detail} With it free: {cause.detail}") from None
-            if error.code not in _RETRIED or more <= target.resolved:
+            if error.code not in _RETRIED or more <= options.resolved:
                 raise
-            cause, target = cause or error, replace(target, resolved=target.resolved | more)
+            cause, options = cause or error, replace(options, resolved=options.resolved | more)
 
 
-def _finish(interface: Interface, lowering: Lowering, axis_warnings: list[dict[str, str]]) -> Converted:
+def _verify_and_describe(interface: Interface, lowering: Lowering, axis_warnings: list[dict[str, str]]) -> Converted:
     probes = Probes(lowering)
     lowered = assemble(lowering, axis_names(lowering))
     enter(Stage.VERIFY)
     try:
         verdict = verify(lowering, lowered, probes)
     except GraphferryError:
-        if lowering.target.exact_sigmoid or not any(
-            node.op_type in _INEXACT_GATES for node in lowered.model.graph.all_nodes()
-        ):
+        has_gates = any(node.op_type in _INEXACT_GATES for node in lowered.model.graph.all_nodes())
+        if lowering.target.exact_sigmoid or not has_gates:
             raise
-        return _finish(
-            interface, Lowering(interface, lowering.axes, replace(lowering.target, exact_sigmoid=True)), axis_warnings
-        )
+        # The sigmoids inside ONNX Runtime's recurrent kernels cannot be corrected, so those layers become loops.
+        exact = Lowering(interface, lowering.axes, replace(lowering.target, exact_sigmoid=True))
+        return _verify_and_describe(interface, exact, axis_warnings)
     model = verdict.model
     if verdict.min_sizes:
         lowering = Lowering(interface, lowering.axes, lowering.target)

@@ -1,4 +1,4 @@
-"""The errors for an ONNX upload that cannot be served."""
+"""Builds the errors for an ONNX upload that cannot be served."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from engine.errors import Code, GraphferryError, summarise
 MALFORMED = (
     onnx.checker.ValidationError, onnx.shape_inference.InferenceError, LookupError, RuntimeError, TypeError, ValueError,
 )  # fmt: skip
-"""What onnx and onnx-ir raise for a model that makes no sense."""
+"""The exceptions that onnx and onnx-ir raise for a malformed model."""
 
 
 def invalid(detail: str) -> GraphferryError:
@@ -26,8 +26,8 @@ def malformed(error: BaseException) -> GraphferryError:
     return invalid(f"The file is not valid ONNX: {summarise(error)}. Export the model again.")
 
 
-def stats(nodes: Iterable[ir.Node | onnx.NodeProto]) -> list[dict[str, Any]]:
-    """The entries of an `unsupported_op` error."""
+def unsupported_entries(nodes: Iterable[ir.Node | onnx.NodeProto]) -> list[dict[str, Any]]:
+    """Groups the nodes by operator, for the `unsupported` field of an `unsupported_op` error."""
     entries: dict[str, dict[str, Any]] = {}
     for node in nodes:
         name = f"{node.domain}::{node.op_type}".removeprefix("::")
@@ -36,13 +36,13 @@ def stats(nodes: Iterable[ir.Node | onnx.NodeProto]) -> list[dict[str, Any]]:
 
 
 def unsupported(nodes: Iterable[ir.Node | onnx.NodeProto], fault: str, remedy: str) -> GraphferryError:
-    entries = stats(nodes)
+    entries = unsupported_entries(nodes)
     names = ", ".join(entry["op"] for entry in entries[:20])
     return GraphferryError(Code.UNSUPPORTED_OP, f"The model uses {fault}: {names}. {remedy}", unsupported=entries)
 
 
 class NotConvertibleError(Exception):
-    """These nodes have no form in the opset that was wanted."""
+    """These nodes cannot be expressed in the target opset."""
 
     def __init__(self, nodes: Iterable[ir.Node], reason: str) -> None:
         super().__init__(reason)
@@ -50,7 +50,7 @@ class NotConvertibleError(Exception):
 
 
 def rank_of(node: ir.Node, position: int) -> int:
-    """Of an input whose rank a change of opset depends on."""
+    """The rank of an input, where an opset conversion needs it. Raises if the file does not give it."""
     value = node.inputs[position]
     if value is None or value.shape is None:
         raise NotConvertibleError([node], "that depends on a rank which the file does not give")

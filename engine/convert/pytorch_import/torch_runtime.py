@@ -1,4 +1,4 @@
-"""A model that PyTorch itself is to run: its inputs, outputs and state, as the examples show them."""
+"""Describes a model that the PyTorch runtime will serve: its inputs, outputs and state, inferred from the examples."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _CALLS_FOR_STATE = 3
 
 
 def describe_for_pytorch(interface: Interface, cause: GraphferryError | None = None) -> Converted:
-    """`cause` is why it was not converted."""
+    """`cause` is the error that prevented conversion to ONNX, if that was tried."""
     results = [interface.run(example) for example in interface.examples]
     labels = {
         path: label for result in results for path, label in _labels(result, interface.script.result_type, "", ())
@@ -81,10 +81,13 @@ def describe_for_pytorch(interface: Interface, cause: GraphferryError | None = N
 
 
 def _labels(value: Any, kind: Type | None, label: str, path: Path) -> Iterator[tuple[Path, str]]:
-    """Any list may have another length for another input, so it is a sequence, unless it is inside one."""
+    """Yields the path and name of each output.
+
+    A list may have another length for another input, so it becomes one sequence output, unless it is inside one.
+    """
     if kind and kind.kind == "Optional":
         kind = kind.parts[0]
-    value = _stand_in(kind) if value is None else value
+    value = _placeholder(kind) if value is None else value
     inner = kind.parts if kind and kind.kind in ("List", "Tuple", "Dict") else ()
     if type(value) is list and EACH not in path:
         for item in value or [None]:
@@ -105,8 +108,8 @@ def _labels(value: Any, kind: Type | None, label: str, path: Path) -> Iterator[t
         )
 
 
-def _stand_in(kind: Type | None) -> Any:
-    """For a result that no example gives: as much as its type tells of its parts."""
+def _placeholder(kind: Type | None) -> Any:
+    """A placeholder, built from its declared type, for a result that is None in every example."""
     if kind and kind.kind == "Tuple":
         nothing: list[Any] = [None] * len(kind.parts)
         return namedtuple("Fields", kind.fields, rename=True)(*nothing) if kind.fields else tuple(nothing)
@@ -123,7 +126,7 @@ def _port(name: str, samples: Sequence[Any], role: str | None = None, *, optiona
 
 
 def _input_port(entry: Input, sample: Any) -> TensorSpec:
-    """PyTorch itself says which sizes it takes, so only the signature restricts them."""
+    """Only the signature restricts the sizes, since PyTorch itself rejects those that it cannot run."""
     if entry.kind in NUMBERS:
         return TensorSpec(entry.name, NUMBERS[entry.kind], (), optional=entry.optional)
     port = _port(entry.name, [sample], optional=entry.optional)
@@ -132,7 +135,7 @@ def _input_port(entry: Input, sample: Any) -> TensorSpec:
 
 
 def _state(interface: Interface) -> dict[str, Any]:
-    """The attributes that a call may change, each with the value that a few calls in a row leave."""
+    """The attributes that a call may change, each with its value after a few consecutive calls."""
     script, attributes = interface.script, interface.script.attributes
     found = {path: attributes.read(path) for path in changeable_attributes(script)}
     for example in interface.examples:
@@ -143,7 +146,7 @@ def _state(interface: Interface) -> dict[str, Any]:
                 found |= {
                     path: value for path, value in changed if any(leaf is not None for leaf in tree_leaves(value))
                 }
-    # Batch norm counts its calls in training mode, where no result reads its statistics.
+    # Batch norm counts its calls in training mode, but no result depends on that count.
     return {path: value for path, value in found.items() if path.rpartition(".")[2] != "num_batches_tracked"}
 
 

@@ -1,4 +1,4 @@
-"""Real converters, given small tasks that misbehave."""
+"""Runs small tasks that misbehave in real converter processes."""
 
 import asyncio
 import os
@@ -42,10 +42,10 @@ def write(source, output, count, size, seconds):
     time.sleep(seconds)
 
 def convert_as_if_large(source, output):
-    from engine.convert.cpu_cache import convert_and_prepare
+    from engine.convert.build import build
     from engine.passes import finalise
     finalise.ONE_FILE_LIMIT = 1
-    convert_and_prepare(source, output)
+    build(source, output)
 
 def hide(source, output):
     os.chdir(output)
@@ -61,7 +61,7 @@ def allocate(source, output):
 
 @pytest.fixture(scope="module")
 def converting(tmp_path_factory):
-    """The runner, and converters that can import `tasks` as they do an installed library."""
+    """An event loop runner, and converters that can import `tasks` as if it were an installed library."""
     library = tmp_path_factory.mktemp("library")
     (library / "tasks.py").write_text(TASKS)
     (library / "tasks-1.dist-info").mkdir()
@@ -126,7 +126,7 @@ def test_a_model_with_a_data_file_converts_while_confined(converting, task, tmp_
         (("allocate",), "--process-memory-mb"),
     ],
 )
-def test_a_cap_names_its_setting(converting, task, arguments, setting):
+def test_a_limit_names_its_setting(converting, task, arguments, setting):
     with pytest.raises(GraphferryError, match=setting) as raised:
         converting[0].run(task(*arguments))
     assert raised.value.code == "limit_exceeded"
@@ -154,7 +154,7 @@ def test_the_queue_is_bounded_and_cancelling_kills_a_converter_with_its_forks(co
     converting[0].run(scenario())
 
 
-def test_forks_end_even_if_the_template_is_killed(converting, task, tmp_path):
+def test_forks_end_even_if_the_forkserver_is_killed(converting, task, tmp_path):
     async def scenario():
         running, processes = await lingering(task, tmp_path / "output")
         psutil.Process(os.getpgid(processes[0].pid)).parent().kill()
@@ -190,7 +190,7 @@ def test_what_a_converter_leaves_is_checked(tmp_path, kind):
     assert raised.value.code == "invalid_model"
 
 
-def test_a_description_must_be_sound(tmp_path):
+def test_a_description_must_be_valid(tmp_path):
     port = {"name": "x", "dtype": "float32", "shape": [1]}
     sound = {"runtime": "torch", "revision": "", "source": {"format": "pt2"}, "inputs": [port], "outputs": [], "graph": {"nodes": []}, "batching": {"possible": False}}  # fmt: skip
     (tmp_path / "model.json").write_bytes(orjson.dumps(sound))

@@ -1,0 +1,1 @@
+"""The converter for PyTorch files: drives importing, lowering and verification."""

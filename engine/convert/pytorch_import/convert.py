@@ -1,0 +1,61 @@
+"""The converter for TorchScript and .pt2 files: to ONNX, to an ONNX gradient model, or for the PyTorch runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from engine.convert.pytorch_import.to_onnx import lower_and_verify
+from engine.convert.pytorch_import.torch_runtime import describe_for_pytorch
+from engine.convert.stages import Stage, enter
+from engine.errors import Code, GraphferryError
+from engine.graph.converted import Converted
+from engine.importer.interface.discovery import discover
+from engine.importer.interface.gradient import Wanted
+from engine.importer.interface.interface import Interface
+from engine.importer.opening import open_script
+from engine.importer.unsupported import listed
+from engine.options import DEFAULT_OPSET, OPSETS, Options
+from engine.precision.reduce import at_precision
+
+_FALL_BACK_TO_PYTORCH = (Code.UNSUPPORTED_OP, Code.VERIFICATION_FAILED, Code.SHAPE_NOT_DYNAMIC)
+
+
+def convert_pytorch(path: Path, file_format: str, options: Options, examples: Sequence[bytes]) -> Converted:
+    opset = DEFAULT_OPSET if options.opset is None else options.opset
+    if opset not in OPSETS:
+        raise GraphferryError(Code.BAD_REQUEST, f"'opset' must be from {OPSETS[0]} to {OPSETS[-1]}, not {opset}.")
+    enter(Stage.IMPORT)
+    interface = discover(open_script(path, file_format, options.method), options.signature, examples)
+    if options.gradient:
+        return _gradient_model(interface, opset, Wanted(**options.gradient))
+    return at_precision(_forward_model(interface, opset, options), options.precision, examples, interface)
+
+
+def _forward_model(interface: Interface, opset: int, options: Options) -> Converted:
+    if options.runtime == "torch":
+        return describe_for_pytorch(interface)
+    try:
+        return lower_and_verify(interface, opset)
+    except GraphferryError as error:
+        if options.runtime != "auto" or error.code not in _FALL_BACK_TO_PYTORCH:
+            raise
+        if options.precision not in (None, "tf32"):
+            error.detail += f" PyTorch could run it, but not in {options.precision}: leave 'precision' out for that."
+            error.args = (error.detail,)
+            raise
+        return describe_for_pytorch(interface, error)
+
+
+def _gradient_model(interface: Interface, opset: int, wanted: Wanted) -> Converted:
+    try:
+        return lower_and_verify(interface, opset, wanted)
+    except GraphferryError as error:
+        if error.code != Code.UNSUPPORTED_OP:
+            raise
+        raise GraphferryError(
+            error.code,
+            f"The gradient cannot be taken through {listed(error.extra['unsupported'])}. Rewrite those parts with "
+            "other operators, detach what goes into them, or leave out the 'inputs' or 'outputs' that need them.",
+            **error.extra,
+        ) from None

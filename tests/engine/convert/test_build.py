@@ -1,0 +1,49 @@
+"""A failure in an optional step of a build loses only that step, and is logged with its cause."""
+
+import os
+import signal
+
+import numpy as np
+import orjson
+import pytest
+
+from engine.convert import build, cpu_cache
+from engine.options import Options
+from engine.store.checksums import file_sha256
+from engine.store.folder import BuildSpec, ModelFolder
+from tests.support.models import one_node
+
+
+def crash(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def built(tmp_path, width=2):
+    """Whether the model can be batched, and the names of the build's other files."""
+    folder, output = ModelFolder(tmp_path), tmp_path / "build"
+    folder.source.write_bytes(one_node("Add", "float32", ["n", width], np.ones(width, np.float32)))
+    folder.write_request(BuildSpec(file_sha256(folder.source), [], Options()))
+    output.mkdir()
+    build.build(tmp_path, output)
+    batching = orjson.loads((output / "model.json").read_bytes())["batching"]
+    return batching["possible"], {path.name for path in output.iterdir()} - {"model.json", "model.onnx"}
+
+
+@pytest.mark.parametrize(("fault", "cause"), [(crash, "SIGKILL"), (lambda _: signal.pause(), "took more than 1 s")])
+def test_a_crash_or_a_hang_in_the_analysis_only_turns_batching_off(tmp_path, monkeypatch, caplog, fault, cause):
+    monkeypatch.setattr(build, "_OPTIMISE_TIMEOUT", 1)
+    monkeypatch.setattr(build.Optimiser, "batching", fault)
+    assert built(tmp_path) == (False, set())
+    assert cause in caplog.text
+
+
+def test_a_crash_in_fusion_keeps_batching(tmp_path, monkeypatch):
+    monkeypatch.setattr(build.Optimiser, "served_copy", crash)
+    assert built(tmp_path) == (True, set())
+
+
+@pytest.mark.skipif(not cpu_cache.cache_folder_name(), reason="nothing is cached for this CPU")
+def test_an_error_in_caching_leaves_no_cache(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(cpu_cache, "tie_residuals", lambda _: 1 / 0)
+    assert built(tmp_path, width=1 << 19) == (True, set())
+    assert "ZeroDivisionError" in caplog.text
