@@ -86,6 +86,7 @@ class Verifier:
         """The model's state after the first example."""
         self._runs, self._error = 0, 0.0
         self._budget = Budget()
+        self._caveats: list[str] = []
         self._model = serialise(lowered.model)
         self._session = self._load()
 
@@ -98,7 +99,7 @@ class Verifier:
                 if probe.other_sizes:
                     raise OtherSizeFailedError(error) from None
                 raise
-        min_sizes, caveats = self._min_sizes(), []
+        min_sizes, caveats = self._min_sizes(), self._caveats
         if self._lowered.random_outputs:
             names = ", ".join(map(repr, sorted(self._lowered.random_outputs)))
             caveats.append(f"Random results ({names}) were checked step by step, taking the random draws as given.")
@@ -173,6 +174,8 @@ class Verifier:
     def _try(self, probe: Probe) -> None:
         """A stateful model runs each probe as a first and a second call, and more calls after the first example."""
         if (call := self._reference.first_accepted(probe, {})) is None:
+            if probe.is_example:
+                self._caveats.append(f"PyTorch failed when it ran {probe.name} again, so that was not compared.")
             return
         self._compare(call)
         if self._state and (second := self._reference.call(replace(probe, is_example=False), call.inputs, self._state)):

@@ -11,6 +11,7 @@ from engine.errors import Code, GraphferryError
 from engine.importer.interpreter.operators import find
 from engine.lower.rules import helpers
 from engine.lower.tracing.registry import RULES, Rule
+from engine.verify.calls import Reference
 from engine.verify.report import MismatchError
 from tests.support.models import Apply, from_source, traced
 from tests.support.parity import Local, assert_same, converts, pytorch_results, warning_codes
@@ -210,3 +211,9 @@ def test_an_index_into_an_empty_tensor_is_refused_as_in_pytorch(rows):
         local(torch.zeros(rows, 3 - rows))
     with pytest.raises(GraphferryError, match="must fit"):
         converts(lambda x: x.narrow(0, 0, 1), POSITIVE, POSITIVE[:2])(POSITIVE[:0])
+
+
+def test_an_example_that_could_not_be_compared_is_reported(monkeypatch):
+    monkeypatch.setattr(Reference, "_run_model", lambda *_: {}["missing"])
+    report = Local(traced(torch.abs, POSITIVE), [POSITIVE]).model["verification"]
+    assert (report["status"], report["runs"], "example 1" in report["detail"]) == ("partial", 0, True)
