@@ -110,7 +110,12 @@ def _only_non_finite(call: ReferenceCall, ours: Results) -> bool:
         return False
     if any((theirs.isnan() & ours[name].isfinite()).any() for name, theirs in call.expected.items()):
         return False
-    if not all(leaf.isfinite().all() for leaf in tree_leaves(call.inputs) if isinstance(leaf, Tensor)):
+    is_finite = all(leaf.isfinite().all() for leaf in tree_leaves(call.inputs) if isinstance(leaf, Tensor))
+    if not (is_finite or call.probe.is_example or call.probe.other_sizes):
         return True
-    defined = {name: torch.where(theirs.isfinite(), ours[name], theirs) for name, theirs in call.expected.items()}
+    # An example may hold infinities, as an attention mask does. Gradients that are finite on both sides must agree.
+    defined = {
+        name: torch.where(theirs.isfinite() & (ours[name].isfinite() | is_finite), ours[name], theirs)
+        for name, theirs in call.expected.items()
+    }
     return first_difference(defined, call.expected) is None

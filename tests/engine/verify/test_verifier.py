@@ -14,7 +14,7 @@ from engine.lower.tracing.registry import RULES, Rule
 from engine.verify.calls import Reference
 from engine.verify.report import MismatchError
 from tests.support.models import Apply, from_source, traced
-from tests.support.parity import Local, assert_same, converts, pytorch_results, warning_codes
+from tests.support.parity import Local, assert_same, converts, gradient_of, pytorch_results, warning_codes
 
 POSITIVE = torch.linspace(0.1, 0.9, 24).reshape(4, 6)
 IDS = torch.tensor([3, 0, 2, 1])
@@ -217,3 +217,13 @@ def test_an_example_that_could_not_be_compared_is_reported(monkeypatch):
     monkeypatch.setattr(Reference, "_run_model", lambda *_: {}["missing"])
     report = Local(traced(torch.abs, POSITIVE), [POSITIVE]).model["verification"]
     assert (report["status"], report["runs"], "example 1" in report["detail"]) == ("partial", 0, True)
+
+
+def test_an_infinity_in_the_example_does_not_excuse_a_wrong_gradient(monkeypatch):
+    example = [POSITIVE, torch.tensor([0, -torch.inf])]
+    file = traced(lambda x, mask: x.mean(1).square() + mask.exp().sum(), *example)
+    signature = [{"shape": [4, "columns"]}, {"shape": [2]}]
+    gradient_of(file, example, signature=signature)
+    monkeypatch.setitem(RULES, find("mean.dim"), Rule(lambda x, dims, *_: x.sum(dims) / 6, True))
+    with pytest.raises(GraphferryError, match=r"other sizes.*aten::mean"):
+        gradient_of(file, example, signature=signature)
