@@ -75,6 +75,8 @@ class UploadChecker:
         """Whether any answer was compared with a reference that is independent of our rewritten graph."""
         self.correction_effects: dict[str, str] = {}
         """For each corrected operator, how the correction changes an ordinary result, if it does so noticeably."""
+        self.unexplained: list[str] = []
+        """The probes whose answer differs from the upload's, where a graph that could show why did not run."""
         self._is_explained = False
         self._last_allowed: tuple[Feed, dict[str, float]] | None = None
 
@@ -94,6 +96,8 @@ class UploadChecker:
         reference, disagrees = original, served is None or original is None or self._differences(served, original)
         if disagrees:
             if (reference := self._run(sessions.unoptimised, feed)) is None:
+                if served is not None and original is not None:
+                    self.unexplained.append(probe.name)
                 return served is not None
             if fault := self._optimiser_fault(probe, served, reference):
                 return fault
@@ -172,7 +176,10 @@ class UploadChecker:
         self._record_effects(
             probe, ours, {name: without([name]) if len(corrected) > 1 else uncorrected for name in names}
         )
-        return self._beyond_rounding(probe, uncorrected, original, "the file") if uncorrected else None
+        if uncorrected is None:
+            self.unexplained.append(probe.name)
+            return None
+        return self._beyond_rounding(probe, uncorrected, original, "the file")
 
     def _record_effects(self, probe: UploadProbe, ours: Outputs, without: Mapping[str, Outputs | None]) -> None:
         """In a chaotic model any change moves the result, so all but the largest change must exceed that of jitter."""

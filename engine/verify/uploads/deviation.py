@@ -42,6 +42,8 @@ def _pairs(got: Any, expected: Any) -> Iterator[tuple[Array, Array]]:
 def _structure(value: Any) -> str:
     if isinstance(value, np.ndarray):
         return f"shape {list(value.shape)}"
+    if isinstance(value, dict):
+        return f"the keys {sorted(value)}"
     return "nothing" if value is None else f"{len(value)} items"
 
 

@@ -157,6 +157,8 @@ class ProbeRunner:
             return report | ({"unfinished": True} if unfinished else {})
         if checker.random:
             caveats.append(f"Random results ({', '.join(map(repr, sorted(checker.random)))}) cannot be compared.")
+        if checker.unexplained:
+            caveats.append(f"On {checker.unexplained[0]}, the answer differs from the file's for an unknown reason.")
         if not checker.compared:
             caveats.append("The file does not run as it came, so only the optimiser and single nodes were checked.")
         return success_report(self._runs, checker.error, caveats, unfinished=unfinished)

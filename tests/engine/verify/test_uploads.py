@@ -15,6 +15,7 @@ from engine.passes import finalise
 from engine.passes.corrections import CORRECTIONS
 from engine.verify.probes.budget import work_limit
 from engine.verify.report import MismatchError
+from engine.verify.uploads.deviation import differences
 from tests.engine.passes.test_optimiser_guards import WRONG, noise
 from tests.support.onnx_models import converted, run, with_weights
 
@@ -170,3 +171,19 @@ def test_the_budget_counts_work(limit, status):
     finally:
         work_limit.reset(token)
     assert (report["status"], report.get("unfinished", False)) == (status, status == "partial")
+
+
+def test_maps_with_other_keys_differ():
+    one = np.array(1.0)
+    assert differences({"y": [{3: one}]}, {"y": [{7: one}]}).keys() == {"y"}
+
+
+def test_a_difference_whose_cause_cannot_be_found_is_reported(monkeypatch):
+    def only_corrected(factory, skip=(), real=convert._GraphFactory.served):
+        if skip:
+            raise GraphferryError(Code.INVALID_MODEL, "It does not load.")
+        return real(factory)
+
+    monkeypatch.setattr(convert._GraphFactory, "served", only_corrected)
+    report = verification("(float[1,4000,1] x) => (y) { s = Sigmoid(x)  f = DFT(s)  y = Sin(f) }")
+    assert (report["status"], "unknown reason" in report["detail"]) == ("partial", True)
