@@ -82,6 +82,8 @@ def _save_winograd(folder: Path) -> bool:
     ports = _inputs(folder.parent)
     feed = Sampler(ports, []).draw(1)
     expected, shapes = _results_and_shapes(model, {layer.node.input[0] for layer in layers}, folder, feed)
+    if not expected:  # the model rejects the synthetic input, so the rewrite could not be checked
+        return False
     is_fixed = all(port.shape is not None and all(type(axis) is int for axis in port.shape[1:]) for port in ports)
     sides = min_sides(layers, shapes if is_fixed else {})
     if not (weights := save_weights((layer for layer, _ in sides), folder)):
