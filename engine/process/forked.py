@@ -8,6 +8,7 @@ its import contracts forbid torch, which this module imports.
 from __future__ import annotations
 
 import faulthandler
+import gc
 import logging
 import os
 import pickle
@@ -74,6 +75,7 @@ def try_forked(step: str, function: Callable[[], _T], timeout: int) -> _T | None
 
 
 def _call_in_child(function: Callable[[], object], timeout: int) -> tuple[object, object]:
+    gc.freeze()  # collecting a session of the parent would wait forever for its threads
     faulthandler.disable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     torch.set_num_threads(1)

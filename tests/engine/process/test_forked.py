@@ -1,0 +1,14 @@
+import gc
+
+from engine.backends.onnxruntime.session import Session
+from engine.process.forked import run_forked
+from tests.support.models import one_node
+
+
+def test_the_child_does_not_collect_a_session_of_the_parent():
+    """The session's destructor would wait for threads that do not exist in the child."""
+    cycle = [Session(one_node("Abs", "float32", [1]), threads=2)]
+    cycle.append(cycle)
+    gc.collect()  # makes it old, so that only a full collection frees it
+    del cycle
+    assert run_forked(gc.collect, timeout=10) >= 0
