@@ -79,10 +79,10 @@ class Reference:
         return self.interface.script.run(self.interface.arguments(inputs)), {}
 
     def results(self, result: Any, state: Mapping[str, Any]) -> Results:
-        found = _flatten_sequences({output.name: pick(result, output.path) for output in self._lowered.outputs})
+        found = _flatten({output.name: pick(result, output.path) for output in self._lowered.outputs})
         if len(leaves := [leaf for leaf in tree_leaves(result) if leaf is not None]) > len(found):
             found[_UNNAMED] = pick(leaves[-1], ())
-        return found | _flatten_sequences(
+        return found | _flatten(
             {self._lowered.state_outputs[name]: datum for name, datum in self._state(state).items()}
         )
 
@@ -101,7 +101,7 @@ class Reference:
         return {name: datum for path, value in state.items() for name, datum in slots[path].split(value).items()}
 
 
-def _flatten_sequences(outputs: Mapping[str, Any]) -> Results:
+def _flatten(outputs: Mapping[str, Any]) -> Results:
     found: Results = {}
     for name, datum in outputs.items():
         items = {f"{name}[{i}]": item for i, item in enumerate(datum)} if isinstance(datum, list) else {name: datum}
@@ -117,7 +117,7 @@ def as_arrays(feed: Mapping[str, Any]) -> dict[str, Datum]:
 
 
 def as_results(outputs: Mapping[str, Datum]) -> Results:
-    return {name: to_tensor(np.asarray(array)) for name, array in _flatten_sequences(outputs).items()}
+    return {name: to_tensor(np.asarray(array)) for name, array in _flatten(outputs).items()}
 
 
 def run(session: Session, feed: Mapping[str, Any], seconds: float) -> Results:

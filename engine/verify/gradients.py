@@ -3,33 +3,39 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from engine.errors import summarise
 from engine.importer.interface.gradient import differentiate
 from engine.importer.interface.interface import PYTORCH_ERRORS, Given
+from engine.importer.interpreter import operators
 from engine.importer.ir.attributes import cloned
 from engine.importer.ir.script import Node
 from engine.importer.unsupported import finding
 from engine.lower.assemble import Lowered
 from engine.lower.interpreter import unsupported
 from engine.lower.lowering import Lowering
+from engine.lower.rules.attention import KEY_PADDING, dense_encoder_layer, multi_head_attention
+from engine.lower.rules.helpers import aten
 from engine.torch_private import Op, tree_leaves
 from engine.verify.calls import OutputDifference, Reference, ReferenceCall, Results, first_difference
 from engine.verify.diagnosis.diagnosis import Diagnoser
 from engine.verify.diagnosis.rounding import JitterInterpreter, jitter, within_rounding
 from engine.verify.diagnosis.unspecified import stem
 from engine.verify.probes.probes import Probe
-from engine.verify.unfuse import unfused_transformers
 
 _MAX_TRIALS = 24
 """If rounding moved a value across a kink (as in ReLU), jitter may need many trials to move it across too."""
 _PICKS_AMONG_TIES = re.compile(r"m?sort|topk|kthvalue|(nan)?(median|quantile)|mode|_?linalg_(eig|svd).*|svd")
+_PRESENT: Any = WeakTensorKeyDictionary()
+"""Padded tensors stand in for nested ones. This maps each to the mask of its positions that are not padding."""
 
 
 class GradientReference(Reference):
@@ -79,15 +85,15 @@ class GradientDiagnoser(Diagnoser):
         is_close = not first_difference(ours, call.expected)
         return is_close or within_rounding(ours, call.expected, rerun, max_trials)
 
-    def is_rounding(self, call: ReferenceCall, ours: Results, output_difference: OutputDifference) -> bool:
+    def is_rounding(self, call: ReferenceCall, ours: Results, observed: OutputDifference) -> bool:
         if _only_non_finite(call, ours):
             return False
         if self.within_rounding(call, ours):
             return True
-        lockstep, _ = self._run_lockstep(call, output_difference)  # raises if an operator of the forward pass is wrong
+        lockstep, _ = self._run_lockstep(call, observed)  # raises if an operator of the forward pass is wrong
         if lockstep and lockstep.saw_unspecified and not call.probe.is_example:
             return False
-        raise self._mismatch(call, None, *output_difference)
+        raise self._mismatch(call, None, *observed)
 
     def _jittered(self, call: ReferenceCall, generator: torch.Generator) -> Results:
         script = self._interface.script
@@ -119,3 +125,47 @@ def _only_non_finite(call: ReferenceCall, ours: Results) -> bool:
         for name, theirs in call.expected.items()
     }
     return first_difference(defined, call.expected) is None
+
+
+def _nested(x: Tensor, present: Tensor) -> Tensor:
+    padded = torch.where(present.unsqueeze(-1), x, 0)
+    _PRESENT[padded] = present
+    return padded
+
+
+def _nest(x: Tensor, mask: Tensor, _check: bool) -> Tensor:
+    return _nested(x, torch.arange(x.shape[1]) < mask.sum(1, keepdim=True))
+
+
+def _encoder_layer(x: Tensor, *rest: Any) -> Tensor:
+    if (present := _PRESENT.get(x)) is None:
+        return dense_encoder_layer(x, *rest)
+    return _nested(dense_encoder_layer(x, *rest[:-2], ~present, KEY_PADDING), present)
+
+
+def _unnest(x: Tensor, filler: float, _shape: list[int] | None) -> Tensor:
+    return torch.where(_PRESENT[x].unsqueeze(-1), x, filler)
+
+
+_STEPS: dict[Op, Callable[..., Any]] = {
+    aten._native_multi_head_attention.default: multi_head_attention,
+    aten._transformer_encoder_layer_fwd.default: _encoder_layer,
+    aten._nested_tensor_from_mask.default: _nest,
+    aten.to_padded_tensor.default: _unnest,
+}
+
+
+def _call(op: Op, *args: Any) -> Any:
+    return _STEPS[op](*operators.bind(op, args, {}))
+
+
+@contextmanager
+def unfused_transformers() -> Iterator[None]:
+    """A stock transformer traced under `no_grad` uses fused operators with no derivatives. This runs them in steps."""
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        for op in _STEPS:
+            library.impl(op, partial(_call, op), "AutogradCPU")
+        yield
+    finally:
+        del library  # unregisters its kernels

@@ -24,9 +24,7 @@ def check_unreached(
 
     def check(probe: Probe, inputs: Given, execution_path: ExecutionPath) -> bool:
         named = replace(probe, name=f"{probe.name}, forced down a side that no input reached")
-        return diagnoser.check_forced(
-            ReferenceCall(named, inputs, {}, execution_path, {}, {}, {}), execution_path.sides.intersection(sides)
-        )
+        return diagnoser.check_forced(ReferenceCall(named, inputs, {}, execution_path, {}, {}, {}), sides)
 
     left, is_complete = list(sides), True
     routes: list[list[Side]] = []
@@ -50,8 +48,7 @@ def check_unreached(
 def _route(
     interface: Interface, inputs: Given, wanted: list[Side], earlier: list[list[Side]]
 ) -> tuple[list[Side], ExecutionPath] | None:
-    """Chooses sides to force so that one call takes as many `wanted` sides as possible, since each path is lowered
-    anew.
+    """Chooses sides to force so that one call takes the most `wanted` sides, since each path must be lowered.
 
     A wanted side may be nested in one that an `earlier` route forced.
     """

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
+import signal
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,14 +20,13 @@ from engine.importer.interface.axes import FreeAxis
 from engine.lower.assemble import Lowered
 from engine.lower.lowering import Lowering
 from engine.passes.finalise import serialise
-from engine.process.forked import CrashError, run_forked
+from engine.process.forked import CrashError, ForkTimeoutError, run_forked
 from engine.verify.calls import Reference, ReferenceCall, Results, first_difference, run
 from engine.verify.compare import largest_error
 from engine.verify.diagnosis.diagnosis import REMEDY, Diagnoser
 from engine.verify.diagnosis.rounding import tensors_in
 from engine.verify.diagnosis.unspecified import reached_rows
 from engine.verify.gradients import GradientDiagnoser, GradientReference
-from engine.verify.isolated import run_isolated
 from engine.verify.optimiser import find_barriers
 from engine.verify.probes.budget import Budget
 from engine.verify.probes.probes import Probe, Probes, next_calls
@@ -35,8 +36,10 @@ from engine.verify.unreached import check_unreached
 _TIMEOUT_FACTOR = 60
 """A run in ONNX Runtime may take this many times as long as the time limit for PyTorch."""
 _MAX_BRANCHES_NAMED = 3
-_MAX_BARRIER_SEARCHES = 8
-_OPTIMISER_BUG = "ONNX Runtime's optimiser is at fault, not the model: without it the same graph is right."
+_MAX_RESTARTS = 8
+_ORT_BUG = "ONNX Runtime's optimiser is at fault, not the model: without it the same graph is right."
+_CPU_SECONDS_PER_CHECK = 60
+_DEADLOCK_SECONDS, _TIMEOUT_SECONDS = 5, 900
 
 
 class OtherSizeFailedError(GraphferryError):
@@ -63,21 +66,16 @@ class Verdict:
 
 def verify(lowering: Lowering, lowered: Lowered, probes: Probes) -> Verdict:
     """Raises on a mismatch. If ONNX Runtime's optimiser causes it, adds barriers to the lowered model instead."""
-    barrier_searches = 0
+    restarts = 0
     while True:
         with suppress(_BarriersAddedError):
-            return Verifier(lowering, lowered, probes, barrier_searches).verify()
-        barrier_searches += 1
+            return Verifier(lowering, lowered, probes, restarts).verify()
+        restarts += 1
 
 
 class Verifier:
-    def __init__(self, lowering: Lowering, lowered: Lowered, probes: Probes, barrier_searches: int) -> None:
-        self._lowered, self._interface, self._probes, self._barrier_searches = (
-            lowered,
-            lowering.interface,
-            probes,
-            barrier_searches,
-        )
+    def __init__(self, lowering: Lowering, lowered: Lowered, probes: Probes, restarts: int) -> None:
+        self._lowered, self._interface, self._probes, self._restarts = (lowered, lowering.interface, probes, restarts)
         reference, diagnoser = (GradientReference, GradientDiagnoser) if lowering.wiring else (Reference, Diagnoser)
         self._reference = reference(lowering, lowered)
         self._diagnoser = diagnoser(lowering, lowered, self._reference)
@@ -113,7 +111,7 @@ class Verifier:
                 f"The limit on verification's work left out {self._budget.denied} further variants of the probes."
             )
         report = success_report(self._runs, self._error, caveats, unfinished=self._budget.denied > 0)
-        return Verdict(self._model, report, min_sizes, self._barrier_searches > 0)
+        return Verdict(self._model, report, min_sizes, self._restarts > 0)
 
     def _load(self) -> Session:
         try:
@@ -129,11 +127,11 @@ class Verifier:
         except (CrashError, GraphferryError):
             raise GraphferryError(Code.VERIFICATION_FAILED, f"{detail} {REMEDY}") from None
         raise self._add_barriers(lambda _: True) or GraphferryError(
-            Code.VERIFICATION_FAILED, f"{detail} {_OPTIMISER_BUG} {REMEDY}"
+            Code.VERIFICATION_FAILED, f"{detail} {_ORT_BUG} {REMEDY}"
         )
 
     def _add_barriers(self, is_right: Callable[[Session], bool]) -> _BarriersAddedError | None:
-        helps = self._barrier_searches < _MAX_BARRIER_SEARCHES and find_barriers(self._lowered.model, is_right)
+        helps = self._restarts < _MAX_RESTARTS and find_barriers(self._lowered.model, is_right)
         return _BarriersAddedError() if helps else None
 
     def _min_sizes(self) -> dict[FreeAxis, int]:
@@ -198,7 +196,7 @@ class Verifier:
                 return  # a rejection that names its cause is not a wrong answer
             detail = f"PyTorch runs the model on {call}, but the converted model does not. {error.detail}"
             if self._unoptimised(call) is not None:
-                detail = f"{detail.partition(' Check the input')[0]} {_OPTIMISER_BUG} {REMEDY}"
+                detail = f"{detail.partition(' Check the input')[0]} {_ORT_BUG} {REMEDY}"
                 if has_barriers := self._add_barriers(lambda session: self._run(session, call) is not None):
                     raise has_barriers from None
             raise GraphferryError(Code.VERIFICATION_FAILED, detail, probe=probe.name) from None
@@ -226,8 +224,8 @@ class Verifier:
         if not differ(ours, call.expected) or self._diagnoser.is_slight_rounding(call, ours):
             return True
         plain = self._unoptimised(call) or ours
-        output_difference = differ(plain, call.expected)
-        is_rounding = not output_difference or self._diagnoser.is_rounding(call, plain, output_difference)
+        observed = differ(plain, call.expected)
+        is_rounding = not observed or self._diagnoser.is_rounding(call, plain, observed)
 
         def settled(results: Results) -> Results:
             return self._mask_unspecified(call, results, plain)
@@ -237,7 +235,7 @@ class Verifier:
         if not _loses_nan(ours, plain, call.expected) and self._diagnoser.within_rounding(call, ours):
             return True
         raise self._add_barriers(lambda session: not differ(settled(self._run(session, call)), plain)) or (
-            self._diagnoser.refusal(call, f"In {change[0]}, {change[1]}. {_OPTIMISER_BUG} {REMEDY}", change[1], {})
+            self._diagnoser.refusal(call, f"In {change[0]}, {change[1]}. {_ORT_BUG} {REMEDY}", change[1], {})
         )
 
     def _mask_unspecified(self, call: ReferenceCall, ours: Results, plain: Results) -> Results:
@@ -275,3 +273,31 @@ def _loses_nan(ours: Results, plain: Results, expected: Results) -> bool:
         for name, theirs in expected.items()
         if name in ours and name in plain and ours[name].shape == plain[name].shape == theirs.shape
     )
+
+
+def run_isolated(checks: Sequence[Callable[[Session], bool]], session: Session | None, model: OnnxFiles) -> list[bool]:
+    """Runs checks in a fork, since some kernels crash on an empty tensor. One that raises, crashes or hangs is False.
+
+    The child reuses `session`, which saves loading `model`. That deadlocks if one of the session's threads held a lock
+    at the fork, so a slow child is replaced by one that loads its own. The timeout therefore changes no result.
+    """
+
+    def run_all() -> list[bool]:
+        os.close(2)  # hides the messages of kernels that abort
+        own = session or Session(model, threads=1)
+        return [_passes(check, own) for check in checks]
+
+    try:
+        return run_forked(run_all, _DEADLOCK_SECONDS if session else _TIMEOUT_SECONDS) if checks else []
+    except (CrashError, GraphferryError) as error:
+        if session and isinstance(error, ForkTimeoutError):
+            return run_isolated(checks, None, model)
+    return [len(checks) > 1 and run_isolated([check], session, model)[0] for check in checks]  # finds which one crashed
+
+
+def _passes(check: Callable[[Session], bool], session: Session) -> bool:
+    signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS_PER_CHECK)
+    try:
+        return check(session)
+    except Exception:
+        return False

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -19,16 +19,17 @@ from onnx_ir.passes import common as passes
 
 from engine.convert.formats.archive import UploadZip, is_zip
 from engine.convert.onnx_import.errors import MALFORMED, invalid, malformed, unsupported
-from engine.convert.onnx_import.size import check_size
 from engine.convert.onnx_import.weights import Weights
-from engine.errors import Code, GraphferryError
+from engine.errors import Code, GraphferryError, excerpt
 from engine.graph.maps import HiddenMaps
 from engine.options import DEFAULT_OPSET
 from engine.passes.finalise import ONE_FILE_LIMIT
 from engine.passes.legalise.kernels import own_operators
+from engine.sandbox.limits import check_nesting, check_nodes
 
 _PROTOBUF_LIMIT = 2**31
 _UNCHECKED = "graphferry.unchecked"
+_GRAPH_KINDS = (onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS)
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ def _parse(path: Path, archive: UploadZip | None) -> onnx.ModelProto:
 
 def _skeleton(proto: onnx.ModelProto, weights: Weights) -> onnx.ModelProto:
     proto.ClearField("training_info")
-    check_size(proto)
+    _check_size(proto)
     _densify(proto, weights)
     weights.detach(_all(proto, onnx.TensorProto))
     return onnx.load_model_from_string(proto.SerializeToString())  # protobuf frees memory only with the message
@@ -203,3 +204,63 @@ def _refuse_foreign_operators(proto: onnx.ModelProto) -> None:
         raise unsupported(
             foreign, "operators that are not standard", "They need an extension: export it with standard ones."
         )
+
+
+class _Size(NamedTuple):
+    nodes: int = 0
+    depth: int = 0
+    graph_parameters: int = 0
+    """How many graph attributes a function takes from its caller. Each gets a copy of the caller's graph."""
+
+
+def _check_size(model: onnx.ModelProto) -> None:
+    """Limits the node count and nesting that the model will have once its functions are inlined, without inlining."""
+    measurer = _Measurer(model.functions)
+    measurer.nodes(model.graph.node)
+    check_nodes(sum(len(function.node) for function in model.functions))  # unused functions are parsed too
+
+
+class _Measurer:
+    def __init__(self, functions: Iterable[onnx.FunctionProto]) -> None:
+        self._functions = {(each.domain, each.name, each.overload): each for each in functions}
+        self._sizes: dict[tuple[str, str, str], _Size | None] = {}
+
+    def nodes(self, nodes: Sequence[onnx.NodeProto]) -> _Size:
+        check_nodes(count := len(nodes))
+        depth = graph_parameters = 0
+        for node in nodes:
+            inner = self._bodies(node.attribute)
+            called = self._function((node.domain, node.op_type, node.overload))
+            copies = max(1, called.graph_parameters)
+            count += called.nodes + copies * inner.nodes
+            graph_parameters += copies * inner.graph_parameters
+            depth = max(depth, called.depth + inner.depth)
+            check_nodes(count)
+        check_nesting(depth)
+        return _Size(count, depth, graph_parameters)
+
+    def _bodies(self, attributes: Iterable[onnx.AttributeProto]) -> _Size:
+        count = depth = graph_parameters = 0
+        for attribute in attributes:
+            graph_parameters += bool(attribute.ref_attr_name) and attribute.type in _GRAPH_KINDS
+            for graph in (attribute.g, *attribute.graphs) if attribute.HasField("g") else attribute.graphs:
+                body = self.nodes(graph.node)
+                count, depth, graph_parameters = (
+                    count + body.nodes,
+                    max(depth, body.depth + 1),
+                    graph_parameters + body.graph_parameters,
+                )
+        return _Size(count, depth, graph_parameters)
+
+    def _function(self, key: tuple[str, str, str]) -> _Size:
+        if (function := self._functions.get(key)) is None:
+            return _Size()
+        if key not in self._sizes:
+            self._sizes[key] = None
+            body, defaults = self.nodes(function.node), self._bodies(function.attribute_proto)
+            self._sizes[key] = _Size(
+                body.nodes + body.graph_parameters * defaults.nodes, body.depth + defaults.depth, body.graph_parameters
+            )
+        if (size := self._sizes[key]) is None:
+            raise invalid(f"The function {excerpt(function.name)} calls itself, which ONNX forbids. Use a Loop.")
+        return size

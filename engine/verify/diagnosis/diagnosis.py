@@ -36,11 +36,11 @@ from engine.verify.compare import Difference, difference, largest_error
 from engine.verify.diagnosis.first_divergence import (
     DivergedError,
     Float64Interpreter,
-    ForcedLockstepInterpreter,
+    ForcedLockstep,
     LockstepInterpreter,
     PathChangedError,
 )
-from engine.verify.diagnosis.instrumented import InstrumentedGraph, input_assumptions, instrumented_feed
+from engine.verify.diagnosis.instrumented import InstrumentedGraph, assumptions, instrumented_feed
 from engine.verify.diagnosis.rounding import JitterInterpreter, jitter, within_rounding
 from engine.verify.report import MismatchError
 
@@ -77,9 +77,9 @@ class Diagnoser:
         generator = torch.Generator().manual_seed(0)
         return within_rounding(ours, call.expected, lambda: self._jittered(call, generator), max_trials, strict=True)
 
-    def is_rounding(self, call: ReferenceCall, ours: Results, output_difference: OutputDifference) -> bool:
+    def is_rounding(self, call: ReferenceCall, ours: Results, observed: OutputDifference) -> bool:
         """Returns False if the cause is an unspecified result or PyTorch's own error. Raises for any other cause."""
-        lockstep, lockstep_results = self._run_lockstep(call, output_difference)
+        lockstep, lockstep_results = self._run_lockstep(call, observed)
         imprecise = lockstep and lockstep.imprecise
         if lockstep and lockstep.saw_unspecified and not imprecise:
             is_unrelated = self._is_static or lockstep_results is None or self._lowered.random_outputs
@@ -97,19 +97,15 @@ class Diagnoser:
 
         if within_rounding(ours, call.expected, accurately, max_trials=1):
             return False
-        raise self._mismatch(
-            call, lockstep.least_accurate[1] if lockstep and self._is_static else None, *output_difference
-        )
+        raise self._mismatch(call, lockstep.least_accurate[1] if lockstep and self._is_static else None, *observed)
 
     def check_forced(self, call: ReferenceCall, sides: Collection[Side]) -> bool:
-        """Compares each operator in `sides`, which the call was forced to take. Returns False if it cannot."""
+        """Compares each operator in those of `sides` that the call was forced to take. Returns False if it cannot."""
         assert call.execution_path is not None
-        if (instrumented := self._run_instrumented(call, call.execution_path)) is None:
+        if (graph := self._run_instrumented(call, call.execution_path)) is None:
             return False
-        blocks = {node.blocks[0 if side else 1] for node, side in sides}
-        lockstep = ForcedLockstepInterpreter(
-            self._interface.script, call.execution_path.decisions, instrumented[0], blocks
-        )
+        blocks = {node.blocks[0 if side else 1] for node, side in call.execution_path.sides.intersection(sides)}
+        lockstep = ForcedLockstep(self._interface.script, call.execution_path.decisions, graph[0], blocks)
         try:
             with self._interface.script.attributes.holding(call.state), torch.no_grad():
                 lockstep.run(cloned(self._interface.arguments(call.inputs)))
@@ -146,38 +142,29 @@ class Diagnoser:
         interface, lowering = self._interface, self._lowering
         if execution_path.steps > _MAX_STEPS and not self._is_static:
             return None
-        key = (
-            None
-            if self._is_static
-            else (execution_path.decisions, input_assumptions(interface, call.inputs), call.state and object())
-        )
+        decisions, axes = execution_path.decisions, lowering.axes if self._is_static else []
+        key = None if self._is_static else (decisions, assumptions(interface, call.inputs), call.state and object())
         try:
             if self._instrumented is None or self._instrumented[0] != key:
                 self._instrumented = None
                 with interface.script.attributes.holding(call.state):
-                    instrumented = InstrumentedGraph(
-                        interface,
-                        call.inputs,
-                        lowering.axes if self._is_static else [],
-                        lowering.target,
-                        execution_path.decisions,
-                    )
-                    self._instrumented = key, instrumented, Session(serialise(instrumented.model), optimise=False)
-            _, instrumented, session = self._instrumented
+                    graph = InstrumentedGraph(interface, call.inputs, axes, lowering.target, decisions)
+                    self._instrumented = key, graph, Session(serialise(graph.model), optimise=False)
+            _, graph, session = self._instrumented
             values = run(session, instrumented_feed(interface, call.inputs), _TIMEOUT_SECONDS)
         except (GraphferryError, ModelRaisedError, UnsupportedError):
             return None
-        results = {path: values[name] for path, name in instrumented.results.items() if name in values}
-        return {step: values[name] for step, name in instrumented.intermediates.items()}, results
+        results = {path: values[name] for path, name in graph.results.items() if name in values}
+        return {step: values[name] for step, name in graph.intermediates.items()}, results
 
     def _run_lockstep(
-        self, call: ReferenceCall, output_difference: OutputDifference
+        self, call: ReferenceCall, observed: OutputDifference
     ) -> tuple[LockstepInterpreter | None, Results | None]:
         """Runs PyTorch in lockstep with the converted graph. Its results are None if it took another path."""
         execution_path = call.execution_path or self._interface.course(call.inputs, call.state)
-        if (instrumented := self._run_instrumented(call, execution_path)) is None:
+        if (graph := self._run_instrumented(call, execution_path)) is None:
             return None, None
-        intermediates, results = instrumented
+        intermediates, results = graph
         lockstep = LockstepInterpreter(self._interface.script, execution_path.decisions, intermediates)
         try:
             result, lockstep_results = self._interpret(lockstep, call)
@@ -186,10 +173,10 @@ class Diagnoser:
         except DivergedError as diverged:
             raise self._diverged(call, diverged) from None
         except (ModelRaisedError, *PYTORCH_ERRORS):
-            raise self._mismatch(call, None, *output_difference) from None
+            raise self._mismatch(call, None, *observed) from None
         if any(difference(ours, pick(result, path)) for path, ours in results.items()):
             # Every step is right, but an in-place write between them is wrong.
-            raise self._mismatch(call, None, *output_difference)
+            raise self._mismatch(call, None, *observed)
         return lockstep, lockstep_results
 
     def _diverged(self, call: ReferenceCall, diverged: DivergedError) -> MismatchError:

@@ -210,7 +210,7 @@ def _has_margin(op: Op, results: list[Tensor], *, strict: bool) -> bool:
     return all(tensor.itemsize != 2 for tensor in results) and (strict or torch.Tag.pointwise not in op.tags)
 
 
-class ForcedLockstepInterpreter(LockstepInterpreter):
+class ForcedLockstep(LockstepInterpreter):
     """Takes the given branch decisions whatever the conditions are, and checks only the operators inside `blocks`."""
 
     def __init__(

@@ -101,7 +101,7 @@ def _is_fed(entry: Input, datum: Any) -> bool:
     return entry.kind in ("tensor", "sequence") and datum is not None
 
 
-def input_assumptions(interface: Interface, inputs: Sequence[Any]) -> list[Any]:
+def assumptions(interface: Interface, inputs: Sequence[Any]) -> list[Any]:
     """Everything that an instrumented graph without free axes assumes about its inputs."""
     return [
         [(tensor.shape, tensor.dtype) for tensor in tree_leaves(datum)]

@@ -61,11 +61,7 @@ def within_rounding(
 
 
 def within_spread(
-    ours: Mapping[Any, Tensor],
-    theirs: Mapping[Any, Tensor],
-    trials: Sequence[Mapping[Any, Tensor]],
-    *,
-    strict: bool,
+    ours: Mapping[Any, Tensor], theirs: Mapping[Any, Tensor], trials: Sequence[Mapping[Any, Tensor]], *, strict: bool
 ) -> bool:
     if ours.keys() != theirs.keys():
         return any(trial.keys() != theirs.keys() for trial in trials)

@@ -124,11 +124,8 @@ def _any_qr(args: dict[str, Any], ours: Sequence[Tensor], _: Sequence[Tensor]) -
     q, r = ours
     if not r.equal(r.triu()):
         return False
-    return (
-        _reconstructs(_matrix(args), q @ r, q)
-        if q.numel()
-        else _reconstructs(_matrix(args).mT @ _matrix(args), r.mT @ r)
-    )
+    a = _matrix(args)
+    return _reconstructs(a, q @ r, q) if q.numel() else _reconstructs(a.mT @ a, r.mT @ r)
 
 
 def _any_pivots(args: dict[str, Any], ours: Sequence[Tensor], _: Sequence[Tensor]) -> bool:

@@ -26,7 +26,7 @@ _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 _SUMS_OVER_AXES = ("ReduceSum", "ReduceMean", "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSumExp")
 _MAX_LITERAL_TRIP_COUNT, _ITERATIONS_TO_CONVERGE = 1_000_000, 100
 """A higher trip count is only an upper bound on a loop that stops when its result converges."""
-_UNKNOWN_TRIP_COUNT = sympy.Symbol("rounds")
+_UNKNOWN_COUNT = sympy.Symbol("rounds")
 
 Factors = tuple[Any, ...]
 """Numbers and symbolic sizes, to be multiplied."""
@@ -114,9 +114,7 @@ class CostModel:
         if count is not None and count.const_value is not None:
             limit = int(count.const_value.numpy().item())
             return limit if limit < _MAX_LITERAL_TRIP_COUNT else _ITERATIONS_TO_CONVERGE
-        return (
-            _UNKNOWN_TRIP_COUNT if count is None else self._lowering.tracer.sizes.terms.get(count, _UNKNOWN_TRIP_COUNT)
-        )
+        return _UNKNOWN_COUNT if count is None else self._lowering.tracer.sizes.terms.get(count, _UNKNOWN_COUNT)
 
     def _multiply_adds(self, node: ir.Node, result: Factors) -> Factors:
         match node.op_type:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 
 import sympy
 
@@ -14,13 +14,13 @@ from engine.lower.dynamic_axes import allows, example_size, free_axes, variation
 from engine.lower.lowering import Lowering
 from engine.verify.probes.budget import Cost, CostModel, Factors, Sizes
 
-_EXPENSIVE_WORK = 2e9
+_MAX_WORK = 2e9
 """If one run takes more work than this, most probes use smaller sizes than the example's."""
 _GROWTH = 3
 _BASE_LIMIT = Cost(work=4e9, largest=1 << 22)
 """A probe may cost the larger of this and `_GROWTH` times the cost at the usual sizes."""
 _BRANCH_LIMIT = Cost(work=1e11, largest=1 << 25)
-_LONG_AXIS_LIMIT = Cost(work=5e8, largest=1 << 22)
+_LONG_LIMIT = Cost(work=5e8, largest=1 << 22)
 _LONG, _MIN_LONG = 1 << 17, 1 << 15
 """Numbers of terms in a sum. In a shorter sum, float32's rounding error stays within the tolerance."""
 _MAX_CANDIDATES = 16
@@ -42,7 +42,7 @@ class ProbeSizes:
         self.traced = {axis: axis.size for axis in lowering.axes}
         # An axis of size 1 was traced at a larger size, which hides fewer bugs.
         self._start = (
-            self.traced if self.cost(self.traced).work <= _EXPENSIVE_WORK and self._fits(self.traced) else self.usual
+            self.traced if self.cost(self.traced).work <= _MAX_WORK and self._fits(self.traced) else self.usual
         )
 
     def inputs(self, sizes: Sizes) -> Given:
@@ -55,7 +55,7 @@ class ProbeSizes:
         sizes: Sizes = self.example
         if not self._lowering.program.follows_example:  # another size may take another execution path
             return sizes
-        while (work := self.cost(sizes).work) > _EXPENSIVE_WORK:
+        while (work := self.cost(sizes).work) > _MAX_WORK:
             halved = (
                 {**sizes, **{other: (sizes[other] + 1) // 2 for other in group}}
                 for axis in sorted(self.axes, key=lambda axis: (axis.places[0][1] > 0, -sizes[axis]))
@@ -117,12 +117,10 @@ class ProbeSizes:
                 sums.setdefault(over, terms)
         for over, terms in sums.items():
             choices = (sizes for others in (2, math.inf) for sizes in self._lengthened(over, terms, others))
-            fitting = (
-                sizes for sizes in choices if self._fits(sizes, _LONG_AXIS_LIMIT) and allows(self._lowering, sizes)
-            )
+            fitting = (sizes for sizes in choices if self._fits(sizes, _LONG_LIMIT) and allows(self._lowering, sizes))
             yield from itertools.islice(fitting, 1)
 
-    def _lengthened(self, over: frozenset[sympy.Basic], terms: Factors, others: float) -> list[Sizes]:
+    def _lengthened(self, over: frozenset[sympy.Basic], terms: Factors, others: float) -> Sequence[Sizes]:
         """Up to three choices, longest first, with the other axes capped at `others`.
 
         Axes grow by doubling, which preserves any divisibility that they need.
@@ -137,15 +135,9 @@ class ProbeSizes:
         for _ in range(2 * _LONG.bit_length()):
             count = lowering.facts.likely(length, values) or 0
             if count >= _MIN_LONG:
-                found.append(self._axis_sizes(values))
+                sizes = {axis: lowering.facts.likely(lowering.size_of(axis), dict(values)) for axis in lowering.axes}
+                found.append({axis: int(size or axis.size) for axis, size in sizes.items()})
             if count >= _LONG:
                 break
             values[min(growing, key=values.__getitem__)] *= 2
         return found[:-4:-1]
-
-    def _axis_sizes(self, values: Mapping[sympy.Basic, sympy.Integer]) -> Sizes:
-        lowering = self._lowering
-        return {
-            axis: int(lowering.facts.likely(lowering.size_of(axis), dict(values)) or axis.size)
-            for axis in lowering.axes
-        }

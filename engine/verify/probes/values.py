@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import Enum, auto
 
 import torch
@@ -19,7 +18,7 @@ _NOW, _QUARTER = 1_760_000_000_000, 90 * 86_400_000
 """In milliseconds."""
 
 
-class InputSelection(Enum):
+class Selection(Enum):
     """Which inputs a change applies to."""
 
     FLOATS = auto()
@@ -29,14 +28,6 @@ class InputSelection(Enum):
     INTEGERS_AND_MASKS = auto()
     UNBOUNDED_INTEGERS = auto()
     """int32 or int64 inputs that are neither indices nor sizes."""
-
-
-@dataclass(frozen=True)
-class ValueProbeGroup:
-    """A group of related changes. The first always runs. The others are variants, which the budget may leave out."""
-
-    applies_to: InputSelection
-    changes: dict[str, Change]
 
 
 def fresh(tensor: Tensor, generator: torch.Generator) -> Tensor:
@@ -100,44 +91,35 @@ def _integers(low: int, high: int, *, signed: bool) -> Change:
     return change
 
 
-VALUE_PROBES = (
-    ValueProbeGroup(InputSelection.FLOATS, {"fresh values": fresh, "opposite signs": lambda tensor, _: -tensor}),
-    ValueProbeGroup(InputSelection.FLOATS, {"large values": lambda tensor, generator: fresh(tensor, generator) * 30}),
-    ValueProbeGroup(
-        InputSelection.FLOATS, {"ties": lambda tensor, generator: (fresh(tensor, generator) * 2).round() / 2 + 0.0}
-    ),
-    ValueProbeGroup(InputSelection.FLOATS, {"zeros": lambda tensor, _: torch.zeros_like(tensor)}),
-    ValueProbeGroup(InputSelection.FLOATS, {"NaN": sprinkle(math.nan)}),
-    ValueProbeGroup(
-        InputSelection.FLOATS,
-        {"infinities": sprinkle(math.inf, -math.inf), "a row of minus infinity": _first_row(-math.inf)},
-    ),
-    ValueProbeGroup(InputSelection.FLOATS, {"flat values": flat, "a stuck channel": _stuck_channel}),
-    ValueProbeGroup(
-        InputSelection.NONLINEAR_FLOATS,
+VALUE_PROBES: tuple[tuple[Selection, dict[str, Change]], ...] = (
+    (Selection.FLOATS, {"fresh values": fresh, "opposite signs": lambda tensor, _: -tensor}),
+    (Selection.FLOATS, {"large values": lambda tensor, generator: fresh(tensor, generator) * 30}),
+    (Selection.FLOATS, {"ties": lambda tensor, generator: (fresh(tensor, generator) * 2).round() / 2 + 0.0}),
+    (Selection.FLOATS, {"zeros": lambda tensor, _: torch.zeros_like(tensor)}),
+    (Selection.FLOATS, {"NaN": sprinkle(math.nan)}),
+    (Selection.FLOATS, {"infinities": sprinkle(math.inf, -math.inf), "a row of minus infinity": _first_row(-math.inf)}),
+    (Selection.FLOATS, {"flat values": flat, "a stuck channel": _stuck_channel}),
+    (
+        Selection.NONLINEAR_FLOATS,
         {
             "the lower tail": lambda tensor, generator: fresh(tensor, generator) - _TAIL,
             "the upper tail": lambda tensor, generator: fresh(tensor, generator) + _TAIL,
         },
     ),
-    ValueProbeGroup(
-        InputSelection.NONLINEAR_FLOATS, {"tiny values": lambda tensor, g: fresh(tensor, g) * _TINY[tensor.dtype]}
-    ),
-    ValueProbeGroup(
-        InputSelection.UNBOUNDED_DOUBLES, {"timestamps in seconds": lambda tensor, g: fresh(tensor, g) + _NOW / 1000}
-    ),
-    ValueProbeGroup(InputSelection.INTEGERS_AND_MASKS, {"shuffled integers and masks": _shuffled}),
-    ValueProbeGroup(InputSelection.INTEGERS_AND_MASKS, {"repeated indices": _repeated}),
-    ValueProbeGroup(InputSelection.INTEGERS_AND_MASKS, {"a closed mask row": _first_row(0)}),
-    ValueProbeGroup(
-        InputSelection.INTEGERS_AND_MASKS,
+    (Selection.NONLINEAR_FLOATS, {"tiny values": lambda tensor, g: fresh(tensor, g) * _TINY[tensor.dtype]}),
+    (Selection.UNBOUNDED_DOUBLES, {"timestamps in seconds": lambda tensor, g: fresh(tensor, g) + _NOW / 1000}),
+    (Selection.INTEGERS_AND_MASKS, {"shuffled integers and masks": _shuffled}),
+    (Selection.INTEGERS_AND_MASKS, {"repeated indices": _repeated}),
+    (Selection.INTEGERS_AND_MASKS, {"a closed mask row": _first_row(0)}),
+    (
+        Selection.INTEGERS_AND_MASKS,
         {
             "negative integers and opposite masks": lambda t, _: ~t if t.dtype == torch.bool else 0 - t,
             "mixed signs": _mixed_signs,
         },
     ),
-    ValueProbeGroup(
-        InputSelection.UNBOUNDED_INTEGERS,
+    (
+        Selection.UNBOUNDED_INTEGERS,
         {
             "large integers": _integers(2**31, 2**32, signed=True),
             "timestamps": _integers(_NOW - _QUARTER, _NOW, signed=False),
@@ -145,3 +127,4 @@ VALUE_PROBES = (
         },
     ),
 )
+"""Groups of related changes. The first of each always runs. The rest are variants, which the budget may leave out."""

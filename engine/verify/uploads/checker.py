@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -12,12 +13,11 @@ import onnx_ir as ir
 from engine.backends.onnxruntime.session import Session
 from engine.errors import GraphferryError
 from engine.tensors.json_in import MAX_RANK
-from engine.verify.uploads import instrument
 from engine.verify.uploads.analysis import random_outputs
 from engine.verify.uploads.deviation import Deviation, Outputs, deviations, differences
 from engine.verify.uploads.evaluator import evaluate, exact_if_wrong
 from engine.verify.uploads.feeds import Feed, is_float
-from engine.verify.uploads.sessions import UploadGraphs, UploadSessions
+from engine.verify.uploads.sessions import UploadGraphs, UploadSessions, jittered, overwrite
 
 RUN_TIMEOUT_SECONDS = 300.0
 """Only guards against a run that hangs."""
@@ -51,7 +51,7 @@ class Fault:
         if not self.expected.keys() <= results.keys():
             return False
         found = differences(results, self.expected, self.tolerance)
-        return any(deviation.size > self.allowed[name] for name, deviation in found.items())
+        return any(each.size > self.allowed[name] for name, each in found.items())
 
 
 def try_run(session: Session | None, feed: Feed) -> Outputs | None:
@@ -73,7 +73,7 @@ class UploadChecker:
         self.error = 0.0
         self.compared = False
         """Whether any answer was compared with a reference that is independent of our rewritten graph."""
-        self.correction_effects: dict[str, str] = {}
+        self.effects: dict[str, str] = {}
         """For each corrected operator, how the correction changes an ordinary result, if it does so noticeably."""
         self.unexplained: list[str] = []
         """The probes whose answer differs from the upload's, where a graph that could show why did not run."""
@@ -111,8 +111,7 @@ class UploadChecker:
                 return fault
             self.compared = self.compared or original is not None or self._evaluator_agrees(feed, served)
             sizes = (
-                deviation.size
-                for deviation in deviations(served, reference if is_moved else original or reference).values()
+                each.size for each in deviations(served, reference if is_moved else original or reference).values()
             )
             self.error = max(self.error, *(size for size in sizes if np.isfinite(size)), 0.0)
         return True
@@ -123,9 +122,9 @@ class UploadChecker:
             return self._last_allowed[1]
         random, allowed = np.random.default_rng(0), dict.fromkeys(results, 0.0)
         for session in self._sessions.jittered():
-            near = {n: instrument.jittered(a, random, self._sessions.jitter) for n, a in feed.items() if is_float(a)}
-            for name, deviation in deviations(self._run(session, feed | near) or results, results).items():
-                allowed[name] = max(allowed[name], _JITTER_MARGIN * deviation.size)
+            near = {n: jittered(a, random, self._sessions.jitter) for n, a in feed.items() if is_float(a)}
+            for name, each in deviations(self._run(session, feed | near) or results, results).items():
+                allowed[name] = max(allowed[name], _JITTER_MARGIN * each.size)
         self._last_allowed = feed, allowed
         return allowed
 
@@ -133,9 +132,9 @@ class UploadChecker:
         if not (found := self._differences(got, expected)):
             return None
         allowed = self._allowed(probe.feed, self._run(self._sessions.unoptimised, probe.feed) or got)
-        for name, deviation in found.items():
-            if deviation.size > allowed[name]:
-                detail = f"in output {name!r}, {deviation.explanation.format(reference, 'the served graph')}"
+        for name, each in found.items():
+            if each.size > allowed[name]:
+                detail = f"in output {name!r}, {each.explanation.format(reference, 'the served graph')}"
                 return Fault(probe, expected, allowed, self._sessions.tolerance, detail)
         return None
 
@@ -158,7 +157,7 @@ class UploadChecker:
         if not wrong:
             return None
         contents = {str(node.outputs[0].name): exact for node, exact in wrong.items()}
-        if (right := self._run(sessions.changed(partial(instrument.overwrite, contents=contents)), probe.feed)) is None:
+        if (right := self._run(sessions.changed(partial(overwrite, contents=contents)), probe.feed)) is None:
             return None
         names = ", ".join(dict.fromkeys(node.op_type for node in wrong))
         return self._beyond_rounding(probe, {name: intermediates[name] for name in right}, right, f"an exact {names}")
@@ -172,7 +171,7 @@ class UploadChecker:
 
         corrected = self._graphs.corrected
         uncorrected = without(corrected) if corrected else ours
-        names = sorted({*corrected} - self.correction_effects.keys())
+        names = sorted({*corrected} - self.effects.keys())
         self._record_effects(
             probe, ours, {name: without([name]) if len(corrected) > 1 else uncorrected for name in names}
         )
@@ -184,16 +183,16 @@ class UploadChecker:
     def _record_effects(self, probe: UploadProbe, ours: Outputs, without: Mapping[str, Outputs | None]) -> None:
         """In a chaotic model any change moves the result, so all but the largest change must exceed that of jitter."""
         moves = [
-            (deviation.size, operator, name, _change(ours[name], before[name], deviation))
+            (each.size, operator, name, _change(ours[name], before[name], each))
             for operator, before in without.items()
             if before
-            for name, deviation in self._differences(ours, before).items()
-            if deviation.size > _NOTICEABLE * deviation.scale
+            for name, each in self._differences(ours, before).items()
+            if each.size > _NOTICEABLE * each.scale
         ]
         allowed = self._allowed(probe.feed, ours) if len(moves) > 1 else {}
         for rank, (size, operator, name, change) in enumerate(sorted(moves, reverse=True)):
             if rank == 0 or size > allowed[name]:
-                self.correction_effects.setdefault(operator, f"output {name!r} {change}")
+                self.effects.setdefault(operator, f"output {name!r} {change}")
 
     def _evaluator_agrees(self, feed: Feed, served: Outputs) -> bool:
         """For an upload that ONNX Runtime cannot run unchanged. A disagreement may be a bug in the evaluator."""
@@ -207,14 +206,9 @@ class UploadChecker:
         return served.keys() <= arrays.keys() and not self._differences(arrays, served)
 
 
-def _change(ours: object, before: object, deviation: Deviation) -> str:
-    if (
-        isinstance(ours, np.ndarray)
-        and isinstance(before, np.ndarray)
-        and is_float(ours)
-        and np.isfinite(deviation.size)
-    ):
+def _change(ours: Any, before: Any, worst: Deviation) -> str:
+    if is_float(ours) and isinstance(before, np.ndarray) and np.isfinite(worst.size):
         new, old = (np.nan_to_num(array.astype(np.float64), posinf=0, neginf=0) for array in (ours, before))
         if norm := np.linalg.norm(old):
-            return f"by {100 * np.linalg.norm(new - old) / norm:.3g}% RMS, and by up to {deviation.size:.3g}"
-    return f"({deviation.explanation.format('ONNX Runtime', 'the served graph')})"
+            return f"by {100 * np.linalg.norm(new - old) / norm:.3g}% RMS, and by up to {worst.size:.3g}"
+    return f"({worst.explanation.format('ONNX Runtime', 'the served graph')})"

@@ -74,7 +74,7 @@ def deviations(got: Outputs, expected: Outputs, min_tolerance: float = 0.0) -> d
     return {
         name: max(
             (_deviation(*pair, min_tolerance) for pair in _pairs(got[name], value) if pair[1].size),
-            key=lambda deviation: (not deviation.is_rounding, deviation.size),
+            key=lambda each: (not each.is_rounding, each.size),
             default=Deviation(0, 0, True, ""),
         )
         for name, value in expected.items()
@@ -82,8 +82,4 @@ def deviations(got: Outputs, expected: Outputs, min_tolerance: float = 0.0) -> d
 
 
 def differences(got: Outputs, expected: Outputs, min_tolerance: float = 0.0) -> dict[str, Deviation]:
-    return {
-        name: deviation
-        for name, deviation in deviations(got, expected, min_tolerance).items()
-        if not deviation.is_rounding
-    }
+    return {name: each for name, each in deviations(got, expected, min_tolerance).items() if not each.is_rounding}

@@ -1,25 +1,32 @@
-"""The graphs that are compared to verify an upload, and their sessions. Each is created when it is first needed."""
+"""The graphs that are compared to verify an upload, their instrumented copies, and lazily created sessions for them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes import common as passes
 
 from engine.backends.onnxruntime.session import OnnxFiles, Session
 from engine.errors import GraphferryError
 from engine.graph.describe import dtype_name
+from engine.passes.optimiser_guards.barriers import takes_barrier
+from engine.passes.optimiser_guards.patterns import constant
+from engine.tensors.dtypes import Array
 from engine.verify.compare import RELATIVE_TOLERANCES
-from engine.verify.uploads import instrument
 from engine.verify.uploads.evaluator import is_evaluable
+from engine.verify.uploads.feeds import is_float
 
 _QUANTISED_JITTER = 1e-4
 """Enough to move some values to the next step of an 8-bit grid, as a different order of rounding would."""
 _JITTERED_COPIES = 3
+_MAX_ITERATIONS = 1000
+_EXACT_READERS = ("Resize", "Upsample", "Range", "Equal")
+_MAX_JITTERED_ELEMENTS = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -90,7 +97,7 @@ class UploadSessions:
 
     @cached_property
     def limited(self) -> Session:
-        return self.changed(instrument.limit_loops)
+        return self.changed(limit_loops)
 
     @cached_property
     def plain(self) -> ir.Model:
@@ -104,14 +111,71 @@ class UploadSessions:
     def instrumented(self) -> Session:
         """Also outputs the inputs and results of the nodes that the reference evaluator checks."""
         names = {str(value.name) for node in self.evaluable for value in (*node.inputs, *node.outputs) if value}
-        return self.changed(partial(instrument.add_outputs, names=sorted(names)))
+        return self.changed(partial(add_outputs, names=sorted(names)))
 
     @cached_property
     def measuring(self) -> Session:
-        return self.changed(instrument.count_elements)
+        return self.changed(count_elements)
 
     def jittered(self) -> Iterator[Session]:
         """Yields one at a time, since each holds a copy of the weights. Weights in a data file are not jittered."""
-        change = partial(instrument.jitter_weights, random=np.random.default_rng(0), min_jitter=self.jitter)
+        change = partial(jitter_weights, random=np.random.default_rng(0), min_jitter=self.jitter)
         for _ in range(_JITTERED_COPIES):
             yield self.unoptimised if self._graphs.files.weights else self.changed(change)
+
+
+def values_by_name(model: ir.Model) -> dict[str, ir.Value]:
+    return {value.name: value for node in model.graph for value in node.outputs if value.name}
+
+
+def add_outputs(model: ir.Model, names: Collection[str]) -> None:
+    """Adds the named intermediate values to the graph's outputs."""
+    values = values_by_name(model)
+    model.graph.outputs.extend(values[name] for name in names if name in values and not values[name].is_graph_output())
+
+
+def count_elements(model: ir.Model) -> None:
+    """Adds an output with the element count of each intermediate tensor."""
+    counts = [ir.node("Size", [value]) for value in values_by_name(model).values() if takes_barrier(value)]
+    model.graph.extend(counts)
+    model.graph.outputs.extend(node.outputs[0] for node in counts)
+    passes.NameFixPass()(model)
+
+
+def overwrite(model: ir.Model, contents: Mapping[str, Array]) -> None:
+    """Replaces the named intermediate values with constants."""
+    values = values_by_name(model)
+    for name, array in contents.items():
+        fixed = ir.node("Constant", [], {"value": ir.tensor(array)})
+        (new,), old = fixed.outputs, values[name]
+        new.name, new.type, old.name = name, old.type, f"{name} as computed"
+        model.graph.insert_before(model.graph[0], fixed)
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def limit_loops(model: ir.Model) -> None:
+    """Makes each loop fail with an index out of range after `_MAX_ITERATIONS`. It works only with the optimiser off."""
+    for loop in [node for node in model.graph.all_nodes() if node.op_type == "Loop"]:
+        body = loop.attributes["body"].as_graph()
+        table = ir.node("Constant", [], {"value": ir.tensor(np.zeros(_MAX_ITERATIONS, np.float32))})
+        body.extend([table, ir.node("Gather", [table.outputs[0], body.inputs[0]])])
+    passes.NameFixPass()(model)
+
+
+def jittered(array: Array, random: np.random.Generator, min_jitter: float) -> Array:
+    """Adds noise of a few units in the last place, or of the relative size `min_jitter` if that is larger."""
+    fraction = max(min_jitter, {8: 1e-15, 4: 2e-6, 2: 2e-3}.get(array.itemsize, 0))
+    return np.asarray(array * (1 + fraction * random.uniform(-1, 1, array.shape))).astype(array.dtype)
+
+
+def jitter_weights(model: ir.Model, random: np.random.Generator, min_jitter: float) -> None:
+    """Leaves whole numbers unchanged, and also constants that determine sizes or are compared for equality."""
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    for value in [value for graph in model.graphs() for value in graph.initializers.values()]:
+        if not value.const_value or value.const_value.size > _MAX_JITTERED_ELEMENTS:
+            continue
+        array = constant(value)
+        if array is None or not is_float(array) or any(node.op_type in _EXACT_READERS for node in value.consumers()):
+            continue
+        if (array != np.round(array)).any():
+            value.const_value = ir.tensor(jittered(array, random, min_jitter), name=value.name)

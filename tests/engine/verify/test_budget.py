@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from engine.verify import isolated
+from engine.verify import verifier
 from engine.verify.probes import sizes
 from engine.verify.probes.budget import work_limit
 from engine.verify.verifier import Verifier
@@ -66,7 +66,7 @@ def test_axes_do_not_all_grow_at_once_where_that_takes_much_memory(calls):
 
 
 def test_a_heavy_model_is_probed_at_smaller_sizes(calls, monkeypatch):
-    monkeypatch.setattr(sizes, "_EXPENSIVE_WORK", 1e7)
+    monkeypatch.setattr(sizes, "_MAX_WORK", 1e7)
     Local(traced(nn.Conv1d(8, 8, 33), torch.randn(8, 8, 1000)))
     assert dict(calls)["NaN"][0] < 8
 
@@ -85,7 +85,7 @@ def test_an_integer_that_sets_a_size_is_never_made_large(calls):
 
 
 def test_a_deadlock_changes_no_result_and_a_crash_fails_only_its_own_check(monkeypatch):
-    monkeypatch.setattr(isolated, "_DEADLOCK_SECONDS", 1)
+    monkeypatch.setattr(verifier, "_DEADLOCK_SECONDS", 1)
     stuck = object()
     checks = [lambda session: session is not stuck or time.sleep(60), lambda _: 1 / 0, lambda _: os.abort(), lambda _: True]  # fmt: skip
-    assert isolated.run_isolated(checks, stuck, one_node("Abs", "float32", [1])) == [True, False, False, True]
+    assert verifier.run_isolated(checks, stuck, one_node("Abs", "float32", [1])) == [True, False, False, True]
