@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from engine.convert.formats.pickles import Outline
+from engine.convert.formats.pickles import Pickled
 from engine.errors import excerpt
 
 _EXPECTED = "Send a TorchScript file (from torch.jit.save), a .pt2 file (from torch.export.save) or an ONNX file."
@@ -104,7 +104,7 @@ def by_entries(names: Sequence[str]) -> str:
     return f"a zip archive of {', '.join(map(excerpt, names[:3])) or 'nothing'}, with no model among them. {_EXPECTED}"
 
 
-def by_pickle(top: Outline) -> str:
+def by_pickle(top: Pickled) -> str:
     never = "It is never unpickled here, because that would run its code."
     if top.is_module:
         return (

@@ -13,7 +13,7 @@ _MAKE_OBJECT = ("REDUCE", "NEWOBJ", "NEWOBJ_EX")
 
 
 @dataclass(eq=False)
-class Outline:
+class Pickled:
     """A placeholder for an object that the pickle would construct."""
 
     constructor: str = ""
@@ -33,18 +33,18 @@ class Outline:
     def has_tensors(self) -> bool:
         return any(part.is_tensor for part in self.parts().values())
 
-    def parts(self) -> dict[str, Outline]:
-        return {key: value for key, value in self.items.items() if isinstance(value, Outline)}
+    def parts(self) -> dict[str, Pickled]:
+        return {key: value for key, value in self.items.items() if isinstance(value, Pickled)}
 
-    def models(self) -> dict[tuple[str, ...], Outline]:
+    def models(self) -> dict[tuple[str, ...], Pickled]:
         """The modules and state dicts in the first two levels of its items, by key path."""
-        near: dict[tuple[str, ...], Outline] = {(key,): part for key, part in self.parts().items()}
+        near: dict[tuple[str, ...], Pickled] = {(key,): part for key, part in self.parts().items()}
         first = list(near.items())[:_MAX_SEARCHED]
         far = {(*keys, key): inner for keys, part in first for key, inner in list(part.parts().items())[:_MAX_SEARCHED]}
         return {keys: part for keys, part in (dict(first) | far).items() if part.is_module or part.has_tensors}
 
 
-def outline(file: IO[bytes]) -> Outline:
+def outline(file: IO[bytes]) -> Pickled:
     """Reads one pickle. If it is damaged, returns the outermost object as far as it was read."""
     stack: list[Any] = []
     memo: dict[Any, Any] = {}
@@ -59,7 +59,7 @@ def outline(file: IO[bytes]) -> Outline:
             else:
                 operands = _pop(stack, opcode.stack_before)
                 stack += [_result(opcode.name, argument, operands)] * len(opcode.stack_after)
-    return next((value for value in stack if isinstance(value, Outline)), Outline())
+    return next((value for value in stack if isinstance(value, Pickled)), Pickled())
 
 
 def _pop(stack: list[Any], taken: list[pickletools.StackObject]) -> list[Any]:
@@ -77,20 +77,20 @@ def _result(name: str, argument: Any, operands: list[Any]) -> Any:
     if name == "MARK":
         return _MARK
     if name == "GLOBAL":
-        return Outline(argument.replace(" ", "."))
+        return Pickled(argument.replace(" ", "."))
     if name == "STACK_GLOBAL":
-        return Outline(".".join(part for part in operands if isinstance(part, str)))
+        return Pickled(".".join(part for part in operands if isinstance(part, str)))
     if name.startswith("TUPLE") or name == "BINPERSID":  # the legacy format wraps each module's class in these
-        return next((part for part in operands if isinstance(part, Outline)), None)
-    if not isinstance(first, Outline):
-        return Outline("dict") if name.endswith("DICT") else argument
+        return next((part for part in operands if isinstance(part, Pickled)), None)
+    if not isinstance(first, Pickled):
+        return Pickled("dict") if name.endswith("DICT") else argument
     if name in _MAKE_OBJECT:
-        return Outline(first.constructor)
+        return Pickled(first.constructor)
     if name.startswith("SETITEM"):
         pairs = zip(operands[1::2], operands[2::2], strict=False)
         first.items.update((key, value) for key, value in pairs if isinstance(key, str))
     elif name == "BUILD":
-        first.attributes = operands[1].items if isinstance(operands[1], Outline) else {}
+        first.attributes = operands[1].items if isinstance(operands[1], Pickled) else {}
     else:
         return None
     return first

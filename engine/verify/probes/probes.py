@@ -21,7 +21,7 @@ from engine.torch_private import tree_leaves, tree_map
 from engine.verify.probes.budget import Sizes
 from engine.verify.probes.influence import Influence
 from engine.verify.probes.sizes import ProbeSizes
-from engine.verify.probes.values import VALUE_PROBES, Change, Selection, flat, fresh, sprinkle
+from engine.verify.probes.values import VALUE_PROBES, AppliesTo, Change, flat, fresh, sprinkle
 
 _MAX_CHANGED_ALONE = 4
 """At most this many inputs are also changed one at a time."""
@@ -148,7 +148,7 @@ class Probes:
             for number, (name, change) in enumerate(changes.items() if chosen else ()):
                 inputs = self._interface.examples[0] if change is flat else usual  # flat values need the longest sums
                 yield Probe(name, _changed(inputs, chosen, change, next(seeds)), variant_work=work if number else 0)
-        floats = self._chosen(Selection.FLOATS, usual)
+        floats = self._chosen(AppliesTo.FLOATS, usual)
         # A NaN in one input can hide that another's NaN is lost.
         for position in floats[:_MAX_CHANGED_ALONE] if len(floats) > 1 else ():
             name = f"NaN in {self._interface.inputs[position].name!r}"
@@ -160,19 +160,19 @@ class Probes:
             untried = (sizes for sizes in sizing.at_size(axis, size) if sizes != sizing.example)
             yield axis, Probe(f"size {size}", self._sized(untried), other_sizes=True)
 
-    def _chosen(self, selection: Selection, inputs: Given) -> list[int]:
-        floats = selection not in (Selection.INTEGERS_AND_MASKS, Selection.UNBOUNDED_INTEGERS)
+    def _chosen(self, selection: AppliesTo, inputs: Given) -> list[int]:
+        floats = selection not in (AppliesTo.INTEGERS_AND_MASKS, AppliesTo.UNBOUNDED_INTEGERS)
         chosen, influence = _changeable(self._interface, inputs, floats=floats), self._influence
 
         def having(*dtypes: torch.dtype) -> set[int]:
             return {i for i in chosen if all(tensor.dtype in dtypes for tensor in tree_leaves(inputs[i]))}
 
         match selection:
-            case Selection.NONLINEAR_FLOATS:
+            case AppliesTo.NONLINEAR_FLOATS:
                 return sorted(influence.nonlinear & having(torch.float32) | having(torch.float64))
-            case Selection.UNBOUNDED_DOUBLES:
+            case AppliesTo.UNBOUNDED_DOUBLES:
                 return sorted(having(torch.float64) - influence.bounded)
-            case Selection.UNBOUNDED_INTEGERS:
+            case AppliesTo.UNBOUNDED_INTEGERS:
                 return sorted(having(torch.int32, torch.int64) - influence.bounded)
         return chosen
 

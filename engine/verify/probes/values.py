@@ -18,7 +18,7 @@ _NOW, _QUARTER = 1_760_000_000_000, 90 * 86_400_000
 """In milliseconds."""
 
 
-class Selection(Enum):
+class AppliesTo(Enum):
     """Which inputs a change applies to."""
 
     FLOATS = auto()
@@ -91,35 +91,35 @@ def _integers(low: int, high: int, *, signed: bool) -> Change:
     return change
 
 
-VALUE_PROBES: tuple[tuple[Selection, dict[str, Change]], ...] = (
-    (Selection.FLOATS, {"fresh values": fresh, "opposite signs": lambda tensor, _: -tensor}),
-    (Selection.FLOATS, {"large values": lambda tensor, generator: fresh(tensor, generator) * 30}),
-    (Selection.FLOATS, {"ties": lambda tensor, generator: (fresh(tensor, generator) * 2).round() / 2 + 0.0}),
-    (Selection.FLOATS, {"zeros": lambda tensor, _: torch.zeros_like(tensor)}),
-    (Selection.FLOATS, {"NaN": sprinkle(math.nan)}),
-    (Selection.FLOATS, {"infinities": sprinkle(math.inf, -math.inf), "a row of minus infinity": _first_row(-math.inf)}),
-    (Selection.FLOATS, {"flat values": flat, "a stuck channel": _stuck_channel}),
+VALUE_PROBES: tuple[tuple[AppliesTo, dict[str, Change]], ...] = (
+    (AppliesTo.FLOATS, {"fresh values": fresh, "opposite signs": lambda tensor, _: -tensor}),
+    (AppliesTo.FLOATS, {"large values": lambda tensor, generator: fresh(tensor, generator) * 30}),
+    (AppliesTo.FLOATS, {"ties": lambda tensor, generator: (fresh(tensor, generator) * 2).round() / 2 + 0.0}),
+    (AppliesTo.FLOATS, {"zeros": lambda tensor, _: torch.zeros_like(tensor)}),
+    (AppliesTo.FLOATS, {"NaN": sprinkle(math.nan)}),
+    (AppliesTo.FLOATS, {"infinities": sprinkle(math.inf, -math.inf), "a row of minus infinity": _first_row(-math.inf)}),
+    (AppliesTo.FLOATS, {"flat values": flat, "a stuck channel": _stuck_channel}),
     (
-        Selection.NONLINEAR_FLOATS,
+        AppliesTo.NONLINEAR_FLOATS,
         {
             "the lower tail": lambda tensor, generator: fresh(tensor, generator) - _TAIL,
             "the upper tail": lambda tensor, generator: fresh(tensor, generator) + _TAIL,
         },
     ),
-    (Selection.NONLINEAR_FLOATS, {"tiny values": lambda tensor, g: fresh(tensor, g) * _TINY[tensor.dtype]}),
-    (Selection.UNBOUNDED_DOUBLES, {"timestamps in seconds": lambda tensor, g: fresh(tensor, g) + _NOW / 1000}),
-    (Selection.INTEGERS_AND_MASKS, {"shuffled integers and masks": _shuffled}),
-    (Selection.INTEGERS_AND_MASKS, {"repeated indices": _repeated}),
-    (Selection.INTEGERS_AND_MASKS, {"a closed mask row": _first_row(0)}),
+    (AppliesTo.NONLINEAR_FLOATS, {"tiny values": lambda tensor, g: fresh(tensor, g) * _TINY[tensor.dtype]}),
+    (AppliesTo.UNBOUNDED_DOUBLES, {"timestamps in seconds": lambda tensor, g: fresh(tensor, g) + _NOW / 1000}),
+    (AppliesTo.INTEGERS_AND_MASKS, {"shuffled integers and masks": _shuffled}),
+    (AppliesTo.INTEGERS_AND_MASKS, {"repeated indices": _repeated}),
+    (AppliesTo.INTEGERS_AND_MASKS, {"a closed mask row": _first_row(0)}),
     (
-        Selection.INTEGERS_AND_MASKS,
+        AppliesTo.INTEGERS_AND_MASKS,
         {
             "negative integers and opposite masks": lambda t, _: ~t if t.dtype == torch.bool else 0 - t,
             "mixed signs": _mixed_signs,
         },
     ),
     (
-        Selection.UNBOUNDED_INTEGERS,
+        AppliesTo.UNBOUNDED_INTEGERS,
         {
             "large integers": _integers(2**31, 2**32, signed=True),
             "timestamps": _integers(_NOW - _QUARTER, _NOW, signed=False),
