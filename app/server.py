@@ -13,14 +13,14 @@ from pathlib import Path
 
 import uvloop
 
-from app.auth.bind_check import decide_access, within_descriptors
+from app.auth.bind_check import decide_access, fit_to_file_limit
 from app.dataplane.build_guard import BuildGuard
 from app.dataplane.handler import DataPlane
-from app.frontends.supervisor import Fronts
+from app.frontends.supervisor import FrontendSupervisor
 from app.http.server import HttpServer
 from app.routes.application import create_app
 from app.settings import Settings
-from app.telemetry.log_writer import start_front_logging
+from app.telemetry.access_log import start_frontend_logging
 from engine.cluster.converters import ClusterConverters
 from engine.cluster.pool import ClusterPool
 from engine.convert.revision import revision
@@ -34,12 +34,12 @@ from engine.resources import usable_cores
 from engine.store.store import Store, StoreError
 
 log = logging.getLogger("graphferry")
-_CORES_FOR_A_FRONT, _MOST_FRONTS = 4, 8
+_CORES_PER_FRONTEND, _MAX_FRONTENDS = 4, 8
 
 
 def serve(settings: Settings, listener: socket.socket | None = None, load: Sequence[str] = ()) -> str | None:
-    """Runs until SIGTERM or Ctrl-C, with the models in `load` loaded first. Gives the reason if it cannot start."""
-    start_front_logging()
+    """Runs until SIGTERM or Ctrl-C, with the models in `load` loaded first. Returns the reason if it cannot start."""
+    start_frontend_logging()
     malloc.keep_freed_memory()
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
@@ -62,15 +62,15 @@ async def _serve(settings: Settings, listener: socket.socket, load: Sequence[str
         store = Store(settings.data_dir, settings.max_store_mb)
         stack.callback(store.close)
         access = decide_access(settings, listener.getsockname()[0], store.root)
-        front = within_descriptors(settings.http_limits)
-        pool, converters = _back_end(settings, store.root / "operators.json")
+        limits = fit_to_file_limit(settings.http_limits)
+        pool, converters = _pool_and_converters(settings, store.root / "operators.json")
         registry = ModelRegistry(store, converters, pool)
         build_guard = BuildGuard(store, revision(), settings.queue_timeout, registry.rebuild_now)
-        inference = DataPlane(store, pool.scheduler, front, build_guard)
-        fronts = Fronts(store.root, pool.scheduler, front, access, build_guard)
+        dataplane = DataPlane(store, pool.scheduler, limits, build_guard)
+        frontends = FrontendSupervisor(store.root, pool.scheduler, limits, access, build_guard)
         jobs = Jobs(store.root / "jobs", settings.max_jobs, settings.keep_jobs)
-        app = create_app(registry, settings, inference, fronts, jobs)
-        server = HttpServer(app, inference, access, fronts, fronts.drain)
+        app = create_app(registry, settings, dataplane, frontends, jobs)
+        server = HttpServer(app, dataplane, access, frontends, frontends.drain)
         # uvicorn raises the signal again after draining. With the default handler, that would skip our clean-up.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
@@ -80,31 +80,31 @@ async def _serve(settings: Settings, listener: socket.socket, load: Sequence[str
             stack.callback(asyncio.get_running_loop().remove_reader, store.watcher.descriptor)
         stack.callback(converters.stop)
         stack.callback(registry.stop)
-        for work in (_keep_converting(converters), _rebuild(registry)):
+        for work in (_keep_converter_ready(converters), _rebuild(registry)):
             stack.callback(asyncio.create_task(work).cancel)
         await pool.start()
         stack.push_async_callback(pool.stop)
         stack.push_async_callback(jobs.stop)
-        stack.callback(inference.codecs.stop)
+        stack.callback(dataplane.codecs.stop)
         for reference in load:
             await pool.run(store.find(reference).servable, None)
-        count = settings.fronts or min(max(1, usable_cores() // _CORES_FOR_A_FRONT), _MOST_FRONTS)
-        fronts.start(count - 1, server.adopt)
+        count = settings.fronts or min(max(1, usable_cores() // _CORES_PER_FRONTEND), _MAX_FRONTENDS)
+        frontends.start(count - 1, server.adopt)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         log.info("Listening on http://%s:%d, with Swagger UI at /docs", host, listener.getsockname()[1])
-        gc.freeze()  # what the imports made would otherwise be scanned again and again
+        gc.freeze()  # or every full collection would scan the objects that the imports made
         await server.serve([listener])
 
 
-def _back_end(settings: Settings, memo: Path) -> tuple[Pool, Converters]:
+def _pool_and_converters(settings: Settings, operators_file: Path) -> tuple[Pool, Converters]:
     if settings.ray:
         cluster = ClusterPool(settings)
-        return cluster, ClusterConverters(cluster, settings, memo)
-    return Pool(settings), Converters(settings, memo)
+        return cluster, ClusterConverters(cluster, settings, operators_file)
+    return Pool(settings), Converters(settings, operators_file)
 
 
-async def _keep_converting(converters: Converters) -> None:
-    """While no converter can start the server is not ready, so no request may come to try again."""
+async def _keep_converter_ready(converters: Converters) -> None:
+    """Retries a converter that fails to start. The server is unready meanwhile, so no request would trigger a retry."""
     while True:
         try:
             if not converters.operators:
@@ -115,7 +115,7 @@ async def _keep_converting(converters: Converters) -> None:
 
 
 async def _rebuild(registry: ModelRegistry) -> None:
-    # A cluster converts on its nodes, which may come much later.
+    # A cluster converts on its nodes, which may join much later.
     while not registry.converters.operators or registry.pool.unready_reason():
         await asyncio.sleep(0.1)
     log.info("Ready to convert")

@@ -1,4 +1,4 @@
-"""Who may ask for what: the host name, the asking page's origin, and the key."""
+"""Authorises a request by its `Host` header, the origin of the page that sent it, and its API key."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from app.auth.api_keys import digest
 from engine.errors import Code, GraphferryError, excerpt
 
 HEADERS = (b"host", b"origin", b"sec-fetch-site", b"sec-fetch-mode", b"authorization")
-"""All that `Access.check` reads."""
+"""Every header that `Access.check` reads."""
 PROBES = re.compile(r"/healthz|/readyz|/v2/health/(live|ready)")
 _PUBLIC = re.compile(rf"{PROBES.pattern}|/|/docs/?|/openapi\.json|/favicon\.ico|/(page|static-offline-docs)/.+")
-# Whatever is not listed needs a full key, so a new route starts out closed.
+# A route that is not listed here needs a full key, so a new route is closed by default.
 _INFER_READS = re.compile(r"/models(/[^/]+)?|/ops|/metrics|/v2|/v2/models/.+")
 _INFER_POSTS = re.compile(r"/infer|/v2/models/.+/infer|/v2/repository/index")
 _HOST = re.compile(r"(?:\[(.*)\]|([^:]*?)\.?)(?::\d*)?", re.DOTALL)
@@ -27,7 +27,7 @@ def is_public(method: str, path: str) -> bool:
 
 
 def is_for_inference(method: str, path: str) -> bool:
-    """Whether an infer-only key may ask for it."""
+    """Whether an infer-only key may use this route."""
     routes = {"GET": _INFER_READS, "HEAD": _INFER_READS, "POST": _INFER_POSTS}.get(method)
     return bool(routes and routes.fullmatch(path))
 
@@ -37,17 +37,17 @@ def needs_full_key(what: str) -> GraphferryError:
 
 
 def host_name(authority: str) -> str:
-    """Without the port, and an IPv6 address without its brackets."""
+    """The host of `host:port` in lower case, without the brackets of an IPv6 address."""
     match = _HOST.fullmatch(authority.lower())
     return (match[1] or match[2] or "") if match else authority.lower()
 
 
 def is_loopback(name: str) -> bool:
-    address = _address(name)
+    address = _parse_address(name)
     return address.is_loopback if address else name == "localhost" or name.endswith(".localhost")
 
 
-def plain_origin(origin: str) -> str:
+def normalise_origin(origin: str) -> str:
     return _DEFAULT_PORT.sub("", origin.lower().rstrip("/"))
 
 
@@ -55,25 +55,25 @@ def plain_origin(origin: str) -> str:
 class Access:
     full_keys: Sequence[str] = ()
     infer_keys: Sequence[str] = ()
-    """Both as digests. With none of either, no key is asked for."""
+    """Both lists hold digests. If both are empty, no key is required."""
     hosts: Sequence[str] = ()
-    """Further names that it answers to. `*` is any, and `*.example.com` any below that."""
+    """Further allowed host names. `*` matches any, and `*.example.com` any subdomain."""
     origins: Sequence[str] = ()
     is_local: bool = True
-    """It listens on loopback."""
+    """Whether the server listens only on loopback."""
 
     def check(self, method: str, path: str, headers: Mapping[bytes, bytes]) -> bool:
-        """Raises if the request may not be made. Otherwise, whether its sender may upload."""
+        """Raises if the request is not allowed. Otherwise returns whether its sender may upload models."""
         host, origin, site, mode, authorization = (headers.get(name, b"").decode("latin-1") for name in HEADERS)
-        if host and not self._answers_to(host_name(host)):
+        if host and not self._is_allowed_host(host_name(host)):
             raise _forbidden(
                 f"This server does not answer to the host name {excerpt(host)}. "
                 "Use its own address, or add the name to --allowed-hosts."
             )
         if is_public(method, path):
             return False
-        is_link = method == "GET" and mode == "navigate"  # the page that it came from sees nothing of the reply
-        if not is_link and self._is_foreign(origin, site, host):
+        is_link = method == "GET" and mode == "navigate"  # the linking page cannot read the response
+        if not is_link and self._is_cross_origin(origin, site, host):
             raise _forbidden(
                 f"A page from another origin ({excerpt(origin or site)}) may not use this server. "
                 "If that is this server's address behind a proxy, add it to --allowed-origins."
@@ -84,20 +84,20 @@ class Access:
             raise needs_full_key("change or download them")
         return False
 
-    def _answers_to(self, name: str) -> bool:
-        """A page can point a name of its own at this server, and then passes for the same origin."""
+    def _is_allowed_host(self, name: str) -> bool:
+        """Guards against DNS rebinding, where a page points its own name at this server to pass as same-origin."""
         if is_loopback(name) or name in self.hosts:
             return True
         if any(each.startswith("*") and name.endswith(each[1:]) for each in self.hosts):
             return True
-        # Public DNS can give a page neither an address nor a name without a dot, such as a container's.
-        return not self.is_local and (_address(name) is not None or "." not in name)
+        # An IP address cannot be rebound, and nor can a name without a dot (a container's), which is not in public DNS.
+        return not self.is_local and (_parse_address(name) is not None or "." not in name)
 
-    def _is_foreign(self, origin: str, site: str, host: str) -> bool:
-        origin = plain_origin(origin)
+    def _is_cross_origin(self, origin: str, site: str, host: str) -> bool:
+        origin = normalise_origin(origin)
         if origin in self.origins:
             return False
-        is_own = not origin or origin.partition("://")[2] == plain_origin(host) != ""
+        is_own = not origin or origin.partition("://")[2] == normalise_origin(host) != ""
         return not is_own or site not in ("", "same-origin", "none")
 
     def _is_full_key(self, authorization: str) -> bool:
@@ -106,7 +106,7 @@ class Access:
             raise GraphferryError(
                 Code.UNAUTHORIZED, "This server needs an API key. Send the header 'Authorization: Bearer KEY'."
             )
-        # Digests have one length, and each is compared, so the time taken tells nothing of any key.
+        # All digests have the same length and all are compared, so the time taken reveals nothing about any key.
         sent = digest(key.strip().encode("latin-1"))
         is_full, is_infer = (
             sum(hmac.compare_digest(sent, each) for each in keys) for keys in (self.full_keys, self.infer_keys)
@@ -116,7 +116,7 @@ class Access:
         return bool(is_full)
 
 
-def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+def _parse_address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
         return ipaddress.ip_address(name)
     except ValueError:

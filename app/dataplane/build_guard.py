@@ -16,16 +16,16 @@ _POLL_SECONDS = 0.02
 class BuildGuard:
     store: StoreReader
     revision: str
-    """The main process's, since the source on disk may have changed by the time that another front starts."""
+    """The converter revision of the main process. The source on disk may change before another frontend starts."""
     max_seconds: float
     rebuild_now: Callable[[str], object]
 
-    def holds(self, model: StoredModel) -> bool:
+    def blocks(self, model: StoredModel) -> bool:
         """Whether a request for it has to go through `usable`."""
         return model.awaits_review(self.revision) or model.withdrawal is not None
 
     async def usable(self, model: StoredModel, timeout: float | None = None) -> StoredModel:
-        """The build to use. If its rebuild is still to come, that starts now, and this waits for it."""
+        """The model with a build that may be served. A pending rebuild is started now, and awaited."""
         if model.awaits_review(self.revision):
             self.rebuild_now(model.id)
         try:

@@ -1,200 +1,214 @@
-"""One inference, from its body to its reply, for either protocol and however it arrived.
+"""Runs an inference request from its encoded body to its encoded response, for any protocol and transport.
 
-The usual request is answered by callbacks alone: a task would cost more than a small model does.
+A transport calls `DataPlane.infer`, or keeps an `InferenceHandler` for each connection. An ordinary request is
+answered through callbacks alone, because an asyncio task would cost more than running a small model.
 """
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
-from http import HTTPStatus
-from typing import Any
 
 from app.dataplane.build_guard import BuildGuard
-from app.dataplane.codecs.compression import compress, expand
-from app.dataplane.codecs.templates import ReplyStencil, RequestStencil, cut_reply, cut_request
-from app.dataplane.memory_budget import MemoryBudget, Reservation
-from app.dataplane.offload import CodecProcess, dialects
-from app.dataplane.shedding import Shedding
-from app.dataplane.types import EncodedResponse, InferRequest, NeedsOffloadError, RequestMeta
-from app.http.errors import refusal
+from app.dataplane.codecs.compression import compress, decompress
+from app.dataplane.codecs.templates import RequestTemplate, ResponseTemplate, request_template, response_template
+from app.dataplane.memory_budget import MemoryBudget, Reservation, check_body_size
+from app.dataplane.offload import Offloader, make_codecs
+from app.dataplane.shedding import LoadShedder
+from app.dataplane.types import EncodedResponse, InferRequest, NeedsOffloadError, Reply, RequestMeta, ResponseOptions
+from app.errors import RETRYABLE, to_api_error
 from app.settings import HttpLimits
+from app.telemetry.access_log import AccessLog, RequestContext
 from engine.errors import Code, GraphferryError
 from engine.logs import REQUEST_ID
 from engine.scheduler.types import BatchKey, InferResult, Outcome, PendingRequest, Runner, measure
 from engine.store.reader import StoreReader
 from engine.tensors.ports import Datum
 
-_FIRST_STENCIL = 4
-"""The request of a connection from which stencils are first cut."""
+_DECODES_BEFORE_TEMPLATE = 4
 
 
 class DataPlane:
-    """What a front needs for inference."""
+    """What all transports in one frontend process share.
 
-    def __init__(self, store: StoreReader, runner: Runner, config: HttpLimits, build_guard: BuildGuard) -> None:
-        self.store, self.runner, self.config, self.build_guard = store, runner, config, build_guard
-        self.dialects, self.codecs = dialects(config), CodecProcess(store, config)
-        self.buffers, self.shedding = MemoryBudget(config.max_buffered_mb), Shedding()
+    A request is logged and counted in the metrics if its transport calls `access_log.begin` and `record` around it.
+    """
+
+    def __init__(self, store: StoreReader, runner: Runner, limits: HttpLimits, build_guard: BuildGuard) -> None:
+        self.store, self.runner, self.limits, self.build_guard = store, runner, limits, build_guard
+        self.dialects = make_codecs(limits)
+        self.codecs = Offloader(store, limits, self.dialects)
+        self.memory_budget, self.shedder = MemoryBudget(limits.max_buffered_mb), LoadShedder()
+        self.access_log = AccessLog(limits.log_requests)
+
+    def infer(self, meta: RequestMeta, body: bytes, context: RequestContext) -> asyncio.Future[Reply]:
+        """The future's result is the response or the error. Cancelling the future cancels the request."""
+        future: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        handler = InferenceHandler(
+            self, meta, context, lambda reply: None if future.done() else future.set_result(reply)
+        )
+        future.add_done_callback(lambda _: handler.cancel())
+        try:
+            check_body_size(len(body), self.limits.max_body_mb)
+            handler.start(body)
+        except GraphferryError as error:
+            handler.fail(error)
+        return future
 
 
 class InferenceHandler:
-    """Takes requests with one envelope, one at a time.
+    """Runs requests that have the same `RequestMeta`, one at a time. Set `context` anew for each.
 
-    `respond` is called once for each, perhaps before `start` returns. After `cancel`, a refusal may still come.
+    `respond` is called once for each request, perhaps before `start` returns. After `cancel` it may still get an error.
     """
 
     __slots__ = (
-        "_changes", "_dialect", "_footprint", "_inference", "_job", "_misses", "_model_id", "_reader", "_respond",
-        "_shedding", "_style", "_task", "_writer", "envelope", "request_id", "timing",
+        "_batch_key", "_codec", "_dataplane", "_full_decodes", "_model_id", "_options", "_pending", "_request_template",
+        "_respond", "_response_template", "_shedder", "_store_changes", "_task", "context", "meta",
     )  # fmt: skip
 
-    def __init__(self, inference: DataPlane, envelope: RequestMeta, respond: Callable[[EncodedResponse], None]) -> None:
-        self._inference, self.envelope, self._respond = inference, envelope, respond
-        self._dialect, self._shedding = inference.dialects[envelope.dialect], inference.shedding
-        self.request_id, self._model_id = b"", ""
-        self.timing: tuple[float, float] | None = None
-        """Of the latest request, if it ran: its seconds in the queue and in a worker."""
-        self._job: PendingRequest | None = None
+    def __init__(
+        self, dataplane: DataPlane, meta: RequestMeta, context: RequestContext, respond: Callable[[Reply], None]
+    ) -> None:
+        self._dataplane, self.meta, self.context, self._respond = dataplane, meta, context, respond
+        self._codec, self._shedder = dataplane.dialects[meta.codec], dataplane.shedder
+        self._model_id, self._options = "", ResponseOptions("")
+        self._pending: PendingRequest | None = None
         self._task: asyncio.Task[None] | None = None
-        self._style: Any = None
-        self._reader: RequestStencil | None = None
-        self._writer: tuple[Any, ReplyStencil | None] = None, None
-        """The style that a stencil was sought for, and that stencil."""
-        self._footprint: BatchKey | None = None
-        self._changes = self._misses = 0
+        self._request_template: RequestTemplate | None = None
+        self._response_template: tuple[ResponseOptions | None, ResponseTemplate | None] = None, None
+        """The options for which a template was last tried, and that template if one could be made."""
+        self._batch_key: BatchKey | None = None
+        """Of every request that matches the request template."""
+        self._store_changes = self._full_decodes = 0
 
     def start(self, body: bytes) -> None:
-        if self._shedding.full and (shed := self.early_refusal(body)):
-            self.shed(shed)
+        if self._shedder.full_queues and (queue_full := self.queue_full_error(body)):
+            self.fail(queue_full)
             return
-        reader, store = self._reader, self._inference.store
+        template = self._request_template
         try:
-            if reader and self._changes == store.changes[0] and (inputs := reader.read(body)):
-                self._submit(reader.call, inputs, self._footprint)
+            if template and self._store_changes == self._dataplane.store.changes[0] and (inputs := template.read(body)):
+                self._submit(template.request, inputs, self._batch_key)
             else:
-                call = self._decode(body)
-                self._submit(call, call.inputs)
+                request = self._decode(body)
+                self._submit(request, request.inputs)
         except NeedsOffloadError:
-            self._task = asyncio.create_task(self._start_slowly(body))
+            self._task = asyncio.create_task(self._start_async(body))
         except Exception as error:
-            self.refuse(error)
+            self.fail(error)
 
-    def early_refusal(self, body: bytes) -> EncodedResponse | None:
-        """If the queue is sure to be full. The start of the body will do."""
+    def queue_full_error(self, body: bytes) -> GraphferryError | None:
+        """The error to send without decoding, if the model's queue is known to be full. The body's start is enough."""
         try:
-            model = self._dialect.guess_model(self._inference.store, self.envelope, body)
+            model = self._codec.guess_model(self._dataplane.store, self.meta, body)
         except GraphferryError:
-            return None  # decoding says what is wrong
-        return self._shedding.refusal(model.id, v2=self.envelope.dialect == "v2") if model else None
+            return None  # decoding reports it
+        return self._shedder.error_for(model.id) if model else None
 
-    def shed(self, reply: EncodedResponse) -> None:
-        self.timing = None
-        self._shedding.send(self._respond, reply)
-
-    def refuse(self, error: Exception) -> None:
-        token = REQUEST_ID.set(self.request_id.decode())
-        self.timing, reply = None, refusal(error, v2=self.envelope.dialect == "v2")
-        REQUEST_ID.reset(token)
-        (self.shed if reply.status == HTTPStatus.SERVICE_UNAVAILABLE else self._respond)(reply)
-
-    def _decode(self, body: bytes) -> InferRequest:
-        if self.envelope.coding:
-            raise NeedsOffloadError
-        store = self._inference.store
-        changes = store.changes[0]
-        call = self._dialect.decode(store, self.envelope, body, True)
-        if self._inference.build_guard.holds(call.model):
-            raise NeedsOffloadError
-        if self._reader and changes != self._changes:
-            self._reader, self._misses = None, 0
-        self._misses += 1
-        if self._misses >= _FIRST_STENCIL and self._misses.bit_count() == 1:  # ever more rarely, if they do not help
-            self._reader = cut_request(
-                call, body, lambda other: self._dialect.decode(store, self.envelope, other, False)
-            )
-            self._changes, self._footprint = changes, measure(call.model.servable, call.inputs, call.outputs)
-        return call
+    def fail(self, error: Exception) -> None:
+        self.context.timing = None
+        if not isinstance(error, GraphferryError):
+            token = REQUEST_ID.set(self.context.request_id.decode())
+            error = to_api_error(error)
+            REQUEST_ID.reset(token)
+        error = error.with_traceback(None)  # which would keep the body in memory while the error waits to be sent
+        if error.code in RETRYABLE:
+            self._shedder.send(self._respond, error)
+        else:
+            self._respond(error)
 
     def cancel(self) -> None:
-        if self._job:
-            self._inference.runner.cancel(self._job)
-            self._shedding.count_places(self._model_id, 1)
+        if self._pending:
+            self._dataplane.runner.cancel(self._pending)
+            self._shedder.add_free_slots(self._model_id, 1)
         if self._task:
             self._task.cancel()
 
-    async def _start_slowly(self, body: bytes) -> None:
-        envelope, inference = self.envelope, self._inference
-        claim = Reservation(inference.buffers)
+    def _decode(self, body: bytes) -> InferRequest:
+        if self.meta.coding:
+            raise NeedsOffloadError
+        store = self._dataplane.store
+        changes = store.changes[0]
+        request = self._codec.decode(store, self.meta, body, True)
+        if self._dataplane.build_guard.blocks(request.model):
+            raise NeedsOffloadError
+        if self._request_template and changes != self._store_changes:
+            self._request_template, self._full_decodes = None, 0
+        self._full_decodes += 1
+        # A template is tried at each power of two, so a client whose requests never match costs little.
+        if self._full_decodes >= _DECODES_BEFORE_TEMPLATE and self._full_decodes.bit_count() == 1:
+            self._request_template = request_template(
+                request, body, lambda other: self._codec.decode(store, self.meta, other, False)
+            )
+            self._store_changes = changes
+            self._batch_key = measure(request.model.servable, request.inputs, request.outputs)
+        return request
+
+    async def _start_async(self, body: bytes) -> None:
+        """For a request that must wait: for decompression, for the offload process, or for its model's rebuild."""
+        meta, dataplane = self.meta, self._dataplane
+        reservation = Reservation(dataplane.memory_budget)
         try:
-            claim.hold(len(body))
-            if envelope.coding:
-                body = await asyncio.to_thread(expand, body, envelope.coding, inference.config.max_body_mb)
-                claim.hold(len(body))
-            call = await self._decode_slowly(body)
-            while inference.build_guard.holds(call.model):
-                await inference.build_guard.usable(call.model, call.timeout)
-                call = await self._decode_slowly(body)  # for the new build
-            self._submit(call, call.inputs)
+            reservation.hold(len(body))
+            if meta.coding:
+                body = await asyncio.to_thread(decompress, body, meta.coding, dataplane.limits.max_body_mb)
+                reservation.hold(len(body))
+            request = await dataplane.codecs.decode(meta, body)
+            while dataplane.build_guard.blocks(request.model):
+                await dataplane.build_guard.usable(request.model, request.timeout)
+                request = await dataplane.codecs.decode(meta, body)  # for the new build
+            self._submit(request, request.inputs)
         except Exception as error:
-            self.refuse(error)
+            self.fail(error)
         finally:
-            claim.hold(0)
+            reservation.hold(0)
 
-    async def _decode_slowly(self, body: bytes) -> InferRequest:
+    def _submit(self, request: InferRequest, inputs: dict[str, Datum], batch_key: BatchKey | None = None) -> None:
+        model, self._options = request.model, request.style
+        pending = PendingRequest(model.servable, inputs, request.outputs, self._on_outcome, request.timeout, batch_key)
+        self._pending, self._model_id = pending, model.id
+        if self._shedder.full_queues:
+            self._shedder.add_free_slots(model.id, -1)
         try:
-            return self._dialect.decode(self._inference.store, self.envelope, body, True)
-        except NeedsOffloadError:
-            return await self._inference.codecs.decode(self.envelope, body)
-
-    def _submit(self, call: InferRequest, inputs: dict[str, Datum], footprint: BatchKey | None = None) -> None:
-        model, self._style = call.model, call.style
-        job = PendingRequest(model.servable, inputs, call.outputs, self._answered, call.timeout, footprint)
-        self._job, self._model_id = job, model.id
-        if self._shedding.full:
-            self._shedding.count_places(model.id, -1)
-        try:
-            self._inference.runner.submit(job)
+            self._dataplane.runner.submit(pending)
         except GraphferryError as error:
-            self._answered(error)
+            self._on_outcome(error)
 
-    def _answered(self, outcome: Outcome) -> None:
-        self._job, (style, writer) = None, self._writer
-        if self._shedding.full:
-            self._shedding.count_places(self._model_id, 1)
+    def _on_outcome(self, outcome: Outcome) -> None:
+        self._pending, (options, template) = None, self._response_template
+        if self._shedder.full_queues:
+            self._shedder.add_free_slots(self._model_id, 1)
         if not isinstance(outcome, InferResult):
             if outcome.code == Code.OVERLOADED:
-                self._shedding.was_refused(self._model_id, outcome)
-            self.refuse(outcome)
+                self._shedder.mark_full(self._model_id, outcome)
+            self.fail(outcome)
             return
-        self.timing = outcome.waited, outcome.ran
+        self.context.timing = outcome.waited, outcome.ran
         try:
-            reply = (writer and style is self._style and writer.write(outcome)) or self._encode(outcome)
+            response = (template and options is self._options and template.write(outcome)) or self._encode(outcome)
         except NeedsOffloadError:
-            self._task = asyncio.create_task(self._answer_slowly(outcome))
+            self._task = asyncio.create_task(self._respond_async(outcome))
         except Exception as error:
-            self.refuse(error)
+            self.fail(error)
         else:
-            self._respond(reply)
+            self._respond(response)
 
-    def _encode(self, answer: InferResult) -> EncodedResponse:
-        if self.envelope.reply_coding:
+    def _encode(self, result: InferResult) -> EncodedResponse:
+        if self.meta.response_coding:
             raise NeedsOffloadError
-        style = self._style
-        if self._reader and style is self._reader.call.style and style is not self._writer[0]:
-            self._writer = style, cut_reply(answer, lambda other: self._dialect.encode(style, other, False))
-        return self._dialect.encode(style, answer, True)
+        options, template = self._options, self._request_template
+        if template and options is template.request.style and options is not self._response_template[0]:
+            made = response_template(result, lambda other: self._codec.encode(options, other, False))
+            self._response_template = options, made
+        return self._codec.encode(options, result, True)
 
-    async def _answer_slowly(self, answer: InferResult) -> None:
-        envelope = self.envelope
+    async def _respond_async(self, result: InferResult) -> None:
         try:
-            try:
-                reply = self._dialect.encode(self._style, answer, True)
-            except NeedsOffloadError:
-                reply = await self._inference.codecs.encode(envelope.dialect, self._style, answer)
-            if envelope.reply_coding:
-                reply = await asyncio.to_thread(compress, reply, envelope.reply_coding)
+            response = await self._dataplane.codecs.encode(self.meta.codec, self._options, result)
+            if self.meta.response_coding:
+                response = await asyncio.to_thread(compress, response, self.meta.response_coding)
         except Exception as error:
-            self.refuse(error)
+            self.fail(error)
         else:
-            self._respond(reply)
+            self._respond(response)

@@ -1,6 +1,6 @@
-"""A process that reads and writes large bodies. Parsers hold the interpreter, so a thread would stall the front too.
+"""Decodes and encodes large bodies in a child process, which starts on demand and exits when idle.
 
-It starts when it is first needed, and leaves when idle.
+A thread would not do: the parsers hold the GIL, and would still stall the event loop.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ import asyncio
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import astuple
 from pathlib import Path
@@ -18,10 +18,10 @@ from typing import Any
 import numpy as np
 
 from app.dataplane.codecs.input_outline import Outline
-from app.dataplane.codecs.json_codec import FormField, Json
-from app.dataplane.codecs.oip import V2
-from app.dataplane.types import Codec, EncodedResponse, InferRequest, NeedsOffloadError, RequestMeta
-from app.http.errors import to_api_error
+from app.dataplane.codecs.json_codec import FormCodec, JsonCodec
+from app.dataplane.codecs.oip import OipCodec
+from app.dataplane.types import Codec, EncodedResponse, InferRequest, NeedsOffloadError, RequestMeta, ResponseOptions
+from app.errors import to_api_error
 from app.settings import HttpLimits
 from engine.errors import Code, GraphferryError
 from engine.logs import start_logging
@@ -35,100 +35,108 @@ from engine.tensors.ports import Datum, TensorSpec
 _IDLE_SECONDS = 10
 
 
-def dialects(config: HttpLimits) -> dict[str, Codec]:
-    return {"native": Json(config), "form": FormField(config), "v2": V2(config)}
+def make_codecs(limits: HttpLimits) -> dict[str, Codec]:
+    """Every wire format, by its name in `RequestMeta`. A new protocol adds its codec here."""
+    return {"json": JsonCodec(limits), "form": FormCodec(limits), "oip": OipCodec(limits)}
 
 
-class CodecProcess:
-    def __init__(self, store: StoreReader, config: HttpLimits) -> None:
-        self._store, self._config = store, config
-        self._turn = asyncio.Lock()
-        self._running: tuple[subprocess.Popen[bytes], Channel, asyncio.Queue[Message | None]] | None = None
+class Offloader:
+    """Each method runs a codec on the event loop if that is quick enough, and otherwise in the child process."""
+
+    def __init__(self, store: StoreReader, limits: HttpLimits, by_name: Mapping[str, Codec]) -> None:
+        self._store, self._limits, self._codecs = store, limits, by_name
+        self._lock = asyncio.Lock()
+        self._child: tuple[subprocess.Popen[bytes], Channel, asyncio.Queue[Message | None]] | None = None
         self._idle_timer: asyncio.TimerHandle | None = None
 
-    async def decode(self, envelope: RequestMeta, body: bytes) -> InferRequest:
-        inputs, (model_id, *rest) = await self._ask(b"decode", _as_values(body), tuple(envelope))
-        return InferRequest(self._store.find(model_id), inputs, *rest)
+    async def decode(self, meta: RequestMeta, body: bytes) -> InferRequest:
+        with suppress(NeedsOffloadError):
+            return self._codecs[meta.codec].decode(self._store, meta, body, True)
+        inputs, (model_id, outputs, timeout, options) = await self._call(b"decode", _as_tensor(body), tuple(meta))
+        return InferRequest(self._store.find(model_id), inputs, outputs, timeout, ResponseOptions.from_json(options))
 
-    async def encode(self, dialect: str, style: Any, answer: InferResult) -> EncodedResponse:
-        values, (status, fields) = await self._ask(b"encode", answer.outputs, (dialect, style, answer.device))
-        return EncodedResponse(status, fields.encode(), [values["body"].data])
+    async def encode(self, codec: str, options: ResponseOptions, result: InferResult) -> EncodedResponse:
+        with suppress(NeedsOffloadError):
+            return self._codecs[codec].encode(options, result, True)
+        values, json_length = await self._call(b"encode", result.outputs, (codec, options, result.device))
+        return EncodedResponse([values["body"].data], json_length)
 
     async def outline(self, field: bytes) -> Outline:
-        try:
-            return FormField(self._config).outline(field, True)
-        except NeedsOffloadError:
-            return Outline(*(await self._ask(b"outline", _as_values(field), None))[1])
+        with suppress(NeedsOffloadError):
+            return FormCodec(self._limits).outline(field, True)
+        return Outline(*(await self._call(b"outline", _as_tensor(field), None))[1])
 
-    async def values(self, ports: Sequence[TensorSpec], field: bytes) -> dict[str, Datum]:
-        """A form's `inputs`, for a model that need not be stored."""
-        try:
-            return FormField(self._config).values(ports, field, True)
-        except NeedsOffloadError:
-            return dict((await self._ask(b"values", _as_values(field), [port.to_json() for port in ports]))[0])
+    async def values(self, specs: Sequence[TensorSpec], field: bytes) -> dict[str, Datum]:
+        """Decodes a form's `inputs` for a model that need not be in the store."""
+        with suppress(NeedsOffloadError):
+            return FormCodec(self._limits).values(specs, field, True)
+        return dict((await self._call(b"values", _as_tensor(field), [spec.to_json() for spec in specs]))[0])
 
     def stop(self) -> None:
-        if self._running:
-            process, self._running = self._running[0], None
+        if self._child:
+            process, self._child = self._child[0], None
             process.kill()
             asyncio.get_running_loop().run_in_executor(None, process.wait)
 
-    async def _ask(self, task: bytes, values: Any, note: Any) -> tuple[Any, Any]:
-        async with self._turn:
+    async def _call(self, method: bytes, values: Any, metadata: Any) -> tuple[Any, Any]:
+        async with self._lock:
             if self._idle_timer:
                 self._idle_timer.cancel()
-            if self._running is None or self._running[0].poll() is not None:
-                self._running = self._start()
-            _, channel, answers = self._running
-            answer = None
+            if self._child is None or self._child[0].poll() is not None:
+                self._child = self._spawn()
+            _, channel, replies = self._child
+            reply = None
             try:
-                channel.send(ipc.tensors(ipc.RUN, 0, task, values, note))
-                answer = await answers.get()
+                channel.send(ipc.tensors(ipc.RUN, 0, method, values, metadata))
+                reply = await replies.get()
             finally:
-                if answer is None:  # it died, or the client has gone and the work is no longer wanted
+                if reply is None:  # the child died, or the request was cancelled and its work must stop
                     self.stop()
                 self._idle_timer = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self.stop)
-        if answer is None:
+        if reply is None:
             detail = "The process that handles large bodies was stopped, perhaps for lack of memory. Retry."
             raise GraphferryError(Code.WORKER_CRASHED, detail)
-        if answer.kind == ipc.FAILED:
-            raise answer.error()
-        return answer.values()
+        if reply.kind == ipc.FAILED:
+            raise reply.error()
+        return reply.values()
 
-    def _start(self) -> tuple[subprocess.Popen[bytes], Channel, asyncio.Queue[Message | None]]:
+    def _spawn(self) -> tuple[subprocess.Popen[bytes], Channel, asyncio.Queue[Message | None]]:
         ours, theirs = socket.socketpair()
-        answers: asyncio.Queue[Message | None] = asyncio.Queue()
-        process = spawn("app.dataplane.offload", [theirs], str(self._store.root), *map(str, astuple(self._config)))
-        return process, Channel(ours, answers.put_nowait, lambda: answers.put_nowait(None)), answers
+        replies: asyncio.Queue[Message | None] = asyncio.Queue()
+        process = spawn("app.dataplane.offload", [theirs], str(self._store.root), *map(str, astuple(self._limits)))
+        return process, Channel(ours, replies.put_nowait, lambda: replies.put_nowait(None)), replies
 
 
-def _as_values(body: bytes) -> dict[str, Any]:
+def _as_tensor(body: bytes) -> dict[str, Any]:
     return {"body": np.frombuffer(body, np.uint8)}
 
 
-def _do(store: StoreReader, config: HttpLimits, task: bytes, values: Any, note: Any) -> tuple[Any, Any]:
-    if task == b"outline":
-        return {}, tuple(FormField(config).outline(values["body"].tobytes(), False))
-    if task == b"values":
-        return FormField(config).values([*map(TensorSpec.from_json, note)], values["body"].tobytes(), False), None
-    if task == b"decode":
-        envelope = RequestMeta(*note)
-        call = dialects(config)[envelope.dialect].decode(store, envelope, values["body"].tobytes(), False)
-        return call.inputs, (call.model.id, call.outputs, call.timeout, call.style)
-    dialect, style, device = note
-    reply = dialects(config)[dialect].encode(style, InferResult(values, device), False)
-    return _as_values(b"".join(reply.parts)), (reply.status, reply.fields.decode())
+def _dispatch(store: StoreReader, limits: HttpLimits, method: bytes, values: Any, metadata: Any) -> tuple[Any, Any]:
+    """The child's side of each method of `Offloader`."""
+    if method == b"encode":
+        codec, options, device = metadata
+        result = InferResult(values, device)
+        response = make_codecs(limits)[codec].encode(ResponseOptions.from_json(options), result, False)
+        return _as_tensor(b"".join(response.parts)), response.json_length
+    body = values["body"].tobytes()
+    if method == b"outline":
+        return {}, tuple(FormCodec(limits).outline(body, False))
+    if method == b"values":
+        return FormCodec(limits).values([*map(TensorSpec.from_json, metadata)], body, False), None
+    meta = RequestMeta(*metadata)
+    request = make_codecs(limits)[meta.codec].decode(store, meta, body, False)
+    return request.inputs, (request.model.id, request.outputs, request.timeout, request.style)
 
 
-def _serve(connection: socket.socket, store: StoreReader, config: HttpLimits) -> None:
-    splitter = FrameDecoder()
+def _serve(connection: socket.socket, store: StoreReader, limits: HttpLimits) -> None:
+    decoder = FrameDecoder()
     while data := connection.recv(1 << 18):
-        for message in splitter.feed(data):
+        for message in decoder.feed(data):
             try:
-                answer = ipc.tensors(ipc.RESULT, 0, b"", *_do(store, config, message.label, *message.values()))
+                reply = ipc.tensors(ipc.RESULT, 0, b"", *_dispatch(store, limits, message.label, *message.values()))
             except Exception as error:
-                answer = ipc.failed(0, to_api_error(error))
-            ipc.send_all(connection, answer)
+                reply = ipc.failed(0, to_api_error(error))
+            ipc.send_all(connection, reply)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Keeps refusals from taking the processor away from the requests that were let in."""
+"""Load shedding: keeps the requests that are refused from taking CPU time from those that were accepted."""
 
 from __future__ import annotations
 
@@ -7,64 +7,65 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from app.dataplane.types import EncodedResponse
-from app.http.errors import refusal
 from engine.errors import GraphferryError
 
-_TRUSTED_SECONDS = 0.1
-_PROMPT_A_SECOND = 100
-_PAUSE_SECONDS, _GROUP_SECONDS = 0.2, 0.05
-"""Held refusals go out in groups, since waking up for one costs more than sending it."""
+_ASSUME_FULL_SECONDS = 0.1
+_UNDELAYED_PER_SECOND = 100
+_DELAY_SECONDS, _GROUP_SECONDS = 0.2, 0.05
+"""Delayed errors are sent in groups, since a timer for each would cost more than sending it."""
+_Group = list[tuple[Callable[[GraphferryError], None], GraphferryError]]
 
 
 @dataclass(slots=True)
-class _Full:
-    replies: tuple[EncodedResponse, EncodedResponse]
-    """In the native form, and in `/v2`'s."""
-    places: int = 0
-    """Those that this front's requests have left since, less those that they have taken."""
+class _FullQueue:
+    error: GraphferryError
+    free_slots: int = 0
+    """How many of this frontend's requests have left the queue since it was full, less those that have entered."""
 
 
-class Shedding:
-    """The queue may be in another process, so its last refusal stands for it briefly, and saves decoding the next."""
+class LoadShedder:
+    """Briefly remembers that a queue was full, so that the next requests are refused without being decoded.
+
+    It cannot ask the queue, which may be in another process.
+    """
 
     def __init__(self) -> None:
-        self.full: dict[str, _Full] = {}
-        """By model, since a full queue still makes room for a model with few requests in it."""
-        self._second, self._refused = 0, 0
-        self._group: list[tuple[Callable[[EncodedResponse], None], EncodedResponse]] = []
-        self._group_closes = 0.0
+        self.full_queues: dict[str, _FullQueue] = {}
+        """By model id, since the scheduler still makes room for a model that has few requests waiting."""
+        self._second, self._refused_this_second = 0, 0
+        self._group: _Group = []
+        self._group_ends = 0.0
 
-    def was_refused(self, model_id: str, error: GraphferryError) -> None:
-        if full := self.full.get(model_id):
-            full.places = 0
+    def mark_full(self, model_id: str, error: GraphferryError) -> None:
+        if queue := self.full_queues.get(model_id):
+            queue.free_slots = 0
         else:
-            self.full[model_id] = _Full((refusal(error, v2=False), refusal(error, v2=True)))
-            asyncio.get_running_loop().call_later(_TRUSTED_SECONDS, self.full.pop, model_id)
+            self.full_queues[model_id] = _FullQueue(error)
+            asyncio.get_running_loop().call_later(_ASSUME_FULL_SECONDS, self.full_queues.pop, model_id)
 
-    def count_places(self, model_id: str, change: int) -> None:
-        if full := self.full.get(model_id):
-            full.places += change
+    def add_free_slots(self, model_id: str, change: int) -> None:
+        if queue := self.full_queues.get(model_id):
+            queue.free_slots += change
 
-    def refusal(self, model_id: str, *, v2: bool) -> EncodedResponse | None:
-        full = self.full.get(model_id)
-        return full.replies[v2] if full and full.places <= 0 else None
+    def error_for(self, model_id: str) -> GraphferryError | None:
+        queue = self.full_queues.get(model_id)
+        return queue.error if queue and queue.free_slots <= 0 else None
 
-    def send(self, respond: Callable[[EncodedResponse], None], reply: EncodedResponse) -> None:
-        """Holds a 503 back if there are many. Clients that ignore Retry-After would otherwise come again at once."""
+    def send(self, respond: Callable[[GraphferryError], None], error: GraphferryError) -> None:
+        """Sends a retryable error, after a delay if there are many. Clients that retry at once are thus slowed."""
         now = time.monotonic()
         if int(now) != self._second:
-            self._second, self._refused = int(now), 0
-        self._refused += 1
-        if self._refused <= _PROMPT_A_SECOND:
-            respond(reply)
+            self._second, self._refused_this_second = int(now), 0
+        self._refused_this_second += 1
+        if self._refused_this_second <= _UNDELAYED_PER_SECOND:
+            respond(error)
             return
-        if now >= self._group_closes:
-            self._group, self._group_closes = [], now + _GROUP_SECONDS
-            asyncio.get_running_loop().call_later(_PAUSE_SECONDS, _release, self._group)
-        self._group.append((respond, reply))
+        if now >= self._group_ends:
+            self._group, self._group_ends = [], now + _GROUP_SECONDS
+            asyncio.get_running_loop().call_later(_DELAY_SECONDS, _send_group, self._group)
+        self._group.append((respond, error))
 
 
-def _release(group: list[tuple[Callable[[EncodedResponse], None], EncodedResponse]]) -> None:
-    for respond, reply in group:
-        respond(reply)
+def _send_group(group: _Group) -> None:
+    for respond, error in group:
+        respond(error)

@@ -1,52 +1,73 @@
-"""What the two inference protocols have in common."""
+"""The data plane's requests and responses, and the `Codec` that each protocol implements."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
-from urllib.parse import unquote
 
-from engine.errors import excerpt
+from engine.errors import GraphferryError, excerpt
 from engine.scheduler.types import InferResult
 from engine.store.reader import StoredModel, StoreReader
 from engine.tensors.ports import Datum, invalid_input
 
-BULK_BYTES = 8192
-"""Longer JSON is read straight into arrays."""
-# What takes about 20 ms, which is as long as the event loop may be held:
-MOST_BULK_BYTES = 4 << 20
-MOST_PLAIN_BYTES = 1 << 18
-MOST_WRITTEN_BYTES = 1 << 20
-
-HEADERS = (b"content-type", b"content-encoding", b"accept-encoding", b"inference-header-content-length")
-"""All that `envelope_of` reads."""
-_CODINGS = ("gzip", "deflate")
-_V2_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
+MIN_BULK_BYTES = 8192
+"""JSON longer than this is parsed straight into arrays."""
+MODEL_SEARCH_BYTES = 512
+"""How much of a body's start is enough for `Codec.guess_model`."""
+# Work on the event loop is limited to about 20 ms. That is this much to parse in bulk, parse as objects, and encode:
+MAX_INLINE_BULK_BYTES = 4 << 20
+MAX_INLINE_PLAIN_BYTES = 1 << 18
+MAX_INLINE_OUTPUT_BYTES = 1 << 20
 
 
 class NeedsOffloadError(Exception):
-    """A codec that was told to hurry leaves this to the codec process."""
+    """Raised by a codec that was called with `inline`, if the work would block the event loop for too long."""
 
 
 class RequestMeta(NamedTuple):
-    """All of a request but its body."""
+    """What a transport knows of a request apart from its body."""
 
-    dialect: str
+    codec: str
+    """A key of `make_codecs`."""
     model: str = ""
     version: str | None = None
     json_length: str | None = None
-    """Where the JSON ends and binary tensors begin."""
+    """Where the JSON ends and binary tensors begin, as the client wrote it."""
     coding: str | None = None
-    reply_coding: str | None = None
+    """How the body is compressed."""
+    response_coding: str | None = None
     outputs: str | None = None
 
-    @property
-    def route(self) -> str:
-        if self.dialect != "v2":
-            return "/infer"
-        return "/v2/models/{name}/versions/{version}/infer" if self.version else "/v2/models/{name}/infer"
+
+@dataclass(slots=True)
+class RequestedOutput:
+    name: str
+    port: str
+    """The model's own name for it, which a Triton config may hide."""
+    is_binary: bool = False
+    has_batch_axis: bool = False
+    reshape: tuple[Sequence[int], Sequence[int]] | None = None
+    """From a Triton config: the shape that the model gives, and the shape that the client sees."""
+    classes: int = 0
+    """If not 0, this many top classes are sent in place of the scores."""
+    labels: Sequence[str] = ()
+
+
+@dataclass(slots=True)
+class ResponseOptions:
+    """What encoding needs besides the result. Each codec fills the fields that its protocol has."""
+
+    model: str
+    version: int | None = None
+    request_id: str | None = None
+    outputs: Sequence[RequestedOutput] = ()
+    runtime: str | None = None
+    warnings: Sequence[dict[str, str]] = ()
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> ResponseOptions:
+        return cls(**{**fields, "outputs": [RequestedOutput(**each) for each in fields["outputs"]]})
 
 
 @dataclass(slots=True)
@@ -55,55 +76,33 @@ class InferRequest:
     inputs: dict[str, Datum]
     outputs: Sequence[str] | None
     timeout: float | None
-    style: Any
-    """What `encode` needs to know, as JSON's types."""
+    style: ResponseOptions
 
 
 @dataclass(slots=True)
 class EncodedResponse:
-    status: int
-    fields: bytes
-    """Header lines, but for the length."""
     parts: Sequence[Any]
+    """The body, as buffers, so that large tensors are not copied."""
+    json_length: int | None = None
+    """Where the JSON ends, if binary tensors follow it."""
+    coding: str | None = None
+
+
+Reply = EncodedResponse | GraphferryError
 
 
 class Codec(Protocol):
-    def guess_model(self, store: StoreReader, envelope: RequestMeta, body: bytes) -> StoredModel | None:
-        """Without parsing the body."""
+    """A wire format. With `inline` a method runs on the event loop, and may raise `NeedsOffloadError`."""
 
-    def decode(self, store: StoreReader, envelope: RequestMeta, body: bytes, hurry: bool) -> InferRequest: ...
+    def guess_model(self, store: StoreReader, meta: RequestMeta, body: bytes) -> StoredModel | None:
+        """The request's model, if it can be found without parsing the body. Load shedding uses this."""
 
-    def encode(self, style: Any, answer: InferResult, hurry: bool) -> EncodedResponse: ...
+    def decode(self, store: StoreReader, meta: RequestMeta, body: bytes, inline: bool) -> InferRequest: ...
 
-
-JSON_FIELDS = b"content-type: application/json\r\n"
-
-
-def envelope_of(raw_path: bytes, headers: Mapping[bytes, bytes]) -> RequestMeta | None:
-    """Of a POST, if it is an inference other than a form. Header names are in lower case."""
-
-    def header(name: bytes) -> str | None:
-        return headers.get(name, b"").decode("latin-1").strip().lower() or None
-
-    path = unquote(raw_path.decode("latin-1"))
-    coding = None if header(b"content-encoding") == "identity" else header(b"content-encoding")
-    if path == "/infer":
-        is_form = (header(b"content-type") or "").startswith("multipart/")
-        return None if is_form else RequestMeta("native", coding=coding if coding in _CODINGS else None)
-    if not (match := _V2_PATH.fullmatch(path)):
-        return None
-    # Most clients list several codings unasked, and compressing tensors usually takes longer than sending them.
-    wanted = header(b"accept-encoding") if header(b"accept-encoding") in _CODINGS else None
-    return RequestMeta("v2", match[1], match[2], header(b"inference-header-content-length"), coding, wanted)
+    def encode(self, options: ResponseOptions, result: InferResult, inline: bool) -> EncodedResponse: ...
 
 
-def header_pairs(fields: bytes) -> list[tuple[bytes, bytes]]:
-    """Header lines, as ASGI takes them."""
-    return [(name, value) for line in fields.splitlines() for name, _, value in [line.partition(b": ")]]
-
-
-def check_outputs(model: StoredModel, wanted: Sequence[Any]) -> None:
-    names = [port.name for port in model.outputs]
+def check_outputs(names: Collection[str], wanted: Iterable[Any]) -> None:
     if unknown := [name for name in wanted if name not in names]:
         raise invalid_input(
             f"There is no output named {excerpt(unknown[0])}. The model gives {', '.join(map(repr, names))}."

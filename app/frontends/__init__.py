@@ -1,1 +1,1 @@
-"""Extra processes that speak HTTP for the one worker pool (`--fronts`)."""
+"""Extra frontends: processes that serve HTTP and share the main process's worker pool (`--fronts`)."""

@@ -1,9 +1,8 @@
-"""A further front process. It answers ordinary inference, and gives a connection back for anything else."""
+"""An extra frontend process. It serves the fast path, and passes a connection back for any other request."""
 
 from __future__ import annotations
 
 import gc
-import socket
 import sys
 from pathlib import Path
 from typing import Any
@@ -15,12 +14,12 @@ from starlette.types import Receive, Scope, Send
 from app.auth.access import Access
 from app.dataplane.build_guard import BuildGuard
 from app.dataplane.handler import DataPlane
-from app.frontends.fd_passing import REBUILD, REPORT, Handover
+from app.frontends.fd_passing import REBUILD, REPORT, FrontendLink
 from app.http.asgi import InferenceRoutes
-from app.http.errors import is_v2, problem
+from app.http.errors import problem
 from app.http.server import HttpServer
 from app.settings import HttpLimits
-from app.telemetry.log_writer import start_front_logging
+from app.telemetry.access_log import start_frontend_logging
 from engine.errors import Code, GraphferryError
 from engine.pool.remote import RemotePool
 from engine.process import malloc
@@ -28,61 +27,56 @@ from engine.process.spawn import inherited_socket, init_child, wake_promptly
 from engine.store.reader import StoreReader
 
 
-class Front:
-    def __init__(
-        self, pool: socket.socket, messages: socket.socket, descriptors: socket.socket, store: StoreReader, brief: bytes
-    ) -> None:
-        config, access, revision, max_seconds = orjson.loads(brief)
-        build_guard = BuildGuard(store, revision, max_seconds, self._ask_for_rebuild)
-        inference = DataPlane(store, RemotePool(pool, self._leave), HttpLimits(**config), build_guard)
-        self._server = HttpServer(InferenceRoutes(_stranded, inference), inference, Access(**access), self)
+class Frontend:
+    def __init__(self, store: StoreReader) -> None:
+        pool, messages, descriptors, config_socket = map(inherited_socket, (1, 2, 3, 4))
+        with config_socket, config_socket.makefile("rb") as stream:
+            limits, access, revision, max_seconds = orjson.loads(stream.read())
+        build_guard = BuildGuard(store, revision, max_seconds, self._request_rebuild)
+        dataplane = DataPlane(store, RemotePool(pool, self._stop), HttpLimits(**limits), build_guard)
+        self._server = HttpServer(InferenceRoutes(_refuse_as_busy, dataplane), dataplane, Access(**access), self)
         self._server.config.load()
-        self._handover = Handover(messages, descriptors, self._server.adopt, self._hear)
+        self._link = FrontendLink(messages, descriptors, self._server.adopt, self._on_control)
 
     async def serve(self) -> None:
         gc.freeze()
-        self._hear(REPORT)
+        self._on_control(REPORT)
         await self._server.serve([])
 
-    def before_shortcut(self, transport: Any, data: bytes) -> bool:
+    def before_fast_path(self, transport: Any, data: bytes) -> bool:
         return False
 
-    def before_uvicorn(self, transport: Any, data: bytes) -> bool:
-        return self._handover.give(transport, data)
+    def before_asgi(self, transport: Any, data: bytes) -> bool:
+        return self._link.pass_connection(transport, data)
 
-    def _ask_for_rebuild(self, model_id: str) -> None:
-        self._handover.say(REBUILD + model_id.encode())
+    def _request_rebuild(self, model_id: str) -> None:
+        self._link.send_control(REBUILD + model_id.encode())
 
-    def _hear(self, word: bytes) -> None:
-        if word == REPORT:
-            self._handover.say(orjson.dumps(tuple(self._server.gate.report())))
+    def _on_control(self, control: bytes) -> None:
+        if control == REPORT:
+            self._link.send_control(orjson.dumps(tuple(self._server.middleware.stats())))
         else:
-            self._leave()
+            self._stop()
 
-    def _leave(self) -> None:
+    def _stop(self) -> None:
         self._server.should_exit = True
 
 
-async def _stranded(scope: Scope, receive: Receive, send: Send) -> None:
-    """For a request whose connection could not be given back, since an earlier reply was still being sent."""
-    response = problem(
-        GraphferryError(Code.OVERLOADED, "This connection is busy with earlier replies. Retry on a new one."),
-        v2=is_v2(scope["path"]),
-    )
+async def _refuse_as_busy(scope: Scope, receive: Receive, send: Send) -> None:
+    """For a request whose connection could not be passed back, because an earlier response was still being sent."""
+    error = GraphferryError(Code.OVERLOADED, "This connection is busy with earlier replies. Retry on a new one.")
+    response = problem(error, scope["path"])
     response.headers["connection"] = "close"
     await response(scope, receive, send)
 
 
 async def _main() -> None:
-    pool, messages, descriptors, briefing = map(inherited_socket, (1, 2, 3, 4))
-    with briefing, briefing.makefile("rb") as stream:
-        brief = stream.read()
-    await Front(pool, messages, descriptors, StoreReader(Path(sys.argv[5])), brief).serve()
+    await Frontend(StoreReader(Path(sys.argv[5]))).serve()  # it must be made inside the event loop
 
 
 if __name__ == "__main__":
     init_child()
-    start_front_logging()
+    start_frontend_logging()
     wake_promptly()
     malloc.keep_freed_memory()
     uvloop.run(_main())

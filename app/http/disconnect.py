@@ -1,4 +1,4 @@
-"""Work that is only wanted while its client waits."""
+"""Cancels a request's work when its client disconnects."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ T = TypeVar("T")
 
 
 async def cancel_on_disconnect(receive: Receive, work: Awaitable[T]) -> T:
-    """Cancels `work` if the client leaves first. The body has been read, so that is the only message to come."""
-    task, gone = asyncio.ensure_future(work), asyncio.ensure_future(receive())
+    """Awaits `work`. The body must have been read, so that the only message left to receive is a disconnect."""
+    task, disconnect = asyncio.ensure_future(work), asyncio.ensure_future(receive())
     try:
-        await asyncio.wait([task, gone], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([task, disconnect], return_when=asyncio.FIRST_COMPLETED)
     finally:
-        gone.cancel()
+        disconnect.cancel()
         if task.cancel():
-            await asyncio.wait([task])  # it cleans up before its caller does
+            await asyncio.wait([task])  # let the work clean up before the caller does
     if task.cancelled():
         raise ClientDisconnect
     return task.result()

@@ -1,210 +1,220 @@
-"""An HTTP connection: uvicorn's, with a shortcut for ordinary inference requests.
+"""The fast path: an HTTP connection that passes ordinary inference requests straight to the data plane.
 
-For a small model, ASGI's task, scope and messages cost more than decoding and running it. Anything that is at all
-unusual (chunks, `Expect`, multipart, a bad key) is left to uvicorn, with the same answer there.
+For a small model, ASGI's task, scope and messages cost more than decoding and running the request. Anything unusual
+(chunks, `Expect`, multipart, a bad key) is left to uvicorn, and gets the same answer through ASGI.
 """
 
 from __future__ import annotations
 
-from time import monotonic
+import re
+from functools import lru_cache
 from typing import Any, Protocol
 
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE
-
-from app.dataplane.handler import DataPlane, InferenceHandler
-from app.dataplane.memory_budget import Reservation
-from app.dataplane.types import EncodedResponse
-from app.http.errors import refusal
-from app.http.header_cache import Heads
+from app.auth import access
+from app.auth.access import Access
+from app.dataplane.handler import InferenceHandler
+from app.dataplane.memory_budget import BodyBuffer, Reservation
+from app.dataplane.types import MAX_INLINE_BULK_BYTES, MODEL_SEARCH_BYTES, Reply, RequestMeta
+from app.http import messages
 from app.http.middleware import AccessMiddleware
-from app.http.protocol import LimitedHttpProtocol
-from app.http.timeouts import Wait
-from app.telemetry.access_log import CLIENT_LEFT, RouteLabel, stamp
+from app.http.protocol import LimitedHttpProtocol, Wait
+from app.settings import HttpLimits
+from app.telemetry.access_log import CLIENT_LEFT, RouteLabel
 from engine.errors import GraphferryError
 from engine.process.ipc import LARGE
 
-_REPLY = b"%b%b%bcontent-length: %d\r\n\r\n%b"
-_FIRST_BYTES = 512
-"""Of a body, enough to tell its model by."""
+_UNSUPPORTED = frozenset((b"transfer-encoding", b"expect", b"upgrade"))
+_RELEVANT = (*access.HEADERS, *messages.HEADERS, *_UNSUPPORTED, b"connection")
+_HEAD = re.compile(rb"POST (/[A-Za-z0-9._:/-]+) HTTP/1\.1(?:\r\n[A-Za-z0-9-]+:[\t\x20-\x7e]*)*")
+_RELEVANT_HEADER = re.compile(rb"\n(%b):([^\r]*)" % b"|".join(_RELEVANT), re.IGNORECASE)
+_LENGTH = re.compile(rb"\ncontent-length:[ \t]*([^\r]*)", re.IGNORECASE)
+_ID = re.compile(rb"\nx-request-id:[ \t]*([\x21-\x7e]+)[ \t]*(?:\r|$)", re.IGNORECASE)
+
+
+class HeaderCache:
+    """Decides from a request's head (its request line and headers) whether it can take the fast path.
+
+    A client usually repeats its head, so it is cached: whole, without its request id, and by its relevant headers.
+    """
+
+    def __init__(self, limits: HttpLimits, rules: Access) -> None:
+        self._max_body_bytes, self._access = min(MAX_INLINE_BULK_BYTES, limits.max_body_mb << 20), rules
+        self.max_head_bytes = min(4096, limits.max_header_kb << 9)
+        cached = lru_cache(maxsize=1024)
+        self.parse = cached(self._parse)
+        self._cached_without_id, self._cached_check = cached(self._parse_without_id), cached(self._check)
+
+    def _parse(self, head: bytes) -> tuple[RequestMeta, RouteLabel, bool, int, bytes | None] | None:
+        """The last three items are whether the connection then closes, the body's length, and the client's id."""
+        sent_id = _ID.search(head)
+        parsed = self._cached_without_id(head[: sent_id.start(1)] + head[sent_id.end(1) :] if sent_id else head)
+        return (*parsed, sent_id[1] if sent_id else None) if parsed else None
+
+    def _parse_without_id(self, head: bytes) -> tuple[RequestMeta, RouteLabel, bool, int] | None:
+        request, lengths = _HEAD.fullmatch(head), _LENGTH.findall(head)
+        if not request or len(lengths) != 1 or not lengths[0].isdigit() or int(lengths[0]) > self._max_body_bytes:
+            return None
+        checked = self._cached_check(request[1], *_RELEVANT_HEADER.findall(head))
+        return (*checked, int(lengths[0])) if checked else None
+
+    def _check(self, path: bytes, *fields: tuple[bytes, bytes]) -> tuple[RequestMeta, RouteLabel, bool] | None:
+        headers = {name.lower(): value.strip() for name, value in fields}
+        connection = headers.get(b"connection", b"keep-alive").lower()
+        is_simple = len(headers) == len(fields) and _UNSUPPORTED.isdisjoint(headers)
+        meta = messages.inference_meta(path, headers)
+        if not (meta and is_simple and connection in (b"keep-alive", b"close")):
+            return None
+        try:
+            self._access.check("POST", path.decode(), headers)
+        except GraphferryError:
+            return None  # `AccessMiddleware` sends the error
+        return meta, RouteLabel("POST", messages.route_of(meta), path.decode()), connection == b"close"
 
 
 class ConnectionBalancer(Protocol):
-    """Moves connections between fronts. Each method says whether it took the connection, with what it has read."""
+    """Moves connections between frontends. Each method returns whether it took the connection and the data read."""
 
-    def before_shortcut(self, transport: Any, data: bytes) -> bool: ...
+    def before_fast_path(self, transport: Any, data: bytes) -> bool: ...
 
-    def before_uvicorn(self, transport: Any, data: bytes) -> bool: ...
+    def before_asgi(self, transport: Any, data: bytes) -> bool: ...
 
 
 class FastPathProtocol(LimitedHttpProtocol):
     def __init__(
-        self, gate: AccessMiddleware, heads: Heads, inference: DataPlane, mover: ConnectionBalancer, **uvicorns: Any
+        self, middleware: AccessMiddleware, header_cache: HeaderCache, balancer: ConnectionBalancer, **options: Any
     ) -> None:
-        super().__init__(gate, **uvicorns)
-        self._journal, self._heads, self._inference, self._mover = gate.journal, heads, inference, mover
-        self._held = b""
-        """What has arrived of later requests."""
-        self._exchange: InferenceHandler | None = None
-        """While a request is being read or answered."""
-        self._last_exchange: InferenceHandler | None = None
-        self._target, self._began = RouteLabel("", "", ""), 0.0
-        self._usual: tuple[bytes, int] | None = None
-        """The last request's head and whole length, unless it had an id. One that repeats both needs no reading."""
-        self._chunks: list[bytes] = []
-        self._claim = Reservation(gate.buffers)
-        self._no_room: EncodedResponse | None = None
-        """The answer to a body that is being read only to be dropped."""
-        self._missing = 0
-        """Of the exchange's body."""
-        self._is_last = self._draining = self._was_used = self._is_placed = False
-
-    def adopted(self, data: bytes) -> None:
-        """Another front has read this much."""
-        self._held = data
+        super().__init__(middleware, **options)
+        self._header_cache, self._dataplane, self._balancer = header_cache, middleware.dataplane, balancer
+        self.pending = b""
+        """Bytes not yet parsed: pipelined requests, or what another frontend read before it passed the connection."""
+        self._handler: InferenceHandler | None = None
+        """Set while a fast-path request is being read or answered."""
+        self._last_handler: InferenceHandler | None = None
+        """Reused for the next request with the same `RequestMeta`, so that its templates are kept."""
+        self._reservation = Reservation(middleware.dataplane.memory_budget)
+        self._body: BodyBuffer | GraphferryError | None = None
+        """A body that arrives in pieces, or the error to send once the rest of it has been read and discarded."""
+        self._missing_bytes = 0
+        self._is_last_request = self._is_draining = self._was_used = self._is_balanced = False
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        if self._held:
+        if self.pending:
             self.data_received(b"")
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if exchange := self._exchange:
-            exchange.cancel()
+        if handler := self._handler:
+            handler.cancel()
             if not self._is_refused:
-                seconds = monotonic() - self._began
-                self._journal.record(self._target, CLIENT_LEFT, seconds, exchange.request_id, self.client, b"")
-        self._claim.hold(0)
-        self._exchange, self._last_exchange, self._held, self._chunks = None, None, b"", []
+                self._access_log.record(handler.context, CLIENT_LEFT, b"")
+        self._reservation.hold(0)
+        self._handler, self._last_handler, self.pending, self._body = None, None, b"", None
         super().connection_lost(exc)
 
     def _waits_for(self) -> Wait | None:
-        if not self._exchange or self.transport.get_write_buffer_size():
+        if not self._handler or self.transport.get_write_buffer_size():
             return super()._waits_for()
-        return Wait.BODY if self._missing and not self.flow.read_paused and not self._is_refused else None
+        return Wait.BODY if self._missing_bytes and not self.flow.read_paused and not self._is_refused else None
 
-    def _being_read(self) -> tuple[RouteLabel, bytes]:
-        return (self._target, self._exchange.request_id) if self._exchange else super()._being_read()
+    def _current_request(self) -> tuple[RouteLabel, bytes | None]:
+        handler = self._handler
+        return (handler.context.label, handler.context.request_id) if handler else super()._current_request()
 
     def shutdown(self) -> None:
-        self._draining = True
-        if not self._exchange:
+        self._is_draining = True
+        if not self._handler:
             super().shutdown()
 
     def timeout_keep_alive_handler(self) -> None:
-        """Setting a timer for each request is dear, so the shortcut lets one run on and looks back when it ends."""
+        """Resetting the timer for each request is slow. It runs on instead, and restarts if there was a request."""
         self.timeout_keep_alive_task = None
-        if self._was_used and not self._exchange:
+        if self._was_used and not self._handler:
             self.on_response_complete()
-        elif not self._exchange:
+        elif not self._handler:
             super().timeout_keep_alive_handler()
         self._was_used = False
 
     def data_received(self, data: bytes) -> None:
-        if self._exchange:
-            self._continue(self._exchange, data)
+        if self._handler:
+            self._receive_more(self._handler, data)
             return
-        if self._held:
-            data, self._held = self._held + data, b""
-        if (
-            self._parsing
-            or self._is_refused
-            or not self._is_welcome
-            or (self.cycle and not self.cycle.response_complete)
-        ):
+        if self.pending:
+            data, self.pending = self.pending + data, b""
+        if self._parsing or self._is_refused or self._is_rejected or (self.cycle and not self.cycle.response_complete):
             super().data_received(data)
             return
-        if self._usual and (exchange := self._last_exchange) and not self.flow.write_paused:
-            head, size = self._usual
-            if len(data) == size and data.startswith(head):
-                self._exchange, self._began, exchange.request_id = exchange, monotonic(), self._journal.new_id()
-                exchange.start(data[len(head) :])
-                return
-        self._read_head(data)
-
-    def _read_head(self, data: bytes) -> None:
-        start = data.find(b"\r\n\r\n", 0, self._heads.longest)
-        found = start > 0 and not self.flow.write_paused and self._heads.read(data[:start])
-        if not found:
-            self._is_placed, self._usual = False, None
-            if not self._mover.before_uvicorn(self.transport, data):
+        head_end = data.find(b"\r\n\r\n", 0, self._header_cache.max_head_bytes)
+        head = head_end > 0 and not self.flow.write_paused and self._header_cache.parse(data[:head_end])
+        if not head:
+            self._is_balanced = False
+            if not self._balancer.before_asgi(self.transport, data):
                 super().data_received(data)
             return
-        if not self._is_placed:
-            self._is_placed = True
-            if self._mover.before_shortcut(self.transport, data):
+        if not self._is_balanced:
+            self._is_balanced = True
+            if self._balancer.before_fast_path(self.transport, data):
                 return
-        envelope, self._target, self._is_last, length, request_id = found
-        if (exchange := self._last_exchange) is None or exchange.envelope != envelope:
-            exchange = self._last_exchange = InferenceHandler(self._inference, envelope, self._send)
-        self._exchange, self._began, exchange.request_id = exchange, monotonic(), request_id or self._journal.new_id()
-        self._usual = None if request_id else (data[: start + 4], start + 4 + length)
-        if len(data) == start + 4 + length:
-            exchange.start(data[start + 4 :])
-        elif length:
-            self._missing, self._patience.wait = length, None
-            if self._inference.shedding.full:
-                self._no_room = exchange.early_refusal(data[start + 4 : start + 4 + min(length, _FIRST_BYTES)])
-            self._continue(exchange, data[start + 4 :])
+        meta, label, self._is_last_request, length, sent_id = head
+        context, rest = self._access_log.begin(label, sent_id, self.client), data[head_end + 4 :]
+        if (handler := self._last_handler) is None or handler.meta != meta:
+            handler = self._last_handler = InferenceHandler(self._dataplane, meta, context, self._send)
+        self._handler, handler.context = handler, context
+        if len(rest) == length:
+            handler.start(rest)
+        elif len(rest) > length:
+            self.pending = rest[length:]
+            handler.start(rest[:length])
         else:
-            self._held = data[start + 4 :]
-            exchange.start(b"")
+            self._missing_bytes, self._data_rate.wait = length, None
+            error = self._dataplane.shedder.full_queues and handler.queue_full_error(rest[:MODEL_SEARCH_BYTES])
+            self._body = error or BodyBuffer(self._reservation, length, self._limits.max_body_mb)
+            self._receive_more(handler, rest)
 
-    def _continue(self, exchange: InferenceHandler, data: bytes) -> None:
+    def _receive_more(self, handler: InferenceHandler, data: bytes) -> None:
+        """Takes the rest of the current request's body, and any pipelined requests behind it."""
         if self._is_refused:
             return
-        if not self._missing:  # a pipelined request waits its turn
-            self._held += data
-            if len(self._held) >= LARGE:  # no sooner, since a paused connection does not notice its client leave
+        if (body := self._body) is None:
+            self.pending += data
+            if len(self.pending) >= LARGE:  # no sooner, since a paused connection does not notice a disconnect
                 self.flow.pause_reading()
-        elif len(data) < self._missing:
-            self._missing -= len(data)
+        elif len(data) < self._missing_bytes:
+            self._missing_bytes -= len(data)
             self._body_bytes += len(data)
-            if self._no_room is None:
-                self._keep(exchange, data)
+            try:
+                if isinstance(body, BodyBuffer):
+                    body.add(data)
+            except GraphferryError as error:
+                self._body = error.with_traceback(None)  # the traceback refers to the buffer
+                self._reservation.hold(0)
         else:
-            body = b"" if self._no_room else b"".join([*self._chunks, data[: self._missing]])
-            self._chunks, self._held, self._missing = [], data[self._missing :], 0
-            self._claim.hold(0)
-            if reply := self._no_room:
-                self._no_room = None
-                exchange.shed(reply)
+            last, self.pending = data[: self._missing_bytes], data[self._missing_bytes :]
+            self._body, self._missing_bytes = None, 0
+            self._reservation.hold(0)
+            if isinstance(body, BodyBuffer):
+                handler.start(body.join(last))
             else:
-                exchange.start(body)
+                handler.fail(body)
 
-    def _keep(self, exchange: InferenceHandler, data: bytes) -> None:
-        try:
-            self._claim.hold(self._claim.size + len(data))
-            self._chunks.append(data)
-        except GraphferryError as error:
-            self._chunks, self._no_room = [], refusal(error, v2=exchange.envelope.dialect == "v2")
-            self._claim.hold(0)
-
-    def _send(self, reply: EncodedResponse) -> None:
-        status, fields, parts = reply.status, reply.fields, reply.parts
-        exchange, self._exchange, self._was_used, transport = self._exchange, None, True, self.transport
-        if exchange is None or transport.is_closing():
+    def _send(self, reply: Reply) -> None:
+        handler, self._handler, self._was_used = self._handler, None, True
+        if handler is None or self.transport.is_closing():
             return
-        length, seconds = len(parts[0]) if len(parts) == 1 else sum(map(len, parts)), monotonic() - self._began
-        ours = stamp(exchange.request_id, seconds, exchange.timing)
-        if closes := self._is_last or self._draining:
-            ours += b"connection: close\r\n"
-        if length < LARGE:
-            transport.write(_REPLY % (STATUS_LINE[status], fields, ours, length, b"".join(parts)))
-        else:
-            transport.writelines((_REPLY % (STATUS_LINE[status], fields, ours, length, b""), *parts))
-        self._journal.record(self._target, status, seconds, exchange.request_id, self.client, parts[0])
+        closes = self._is_last_request or self._is_draining
+        self._write_response(handler.context, reply, closes)
         if closes:
-            transport.close()
+            self.transport.close()
             return
-        if self._held:
-            self.loop.call_soon(self._take_held)
+        if self.pending:
+            self.loop.call_soon(self._parse_pending)
         elif self.flow.read_paused:
             self.flow.resume_reading()
         if not self.timeout_keep_alive_task:
             self.on_response_complete()
 
-    def _take_held(self) -> None:
-        if self._held and not self._exchange and not self.transport.is_closing():
+    def _parse_pending(self) -> None:
+        if self.pending and not self._handler and not self.transport.is_closing():
             self.data_received(b"")
-        if not self._held and not self.transport.is_closing():  # or a client could send faster than it is answered
+        # Reading resumes only when nothing is pending, or a client could send faster than it is answered.
+        if not self.pending and not self.transport.is_closing():
             self.flow.resume_reading()

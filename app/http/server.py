@@ -1,4 +1,4 @@
-"""uvicorn, as every front runs it."""
+"""The uvicorn server of each frontend, with its periodic work and its graceful shutdown."""
 
 from __future__ import annotations
 
@@ -16,37 +16,35 @@ from starlette.types import ASGIApp
 
 from app.auth.access import Access
 from app.dataplane.handler import DataPlane
-from app.http.fast_path import ConnectionBalancer, FastPathProtocol
-from app.http.header_cache import Heads
+from app.http.fast_path import ConnectionBalancer, FastPathProtocol, HeaderCache
 from app.http.middleware import AccessMiddleware
 from engine.process import malloc
 
 _DRAIN_SECONDS = 30
-_TICKS_A_SECOND, _TICKS_BETWEEN_TRIMS = 10, 300
+_TICKS_PER_SECOND, _TICKS_BETWEEN_TRIMS = 10, 300
 
 
 class HttpServer(uvicorn.Server):
-    """`drain_others` runs while this server drains."""
+    """`drain_others` drains the other frontends, at the same time as this server drains its own connections."""
 
     def __init__(
         self,
         app: ASGIApp,
-        inference: DataPlane,
+        dataplane: DataPlane,
         access: Access,
-        mover: ConnectionBalancer,
+        balancer: ConnectionBalancer,
         drain_others: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        self.gate = AccessMiddleware(
-            app, inference.config, access, inference.buffers, lambda: len(self.server_state.connections)
-        )
-        self._connection = partial(FastPathProtocol, self.gate, Heads(inference.config, access), inference, mover)
-        self._drain_others, self._inferred = drain_others, 0.0
+        self.middleware = AccessMiddleware(app, dataplane, access, lambda: len(self.server_state.connections))
+        self._new_protocol = partial(FastPathProtocol, self.middleware, HeaderCache(dataplane.limits, access), balancer)
+        self._access_log = dataplane.access_log
+        self._drain_others, self._inference_seconds = drain_others, 0.0
         self._adopting: set[asyncio.Task[None]] = set()
         self._listeners: list[socket.socket] = []
         super().__init__(
             uvicorn.Config(
-                self.gate,
-                http=cast("Any", self._connection),
+                self.middleware,
+                http=cast("Any", self._new_protocol),
                 ws="none",
                 lifespan="off",
                 log_config=None,
@@ -59,12 +57,12 @@ class HttpServer(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         self._accept_backlog()
-        self.gate.journal.write_lines()
-        if counter % _TICKS_A_SECOND == 0:
-            self._trim(counter)
-            self.gate.journal.next_second()
+        self._access_log.flush()
+        if counter % _TICKS_PER_SECOND == 0:
+            self._trim_heap(counter)
+            self._access_log.next_second()
             for connection in self._connections():
-                connection.check_pace()
+                connection.check_timeouts()
         return await super().on_tick(counter)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -74,28 +72,28 @@ class HttpServer(uvicorn.Server):
     def _accept_backlog(self) -> None:
         """libuv accepts one connection for each turn of the loop. In a flood, /healthz would wait behind thousands."""
         for listener in self._listeners:
-            with suppress(OSError):  # there are no more, or no descriptors
+            with suppress(OSError):  # the backlog is empty, or file descriptors have run out
                 for _ in range(self.config.backlog):
                     self.adopt(listener.accept()[0], b"")
 
-    def _trim(self, tick: int) -> None:
-        """Under load only now and then, since the next large body has to fault those pages in again."""
-        before, self._inferred = self._inferred, self.gate.journal.seconds_in_inference()
-        if before == self._inferred or tick % _TICKS_BETWEEN_TRIMS == 0:
+    def _trim_heap(self, tick: int) -> None:
+        """Returns freed memory to the system. Rarely under load, since the next large body faults it in again."""
+        before, self._inference_seconds = self._inference_seconds, self._access_log.seconds_in_inference()
+        if before == self._inference_seconds or tick % _TICKS_BETWEEN_TRIMS == 0:
             malloc.give_back()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self.gate.is_draining = True
+        self.middleware.is_draining = True
         super().handle_exit(sig, frame)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """It listens until its requests have ended, so that /healthz and /readyz can say how things stand."""
-        self.gate.is_draining = True
+        """Keeps listening until the open requests have ended, so that /healthz and /readyz still answer."""
+        self.middleware.is_draining = True
         with suppress(TimeoutError):
             async with asyncio.timeout(_DRAIN_SECONDS):
                 await asyncio.gather(self._drain(), *([self._drain_others()] if self._drain_others else []))
         await super().shutdown(sockets)
-        self.gate.journal.write_lines()
+        self._access_log.flush()
 
     async def _drain(self) -> None:
         earlier = self._connections()
@@ -104,22 +102,22 @@ class HttpServer(uvicorn.Server):
         for counter in count(1):
             if self.force_exit or self.server_state.connections.isdisjoint(earlier):
                 return
-            await asyncio.sleep(1 / _TICKS_A_SECOND)
+            await asyncio.sleep(1 / _TICKS_PER_SECOND)
             await self.on_tick(counter)
 
     def _connections(self) -> list[FastPathProtocol]:
         return cast("list[FastPathProtocol]", list(self.server_state.connections))
 
     def adopt(self, client: socket.socket, data: bytes) -> None:
-        """Takes over a connection. `data` is what another front has read from it."""
-        connection = self._connection(config=self.config, server_state=self.server_state, app_state={})
-        connection.adopted(data)
+        """Takes over a connection. `data` is what another frontend has read from it."""
+        connection = self._new_protocol(config=self.config, server_state=self.server_state, app_state={})
+        connection.pending = data
 
-        async def open_it() -> None:
+        async def connect() -> None:
             await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, client)
             if self.should_exit and data:
                 connection.shutdown()
 
-        task = asyncio.create_task(open_it())
+        task = asyncio.create_task(connect())
         self._adopting.add(task)
         task.add_done_callback(self._adopting.discard)

@@ -13,8 +13,9 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
+from app.auth.access import is_for_inference, is_public
 from app.dataplane.handler import DataPlane
-from app.frontends.supervisor import Fronts
+from app.frontends.supervisor import FrontendSupervisor
 from app.http.asgi import InferenceRoutes
 from app.http.errors import is_v2, problem
 from app.page.routes import router as page_router
@@ -24,17 +25,51 @@ from app.routes.core import router
 from app.routes.metrics import router as metrics_router
 from app.routes.models.cpp import router as cpp_router
 from app.routes.models.versions import router as versions_router
-from app.routes.oip import router as v2_router
-from app.routes.openapi import describe_gate
-from app.routes.schemas import PROBLEM
+from app.routes.oip import router as oip_router
+from app.routes.schemas import PROBLEM, problems
 from app.settings import Settings
 from engine.errors import GraphferryError
 from engine.registry.jobs import Jobs
 from engine.registry.registry import ModelRegistry
 
+_KEY_SCHEME = {
+    "type": "http",
+    "scheme": "bearer",
+    "description": "A key of `--api-key` or `--infer-key`, if there are any.",
+}
 
-async def _answer(request: Request, error: Exception) -> Response:
-    return problem(error, v2=is_v2(request.scope["path"]))
+
+async def _handle_error(request: Request, error: Exception) -> Response:
+    return problem(error, request.scope["path"])
+
+
+def _finish_document(document: dict[str, Any]) -> None:
+    """Adds to FastAPI's OpenAPI document what applies to every route: keys, and the errors of the HTTP layer."""
+    components = document["components"]
+    components["schemas"]["Problem"], components["securitySchemes"] = PROBLEM, {"key": _KEY_SCHEME}
+    # FastAPI adds its own validation error to each route with a parameter, though none of ours can give it.
+    for name in ("HTTPValidationError", "ValidationError"):
+        components["schemas"].pop(name, None)
+    for path, operations in document["paths"].items():
+        for method, operation in operations.items():
+            if "application/json" in operation["responses"].get("422", {}).get("content", {}):
+                del operation["responses"]["422"]
+            _describe_access(method.upper(), path, operation)
+
+
+def _describe_access(method: str, path: str, operation: dict[str, Any]) -> None:
+    statuses = [403, 503]
+    if not is_public(method, path):
+        statuses.append(401)
+        operation["security"] = [{"key": []}, {}]
+        if not is_for_inference(method, path):
+            operation["description"] = f"{operation.get('description', '')}\n\nNot for an infer-only key.".strip()
+    if not is_v2(path):  # the /v2 routes describe all errors in one default response
+        common = {str(status): response for status, response in problems(*statuses).items()}
+        common["431"] = common["403"] | {"description": "`too_large`: the headers are too long"}
+        if "requestBody" in operation:
+            common["408"] = common["403"] | {"description": "`bad_request`: the body came too slowly"}
+        operation["responses"] = dict(sorted((common | operation["responses"]).items()))
 
 
 def _api() -> FastAPI:
@@ -46,41 +81,24 @@ def _api() -> FastAPI:
         swagger_ui_parameters={"validatorUrl": None, "tryItOutEnabled": True},  # the default validator is another host
         generate_unique_id_function=lambda route: route.name,
         exception_handlers=dict.fromkeys(
-            (GraphferryError, HTTPException, ClientDisconnect, OSError, Exception), _answer
+            (GraphferryError, HTTPException, ClientDisconnect, OSError, Exception), _handle_error
         ),
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    api.include_router(page_router)
-    api.include_router(router)
-    api.include_router(gradient_router)
-    api.include_router(versions_router)
-    api.include_router(cpp_router)
-    api.include_router(jobs_router)
-    api.include_router(metrics_router)
-    api.include_router(v2_router)
+    routers = page_router, router, gradient_router, versions_router, cpp_router, jobs_router, metrics_router, oip_router
+    for each in routers:
+        api.include_router(each)
     _finish_document(api.openapi())
     return api
 
 
-def _finish_document(document: dict[str, Any]) -> None:
-    """FastAPI adds its own validation error to each route with a parameter, though none of ours can give it."""
-    components = document["components"]["schemas"]
-    components["Problem"] = PROBLEM
-    for name in ("HTTPValidationError", "ValidationError"):
-        components.pop(name, None)
-    for operation in (operation for path in document["paths"].values() for operation in path.values()):
-        if "application/json" in operation["responses"].get("422", {}).get("content", {}):
-            del operation["responses"]["422"]
-    describe_gate(document)
-
-
 def create_app(
-    registry: ModelRegistry, settings: Settings, inference: DataPlane, fronts: Fronts, jobs: Jobs
+    registry: ModelRegistry, settings: Settings, dataplane: DataPlane, frontends: FrontendSupervisor, jobs: Jobs
 ) -> ASGIApp:
     api = _api()
     api.state.registry, api.state.settings = registry, settings
-    api.state.inference, api.state.fronts, api.state.jobs = inference, fronts, jobs
-    return InferenceRoutes(api, inference)
+    api.state.inference, api.state.fronts, api.state.jobs = dataplane, frontends, jobs
+    return InferenceRoutes(api, dataplane)
 
 
 if __name__ == "__main__":

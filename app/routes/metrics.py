@@ -1,4 +1,4 @@
-"""`GET /metrics`. No label holds a model's name or any other text of a user's, so the series are few."""
+"""`GET /metrics`. No label holds a model's name or any other text from a user, so there are few series."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from operator import attrgetter
+from typing import Any
 
 import psutil
 from fastapi import APIRouter, Request
@@ -17,7 +19,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from starlette.responses import PlainTextResponse, Response
 
 from app.routes.core import registry_of
-from app.telemetry.access_log import BOUNDS, FrontendStats
+from app.telemetry.access_log import LATENCY_BOUNDS, FrontendStats
 from engine.convert.service.stats import ConversionStats
 from engine.scheduler.stats import PoolStats
 
@@ -44,23 +46,23 @@ class _Collected:
 @router.get("/metrics", tags=["service"], response_class=PlainTextResponse)
 async def metrics(request: Request) -> Response:
     """Prometheus metrics, summed over the server's processes."""
-    registry, fronts = registry_of(request), request.app.state.fronts
-    reports = [*await fronts.reports(), request.state.gate.report()]
+    registry, frontends = registry_of(request), request.app.state.fronts
+    reports = [*await frontends.stats(), request.state.gate.stats()]
     families = [
-        *_of_fronts(reports),
-        _counter("front_restarts", "Further fronts that ended and were replaced.", fronts.restarts),
-        *_of_pool(registry.pool.scheduler.snapshot()),
-        *_of_conversions(registry.conversions),
+        *_frontend_metrics(reports),
+        _counter("front_restarts", "Extra frontends that ended and were replaced.", frontends.restarts),
+        *_pool_metrics(registry.pool.scheduler.snapshot()),
+        *_conversion_metrics(registry.conversions),
     ]
-    return Response(await asyncio.to_thread(_text, families), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(await asyncio.to_thread(_render, families), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-def _text(families: list[Metric]) -> bytes:
-    memory = _gauge("memory_bytes", "Resident memory. Pages that are shared count for each process.", _memory(), "role")
+def _render(families: list[Metric]) -> bytes:
+    memory = _gauge("memory_bytes", "Resident memory. Shared pages count for each process.", _memory_by_role(), "role")
     return generate_latest(_Collected([*families, memory, *ProcessCollector(registry=None).collect()]))
 
 
-def _of_fronts(reports: Sequence[FrontendStats]) -> Iterator[Metric]:
+def _frontend_metrics(reports: Sequence[FrontendStats]) -> Iterator[Metric]:
     sums: dict[tuple[str, str, str], list[float]] = {}
     for method, route, status, counts in (row for report in reports for row in report.latencies):
         key = method, route, str(status)
@@ -70,44 +72,44 @@ def _of_fronts(reports: Sequence[FrontendStats]) -> Iterator[Metric]:
     latency = HistogramMetricFamily("graphferry_request_duration_seconds", "From the head to the reply.", labels=labels)
     for key, (*counts, seconds) in sorted(sums.items()):
         requests.add_metric(key, sum(counts))
-        latency.add_metric(key, _buckets(BOUNDS, counts), seconds)
+        latency.add_metric(key, _buckets(LATENCY_BOUNDS, counts), seconds)
     yield from (requests, latency)
     yield _gauge("connections", "Open connections.", sum(report.connections for report in reports))
     yield _gauge("buffered_bytes", "Bodies held before the queue.", sum(report.buffered for report in reports))
 
 
-def _of_pool(pool: PoolStats) -> Iterator[Metric]:
+def _pool_metrics(pool: PoolStats) -> Iterator[Metric]:
     yield _gauge("queue_requests", "Requests that wait for a worker.", pool.queued)
-    yield _gauge("queue_bytes", "Their tensors.", pool.queued_bytes)
+    yield _gauge("queue_bytes", "The size of the waiting requests' tensors.", pool.queued_bytes)
     yield _gauge("models_quarantined", "Models that are set aside.", pool.quarantined)
     counts = [0] * (len(_BATCH_BOUNDS) + 1)
     for size, runs in pool.batches.items():
         counts[sum(bound < size for bound in _BATCH_BOUNDS)] += runs
     served = sum(size * runs for size, runs in pool.batches.items())
     yield HistogramMetricFamily("graphferry_batch_size", "Requests in a run.", _buckets(_BATCH_BOUNDS, counts), served)
-    for make, name, meaning, field in (
+    for make, name, help_text, field in (
         (_gauge, "workers", "Workers that are up.", "workers"),
         (_gauge, "workers_busy", "Workers that are running a model.", "busy_workers"),
         (_gauge, "sessions", "Loaded copies of models.", "sessions"),
-        (_gauge, "model_memory_bytes", "What the loaded models count as.", "memory"),
-        (_gauge, "model_memory_budget_bytes", "What they may take.", "budget"),
+        (_gauge, "model_memory_bytes", "Memory accounted to the loaded models.", "memory"),
+        (_gauge, "model_memory_budget_bytes", "Memory that the loaded models may take.", "budget"),
         (_counter, "runs", "Runs of a model, each for one request or several.", "usage.runs"),
-        (_counter, "run_seconds", "The time that they took.", "usage.seconds"),
+        (_counter, "run_seconds", "Time spent in runs.", "usage.seconds"),
         (_counter, "out_of_memory", "Runs that found too little memory.", "usage.shortages"),
-        (_counter, "worker_restarts", "Workers that ended unasked.", "usage.restarts"),
+        (_counter, "worker_restarts", "Workers that ended unexpectedly.", "usage.restarts"),
     ):
-        yield make(name, meaning, {place: attrgetter(field)(state) for place, state in pool.devices.items()}, "device")
+        yield make(name, help_text, {key: attrgetter(field)(stats) for key, stats in pool.devices.items()}, "device")
 
 
-def _of_conversions(stats: ConversionStats) -> Iterator[Metric]:
+def _conversion_metrics(stats: ConversionStats) -> Iterator[Metric]:
     counts = {outcome: total.count for outcome, total in stats.ended.items()}
     seconds = {outcome: total.seconds for outcome, total in stats.ended.items()}
     yield _gauge("conversions_under_way", "Conversions that run or wait for their turn.", stats.under_way)
     yield _counter("conversions", "Conversions that have ended.", counts, "outcome")
-    yield _counter("conversion_seconds", "The time that they took, waiting included.", seconds, "outcome")
+    yield _counter("conversion_seconds", "Time spent in conversions, waiting included.", seconds, "outcome")
 
 
-def _memory() -> Counter[str]:
+def _memory_by_role() -> Counter[str]:
     main = psutil.Process()
     sizes = Counter({"main": main.memory_info().rss})
     for child in main.children(recursive=True):
@@ -120,24 +122,14 @@ def _buckets(bounds: Sequence[float], counts: Sequence[float]) -> list[tuple[str
     return list(zip([*(str(float(bound)) for bound in bounds), "+Inf"], accumulate(counts), strict=True))
 
 
-def _gauge(name: str, meaning: str, values: float | Mapping[str, float], label: str = "") -> Metric:
-    return _family(GaugeMetricFamily, name, meaning, values, label)
-
-
-def _counter(name: str, meaning: str, values: float | Mapping[str, float], label: str = "") -> Metric:
-    return _family(CounterMetricFamily, name, meaning, values, label)
-
-
-def _family(
-    kind: type[GaugeMetricFamily | CounterMetricFamily],
-    name: str,
-    meaning: str,
-    values: float | Mapping[str, float],
-    label: str,
-) -> Metric:
+def _family(kind: Any, name: str, help_text: str, values: float | Mapping[str, float], label: str = "") -> Any:
+    """A metric with one value, or with one for each value of `label`."""
     if not isinstance(values, Mapping):
-        return kind(f"graphferry_{name}", meaning, values)
-    family = kind(f"graphferry_{name}", meaning, labels=[label])
+        return kind(f"graphferry_{name}", help_text, values)
+    family = kind(f"graphferry_{name}", help_text, labels=[label])
     for key, value in values.items():
         family.add_metric([key], value)
     return family
+
+
+_gauge, _counter = partial(_family, GaugeMetricFamily), partial(_family, CounterMetricFamily)

@@ -1,4 +1,4 @@
-"""The protocol's routes. Inference is answered before it reaches them."""
+"""The routes of the Open Inference Protocol (`/v2`), with Triton's extensions."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Path, Request
 from starlette.responses import Response
 
-from app.dataplane.codecs.oip import find
+from app.dataplane.codecs.oip import find_model
 from app.dataplane.codecs.oip_plans import EXAMPLE
-from app.http.errors import bad_request
+from app.errors import bad_request
+from app.http.asgi import InferenceResponse
+from app.http.messages import oip_meta
 from app.routes import oip_metadata
 from app.routes.core import check_ready, json_object, json_response, registry_of, usable_model
 from engine.errors import Code, GraphferryError
@@ -31,7 +33,7 @@ Name = Annotated[str, Path(description="A name or an id.", openapi_examples={"na
 
 
 def _model_route(method: str, suffix: str, **extra: Any) -> Callable[[Callable[..., Any]], None]:
-    """The route for a model's default version, and the one for a given version."""
+    """Registers a handler twice: for a model's default version, and for a given version."""
 
     def add(handler: Callable[..., Any]) -> None:
         router.add_api_route(f"/models/{{name}}{suffix}", handler, methods=[method], openapi_extra=extra)
@@ -44,16 +46,16 @@ def _model_route(method: str, suffix: str, **extra: Any) -> Callable[[Callable[.
 
 
 def _find(request: Request, name: str) -> tuple[StoredModel, int]:
-    return find(registry_of(request).store, name, request.path_params.get("version"))
+    return find_model(registry_of(request).store, name, request.path_params.get("version"))
 
 
 def _versions(request: Request, name: str) -> list[int]:
-    """Those that the request covers."""
+    """The version in the path, or else all versions of the name."""
     version = _find(request, name)[1]
     return [version] if "version" in request.path_params else registry_of(request).store.versions(name) or [version]
 
 
-def _everything(registry: ModelRegistry) -> Iterator[tuple[str, int, StoredModel]]:
+def _all_versions(registry: ModelRegistry) -> Iterator[tuple[str, int, StoredModel]]:
     """Each version of each name. A model without a name goes by its id."""
     for model_id in registry.store.ids():
         for reference in registry.store.names(model_id) or [f"{model_id}:1"]:
@@ -81,7 +83,7 @@ async def server_ready(request: Request) -> Response:
 async def server_statistics(request: Request) -> Response:
     registry = registry_of(request)
     stats = registry.pool.scheduler.stats
-    entries = [oip_metadata.statistics(name, n, stats(model.servable)) for name, n, model in _everything(registry)]
+    entries = [oip_metadata.statistics(name, n, stats(model.servable)) for name, n, model in _all_versions(registry)]
     return json_response({"model_stats": entries})
 
 
@@ -108,30 +110,32 @@ async def model_configuration(request: Request, name: Name) -> Response:
 
 @_model_route("GET", "/stats")
 async def model_statistics(request: Request, name: Name) -> Response:
-    stats, models = registry_of(request).pool.scheduler.stats, _models(request, name)
+    stats, models = registry_of(request).pool.scheduler.stats, _models_by_version(request, name)
     entries = [oip_metadata.statistics(name, n, stats(model.servable)) for n, model in models.items()]
     return json_response({"model_stats": entries})
 
 
-def _models(request: Request, name: str) -> dict[int, StoredModel]:
+def _models_by_version(request: Request, name: str) -> dict[int, StoredModel]:
     store = registry_of(request).store
-    return {n: find(store, name.partition(":")[0], str(n))[0] for n in _versions(request, name)}
+    return {n: find_model(store, name.partition(":")[0], str(n))[0] for n in _versions(request, name)}
 
 
 _INFER_BODY = {"application/json": {"schema": {"type": "object"}, "example": parse_json(EXAMPLE, "The example")}}
 
 
 @_model_route("POST", "/infer", requestBody={"required": True, "content": _INFER_BODY})
-async def model_infer(name: Name) -> Response:
+async def model_infer(request: Request, name: Name) -> Response:
     """Runs a model. Tensors are JSON, or binary after the header `Inference-Header-Content-Length`."""
-    raise AssertionError("InferenceRoutes answers this route, which is here for the OpenAPI document")
+    # To save routing time, the fast path and `InferenceRoutes` normally give this same response first.
+    meta = oip_meta(name, request.path_params.get("version"), dict(request.scope["headers"]))
+    return InferenceResponse(request.app.state.inference, meta)
 
 
 @router.post("/repository/index")
 async def repository_index(request: Request) -> Response:
     registry, only_ready = registry_of(request), (await json_object(request)).get("ready")
     entries = []
-    for name, version, model in sorted(_everything(registry), key=lambda entry: entry[:2]):
+    for name, version, model in sorted(_all_versions(registry), key=lambda entry: entry[:2]):
         if not model.withdrawal and not registry.pool.scheduler.stats(model.servable).unloaded:
             entries.append({"name": name, "version": str(version), "state": "READY"})
         elif not only_ready:
@@ -147,7 +151,7 @@ async def load_model(request: Request, name: Name) -> Response:
         raise bad_request("A load takes no configuration or files. Use POST /convert, and PATCH /models/{ref}.")
     pool = registry_of(request).pool
     await pool.run((await usable_model(request, _find(request, name)[0].id)).servable, None)
-    for model in _models(request, name).values():
+    for model in _models_by_version(request, name).values():
         pool.scheduler.stats(model.servable).unloaded = False
     return json_response({})
 
@@ -155,6 +159,6 @@ async def load_model(request: Request, name: Name) -> Response:
 @router.post("/repository/models/{name}/unload")
 async def unload_model(request: Request, name: Name) -> Response:
     """Frees the memory of every version. The model stays stored, and a request loads it again."""
-    for model in _models(request, name).values():
+    for model in _models_by_version(request, name).values():
         registry_of(request).pool.scheduler.unload(model.servable, for_good=False)
     return json_response({})

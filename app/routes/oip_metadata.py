@@ -1,4 +1,4 @@
-"""A model's metadata, configuration and statistics, in the protocol's terms."""
+"""A model's metadata, configuration and statistics, as the Open Inference Protocol and Triton report them."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ _PLATFORMS = {"onnxruntime": ("onnxruntime_onnx", "onnxruntime"), "torch": ("pyt
 
 
 def metadata(name: str, versions: list[int], model: StoredModel) -> dict[str, Any]:
-    def tensors(ports: list[TensorSpec]) -> list[dict[str, Any]]:
-        return [{"name": p.name, "datatype": DATATYPES[p.dtype], "shape": _dims(p)} for p in ports if is_expressible(p)]
+    def tensors(specs: list[TensorSpec]) -> list[dict[str, Any]]:
+        return [{"name": p.name, "datatype": DATATYPES[p.dtype], "shape": _dims(p)} for p in specs if is_expressible(p)]
 
     return {
         "name": name,
@@ -28,47 +28,35 @@ def metadata(name: str, versions: list[int], model: StoredModel) -> dict[str, An
     }
 
 
-def has_batch_axis(model: StoredModel) -> bool:
-    """Whether axis 0 counts examples. Turning batching off does not change that, or it would change answers."""
-    if model.triton:
-        return model.triton.max_batch_size > 0
-    if model.servable.runtime != "torch":
-        return model.has_independent_rows
-    # Its rows are never analysed, so this is Triton's rule for a model without a config, for outputs that have rows.
-    shapes = [port.shape for port in (*model.inputs, *model.outputs)]
-    is_free = all(shape is None or (shape and not isinstance(shape[0], int)) for shape in shapes)
-    return is_free and all(port.shape is None or len(port.shape) > 1 for port in model.outputs)
-
-
 def configuration(name: str, model: StoredModel) -> dict[str, Any]:
     """As in Triton, a model that batches leaves its first axis out of `dims`."""
     config = model.triton
-    batches = config.max_batch_size > 0 if config else model.servable.batchable
+    batched = config.max_batch_size > 0 if config else model.servable.batchable
 
     def tensors(
-        ports: list[TensorSpec], given: Sequence[TensorConfig]
+        specs: list[TensorSpec], given: Sequence[TensorConfig]
     ) -> Iterator[tuple[dict[str, Any], TensorSpec, TensorConfig]]:
         by_name = {each.name: each for each in given}
-        for port in filter(is_expressible, ports):
-            tensor = by_name.get(port.name) or TensorConfig(port.name, port.name, tuple(_dims(port)[batches:]))
-            entry: dict[str, Any] = {"name": port.name, "data_type": config_type(port.dtype), "dims": tensor.dims}
-            yield entry | ({} if tensor.reshape is None else {"reshape": {"shape": tensor.reshape}}), port, tensor
+        for spec in filter(is_expressible, specs):
+            tensor = by_name.get(spec.name) or TensorConfig(spec.name, spec.name, tuple(_dims(spec)[batched:]))
+            entry: dict[str, Any] = {"name": spec.name, "data_type": config_type(spec.dtype), "dims": tensor.dims}
+            yield entry | ({} if tensor.reshape is None else {"reshape": {"shape": tensor.reshape}}), spec, tensor
 
     platform, backend = _PLATFORMS[model.servable.runtime]
     return {
         "name": name,
         "platform": platform,
         "backend": backend,
-        "max_batch_size": config.max_batch_size if config else MAX_BATCH_ROWS * batches,
+        "max_batch_size": config.max_batch_size if config else MAX_BATCH_ROWS * batched,
         "input": [
-            entry | {"format": tensor.format, "optional": port.optional}
-            for entry, port, tensor in tensors(model.v2_inputs, config.inputs if config else ())
+            entry | {"format": tensor.format, "optional": spec.optional}
+            for entry, spec, tensor in tensors(model.v2_inputs, config.inputs if config else ())
         ],
         "output": [
             entry | {"label_filename": tensor.label_filename}
             for entry, _, tensor in tensors(model.v2_outputs, config.outputs if config else ())
         ],
-        **({"dynamic_batching": {"max_queue_delay_microseconds": 0}} if batches and model.servable.batchable else {}),
+        **({"dynamic_batching": {"max_queue_delay_microseconds": 0}} if batched and model.servable.batchable else {}),
     }
 
 
@@ -83,20 +71,20 @@ def statistics(name: str, version: int, stats: ModelStats) -> dict[str, Any]:
             "success": _duration(stats.succeeded),
             "fail": _duration(stats.failed),
             "queue": _duration(stats.queued),
-            **_computing(stats.computed),
+            **_compute_times(stats.computed),
             "cache_hit": _duration(Total()),
             "cache_miss": _duration(Total()),
         },
-        "batch_stats": [{"batch_size": size, **_computing(total)} for size, total in sorted(stats.batches.items())],
+        "batch_stats": [{"batch_size": size, **_compute_times(total)} for size, total in sorted(stats.batches.items())],
     }
 
 
-def _dims(port: TensorSpec) -> list[int]:
-    return [-1] if port.shape is None else [axis if isinstance(axis, int) else -1 for axis in port.shape]
+def _dims(spec: TensorSpec) -> list[int]:
+    return [-1] if spec.shape is None else [axis if isinstance(axis, int) else -1 for axis in spec.shape]
 
 
-def _computing(total: Total) -> dict[str, Any]:
-    """Copying in and out is not timed apart from the run."""
+def _compute_times(total: Total) -> dict[str, Any]:
+    """Copying inputs and outputs is not timed separately, so it is reported as taking no time."""
     untimed = _duration(Total(total.count))
     return {"compute_input": untimed, "compute_infer": _duration(total), "compute_output": untimed}
 

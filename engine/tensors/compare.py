@@ -8,7 +8,10 @@ FLOAT_TOLERANCES = {"float64": 1e-6, "float32": 1e-4, "float16": 1e-2, "bfloat16
 
 
 def agree(got: object, expected: object, slack: float = 0.0) -> bool:
-    """To rounding and `slack`, judged against each element and the tensor's scale. NaN and infinities must match."""
+    """Whether two tensors are equal, with NaN and infinities in the same places.
+
+    Floats may differ by `slack`, plus the dtype's tolerance relative to the element and to the mean magnitude.
+    """
     if not isinstance(got, np.ndarray) or not isinstance(expected, np.ndarray):
         return False
     if (got.dtype, got.shape) != (expected.dtype, expected.shape):

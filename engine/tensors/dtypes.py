@@ -10,11 +10,11 @@ import numpy.typing as npt
 
 Array = npt.NDArray[Any]
 
-_PLAIN = (
+_NUMPY_NAMES = (
     "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
     "float16", "float32", "float64", "complex64", "complex128",
 )  # fmt: skip
-_EXTENDED = {
+_ML_DTYPES_NAMES = {
     "bfloat16": "bfloat16",
     "float8e4m3fn": "float8_e4m3fn",
     "float8e4m3fnuz": "float8_e4m3fnuz",
@@ -29,12 +29,12 @@ _EXTENDED = {
 }
 
 DTYPES: dict[str, np.dtype[Any]] = {
-    **{name: np.dtype(name) for name in _PLAIN},
-    **{name: np.dtype(getattr(ml_dtypes, source)) for name, source in _EXTENDED.items()},
+    **{name: np.dtype(name) for name in _NUMPY_NAMES},
+    **{name: np.dtype(getattr(ml_dtypes, source)) for name, source in _ML_DTYPES_NAMES.items()},
     "string": np.dtype(object),
 }
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_SPELLINGS = {
+_ALIASES = {
     "float": "float32", "fp32": "float32", "double": "float64", "fp64": "float64",
     "half": "float16", "fp16": "float16", "bf16": "bfloat16", "long": "int64", "short": "int16",
     "boolean": "bool", "str": "string", "bytes": "string",
@@ -43,9 +43,7 @@ _SPELLINGS = {
 
 
 def name_of(dtype: np.dtype[Any]) -> str:
-    if dtype.kind in "US":
-        return "string"
-    return _NAMES.get(dtype) or dtype.name
+    return _NAMES.get(dtype) or ("string" if dtype.kind in "US" else dtype.name)
 
 
 def parse_dtype(text: object) -> str | None:
@@ -53,7 +51,7 @@ def parse_dtype(text: object) -> str | None:
     if not isinstance(text, str):
         return None
     name = text.strip().lower().rpartition(".")[2].removeprefix("tensor(").removesuffix(")").removeprefix("type_")
-    name = _SPELLINGS.get(name, name)
+    name = _ALIASES.get(name, name)
     return name if name in DTYPES else None
 
 

@@ -18,7 +18,7 @@ from engine.tensors.json_in import parse_json
 from engine.tensors.ports import invalid_input, show_shape
 
 NUMPY_MAGIC = (npy.MAGIC_PREFIX, b"PK")
-_MOST_ARRAYS = 4096
+_MAX_ARRAYS = 4096
 
 
 def read_arguments(content: bytes, names: Sequence[str], what: str, limit_mb: int | None = None) -> Any:
@@ -46,12 +46,12 @@ def read_arguments(content: bytes, names: Sequence[str], what: str, limit_mb: in
 
 def _read_zip(archive: zipfile.ZipFile, what: str, limit_mb: int | None) -> dict[str, Array]:
     entries = archive.infolist()
-    if len(entries) > _MOST_ARRAYS:
-        raise ValueError(f"the zip has more than {_MOST_ARRAYS} entries")
+    if len(entries) > _MAX_ARRAYS:
+        raise ValueError(f"the zip has more than {_MAX_ARRAYS} entries")
     _check_expansion(sum(entry.file_size for entry in entries), what, limit_mb)
     arrays = {}
     for entry in entries:
-        # zipfile expands the others without bound, whatever size the entry declares.
+        # zipfile expands other compression methods without bound, whatever size the entry declares.
         if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise ValueError("the zip is compressed by another method than deflate")
         with archive.open(entry) as file:
@@ -73,13 +73,14 @@ def _read_array(file: IO[bytes], file_size: int, what: str, limit_mb: int | None
     file.seek(0)
     array = npy.read_array(file, allow_pickle=False)
     array = np.asarray(array, dtype=array.dtype.newbyteorder("="), order="C")
-    word, most = {"U": (np.uint32, sys.maxunicode), "b": (np.uint8, 1)}.get(dtype.kind, (None, 0))
-    if word and array.nbytes and array.ravel().view(word).max() > most:
+    unit, max_value = {"U": (np.uint32, sys.maxunicode), "b": (np.uint8, 1)}.get(dtype.kind, (None, 0))
+    if unit and array.nbytes and array.ravel().view(unit).max() > max_value:
         raise ValueError(f"it holds bytes that are no {name_of(dtype)}")
     return array
 
 
 def _check_expansion(size: int, what: str, limit_mb: int | None) -> None:
-    most, remedy = (limit_mb, ", or raise --max-body-mb") if limit_mb else (2048, "")
-    if size > most << 20:
-        raise GraphferryError(Code.TOO_LARGE, f"{what} expands to more than {most} MiB. Send smaller tensors{remedy}.")
+    max_mb, remedy = (limit_mb, ", or raise --max-body-mb") if limit_mb else (2048, "")
+    if size > max_mb << 20:
+        detail = f"{what} expands to more than {max_mb} MiB. Send smaller tensors{remedy}."
+        raise GraphferryError(Code.TOO_LARGE, detail)

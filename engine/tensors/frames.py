@@ -1,10 +1,11 @@
-"""Named values as one block of bytes: a JSON header, then raw tensor data. Nothing is pickled."""
+"""Serialises named values for another process: a length, a JSON header, then raw tensor data. Nothing is pickled."""
 
 from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,71 +15,89 @@ from engine.tensors.dtypes import DTYPES, name_of
 from engine.tensors.ports import Datum
 
 MALFORMED = (TypeError, LookupError, AttributeError, OverflowError, RecursionError, struct.error)
-"""What reading a header that is not as it should be may raise, besides `ValueError`."""
-_MOST_AXES = 64
+"""What reading a malformed frame may raise, besides `ValueError`."""
 _LENGTH = struct.Struct("<Q")
 _ALIGNMENT = 16
-_PADDING = bytes(_ALIGNMENT)
+_MAX_AXES = 64
+_MAX_COPIED_BYTES = 1 << 16
+_MAX_BLOCKS = 256
+"""More are joined, since each may cost a system call."""
+_MAX_CACHED_HEADER_BYTES = 2048
+_Reader = Callable[[Any], Datum]
+"""Takes one value out of a frame."""
 
 
-def pack(values: Mapping[str, Datum], note: Any = None) -> bytes:
-    """`note` is any JSON that travels with the values."""
+def to_buffers(values: Mapping[str, Datum], metadata: Any = None) -> list[Any]:
+    """A frame, in pieces so that large arrays are not copied. `metadata` is any JSON to send with the values."""
     blocks: list[Any] = []
-    header = orjson.dumps([note, {name: _describe(value, blocks) for name, value in values.items()}])
-    header += b" " * (-(len(header) + _LENGTH.size) % _ALIGNMENT)
-    return b"".join([_LENGTH.pack(len(header)), header, *blocks])
+    header = orjson.dumps((metadata, {name: _describe(value, blocks) for name, value in values.items()}))
+    header += b" " * (-(_LENGTH.size + len(header)) % _ALIGNMENT)
+    return [_LENGTH.pack(len(header)) + header, *(blocks if len(blocks) <= _MAX_BLOCKS else [b"".join(blocks)])]
+
+
+def pack(values: Mapping[str, Datum], metadata: Any = None) -> bytes:
+    return b"".join(to_buffers(values, metadata))
 
 
 def _describe(value: Datum, blocks: list[Any]) -> Any:
+    """The value's entry in the header. Its raw data is appended to `blocks`."""
     if isinstance(value, np.ndarray):
-        dtype = name_of(value.dtype)
+        dtype, size = name_of(value.dtype), value.nbytes
         if dtype == "string":
-            return [dtype, value.shape, value.ravel().tolist()]
-        blocks.append(value.ravel().view(np.uint8))
-        if value.nbytes % _ALIGNMENT:
-            blocks.append(_PADDING[value.nbytes % _ALIGNMENT :])
-        return [dtype, value.shape]
+            return dtype, value.shape, value.ravel().tolist()
+        blocks.append(value.tobytes() if size < _MAX_COPIED_BYTES else value.ravel().view(np.uint8).data)
+        if padding := -size % _ALIGNMENT:
+            blocks.append(bytes(padding))
+        return dtype, value.shape
     if isinstance(value, list):
-        return ["sequence", [_describe(item, blocks) for item in value]]
+        return "sequence", [_describe(item, blocks) for item in value]
     if isinstance(value, dict):
-        return ["map", [[key, _describe(item, blocks)] for key, item in value.items()]]
+        return "map", [(key, _describe(item, blocks)) for key, item in value.items()]
     return None
 
 
-def unpack(frame: bytes) -> tuple[dict[str, Datum], Any]:
-    """The values and the note. Arrays are read-only views of `frame`. It raises `ValueError` for a malformed one."""
+def unpack(frame: Any) -> tuple[dict[str, Datum], Any]:
+    """The values, whose numeric arrays are views of `frame`, and the metadata. Raises `ValueError` if malformed."""
     try:
-        return _unpack(frame)
+        header = bytes(frame[_LENGTH.size : _LENGTH.size + _LENGTH.unpack_from(frame)[0]])
+        readers, metadata = (_cached_header if len(header) <= _MAX_CACHED_HEADER_BYTES else _parse_header)(header)
+        return {name: read(frame) for name, read in readers}, metadata
     except MALFORMED as error:
         raise ValueError(f"A frame is malformed: {error!r}") from None
 
 
 def count_of(shape: Any) -> int:
-    """The items in a shape that another process sent. NumPy would take a negative size as "all that follows"."""
-    if type(shape) is not list or len(shape) > _MOST_AXES or not all(type(size) is int and size >= 0 for size in shape):
+    """The number of items in an untrusted shape. NumPy would take a negative size as "all that follows"."""
+    if type(shape) is not list or len(shape) > _MAX_AXES or not all(type(size) is int and size >= 0 for size in shape):
         raise ValueError("A shape must list sizes")
     return math.prod(shape)
 
 
-def _unpack(frame: bytes) -> tuple[dict[str, Datum], Any]:
-    offset: int = _LENGTH.size + _LENGTH.unpack_from(frame)[0]
-    note, entries = orjson.loads(frame[_LENGTH.size : offset])
+def _parse_header(header: bytes) -> tuple[list[tuple[str, _Reader]], Any]:
+    metadata, entries = orjson.loads(header)
+    end = _LENGTH.size + len(header)
 
-    def read(entry: Any) -> Datum:
-        nonlocal offset
+    def reader(entry: Any) -> _Reader:
+        nonlocal end
         if entry is None:
-            return None
+            return lambda _: None
         kind, content = entry[0], entry[1]
         if kind == "sequence":
-            return [read(item) for item in content]
+            items = [reader(item) for item in content]
+            return lambda frame: [read(frame) for read in items]
         if kind == "map":
-            return {key: read(item) for key, item in content}
-        if kind == "string":
+            pairs = [(key, reader(item)) for key, item in content]
+            return lambda frame: {key: read(frame) for key, read in pairs}
+        if kind == "string":  # never from raw bytes, which NumPy would take as pointers to objects
             if type(entry[2]) is not list or len(entry[2]) != count_of(content) or set(map(type, entry[2])) - {str}:
                 raise ValueError("A tensor of strings must list as many as its shape holds")
-            return np.array(entry[2], dtype=object).reshape(content)
-        array = np.frombuffer(frame, DTYPES[kind], count_of(content), offset).reshape(content)
-        offset += array.nbytes + -array.nbytes % _ALIGNMENT
-        return array
+            return lambda _: np.array(entry[2], dtype=object).reshape(content)
+        dtype, start = DTYPES[kind], end
+        size = count_of(content) * dtype.itemsize
+        end += size + -size % _ALIGNMENT
+        return lambda frame: np.ndarray(content, dtype, frame, start)
 
-    return {name: read(entry) for name, entry in entries.items()}, note
+    return [(name, reader(entry)) for name, entry in entries.items()], metadata
+
+
+_cached_header = lru_cache(maxsize=1024)(_parse_header)

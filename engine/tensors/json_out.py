@@ -12,7 +12,7 @@ import orjson
 from engine.tensors.dtypes import Array, is_float, name_of
 from engine.tensors.ports import Datum
 
-_MOST_EMPTY_ROWS = 1 << 16
+_MAX_EMPTY_ROWS = 1 << 16
 
 
 def write_datum(value: Datum) -> Any:
@@ -34,8 +34,8 @@ def _write_entry(value: Datum) -> Any:
 
 def write_data(array: Array) -> bytes:
     """Nested lists, with non-finite values as the strings "NaN", "Infinity" and "-Infinity"."""
-    if array.size == 0 and math.prod(takewhile(bool, array.shape)) > _MOST_EMPTY_ROWS:
-        return b"[]"  # `shape` tells it all
+    if array.size == 0 and math.prod(takewhile(bool, array.shape)) > _MAX_EMPTY_ROWS:
+        return b"[]"  # in place of a huge number of empty lists; the tensor's `shape` is sent too
     if array.dtype.kind in "OU" or array.size == 0:
         return orjson.dumps(array.tolist())
     if array.ndim == 0:
@@ -47,6 +47,6 @@ def write_data(array: Array) -> bytes:
     if not floating or b"n" not in text:
         return text
     # orjson writes every non-finite value as null, in order.
-    odd = array[~np.isfinite(array)]
-    words = np.where(np.isnan(odd), b'"NaN"', np.where(odd > 0, b'"Infinity"', b'"-Infinity"'))
+    non_finite = array[~np.isfinite(array)]
+    words = np.where(np.isnan(non_finite), b'"NaN"', np.where(non_finite > 0, b'"Infinity"', b'"-Infinity"'))
     return text.replace(b"null", b"%b") % tuple(words.tolist())

@@ -1,4 +1,4 @@
-"""A model's inputs and outputs, and the check of given tensors against them."""
+"""Describes a model's inputs and outputs, and checks given tensors against them."""
 
 from __future__ import annotations
 
@@ -28,17 +28,10 @@ class TensorSpec:
     role: str | None = None
 
     def to_json(self) -> dict[str, Any]:
-        fields: dict[str, Any] = {"name": self.name, "dtype": self.dtype}
-        fields["shape"] = None if self.shape is None else list(self.shape)
-        if self.kind != "tensor":
-            fields["kind"] = self.kind
-        if self.optional:
-            fields["optional"] = True
-        if self.key:
-            fields["key"] = self.key
-        if self.role:
-            fields["role"] = self.role
-        return fields
+        fields = {"name": self.name, "dtype": self.dtype, "shape": None if self.shape is None else list(self.shape)}
+        kind = None if self.kind == "tensor" else self.kind
+        extras = {"kind": kind, "optional": bool(self.optional), "key": self.key, "role": self.role}
+        return fields | {name: value for name, value in extras.items() if value}
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> TensorSpec:
@@ -66,35 +59,35 @@ def check_size(name: str, shape: Sequence[int], dtype: str, limit_mb: int | None
         )
 
 
-def check_names(ports: Sequence[TensorSpec], given: Collection[str]) -> None:
-    known = {port.name for port in ports}
-    faults = [f"there is no input named {excerpt(name)}" for name in given if name not in known][:8]
-    faults += [f"input {port.name!r} is missing" for port in ports if not port.optional and port.name not in given]
-    if faults:
-        text = "; ".join(faults)
-        expected = ", ".join(map(str, ports)) or "no inputs"
+def check_names(specs: Sequence[TensorSpec], given: Collection[str]) -> None:
+    known = {spec.name for spec in specs}
+    problems = [f"there is no input named {excerpt(name)}" for name in given if name not in known][:8]
+    problems += [f"input {spec.name!r} is missing" for spec in specs if not spec.optional and spec.name not in given]
+    if problems:
+        text = "; ".join(problems)
+        expected = ", ".join(map(str, specs)) or "no inputs"
         raise invalid_input(f"{text[0].upper()}{text[1:]}. The model takes {expected}.")
 
 
-def check_shapes(ports: Sequence[TensorSpec], values: Mapping[str, Any]) -> None:
-    """Holds each tensor to its port's rank and fixed axes, and axes that share a name to one size."""
+def check_shapes(specs: Sequence[TensorSpec], values: Mapping[str, Any]) -> None:
+    """Checks each tensor's rank and fixed axes, and that axes with the same name have the same size."""
     seen: dict[str, tuple[int, str]] = {}
-    for port in ports:
-        value = values.get(port.name)
-        if value is None or port.shape is None or port.kind != "tensor":
+    for spec in specs:
+        value = values.get(spec.name)
+        if value is None or spec.shape is None or spec.kind != "tensor":
             continue
-        if len(value.shape) != len(port.shape):
-            raise _wrong_rank(port.name, port.shape, value.shape)
-        for position, (axis, size) in enumerate(zip(port.shape, value.shape, strict=True)):
+        if len(value.shape) != len(spec.shape):
+            raise _wrong_rank(spec.name, spec.shape, value.shape)
+        for position, (axis, size) in enumerate(zip(spec.shape, value.shape, strict=True)):
             if isinstance(axis, str):
-                first_size, first_name = seen.setdefault(axis, (size, port.name))
+                first_size, first_name = seen.setdefault(axis, (size, spec.name))
                 if first_size != size:
                     raise _wrong_shape(
-                        port.name, port.shape, value.shape,
+                        spec.name, spec.shape, value.shape,
                         f"axis {position} has size {size}, but {axis!r} is {first_size} in input {first_name!r}",
                     )  # fmt: skip
             elif axis is not None and axis != size:
-                raise _wrong_shape(port.name, port.shape, value.shape, f"axis {position} must be {axis}, not {size}")
+                raise _wrong_shape(spec.name, spec.shape, value.shape, f"axis {position} must be {axis}, not {size}")
 
 
 def _wrong_rank(name: str, expected: Sequence[Axis], got: Sequence[int]) -> GraphferryError:

@@ -9,7 +9,7 @@ _FIXED_WIDTHS = {1: 8, 5: 4}
 
 
 def fields(message: memoryview) -> Iterator[tuple[int, int | memoryview]]:
-    """Each field's number and value, as far as the bytes make sense. Nothing is copied."""
+    """Each field's number and value, up to the first malformed one. Fixed-width fields are skipped."""
     position = 0
     while position < len(message):
         tag, position = _read_varint(message, position)
@@ -27,7 +27,7 @@ def fields(message: memoryview) -> Iterator[tuple[int, int | memoryview]]:
 
 
 def parts(message: memoryview, *path: int) -> list[memoryview]:
-    """The strings or messages that this path of field numbers leads to."""
+    """The strings or messages that this path of field numbers leads to, as views of `message`."""
     if not path:
         return [message]
     inner = (value for number, value in fields(message) if number == path[0] and isinstance(value, memoryview))

@@ -1,4 +1,4 @@
-"""Between PyTorch, NumPy and ONNX: tensors and dtypes."""
+"""Converts tensors and dtypes between PyTorch, NumPy and ONNX."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def torch_dtype(dtype: ir.DataType) -> torch.dtype:
 
 
 def dequantised(tensor: torch.Tensor) -> torch.Tensor:
-    """ONNX has no tensor with a scale of its own, so a quantised one stands for its float32 values."""
+    """ONNX has no tensor with a scale of its own, so a quantised tensor is represented by its float32 values."""
     return tensor.dequantize() if tensor.is_quantized else tensor
 
 

@@ -23,7 +23,7 @@ class TensorConfig:
     dims: tuple[int, ...]
     """The shape that clients see."""
     reshape: tuple[int, ...] | None = None
-    """The shape that the model sees, if that is another."""
+    """The shape that the model sees, if it differs."""
     allow_ragged_batch: bool = False
     """The model takes this input flattened."""
     format: str = "FORMAT_NONE"
@@ -47,7 +47,7 @@ class TritonConfig:
         return cls(fields["max_batch_size"], inputs, outputs)
 
     def client_ports(self, tensors: Sequence[TensorConfig], ports: Sequence[TensorSpec]) -> list[TensorSpec]:
-        """The model's ports under the config's names and shapes."""
+        """The model's inputs or outputs under the config's names and shapes."""
         by_name, batch = {port.name: port for port in ports}, ("batch",) if self.max_batch_size else ()
         return [
             replace(by_name[each.port], name=each.name, shape=(*batch, *(None if n == FREE else n for n in each.dims)))
@@ -55,7 +55,7 @@ class TritonConfig:
         ]
 
     def model_shape(self, tensor: TensorConfig, shape: Sequence[int]) -> tuple[int, ...]:
-        """Of an input that a client sends in `shape`."""
+        """The shape in which the model gets an input that the client sends in `shape`."""
         if tensor.allow_ragged_batch:
             return (math.prod(shape),)
         if tensor.reshape is None:
@@ -63,30 +63,30 @@ class TritonConfig:
         return reshaped(shape, tensor.dims, tensor.reshape, self.max_batch_size > 0)
 
     def check(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> None:
-        """Raises unless it describes the model with these ports."""
+        """Raises unless the config fits a model with these inputs and outputs."""
         if self.max_batch_size < 0:
-            raise _unfit("max_batch_size is negative")
+            raise _mismatch("max_batch_size is negative")
         for side, tensors, ports in (("input", self.inputs, inputs), ("output", self.outputs, outputs)):
             if len({each.name for each in tensors}) < len(tensors):
-                raise _unfit(f"two {side}s have the same name")
+                raise _mismatch(f"two {side}s have the same name")
             for each in tensors:
                 self._check_tensor(side, each, {port.name: port for port in ports})
         fed = [each.port for each in self.inputs]
         if faulty := [port for port in inputs if fed.count(port.name) not in (1, not port.optional)]:
-            raise _unfit(f"it must list the model's input {faulty[0]} once")
+            raise _mismatch(f"it must list the model's input {faulty[0]} once")
         if not self.outputs:
-            raise _unfit("it has no output")
+            raise _mismatch("it has no output")
 
     def _check_tensor(self, side: str, tensor: TensorConfig, ports: Mapping[str, TensorSpec]) -> None:
         what = f"{side} {excerpt(tensor.name)}"
         if (port := ports.get(tensor.port)) is None:
-            raise _unfit(f"{what} is none of the model's, which are {', '.join(map(str, ports.values()))}")
+            raise _mismatch(f"{what} is none of the model's, which are {', '.join(map(str, ports.values()))}")
         if port.kind != "tensor":
-            raise _unfit(f"{what} is a {port.kind}, and not a tensor")
+            raise _mismatch(f"{what} is a {port.kind}, and not a tensor")
         if min((*tensor.dims, *(tensor.reshape or ())), default=0) < FREE:
-            raise _unfit(f"{what} has a size below -1")
-        if tensor.reshape is not None and _fixed_runs(tensor.dims) != _fixed_runs(tensor.reshape):
-            raise _unfit(f"the dims and the reshape of {what} differ in size")
+            raise _mismatch(f"{what} has a size below -1")
+        if tensor.reshape is not None and _fixed_products(tensor.dims) != _fixed_products(tensor.reshape):
+            raise _mismatch(f"the dims and the reshape of {what} differ in size")
         if port.shape is None or (side == "output" and tensor.reshape is None):
             return  # Triton's PyTorch back end returns such an output in whatever shape it has
         shape = (FREE,) * (self.max_batch_size > 0) + (tensor.dims if tensor.reshape is None else tensor.reshape)
@@ -94,25 +94,25 @@ class TritonConfig:
         if len(shape) != len(port.shape) or any(
             isinstance(axis, int) and size not in (FREE, axis) for size, axis in zip(shape, port.shape, strict=True)
         ):
-            raise _unfit(f"{what} has the shape {show_shape(shape)}, and the model's is {show_shape(port.shape)}")
+            raise _mismatch(f"{what} has the shape {show_shape(shape)}, and the model's is {show_shape(port.shape)}")
 
 
 def reshaped(shape: Sequence[int], source: Sequence[int], target: Sequence[int], batches: bool) -> tuple[int, ...]:
-    """`shape` has the form `source`. Its free sizes go to those of `target`, in order."""
+    """Fills the free axes of `target`, in order, with the sizes that `shape` has at the free axes of `source`."""
     free = (size for size, axis in zip(shape[batches:], source, strict=True) if axis == FREE)
     return (*shape[:batches], *(next(free) if axis == FREE else axis for axis in target))
 
 
-def _fixed_runs(dims: Sequence[int]) -> list[int]:
+def _fixed_products(dims: Sequence[int]) -> list[int]:
     """The number of elements before, between and after the free axes."""
-    runs = [1]
+    products = [1]
     for size in dims:
         if size == FREE:
-            runs.append(1)
+            products.append(1)
         else:
-            runs[-1] *= size
-    return runs
+            products[-1] *= size
+    return products
 
 
-def _unfit(fault: str) -> GraphferryError:
-    return GraphferryError(Code.INVALID_MODEL, f"The Triton config does not fit the model: {fault}.")
+def _mismatch(reason: str) -> GraphferryError:
+    return GraphferryError(Code.INVALID_MODEL, f"The Triton config does not fit the model: {reason}.")

@@ -1,17 +1,17 @@
-"""gzip and deflate. zlib lets go of the interpreter, so these can run in a thread."""
+"""gzip and deflate. zlib releases the GIL, so these can run in a thread."""
 
 from __future__ import annotations
 
 import zlib
 
 from app.dataplane.types import EncodedResponse
-from app.http.errors import bad_request, too_large
+from app.errors import bad_request, too_large
 from engine.errors import excerpt
 
 _WINDOWS = {"gzip": zlib.MAX_WBITS | 16, "deflate": zlib.MAX_WBITS}
 
 
-def expand(body: bytes, coding: str, limit_mb: int) -> bytes:
+def decompress(body: bytes, coding: str, limit_mb: int) -> bytes:
     if coding not in _WINDOWS:
         raise bad_request(f"Content-Encoding must be gzip or deflate, not {excerpt(coding)}.")
     stream = zlib.decompressobj(_WINDOWS[coding])
@@ -26,7 +26,6 @@ def expand(body: bytes, coding: str, limit_mb: int) -> bytes:
     return expanded
 
 
-def compress(reply: EncodedResponse, coding: str) -> EncodedResponse:
+def compress(response: EncodedResponse, coding: str) -> EncodedResponse:
     stream = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=_WINDOWS[coding])
-    parts = [*map(stream.compress, reply.parts), stream.flush()]
-    return EncodedResponse(reply.status, reply.fields + b"content-encoding: %b\r\n" % coding.encode(), parts)
+    return EncodedResponse([*map(stream.compress, response.parts), stream.flush()], response.json_length, coding)

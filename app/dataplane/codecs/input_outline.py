@@ -1,4 +1,4 @@
-"""What a conversion learns from a form's `inputs`, apart from their values."""
+"""Summarises the names, dtypes and shapes of a form's `inputs`, to find a stored conversion that suits them."""
 
 from __future__ import annotations
 
@@ -9,22 +9,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from engine.tensors.dtypes import parse_dtype
-
-_TENSOR_KEYS = {"dtype", "shape", "data"}
-_NON_FINITE = {"NaN", "Infinity", "-Infinity"}
+from engine.tensors.json_in import NON_FINITE, TENSOR_KEYS
 
 
 class Outline(NamedTuple):
     types: str
     """A digest of the names, dtypes and ranks."""
     sizes: str
-    """A digest of those and the shapes."""
+    """A digest of the names, dtypes and shapes."""
     wide: list[str]
-    """Which of float64 and int64 its tensors have. Where PyTorch refuses those, a conversion takes float32."""
+    """Which of float64 and int64 the tensors have. If PyTorch refuses those, a conversion tries float32."""
 
 
 def outline_of(inputs: Any) -> Outline:
-    reader = _Reader()
+    reader = _Outliner()
     types = reader.types(inputs)
     return Outline(_digest(types), _digest((types, reader.sizes)), sorted({"float64", "int64"} & reader.dtypes))
 
@@ -33,13 +31,13 @@ def _digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()
 
 
-class _Reader:
-    """It takes anything, since the model's ports say later what is wrong."""
+class _Outliner:
+    """Accepts any value. Errors are reported later, when the inputs are checked against the model."""
 
     def __init__(self) -> None:
         self.sizes: list[Any] = []
         self.dtypes: set[str | None] = set()
-        """Of the tensors with an axis."""
+        """Of the tensors that are not scalars."""
 
     def types(self, value: Any, declared: str | None = None) -> Any:
         if isinstance(value, np.ndarray):
@@ -48,7 +46,7 @@ class _Reader:
             return "string" if value.dtype.kind in "US" else value.dtype.name, value.ndim
         if not isinstance(value, dict):
             return self._nested(value, declared)
-        if "data" not in value or not value.keys() <= _TENSOR_KEYS or not isinstance(value.get("dtype", ""), str):
+        if "data" not in value or not value.keys() <= TENSOR_KEYS or not isinstance(value.get("dtype", ""), str):
             return [(key, self.types(item)) for key, item in sorted(value.items())]
         shape, dtype = value.get("shape"), value.get("dtype")
         self.sizes.append(shape)
@@ -64,6 +62,6 @@ class _Reader:
             return rank, [self.types(item) for item in level]
         if rank:
             self.dtypes.add(declared or ("int64" if kinds == {int} else None))
-        if str in kinds and _NON_FINITE.issuperset(item for item in level if type(item) is str):
+        if str in kinds and all(item in NON_FINITE for item in level if type(item) is str):
             kinds = kinds - {str} | {float}
         return rank, declared or sorted(kind.__name__ for kind in (kinds - {int} if float in kinds else kinds))

@@ -1,4 +1,4 @@
-"""The bodies of `POST /infer`."""
+"""The codecs of `POST /infer`: for a JSON body, and for the `inputs` field of a multipart form."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ import orjson
 from app.dataplane import types
 from app.dataplane.codecs.input_outline import Outline, outline_of
 from app.dataplane.codecs.json_depth import check_depth
-from app.dataplane.types import EncodedResponse, InferRequest, NeedsOffloadError, RequestMeta, check_outputs
-from app.http.errors import bad_request
+from app.dataplane.types import EncodedResponse, InferRequest, NeedsOffloadError, RequestMeta, ResponseOptions
+from app.errors import bad_request
 from app.settings import HttpLimits
 from engine.errors import Code, GraphferryError, excerpt
 from engine.scheduler.types import InferResult, nbytes
@@ -27,23 +27,21 @@ from engine.tensors.ports import Datum, TensorSpec, check_shapes
 _KEYS = frozenset(("model", "inputs", "outputs", "timeout"))
 _EXAMPLE = '{"model": "net", "inputs": {"x": [[1, 2, 3, 4]]}}'
 _MODEL = re.compile(rb'"model"\s*:\s*"([\w.:-]+)"')
-_SEARCHED = 512
-"""At each end of a body, for its model."""
-_QUICKLY_EXPANDED_MB = types.MOST_BULK_BYTES >> 20
+_MAX_INLINE_MB = types.MAX_INLINE_BULK_BYTES >> 20
 
 
 @dataclass
-class Json:
-    config: HttpLimits
+class JsonCodec:
+    limits: HttpLimits
 
-    def guess_model(self, store: StoreReader, envelope: RequestMeta, body: bytes) -> StoredModel | None:
-        named = _MODEL.search(body[:_SEARCHED]) or _MODEL.search(body[-_SEARCHED:])
+    def guess_model(self, store: StoreReader, meta: RequestMeta, body: bytes) -> StoredModel | None:
+        named = _MODEL.search(body[: types.MODEL_SEARCH_BYTES]) or _MODEL.search(body[-types.MODEL_SEARCH_BYTES :])
         return store.find(named[1].decode()) if named else None
 
-    def decode(self, store: StoreReader, envelope: RequestMeta, body: bytes, hurry: bool) -> InferRequest:
-        request = _parse_long(store, body, hurry) if len(body) > types.BULK_BYTES else None
+    def decode(self, store: StoreReader, meta: RequestMeta, body: bytes, inline: bool) -> InferRequest:
+        request = _parse_large(store, body, inline) if len(body) > types.MIN_BULK_BYTES else None
         if not request:
-            check_depth(body, "The request body", self.config.max_json_depth)
+            check_depth(body, "The request body", self.limits.max_json_depth)
             request = parse_json(body, "The request body")
         if not isinstance(request, dict):
             raise bad_request(f"Expected an object such as {_EXAMPLE}, but got {excerpt(request)}.")
@@ -57,76 +55,80 @@ class Json:
         if timeout is not None and not (type(timeout) in (int, float) and 0 < timeout < 1e9):
             raise bad_request(f"'timeout' must be a positive number of seconds, not {excerpt(timeout)}.")
         model = store.find(request["model"])
-        return _call(model, self._values(model.inputs, request["inputs"]), request.get("outputs"), timeout)
+        return _request(model, self._values(model.inputs, request["inputs"]), request.get("outputs"), timeout)
 
-    def encode(self, style: Any, answer: InferResult, hurry: bool) -> EncodedResponse:
-        if hurry and nbytes(answer.outputs) > types.MOST_WRITTEN_BYTES:
+    def encode(self, options: ResponseOptions, result: InferResult, inline: bool) -> EncodedResponse:
+        if inline and nbytes(result.outputs) > types.MAX_INLINE_OUTPUT_BYTES:
             raise NeedsOffloadError
-        written = {name: write_datum(value) for name, value in answer.outputs.items()}
-        text = orjson.dumps({**style, "device": answer.device, "outputs": written})
-        return EncodedResponse(200, types.JSON_FIELDS, (text,))
+        response: dict[str, Any] = {"model": options.model, "runtime": options.runtime}
+        if options.warnings:
+            response["warnings"] = options.warnings
+        response["device"] = result.device
+        response["outputs"] = {name: write_datum(value) for name, value in result.outputs.items()}
+        return EncodedResponse((orjson.dumps(response),))
 
-    def _values(self, ports: Sequence[TensorSpec], inputs: Any) -> dict[str, Datum]:
-        values = read_inputs(ports, inputs, self.config.max_tensor_mb)
-        check_shapes(ports, values)
+    def _values(self, specs: Sequence[TensorSpec], inputs: Any) -> dict[str, Datum]:
+        values = read_inputs(specs, inputs, self.limits.max_tensor_mb)
+        check_shapes(specs, values)
         return values
 
 
-class FormField(Json):
-    """The body is a form's `inputs`, and the envelope has the rest."""
+class FormCodec(JsonCodec):
+    """The body is a form's `inputs` field, as JSON or a NumPy file. `RequestMeta` has the form's other fields."""
 
-    def guess_model(self, store: StoreReader, envelope: RequestMeta, body: bytes) -> StoredModel | None:
-        return store.find(envelope.model)
+    def guess_model(self, store: StoreReader, meta: RequestMeta, body: bytes) -> StoredModel | None:
+        return store.find(meta.model)
 
-    def decode(self, store: StoreReader, envelope: RequestMeta, body: bytes, hurry: bool) -> InferRequest:
-        model = store.find(envelope.model)
-        return form_call(model, self.values(model.inputs, body, hurry), envelope.outputs)
+    def decode(self, store: StoreReader, meta: RequestMeta, body: bytes, inline: bool) -> InferRequest:
+        model = store.find(meta.model)
+        return form_call(model, self.values(model.inputs, body, inline), meta.outputs)
 
-    def values(self, ports: Sequence[TensorSpec], field: bytes, hurry: bool) -> dict[str, Datum]:
-        return self._values(ports, self._read(field, [port.name for port in ports], hurry))
+    def values(self, specs: Sequence[TensorSpec], field: bytes, inline: bool) -> dict[str, Datum]:
+        return self._values(specs, self._read(field, [spec.name for spec in specs], inline))
 
-    def outline(self, field: bytes, hurry: bool) -> Outline:
-        return outline_of(self._read(field, [], hurry))
+    def outline(self, field: bytes, inline: bool) -> Outline:
+        return outline_of(self._read(field, [], inline))
 
-    def _read(self, field: bytes, names: list[str], hurry: bool) -> Any:
-        is_binary, limit_mb = field.startswith(NUMPY_MAGIC), self.config.max_body_mb
-        if hurry and len(field) > (types.MOST_BULK_BYTES if is_binary else types.MOST_PLAIN_BYTES):
+    def _read(self, field: bytes, names: list[str], inline: bool) -> Any:
+        is_binary, limit_mb = field.startswith(NUMPY_MAGIC), self.limits.max_body_mb
+        if inline and len(field) > (types.MAX_INLINE_BULK_BYTES if is_binary else types.MAX_INLINE_PLAIN_BYTES):
             raise NeedsOffloadError
         if not is_binary:
-            check_depth(field, "'inputs'", self.config.max_json_depth)
+            check_depth(field, "'inputs'", self.limits.max_json_depth)
         try:
-            return read_arguments(field, names, "'inputs'", min(limit_mb, _QUICKLY_EXPANDED_MB) if hurry else limit_mb)
+            return read_arguments(field, names, "'inputs'", min(limit_mb, _MAX_INLINE_MB) if inline else limit_mb)
         except GraphferryError as error:
-            if hurry and error.code == Code.TOO_LARGE and limit_mb > _QUICKLY_EXPANDED_MB:
+            if inline and error.code == Code.TOO_LARGE and limit_mb > _MAX_INLINE_MB:
                 raise NeedsOffloadError from None
             raise
 
 
 def form_call(model: StoredModel, values: dict[str, Datum], outputs: str | None) -> InferRequest:
-    """The reply has the model's warnings, since a caller who sends the file never sees its description."""
-    call = _call(model, values, parse_json(outputs, "'outputs'") if outputs and outputs[0] == "[" else outputs)
-    if model.warnings:
-        call.style["warnings"] = model.warnings
-    return call
+    """The response has the model's warnings, since a caller who uploads the file never sees its description."""
+    wanted = parse_json(outputs, "'outputs'") if outputs and outputs[0] == "[" else outputs
+    request = _request(model, values, wanted, None)
+    request.style.warnings = model.warnings
+    return request
 
 
-def _call(model: StoredModel, values: dict[str, Datum], outputs: Any, timeout: float | None = None) -> InferRequest:
-    wanted = None if outputs is None else _wanted(model, outputs)
-    return InferRequest(model, values, wanted, timeout, {"model": model.id, "runtime": model.servable.runtime})
+def _request(model: StoredModel, values: dict[str, Datum], outputs: Any, timeout: float | None) -> InferRequest:
+    wanted = None if outputs is None else _wanted_outputs(model, outputs)
+    return InferRequest(model, values, wanted, timeout, ResponseOptions(model.id, runtime=model.servable.runtime))
 
 
-def _parse_long(store: StoreReader, body: bytes, hurry: bool) -> dict[str, Any] | None:
-    if hurry and len(body) > types.MOST_BULK_BYTES:
+def _parse_large(store: StoreReader, body: bytes, inline: bool) -> dict[str, Any] | None:
+    if inline and len(body) > types.MAX_INLINE_BULK_BYTES:
         raise NeedsOffloadError
     request = parse_bulk(body, lambda reference: store.find(reference).inputs)
-    if hurry and request is None and len(body) > types.MOST_PLAIN_BYTES:
+    if inline and request is None and len(body) > types.MAX_INLINE_PLAIN_BYTES:
         raise NeedsOffloadError
     return request
 
 
-def _wanted(model: StoredModel, outputs: Any) -> list[str]:
+def _wanted_outputs(model: StoredModel, outputs: Any) -> list[str]:
     outputs = [outputs] if isinstance(outputs, str) else outputs
     if not isinstance(outputs, list) or not outputs:
         raise bad_request(f"'outputs' must name one or more outputs in a list, not {excerpt(outputs)}.")
-    check_outputs(model, outputs)
-    return [port.name for port in model.outputs if port.name in outputs]
+    names = [spec.name for spec in model.outputs]
+    types.check_outputs(names, outputs)
+    return [name for name in names if name in outputs]

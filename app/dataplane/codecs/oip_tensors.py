@@ -1,4 +1,4 @@
-"""The protocol's datatypes, and its binary form of a tensor."""
+"""Tensors in the Open Inference Protocol: datatypes, the binary form, and Triton's reshaping and classification."""
 
 from __future__ import annotations
 
@@ -21,17 +21,17 @@ DATATYPES = {
 _LENGTH = struct.Struct("<I")
 
 
-def is_expressible(port: TensorSpec) -> bool:
-    return port.kind == "tensor" and port.dtype in DATATYPES
+def is_expressible(spec: TensorSpec) -> bool:
+    return spec.kind == "tensor" and spec.dtype in DATATYPES
 
 
 def config_type(dtype: str) -> str:
-    """As a config.pbtxt spells it."""
+    """The dtype as a config.pbtxt spells it."""
     return "TYPE_STRING" if dtype == "string" else f"TYPE_{DATATYPES.get(dtype, 'INVALID')}"
 
 
 def read_binary(name: str, dtype: str, shape: tuple[int, ...], data: memoryview) -> Array:
-    """The size of a numeric tensor has been checked."""
+    """For a numeric tensor, the caller has checked that `data` has the right length."""
     if dtype == "string":
         return _read_strings(name, math.prod(shape), data).reshape(shape)
     array = np.ndarray(shape, DTYPES[dtype], data)
@@ -65,10 +65,10 @@ def write_binary(array: Array) -> Any:
     )
 
 
-def reshape_output(name: str, array: Array, reshape: Sequence[int], dims: Sequence[int], batches: bool) -> Array:
-    """From the model's shape to the one that a Triton config promises."""
-    sizes = array.shape[batches:]
-    if array.ndim != batches + len(reshape) or any(
+def reshape_output(name: str, array: Array, reshape: Sequence[int], dims: Sequence[int], has_batch_axis: bool) -> Array:
+    """Reshapes an output from the model's shape, `reshape`, to the `dims` that its Triton config declares."""
+    sizes = array.shape[has_batch_axis:]
+    if array.ndim != has_batch_axis + len(reshape) or any(
         n not in (FREE, size) for n, size in zip(reshape, sizes, strict=True)
     ):
         raise GraphferryError(
@@ -76,14 +76,14 @@ def reshape_output(name: str, array: Array, reshape: Sequence[int], dims: Sequen
             f"Output {name!r} has the shape {show_shape(array.shape)}, which does not fit the reshape "
             f"{show_shape(reshape)} in its config.pbtxt.",
         )
-    return array.reshape(reshaped(array.shape, reshape, dims, batches))
+    return array.reshape(reshaped(array.shape, reshape, dims, has_batch_axis))
 
 
-def classify(array: Array, count: int, batches: bool, labels: Sequence[str]) -> Array:
-    """The highest scores, as `score:index` or `score:index:label`: of each row if the model batches, else of all."""
-    batch = array.shape[:batches]
+def classify(array: Array, count: int, has_batch_axis: bool, labels: Sequence[str]) -> Array:
+    """The top scores as `score:index` or `score:index:label`, for each row if there is a batch axis."""
+    batch = array.shape[:has_batch_axis]
     width = math.prod(array.shape[len(batch) :])
-    if not array.size:  # it may have any number of rows
+    if not array.size:  # an empty tensor may have a huge number of rows
         return np.empty((*batch, min(count, width)), object)
     rows = array.reshape(-1, width)
     if is_float(name_of(array.dtype)):

@@ -10,9 +10,9 @@ from contextlib import ExitStack, suppress
 import numpy as np
 import pytest
 
-from app.http.timeouts import Patience, Wait
+from app.http.protocol import MinDataRate, Wait
 from app.settings import HttpLimits
-from tests.app.http.clients import NATIVE, V2, V2_PATH, detail, head, reply_on
+from tests.app.clients import NATIVE, V2, V2_PATH, detail, head, reply_on
 from tests.app.processes import FOREVER, eventually, is_gone
 from tests.support.models import from_source
 from tests.support.service import children, succeeded
@@ -78,14 +78,14 @@ def test_what_only_looks_past_a_limit(guarded):
     assert "deflate" in detail(guarded.client.post(**form(zipped(npy((0,)), zipfile.ZIP_BZIP2))), 422, "invalid_input")
 
 
-def test_what_has_no_end_is_refused_before_it(guarded):
+def test_an_oversized_or_malformed_request_is_refused_before_it_ends(guarded):
     for start, status in [(b"GET / HTTP/1.1\r\nX: " + b"x" * 9000, 431), (head("/infer", 1 << 40), 413), (b"\x16\x03\x01", 400)]:  # fmt: skip
         with guarded.connect() as connection:
             connection.sendall(start)
             assert reply_on(connection).json()["status"] == status
 
 
-def test_slow_and_silent_clients_are_let_go_and_an_honest_one_is_not(guarded):
+def test_slow_and_silent_clients_time_out_and_a_steady_one_does_not(guarded):
     def drip(start, rest, piece):
         with guarded.connect() as connection:
             connection.sendall(start)
@@ -118,7 +118,7 @@ def test_slow_and_silent_clients_are_let_go_and_an_honest_one_is_not(guarded):
                 assert (reply and reply.status_code) == expected
 
 
-def test_a_client_that_reads_nothing_is_let_go(guarded):
+def test_a_client_that_reads_nothing_times_out(guarded):
     body = json.dumps({"model": "neg", "inputs": [1.2345678e-20] * 50_000}).encode()
     with guarded.connect() as connection, pytest.raises(ConnectionError):
         while True:
@@ -129,9 +129,9 @@ def test_a_client_that_reads_nothing_is_let_go(guarded):
 
 
 def test_a_burst_does_not_buy_a_long_silence_and_a_slow_reader_is_kept():
-    for wait, positions, end in [(Wait.BODY, [0] + [10**9] * 99, 31), (Wait.REPLY, range(10**6, 0, -1000), None), (Wait.HEAD, range(0, 10**6, 1000), 10)]:  # fmt: skip
-        patience = Patience(HttpLimits())
-        assert next((second for second, at in enumerate(positions) if patience.runs_out(wait, at)), None) == end
+    for wait, positions, end in [(Wait.BODY, [0] + [10**9] * 99, 31), (Wait.RESPONSE, range(10**6, 0, -1000), None), (Wait.HEAD, range(0, 10**6, 1000), 10)]:  # fmt: skip
+        data_rate = MinDataRate(HttpLimits(header_timeout=10, body_timeout=30, min_bytes_per_second=100))
+        assert next((second for second, at in enumerate(positions) if data_rate.has_timed_out(wait, at)), None) == end
 
 
 def test_past_the_connection_limit_only_probes_are_answered(guarded):
@@ -172,7 +172,7 @@ def test_a_client_that_leaves_cancels_its_conversion(guarded):
     request = guarded.client.build_request("POST", "/convert", files=files)
     with guarded.connect() as connection:
         connection.sendall(head("/convert", len(request.read()), f"Content-Type: {request.headers['content-type']}") + request.content)  # fmt: skip
-        converters = eventually(lambda: [each for template in children(guarded, "engine.convert.service.forkserver") for each in template.children()])  # fmt: skip
+        converters = eventually(lambda: [each for forkserver in children(guarded, "engine.convert.service.forkserver") for each in forkserver.children()])  # fmt: skip
     eventually(lambda: all(map(is_gone, converters)))
     eventually(lambda: guarded.metric("requests_total", route="/convert", status="499"))
     assert (guarded.metric("conversions_total", outcome="cancelled"), guarded.metric("conversions_under_way")) == (1, 0)

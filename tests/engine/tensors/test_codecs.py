@@ -9,7 +9,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 from engine.errors import GraphferryError
 from engine.tensors.dtypes import DTYPES, name_of
-from engine.tensors.frames import pack, unpack
+from engine.tensors.frames import to_buffers, unpack
 from engine.tensors.json_bulk import parse_bulk
 from engine.tensors.json_in import parse_json, read_inputs, read_tensor
 from engine.tensors.json_out import write_datum
@@ -90,7 +90,7 @@ def test_frames_carry_every_kind_and_dtype():
     values = {name: np.arange(6).reshape(2, 3).astype(dtype).T for name, dtype in DTYPES.items() if name != "string"}
     values |= {
         "string": np.array([["é", ""]], dtype=object), "scalar": np.array(1.5), "empty": np.zeros((0, 3)), "absent": None,
-        "sequence": [np.ones(1, np.uint8), np.ones(3)], "map": [{7: np.array(0.5)}, {"key": np.array(1)}],
+        "sequence": [np.ones(1, np.uint8), np.ones(3)] * 200, "map": [{7: np.array(0.5)}, {"key": np.array(1)}],
     }  # fmt: skip
-    unpacked, note = unpack(pack(values, ["any", "note"]))
-    assert (repr(unpacked), note) == (repr(values), ["any", "note"])
+    unpacked, metadata = unpack(b"".join(to_buffers(values, ["any", "metadata"])))
+    assert (repr(unpacked), metadata) == (repr(values), ["any", "metadata"])

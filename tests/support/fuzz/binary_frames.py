@@ -17,23 +17,23 @@ import numpy as np
 from app.dataplane.codecs.oip_tensors import DATATYPES, write_binary
 from app.dataplane.types import RequestMeta
 from engine.process import ipc
-from engine.tensors.frames import pack, unpack
+from engine.tensors.frames import to_buffers, unpack
 from engine.tensors.ports import Datum
-from tests.support.fuzz.decoding import decoded, essence, number_of, ports_of
+from tests.support.fuzz.decoding import comparable, decoded, number_of, specs_of
 
-_LONGEST_MESSAGE = 1 << 18
+_MAX_MESSAGE_BYTES = 1 << 18
 
 
 def _messages(choice: int, stream: bytes) -> None:
-    """A worker may have been taken over by its model. Whatever it sends is read the same however it is cut."""
+    """A worker may have been taken over by its model. Its bytes must decode alike however they are split."""
 
     def read(piece: int) -> list[Any] | None:
-        splitter, starts = ipc.FrameDecoder(_LONGEST_MESSAGE), range(0, len(stream), piece)
+        decoder, starts = ipc.FrameDecoder(_MAX_MESSAGE_BYTES), range(0, len(stream), piece)
         with suppress(ValueError):
             return [
                 replace(each, payload=bytes(each.payload))
                 for n in starts
-                for each in splitter.feed(stream[n : n + piece])
+                for each in decoder.feed(stream[n : n + piece])
             ]
         return None
 
@@ -53,19 +53,19 @@ def _check_values(read: Callable[[], tuple[dict[str, Datum], Any]]) -> None:
     except ValueError:
         return
     (message,) = ipc.FrameDecoder().feed(b"".join(ipc.tensors(ipc.RESULT, 0, b"", values)))
-    assert essence(message.values()[0]) == essence(unpack(pack(values))[0]) == essence(values)
+    assert comparable(message.values()[0]) == comparable(values)
 
 
 def _v2(choice: int, data: bytes) -> None:
-    """The JSON ends at a line break, which stands in for the header. What is read is the bytes that were sent."""
+    """The JSON ends at a line break, which stands in for the header. A tensor must keep the bytes that were sent."""
     text, _, blocks = data.partition(b"\n")
-    inputs: Any = decoded(ports_of(choice), RequestMeta("v2", "m", json_length=str(len(text))), text + blocks)
+    inputs: Any = decoded(specs_of(choice), RequestMeta("oip", "m", json_length=str(len(text))), text + blocks)
     if inputs and blocks and len(inputs) == 1:
         assert bytes(write_binary(inputs["x"])) == blocks
 
 
 def _numpy_file(choice: int, content: bytes) -> None:
-    essence(decoded(ports_of(choice), RequestMeta("form", "m"), content))
+    comparable(decoded(specs_of(choice), RequestMeta("form", "m"), content))
 
 
 _PARSERS = (_messages, _frame, _v2, _numpy_file)
@@ -81,7 +81,10 @@ def _seeds() -> list[bytes]:
     others: dict[str, Datum] = {"s": [np.ones(1)], "m": {7: np.array(0.5)}, "o": None}
     seeds = []
     for values in ({"x": arrays["int64"]}, others, {**arrays}):
-        seeds += [b"\0\7" + b"".join(ipc.tensors(ipc.RESULT, 1, b"l", values, "n")), b"\1\0" + pack(values)]
+        seeds += [
+            b"\0\7" + b"".join(ipc.tensors(ipc.RESULT, 1, b"l", values, "n")),
+            b"".join([b"\1\0", *to_buffers(values)]),
+        ]
     for dtype, array in arrays.items():
         block = write_binary(array)
         entry = {"name": "x", "datatype": DATATYPES[dtype], "shape": [1, 2]}

@@ -1,4 +1,4 @@
-"""The request codecs, for a model that exists only as its ports."""
+"""The request codecs, for a model that exists only as its input specs."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from app.dataplane.offload import dialects
+from app.dataplane.offload import make_codecs
 from app.dataplane.types import RequestMeta
 from app.http.errors import status_of
 from app.settings import HttpLimits
@@ -26,7 +26,7 @@ MODELS = (
     (TensorSpec("x", "float32", (), "map", key="int64"),),
     (TensorSpec("x", "int64", (), "map", key="string"),),
 )
-_DIALECTS = dialects(HttpLimits(max_body_mb=1, max_tensor_mb=1))
+_CODECS = make_codecs(HttpLimits(max_body_mb=1, max_tensor_mb=1))
 
 
 def number_of(dtype: str) -> bytes:
@@ -34,20 +34,20 @@ def number_of(dtype: str) -> bytes:
     return bytes([MODELS.index((TensorSpec("x", dtype, None),))])
 
 
-def ports_of(choice: int) -> tuple[TensorSpec, ...]:
+def specs_of(choice: int) -> tuple[TensorSpec, ...]:
     return MODELS[choice % len(MODELS)]
 
 
 @cache
-def _shelf(ports: tuple[TensorSpec, ...]) -> Any:
+def _store(ports: tuple[TensorSpec, ...]) -> Any:
     model = StoredModel("id", Path(), "", list(ports), list(ports), Servable("", "onnxruntime", {}, 0))
     return SimpleNamespace(find=lambda _: model, find_version=lambda _: (model, 1))
 
 
-def decoded(ports: tuple[TensorSpec, ...], envelope: RequestMeta, body: bytes) -> dict[str, Datum] | None:
-    """None if it is refused, which must be as the client's fault. What is taken must have its port's dtype."""
+def decoded(ports: tuple[TensorSpec, ...], meta: RequestMeta, body: bytes) -> dict[str, Datum] | None:
+    """The inputs, which must have the model's dtypes, or None if the body is refused, which must be with a 4xx."""
     try:
-        inputs = _DIALECTS[envelope.dialect].decode(_shelf(ports), envelope, body, False).inputs
+        inputs = _CODECS[meta.codec].decode(_store(ports), meta, body, False).inputs
     except GraphferryError as error:
         assert 400 <= status_of(error.code) < 500, error.detail
         return None
@@ -58,12 +58,12 @@ def decoded(ports: tuple[TensorSpec, ...], envelope: RequestMeta, body: bytes) -
     return inputs
 
 
-def essence(value: Any) -> Any:
+def comparable(value: Any) -> Any:
     """Equal for values that are the same, NaN included."""
     if isinstance(value, dict):
-        return [(key, essence(item)) for key, item in value.items()]
+        return [(key, comparable(item)) for key, item in value.items()]
     if isinstance(value, list):
-        return list(map(essence, value))
+        return list(map(comparable, value))
     if isinstance(value, np.ndarray):
         return value.dtype, value.shape, repr(value.ravel().tolist())
     return value

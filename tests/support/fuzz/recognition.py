@@ -1,4 +1,4 @@
-"""Telling what an upload is. A first byte of 1 puts the rest in a zip, whose checksums a fuzzer would never meet."""
+"""Detection of an upload's format. A first byte of 1 zips the rest, since a fuzzer would never hit a zip's checksums."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def check(data: bytes) -> None:
 
 
 def _zipped(listing: bytes) -> bytes:
-    """Of entries that are each a name, a line break and the content."""
+    """A zip of the entries in `listing`, which are each a name, a line break and the content."""
     entries = {
         name.decode("latin-1"): content
         for each in listing.split(_BETWEEN)

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import orjson
 
-from app.dataplane.types import BULK_BYTES, RequestMeta
+from app.dataplane.types import MIN_BULK_BYTES, RequestMeta
 from engine.process import ipc
 from engine.tensors.dtypes import is_integer
 from engine.tensors.json_out import write_datum
 from engine.tensors.ports import Datum, TensorSpec
-from tests.support.fuzz.decoding import MODELS, decoded, essence, number_of, ports_of
+from tests.support.fuzz.decoding import MODELS, comparable, decoded, number_of, specs_of
 
-_NATIVE, _V2 = RequestMeta("native"), RequestMeta("v2", "m")
+_NATIVE, _V2 = RequestMeta("json"), RequestMeta("oip", "m")
 _VALUES = (
     b"[[1, 2], [3, 4]]",
     b'{"x": [[1.5, -2e-3]], "y": {"a": [9007199254740993]}}',
@@ -34,28 +34,30 @@ SEEDS = [
     number_of("float32") + _ENTRY % (b"FP32", b'[1, 2], "data": [3, 4]'),
     number_of("uint64") + _ENTRY % (b"UINT64", b"[[1, 18446744073709551615]]"),
     number_of("int64") + _ENTRY % (b"INT64", b"[1, -2]"),
+    number_of("int64") + _ENTRY.replace(b'"x"}]', b'"x"}], "id": "[\\u005b"') % (b"INT64", b"[1, [2]]"),
+    number_of("string") + _ENTRY.replace(b"[1, 2]", b"[0]") % (b"BYTES", b"[]"),
     number_of("bool") + _ENTRY % (b"BOOL", b"[true, 0]"),
     number_of("string") + _ENTRY % (b"BYTES", b'["a", ""]'),
 ]
 
 
 def check(data: bytes) -> None:
-    """A body is refused or read, the same by the parser for long bodies, and what is read can be sent on and back."""
-    ports, body = ports_of(sum(data[:1])), data[1:]
-    for envelope in (_NATIVE, _V2):
-        inputs = decoded(ports, envelope, body)
+    """The plain and bulk parsers agree, and decoded inputs can be sent to a worker and survive a JSON round trip."""
+    ports, body = specs_of(sum(data[:1])), data[1:]
+    for meta in (_NATIVE, _V2):
+        inputs = decoded(ports, meta, body)
         if json.detect_encoding(body) == "utf-8":
-            assert essence(decoded(ports, envelope, body + b" " * BULK_BYTES)) == essence(inputs)
+            assert comparable(decoded(ports, meta, body + b" " * MIN_BULK_BYTES)) == comparable(inputs)
         if inputs is None:
             continue
         ipc.tensors(ipc.RUN, 0, b"", inputs)
         again = orjson.dumps({"model": "m", "inputs": {name: write_datum(value) for name, value in inputs.items()}})
-        assert essence(decoded(ports, _NATIVE, again)) == essence(inputs)
-        if envelope is _NATIVE:
+        assert comparable(decoded(ports, _NATIVE, again)) == comparable(inputs)
+        if meta is _NATIVE:
             _check_integers(ports[0], json.loads(body)["inputs"], inputs["x"])
 
 
 def _check_integers(port: TensorSpec, sent: Any, value: Datum) -> None:
-    """No digit changes on the way in, by the standard library's reading."""
+    """Decoding changes no digit, compared with the standard library's parser."""
     if is_integer(port.dtype) and isinstance(sent, list) and isinstance(value, np.ndarray):
         assert value.ravel().tolist() == np.array(sent, object).ravel().tolist()

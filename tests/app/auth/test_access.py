@@ -8,12 +8,12 @@ import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from app.auth.api_keys import MADE_KEY_FILE
+from app.auth.api_keys import GENERATED_KEY_FILE
 from app.auth.bind_check import decide_access
 from app.settings import Settings
 from engine.errors import GraphferryError
-from tests.app.http.clients import FULL, INFER, NATIVE, bearer, detail, head, reply_on
-from tests.app.test_lifecycle import failed_start
+from tests.app.clients import FULL, INFER, NATIVE, bearer, detail, head, reply_on
+from tests.app.test_server import failed_start
 from tests.support.models import one_node
 from tests.support.parity import refusal
 
@@ -21,13 +21,13 @@ OPEN = {"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"}
 
 
 @pytest.mark.parametrize("key", [*FULL, *INFER])
-def test_each_key_runs_models_by_every_way(guarded, key):
-    assert {reply.status_code for reply in guarded.every_way({"authorization": f"bearer  {key}"})} == {200}
+def test_each_key_runs_models_by_every_path(guarded, key):
+    assert {reply.status_code for reply in guarded.by_every_path({"authorization": f"bearer  {key}"})} == {200}
 
 
 @pytest.mark.parametrize("sent", [None, "Bearer", "Bearer full-key-", "Bearer FULL-KEY-1", "Basic full-key-1", "full-key-1", "Bearer # of the team", b"Bearer \xe9"])  # fmt: skip
-def test_nothing_else_does(guarded, sent):
-    for reply in guarded.every_way({"Authorization": sent} if sent else {}):
+def test_anything_but_a_valid_bearer_key_is_unauthorized(guarded, sent):
+    for reply in guarded.by_every_path({"Authorization": sent} if sent else {}):
         assert "key" in detail(reply, 401, "unauthorized")
         assert reply.headers["WWW-Authenticate"] == "Bearer"
         assert ("error" in reply.json()) == reply.url.path.startswith("/v2")
@@ -72,7 +72,7 @@ def test_an_infer_key_cannot_upload_through_infer(guarded, name):
     assert guarded.client.get("/models").json() == before
 
 
-def test_a_client_that_sends_everything_before_it_reads_hears_the_refusal(guarded):
+def test_a_client_that_sends_everything_before_it_reads_gets_the_error(guarded):
     with pytest.raises(urllib.error.HTTPError, match="401"):
         urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{guarded.url}/convert", bytes(16 << 20))
 
@@ -90,7 +90,7 @@ def test_a_client_that_sends_everything_before_it_reads_hears_the_refusal(guarde
     ],
 )  # fmt: skip
 def test_other_origins_and_host_names(guarded, headers, setting):
-    for reply in guarded.every_way(bearer(FULL[0]) | headers):
+    for reply in guarded.by_every_path(bearer(FULL[0]) | headers):
         assert setting in detail(reply, 403, "forbidden") if setting else reply.status_code == 200
 
 
@@ -169,11 +169,18 @@ def test_reasons_not_to_start(exposed, tmp_path, monkeypatch, caplog):
     assert caplog.text.count("the kernel is old") == 2
 
 
-def test_a_made_key_is_shown_once_and_not_stored(exposed, tmp_path, capsys):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_key_file_as_windows_saves_it(exposed, tmp_path, encoding):
+    (tmp_path / "keys").write_bytes("# é\r\nk\r\n".encode(encoding))
+    access = decide_access(replace(exposed, api_key_file=tmp_path / "keys"), "0.0.0.0", tmp_path)
+    assert answers(access, "localhost", authorization="Bearer k")
+
+
+def test_a_generated_key_is_shown_once_and_not_stored(exposed, tmp_path, capsys):
     settings = replace(exposed, make_key=True)
     first, second = (decide_access(settings, "0.0.0.0", tmp_path) for _ in range(2))
     (key,) = re.findall(r"gf_\S{40,}", capsys.readouterr().out)
-    assert key not in (tmp_path / MADE_KEY_FILE).read_text()
+    assert key not in (tmp_path / GENERATED_KEY_FILE).read_text()
     assert [answers(each, "localhost", authorization=f"Bearer {key}") for each in (first, second)] == [True, True]
     assert not answers(second, "localhost")
     replaced = decide_access(replace(settings, api_key=("own",)), "0.0.0.0", tmp_path)

@@ -1,4 +1,4 @@
-"""The shortcut for small requests must be invisible, however the bytes arrive."""
+"""The fast path must answer exactly as ASGI does, however the bytes arrive."""
 
 import http.client
 import json

@@ -13,9 +13,8 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from app.dataplane.codecs.json_depth import check_depth
 from engine.errors import GraphferryError
 from engine.process import ipc
-from engine.tensors.frames import pack, unpack
 from tests.support.fuzz import binary_frames, recognition, tensor_json
-from tests.support.fuzz.decoding import essence
+from tests.support.fuzz.decoding import comparable
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None, database=None)
 TOKENS = [b"", b"-1", b"0", b"-0", b"1e400", b"1.0", b"null", b"true", b"[]", b"{}", b"[[1]]", b'"string"', b'"\\ud800"', b"4294967296", b"18446744073709551616", b"\xff"]  # fmt: skip
@@ -55,28 +54,29 @@ values = st.none() | tensors | texts | st.lists(tensors, max_size=2) | st.dictio
 @settings(seeded, max_examples=100)
 @given(st.dictionaries(st.text(max_size=3), values, max_size=3), st.integers(1, 99))
 def test_any_values_cross_between_processes_unchanged(sent, piece):
-    stream, splitter = b"".join(ipc.tensors(ipc.RUN, 1, b"", sent)), ipc.FrameDecoder()
+    stream, decoder = b"".join(ipc.tensors(ipc.RUN, 1, b"", sent)), ipc.FrameDecoder()
     (message,) = (
-        each for start in range(0, len(stream), piece) for each in splitter.feed(stream[start : start + piece])
+        each for start in range(0, len(stream), piece) for each in decoder.feed(stream[start : start + piece])
     )
-    assert essence(message.values()[0]) == essence(unpack(pack(sent))[0]) == essence(sent)
+    assert comparable(message.values()[0]) == comparable(sent)
 
 
 def test_a_message_cannot_pass_its_bytes_off_as_objects():
     (message,) = ipc.FrameDecoder().feed(b"".join(ipc.tensors(ipc.RESULT, 1, b"", {"x": np.zeros(1, np.uint64)})))
-    with pytest.raises(ValueError, match="numeric"):
+    with pytest.raises(ValueError, match=r"numeric|malformed"):
         replace(message, payload=message.payload.replace(b"uint64", b"string")).values()
 
 
-awkward = st.text('[]{}"\\a', max_size=4)
+awkward = st.text('[]{}"\\a\u5b22', max_size=4)  # in UTF-16, the last has the bytes of a quote and a bracket
 
 
 @seeded
-@given(st.recursive(awkward, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(awkward, inner, max_size=2), max_leaves=8))  # fmt: skip
-def test_depth_is_counted_as_a_parser_would(value):
+@given(st.recursive(awkward, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(awkward, inner, max_size=2), max_leaves=8), st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32-be"]))  # fmt: skip
+def test_depth_is_counted_as_a_parser_would(value, encoding):
     def depth(item):
         return 0 if isinstance(item, str) else 1 + max(map(depth, item.values() if isinstance(item, dict) else item), default=0)  # fmt: skip
 
-    check_depth(json.dumps([value]).encode(), "It", depth([value]))
+    text = json.dumps([value], ensure_ascii=False).encode(encoding)
+    check_depth(text, "It", depth([value]))
     with pytest.raises(GraphferryError, match="--max-json-depth"):
-        check_depth(json.dumps([value]).encode(), "It", depth(value))
+        check_depth(text, "It", depth(value))

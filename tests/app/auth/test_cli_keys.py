@@ -1,7 +1,7 @@
 """The command line against a server with keys."""
 
 from app.cli import run
-from tests.app.http.clients import FULL, INFER
+from tests.app.clients import FULL, INFER
 
 
 def test_a_key_comes_from_the_flag_or_the_variable(guarded, monkeypatch, capsys):

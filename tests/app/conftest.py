@@ -1,13 +1,13 @@
 import pytest
 
-from tests.app.http.clients import FULL, INFER, Guarded, bearer
+from tests.app.clients import FULL, INFER, Guarded, bearer
 from tests.support.models import countdown_file, one_node
 from tests.support.service import serving, succeeded
 
 
 @pytest.fixture(scope="session")
 def guarded(tmp_path_factory):
-    """A server with keys, two fronts and tight limits. It has the models `neg` and `countdown`."""
+    """A server with keys, two frontends and tight limits. It has the models `neg` and `countdown`."""
     folder = tmp_path_factory.mktemp("guarded")
     (folder / "keys").write_text(f"\ufeff# of the team\r\n\r\n  {FULL[2]} \r\n")
     flags = (

@@ -1,4 +1,4 @@
-"""Requests by each of the ways that inference can take."""
+"""Raw HTTP requests, and a client for the `guarded` server."""
 
 import http.client
 import json
@@ -34,7 +34,7 @@ def reply_on(connection):
 
 
 def detail(reply, status, code):
-    """From either protocol's error body."""
+    """The message in either protocol's error body, whose status and code must be these."""
     body = reply.json()
     assert (reply.status_code, body["code"]) == (status, code), body
     return body.get("detail") or body["error"]
@@ -47,13 +47,15 @@ class Guarded(Service):
     def connect(self):
         return socket.create_connection(("127.0.0.1", httpx.URL(self.url).port), timeout=120)
 
-    def every_way(self, headers):
-        """By the shortcut, by ASGI and as a form. Two new connections in turn go to both fronts."""
-        ways = [{"url": path, "content": body} for path, body in (("/infer", NATIVE), (V2_PATH, V2)) for _ in range(2)]
-        ways += [{"url": "/infer", "content": iter([NATIVE])}, {"url": V2_PATH, "content": iter([V2])}]
-        ways += [{"url": "/infer", "files": {"model": (None, "neg"), "inputs": (None, "[1, 2]")}}]
+    def by_every_path(self, headers):
+        """Infers by the fast path, by ASGI and as a form. Two successive connections reach both frontends."""
+        requests = [
+            {"url": path, "content": body} for path, body in (("/infer", NATIVE), (V2_PATH, V2)) for _ in range(2)
+        ]
+        requests += [{"url": "/infer", "content": iter([NATIVE])}, {"url": V2_PATH, "content": iter([V2])}]
+        requests += [{"url": "/infer", "files": {"model": (None, "neg"), "inputs": (None, "[1, 2]")}}]
         with httpx.Client(base_url=self.url, limits=httpx.Limits(max_keepalive_connections=0), trust_env=False, verify=False, timeout=120) as client:  # fmt: skip
-            return [client.post(headers=headers, **way) for way in ways]
+            return [client.post(headers=headers, **request) for request in requests]
 
     def lines(self):
         return [json.loads(line) for line in self.log.read_text().split("\n")[:-1]]

@@ -6,14 +6,14 @@ import pytest
 
 from app.telemetry.access_log import AccessLog, RouteLabel
 from engine.logs import LineFormatter
-from tests.app.http.clients import FULL, INFER, bearer, head, reply_on
+from tests.app.clients import FULL, INFER, bearer, head, reply_on
 from tests.app.processes import eventually
 from tests.support.service import children
 
 
-def test_every_way_returns_logs_times_and_counts_a_request(guarded):
+def test_every_path_returns_logs_times_and_counts_a_request(guarded):
     before = guarded.metric("requests_total", method="POST", status="200")
-    replies = guarded.every_way(bearer(INFER[0]) | {"X-Request-ID": "Mine-1"})
+    replies = guarded.by_every_path(bearer(INFER[0]) | {"X-Request-ID": "Mine-1"})
     assert guarded.metric("requests_total", method="POST", status="200") == before + len(replies)
     for reply in replies:
         assert (reply.headers["X-Request-ID"], reply.headers["X-Content-Type-Options"]) == ("Mine-1", "nosniff")
@@ -29,14 +29,14 @@ def test_every_way_returns_logs_times_and_counts_a_request(guarded):
 
 
 @pytest.mark.parametrize("sent", [None, 'a" "level":"error', "x" * 200, b"\x85\xe9"])
-def test_an_id_is_made_unless_a_plain_one_is_sent(guarded, sent):
-    made = [reply.headers["X-Request-ID"] for reply in guarded.every_way(bearer(FULL[0]) | ({"X-Request-ID": sent} if sent else {}))]  # fmt: skip
+def test_an_id_is_generated_unless_a_valid_one_is_sent(guarded, sent):
+    made = [reply.headers["X-Request-ID"] for reply in guarded.by_every_path(bearer(FULL[0]) | ({"X-Request-ID": sent} if sent else {}))]  # fmt: skip
     assert len(set(made)) == len(made)
     assert all(re.fullmatch(r"[0-9a-f]{20}", each) for each in made)
 
 
 def test_the_log_has_no_key_and_no_forged_line(guarded):
-    guarded.every_way(bearer("wrong-key-1"))
+    guarded.by_every_path(bearer("wrong-key-1"))
     reply = guarded.client.get(f'/models/%0A{{"forged":1}}%0A%1B?key={FULL[1]}', headers={"X-Request-ID": "last"})
     (line,) = eventually(lambda: [line for line in guarded.lines() if line.get("request_id") == "last"])
     assert (line["path"], line["code"]) == ('/models/\n{"forged":1}\n\x1b', reply.json()["code"])
@@ -45,7 +45,7 @@ def test_the_log_has_no_key_and_no_forged_line(guarded):
 
 
 @pytest.mark.parametrize("as_json", [True, False])
-def test_no_text_ends_a_line(as_json):
+def test_no_text_can_break_a_log_line(as_json):
     text = "a\nb\rc\u2028d\x1b[2J\ud800"
     line = LineFormatter(as_json=as_json).format(logging.makeLogRecord({"msg": text, "fields": {"path": text}}))
     assert line.isprintable()
@@ -53,15 +53,15 @@ def test_no_text_ends_a_line(as_json):
 
 
 def test_a_flood_of_successes_is_summed_up_and_hides_no_failure(caplog):
-    journal = AccessLog(2)
+    access_log = AccessLog(2)
     with caplog.at_level(logging.INFO):
         for status in [200] * 5 + [404]:
-            journal.record(RouteLabel("POST", "/infer", "/infer"), status, 0.001, b"id", None, b"")
-        journal.next_second()
+            access_log.record(access_log.begin(RouteLabel("POST", "/infer", "/infer"), b"id", None), status, b"")
+        access_log.next_second()
     assert [record.fields.get("status") or record.fields for record in caplog.records] == [200, 200, 404, {"succeeded": 3, "failed": 0}]  # fmt: skip
 
 
-def test_labels_hold_nothing_of_a_user_s(guarded):
+def test_metric_labels_hold_no_user_text(guarded):
     for number in range(3):
         for method, path in (("GET", "/models/odd{}"), ("GET", "/odd{}"), ("POST", "/v2/models/odd{}/infer"), ("GET", "/v2/models/odd{}/ready"), ("PURGE", "/odd{}")):  # fmt: skip
             guarded.client.request(method, path.format(number))
@@ -70,8 +70,8 @@ def test_labels_hold_nothing_of_a_user_s(guarded):
         assert guarded.metric("request_duration_seconds_bucket", route=route, status="404", le="+Inf") >= 3
 
 
-def test_the_metrics_cover_the_server_and_outlast_a_front(guarded):
-    guarded.every_way(bearer(FULL[0]))
+def test_the_metrics_cover_the_server_and_survive_a_frontend_restart(guarded):
+    guarded.by_every_path(bearer(FULL[0]))
     assert all(guarded.metric("memory_bytes", role=role) > 10 << 20 for role in ("main", "front", "worker"))
     assert guarded.metric("workers", device="cpu") == 1
     assert guarded.metric("conversions_total", outcome="succeeded") == 2
@@ -81,7 +81,7 @@ def test_the_metrics_cover_the_server_and_outlast_a_front(guarded):
     eventually(lambda: guarded.metric("front_restarts_total") == 1)
     eventually(lambda: guarded.client.get("/readyz").is_success)
     assert guarded.metric("requests_total", method="POST") == before
-    assert {reply.status_code for reply in guarded.every_way({})} == {401}
+    assert {reply.status_code for reply in guarded.by_every_path({})} == {401}
 
 
 def test_a_connection_that_repeats_itself_has_each_request_read_as_sent(guarded):

@@ -1,4 +1,4 @@
-"""Real servers that are started, stopped and hurt."""
+"""Real servers that are started, stopped and crashed."""
 
 import json
 import os
@@ -64,12 +64,12 @@ def test_an_endless_conversion_does_not_block_inference(small):
         endless = threads.submit(
             small.convert, from_source("while bool(x.sum() > 0):\n    x = x + 0\nreturn x"), b"[1.0]"
         )
-        (template,) = eventually(
+        (forkserver,) = eventually(
             lambda: [process for process in children(small, "engine.convert.service.forkserver") if process.children()]
         )
         assert small.infer(model, ROWS).status_code == 200
         assert not endless.done()
-        template.children()[0].kill()
+        forkserver.children()[0].kill()
         refusal(endless.result(), 503, "worker_crashed")
 
 
@@ -135,7 +135,7 @@ def test_sigterm_drains_and_the_store_survives_restarts_and_upgrades(tmp_path):
         eventually(lambda: all(map(is_gone, family)))
 
 
-def test_the_front_process_loads_no_framework(service, mlp):
+def test_the_main_process_loads_no_framework(service, mlp):
     mapped = " ".join(region.path for region in psutil.Process(service.process.pid).memory_maps())
     assert "libtorch" not in mapped
     assert "onnxruntime" not in mapped
