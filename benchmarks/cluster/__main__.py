@@ -26,8 +26,8 @@ TARGET = 0.8
 LOCAL, RAY = "local pool", "two Ray nodes"
 _LOADS = (("resnet", CONNECTIONS), ("mlp", CONNECTIONS), ("mlp", 1))
 """The first has the target. In the last, each request is a call of its own."""
-_FRONT, _LINK, _ACTORS, _DAEMONS, _WORKERS = _PARTS = "front", "link", "actors", "Ray's daemons", "workers"
-_MARKS = {"engine.cluster.transport.driver": _LINK, "ray::Actor": _ACTORS, "engine.worker.onnx_worker": _WORKERS}
+_MAIN, _DRIVER, _ACTORS, _DAEMONS, _WORKERS = _PARTS = "main process", "driver", "actors", "Ray's daemons", "workers"
+_MARKS = {"engine.cluster.transport.driver": _DRIVER, "ray::Actor": _ACTORS, "engine.worker.onnx_worker": _WORKERS}
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Entrant:
 
     def processes(self) -> list[tuple[str, psutil.Process]]:
         main = psutil.Process(self.service.process.pid)
-        families = [(_FRONT, [main, *main.children(recursive=True)]), *((_DAEMONS, n.family()) for n in self.nodes)]
+        families = [(_MAIN, [main, *main.children(recursive=True)]), *((_DAEMONS, n.family()) for n in self.nodes)]
         found = []
         for otherwise, family in families:
             for process in family:
@@ -114,7 +114,7 @@ def _report(results: dict[tuple[str, int], dict[str, list[Round]]], setting: str
         rates = [figure(median(each.rate for each in rounds[name])) for name in (LOCAL, RAY)]
         speeds.append([title, *rates, f"{ratios[-1]:.2f}", spread(shares)])
         cost = {part: median(each.cpu_milliseconds[part] for each in rounds[RAY]) for part in _PARTS}
-        costs.append([title, *map(figure, cost.values()), figure(1e3 / max(cost[_FRONT], cost[_LINK]))])
+        costs.append([title, *map(figure, cost.values()), figure(1e3 / max(cost[_MAIN], cost[_DRIVER]))])
     lone = [figure(median(each.milliseconds for each in results[_LOADS[-1]][name])) for name in (LOCAL, RAY)]
     parts = [
         setting,

@@ -136,7 +136,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--batches", nargs="+", type=int, default=list(_TARGETS))
     parser.add_argument("--seconds", type=float, default=2, help="of timing for each figure")
-    parser.add_argument("--write", type=Path, help="a page with a marked table to fill")
+    parser.add_argument("--write", type=Path, help="the page that gets a GPU's results")
     arguments = parser.parse_args()
     reasons = {runtime: obstacle(runtime, arguments.device) for runtime in reversed(RUNTIMES)}
     arguments.runtimes = [runtime for runtime, reason in reasons.items() if not reason]
@@ -149,7 +149,7 @@ def main() -> None:
     torch.backends.cudnn.allow_tf32 = False
     with tempfile.TemporaryDirectory() as folder:
         results = {name: asyncio.run(_measure(name, Path(folder), arguments)) for name in arguments.models}
-    publish(_report(results, arguments), arguments.write, "cpu" if arguments.device == "cpu" else "gpu")
+    publish(_report(results, arguments), None if arguments.device == "cpu" else arguments.write, "gpu")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,15 @@
 
 python -m benchmarks.serving --write docs/performance.md
 python -m benchmarks.serving --models mlp --servers graphferry triton --parts speed --rounds 2 --seconds 1
+
+The parts:
+  speed     Throughput (the slope of replies against time) and p50. Any failed request stops the run.
+  exporter  CPU time of our download, our fused graph and PyTorch's export, in stock ONNX Runtime on one thread.
+            They take turns, and rounds are added until the ratios' standard error is under 0.7%.
+  growth    Memory before and after many MLP requests in all three forms.
+  turnover  The most that memory grows while stored models of 2 MB are served in turn under --memory-mb 128.
+
+It exits with an error if one of the targets in targets.py is missed.
 """
 
 from __future__ import annotations
@@ -20,7 +29,7 @@ from benchmarks.serving.bare import bare_runtime
 from benchmarks.serving.entrants import BARE, ENTRANTS, OURS
 from benchmarks.serving.memory import await_idle_converter, footprint, measure_growth, measure_turnover
 from benchmarks.serving.models import TITLES, Model, cached_model
-from benchmarks.serving.report import markdown, write_page
+from benchmarks.serving.report import markdown, targets_report, write_page
 from benchmarks.serving.results import Results, Row
 from benchmarks.serving.servers import CORES, Server, converted_files, graphferry
 from benchmarks.serving.speed import measure_files, measure_speed
@@ -98,6 +107,7 @@ def main() -> None:
     judged = list(outcomes(results))
     text = markdown(results, judged, options.rounds, options.seconds)
     write_page(options.write, results, text)
+    print(f"\n{targets_report(results, judged)}")
     sys.exit("A target was missed." if any(outcome.verdict == "MISSED" for outcome in judged) else 0)
 
 

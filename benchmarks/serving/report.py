@@ -35,6 +35,16 @@ def _target(outcome: Outcome) -> list[str]:
     return [outcome.what, value, spread(outcome.rounds) if outcome.rounds else "", wanted, outcome.verdict]
 
 
+def targets_report(results: Results, outcomes: Sequence[Outcome]) -> str:
+    """For the terminal: the project's own targets are no part of the manual."""
+    judged = (_target(outcome) for outcome in outcomes if outcome.target is not None)
+    parts = [
+        _medians("CPU time on one thread, ms", results.cpu, results.models),
+        table(["target", "measured", "range of the rounds", "wanted", ""], judged),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
 def markdown(results: Results, outcomes: Sequence[Outcome], rounds: int, seconds: int) -> str:
     setting = (
         f"Medians of {rounds} rounds of {seconds} s, on {hardware()} and no GPU in use. "
@@ -42,13 +52,13 @@ def markdown(results: Results, outcomes: Sequence[Outcome], rounds: int, seconds
         f"ONNX Runtime {runtime_version()}, `{TRITON_WHEEL}` and `{MLSERVER}`."
     )
     memory = ([str(row), *map(figure, sizes)] for row, sizes in results.memory.items())
+    ratios = (_target(outcome)[:3] for outcome in outcomes if outcome.target is None)
     parts = [
         setting,
+        table(["graphferry against each peer's best setting", "ratio", "range of the rounds"], ratios),
         _medians(f"requests/s at {CONNECTIONS} connections", results.throughput, results.models),
         _medians("p50 of one connection, ms", results.latency, results.models),
-        _medians("CPU time on one thread, ms", results.cpu, results.models),
         table(["memory after the rounds, MB", "proportional", "sum of resident"], memory),
-        table(["target", "measured", "range of the rounds", "wanted", ""], map(_target, outcomes)),
     ]
     return "\n\n".join(filter(None, parts))
 
@@ -80,5 +90,5 @@ def write_page(page: Path | None, results: Results, text: str) -> None:
     if page and results.throughput:
         chart = page.with_suffix(".svg")
         _draw(results, chart)
-        text = f"![Throughput of each server, as in the first table]({chart.name})\n\n{text}"
+        text = f"![Throughput of each server, as in the table below]({chart.name})\n\n{text}"
     publish(text, page)

@@ -5,18 +5,11 @@ import pytest
 
 from benchmarks.serving.bare import levelled
 from benchmarks.serving.load import rate
-from benchmarks.serving.report import markdown, write_page
+from benchmarks.serving.report import markdown, targets_report, write_page
 from benchmarks.serving.results import Results, Row
 from benchmarks.serving.speed import until_steady
 from benchmarks.serving.targets import outcomes
-from tests.support.protocols import NATIVE, V2_BINARY, V2_JSON, request
-
-
-@pytest.mark.parametrize("form", [NATIVE, V2_JSON, V2_BINARY])
-def test_each_form_of_request_gets_the_same_answer(service, mlp, form):
-    x = np.arange(4, dtype="f")[None]
-    answer = request(form, service.url, "mlp", {mlp["inputs"][0]["name"]: x}).send(service.client)
-    np.testing.assert_array_equal(answer, service.outputs(mlp, [x])[0])
+from tests.support.protocols import V2_BINARY, V2_JSON
 
 
 def test_replies_in_batches_give_the_true_rate():
@@ -38,7 +31,8 @@ def test_a_ratio_is_against_the_peers_best_setting_and_the_page_keeps_its_text(t
     page.write_text("before\n<!-- results -->\nstale\n<!-- end of results -->\nafter\n")
     write_page(page, results, markdown(results, [outcome], 3, 1))
     text = page.read_text()
-    assert text.startswith("before\n") and text.endswith("after\n") and "stale" not in text and "| 1.50 |" in text
+    assert text.startswith("before\n") and text.endswith("after\n") and "stale" not in text and "| 3 |" in text
+    assert "| 1.50 |" in targets_report(results, [outcome])
 
 
 @pytest.mark.parametrize("ratio", [0.8, 1, 1.3])

@@ -38,3 +38,17 @@ def test_every_setting_and_error_code_is_documented():
     manual, errors = "".join(map(Path.read_text, ROOT.glob("docs/*.md"))), (ROOT / "docs" / "errors.md").read_text()
     assert [name for name in Settings.__dataclass_fields__ if f"`--{name.replace('_', '-')}`" not in manual] == []
     assert all(f"`{code}`" in errors for code in Code)
+
+
+def test_links_between_pages_lead_to_a_heading():
+    def anchors(page):
+        titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {"", *(re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles)}
+
+    broken = [
+        (page.name, path, anchor)
+        for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))
+        for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text())
+        if not (target := page.parent / (path or page.name)).exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert broken == []

@@ -24,7 +24,7 @@ export function convertView() {
   let [attempt, isBusy] = [null, false];
   const outcome = html("div.outcome", { tabindex: -1 });
   const form = optionsForm();
-  // What the user sets afterwards outranks what a remedy changed.
+  // An option that the user sets later overrides the value that a retry button chose.
   form.addEventListener("input", ({ target }) => delete attempt?.changes[target.name]);
   const options = html(
     "details.card",
@@ -81,7 +81,7 @@ export function convertView() {
       await refreshLibrary(); // tells which names are free, and asks for a key before a long upload
       const [body, name] = [bodyOf(form, attempt), nameFrom(file.name)];
       if (body.has("name") || !name) return send(body);
-      // A name in use may be this very model's, which only the service can tell. The store answers the repeat.
+      // The name may already belong to this same model, which only the service can tell. The second upload is cached.
       if (freeName(name) !== name) {
         const model = await send(body);
         await refreshLibrary();

@@ -2,7 +2,7 @@
 
 import { serve } from "../background.js";
 import { Graph, layout } from "../vendor/dagre/dagre.esm.js";
-import { LABEL_HEIGHT, coursesOf, nodeOf } from "./courses.js";
+import { LABEL_HEIGHT, routesOf, nodeOf } from "./edge-routes.js";
 
 const [HEADER, PADDING] = [30, 16];
 const [TOP, BOTTOM] = ["top", "bottom"];
@@ -66,12 +66,12 @@ function place(box) {
   const children = box.children.map(place);
   const graph = arranged(children, box.edges);
   for (const child of children) if (child.ports && facesAway(child, graph, box.edges)) mirror(child);
-  const courses = coursesOf(graph, children, box.edges);
+  const routes = routesOf(graph, children, box.edges);
   const boxes = boundsOf(children.map(({ id }) => graph.node(String(id))));
   const bounds = boundsOf([
     { ...boxes, x: boxes.left + boxes.width / 2, y: boxes.top + boxes.height / 2 },
-    ...courses.flatMap(({ points }) => points),
-    ...courses.flatMap(({ middle }, index) => (middle ? { ...middle, width: box.edges[index].label.width } : [])),
+    ...routes.flatMap(({ points }) => points),
+    ...routes.flatMap(({ middle }, index) => (middle ? { ...middle, width: box.edges[index].label.width } : [])),
   ]);
   const [above, below] = [
     Math.max(HEADER - PADDING, HEADER + 6 - (boxes.top - bounds.top)),
@@ -81,7 +81,7 @@ function place(box) {
   const moved = ({ x, y }) => ({ x: x - bounds.left + (width - bounds.width) / 2, y: y - bounds.top + above });
   const ports = {};
   const edges = box.edges.map((edge, index) => {
-    const [points, { middle }] = [courses[index].points.map(moved), courses[index]];
+    const [points, { middle }] = [routes[index].points.map(moved), routes[index]];
     if (isOnBorder(edge.tail) && edge.trunk === undefined)
       points.unshift({ x: (ports[edge.tail.port] = points[0].x), y: 0 });
     if (isOnBorder(edge.head)) points.push({ x: (ports[edge.head.port] = points.at(-1).x), y: height });

@@ -1,7 +1,7 @@
 // Finds edges that take the same values to one layer after another, as an attention mask's do. They are drawn as
 // branches of the longest one, or else a model of 24 layers would have 24 long edges side by side.
 
-import { nodeOf } from "./courses.js";
+import { nodeOf } from "./edge-routes.js";
 
 const FEWEST_BRANCHES = 2;
 

@@ -6,7 +6,7 @@ import { announce, button, field, fill, html, icon, iconButton } from "../dom.js
 import { titleOf } from "../format.js";
 import { freeName, linkTo, refreshLibrary } from "../library.js";
 import { problemCard } from "../problem.js";
-import { save } from "../takeaway.js";
+import { save } from "../saving.js";
 
 /** A plain link could not carry the API key. The reply's file name tells only the extension, since it names the id. */
 async function download(model, route, signal) {

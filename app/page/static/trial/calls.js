@@ -6,7 +6,7 @@
 import { addressOf, postJson } from "../api.js";
 import { currentKey } from "../key.js";
 
-/** A program's argument is limited in length, and one of the shell's own `printf` is not. */
+/** A long body is piped from the shell's built-in `printf`, whose arguments have no length limit. */
 const LONGEST_ARGUMENT = 20_000;
 
 const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;

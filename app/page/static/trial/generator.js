@@ -1,4 +1,4 @@
-// The controls for generated inputs: a size for each free axis, and a kind of values for each input.
+// The controls for generated inputs: a size for each dynamic axis, and a kind of values for each input.
 
 import { Problem } from "../api.js";
 import { button, field, fill, html, select } from "../dom.js";

@@ -2,7 +2,7 @@
 
 import { button, html } from "../dom.js";
 import { bytes, count, rounded, shapeText, shorten } from "../format.js";
-import { save } from "../takeaway.js";
+import { save } from "../saving.js";
 
 const RUNTIMES = { onnxruntime: "ONNX Runtime", torch: "PyTorch" };
 

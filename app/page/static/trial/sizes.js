@@ -1,4 +1,4 @@
-// Sizes for a model's free axes that meet its constraints.
+// Sizes for a model's dynamic axes that meet its constraints.
 
 import { parseCondition } from "./formula.js";
 

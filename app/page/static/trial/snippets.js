@@ -3,7 +3,7 @@
 import { button, fill, html } from "../dom.js";
 import { bytes } from "../format.js";
 import { tabs } from "../tabs.js";
-import { copyButton, save } from "../takeaway.js";
+import { copyButton, save } from "../saving.js";
 import { curlOf, pythonOf } from "./calls.js";
 
 const LANGUAGES = { curl: [curlOf, "infer.sh"], Python: [pythonOf, "infer.py"] };
@@ -11,7 +11,7 @@ const [LONGEST_SHOWN, KEPT] = [4000, 160];
 
 const abridged = (line) => (line.length > LONGEST_SHOWN ? `${line.slice(0, KEPT)} … ${line.slice(-KEPT / 4)}` : line);
 
-/** `callOf` gives the call, or throws what stands in its way. */
+/** `callOf` gives the call, or throws an error that says why there is none. */
 export function snippets(callOf) {
   const panels = { curl: html("pre", { tabindex: 0 }), Python: html("pre", { tabindex: 0 }) };
   const switcher = tabs("Language", panels, { onChoose: refresh });

@@ -1,4 +1,4 @@
-// Made-up values for an input, as /infer takes them.
+// Generated values for an input, as /infer takes them.
 
 import { product } from "../format.js";
 import { axesOf, isCount, lengthName } from "./sizes.js";

@@ -1,4 +1,4 @@
-// Taking things out of the page: to a file, or to the clipboard.
+// Saves to a file, or copies to the clipboard.
 
 import { announce, button, fill, html, icon } from "./dom.js";
 
@@ -10,7 +10,7 @@ export function save(blob, filename) {
 
 async function copy(text) {
   if (navigator.clipboard) return navigator.clipboard.writeText(text);
-  // Over plain HTTP to another machine, browsers offer only the older way.
+  // Over plain HTTP to another machine, browsers offer only `execCommand`.
   const supply = (event) => {
     event.clipboardData.setData("text/plain", text);
     event.preventDefault();

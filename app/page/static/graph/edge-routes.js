@@ -1,4 +1,4 @@
-// The course of each edge in one group that dagre has laid out. An edge goes straight down through each rank and
+// The route of each edge in one group that dagre has laid out. An edge goes straight down through each rank and
 // through its label, and bends only in between, so it never crosses a box.
 
 export const LABEL_HEIGHT = 12;
@@ -7,7 +7,7 @@ const [PIN_GAP, ARROW_LENGTH] = [16, 5];
 /** An edge's end is a child, which has an id, or else a port in the group's own border. */
 export const nodeOf = (end) => String(end.id ?? end.port);
 
-/** Where edges meet their boxes: at a port if they go through, or else side by side in the order of their courses. */
+/** Where edges meet their boxes: at a port if they go through, or else side by side in the order of their routes. */
 function pins(graph, children, ends) {
   const portsOf = new Map(children.map(({ id, ports }) => [id, ports]));
   const loose = Map.groupBy(
@@ -33,8 +33,8 @@ function reachOf(graph, children, labels) {
   return reach;
 }
 
-/** Each course has its `points`, and the `middle` of its label if it has one. */
-export function coursesOf(graph, children, edges) {
+/** Each route has its `points`, and the `middle` of its label if it has one. */
+export function routesOf(graph, children, edges) {
   const laidOut = (index) => graph.edge(nodeOf(edges[index].tail), nodeOf(edges[index].head), String(index));
   const labels = edges.flatMap(({ label }, index) => (label?.text ? laidOut(index) : []));
   const reach = reachOf(graph, children, labels);
