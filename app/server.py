@@ -85,7 +85,7 @@ async def _serve(settings: Settings, listener: socket.socket, load: Sequence[str
         await pool.start()
         stack.push_async_callback(pool.stop)
         stack.push_async_callback(jobs.stop)
-        stack.callback(dataplane.codecs.stop)
+        stack.callback(dataplane.offloader.stop)
         for reference in load:
             await pool.run(store.find(reference).servable, None)
         count = settings.fronts or min(max(1, usable_cores() // _CORES_PER_FRONTEND), _MAX_FRONTENDS)

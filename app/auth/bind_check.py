@@ -13,7 +13,7 @@ from app.auth.access import Access, host_name, is_loopback, normalise_origin
 from app.auth.api_keys import configured_keys, generated_key
 from app.errors import bad_request
 from app.settings import HttpLimits, Settings
-from engine.sandbox.policy import unconfined_reason
+from engine.sandbox.platform import unconfined_reason
 
 log = logging.getLogger("graphferry")
 _OTHER_DESCRIPTORS = 2048

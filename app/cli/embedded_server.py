@@ -23,7 +23,7 @@ from app.cli.flags import EMBEDDED_SETTINGS
 from app.cli.terminal import echo
 from app.settings import Settings
 from engine.convert.service.prestart import prestart
-from engine.sandbox.policy import unconfined_reason
+from engine.sandbox.platform import unconfined_reason
 
 _STOP_SECONDS = 15
 _LOG_LINES = 20

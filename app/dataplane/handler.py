@@ -36,8 +36,8 @@ class DataPlane:
 
     def __init__(self, store: StoreReader, runner: Runner, limits: HttpLimits, build_guard: BuildGuard) -> None:
         self.store, self.runner, self.limits, self.build_guard = store, runner, limits, build_guard
-        self.dialects = make_codecs(limits)
-        self.codecs = Offloader(store, limits, self.dialects)
+        self.codecs = make_codecs(limits)
+        self.offloader = Offloader(store, limits, self.codecs)
         self.memory_budget, self.shedder = MemoryBudget(limits.max_buffered_mb), LoadShedder()
         self.access_log = AccessLog(limits.log_requests)
 
@@ -71,7 +71,7 @@ class InferenceHandler:
         self, dataplane: DataPlane, meta: RequestMeta, context: RequestContext, respond: Callable[[Reply], None]
     ) -> None:
         self._dataplane, self.meta, self.context, self._respond = dataplane, meta, context, respond
-        self._codec, self._shedder = dataplane.dialects[meta.codec], dataplane.shedder
+        self._codec, self._shedder = dataplane.codecs[meta.codec], dataplane.shedder
         self._model_id, self._options = "", ResponseOptions("")
         self._pending: PendingRequest | None = None
         self._task: asyncio.Task[None] | None = None
@@ -93,10 +93,11 @@ class InferenceHandler:
             else:
                 request = self._decode(body)
                 self._submit(request, request.inputs)
-        except NeedsOffloadError:
-            self._task = asyncio.create_task(self._start_async(body))
         except Exception as error:
-            self.fail(error)
+            if isinstance(error, NeedsOffloadError) or getattr(error, "code", None) == Code.MODEL_DAMAGED:
+                self._task = asyncio.create_task(self._start_async(body))
+            else:
+                self.fail(error)
 
     def queue_full_error(self, body: bytes) -> GraphferryError | None:
         """The error to send without decoding, if the model's queue is known to be full. The body's start is enough."""
@@ -154,10 +155,18 @@ class InferenceHandler:
             if meta.coding:
                 body = await asyncio.to_thread(decompress, body, meta.coding, dataplane.limits.max_body_mb)
                 reservation.hold(len(body))
-            request = await dataplane.codecs.decode(meta, body)
+            try:
+                request = await dataplane.offloader.decode(meta, body)
+            except GraphferryError as error:
+                # A model that has lost its description has no inputs to decode for, until it is rebuilt.
+                model = error.code == Code.MODEL_DAMAGED and self._codec.guess_model(dataplane.store, meta, body)
+                if not model:
+                    raise
+                await dataplane.build_guard.usable(model)
+                request = await dataplane.offloader.decode(meta, body)
             while dataplane.build_guard.blocks(request.model):
                 await dataplane.build_guard.usable(request.model, request.timeout)
-                request = await dataplane.codecs.decode(meta, body)  # for the new build
+                request = await dataplane.offloader.decode(meta, body)  # for the new build
             self._submit(request, request.inputs)
         except Exception as error:
             self.fail(error)
@@ -165,7 +174,7 @@ class InferenceHandler:
             reservation.hold(0)
 
     def _submit(self, request: InferRequest, inputs: dict[str, Datum], batch_key: BatchKey | None = None) -> None:
-        model, self._options = request.model, request.style
+        model, self._options = request.model, request.response_options
         pending = PendingRequest(model.servable, inputs, request.outputs, self._on_outcome, request.timeout, batch_key)
         self._pending, self._model_id = pending, model.id
         if self._shedder.full_queues:
@@ -198,14 +207,14 @@ class InferenceHandler:
         if self.meta.response_coding:
             raise NeedsOffloadError
         options, template = self._options, self._request_template
-        if template and options is template.request.style and options is not self._response_template[0]:
+        if template and options is template.request.response_options and options is not self._response_template[0]:
             made = response_template(result, lambda other: self._codec.encode(options, other, False))
             self._response_template = options, made
         return self._codec.encode(options, result, True)
 
     async def _respond_async(self, result: InferResult) -> None:
         try:
-            response = await self._dataplane.codecs.encode(self.meta.codec, self._options, result)
+            response = await self._dataplane.offloader.encode(self.meta.codec, self._options, result)
             if self.meta.response_coding:
                 response = await asyncio.to_thread(compress, response, self.meta.response_coding)
         except Exception as error:

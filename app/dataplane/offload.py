@@ -43,8 +43,8 @@ def make_codecs(limits: HttpLimits) -> dict[str, Codec]:
 class Offloader:
     """Each method runs a codec on the event loop if that is quick enough, and otherwise in the child process."""
 
-    def __init__(self, store: StoreReader, limits: HttpLimits, by_name: Mapping[str, Codec]) -> None:
-        self._store, self._limits, self._codecs = store, limits, by_name
+    def __init__(self, store: StoreReader, limits: HttpLimits, codecs: Mapping[str, Codec]) -> None:
+        self._store, self._limits, self._codecs = store, limits, codecs
         self._lock = asyncio.Lock()
         self._child: tuple[subprocess.Popen[bytes], Channel, asyncio.Queue[Message | None]] | None = None
         self._idle_timer: asyncio.TimerHandle | None = None
@@ -125,7 +125,7 @@ def _dispatch(store: StoreReader, limits: HttpLimits, method: bytes, values: Any
         return FormCodec(limits).values([*map(TensorSpec.from_json, metadata)], body, False), None
     meta = RequestMeta(*metadata)
     request = make_codecs(limits)[meta.codec].decode(store, meta, body, False)
-    return request.inputs, (request.model.id, request.outputs, request.timeout, request.style)
+    return request.inputs, (request.model.id, request.outputs, request.timeout, request.response_options)
 
 
 def _serve(connection: socket.socket, store: StoreReader, limits: HttpLimits) -> None:

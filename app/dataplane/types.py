@@ -76,7 +76,7 @@ class InferRequest:
     inputs: dict[str, Datum]
     outputs: Sequence[str] | None
     timeout: float | None
-    style: ResponseOptions
+    response_options: ResponseOptions
 
 
 @dataclass(slots=True)

@@ -1,9 +1,11 @@
-"""Inference over ASGI, for the requests that the fast path does not take."""
+"""Reads bodies and notices disconnects over ASGI, and runs the inference that the fast path does not take."""
 
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Awaitable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -12,10 +14,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from app.dataplane.handler import DataPlane
 from app.dataplane.memory_budget import BodyBuffer
 from app.dataplane.types import MAX_INLINE_BULK_BYTES, RequestMeta
-from app.http.disconnect import cancel_on_disconnect
 from app.http.errors import header_pairs
 from app.http.messages import inference_meta, route_of, to_http
 from engine.errors import GraphferryError
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -58,9 +61,23 @@ class InferenceResponse(Response):
 async def read_body(scope: Scope, receive: Receive, limit_mb: int, flag: str | None) -> bytes:
     """`flag` is the setting behind `limit_mb`, if there is one, for the error message."""
     declared = int(dict(scope["headers"]).get(b"content-length", 0))
-    body = BodyBuffer(Request(scope).state.claim, declared, limit_mb, flag)
+    body = BodyBuffer(Request(scope).state.reservation, declared, limit_mb, flag)
     while (message := await receive())["type"] != "http.disconnect":
         body.add(message["body"])
         if not message["more_body"]:
             return body.join() if body.size <= MAX_INLINE_BULK_BYTES else await asyncio.to_thread(body.join)
     raise ClientDisconnect
+
+
+async def cancel_on_disconnect(receive: Receive, work: Awaitable[T]) -> T:
+    """Awaits `work`. The body must have been read, so that the only message left to receive is a disconnect."""
+    task, disconnect = asyncio.ensure_future(work), asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait([task, disconnect], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        disconnect.cancel()
+        if task.cancel():
+            await asyncio.wait([task])  # let the work clean up before the caller does
+    if task.cancelled():
+        raise ClientDisconnect
+    return task.result()

@@ -9,10 +9,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
-from app.errors import RETRYABLE, bad_request, to_api_error, too_large
+from app.errors import RETRYABLE, bad_request, to_api_error
 from engine.errors import Code, GraphferryError
-
-__all__ = ["MEDIA_TYPE", "bad_request", "problem", "status_of", "to_api_error", "too_large"]
 
 MEDIA_TYPE = "application/problem+json"
 JSON_HEADER = b"content-type: application/json\r\n"

@@ -57,7 +57,7 @@ class AccessMiddleware:
         app, access_log, reservation = self._app, self.dataplane.access_log, Reservation(self.dataplane.memory_budget)
         context = access_log.begin(route_label(scope), headers.get(b"x-request-id"), scope["client"])
         observer = _ResponseObserver(scope, receive, send, context)
-        state.update(gate=self, claim=reservation, context=context)
+        state.update(middleware=self, reservation=reservation, context=context)
         REQUEST_ID.set(context.request_id.decode())
         try:
             state["may_upload"] = self._access.check(scope["method"], path, headers)
@@ -103,9 +103,8 @@ class _ResponseObserver:
         await self._send(message)
 
     def _add_headers(self, headers: list[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
-        scope, context = self._scope, self._context
-        context.timing = context.timing or scope["state"].get("timing")  # from a route that ran the model itself
-        added = header_pairs(common_headers(context))
+        scope = self._scope
+        added = header_pairs(common_headers(self._context))
         if scope["method"] in ("GET", "HEAD"):  # no other response can be framed, embedded or cached
             added += _BROWSER_HEADERS
             if not is_public("GET", scope["path"]):

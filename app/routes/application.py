@@ -19,13 +19,9 @@ from app.frontends.supervisor import FrontendSupervisor
 from app.http.asgi import InferenceRoutes
 from app.http.errors import is_v2, problem
 from app.page.routes import router as page_router
-from app.routes.convert.gradient import router as gradient_router
-from app.routes.convert.jobs import router as jobs_router
-from app.routes.core import router
-from app.routes.metrics import router as metrics_router
-from app.routes.models.cpp import router as cpp_router
-from app.routes.models.versions import router as versions_router
-from app.routes.oip import router as oip_router
+from app.routes import core, metrics, oip
+from app.routes.convert import gradient, infer, jobs, upload
+from app.routes.models import download, manage, versions
 from app.routes.schemas import PROBLEM, problems
 from app.settings import Settings
 from engine.errors import GraphferryError
@@ -85,19 +81,19 @@ def _api() -> FastAPI:
         ),
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    routers = page_router, router, gradient_router, versions_router, cpp_router, jobs_router, metrics_router, oip_router
-    for each in routers:
-        api.include_router(each)
+    api.include_router(page_router)
+    for module in (upload, infer, manage, download, gradient, versions, core, jobs, metrics, oip):
+        api.include_router(module.router)
     _finish_document(api.openapi())
     return api
 
 
 def create_app(
-    registry: ModelRegistry, settings: Settings, dataplane: DataPlane, frontends: FrontendSupervisor, jobs: Jobs
+    registry: ModelRegistry, settings: Settings, dataplane: DataPlane, frontends: FrontendSupervisor, all_jobs: Jobs
 ) -> ASGIApp:
     api = _api()
     api.state.registry, api.state.settings = registry, settings
-    api.state.inference, api.state.fronts, api.state.jobs = dataplane, frontends, jobs
+    api.state.dataplane, api.state.frontends, api.state.jobs = dataplane, frontends, all_jobs
     return InferenceRoutes(api, dataplane)
 
 

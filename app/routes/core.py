@@ -10,8 +10,8 @@ from starlette.responses import Response
 
 from app.dataplane.build_guard import BuildGuard
 from app.dataplane.codecs.json_depth import check_depth
+from app.errors import bad_request
 from app.http.asgi import read_body
-from app.http.errors import bad_request
 from app.routes import schemas
 from app.routes.schemas import problems
 from engine.errors import Code, GraphferryError, excerpt
@@ -32,7 +32,7 @@ def registry_of(request: Request) -> ModelRegistry:
 
 async def usable_model(request: Request, reference: str) -> StoredModel:
     """Waits for a pending check or rebuild. It is for routes that use the model's files, and not only describe it."""
-    build_guard: BuildGuard = request.app.state.inference.build_guard
+    build_guard: BuildGuard = request.app.state.dataplane.build_guard
     return await build_guard.usable(build_guard.store.find(reference))
 
 
@@ -51,12 +51,12 @@ async def json_object(request: Request) -> dict[str, Any]:
 
 
 def check_ready(request: Request) -> None:
-    if request.state.gate.is_draining:
+    if request.state.middleware.is_draining:
         raise GraphferryError(Code.DEVICE_UNAVAILABLE, "The server is shutting down.")
     registry = registry_of(request)
     if unready_reason := registry.pool.unready_reason():
         raise GraphferryError(Code.DEVICE_UNAVAILABLE, unready_reason)
-    parts = {"The converter": registry.converters.operators, "A frontend": request.app.state.fronts.are_up}
+    parts = {"The converter": registry.converters.operators, "A frontend": request.app.state.frontends.are_up}
     if missing := [part for part, is_up in parts.items() if not is_up]:
         raise GraphferryError(Code.DEVICE_UNAVAILABLE, f"{missing[0]} is starting. Retry shortly.")
 

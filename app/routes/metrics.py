@@ -20,6 +20,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from app.routes.core import registry_of
 from app.telemetry.access_log import LATENCY_BOUNDS, FrontendStats
+from engine.backends.base import BACKENDS
 from engine.convert.service.stats import ConversionStats
 from engine.scheduler.stats import PoolStats
 
@@ -28,9 +29,7 @@ _BATCH_BOUNDS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _ROLES = {
     "app.frontends.process": "front",
     "app.dataplane.offload": "codec",
-    "engine.worker.onnx_worker": "worker",
-    "engine.worker.torch_worker": "worker",
-    "engine.worker.torch_forkserver": "worker",
+    **{name: "worker" for each in BACKENDS.values() for name in (each.worker_module, each.forkserver_module) if name},
     "engine.convert.service.forkserver": "converter",
 }
 
@@ -46,8 +45,8 @@ class _Collected:
 @router.get("/metrics", tags=["service"], response_class=PlainTextResponse)
 async def metrics(request: Request) -> Response:
     """Prometheus metrics, summed over the server's processes."""
-    registry, frontends = registry_of(request), request.app.state.fronts
-    reports = [*await frontends.stats(), request.state.gate.stats()]
+    registry, frontends = registry_of(request), request.app.state.frontends
+    reports = [*await frontends.stats(), request.state.middleware.stats()]
     families = [
         *_frontend_metrics(reports),
         _counter("front_restarts", "Extra frontends that ended and were replaced.", frontends.restarts),
@@ -95,7 +94,7 @@ def _pool_metrics(pool: PoolStats) -> Iterator[Metric]:
         (_gauge, "model_memory_budget_bytes", "Memory that the loaded models may take.", "budget"),
         (_counter, "runs", "Runs of a model, each for one request or several.", "usage.runs"),
         (_counter, "run_seconds", "Time spent in runs.", "usage.seconds"),
-        (_counter, "out_of_memory", "Runs that found too little memory.", "usage.shortages"),
+        (_counter, "out_of_memory", "Runs that found too little memory.", "usage.out_of_memory"),
         (_counter, "worker_restarts", "Workers that ended unexpectedly.", "usage.restarts"),
     ):
         yield make(name, help_text, {key: attrgetter(field)(stats) for key, stats in pool.devices.items()}, "device")

@@ -16,7 +16,7 @@ from starlette.requests import Request
 
 from app.auth.access import needs_full_key
 from app.dataplane.codecs.json_depth import check_depth
-from app.http.errors import bad_request, too_large
+from app.errors import bad_request, too_large
 from app.settings import Settings
 from engine.errors import Code, GraphferryError, excerpt
 from engine.store.folder import ModelFolder
@@ -59,7 +59,7 @@ async def read_form(request: Request, staged: ModelFolder, names: Collection[str
             received += len(chunk)
             if received > settings.max_upload_mb << 20:
                 raise over_limit
-            request.state.claim.hold(parts.in_memory + received - flushed)
+            request.state.reservation.hold(parts.in_memory + received - flushed)
             if received - flushed >= _BATCH_BYTES or not chunk:  # a thread hashes and writes while more arrives
                 await writing
                 writing = asyncio.ensure_future(asyncio.to_thread(_feed, parser, batch))
@@ -72,7 +72,7 @@ async def read_form(request: Request, staged: ModelFolder, names: Collection[str
         parts.close()
     if not parts.complete:
         raise bad_request("The multipart body ends before its closing boundary, so it was cut off. Send it again.")
-    request.state.claim.hold(parts.in_memory)
+    request.state.reservation.hold(parts.in_memory)
     for name in ("signature", "outputs"):
         check_depth(parts.form.fields.get(name, b""), repr(name), settings.max_json_depth)
     return parts.form

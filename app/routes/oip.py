@@ -128,7 +128,7 @@ async def model_infer(request: Request, name: Name) -> Response:
     """Runs a model. Tensors are JSON, or binary after the header `Inference-Header-Content-Length`."""
     # To save routing time, the fast path and `InferenceRoutes` normally give this same response first.
     meta = oip_meta(name, request.path_params.get("version"), dict(request.scope["headers"]))
-    return InferenceResponse(request.app.state.inference, meta)
+    return InferenceResponse(request.app.state.dataplane, meta)
 
 
 @router.post("/repository/index")

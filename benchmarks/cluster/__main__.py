@@ -27,7 +27,7 @@ LOCAL, RAY = "local pool", "two Ray nodes"
 _LOADS = (("resnet", CONNECTIONS), ("mlp", CONNECTIONS), ("mlp", 1))
 """The first has the target. In the last, each request is a call of its own."""
 _MAIN, _DRIVER, _ACTORS, _DAEMONS, _WORKERS = _PARTS = "main process", "driver", "actors", "Ray's daemons", "workers"
-_MARKS = {"engine.cluster.transport.driver": _DRIVER, "ray::Actor": _ACTORS, "engine.worker.onnx_worker": _WORKERS}
+_MARKS = {"engine.cluster.driver": _DRIVER, "ray::Actor": _ACTORS, "engine.worker.onnx_worker": _WORKERS}
 
 
 @dataclass(frozen=True)

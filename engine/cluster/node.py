@@ -18,7 +18,7 @@ from engine.cluster.transport.rpc import Handlers, LostError, OnMessage, Peer
 from engine.convert.stages import STAGE_FILE
 from engine.errors import disk_full
 from engine.pool.local import unreadable_model
-from engine.sandbox.policy import unconfined_reason
+from engine.sandbox.platform import unconfined_reason
 from engine.scheduler.types import Servable
 from engine.settings import EngineSettings
 from engine.store.folder import ModelFolder

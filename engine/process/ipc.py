@@ -8,15 +8,13 @@ import socket
 import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import orjson
 
 from engine.errors import GraphferryError
-from engine.tensors.dtypes import DTYPES
-from engine.tensors.frames import MALFORMED, count_of, pack, unpack
+from engine.tensors.frames import to_buffers, unpack
 from engine.tensors.ports import Datum
 
 HEADER = struct.Struct("<BIIQ")
@@ -27,10 +25,6 @@ CANCELLATION = struct.Struct("<BQ")
 """A slot, and the number of one of its runs."""
 LARGE = 1 << 16
 """From this many bytes, copying a buffer costs more than an extra system call."""
-_LENGTH = struct.Struct("<I")
-_ALIGNMENT = 16
-_MAX_CACHED_INDEX = 2048
-_NUMERIC = {dtype: name for name, dtype in DTYPES.items() if name != "string"}
 
 DEVICE_LOST = 69
 """The exit code of a worker whose GPU only a new process can use."""
@@ -52,38 +46,7 @@ class Message:
 
     def values(self) -> tuple[dict[str, Datum], Any]:
         """The values and metadata that `tensors` encoded. Raises `ValueError` for any other payload."""
-        try:
-            return self._values()
-        except MALFORMED as error:
-            raise ValueError(f"A message is malformed: {error!r}") from None
-
-    def _values(self) -> tuple[dict[str, Datum], Any]:
-        payload = self.payload
-        start = _LENGTH.size + _LENGTH.unpack_from(payload)[0]
-        index = bytes(payload[_LENGTH.size : start])
-        metadata, arrays, end = _cached_index(index) if len(index) <= _MAX_CACHED_INDEX else _parse_index(index)
-        values: dict[str, Datum] = {}
-        for name, dtype, shape, offset in arrays:
-            values[name] = None if dtype is None else np.ndarray(shape, dtype, payload, offset)
-        if end < len(payload):
-            values.update(unpack(payload[end:])[0])
-        return values, metadata
-
-
-def _parse_index(index: bytes) -> tuple[Any, list[tuple[str, Any, Any, int]], int]:
-    """Returns the metadata, where each array lies, and where the last one ends."""
-    metadata, entries = orjson.loads(index)
-    arrays, offset = [], _LENGTH.size + len(index)
-    for name, dtype, shape in entries:
-        if type(name) is not str or dtype == "string":  # NumPy would take the sender's bytes as pointers to objects
-            raise ValueError("Only named, numeric arrays travel as raw bytes")
-        arrays.append((name, DTYPES.get(dtype), shape, offset))
-        if dtype:
-            offset += -(-count_of(shape) * DTYPES[dtype].itemsize // _ALIGNMENT) * _ALIGNMENT
-    return metadata, arrays, offset
-
-
-_cached_index = lru_cache(maxsize=1024)(_parse_index)
+        return unpack(self.payload)
 
 
 def plain(kind: int, message_id: int = 0, label: bytes = b"", payload: bytes = b"") -> list[Any]:
@@ -96,34 +59,11 @@ def failed(message_id: int, error: GraphferryError, label: bytes = b"") -> list[
 
 
 def tensors(kind: int, message_id: int, label: bytes, values: Mapping[str, Datum], metadata: Any = None) -> list[Any]:
-    """Encodes a message with tensors. A large array is sent without a copy.
-
-    The payload is a JSON index, the numeric arrays' bytes, and a frame with any other values. The index usually repeats
-    from call to call, so the receiver caches its parsing.
-    """
-    others, length = {}, 0
-    entries: list[Any] = []
-    blocks: list[Any] = []
-    for name, value in values.items():
-        if type(value) is not np.ndarray or not (dtype := _NUMERIC.get(value.dtype)):
-            entries.append((name, "", None))
-            others[name] = value
-            continue
-        entries.append((name, dtype, value.shape))
-        size = value.nbytes
-        blocks.append(value.tobytes() if size < LARGE else value.ravel().view(np.uint8).data)
-        if padding := -size % _ALIGNMENT:
-            blocks.append(bytes(padding))
-        length += size + padding
-    if others:
-        blocks.append(pack(others))
-        length += len(blocks[-1])
-    index = orjson.dumps((metadata, entries))
-    index += b" " * (-(_LENGTH.size + len(index)) % _ALIGNMENT)
-    header = HEADER.pack(kind, message_id, len(label), _LENGTH.size + len(index) + length)
-    if length < LARGE:
-        return [b"".join((header, label, _LENGTH.pack(len(index)), index, *blocks))]
-    return [header + label + _LENGTH.pack(len(index)) + index, *filter(len, blocks)]
+    """Encodes a message with tensors. A large array is sent without a copy."""
+    buffers = to_buffers(values, metadata)
+    length = sum(map(len, buffers))
+    buffers[0] = HEADER.pack(kind, message_id, len(label), length) + label + buffers[0]
+    return [b"".join(buffers)] if length < LARGE else [*filter(len, buffers)]
 
 
 def run(message_id: int, label: bytes, inputs: Mapping[str, Datum] | None, outputs: Any) -> list[Any]:

@@ -16,7 +16,7 @@ from engine.sandbox.limits import current_settings
 from engine.sandbox.linux import landlock, seccomp
 from engine.sandbox.linux.landlock import Right
 from engine.sandbox.linux.libc import PR_SET_NO_NEW_PRIVS, call, prctl
-from engine.sandbox.policy import unconfined_reason
+from engine.sandbox.platform import unconfined_reason
 from engine.sandbox.threads import fix_stack_size
 from engine.settings import EngineSettings
 

@@ -1,4 +1,4 @@
-"""Whether this machine can confine a process."""
+"""Whether this machine can sandbox a process, and whether the settings ask for it."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from functools import cache
 
 from engine.sandbox.linux import landlock, seccomp
 from engine.sandbox.linux.syscalls import MACHINES
+from engine.settings import EngineSettings
 
 
 @cache
@@ -27,3 +28,8 @@ def unsupported_reason() -> str | None:
     if not seccomp.is_available():
         return "the kernel offers no seccomp filters"
     return None
+
+
+def unconfined_reason(settings: EngineSettings) -> str | None:
+    """Why converters and workers are not confined, or None if they are."""
+    return unsupported_reason() if settings.confine else "--confine is off"

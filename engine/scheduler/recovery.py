@@ -87,7 +87,7 @@ class Recovery:
     def retry_after_oom(self, dispatch: Dispatch, run: Run, *, is_loaded: bool) -> bool:
         """Retries first with the other models evicted, then with fewer rows. False if nothing is left to try."""
         queue, state, rows = dispatch.queue, dispatch.instance.state, sum(request.rows for request in run)
-        state.usage.shortages += 1
+        state.usage.out_of_memory += 1
         log.warning("%s ran out of memory, on %d row(s).", state.spec.device_id, rows)
         # On the CPU it was the worker's own limit that was hit, which other models should not pay for.
         may_evict = state.spec.device != "cpu" and not run[0].has_evicted

@@ -58,7 +58,7 @@ class Usage:
     runs: int = 0
     seconds: float = 0.0
     restarts: int = 0
-    shortages: int = 0
+    out_of_memory: int = 0
     """Runs that ran out of memory."""
 
 

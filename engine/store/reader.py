@@ -11,6 +11,7 @@ from typing import Any
 
 import orjson
 
+from engine.backends.base import BACKENDS
 from engine.backends.onnxruntime.optimised_cache import CACHED_GRAPH, WINOGRAD_WEIGHTS, cache_folder_name
 from engine.errors import Code, GraphferryError, excerpt
 from engine.scheduler.types import Servable
@@ -70,7 +71,7 @@ class StoredModel:
         """The error for every use of the model, if its graph is known to be wrong or its files are damaged."""
         if self.damage:
             return damaged(self.damage)
-        if not self.fault or self.servable.runtime == "torch":
+        if not self.fault or "graph" not in self.servable.files:
             return None
         return GraphferryError(
             Code.MODEL_WITHDRAWN,
@@ -80,7 +81,7 @@ class StoredModel:
 
     def awaits_review(self, revision: str) -> bool:
         """Whether its files are unchecked, or another revision built it and this one has yet to try a rebuild."""
-        is_outdated = (self.review or self).revision != revision and self.servable.runtime != "torch"
+        is_outdated = (self.review or self).revision != revision and "graph" in self.servable.files
         return self.is_unchecked or (is_outdated and not self.damage)
 
     def description(self, *, graph: bool = True) -> dict[str, Any]:
@@ -213,13 +214,13 @@ def _deleted(model_id: str) -> GraphferryError:
 
 
 def _servable(folder: ModelFolder, build: Path, description: dict[str, Any], unbounded: bool) -> Servable:
-    if description["runtime"] == "torch":
-        files = {"source": folder.source, "description": build / DESCRIPTION_FILE}
-    else:
-        optional = {"weights": build / WEIGHTS_FILE, "served": build / SERVED_FILE}
-        if name := cache_folder_name():
-            optional |= {"prepared": build / name / CACHED_GRAPH, "prepared_folder": build / name}
-        files = {"graph": build / ONNX_FILE} | {role: path for role, path in optional.items() if path.exists()}
+    backend = BACKENDS[description["runtime"]]
+    by_role = {"source": folder.source, "description": build / DESCRIPTION_FILE}
+    by_role |= {"graph": build / ONNX_FILE, "weights": build / WEIGHTS_FILE, "served": build / SERVED_FILE}
+    if name := cache_folder_name():
+        by_role |= {"prepared": build / name / CACHED_GRAPH, "prepared_folder": build / name}
+    present = [role for role in backend.optional_files if role in by_role and by_role[role].exists()]
+    files = {role: by_role[role] for role in (*backend.files, *present)}
     weight_files = [files[role] for role in files.keys() & {"source", "graph", "weights"}]
     size = sum(path.stat().st_size for path in weight_files if path.exists())
     repeatable = folder.no_batching.exists()

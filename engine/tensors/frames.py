@@ -14,7 +14,7 @@ import orjson
 from engine.tensors.dtypes import DTYPES, name_of
 from engine.tensors.ports import Datum
 
-MALFORMED = (TypeError, LookupError, AttributeError, OverflowError, RecursionError, struct.error)
+_MALFORMED = (TypeError, LookupError, AttributeError, OverflowError, RecursionError, struct.error)
 """What reading a malformed frame may raise, besides `ValueError`."""
 _LENGTH = struct.Struct("<Q")
 _ALIGNMENT = 16
@@ -33,10 +33,6 @@ def to_buffers(values: Mapping[str, Datum], metadata: Any = None) -> list[Any]:
     header = orjson.dumps((metadata, {name: _describe(value, blocks) for name, value in values.items()}))
     header += b" " * (-(_LENGTH.size + len(header)) % _ALIGNMENT)
     return [_LENGTH.pack(len(header)) + header, *(blocks if len(blocks) <= _MAX_BLOCKS else [b"".join(blocks)])]
-
-
-def pack(values: Mapping[str, Datum], metadata: Any = None) -> bytes:
-    return b"".join(to_buffers(values, metadata))
 
 
 def _describe(value: Datum, blocks: list[Any]) -> Any:
@@ -62,11 +58,11 @@ def unpack(frame: Any) -> tuple[dict[str, Datum], Any]:
         header = bytes(frame[_LENGTH.size : _LENGTH.size + _LENGTH.unpack_from(frame)[0]])
         readers, metadata = (_cached_header if len(header) <= _MAX_CACHED_HEADER_BYTES else _parse_header)(header)
         return {name: read(frame) for name, read in readers}, metadata
-    except MALFORMED as error:
+    except _MALFORMED as error:
         raise ValueError(f"A frame is malformed: {error!r}") from None
 
 
-def count_of(shape: Any) -> int:
+def _count_of(shape: Any) -> int:
     """The number of items in an untrusted shape. NumPy would take a negative size as "all that follows"."""
     if type(shape) is not list or len(shape) > _MAX_AXES or not all(type(size) is int and size >= 0 for size in shape):
         raise ValueError("A shape must list sizes")
@@ -89,11 +85,11 @@ def _parse_header(header: bytes) -> tuple[list[tuple[str, _Reader]], Any]:
             pairs = [(key, reader(item)) for key, item in content]
             return lambda frame: {key: read(frame) for key, read in pairs}
         if kind == "string":  # never from raw bytes, which NumPy would take as pointers to objects
-            if type(entry[2]) is not list or len(entry[2]) != count_of(content) or set(map(type, entry[2])) - {str}:
+            if type(entry[2]) is not list or len(entry[2]) != _count_of(content) or set(map(type, entry[2])) - {str}:
                 raise ValueError("A tensor of strings must list as many as its shape holds")
             return lambda _: np.array(entry[2], dtype=object).reshape(content)
         dtype, start = DTYPES[kind], end
-        size = count_of(content) * dtype.itemsize
+        size = _count_of(content) * dtype.itemsize
         end += size + -size % _ALIGNMENT
         return lambda frame: np.ndarray(content, dtype, frame, start)
 

@@ -13,6 +13,7 @@ from app.cli.triton.forward import Forward
 from app.cli.triton.pbtxt import TextMessage
 from app.dataplane.codecs.oip_tensors import DATATYPES, config_type, is_expressible
 from engine.errors import Code, GraphferryError, excerpt
+from engine.tensors.json_in import decode_text
 from engine.tensors.ports import TensorSpec
 from engine.tensors.triton_config import FREE, TensorConfig, TritonConfig
 
@@ -186,7 +187,7 @@ def read_config(folder: Path) -> Config:
     """Raises ValueError or OSError."""
     if not (folder / CONFIG_FILE).is_file():
         return Config()
-    text = pbtxt.parse((folder / CONFIG_FILE).read_text(encoding="utf-8-sig", errors="replace"))
+    text = pbtxt.parse(decode_text((folder / CONFIG_FILE).read_bytes(), "replace"))
     dtypes = {}
     for side in ("input", "output"):
         for entry in text.messages(side):

@@ -81,7 +81,7 @@ class FormCodec(JsonCodec):
 
     def decode(self, store: StoreReader, meta: RequestMeta, body: bytes, inline: bool) -> InferRequest:
         model = store.find(meta.model)
-        return form_call(model, self.values(model.inputs, body, inline), meta.outputs)
+        return form_request(model, self.values(model.inputs, body, inline), meta.outputs)
 
     def values(self, specs: Sequence[TensorSpec], field: bytes, inline: bool) -> dict[str, Datum]:
         return self._values(specs, self._read(field, [spec.name for spec in specs], inline))
@@ -103,11 +103,11 @@ class FormCodec(JsonCodec):
             raise
 
 
-def form_call(model: StoredModel, values: dict[str, Datum], outputs: str | None) -> InferRequest:
+def form_request(model: StoredModel, values: dict[str, Datum], outputs: str | None) -> InferRequest:
     """The response has the model's warnings, since a caller who uploads the file never sees its description."""
     wanted = parse_json(outputs, "'outputs'") if outputs and outputs[0] == "[" else outputs
     request = _request(model, values, wanted, None)
-    request.style.warnings = model.warnings
+    request.response_options.warnings = model.warnings
     return request
 
 

@@ -9,10 +9,9 @@ from typing import Any
 from fastapi import APIRouter, Request
 from starlette.responses import Response
 
-from app.http.disconnect import cancel_on_disconnect
-from app.http.errors import bad_request
+from app.errors import bad_request
+from app.http.asgi import cancel_on_disconnect
 from app.routes import schemas
-from app.routes.convert import infer, upload
 from app.routes.core import Reference, json_object, json_response, registry_of, usable_model
 from app.routes.models.description import model_json
 from app.routes.schemas import problems
@@ -25,8 +24,6 @@ from engine.store.reader import StoredModel
 from engine.tensors.ports import TensorSpec
 
 router = APIRouter()
-router.include_router(upload.router)
-router.include_router(infer.router)
 _NAMES = {"type": "array", "items": {"type": "string"}, "minItems": 1}
 _FIELDS = {
     "inputs": _NAMES | {"description": "The inputs to give the gradient for; all floating-point ones by default."},

@@ -19,12 +19,11 @@ from fastapi import APIRouter, Request
 from starlette.responses import Response
 
 from app.auth.access import needs_full_key
-from app.dataplane.codecs.json_codec import form_call
+from app.dataplane.codecs.json_codec import form_request
 from app.dataplane.handler import DataPlane
-from app.dataplane.types import EncodedResponse, NeedsOffloadError, RequestMeta
-from app.http.asgi import InferenceResponse
-from app.http.disconnect import cancel_on_disconnect
-from app.http.errors import bad_request
+from app.dataplane.types import EncodedResponse, RequestMeta
+from app.errors import bad_request
+from app.http.asgi import InferenceResponse, cancel_on_disconnect
 from app.routes import schemas
 from app.routes.convert.input_values import (
     depends_on_values,
@@ -58,7 +57,7 @@ _RAISED_BY_THE_MODEL = re.compile(r"PyTorch itself cannot run .*?\): [\w.]*(?:Er
 )  # fmt: skip
 async def infer_form(request: Request) -> Response:
     """Runs a stored model. As multipart, it also takes a model file, which it converts first."""
-    registry, settings, inference = registry_of(request), request.app.state.settings, request.app.state.inference
+    registry, settings, dataplane = registry_of(request), request.app.state.settings, request.app.state.dataplane
     async with registry.store.staging() as staged:
         form = await read_form(request, staged, schemas.INFER_FIELDS, settings)
         if not (inputs := form.fields.get("inputs")):
@@ -66,12 +65,12 @@ async def infer_form(request: Request) -> Response:
         if not (reference := form.text("model")):
             if not request.state.may_upload:
                 raise needs_full_key("upload one")
-            one_step = OneStep(registry, inference, form, staged)
+            one_step = OneStep(registry, dataplane, form, staged)
             body = await cancel_on_disconnect(request.receive, one_step.answer())
-            request.state.timing = one_step.timing
+            request.state.context.timing = one_step.timing
             return Response(body, media_type="application/json")
     meta = RequestMeta("form", reference, outputs=form.text("outputs"))
-    return InferenceResponse(inference, meta, inputs)
+    return InferenceResponse(dataplane, meta, inputs)
 
 
 class _Specs:
@@ -94,8 +93,8 @@ class _Specs:
 
 
 class OneStep:
-    def __init__(self, registry: ModelRegistry, inference: DataPlane, form: Form, staged: ModelFolder) -> None:
-        self._registry, self._inference, self._staged = registry, inference, staged
+    def __init__(self, registry: ModelRegistry, dataplane: DataPlane, form: Form, staged: ModelFolder) -> None:
+        self._registry, self._dataplane, self._staged = registry, dataplane, staged
         self._spec, self._publication = parse_form(form, runtime="auto")
         self._inputs, self._outputs = form.fields["inputs"], form.text("outputs")
         self._has_run_staged = False
@@ -120,7 +119,7 @@ class OneStep:
 
     async def _answer(self) -> _Answer:
         registry, tried = self._registry, set[str]()
-        outline = await self._inference.codecs.outline(self._inputs)
+        outline = await self._dataplane.offloader.outline(self._inputs)
         values = (await asyncio.to_thread(hashlib.sha256, self._inputs)).hexdigest()
         specs = _Specs(self._spec, bool(self._publication.name), outline.types, outline.sizes, values)
 
@@ -153,7 +152,7 @@ class OneStep:
         return await self._reuse(model)
 
     async def _reuse(self, model: StoredModel) -> _Answer:
-        model = await self._inference.build_guard.usable(model)
+        model = await self._dataplane.build_guard.usable(model)
         reply = await self._run(model, await self._values(model))
         async with self._registry.store.write_lock:
             await self._registry.store.publish(model.id, self._publication)
@@ -212,13 +211,10 @@ class OneStep:
             self._registry.pool.scheduler.revoke(model.servable)
 
     async def _values(self, model: StoredModel) -> dict[str, Datum]:
-        return await self._inference.codecs.values(model.inputs, self._inputs)
+        return await self._dataplane.offloader.values(model.inputs, self._inputs)
 
     async def _run(self, model: StoredModel, values: dict[str, Datum]) -> EncodedResponse:
-        call = form_call(replace(model, warnings=()), values, self._outputs)
+        call = form_request(replace(model, warnings=()), values, self._outputs)
         answer = await self._registry.pool.run(model.servable, call.inputs, call.outputs)
         self.timing = answer.waited, answer.ran
-        try:
-            return self._inference.dialects["form"].encode(call.style, answer, True)
-        except NeedsOffloadError:
-            return await self._inference.codecs.encode("form", call.style, answer)
+        return await self._dataplane.offloader.encode("form", call.response_options, answer)

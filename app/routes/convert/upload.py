@@ -8,8 +8,8 @@ from contextlib import AsyncExitStack
 from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response
 
-from app.http.disconnect import cancel_on_disconnect
-from app.http.errors import bad_request, to_api_error
+from app.errors import bad_request, to_api_error
+from app.http.asgi import cancel_on_disconnect
 from app.routes import schemas
 from app.routes.convert.jobs import JobState, job_json, jobs_of
 from app.routes.core import json_response, registry_of

@@ -7,7 +7,7 @@ import asyncio
 from fastapi import APIRouter, Request
 from starlette.responses import Response
 
-from app.http.errors import bad_request
+from app.errors import bad_request
 from app.routes import schemas
 from app.routes.core import Reference, json_object, json_response, registry_of
 from app.routes.models.description import model_json

@@ -9,11 +9,10 @@ from fastapi import APIRouter, Path, Request
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.responses import Response
 
+from app.errors import bad_request
 from app.http.asgi import read_body
-from app.http.errors import bad_request
 from app.routes import schemas
 from app.routes.core import json_response, registry_of
-from app.routes.models import manage
 from app.routes.models.description import model_json
 from app.routes.schemas import problems
 from engine.errors import excerpt
@@ -22,7 +21,6 @@ from engine.store.store import Store
 from engine.tensors.triton_config import TritonConfig
 
 router = APIRouter()
-router.include_router(manage.router)
 _EXAMPLE = {"served": [{"version": 3, "model": "mlp"}], "withheld": [{"version": 7}]}
 _BODY = {"required": True, "content": {"application/json": {"schema": {"type": "object"}, "example": _EXAMPLE}}}
 

@@ -18,7 +18,7 @@ from engine.convert.service.converters import Converters
 from engine.convert.stages import stage_of
 from engine.errors import Code, GraphferryError
 from engine.resources import usable_memory
-from engine.sandbox.policy import unconfined_reason
+from engine.sandbox.platform import unconfined_reason
 from engine.settings import EngineSettings
 from engine.store.folder import ModelFolder
 

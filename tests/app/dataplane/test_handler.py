@@ -56,7 +56,7 @@ class QueueOfOne(list):
 def plane():
     store = SimpleNamespace(changes=[0], find_version=lambda _: (MODEL, 1))
     made = DataPlane(store, QueueOfOne(), Settings(max_body_mb=1).http_limits, BuildGuard(store, "revision", 1, None))
-    made.dialects["raw"] = RawBytesCodec()
+    made.codecs["raw"] = RawBytesCodec()
     return made
 
 
@@ -82,7 +82,7 @@ def test_limits_shedding_and_cancellation_apply(plane):
         assert (await start(plane, bytes(2 << 20))[0]).code == Code.TOO_LARGE
         first, second, third = (start(plane, b"abc")[0] for _ in range(3))
         assert ((await second).code, (await third).code) == (Code.OVERLOADED, Code.OVERLOADED)
-        assert plane.dialects["raw"].decodes == 2  # the third was refused without being decoded
+        assert plane.codecs["raw"].decodes == 2  # the third was refused without being decoded
         first.cancel()
         await asyncio.wait([first])
         assert not plane.runner

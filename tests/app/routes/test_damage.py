@@ -72,9 +72,26 @@ def restored(service, tmp_path_factory):
     cut(folders["description"] / "build-1/model.json")
     shutil.rmtree(folders["gone"] / "build-1")
     cut(folders["gone"] / "source")
+    for number, name in enumerate(("old-json", "old-v2", "old-form"), 80):
+        cut(root / "models" / write_old_model(root, name, adder(number)) / "build-1/model.json")
+    Store(root).close()  # copies the names
     (root / "names.sqlite").write_bytes(b"")
-    with log.open("w") as file, serving(*FLAGS, data_dir=root, stderr=file) as running:
+    with log.open("w") as file, serving(*FLAGS, data_dir=root, ready="/healthz", stderr=file) as running:
         yield running, folders, log
+
+
+def test_a_request_waits_for_the_rebuild_of_an_old_build_whose_description_is_cut(restored):
+    """Formats 1 and 2 have no second copy of the inputs, so the request cannot even be decoded until then."""
+    server, _, _ = restored
+    v2 = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1], "data": [1]}]}
+    with ThreadPoolExecutor() as threads:
+        replies = [
+            threads.submit(add_to_one, server, "old-json"),
+            threads.submit(server.client.post, "/v2/models/old-v2/infer", json=v2),
+            threads.submit(server.client.post, "/infer", data={"model": "old-form"}, files={"inputs": b"[1]"}),
+        ]
+    plain, v2, form = (succeeded(reply.result())["outputs"] for reply in replies)
+    assert [plain["y"]["data"], v2[0]["data"], form["y"]["data"]] == [[81], [82], [83]]
 
 
 def test_a_damaged_build_is_made_again_and_the_names_come_back(restored):

@@ -3,7 +3,7 @@ import io
 import os
 import zipfile
 
-from app.routes.models.cpp import download
+from app.routes.models.download import download
 from engine.scheduler.types import Servable
 from engine.store.reader import StoredModel
 

@@ -13,7 +13,7 @@ from engine.convert.service.converters import Converters
 from engine.convert.service.validate_artifacts import check_build, check_folder
 from engine.errors import GraphferryError
 from engine.options import Options
-from engine.sandbox.policy import unconfined_reason
+from engine.sandbox.platform import unconfined_reason
 from engine.settings import EngineSettings
 from engine.store.checksums import file_sha256
 from engine.store.folder import BuildSpec, ModelFolder

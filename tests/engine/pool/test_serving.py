@@ -14,7 +14,7 @@ from onnx import helper
 from engine.convert.cpu_cache import prepare
 from engine.optimise.winograd import trial
 from engine.optimise.winograd.layers import BLOCKED
-from engine.sandbox.policy import unconfined_reason
+from engine.sandbox.platform import unconfined_reason
 from engine.settings import EngineSettings
 from tests.app.processes import eventually, is_gone, wait_until_busy
 from tests.engine.pool.servers import CONVERTER_FORKSERVER, TORCH_WORKER, TRIPLE, WORKER, PoolServer, named, server

@@ -15,7 +15,7 @@ import pytest
 from engine.process.spawn import forward_to_log, without_secrets
 from engine.sandbox import platform
 from engine.sandbox.linux import landlock
-from engine.sandbox.policy import unconfined_reason
+from engine.sandbox.platform import unconfined_reason
 from engine.settings import EngineSettings
 from tests.app.processes import eventually
 

@@ -87,7 +87,7 @@ def test_out_of_memory_first_evicts_other_models_on_that_gpu_alone(rig):
     pool.submit(2, model=model("c", 200 * MB))
     assert pool.drain(fits=lambda worker, rows: len(worker.sessions) == 1) == [-1, 1]
     assert ([keys(worker) for worker in pool.workers], pool.codes()) == ([["c"], ["b"]], {})
-    assert pool.scheduler.snapshot().devices["cuda:0"].usage.shortages == 1
+    assert pool.scheduler.snapshot().devices["cuda:0"].usage.out_of_memory == 1
 
 
 def test_a_batched_run_that_does_not_fit_is_split_and_later_ones_stay_smaller(rig):

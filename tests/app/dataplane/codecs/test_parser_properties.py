@@ -63,7 +63,7 @@ def test_any_values_cross_between_processes_unchanged(sent, piece):
 
 def test_a_message_cannot_pass_its_bytes_off_as_objects():
     (message,) = ipc.FrameDecoder().feed(b"".join(ipc.tensors(ipc.RESULT, 1, b"", {"x": np.zeros(1, np.uint64)})))
-    with pytest.raises(ValueError, match=r"numeric|malformed"):
+    with pytest.raises(ValueError, match="malformed"):
         replace(message, payload=message.payload.replace(b"uint64", b"string")).values()
 
 

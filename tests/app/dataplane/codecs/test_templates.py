@@ -37,7 +37,7 @@ def codecs(form, dtype):
     meta = RequestMeta("json" if form == "native" else "oip", "m", None, str(len(body)) if form == "binary" else None)
     body += np.array([1, 2], dtype).tobytes() * (form == "binary")
     codec = make_codecs(HttpLimits())[meta.codec]
-    style = codec.decode(store, meta, body, False).style
+    style = codec.decode(store, meta, body, False).response_options
     return (
         body,
         lambda body: codec.decode(store, meta, body, False),

@@ -14,7 +14,7 @@ from fastapi import APIRouter, Query, Request
 from starlette.responses import FileResponse, PlainTextResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from app.http.disconnect import cancel_on_disconnect
+from app.http.asgi import cancel_on_disconnect
 from app.routes.core import Reference, registry_of, usable_model
 from app.routes.schemas import problems
 from engine.codegen.namespaces import DEFAULT_NAMESPACE, checked_namespace
