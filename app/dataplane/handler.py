@@ -21,7 +21,7 @@ from app.settings import HttpLimits
 from app.telemetry.access_log import AccessLog, RequestContext
 from engine.errors import Code, GraphferryError
 from engine.logs import REQUEST_ID
-from engine.scheduler.types import BatchKey, InferResult, Outcome, PendingRequest, Runner, measure
+from engine.scheduler.types import BatchKey, InferResult, Outcome, PendingRequest, Runner, batch_key_of
 from engine.store.reader import StoreReader
 from engine.tensors.ports import Datum
 
@@ -143,7 +143,7 @@ class InferenceHandler:
                 request, body, lambda other: self._codec.decode(store, self.meta, other, False)
             )
             self._store_changes = changes
-            self._batch_key = measure(request.model.servable, request.inputs, request.outputs)
+            self._batch_key = batch_key_of(request.model.servable, request.inputs, request.outputs)
         return request
 
     async def _start_async(self, body: bytes) -> None:

@@ -80,7 +80,7 @@ class HttpServer(uvicorn.Server):
         """Returns freed memory to the system. Rarely under load, since the next large body faults it in again."""
         before, self._inference_seconds = self._inference_seconds, self._access_log.seconds_in_inference()
         if before == self._inference_seconds or tick % _TICKS_BETWEEN_TRIMS == 0:
-            malloc.give_back()
+            malloc.trim()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self.middleware.is_draining = True

@@ -25,11 +25,11 @@ from torch import Tensor
 
 from benchmarks.gpu.models import MODELS
 from benchmarks.pages import figure, hardware, publish, table
-from engine.backends.onnxruntime.cuda_provider import CPU, CUDA, number_of
+from engine.backends.onnxruntime.cuda_provider import CPU, CUDA, gpu_index
 from engine.pool.pool import Pool
 from engine.resources import usable_cores
 from engine.tensors.dtypes import Array
-from tests.support.gpu import RUNTIMES, Built, build, obstacle, pool_on
+from tests.support.gpu import RUNTIMES, Built, build, pool_on, unsupported_reason
 
 Call = Callable[[Sequence[Tensor]], Awaitable[Array]]
 _BARE = {"torch": "TorchScript loop", "onnxruntime": "session.run"}
@@ -49,7 +49,7 @@ def _script_loop(source: Path, device: str) -> Call:
 
 
 def _session_run(built: Built, device: str) -> Call:
-    providers = [CPU] if device == "cpu" else [(CUDA, {"device_id": number_of(device), "use_tf32": 0}), CPU]
+    providers = [CPU] if device == "cpu" else [(CUDA, {"device_id": gpu_index(device), "use_tf32": 0}), CPU]
     session = ort.InferenceSession(built.servable.files["graph"], providers=providers)
 
     async def call(given: Sequence[Tensor]) -> Array:
@@ -138,7 +138,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=2, help="of timing for each figure")
     parser.add_argument("--write", type=Path, help="the page that gets a GPU's results")
     arguments = parser.parse_args()
-    reasons = {runtime: obstacle(runtime, arguments.device) for runtime in reversed(RUNTIMES)}
+    reasons = {runtime: unsupported_reason(runtime, arguments.device) for runtime in reversed(RUNTIMES)}
     arguments.runtimes = [runtime for runtime, reason in reasons.items() if not reason]
     for runtime in reasons.keys() - arguments.runtimes:
         print(f"Skipping {runtime}. {reasons[runtime]}", file=sys.stderr)

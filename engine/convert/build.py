@@ -8,10 +8,10 @@ from typing import Any
 
 import orjson
 
-from engine.convert.cpu_cache import prepare
+from engine.convert.cpu_cache import write_cpu_cache
 from engine.convert.formats.detect import detect_format
 from engine.convert.pipeline import convert
-from engine.convert.rebuild.attempt import Attempt
+from engine.convert.rebuild.attempt import RebuildAttempt
 from engine.convert.rebuild.rebuild import compare_with_earlier, rebuild
 from engine.convert.revision import revision
 from engine.convert.stages import Stage, enter, reporting_to
@@ -29,7 +29,7 @@ _OPTIMISE_TIMEOUT = 60
 def build(model_folder: Path, output: Path) -> None:
     """Converts the source, optimises the graph, writes the build to `output`, and caches it for this CPU."""
     folder = ModelFolder(model_folder)
-    request, attempt = folder.read_request(), Attempt.read(folder)  # there is an attempt only in a rebuild
+    request, attempt = folder.read_request(), RebuildAttempt.read(folder)  # there is an attempt only in a rebuild
     options, method = Options.from_json(request["options"]), attempt and attempt.method
     examples = [folder.example(number).read_bytes() for number in range(len(request["examples"]))]
     if method != "correct" and file_sha256(folder.source) != request["sha256"]:  # correcting does not read the source
@@ -59,7 +59,7 @@ def build(model_folder: Path, output: Path) -> None:
     (output / DESCRIPTION_FILE).write_bytes(orjson.dumps(description | {"batching": batching}))
 
     del result, fused_graph  # the next step loads its own copies of the weights
-    prepare(output)
+    write_cpu_cache(output)
 
 
 def _optimise(optimiser: Optimiser) -> tuple[dict[str, Any], bytes | None]:
@@ -68,7 +68,7 @@ def _optimise(optimiser: Optimiser) -> tuple[dict[str, Any], bytes | None]:
     This is forked, so that a crash on synthetic inputs or a slow analysis loses only the optimisation. Both steps share
     one child, and so one parsed graph and one session. If that child fails, the batching analysis is retried alone.
     """
-    if both := try_forked("Optimising", lambda: (optimiser.batching(), optimiser.served_copy()), _OPTIMISE_TIMEOUT):
+    if both := try_forked("Optimising", lambda: (optimiser.batching(), optimiser.fused_graph()), _OPTIMISE_TIMEOUT):
         return both
     batching = try_forked("The batching analysis", optimiser.batching, _OPTIMISE_TIMEOUT)
     return batching or {"possible": False, "reason": UNANALYSED}, None

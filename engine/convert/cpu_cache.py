@@ -42,7 +42,7 @@ _CACHE_TIMEOUT, _WINOGRAD_TIMEOUT = 60, 20
 Values = dict[str, Any]
 
 
-def prepare(build: Path) -> None:
+def write_cpu_cache(build: Path) -> None:
     """Nothing here can fail a conversion: each step is forked, and without a cache workers load the plain graph."""
     graph = next((path for path in (build / SERVED_FILE, build / ONNX_FILE) if path.exists()), None)
     name = cache_folder_name()

@@ -26,11 +26,13 @@ def describe(model: ir.Model) -> dict[str, Any]:
 
 def _graph(graph: ir.Graph) -> dict[str, Any]:
     return {
-        "inputs": [port(value).to_json() for value in graph.inputs if not value.is_initializer()],
-        "outputs": [port(value).to_json() for value in graph.outputs],
+        "inputs": [tensor_spec(value).to_json() for value in graph.inputs if not value.is_initializer()],
+        "outputs": [tensor_spec(value).to_json() for value in graph.outputs],
         "nodes": [_node(node) for node in graph],
         "initializers": [{"name": name, **_tensor(value.const_value)} for name, value in graph.initializers.items()],
-        "values": [port(value).to_json() for node in graph for value in node.outputs if value.name and value.type],
+        "values": [
+            tensor_spec(value).to_json() for node in graph for value in node.outputs if value.name and value.type
+        ],
     }
 
 
@@ -38,7 +40,7 @@ def dtype_name(dtype: ir.DataType) -> str:
     return _RENAMED.get(dtype.name, dtype.name.lower())
 
 
-def port(value: ir.Value) -> TensorSpec:
+def tensor_spec(value: ir.Value) -> TensorSpec:
     kind = value.type
     optional = isinstance(kind, ir.OptionalType)
     if isinstance(kind, ir.OptionalType):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from engine.importer.interpreter.interpreter import Instance
 from engine.importer.interpreter.visitor import Visitor
-from engine.importer.ir.script import Node, Script
+from engine.importer.ir.script import Script, ScriptNode
 from engine.tensors.torch_arrays import dtype_name
 
 
@@ -34,7 +34,7 @@ class _Lister(Visitor):
             self.weights[path] = {"name": path, "dtype": dtype_name(value.dtype), "shape": list(value.shape)}
         return path
 
-    def visit(self, node: Node, args: list[Any], scope: dict[int, Any], module: str) -> list[Any]:
+    def visit(self, node: ScriptNode, args: list[Any], scope: dict[int, Any], module: str) -> list[Any]:
         domain, _, stem = node.kind.partition("::")
         name = f"{stem}_{next(self._numbers)}"
         outputs = [f"{name}_out{position or ''}" for position in range(len(node.outputs))]

@@ -14,9 +14,9 @@ from engine.errors import Code, GraphferryError
 from engine.graph.builder import RANDOM_OPS
 from engine.graph.dependencies import dependencies
 from engine.graph.describe import SOURCE_MODULE, SOURCE_OP
-from engine.importer.interface.axes import FreeAxis
-from engine.importer.interface.outputs import Output, free_name, name_outputs
-from engine.importer.interface.pytree import Slot
+from engine.importer.interface.axes import DynamicAxis
+from engine.importer.interface.outputs import Output, name_outputs, unique_name
+from engine.importer.interface.pytree import InputTree
 from engine.lower.assert_order import check_sizes_first, put_assertions_first
 from engine.lower.control_flow.scan_outputs import collect_by_scanning
 from engine.lower.lowering import Lowering
@@ -35,7 +35,7 @@ _LAST_OPSET_WITH_RANDOM = 21
 class Lowered:
     model: ir.Model
     outputs: list[Output]
-    state: dict[str, Slot]
+    state: dict[str, InputTree]
     """By the attribute's path."""
     state_outputs: dict[str, str]
     """For each state input, the name of the output that gives its next value."""
@@ -45,7 +45,7 @@ class Lowered:
     random_outputs: set[str]
 
 
-def assemble(lowering: Lowering, names: dict[str, str], min_sizes: Mapping[FreeAxis, int] | None = None) -> Lowered:
+def assemble(lowering: Lowering, names: dict[str, str], min_sizes: Mapping[DynamicAxis, int] | None = None) -> Lowered:
     """`names` gives the axis name for each symbol. A `Lowering` can be assembled only once."""
     tracer, symbols = lowering.tracer, lowering.arguments.symbols
     names = names | {str(s): f"len({e.name})" if e.is_list else e.name for s, e in symbols.items()}
@@ -57,11 +57,11 @@ def assemble(lowering: Lowering, names: dict[str, str], min_sizes: Mapping[FreeA
     conditions = {term: (show(term, names), reason) for term, reason in (lowering.conditions | minimums).items()}
     size_checks = check_sizes_first(tracer, conditions, symbols.keys())
 
-    taken = set(lowering.entries.values)
+    taken = set(lowering.inputs.values)
     labels = {path: label for path, (label, *_) in lowering.results.items()}
     outputs = name_outputs(labels, lowering.example_result, taken)
     taken |= {output.name for output in outputs}
-    state_outputs = {name: free_name(name, taken) for name in lowering.state_results}
+    state_outputs = {name: unique_name(name, taken) for name in lowering.state_results}
     results = {output.name: lowering.results[output.path][1:] for output in outputs}
     results |= {state_outputs[name]: result for name, result in lowering.state_results.items()}
     for name, (value, shape) in results.items():
@@ -79,7 +79,7 @@ def assemble(lowering: Lowering, names: dict[str, str], min_sizes: Mapping[FreeA
         )
     put_assertions_first(tracer, dependencies(size_checks))
     _write_shapes(lowering, names)
-    model, warnings = complete(tracer)
+    model, warnings = build_model(tracer)
     state = {state.path: state.tree for state in lowering.state if state.tree}
     constraints = [text for text, _ in conditions.values()]
     return Lowered(model, outputs, state, state_outputs, constraints, _fixed_arguments(lowering) + warnings, random)
@@ -118,17 +118,17 @@ def _write_shapes(lowering: Lowering, names: dict[str, str]) -> None:
     # An expression in the graph's internal symbols means nothing to users, so such an axis gets a plain name.
     for value in (*(value for value in graph.inputs if value not in declared), *graph.outputs):
         for index, size in enumerate(shapes.get(value, ())):
-            if value.shape and size is not None and lowering.facts.is_local(expression(size)):
+            if value.shape and size is not None and lowering.shape_env.is_local(expression(size)):
                 value.shape[index] = f"{value.name}_{index}"
     # An input's axis needs its own name, even if its size is derived from other axes.
     for axis in filter(lowering.is_derived, lowering.axes):
-        for position, index in axis.places:
-            input_shape = lowering.entries.values[lowering.interface.inputs[position].name].shape
+        for position, index in axis.members:
+            input_shape = lowering.inputs.values[lowering.interface.inputs[position].name].shape
             assert input_shape is not None
             input_shape[index] = names[str(lowering.symbols[axis])]
 
 
-def complete(tracer: Tracer) -> tuple[ir.Model, list[dict[str, str]]]:
+def build_model(tracer: Tracer) -> tuple[ir.Model, list[dict[str, str]]]:
     """Finalises the graph, whose outputs must have been added. Returns the model and its warnings."""
     graph = tracer.builder.graph
     graph.extend(tracer.builder.nodes)

@@ -13,7 +13,7 @@ from torch import Tensor
 from engine.importer.interpreter import operators
 from engine.importer.interpreter.builtins import SYMBOLIC, UNSET, ModelRaisedError
 from engine.importer.interpreter.interpreter import Origin, Scope, UnsupportedError
-from engine.importer.ir.script import Block, Node, Script
+from engine.importer.ir.script import Block, Script, ScriptNode
 from engine.lower.control_flow import dicts, lists
 from engine.lower.control_flow.branches import for_each_option, trace_if
 from engine.lower.control_flow.loops import NO_TRIP_LIMIT, trace_loop
@@ -35,22 +35,22 @@ _SPLITS = ("aten::unbind", "aten::chunk", "aten::split", "aten::split_with_sizes
 class ControlFlowInterpreter(LoweringInterpreter):
     def __init__(self, script: Script, tracer: Tracer, options: LoweringOptions) -> None:
         super().__init__(script, tracer, options.changed_constants)
-        self.sides: dict[tuple[Node, bool], Origin] = {}
+        self.branches: dict[tuple[ScriptNode, bool], Origin] = {}
         """The branches and loop bodies that only some inputs reach."""
-        self.resolvable: set[Node] = set()
+        self.specialisable: set[ScriptNode] = set()
         """The nodes that could be specialised to the example instead of being converted as dynamic control flow."""
-        self.suspects: set[Node] = set()
+        self.suspects: set[ScriptNode] = set()
         """The specialisable nodes that are, or enclose, something unsupported."""
         self.follows_example = True
         """Whether every input takes the same execution path."""
-        self._resolved = options.resolved
-        self._open: list[Node] = []
+        self._specialised = options.specialised
+        self._open: list[ScriptNode] = []
 
     def note_unsupported(self, origin: Origin, error: Exception) -> None:
         super().note_unsupported(origin, error)
-        self.suspects.update(self._open[-1:] or {origin.node} & self.resolvable)
+        self.suspects.update(self._open[-1:] or {origin.node} & self.specialisable)
 
-    def compute(self, node: Node, args: list[Any], scope: Scope) -> Sequence[Any]:
+    def compute(self, node: ScriptNode, args: list[Any], scope: Scope) -> Sequence[Any]:
         args = list(map(narrowed, args))
         for position, index, value in inspected(node, args):
             if isinstance(value, Choice):
@@ -72,8 +72,8 @@ class ControlFlowInterpreter(LoweringInterpreter):
             raise UnsupportedError("which tensor it is depends on a branch or loop")
         if (result := self._on_lists(node, args)) is not NotImplemented:
             return [result] if len(node.outputs) == 1 and node.kind != "prim::ListUnpack" else result or []
-        if node.kind == "aten::squeeze" and node not in self._resolved and (test := _rank_test(*args)) is not None:
-            self.resolvable.add(node)
+        if node.kind == "aten::squeeze" and node not in self._specialised and (test := _rank_test(*args)) is not None:
+            self.specialisable.add(node)
             self.follows_example = False
             again = partial(self.evaluate, node, args, scope)
             return trace_if(test, again, again)
@@ -82,13 +82,13 @@ class ControlFlowInterpreter(LoweringInterpreter):
         if script_scalars.are_symbolic_numbers(args) and node.op is not None:
             if script_scalars.needs_tensors(node, args):
                 return [script_scalars.through_tensors(node, args)]
-            if node not in self._resolved and script_scalars.differs_when_empty(node, args):
-                self.resolvable.add(node)
+            if node not in self._specialised and script_scalars.differs_when_empty(node, args):
+                self.specialisable.add(node)
                 args = list(map(script_scalars.as_opaque, args))
         return super().compute(node, args, scope)
 
     def _with_option(
-        self, node: Node, args: list[Any], scope: Scope, where: tuple[int, int | None], option: Any
+        self, node: ScriptNode, args: list[Any], scope: Scope, where: tuple[int, int | None], option: Any
     ) -> Sequence[Any]:
         position, index = where
         args = list(args)
@@ -99,7 +99,7 @@ class ControlFlowInterpreter(LoweringInterpreter):
         finally:
             self.may_be_rejected = may_be_rejected
 
-    def _on_lists(self, node: Node, args: list[Any]) -> Any:
+    def _on_lists(self, node: ScriptNode, args: list[Any]) -> Any:
         """Converts a dynamic list operation. Otherwise makes any dynamic `args` static and returns `NotImplemented`."""
         kind = node.kind
         if (pieces := self._pieces(node, args)) is not None:
@@ -121,9 +121,9 @@ class ControlFlowInterpreter(LoweringInterpreter):
             args[position][:] = items
         return NotImplemented
 
-    def _pieces(self, node: Node, args: list[Any]) -> list[Any] | None:
+    def _pieces(self, node: ScriptNode, args: list[Any]) -> list[Any] | None:
         """Converts an operator that splits a tensor into a dynamic number of pieces. None for any other call."""
-        if node.kind not in _SPLITS or node in self._resolved or node.is_unpacked or not _is_real(args[0]):
+        if node.kind not in _SPLITS or node in self._specialised or node.is_unpacked or not _is_real(args[0]):
             return None
         call: list[Any] = [node.kind, *args]
         match call:
@@ -139,23 +139,25 @@ class ControlFlowInterpreter(LoweringInterpreter):
                 pieces = lists.chunks(x, torch.sym_max(1, (x.shape[dim] + count - 1) // count), dim)
             case _:
                 return None
-        self.resolvable.add(node)
+        self.specialisable.add(node)
         self.follows_example = False
         return pieces
 
     @contextmanager
-    def _dynamic(self, node: Node, *numbers: Any) -> Iterator[None]:
-        is_resolvable = all(hint(number) is not None for number in numbers)
-        if is_resolvable:
-            self.resolvable.add(node)
+    def _dynamic(self, node: ScriptNode, *numbers: Any) -> Iterator[None]:
+        is_specialisable = all(hint(number) is not None for number in numbers)
+        if is_specialisable:
+            self.specialisable.add(node)
             self._open.append(node)
         try:
             yield
         finally:
-            if is_resolvable:
+            if is_specialisable:
                 self._open.pop()
 
-    def _run_body(self, node: Node, taken: bool, block: Block, arguments: Sequence[Any], scope: Scope) -> list[Any]:
+    def _run_body(
+        self, node: ScriptNode, taken: bool, block: Block, arguments: Sequence[Any], scope: Scope
+    ) -> list[Any]:
         noted, origin = len(self.unsupported), self.origin(node)
         try:
             results = self.run_block(block, arguments, dict(scope))
@@ -165,10 +167,10 @@ class ControlFlowInterpreter(LoweringInterpreter):
         if not any(other.always_raises for other in node.blocks):
             self.follows_example = False
             if block.computes:
-                self.sides[node, taken] = origin
+                self.branches[node, taken] = origin
         return results
 
-    def branch(self, node: Node, condition: Any, scope: Scope) -> Sequence[Any]:
+    def branch(self, node: ScriptNode, condition: Any, scope: Scope) -> Sequence[Any]:
         condition = maybe_static(condition)
         if not isinstance(condition, SYMBOLIC):
             return super().branch(node, condition, scope)
@@ -177,7 +179,7 @@ class ControlFlowInterpreter(LoweringInterpreter):
             return trace_if(torch.sym_not(condition), otherwise, then)
         if node.blocks[0].always_raises:
             return trace_if(condition, then, otherwise)
-        if node in self._resolved and hint(condition) is not None:
+        if node in self._specialised and hint(condition) is not None:
             taken = bool(likely(condition))
             reason = f"only one side of {self.origin(node)} is converted"
             self.tracer.checks.require(condition if taken else torch.sym_not(condition), reason)
@@ -185,19 +187,19 @@ class ControlFlowInterpreter(LoweringInterpreter):
         with self._dynamic(node, condition):
             return trace_if(condition, then, otherwise)
 
-    def loop(self, node: Node, limit: Any, keep_going: Any, carried: list[Any], scope: Scope) -> Sequence[Any]:
-        block, nodes, resolved = node.blocks[0], self.tracer.builder.nodes, node in self._resolved
+    def loop(self, node: ScriptNode, limit: Any, keep_going: Any, carried: list[Any], scope: Scope) -> Sequence[Any]:
+        block, nodes, specialised = node.blocks[0], self.tracer.builder.nodes, node in self._specialised
         limit = (
-            int(limit) if resolved and hint(limit) is not None else maybe_static(limit)
+            int(limit) if specialised and hint(limit) is not None else maybe_static(limit)
         )  # `int` fixes a dynamic axis
         index, first = 0, len(nodes)
         while not isinstance(keep_going, Unknown) and (
-            is_static(keep_going) or (resolved and hint(keep_going) is not None)
+            is_static(keep_going) or (specialised and hint(keep_going) is not None)
         ):
             if known(index >= limit) or not keep_going:
                 return carried
             is_long = len(nodes) - first > _MAX_UNROLLED_NODES or index > _MAX_UNROLLED_ITERATIONS
-            if not is_static(limit) or (is_long and not resolved):
+            if not is_static(limit) or (is_long and not specialised):
                 break
             keep_going, *carried = self.run_block(block, [index, *carried], scope)
             index += 1

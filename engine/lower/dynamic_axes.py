@@ -10,7 +10,7 @@ from typing import Any
 import sympy
 
 from engine.errors import Code, GraphferryError
-from engine.importer.interface.axes import FreeAxis, Place, resize, sizes_of, tensor_inputs
+from engine.importer.interface.axes import DynamicAxis, InputAxis, resize, sizes_of, tensor_inputs
 from engine.importer.interface.interface import Interface
 from engine.lower.lowering import Lowering, lower_with_state
 from engine.lower.options import LoweringOptions
@@ -18,9 +18,9 @@ from engine.lower.options import LoweringOptions
 _CONVENTIONAL_NAMES = {(4, 2): "height", (4, 3): "width"}
 
 
-def lower_with_dynamic_axes(interface: Interface, axes: Sequence[FreeAxis], options: LoweringOptions) -> Lowering:
+def lower_with_dynamic_axes(interface: Interface, axes: Sequence[DynamicAxis], options: LoweringOptions) -> Lowering:
     """A lowering in which every remaining axis can really vary, and that accepts every example."""
-    by_model: set[FreeAxis] = set()
+    by_model: set[DynamicAxis] = set()
     while True:
         lowering = lower_with_state(interface, axes, options)
         fixed = [axis for axis in axes if lowering.size_of(axis).is_Integer]
@@ -29,7 +29,7 @@ def lower_with_dynamic_axes(interface: Interface, axes: Sequence[FreeAxis], opti
         fixed_late = [axis for axis in axes if axis not in fixed and not _can_vary(lowering, axis)]
         fixed_late = fixed_late or _enlarged_too_far(lowering)
         for axis in (*fixed, *fixed_late):
-            if axis.asked:
+            if axis.requested:
                 raise not_dynamic(interface, axis, _why_fixed(lowering, axis))
         if not fixed_late and (merged := _merge_equal_axes(lowering)):
             axes = merged
@@ -40,36 +40,36 @@ def lower_with_dynamic_axes(interface: Interface, axes: Sequence[FreeAxis], opti
         axes = [axis for axis in axes if axis not in (*fixed, *fixed_late)]
 
 
-def _merge_equal_axes(lowering: Lowering) -> list[FreeAxis] | None:
+def _merge_equal_axes(lowering: Lowering) -> list[DynamicAxis] | None:
     """Merges the axes that an equation compares, if that makes the equation true. None if there are none.
 
     `mask.view(batch, -1)` allows any mask with as many elements as the ids, but the intent is the same shape.
     """
-    free = [axis for axis in free_axes(lowering) if not axis.asked]
+    dynamic = [axis for axis in remaining_axes(lowering) if not axis.requested]
     for condition in (condition for condition in lowering.conditions if isinstance(condition, sympy.Eq)):
-        leaders: dict[tuple[int, int], FreeAxis] = {}
+        leaders: dict[tuple[int, int], DynamicAxis] = {}
         leader_of = {
-            axis: leaders.setdefault((axis.size, axis.places[0][1]), axis)
-            for axis in free
+            axis: leaders.setdefault((axis.size, axis.members[0][1]), axis)
+            for axis in dynamic
             if lowering.size_of(axis).free_symbols & condition.free_symbols
         }
         if condition.xreplace({lowering.size_of(a): lowering.size_of(b) for a, b in leader_of.items()}) is sympy.true:
             kept = [axis for axis in lowering.axes if leader_of.get(axis, axis) == axis]
-            merged = {a: tuple(p for b in free if leader_of.get(b) == a for p in b.places) for a in kept}
-            return [replace(axis, places=merged[axis] or axis.places) for axis in kept]
+            merged = {a: tuple(p for b in dynamic if leader_of.get(b) == a for p in b.members) for a in kept}
+            return [replace(axis, members=merged[axis] or axis.members) for axis in kept]
     return None
 
 
-def free_axes(lowering: Lowering) -> list[FreeAxis]:
+def remaining_axes(lowering: Lowering) -> list[DynamicAxis]:
     return [axis for axis in lowering.axes if not lowering.size_of(axis).is_Integer]
 
 
-def example_size(interface: Interface, axis: FreeAxis, example: int = 0) -> int:
-    position, index = axis.places[0]
+def example_size(interface: Interface, axis: DynamicAxis, example: int = 0) -> int:
+    position, index = axis.members[0]
     return int(interface.examples[example][position].shape[index])
 
 
-def _violated(lowering: Lowering, sizes: Mapping[FreeAxis, int]) -> list[Any]:
+def _violated(lowering: Lowering, sizes: Mapping[DynamicAxis, int]) -> list[Any]:
     values = {lowering.symbols[axis]: sympy.Integer(sizes.get(axis, axis.size)) for axis in lowering.axes}
     ties = [sympy.Eq(lowering.symbols[axis], lowering.size_of(axis)) for axis in lowering.axes]
     failed = []
@@ -82,24 +82,24 @@ def _violated(lowering: Lowering, sizes: Mapping[FreeAxis, int]) -> list[Any]:
     return failed
 
 
-def allows(lowering: Lowering, sizes: Mapping[FreeAxis, int]) -> bool:
+def allows(lowering: Lowering, sizes: Mapping[DynamicAxis, int]) -> bool:
     """Whether the graph accepts these sizes. Omitted axes keep the size that they were traced with."""
     return not _violated(lowering, sizes)
 
 
-def _groups(lowering: Lowering, axis: FreeAxis) -> Iterator[list[FreeAxis]]:
+def _groups(lowering: Lowering, axis: DynamicAxis) -> Iterator[list[DynamicAxis]]:
     """Yields groups of axes that may have to change together with `axis`, the likeliest first."""
-    free = free_axes(lowering)
-    tied = [other for other in free if lowering.size_of(other).free_symbols & lowering.size_of(axis).free_symbols]
+    dynamic = remaining_axes(lowering)
+    tied = [other for other in dynamic if lowering.size_of(other).free_symbols & lowering.size_of(axis).free_symbols]
     yield tied
-    yield [other for other in free if other.size == axis.size or other in tied]
-    yield from ([*tied, other] for other in free if other not in tied)
-    yield free
+    yield [other for other in dynamic if other.size == axis.size or other in tied]
+    yield from ([*tied, other] for other in dynamic if other not in tied)
+    yield dynamic
 
 
 def variations(
-    lowering: Lowering, axis: FreeAxis, *, slight: bool, start: Mapping[FreeAxis, int] | None = None
-) -> Iterator[dict[FreeAxis, int]]:
+    lowering: Lowering, axis: DynamicAxis, *, slight: bool, start: Mapping[DynamicAxis, int] | None = None
+) -> Iterator[dict[DynamicAxis, int]]:
     """Yields sizes that the graph accepts, in which `axis` differs from `start` (by default, the traced sizes).
 
     They differ by a factor, or with `slight` also by a small offset.
@@ -113,19 +113,19 @@ def variations(
             yield sizes
 
 
-def _can_vary(lowering: Lowering, axis: FreeAxis) -> bool:
+def _can_vary(lowering: Lowering, axis: DynamicAxis) -> bool:
     """An image axis that a later `Linear` limits to 32 to 35 counts as fixed, unless the signature made it dynamic."""
-    return next(variations(lowering, axis, slight=axis.asked), None) is not None
+    return next(variations(lowering, axis, slight=axis.requested), None) is not None
 
 
-def _enlarged_too_far(lowering: Lowering) -> list[FreeAxis]:
+def _enlarged_too_far(lowering: Lowering) -> list[DynamicAxis]:
     """The axes that were traced at a larger size than the first example's, and now reject that example."""
     sizes = {axis: example_size(lowering.interface, axis) for axis in lowering.axes}
     symbols = {symbol for condition in _violated(lowering, sizes) for symbol in condition.free_symbols}
     return [axis for axis in lowering.axes if sizes[axis] != axis.size and lowering.symbols[axis] in symbols]
 
 
-def _why_fixed(lowering: Lowering, axis: FreeAxis) -> str:
+def _why_fixed(lowering: Lowering, axis: DynamicAxis) -> str:
     if axis in lowering.fixed_by_model or not pytorch_varies(lowering.interface, axis):
         return "the model itself takes no other size there (tracing may have recorded it as a constant)"
     symbol = lowering.symbols[axis]
@@ -135,56 +135,56 @@ def _why_fixed(lowering: Lowering, axis: FreeAxis) -> str:
     )
 
 
-def pytorch_varies(interface: Interface, axis: FreeAxis) -> bool:
+def pytorch_varies(interface: Interface, axis: DynamicAxis) -> bool:
     """Whether PyTorch accepts this axis at twice its size, alone or together with the axes of equal size."""
     size = example_size(interface, axis)
     tensors = tensor_inputs(interface, optional=True)
     alike = [(i, j) for i, tensor in tensors.items() for j, n in enumerate(tensor.shape) if n == size]
-    trials = {axis.places, tuple(place for place in alike if place[1] == axis.places[0][1]), tuple(alike)}
+    trials = {axis.members, tuple(member for member in alike if member[1] == axis.members[0][1]), tuple(alike)}
     return any(
-        interface.failure(resize(interface, dict.fromkeys(places, max(2 * size, 2)))) is None for places in trials
+        interface.failure(resize(interface, dict.fromkeys(members, max(2 * size, 2)))) is None for members in trials
     )
 
 
-def describe(interface: Interface, place: Place) -> str:
-    return f"axis {place[1]} of input {interface.inputs[place[0]].name!r}"
+def describe(interface: Interface, member: InputAxis) -> str:
+    return f"axis {member[1]} of input {interface.inputs[member[0]].name!r}"
 
 
-def not_dynamic(interface: Interface, axis: FreeAxis, reason: str) -> GraphferryError:
+def not_dynamic(interface: Interface, axis: DynamicAxis, reason: str) -> GraphferryError:
     name = f" ({axis.name!r})" if axis.name else ""
     return GraphferryError(
         Code.SHAPE_NOT_DYNAMIC,
-        f"The signature frees {describe(interface, axis.places[0])}{name}, but it must be "
+        f"The signature frees {describe(interface, axis.members[0])}{name}, but it must be "
         f"{example_size(interface, axis)}: {reason}. Give that axis as a number, or change the model.",
     )
 
 
-def fixed_axis_warnings(lowering: Lowering, wanted: Sequence[FreeAxis]) -> list[dict[str, str]]:
+def fixed_axis_warnings(lowering: Lowering, wanted: Sequence[DynamicAxis]) -> list[dict[str, str]]:
     """Warns of axes that are fixed although PyTorch lets them vary, and whenever the first axis is fixed."""
     interface = lowering.interface
-    free = sizes_of(free_axes(lowering))
+    dynamic = sizes_of(remaining_axes(lowering))
     first = (0, 0)
-    lost = [axis for axis in wanted if axis.places[0] not in free and axis not in lowering.fixed_by_model]
-    reasons = {axis.places[0]: "the conversion needs to know it" for axis in lost if pytorch_varies(interface, axis)}
+    lost = [axis for axis in wanted if axis.members[0] not in dynamic and axis not in lowering.fixed_by_model]
+    reasons = {axis.members[0]: "the conversion needs to know it" for axis in lost if pytorch_varies(interface, axis)}
     is_undeclared = 0 in tensor_inputs(interface, optional=False) and interface.inputs[0].axes is None
-    if is_undeclared and interface.examples[0][0].ndim > 1 and first not in free:
+    if is_undeclared and interface.examples[0][0].ndim > 1 and first not in dynamic:
         reasons.setdefault(first, "the model takes no other size there")
     return [
         {
             "code": "axis_fixed",
-            "detail": f"The size of {describe(interface, place)} is fixed at "
-            f"{interface.examples[0][place[0]].shape[place[1]]}: {reason}.",
+            "detail": f"The size of {describe(interface, member)} is fixed at "
+            f"{interface.examples[0][member[0]].shape[member[1]]}: {reason}.",
         }
-        for place, reason in reasons.items()
+        for member, reason in reasons.items()
     ]
 
 
 def axis_names(lowering: Lowering) -> dict[str, str]:
     """Names each remaining symbol: from the signature, by convention (such as `batch`), or after its input."""
     names: dict[str, str] = {}
-    for axis in sorted(free_axes(lowering), key=lambda axis: axis.name is None):
+    for axis in sorted(remaining_axes(lowering), key=lambda axis: axis.name is None):
         size = lowering.size_of(axis)
-        position, index = axis.places[0]
+        position, index = axis.members[0]
         example = lowering.interface.examples[0][position]
         is_ids = example.ndim == 2 and not example.is_floating_point()
         usual = "batch" if index == 0 else "sequence" if is_ids else _CONVENTIONAL_NAMES.get((example.ndim, index))

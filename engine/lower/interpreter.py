@@ -12,7 +12,7 @@ from engine.errors import Code, GraphferryError, summarise
 from engine.importer.interpreter import operators
 from engine.importer.interpreter.builtins import BUILTINS, PROPERTIES, ModelRaisedError, PartialText
 from engine.importer.interpreter.interpreter import Instance, Interpreter, Origin, Scope, UnsupportedError
-from engine.importer.ir.script import Node, Script
+from engine.importer.ir.script import Script, ScriptNode
 from engine.importer.unsupported import by_operator, finding, listed
 from engine.lower.control_flow.values import UNKNOWN, Unknown
 from engine.lower.support import is_covered
@@ -40,7 +40,7 @@ _MAKES_MESSAGES = frozenset(
 _PYTORCH_REFUSES = (RuntimeError, IndexError, ValueError)
 
 
-def inspected(node: Node, args: list[Any]) -> list[tuple[int, int | None, Any]]:
+def inspected(node: ScriptNode, args: list[Any]) -> list[tuple[int, int | None, Any]]:
     """The values that a node inspects, as (argument position, index in that list argument or None, value)."""
     found: list[tuple[int, int | None, Any]] = []
     for position, arg in enumerate(args[: _INSPECTED_ARGUMENTS.get(node.kind)]):
@@ -100,7 +100,7 @@ class LoweringInterpreter(Interpreter):
         mutations.invalidate_aliases(mutations.container(instance.attributes))
         super().set_attribute(instance, name, value)
 
-    def evaluate(self, node: Node, args: list[Any], scope: Scope) -> Sequence[Any]:
+    def evaluate(self, node: ScriptNode, args: list[Any], scope: Scope) -> Sequence[Any]:
         self.tracer.set_origin(origin := self.origin(node))
         if node.kind == "prim::RaiseException":
             message = args[0].strip().rstrip(":") if isinstance(args[0], str) else ""
@@ -122,7 +122,7 @@ class LoweringInterpreter(Interpreter):
             self.tracer.mutations.register(result)
         return results
 
-    def compute(self, node: Node, args: list[Any], scope: Scope) -> Sequence[Any]:
+    def compute(self, node: ScriptNode, args: list[Any], scope: Scope) -> Sequence[Any]:
         """Evaluates a node that inspects no `Unknown` argument."""
         if node.kind not in _MAKES_MESSAGES and any(isinstance(arg, PartialText) for arg in args):
             raise UnsupportedError("it uses text that is made of a value that only the request knows")
@@ -144,7 +144,7 @@ class LoweringInterpreter(Interpreter):
     def note_unsupported(self, origin: Origin, error: Exception) -> None:
         self.unsupported.append((origin, _reason(error)))
 
-    def _skip(self, node: Node, args: list[Any], scope: Scope, unknown: Unknown) -> Sequence[Any]:
+    def _skip(self, node: ScriptNode, args: list[Any], scope: Scope, unknown: Unknown) -> Sequence[Any]:
         """Gives up on a node, but still looks for unsupported operators in it and in its blocks."""
         writes = node.kind in CHANGES_A_CONTAINER or (node.op and any(p.written for p in operators.parameters(node.op)))
         if unknown.reason and (node.blocks or (writes and not isinstance(args[0], Unknown))):
@@ -159,7 +159,7 @@ class LoweringInterpreter(Interpreter):
                 continue
         return [unknown] * len(node.outputs)
 
-    def apply(self, node: Node, op: Op, args: list[Any]) -> Any:
+    def apply(self, node: ScriptNode, op: Op, args: list[Any]) -> Any:
         if self.may_be_rejected:
             self._predict(op, args)
         try:
@@ -194,10 +194,10 @@ class LoweringInterpreter(Interpreter):
 
     def raise_unsupported(self) -> None:
         if places := dict.fromkeys(self.unsupported):
-            raise unsupported(by_operator(finding(at.op, at.module, at.source, reason) for at, reason in places))
+            raise unsupported_error(by_operator(finding(at.op, at.module, at.source, reason) for at, reason in places))
 
 
-def unsupported(findings: list[dict[str, Any]]) -> GraphferryError:
+def unsupported_error(findings: list[dict[str, Any]]) -> GraphferryError:
     return GraphferryError(
         Code.UNSUPPORTED_OP,
         f"The model uses what cannot be converted to ONNX: {listed(findings)}. "

@@ -44,7 +44,7 @@ def _families() -> dict[str, str]:
     return {operators.base_name(op): family_of(rule) for op, rule in (only_quantised | COMPLEX_RULES | RULES).items()}
 
 
-def listing() -> list[dict[str, str]]:
+def supported_operators() -> list[dict[str, str]]:
     """Every supported operator by name, with how it converts: by a `rule`, or by PyTorch's `decomposition`."""
     names = (operators.base_name(op) for op in all_operators() if is_covered(op))
     found = {name: "decomposition" for name in names if not _UNLISTED.fullmatch(name)}
@@ -58,7 +58,7 @@ def listing() -> list[dict[str, str]]:
 def page() -> str:
     families = _families()
     sections: dict[str, list[str]] = defaultdict(list)
-    for name in (entry["op"] for entry in listing()):
+    for name in (entry["op"] for entry in supported_operators()):
         family = families.get(name) or families.get(name.removesuffix("_"))
         title = family.replace("_", " ").capitalize() if family else "Through PyTorch's decompositions"
         sections[title].append(f"`{name.removeprefix('aten::')}`")

@@ -41,7 +41,7 @@ class Optimiser:
             reason = UNANALYSED
         return {"possible": reason is None, "reason": reason or "Each row of the outputs depends on that row alone."}
 
-    def served_copy(self) -> bytes | None:
+    def fused_graph(self) -> bytes | None:
         """The fused graph for ONNX Runtime's CPU kernels. None if nothing can be fused, or if the results differ."""
         try:
             return self._fuse()

@@ -57,7 +57,7 @@ def serialise(model: ir.Model) -> OnnxFiles:
         for value, tensor in moved.items():
             value.const_value = _append(weights, tensor, str(value.name))
         weights.flush()
-        return OnnxFiles(ir.to_proto(model).SerializeToString(), weights if moved else None, on_trial=True)
+        return OnnxFiles(ir.to_proto(model).SerializeToString(), weights if moved else None, release_weights=True)
     except EncodeError:
         raise GraphferryError(
             Code.TOO_LARGE, "The model's nodes and strings alone take more than ONNX's limit of 2 GiB. Split it."

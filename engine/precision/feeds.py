@@ -20,7 +20,7 @@ Feed = Mapping[str, Any]
 _BATCH_SIZES = (4, 1)
 
 
-def example_feeds(specs: Sequence[TensorSpec], examples: Sequence[bytes], interface: Interface | None) -> list[Feed]:
+def example_inputs(specs: Sequence[TensorSpec], examples: Sequence[bytes], interface: Interface | None) -> list[Feed]:
     """The examples as graph inputs. For a PyTorch file, `interface` already holds them, or synthetic ones."""
     names = [spec.name for spec in specs]
     if interface is None:
@@ -33,7 +33,7 @@ def _as_array(leaf: Any) -> Any:
     return to_array(leaf) if isinstance(leaf, Tensor) else np.array(leaf, object)
 
 
-def synthetic_feeds(specs: Sequence[TensorSpec]) -> list[Feed]:
+def synthetic_inputs(specs: Sequence[TensorSpec]) -> list[Feed]:
     sampler = Sampler([spec for spec in specs if not spec.optional], [])
     return [sampler.draw(rows) for rows in _BATCH_SIZES]
 

@@ -17,7 +17,7 @@ from engine.importer.interface.interface import Interface
 from engine.precision.editing import EditableModel
 from engine.precision.emulation import RoundingToTf32, round_every_half, round_to_tf32
 from engine.precision.error import Error, Results, measure
-from engine.precision.feeds import Feed, example_feeds, synthetic_feeds, variations
+from engine.precision.feeds import Feed, example_inputs, synthetic_inputs, variations
 from engine.precision.float16 import compute_in_float16, store_in_float16
 from engine.precision.int8 import add_peak_outputs, compute_in_int8, store_in_int8
 from engine.tensors.dtypes import Array
@@ -75,9 +75,9 @@ class _Original:
         self._samples: list[Feed] = []
         self._expected: list[Results] = []
         session, specs = Session(files), [TensorSpec.from_json(entry) for entry in description["inputs"]]
-        self._add_runs(session, example_feeds(specs, examples, interface))
+        self._add_runs(session, example_inputs(specs, examples, interface))
         if not self._samples:
-            self._add_runs(session, synthetic_feeds(specs))
+            self._add_runs(session, synthetic_inputs(specs))
         if not self._samples:
             raise GraphferryError(
                 Code.INPUTS_REQUIRED,

@@ -16,10 +16,10 @@ def keep_freed_memory() -> None:
     if _IS_GLIBC:
         _LIBC.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         _LIBC.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
-        _LIBC.mallopt(_M_ARENA_MAX, 1)  # `give_back` cannot shrink the heaps of other threads
+        _LIBC.mallopt(_M_ARENA_MAX, 1)  # `trim` cannot shrink the heaps of other threads
 
 
-def give_back() -> None:
+def trim() -> None:
     if _IS_GLIBC:
         _LIBC.malloc_trim(0)
 

@@ -18,7 +18,7 @@ from typing import Any
 
 import orjson
 
-from engine.convert.rebuild.attempt import REFUTES, Attempt, Comparison, earlier_file
+from engine.convert.rebuild.attempt import REFUTES, BuildComparison, RebuildAttempt, earlier_file
 from engine.convert.revision import revision
 from engine.convert.service.converters import Converters
 from engine.convert.service.stats import ConversionStats
@@ -117,11 +117,11 @@ class Rebuilder:
             store.set_checked(model_id, f"{cause}, and it could not be rebuilt. {failure.detail}")
 
     async def _repair(self, old: StoredModel, build: Path, cause: str) -> GraphferryError | None:
-        attempts = [Attempt(exhaustive=True)] if _is_finished(old.verification) or old.fault else []
+        attempts = [RebuildAttempt(exhaustive=True)] if _is_finished(old.verification) or old.fault else []
         if not old.fault:
-            attempts.append(Attempt())
+            attempts.append(RebuildAttempt())
         elif old.servable.runtime == "torch":
-            attempts.append(Attempt("pytorch", cause=old.fault))
+            attempts.append(RebuildAttempt("pytorch", cause=old.fault))
         for attempt in attempts:
             failure = await self._try(old, build, attempt, damage=cause)
             if not failure or not (old.fault or failure.code == Code.LIMIT_EXCEEDED):
@@ -149,22 +149,26 @@ class Rebuilder:
     async def _convert(self, old: StoredModel, build: Path, finish: bool) -> GraphferryError | None:
         """A model that was found wrong always gets every probe, since fewer could miss the fault."""
         exhaustive = finish or bool(old.fault) or _is_finished(old.verification)
-        failure = await self._try(old, build, Attempt(exhaustive=exhaustive))
+        failure = await self._try(old, build, RebuildAttempt(exhaustive=exhaustive))
         if failure and failure.code == Code.LIMIT_EXCEEDED and exhaustive and not old.fault and self.is_stale(old):
-            return await self._try(old, build, Attempt())
+            return await self._try(old, build, RebuildAttempt())
         return failure
 
     async def _fall_back(self, old: StoredModel, build: Path, failure: GraphferryError) -> None:
         has_graph, cause = old.servable.runtime != "torch", failure.detail
         is_wrong = bool(failure.extra.pop(REFUTES, False) or old.fault or _has_reduced_precision(old))
         if has_graph and not is_wrong and old.revision != revision():
-            if not (refusal := await self._try(old, build, Attempt("correct", cause=cause))):
+            if not (refusal := await self._try(old, build, RebuildAttempt("correct", cause=cause))):
                 log.warning("Model %s could not be rebuilt, so its earlier graph was corrected: %r", old.id, cause)
                 return
             # ONNX Runtime loads the graph, so an operator is unsupported only if its kernel loses digits.
             if refusal.extra.get(REFUTES) or refusal.code == Code.UNSUPPORTED_OP:
                 is_wrong, cause = True, refusal.detail
-        if is_wrong and self._runs_in_pytorch(old) and not await self._try(old, build, Attempt("pytorch", cause=cause)):
+        if (
+            is_wrong
+            and self._runs_in_pytorch(old)
+            and not await self._try(old, build, RebuildAttempt("pytorch", cause=cause))
+        ):
             log.warning("Model %s gave wrong answers and could not be rebuilt, so PyTorch runs it: %r", old.id, cause)
             return
         if not self._store.has(old.id):
@@ -184,7 +188,9 @@ class Rebuilder:
             return False
         return old.description(graph=False)["source"]["format"] != "onnx" and "gradient" not in options
 
-    async def _try(self, old: StoredModel, build: Path, attempt: Attempt, damage: str = "") -> GraphferryError | None:
+    async def _try(
+        self, old: StoredModel, build: Path, attempt: RebuildAttempt, damage: str = ""
+    ) -> GraphferryError | None:
         """Replaces the build, or returns why it could not. With `damage`, the earlier build's files are not used."""
         try:
             if old.id in self._damaged_uploads and attempt.method != "correct" and not damage:
@@ -192,7 +198,7 @@ class Rebuilder:
             await self.run(attempt, self._store.folder(old.id), build, None if damage else old)
             if old.summary is not LOST_SUMMARY:
                 _check_compatible(old, orjson.loads((build / DESCRIPTION_FILE).read_bytes()))
-            reason = damage or _reason_to_replace(old, Comparison.read(build), attempt)
+            reason = damage or _reason_to_replace(old, BuildComparison.read(build), attempt)
             await self.replace(old, build, attempt.cause if attempt.method == "pytorch" else None)
             log.info("Model %s has a new build: %r", old.id, reason)
         except GraphferryError as error:
@@ -208,7 +214,9 @@ class Rebuilder:
             raise PostponedError(failure.code, failure.detail)
         return failure
 
-    async def run(self, attempt: Attempt, upload: ModelFolder, build: Path, old: StoredModel | None = None) -> None:
+    async def run(
+        self, attempt: RebuildAttempt, upload: ModelFolder, build: Path, old: StoredModel | None = None
+    ) -> None:
         """Runs a converter on a staging folder with hard links to the upload and to the earlier build."""
         async with self._store.staging() as folder:
             upload.link_upload(folder)
@@ -230,7 +238,7 @@ class Rebuilder:
                 await asyncio.to_thread(flush, old.build.parent)
 
 
-def _reason_to_replace(old: StoredModel, comparison: Comparison | None, attempt: Attempt) -> str:
+def _reason_to_replace(old: StoredModel, comparison: BuildComparison | None, attempt: RebuildAttempt) -> str:
     if old.fault or _has_reduced_precision(old) or attempt.method != "convert":
         return "the earlier build is wrong"
     if comparison and not comparison.may_replace:

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary, proxy
 
-from engine.convert.rebuild.attempt import Attempt
+from engine.convert.rebuild.attempt import RebuildAttempt
 from engine.convert.service.converters import Converters
 from engine.convert.service.stats import ConversionStats
 from engine.errors import Code, GraphferryError
@@ -129,7 +129,7 @@ class ModelRegistry:
             raise GraphferryError.from_json(shared)
         try:
             if was_wrong:  # the usual budget could leave out the probe that found the stored build wrong
-                await self._rebuilder.run(Attempt(exhaustive=True), staged, staged.build(1))
+                await self._rebuilder.run(RebuildAttempt(exhaustive=True), staged, staged.build(1))
             else:
                 with self.conversions.counting():
                     await self.converters.run(staged, staged.build(1))

@@ -66,7 +66,7 @@ class BatchKey:
     """Whether it must run on its own."""
 
 
-def measure(model: Servable, inputs: Mapping[str, Datum], outputs: Sequence[str] | None) -> BatchKey:
+def batch_key_of(model: Servable, inputs: Mapping[str, Datum], outputs: Sequence[str] | None) -> BatchKey:
     layout: list[Any] = [outputs and tuple(outputs)]
     size, rows, unbatched = 0, 0, not model.batchable
     for name, value in inputs.items():
@@ -113,7 +113,7 @@ class PendingRequest:
         """The request that was split, after running out of memory, to make this one."""
         self.has_evicted = False
         """Whether other models were evicted for it. That is done once, since they may be back before it runs again."""
-        batch_key = batch_key or measure(model, inputs or {}, outputs)
+        batch_key = batch_key or batch_key_of(model, inputs or {}, outputs)
         self.layout, self.size, self.rows = batch_key.layout, batch_key.size, batch_key.rows
         self.unbatched = batch_key.unbatched
         self.splittable = not self.unbatched

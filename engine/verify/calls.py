@@ -11,9 +11,9 @@ import onnx_ir as ir
 from torch import Tensor
 
 from engine.backends.onnxruntime.session import Session
-from engine.importer.interface.interface import PYTORCH_ERRORS, Given
+from engine.importer.interface.interface import PYTORCH_ERRORS, InputValues
 from engine.importer.interface.outputs import pick
-from engine.importer.interpreter.execution_path import EndlessError, ExecutionPath
+from engine.importer.interpreter.execution_path import ExecutionPath, LoopLimitError
 from engine.lower.assemble import Lowered
 from engine.lower.lowering import Lowering
 from engine.tensors.ports import Datum, show_shape
@@ -34,7 +34,7 @@ class ReferenceCall:
     """The inputs of one call that PyTorch accepted, and the results that it gave."""
 
     probe: Probe
-    inputs: Given
+    inputs: InputValues
     state: Mapping[str, Any]
     """The module attributes that earlier calls changed."""
     execution_path: ExecutionPath | None
@@ -57,25 +57,27 @@ class Reference:
 
     def __init__(self, lowering: Lowering, lowered: Lowered) -> None:
         self.interface, self._lowered = lowering.interface, lowered
-        self._records_path = not lowering.program.follows_example or lowering.interface.script.has_loops
-        self._upstream_names = {output.name for output in lowering.wiring.upstream} if lowering.wiring else set()
+        self._records_path = not lowering.interpreter.follows_example or lowering.interface.script.has_loops
+        self._upstream_names = (
+            {output.name for output in lowering.gradient_signature.upstream} if lowering.gradient_signature else set()
+        )
 
     def first_accepted(self, probe: Probe, state: Mapping[str, Any]) -> ReferenceCall | None:
         return next(filter(None, (self.call(probe, inputs, state) for inputs in probe.candidates)), None)
 
-    def call(self, probe: Probe, inputs: Given, state: Mapping[str, Any]) -> ReferenceCall | None:
+    def call(self, probe: Probe, inputs: InputValues, state: Mapping[str, Any]) -> ReferenceCall | None:
         """Returns None if PyTorch rejects the inputs."""
         interface, attributes = self.interface, self.interface.script.attributes
         try:
-            execution_path = interface.course(inputs, state) if self._records_path else None
+            execution_path = interface.execution_path(inputs, state) if self._records_path else None
             with attributes.holding(state):
                 result, upstream = self._run_model(probe, inputs)
                 after = {path: attributes.read(path) for path in self._lowered.state}
-        except (KeyError, EndlessError, *PYTORCH_ERRORS):
+        except (KeyError, LoopLimitError, *PYTORCH_ERRORS):
             return None
         return ReferenceCall(probe, inputs, state, execution_path, self.results(result, after), after, upstream)
 
-    def _run_model(self, probe: Probe, inputs: Given) -> tuple[Any, Mapping[str, Tensor]]:
+    def _run_model(self, probe: Probe, inputs: InputValues) -> tuple[Any, Mapping[str, Tensor]]:
         return self.interface.script.run(self.interface.arguments(inputs)), {}
 
     def results(self, result: Any, state: Mapping[str, Any]) -> Results:
@@ -90,7 +92,7 @@ class Reference:
         named = self.interface.by_name(call.inputs) | self._state(call.state) | dict(call.upstream)
         return {value.name: named[value.name] for value in self._lowered.model.graph.inputs if value.name in named}
 
-    def accepts(self, inputs: Given) -> bool:
+    def accepts(self, inputs: InputValues) -> bool:
         """Whether the graph has an input for every value in `inputs`, and gets a value for every required input."""
         named, declared = self.interface.by_name(inputs), self._lowered.model.graph.inputs
         required = {value.name for value in declared if not isinstance(value.type, ir.OptionalType)}

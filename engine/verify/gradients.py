@@ -14,13 +14,13 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from engine.errors import summarise
 from engine.importer.interface.gradient import differentiate
-from engine.importer.interface.interface import PYTORCH_ERRORS, Given
+from engine.importer.interface.interface import PYTORCH_ERRORS, InputValues
 from engine.importer.interpreter import operators
 from engine.importer.ir.attributes import cloned
-from engine.importer.ir.script import Node
+from engine.importer.ir.script import ScriptNode
 from engine.importer.unsupported import finding
 from engine.lower.assemble import Lowered
-from engine.lower.interpreter import unsupported
+from engine.lower.interpreter import unsupported_error
 from engine.lower.lowering import Lowering
 from engine.lower.rules.attention import KEY_PADDING, dense_encoder_layer, multi_head_attention
 from engine.lower.rules.helpers import aten
@@ -41,10 +41,10 @@ _PRESENT: Any = WeakTensorKeyDictionary()
 class GradientReference(Reference):
     def __init__(self, lowering: Lowering, lowered: Lowered) -> None:
         super().__init__(lowering, lowered)
-        assert lowering.wiring
-        self._wiring = lowering.wiring
+        assert lowering.gradient_signature
+        self._wiring = lowering.gradient_signature
 
-    def _run_model(self, probe: Probe, inputs: Given) -> tuple[Any, Mapping[str, Tensor]]:
+    def _run_model(self, probe: Probe, inputs: InputValues) -> tuple[Any, Mapping[str, Tensor]]:
         try:
             return self.autograd(self.interface.script.call, inputs, torch.clone)
         except PYTORCH_ERRORS as error:
@@ -52,10 +52,10 @@ class GradientReference(Reference):
                 raise
             named = re.search(r"derivative for '?(?:aten::)?(\w+)", str(error))
             reason = f"PyTorch's autograd fails: {summarise(error, 200)}"
-            raise unsupported([finding(f"aten::{named[1]}" if named else "autograd", reason=reason)]) from None
+            raise unsupported_error([finding(f"aten::{named[1]}" if named else "autograd", reason=reason)]) from None
 
     def autograd(
-        self, call: Callable[[list[Any]], Any], inputs: Given, keep: Callable[[Tensor], Tensor]
+        self, call: Callable[[list[Any]], Any], inputs: InputValues, keep: Callable[[Tensor], Tensor]
     ) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """Returns the gradients and the upstream gradients.
 
@@ -69,7 +69,7 @@ class GradientReference(Reference):
 class _TieBreakingInterpreter(JitterInterpreter):
     """Breaks ties at random. Where PyTorch may pick any of several equal values, the gradient may go to any of them."""
 
-    def apply(self, node: Node, op: Op, args: list[Any]) -> Any:
+    def apply(self, node: ScriptNode, op: Op, args: list[Any]) -> Any:
         if _PICKS_AMONG_TIES.fullmatch(stem(node.kind)) and args[0].is_floating_point():
             x, scale = args[0], args[0].detach().abs().nan_to_num(0, 0, 0) + 1
             args = [x + (jitter(scale, self._generator, spread=False) - scale), *args[1:]]

@@ -16,18 +16,18 @@ import torch
 from engine.backends.failures import CheckFailedError
 from engine.backends.onnxruntime.session import OnnxFiles, Session
 from engine.errors import Code, GraphferryError
-from engine.importer.interface.axes import FreeAxis
+from engine.importer.interface.axes import DynamicAxis
 from engine.lower.assemble import Lowered
 from engine.lower.lowering import Lowering
 from engine.passes.finalise import serialise
 from engine.process.forked import CrashError, ForkTimeoutError, run_forked
+from engine.verify.barrier_search import find_barriers
 from engine.verify.calls import Reference, ReferenceCall, Results, first_difference, run
 from engine.verify.compare import largest_error
 from engine.verify.diagnosis.diagnosis import REMEDY, Diagnoser
 from engine.verify.diagnosis.rounding import tensors_in
 from engine.verify.diagnosis.unspecified import reached_rows
 from engine.verify.gradients import GradientDiagnoser, GradientReference
-from engine.verify.optimiser import find_barriers
 from engine.verify.probes.budget import Budget
 from engine.verify.probes.probes import Probe, Probes, next_calls
 from engine.verify.report import success_report
@@ -58,7 +58,7 @@ class _BarriersAddedError(Exception):
 class Verdict:
     model: OnnxFiles
     report: dict[str, Any]
-    min_sizes: dict[FreeAxis, int]
+    min_sizes: dict[DynamicAxis, int]
     """For these axes, the graph must reject any smaller size."""
     has_barriers: bool
     """Whether the graph needed barriers against the optimiser."""
@@ -76,10 +76,12 @@ def verify(lowering: Lowering, lowered: Lowered, probes: Probes) -> Verdict:
 class Verifier:
     def __init__(self, lowering: Lowering, lowered: Lowered, probes: Probes, restarts: int) -> None:
         self._lowered, self._interface, self._probes, self._restarts = (lowered, lowering.interface, probes, restarts)
-        reference, diagnoser = (GradientReference, GradientDiagnoser) if lowering.wiring else (Reference, Diagnoser)
+        reference, diagnoser = (
+            (GradientReference, GradientDiagnoser) if lowering.gradient_signature else (Reference, Diagnoser)
+        )
         self._reference = reference(lowering, lowered)
         self._diagnoser = diagnoser(lowering, lowered, self._reference)
-        self._unreached = dict(lowering.program.sides)
+        self._unreached = dict(lowering.interpreter.branches)
         self._state: dict[str, Any] = {}
         """The model's state after the first example."""
         self._runs, self._error = 0, 0.0
@@ -134,7 +136,7 @@ class Verifier:
         helps = self._restarts < _MAX_RESTARTS and find_barriers(self._lowered.model, is_right)
         return _BarriersAddedError() if helps else None
 
-    def _min_sizes(self) -> dict[FreeAxis, int]:
+    def _min_sizes(self) -> dict[DynamicAxis, int]:
         """Finds the axes where size 1 or 0 gives a wrong answer or a crash, and the minimum size to allow for each.
 
         The kernels of both runtimes have special cases and bugs at those sizes. Rejecting them keeps the axis dynamic.
@@ -144,7 +146,7 @@ class Verifier:
             try:
                 self._try(probe)
             except GraphferryError:
-                if any(example[i].shape[j] == 1 for example in self._interface.examples for i, j in axis.places):
+                if any(example[i].shape[j] == 1 for example in self._interface.examples for i, j in axis.members):
                     raise
                 minimums[axis] = 2
         empty = dict(self._probes.at_size(0))
@@ -253,7 +255,7 @@ class Verifier:
         return found
 
     def _mark_reached(self, call: ReferenceCall) -> None:
-        for side in call.execution_path.sides if call.execution_path else ():
+        for side in call.execution_path.branches if call.execution_path else ():
             self._unreached.pop(side, None)
 
 

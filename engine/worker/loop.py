@@ -134,7 +134,7 @@ class _Slot:
                 return decoder.feed(data) if (data := self._messages.recv(ipc.LARGE)) else None
             except BlockingIOError:
                 if not has_trimmed:
-                    malloc.give_back()
+                    malloc.trim()
                 has_trimmed = True
 
     def _answer(self, messages: list[Message]) -> None:
@@ -148,13 +148,13 @@ class _Slot:
                 self._load(message.id, roles, SessionConfig(*session_config))
             else:
                 del self._worker.sessions[message.id]
-                malloc.give_back()
+                malloc.trim()
         if answers:
             ipc.send_all(self._messages, answers)
 
     def _load(self, number: int, roles: list[str], session_config: SessionConfig) -> None:
         worker, descriptors = self._worker, socket.recv_fds(self._descriptors, 1, _MAX_FILES)[1]
-        malloc.give_back()
+        malloc.trim()
         before, free = malloc.resident(), free_gpu_memory(worker.device)
         session: ModelSession | GraphferryError
         try:
@@ -172,7 +172,7 @@ class _Slot:
             for descriptor in descriptors:
                 os.close(descriptor)
         worker.sessions[number] = _Loaded(session, session_config.threads if worker.device == "cpu" else 1)
-        malloc.give_back()
+        malloc.trim()
         self._just_loaded = malloc.resident() - before, free
 
     def _run(self, request: Message) -> list[Any]:

@@ -1,12 +1,12 @@
 import pytest
 
 from engine.doctor import examine
-from tests.support.gpu import obstacle
+from tests.support.gpu import unsupported_reason
 
 
 @pytest.mark.parametrize(("device", "lack", "outcome"), [("cpu", "ok", "ok"), ("auto", "warning", "ok"), ("cuda", "failed", "failed")])  # fmt: skip
 def test_a_missing_gpu_matters_as_much_as_it_was_asked_for(device, lack, outcome):
-    if not (obstacle("onnxruntime", "cuda:0") or "").startswith("There is no usable GPU"):
+    if not (unsupported_reason("onnxruntime", "cuda:0") or "").startswith("There is no usable GPU"):
         pytest.skip("This machine has a GPU.")
     findings = {finding.topic: finding for finding in examine(device)}
     assert list(findings) == ["driver", "libraries", "ONNX Runtime", "PyTorch", "will use"]

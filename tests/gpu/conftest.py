@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from tests.support.gpu import RUNTIMES, obstacle
+from tests.support.gpu import RUNTIMES, unsupported_reason
 
 
 @pytest.fixture(scope="session")
@@ -16,7 +16,7 @@ def device():
 
 @pytest.fixture(scope="session", params=RUNTIMES)
 def runtime(request, device):
-    if reason := obstacle(request.param, device):
+    if reason := unsupported_reason(request.param, device):
         pytest.skip(f"{request.param}: {reason}")
     return request.param
 

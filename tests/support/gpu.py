@@ -34,7 +34,7 @@ RUNTIMES = tuple(BACKENDS)
 
 
 @cache
-def obstacle(runtime: str, device: str) -> str | None:
+def unsupported_reason(runtime: str, device: str) -> str | None:
     """Why this runtime cannot use the device, or None if it can."""
     try:
         if device != "cpu":
@@ -76,7 +76,7 @@ def build(source: Path, example: Sequence[torch.Tensor], runtime: str, precision
     batchable = optimiser.batching()["possible"]
     contents = {"description": orjson.dumps(description)}
     if converted.onnx:
-        contents = {"graph": converted.onnx.graph} | ({"served": copy} if (copy := optimiser.served_copy()) else {})
+        contents = {"graph": converted.onnx.graph} | ({"served": copy} if (copy := optimiser.fused_graph()) else {})
     files = {} if converted.onnx else {"source": str(source)}
     for role, content in contents.items():
         files[role] = f"{stem}.{role}"
@@ -90,7 +90,7 @@ class _PoolOn(Pool):
     """PyTorch's workers use the GPU even where this ONNX Runtime cannot."""
 
     def __init__(self, device: str, threads: int, **settings: Any) -> None:
-        super().__init__(EngineSettings("cpu" if obstacle("onnxruntime", device) else device, 1, **settings))
+        super().__init__(EngineSettings("cpu" if unsupported_reason("onnxruntime", device) else device, 1, **settings))
         self._for_pytorch = WorkerSpec(device, threads, "torch")
 
     def _create_on_demand(self, runtime: str, taken: Counter[str]) -> WorkerHandle:

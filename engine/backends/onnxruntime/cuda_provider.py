@@ -21,7 +21,7 @@ _DOUBLING = 0
 _PORTABLE = 1
 
 
-def number_of(device: str) -> int:
+def gpu_index(device: str) -> int:
     return int(device.partition(":")[2] or 0)
 
 
@@ -30,7 +30,7 @@ def providers(device: str, **options: object) -> list[Any]:
         return [CPU]
     load_libraries()
     # TF32 changes answers, and the exhaustive convolution search stalls each new shape.
-    defaults = {"device_id": number_of(device), "use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}
+    defaults = {"device_id": gpu_index(device), "use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}
     return [(CUDA, {name: str(value) for name, value in (defaults | options).items()}), CPU]
 
 
@@ -47,10 +47,10 @@ def share_arena(device: str, limit: int) -> None:
     """Registers one arena for all sessions that opt in. The option `gpu_mem_limit` would limit each one separately."""
     load_libraries()
     memory = ort.OrtMemoryInfo(
-        "Cuda", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, number_of(device), ort.OrtMemType.DEFAULT
+        "Cuda", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, gpu_index(device), ort.OrtMemType.DEFAULT
     )
     arena = ort.OrtArenaCfg({"max_mem": limit, "arena_extend_strategy": _DOUBLING})
-    ort.create_and_register_allocator_v2(CUDA, memory, {"device_id": str(number_of(device))}, arena)
+    ort.create_and_register_allocator_v2(CUDA, memory, {"device_id": str(gpu_index(device))}, arena)
 
 
 @cache
@@ -62,7 +62,7 @@ def _runtime() -> ctypes.CDLL:
 def select(device: str) -> None:
     """Sets this thread's current GPU. Without that, a copy would create a context on GPU 0."""
     if device != "cpu":
-        _runtime().cudaSetDevice(number_of(device))
+        _runtime().cudaSetDevice(gpu_index(device))
 
 
 def pinned_bytes(device: str, size: int) -> Array:

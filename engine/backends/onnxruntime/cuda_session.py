@@ -24,7 +24,7 @@ from engine.backends.cuda.capture_lock import CaptureLock
 from engine.backends.cuda.cuda_graphs import Feed, GraphCache, is_numeric
 from engine.backends.cuda.pinned_memory import PinnedBuffers
 from engine.backends.failures import explain
-from engine.backends.onnxruntime.cuda_provider import CPU, number_of, pinned_bytes, select, share_arena
+from engine.backends.onnxruntime.cuda_provider import CPU, gpu_index, pinned_bytes, select, share_arena
 from engine.backends.onnxruntime.input_asserts import GuardedGraph
 from engine.backends.onnxruntime.session import OnnxFiles, Session
 from engine.errors import GraphferryError
@@ -146,7 +146,7 @@ class _Buffer:
         self.array = pinned_bytes(device, like.nbytes).view(like.dtype).reshape(like.shape)
         self.host = ort.OrtValue.ortvalue_from_numpy(self.array)
         self.device = ort.OrtValue.ortvalue_from_shape_and_type(
-            like.shape, like.dtype.type, device.partition(":")[0], number_of(device)
+            like.shape, like.dtype.type, device.partition(":")[0], gpu_index(device)
         )
 
 

@@ -36,7 +36,7 @@ class OnnxFiles(NamedTuple):
     graph: bytes
     weights: IO[bytes] | None = None
     """The data file of a model that is too large for one ONNX file."""
-    on_trial: bool = False
+    release_weights: bool = False
     """Whether to free the weights' pages after each run, since a converter holds other copies of the model."""
 
 
@@ -76,7 +76,7 @@ class Session(ModelSession):
                 Code.INVALID_MODEL, f"ONNX Runtime cannot load the graph on {device}: {short_message(str(error))}."
             ) from None
         self.native._model_bytes = None  # it keeps them only to rebuild the session with other providers
-        self._on_trial, self._threads = files.on_trial, threads
+        self._releases_weights, self._threads = files.release_weights, threads
         self.run_options = ort.RunOptions()
         self._release_weights()  # pages that were only copied, as to a GPU, need not stay
         self.device = device if CUDA in self.native.get_providers() else "cpu"
@@ -122,7 +122,7 @@ class Session(ModelSession):
             results = (self.native.run if self._plain else self._run_any)(names, inputs, options or self.run_options)
         except Exception as error:
             raise explain(error, self.device) from None
-        if self._on_trial:
+        if self._releases_weights:
             self._release_weights()
         return dict(zip(names, results, strict=True))
 

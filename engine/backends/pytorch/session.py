@@ -18,7 +18,7 @@ from engine.backends.failures import device_failure
 from engine.errors import Code, GraphferryError, summarise
 from engine.importer.interface.interface import PYTORCH_ERRORS
 from engine.importer.interface.outputs import pick
-from engine.importer.interface.pytree import Slot
+from engine.importer.interface.pytree import InputTree
 from engine.importer.ir.script import Script
 from engine.importer.opening import open_script
 from engine.tensors.dtypes import Array
@@ -45,9 +45,9 @@ class TorchSession(ModelSession):
             if self.device != "cpu":
                 _open_gpu(self.device, config.gpu_memory)
             self._script = _open(source, file_format, call["method"], self.device)
-        self._slots = list(map(Slot.from_json, call["arguments"]))
+        self._slots = list(map(InputTree.from_json, call["arguments"]))
         self._paths: dict[str, list[Any]] = call["outputs"]
-        self._state = {path: Slot.from_json(slot) for path, slot in call["state"].items()}
+        self._state = {path: InputTree.from_json(slot) for path, slot in call["state"].items()}
         self._state_outputs: dict[str, str] = call["state_outputs"]
 
     def run(self, inputs: Mapping[str, Datum], outputs: Sequence[str] | None = None) -> dict[str, Datum]:
@@ -117,7 +117,7 @@ def _open(source: BinaryIO, file_format: str, method: str, device: str) -> Scrip
         raise device_failure(error, device) or error from None
 
 
-def _filled(slot: Slot, given: Mapping[str, Any], default: Any = None) -> Any:
+def _filled(slot: InputTree, given: Mapping[str, Any], default: Any = None) -> Any:
     try:
         return slot.fill(given, default)
     except KeyError as error:

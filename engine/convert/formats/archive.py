@@ -47,11 +47,7 @@ class UploadZip:
                 f"The file starts like a zip archive, as TorchScript and .pt2 files do, but its {path.stat().st_size} "
                 "bytes end before the archive does: it is truncated or damaged. Copy or download it again.",
             ) from None
-        self.entries = {
-            name: entry
-            for entry in self._zip.infolist()
-            if not _is_os_metadata(name := entry.filename.replace("\\", "/"))
-        }
+        self.entries = {name: entry for entry in self._zip.infolist() if not _is_os_metadata(name := _name_of(entry))}
 
     def __enter__(self) -> Self:
         return self
@@ -110,13 +106,13 @@ class UploadZip:
                 f"The model looks for its weights at {excerpt(location, 200)}, outside its own folder. Save it again "
                 "with onnx.save(model, 'model.onnx', save_as_external_data=True, location='model.onnx.data').",
             )
-        path = posixpath.join(posixpath.dirname(_normalise(self.onnx_file().filename)), _normalise(location))
+        path = posixpath.join(posixpath.dirname(_normalise(_name_of(self.onnx_file()))), _normalise(location))
         similar = self._by_casefolded_name.get(path.casefold(), [])  # Windows and macOS ignore case
-        found = [entry for entry in similar if _normalise(entry.filename) == path] or similar
+        found = [entry for entry in similar if _normalise(_name_of(entry)) == path] or similar
         if len(found) > 1:
             cause = "several of the zip's entries have that name, apart from case or spelling"
-        elif not found and not location.isascii() and any(map(_has_unknown_encoding, self.entries.values())):
-            cause = "the zip does not mark its non-ASCII file names as UTF-8, so they cannot be matched"
+        elif not found and not location.isascii() and not all(map(str.isprintable, self.entries)):
+            cause = "the zip has file names that are not UTF-8, so they cannot be matched"
         else:
             return found[0] if found else None
         raise GraphferryError(
@@ -127,7 +123,7 @@ class UploadZip:
     def _by_casefolded_name(self) -> dict[str, list[zipfile.ZipInfo]]:
         index = defaultdict(list)
         for entry in self.entries.values():
-            index[_normalise(entry.filename).casefold()].append(entry)
+            index[_normalise(_name_of(entry)).casefold()].append(entry)
         return index
 
 
@@ -135,9 +131,10 @@ def _normalise(name: str) -> str:
     return posixpath.normpath(unicodedata.normalize("NFC", name).replace("\\", "/"))
 
 
-def _has_unknown_encoding(entry: zipfile.ZipInfo) -> bool:
-    """Without the UTF-8 flag, zipfile decodes a name as cp437, whichever encoding the zip's writer used."""
-    return not entry.flag_bits & _UTF8_FLAG and not entry.filename.isascii()
+def _name_of(entry: zipfile.ZipInfo) -> str:
+    """Reads the name as UTF-8, which macOS and Unix tools write without the flag that zipfile needs for that."""
+    raw = entry.filename.encode("utf-8" if entry.flag_bits & _UTF8_FLAG else "cp437")
+    return raw.decode(errors="surrogateescape").replace("\\", "/")
 
 
 def _is_os_metadata(name: str) -> bool:

@@ -28,7 +28,7 @@ from engine.convert.onnx_import.signature import apply_signature
 from engine.convert.stages import Stage, enter
 from engine.errors import Code, GraphferryError
 from engine.graph.converted import Converted
-from engine.graph.describe import describe, port
+from engine.graph.describe import describe, tensor_spec
 from engine.options import Declared, Options
 from engine.passes.corrections.standard import needs_its_definition
 from engine.passes.finalise import finalise, serialise
@@ -218,7 +218,7 @@ def _check_slopes(model: ir.Model) -> None:
     for node in ir.traversal.RecursiveGraphIterator(model.graph):
         if node.op_type != "PRelu" or node.domain:
             continue
-        x, slope = (None if value is None else port(value).shape for value in node.inputs)
+        x, slope = (None if value is None else tensor_spec(value).shape for value in node.inputs)
         if x is None or slope is None:
             continue
         pairs = zip(reversed(x), reversed(slope), strict=False)

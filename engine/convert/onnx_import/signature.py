@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from engine.errors import Code, GraphferryError
-from engine.graph.describe import port
+from engine.graph.describe import tensor_spec
 from engine.options import Declared
 from engine.tensors.ports import Axis, TensorSpec, invalid_input, show_shape
 
@@ -22,7 +22,7 @@ def apply_signature(graph: ir.Graph, signature: Sequence[Declared]) -> None:
     values = [*inputs, *(value for node in graph for value in node.outputs)]
     renamed: dict[Axis, Axis] = dict.fromkeys(_PLACEHOLDER_AXES) | {-1: None}
     for value, entry in zip(inputs, [*signature, *[Declared()] * len(inputs)], strict=False):
-        own = port(value)
+        own = tensor_spec(value)
         if entry.name not in (None, own.name) and entry.name in {*graph.initializers, *(v.name for v in values)}:
             raise invalid_input(f"'signature' names an input {entry.name!r}, but the model already uses that name.")
         value.name = entry.name or own.name
@@ -37,7 +37,7 @@ def apply_signature(graph: ir.Graph, signature: Sequence[Declared]) -> None:
             value.shape = ir.Shape(axes)
             renamed |= _renamed_axes(own, axes, entry.shape or ())
     for value in values:
-        if (shape := port(value).shape) is not None:
+        if (shape := tensor_spec(value).shape) is not None:
             value.shape = ir.Shape([renamed.get(axis, axis) for axis in shape])
 
 

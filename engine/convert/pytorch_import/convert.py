@@ -11,7 +11,7 @@ from engine.convert.stages import Stage, enter
 from engine.errors import Code, GraphferryError
 from engine.graph.converted import Converted
 from engine.importer.interface.discovery import discover
-from engine.importer.interface.gradient import Wanted
+from engine.importer.interface.gradient import GradientSpec
 from engine.importer.interface.interface import Interface
 from engine.importer.opening import open_script
 from engine.importer.unsupported import listed
@@ -28,7 +28,7 @@ def convert_pytorch(path: Path, file_format: str, options: Options, examples: Se
     enter(Stage.IMPORT)
     interface = discover(open_script(path, file_format, options.method), options.signature, examples)
     if options.gradient:
-        return _gradient_model(interface, opset, Wanted(**options.gradient))
+        return _gradient_model(interface, opset, GradientSpec(**options.gradient))
     return at_precision(_forward_model(interface, opset, options), options.precision, examples, interface)
 
 
@@ -47,7 +47,7 @@ def _forward_model(interface: Interface, opset: int, options: Options) -> Conver
         return describe_for_pytorch(interface, error)
 
 
-def _gradient_model(interface: Interface, opset: int, wanted: Wanted) -> Converted:
+def _gradient_model(interface: Interface, opset: int, wanted: GradientSpec) -> Converted:
     try:
         return lower_and_verify(interface, opset, wanted)
     except GraphferryError as error:

@@ -8,8 +8,8 @@ from engine.convert.stages import Stage, enter
 from engine.errors import Code, GraphferryError
 from engine.graph.converted import Converted
 from engine.graph.describe import describe
-from engine.importer.interface.axes import FreeAxis, candidates
-from engine.importer.interface.gradient import Wanted
+from engine.importer.interface.axes import DynamicAxis, candidate_axes
+from engine.importer.interface.gradient import GradientSpec
 from engine.importer.interface.interface import Interface
 from engine.lower.assemble import assemble
 from engine.lower.dynamic_axes import (
@@ -20,7 +20,7 @@ from engine.lower.dynamic_axes import (
     not_dynamic,
 )
 from engine.lower.lowering import Lowering, LoweringError
-from engine.lower.options import LoweringOptions, Specialisation
+from engine.lower.options import Dynamism, LoweringOptions
 from engine.passes.finalise import serialise
 from engine.verify.probes.probes import Probes
 from engine.verify.verifier import OtherSizeFailedError, verify
@@ -29,21 +29,21 @@ _RETRIED = (Code.UNSUPPORTED_OP, Code.VERIFICATION_FAILED)
 _INEXACT_GATES = ("LSTM", "GRU")
 
 
-def lower_and_verify(interface: Interface, opset: int, gradient: Wanted | None = None) -> Converted:
+def lower_and_verify(interface: Interface, opset: int, gradient: GradientSpec | None = None) -> Converted:
     """Keeps as much dynamic as possible. Arguments other than plain tensors are fixed only as a last resort."""
     enter(Stage.LOWER)
-    options, levels = LoweringOptions(opset, gradient=gradient), [Specialisation.FULL]
+    options, levels = LoweringOptions(opset, gradient=gradient), [Dynamism.FULL]
     if any(entry.optional or entry.kind not in ("tensor", "str") for entry in interface.inputs):
-        levels.append(Specialisation.SIZES)
+        levels.append(Dynamism.SIZES)
     if any(entry.kind == "sequence" for entry in interface.inputs):
-        levels.append(Specialisation.NONE)
+        levels.append(Dynamism.NONE)
     for level in levels[:-1]:
         try:
-            return _with_most_axes(interface, replace(options, freedom=level), may_fix_axes=False)
+            return _with_most_axes(interface, replace(options, dynamism=level), may_fix_axes=False)
         except GraphferryError as error:
             if error.code not in (*_RETRIED, Code.SHAPE_NOT_DYNAMIC):
                 raise
-    return _with_most_axes(interface, replace(options, freedom=levels[-1]), may_fix_axes=True)
+    return _with_most_axes(interface, replace(options, dynamism=levels[-1]), may_fix_axes=True)
 
 
 def _with_most_axes(interface: Interface, options: LoweringOptions, *, may_fix_axes: bool) -> Converted:
@@ -51,12 +51,18 @@ def _with_most_axes(interface: Interface, options: LoweringOptions, *, may_fix_a
 
     Axes that the signature did not ask for are fixed first, and the batch axis is the last of those.
     """
-    wanted = candidates(interface, optional=options.freedom < Specialisation.FULL)
-    asked = [axis for axis in wanted if axis.asked]
-    enlarged = [axis for axis in reversed(wanted) if not axis.asked and axis.size != example_size(interface, axis)]
+    wanted = candidate_axes(interface, optional=options.dynamism < Dynamism.FULL)
+    asked = [axis for axis in wanted if axis.requested]
+    enlarged = [axis for axis in reversed(wanted) if not axis.requested and axis.size != example_size(interface, axis)]
     # PyTorch's recurrent kernels accept any feature size, so a feature axis of size 1 may be enlarged by mistake.
     without_suspect = [[axis for axis in wanted if axis != suspect] for suspect in enlarged[:1]]
-    attempts = [wanted, *without_suspect, [axis for axis in wanted if axis.asked or axis.places[0][1] == 0], asked, []]
+    attempts = [
+        wanted,
+        *without_suspect,
+        [axis for axis in wanted if axis.requested or axis.members[0][1] == 0],
+        asked,
+        [],
+    ]
     failure: GraphferryError | None = None
     for position, axes in enumerate(attempts if may_fix_axes else attempts[: 1 + len(without_suspect)]):
         if axes in attempts[:position]:
@@ -78,7 +84,7 @@ def _with_most_axes(interface: Interface, options: LoweringOptions, *, may_fix_a
 
 
 def _with_most_branches(
-    interface: Interface, axes: list[FreeAxis], options: LoweringOptions, wanted: list[FreeAxis]
+    interface: Interface, axes: list[DynamicAxis], options: LoweringOptions, wanted: list[DynamicAxis]
 ) -> Converted:
     """If a branch or loop on sizes does not convert, fixes it to the example's path, which restricts those sizes."""
     cause = None
@@ -89,17 +95,17 @@ def _with_most_branches(
             return _verify_and_describe(interface, lowering, fixed_axis_warnings(lowering, wanted))
         except GraphferryError as error:
             more = (
-                error.resolvable
+                error.specialisable
                 if isinstance(error, LoweringError)
-                else lowering.program.resolvable
+                else lowering.interpreter.specialisable
                 if lowering
                 else set()
             )
             if cause and error.code == Code.SHAPE_NOT_DYNAMIC:
                 raise GraphferryError(error.code, f"{error.detail} With it free: {cause.detail}") from None
-            if error.code not in _RETRIED or more <= options.resolved:
+            if error.code not in _RETRIED or more <= options.specialised:
                 raise
-            cause, options = cause or error, replace(options, resolved=options.resolved | more)
+            cause, options = cause or error, replace(options, specialised=options.specialised | more)
 
 
 def _verify_and_describe(interface: Interface, lowering: Lowering, axis_warnings: list[dict[str, str]]) -> Converted:
@@ -110,14 +116,14 @@ def _verify_and_describe(interface: Interface, lowering: Lowering, axis_warnings
         verdict = verify(lowering, lowered, probes)
     except GraphferryError:
         has_gates = any(node.op_type in _INEXACT_GATES for node in lowered.model.graph.all_nodes())
-        if lowering.target.exact_sigmoid or not has_gates:
+        if lowering.options.exact_sigmoid or not has_gates:
             raise
         # The sigmoids inside ONNX Runtime's recurrent kernels cannot be corrected, so those layers become loops.
-        exact = Lowering(interface, lowering.axes, replace(lowering.target, exact_sigmoid=True))
+        exact = Lowering(interface, lowering.axes, replace(lowering.options, exact_sigmoid=True))
         return _verify_and_describe(interface, exact, axis_warnings)
     model = verdict.model
     if verdict.min_sizes:
-        lowering = Lowering(interface, lowering.axes, lowering.target)
+        lowering = Lowering(interface, lowering.axes, lowering.options)
         lowered = assemble(lowering, axis_names(lowering), verdict.min_sizes)
         model = verify(lowering, lowered, probes).model if verdict.has_barriers else serialise(lowered.model)
     description = describe(lowered.model)

@@ -13,14 +13,14 @@ from torch import Tensor
 from engine.backends.pytorch.session import as_datum
 from engine.errors import Code, GraphferryError
 from engine.graph.converted import Converted
-from engine.importer.interface.interface import PYTORCH_ERRORS, Input, Interface
-from engine.importer.interface.outputs import EACH, Path, children, free_name, name_outputs, pick
-from engine.importer.interface.pytree import NUMBERS, Slot
+from engine.importer.interface.interface import PYTORCH_ERRORS, InputSpec, Interface
+from engine.importer.interface.outputs import EACH, Path, children, name_outputs, pick, unique_name
+from engine.importer.interface.pytree import NUMBERS, InputTree
 from engine.importer.interpreter import operators
-from engine.importer.interpreter.execution_path import Recorder
+from engine.importer.interpreter.execution_path import PathRecorder
 from engine.importer.interpreter.visitor import changeable_attributes
 from engine.importer.ir.arguments import Type
-from engine.importer.ir.script import Node
+from engine.importer.ir.script import ScriptNode
 from engine.importer.listing import list_graph
 from engine.importer.unsupported import finding
 from engine.tensors.dtypes import name_of
@@ -41,10 +41,10 @@ def describe_for_pytorch(interface: Interface, cause: GraphferryError | None = N
     taken = {entry.name for entry in interface.inputs}
     inputs = [_input_port(entry, interface.sample(position)) for position, entry in enumerate(interface.inputs)]
     found, warnings = _state(interface), [*interface.warnings, *_training_warnings(interface)]
-    state: dict[str, Slot] = {}
+    state: dict[str, InputTree] = {}
     carried: dict[str, Any] = {}
     for path, value in found.items():
-        if slot := _slot_of(value, free_name(path, taken)):
+        if slot := _slot_of(value, unique_name(path, taken)):
             state[path] = slot
             carried |= slot.split(value)
         else:
@@ -52,7 +52,7 @@ def describe_for_pytorch(interface: Interface, cause: GraphferryError | None = N
             warnings.append({"code": "state_reset", "detail": detail})
     outputs = name_outputs(labels, results[0], taken)
     taken |= {output.name for output in outputs}
-    state_outputs = {name: free_name(name, taken) for name in carried}
+    state_outputs = {name: unique_name(name, taken) for name in carried}
     if cause:
         warnings.append({"code": "not_converted", "detail": f"PyTorch runs this model. {cause.detail}"})
     detail = "PyTorch runs the original file, so there is nothing to compare."
@@ -71,7 +71,7 @@ def describe_for_pytorch(interface: Interface, cause: GraphferryError | None = N
         "warnings": warnings,
         "call": {
             "method": interface.script.method,
-            "arguments": list(map(asdict, interface.slots)),
+            "arguments": list(map(asdict, interface.input_trees)),
             "outputs": {output.name: output.path for output in outputs},
             "state": {path: asdict(slot) for path, slot in state.items()},
             "state_outputs": state_outputs,
@@ -125,7 +125,7 @@ def _port(name: str, samples: Sequence[Any], role: str | None = None, *, optiona
     return TensorSpec(name, dtype, shape, kind, optional or any(sample is None for sample in samples), role=role)
 
 
-def _input_port(entry: Input, sample: Any) -> TensorSpec:
+def _input_port(entry: InputSpec, sample: Any) -> TensorSpec:
     """Only the signature restricts the sizes, since PyTorch itself rejects those that it cannot run."""
     if entry.kind in NUMBERS:
         return TensorSpec(entry.name, NUMBERS[entry.kind], (), optional=entry.optional)
@@ -150,23 +150,23 @@ def _state(interface: Interface) -> dict[str, Any]:
     return {path: value for path, value in found.items() if path.rpartition(".")[2] != "num_batches_tracked"}
 
 
-def _slot_of(value: Any, name: str) -> Slot | None:
+def _slot_of(value: Any, name: str) -> InputTree | None:
     kinds = {type(item) for item in value} if type(value) is list else set()
     if isinstance(value, Tensor | int | float):
-        return Slot("tensor" if isinstance(value, Tensor) else type(value).__name__, name)
+        return InputTree("tensor" if isinstance(value, Tensor) else type(value).__name__, name)
     if len(kinds) == 1 and kinds <= {Tensor, int, float, bool}:
-        return Slot("sequence" if Tensor in kinds else "scalars", name)
+        return InputTree("sequence" if Tensor in kinds else "scalars", name)
     parts = [_slot_of(item, label) for _, label, item in children(value, name) or ()] if type(value) is not list else []
     if not parts or None in parts:
         return None
     keys = tuple(value) if isinstance(value, dict) else ()
-    return Slot("dict" if keys else "tuple", name, tuple(filter(None, parts)), keys)
+    return InputTree("dict" if keys else "tuple", name, tuple(filter(None, parts)), keys)
 
 
-class _TrainingFinder(Recorder):
+class _TrainingFinder(PathRecorder):
     found = False
 
-    def apply(self, node: Node, op: Op, args: list[Any]) -> Any:
+    def apply(self, node: ScriptNode, op: Op, args: list[Any]) -> Any:
         named = {parameter.name: arg for parameter, arg in zip(operators.parameters(op), args, strict=True)}
         is_layer = named.get("running_mean") is not None or (
             operators.is_random(op) and named.get("p", named.get("dropout", 1))

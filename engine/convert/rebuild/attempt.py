@@ -17,7 +17,7 @@ _MAX_COMPARISON_BYTES = 1 << 12
 
 
 @dataclass(frozen=True)
-class Attempt:
+class RebuildAttempt:
     method: Literal["convert", "correct", "pytorch"] = "convert"
     """Whether to convert the source, correct the earlier graph's kernels, or serve the source with PyTorch."""
     exhaustive: bool = False
@@ -29,13 +29,13 @@ class Attempt:
         (folder.path / _FILE).write_bytes(orjson.dumps(self))
 
     @classmethod
-    def read(cls, folder: ModelFolder) -> Attempt | None:
+    def read(cls, folder: ModelFolder) -> RebuildAttempt | None:
         path = folder.path / _FILE
         return cls(**orjson.loads(path.read_bytes())) if path.exists() else None
 
 
 @dataclass(frozen=True)
-class Comparison:
+class BuildComparison:
     """The result of comparing a new build with the one that it would replace."""
 
     may_replace: bool
@@ -45,7 +45,7 @@ class Comparison:
         (build / _COMPARISON_FILE).write_bytes(orjson.dumps(self))
 
     @classmethod
-    def read(cls, build: Path) -> Comparison | None:
+    def read(cls, build: Path) -> BuildComparison | None:
         try:
             with (build / _COMPARISON_FILE).open("rb") as file:
                 fields = orjson.loads(file.read(_MAX_COMPARISON_BYTES))

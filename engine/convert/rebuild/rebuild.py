@@ -22,12 +22,12 @@ import orjson
 
 from engine.backends.onnxruntime.session import OnnxFiles, Session
 from engine.convert.pipeline import convert
-from engine.convert.rebuild.attempt import REFUTES, Attempt, Comparison, earlier_file
+from engine.convert.rebuild.attempt import REFUTES, BuildComparison, RebuildAttempt, earlier_file
 from engine.errors import Code, GraphferryError
 from engine.graph.converted import Converted
 from engine.options import Options
 from engine.precision.error import Error, Results, measure
-from engine.precision.feeds import Feed, example_feeds, synthetic_feeds, variations
+from engine.precision.feeds import Feed, example_inputs, synthetic_inputs, variations
 from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, WEIGHTS_FILE, ModelFolder
 from engine.tensors.ports import TensorSpec
 from engine.verify.probes.budget import work_limit
@@ -43,7 +43,7 @@ _TIMEOUT_SECONDS = 60
 _SMALL_BYTES, _VARIATIONS_IF_SMALL, _VARIATIONS = 1 << 20, 256, 8
 
 
-def rebuild(attempt: Attempt, folder: ModelFolder, options: Options, examples: Sequence[bytes]) -> Converted:
+def rebuild(attempt: RebuildAttempt, folder: ModelFolder, options: Options, examples: Sequence[bytes]) -> Converted:
     if attempt.method == "pytorch":
         converted = convert(folder.source, replace(options, runtime="torch"), examples)
         detail = f"PyTorch runs this model, since its ONNX graph gave wrong answers. {attempt.cause}"
@@ -64,7 +64,7 @@ def rebuild(attempt: Attempt, folder: ModelFolder, options: Options, examples: S
 
 def compare_with_earlier(
     converted: Converted, folder: ModelFolder, options: Options, examples: Sequence[bytes]
-) -> Comparison | None:
+) -> BuildComparison | None:
     """Returns None unless both builds have an ONNX graph."""
     if not converted.onnx or not earlier_file(folder, ONNX_FILE).exists():
         return None
@@ -141,29 +141,29 @@ def _operators(graph: bytes) -> Counter[str]:
 
 def compare(
     earlier: OnnxFiles, reported: float, new: Converted, examples: Sequence[bytes], exact: Callable[[], Converted]
-) -> Comparison:
+) -> BuildComparison:
     """`reported` is the relative error that the earlier build reported. `exact` converts without reducing precision."""
     assert new.onnx is not None
     if earlier.graph == new.onnx.graph and not earlier.weights:
-        return Comparison(True, "its graph is the same")
+        return BuildComparison(True, "its graph is the same")
     try:
         old_session = Session(earlier)
     except GraphferryError:
-        return Comparison(True, "the earlier graph no longer loads")
+        return BuildComparison(True, "the earlier graph no longer loads")
     is_reduced = new.description.get("precision") in ("int8", "float16")
     session = Session(new.onnx)
     runs = [(feed, ours) for feed in _feeds(new, examples, is_reduced) if (ours := _run(session, feed))]
     shared = [(feed, ours, theirs) for feed, ours in runs if (theirs := _run(old_session, feed))]
     if not shared:
-        return Comparison(not is_reduced, "no input was found that both builds take, and the new one is verified")
+        return BuildComparison(not is_reduced, "no input was found that both builds take, and the new one is verified")
     first, again = shared[0][1], _run(session, shared[0][0])
     deterministic = [name for name in again if name in shared[0][2] and _agree(measure([first], [{name: again[name]}]))]
     feeds, got, old = [run[0] for run in shared], [run[1] for run in shared], [run[2] for run in shared]
     difference = _error(old, got, deterministic) | _error(got, old, deterministic)
     if _agree(difference):
-        return Comparison(True, f"both builds agree on {len(feeds)} inputs")
+        return BuildComparison(True, f"both builds agree on {len(feeds)} inputs")
     if not is_reduced:
-        return Comparison(True, f"the earlier build is wrong: against the verified one, {difference}")
+        return BuildComparison(True, f"the earlier build is wrong: against the verified one, {difference}")
     files = exact().onnx
     assert files is not None
     reference = Session(files)
@@ -171,8 +171,10 @@ def compare(
     old_error, new_error = _error(old, expected, deterministic), _error(got, expected, deterministic)
     chance = 0.5 / len(expected)  # one label that changes near a tie
     if old_error.severity > _WRONG_FACTOR * max(new_error.severity, reported, chance):
-        return Comparison(True, f"the earlier build is wrong: against the original, {old_error}")
-    return Comparison(False, f"a new build would answer differently, and the earlier one is not wrong: {difference}")
+        return BuildComparison(True, f"the earlier build is wrong: against the original, {old_error}")
+    return BuildComparison(
+        False, f"a new build would answer differently, and the earlier one is not wrong: {difference}"
+    )
 
 
 def _feeds(new: Converted, examples: Sequence[bytes], is_reduced: bool) -> list[Feed]:
@@ -180,9 +182,9 @@ def _feeds(new: Converted, examples: Sequence[bytes], is_reduced: bool) -> list[
     ports = [TensorSpec.from_json(entry) for entry in new.description["inputs"]]
     feeds: list[Feed] = []
     with suppress(GraphferryError):  # a PyTorch file's examples need not fit the graph's inputs
-        feeds += example_feeds(ports, examples, None)
+        feeds += example_inputs(ports, examples, None)
     with suppress(GraphferryError):
-        feeds += synthetic_feeds(ports)
+        feeds += synthetic_inputs(ports)
     size = len(new.onnx.graph) + sum(getattr(value, "nbytes", 0) for feed in feeds for value in feed.values())
     count = _VARIATIONS_IF_SMALL if is_reduced and size < _SMALL_BYTES and not new.onnx.weights else _VARIATIONS
     return [*feeds, *variations(feeds, count)] if feeds else []

@@ -27,7 +27,7 @@ from engine.convert.pipeline import convert
 from engine.convert.revision import revision
 from engine.convert.service.validate_artifacts import DISK_FULL_EXIT, ERROR_FILE, too_much_written
 from engine.errors import Code, GraphferryError, disk_full, summarise
-from engine.lower.support import listing
+from engine.lower.support import supported_operators
 from engine.process.forkserver import serve_forks
 from engine.process.spawn import inherited_socket, init_child
 from engine.sandbox.enter import confine
@@ -102,6 +102,6 @@ if __name__ == "__main__":
     _warm_up()
     connection = inherited_socket(1)
     with suppress(ConnectionError):
-        connection.sendall(orjson.dumps(listing()) + b"\n")
+        connection.sendall(orjson.dumps(supported_operators()) + b"\n")
         serve_forks(connection, partial(_run_task, EngineSettings.from_json(sys.argv[2])))
     os._exit(0)  # tearing PyTorch down takes a second

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from engine.errors import excerpt
 from engine.importer.interface.input_layout import flatten_argument, input_tree
-from engine.importer.interface.interface import Given, Input, Interface
-from engine.importer.interface.pytree import NUMBERS, Slot
+from engine.importer.interface.interface import InputSpec, InputValues, Interface
+from engine.importer.interface.pytree import NUMBERS, InputTree
 from engine.importer.interface.synthetic_inputs import synthetic_example, torch_dtype
 from engine.importer.interpreter.execution_path import NO_LIMITS
 from engine.importer.ir.arguments import Argument, show_call
@@ -37,23 +37,25 @@ def discover(script: Script, signature: Sequence[Declared], example_files: Seque
     mentioned = dict.fromkeys(name for name, entry in declared.items() if entry.shape is not None and not files)
     mentioned |= {} if files else recorded
     mentioned |= {name: value for file in files for name, value in file.items()}
-    slots = [input_tree(argument, argument.name, mentioned) for argument in arguments]
-    leaves = [leaf for tree in slots for leaf in tree.leaves()]
-    optional = {name for tree in slots for name in _optional_names(tree)}
-    defaults = _defaults(arguments, slots)
+    input_trees = [input_tree(argument, argument.name, mentioned) for argument in arguments]
+    leaves = [leaf for tree in input_trees for leaf in tree.leaves()]
+    optional = {name for tree in input_trees for name in _optional_names(tree)}
+    defaults = _defaults(arguments, input_trees)
     known = defaults | _gathered(leaves, recorded)
     specs = [_tensor_spec(leaf, declared.get(leaf.name, Declared()), known, leaf.name in optional) for leaf in leaves]
     inputs = [
-        Input(spec.name, leaf.kind, spec.shape, spec.optional, defaults.get(spec.name))
+        InputSpec(spec.name, leaf.kind, spec.shape, spec.optional, defaults.get(spec.name))
         for spec, leaf in zip(specs, leaves, strict=True)
     ]
-    interface = Interface(script, slots, inputs, made_up=not files, warnings=_fixed_warnings(arguments, slots))
+    interface = Interface(
+        script, input_trees, inputs, is_synthetic=not files, warnings=_fixed_warnings(arguments, input_trees)
+    )
 
     examples = [_read_example(_gathered(leaves, file), inputs, specs) for file in files]
     for number, example in sorted(enumerate(examples, 1), key=lambda pair: sum(datum is None for datum in pair[1])):
         interface.examples.append(_runnable(interface, example, specs, number))
         if script.has_loops:
-            path = replace(interface, limits=NO_LIMITS).course(interface.examples[-1])
+            path = replace(interface, limits=NO_LIMITS).execution_path(interface.examples[-1])
             interface.limits = path.widen(interface.limits)
     interface.examples = interface.examples or [synthetic_example(interface, specs, known)]
     return interface
@@ -80,10 +82,10 @@ def _renamed(arguments: Sequence[Argument], signature: Sequence[Declared]) -> li
     return renamed
 
 
-def _positions(arguments: Sequence[Argument], mentioned: Mapping[str, Any]) -> list[Slot]:
+def _positions(arguments: Sequence[Argument], mentioned: Mapping[str, Any]) -> list[InputTree]:
     """The inputs that a signature's entries, or an example's unnamed arrays, correspond to, in order."""
-    slots = (input_tree(argument, argument.name, mentioned) for argument in arguments)
-    return [leaf for tree in slots for leaf in [*tree.leaves()] or [tree]]
+    input_trees = (input_tree(argument, argument.name, mentioned) for argument in arguments)
+    return [leaf for tree in input_trees for leaf in [*tree.leaves()] or [tree]]
 
 
 def _declared(
@@ -133,7 +135,7 @@ def _unnamed(arguments: Sequence[Argument], recorded: Mapping[str, Any], count: 
             yield tree.name
 
 
-def _gathered(leaves: Sequence[Slot], flat: Mapping[str, Any]) -> dict[str, Any]:
+def _gathered(leaves: Sequence[InputTree], flat: Mapping[str, Any]) -> dict[str, Any]:
     """Collects the `name.index` items of each sequence input into one list."""
     values = {name: value for name, value in flat.items() if value is not None}
     for leaf in (leaf for leaf in leaves if leaf.kind == "sequence"):
@@ -142,33 +144,33 @@ def _gathered(leaves: Sequence[Slot], flat: Mapping[str, Any]) -> dict[str, Any]
     return values
 
 
-def _optional_names(tree: Slot) -> Iterator[str]:
+def _optional_names(tree: InputTree) -> Iterator[str]:
     if tree.kind == "optional":
         yield from (leaf.name for leaf in tree.leaves())
     for part in tree.parts:
         yield from _optional_names(part)
 
 
-def _defaults(arguments: Sequence[Argument], slots: Sequence[Slot]) -> dict[str, Any]:
-    pairs = ((a.default, tree) for a, tree in zip(arguments, slots, strict=True) if tree.parts and a.has_default)
+def _defaults(arguments: Sequence[Argument], input_trees: Sequence[InputTree]) -> dict[str, Any]:
+    pairs = ((a.default, tree) for a, tree in zip(arguments, input_trees, strict=True) if tree.parts and a.has_default)
     found = {name: datum for default, tree in pairs for name, datum in tree.split(default).items()}
-    numbers = {leaf.name for tree in slots for leaf in tree.leaves() if leaf.kind not in ("tensor", "sequence")}
+    numbers = {leaf.name for tree in input_trees for leaf in tree.leaves() if leaf.kind not in ("tensor", "sequence")}
     return {name: datum for name, datum in found.items() if name in numbers}
 
 
-def _fixed_warnings(arguments: Sequence[Argument], slots: Sequence[Slot]) -> list[dict[str, str]]:
+def _fixed_warnings(arguments: Sequence[Argument], input_trees: Sequence[InputTree]) -> list[dict[str, str]]:
     return [
         {
             "code": "argument_fixed",
             "detail": f"Argument {argument.name!r} is fixed at {argument.default!r:.60}. "
             "Put it in the example to make it an input.",
         }
-        for argument, tree in zip(arguments, slots, strict=True)
+        for argument, tree in zip(arguments, input_trees, strict=True)
         if tree.kind == "optional" and not tree.parts
     ]
 
 
-def _tensor_spec(leaf: Slot, entry: Declared, known: Mapping[str, Any], optional: bool) -> TensorSpec:
+def _tensor_spec(leaf: InputTree, entry: Declared, known: Mapping[str, Any], optional: bool) -> TensorSpec:
     if leaf.kind == "str":
         return TensorSpec(leaf.name, "string", (), optional=optional)
     if leaf.kind in NUMBERS:
@@ -179,10 +181,10 @@ def _tensor_spec(leaf: Slot, entry: Declared, known: Mapping[str, Any], optional
     return TensorSpec(leaf.name, dtype, entry.shape, leaf.kind, optional)
 
 
-def _read_example(given: Mapping[str, Any], inputs: Sequence[Input], specs: Sequence[TensorSpec]) -> Given:
+def _read_example(given: Mapping[str, Any], inputs: Sequence[InputSpec], specs: Sequence[TensorSpec]) -> InputValues:
     check_names(specs, given)
 
-    def read(entry: Input, spec: TensorSpec, value: Any) -> Any:
+    def read(entry: InputSpec, spec: TensorSpec, value: Any) -> Any:
         array = read_tensor(spec.name, value, spec.dtype or None)
         if entry.kind in (*NUMBERS, "str") and array.size == 1:
             array = array.reshape(())
@@ -193,7 +195,7 @@ def _read_example(given: Mapping[str, Any], inputs: Sequence[Input], specs: Sequ
         torch_dtype(spec.name, array.dtype.name)
         return to_tensor(array)
 
-    example: Given = []
+    example: InputValues = []
     for entry, spec in zip(inputs, specs, strict=True):
         if (value := given.get(spec.name)) is not None:
             value = (
@@ -211,7 +213,7 @@ def _one_dtype(tensors: list[Tensor]) -> list[Tensor]:
     return [tensor.to(dtype) for tensor in tensors]
 
 
-def _describe(interface: Interface, example: Given) -> str:
+def _describe(interface: Interface, example: InputValues) -> str:
     return ", ".join(
         f"{name!r} {dtype_name(tensor.dtype)} {show_shape(tensor.shape)}"
         for name, datum in interface.by_name(example).items()
@@ -220,7 +222,7 @@ def _describe(interface: Interface, example: Given) -> str:
     )
 
 
-def _like_first(interface: Interface, example: Given, number: int) -> Given:
+def _like_first(interface: Interface, example: InputValues, number: int) -> InputValues:
     def like(name: str, datum: Any, model: Any) -> Any:
         if isinstance(datum, list):
             return [like(name, item, model) for item in datum]
@@ -235,7 +237,7 @@ def _like_first(interface: Interface, example: Given, number: int) -> Given:
     return [like(entry.name, datum, tree_leaves(first)[0]) for entry, datum, first in rows]
 
 
-def _runnable(interface: Interface, example: Given, specs: Sequence[TensorSpec], number: int) -> Given:
+def _runnable(interface: Interface, example: InputValues, specs: Sequence[TensorSpec], number: int) -> InputValues:
     """Runs the example, and returns it. If PyTorch rejects it, undeclared float64 or int64 inputs become float32."""
     if interface.examples:
         example = _like_first(interface, example, number)

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from engine.errors import Code, GraphferryError, excerpt
-from engine.importer.interface.interface import Given, Interface
+from engine.importer.interface.interface import InputValues, Interface
 from engine.importer.interface.outputs import Output
 from engine.torch_private import tree_leaves, tree_map
 
 
 @dataclass(frozen=True)
-class Wanted:
+class GradientSpec:
     """The names of the outputs to differentiate, and of the inputs to differentiate by. None means all eligible."""
 
     inputs: Sequence[str] | None = None
@@ -26,7 +26,7 @@ class Wanted:
 
 
 @dataclass(frozen=True)
-class Wiring:
+class GradientSignature:
     """How a gradient model's inputs and outputs relate to those of the original model."""
 
     inputs: list[str]
@@ -53,15 +53,15 @@ def chosen(field: str, names: Sequence[str] | None, possible: Collection[str]) -
 
 
 def differentiate(
-    call: Callable[[list[Any]], Any], interface: Interface, given: Given, wiring: Wiring
+    call: Callable[[list[Any]], Any], interface: Interface, given: InputValues, signature: GradientSignature
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Runs `call` under autograd. Returns the gradients, and the random upstream gradients that were used."""
     with torch.enable_grad():
-        sources = {name: tree_map(_leaf, interface.by_name(given)[name]) for name in wiring.inputs}
+        sources = {name: tree_map(_leaf, interface.by_name(given)[name]) for name in signature.inputs}
         data = [sources.get(entry.name, datum) for entry, datum in zip(interface.inputs, given, strict=True)]
         # Copies, since the model may write to its inputs.
         result = call(interface.arguments(tree_map(lambda t: t.clone() if isinstance(t, Tensor) else t, data)))
-    outputs = {output.name: reduce(operator.getitem, output.path, result) for output in wiring.upstream}
+    outputs = {output.name: reduce(operator.getitem, output.path, result) for output in signature.upstream}
     generator = torch.Generator().manual_seed(0)
     upstream = {name: torch.randn(y.shape, generator=generator).to(y.dtype) for name, y in outputs.items()}
     return _gradients(sources, outputs, upstream), upstream

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from engine.errors import Code, GraphferryError
-from engine.importer.interface.pytree import NUMBERS, Slot
+from engine.importer.interface.pytree import NUMBERS, InputTree
 from engine.importer.ir.arguments import Argument, Type
 from engine.importer.unsupported import finding
 from engine.tensors.ports import invalid_input
@@ -49,7 +49,7 @@ def dtypes_differ(values: Iterable[Any]) -> bool:
     return len({value.dtype for value in values if isinstance(value, Tensor | np.ndarray)}) > 1
 
 
-def input_tree(argument: Argument, name: str, mentioned: Mapping[str, Any]) -> Slot:
+def input_tree(argument: Argument, name: str, mentioned: Mapping[str, Any]) -> InputTree:
     """`mentioned` has the input names, with any values, from the examples, the signature and the traced inputs."""
     kind = argument.type
     if not argument.has_default or kind.kind == "None":
@@ -76,36 +76,36 @@ def _member(union: Type, example: Any) -> Type:
     return next((members[kind] for kind in (*own, "Tensor", "float", "int") if kind in members), union.parts[0])
 
 
-def _tree(kind: Type, name: str, mentioned: Mapping[str, Any]) -> Slot:
+def _tree(kind: Type, name: str, mentioned: Mapping[str, Any]) -> InputTree:
     below = _below(name, mentioned)
     match kind.kind:
         case "Optional":
             is_input = name in mentioned or below or _is_plain(kind)
-            return Slot("optional", name, (_tree(kind.parts[0], name, mentioned),) if is_input else ())
+            return InputTree("optional", name, (_tree(kind.parts[0], name, mentioned),) if is_input else ())
         case "Tuple":
             parts = zip(_labels(kind), kind.parts, strict=True)
-            return Slot("tuple", name, tuple(_tree(part, f"{name}.{key}", mentioned) for key, part in parts))
+            return InputTree("tuple", name, tuple(_tree(part, f"{name}.{key}", mentioned) for key, part in parts))
         case "List" if kind.parts[0].kind in NUMBERS:
-            return Slot("numbers", name, keys=(kind.parts[0].kind,))
+            return InputTree("numbers", name, keys=(kind.parts[0].kind,))
         case "List":
             if kind.parts[0].kind == "Tensor" and not dtypes_differ(mentioned[f"{name}.{key}"] for key in below):
-                return Slot("sequence", name)
+                return InputTree("sequence", name)
             indices = [int(head) for key in below if (head := key.partition(".")[0]).isdecimal() and len(head) < 5]
             count = max(indices, default=-1) + 1
-            return Slot("list", name, tuple(_tree(kind.parts[0], f"{name}.{i}", mentioned) for i in range(count)))
+            return InputTree("list", name, tuple(_tree(kind.parts[0], f"{name}.{i}", mentioned) for i in range(count)))
         case "Dict" if kind.parts[0].kind in ("str", "int"):
             value = kind.parts[1]
             keys = list(dict.fromkeys(key if value.kind in _SCALARS else key.partition(".")[0] for key in below))
             if kind.parts[0].kind == "int" and not all(key.removeprefix("-").isdecimal() for key in keys):
                 raise invalid_input(f"Argument {name!r} is a {kind.text}, so its keys must be integers.")
             typed = tuple(map(int, keys)) if kind.parts[0].kind == "int" else tuple(keys)
-            return Slot("dict", name, tuple(_tree(value, f"{name}.{key}", mentioned) for key in keys), typed)
+            return InputTree("dict", name, tuple(_tree(value, f"{name}.{key}", mentioned) for key in keys), typed)
         case "Union":
             return _tree(_member(kind, mentioned.get(name)), name, mentioned)
         case "None":
-            return Slot("none", name)
+            return InputTree("none", name)
         case plain if plain in _SCALARS:
-            return Slot(_SCALARS[plain], name)
+            return InputTree(_SCALARS[plain], name)
     raise GraphferryError(
         Code.UNSUPPORTED_OP,
         f"Argument {name!r} is a {kind.text}, which a request cannot carry. Give it a default, or wrap the model in "

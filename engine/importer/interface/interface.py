@@ -10,18 +10,18 @@ from typing import Any
 import torch
 
 from engine.errors import summarise
-from engine.importer.interface.pytree import Slot
-from engine.importer.interpreter.execution_path import EndlessError, ExecutionPath, Limits, Recorder, Side
+from engine.importer.interface.pytree import InputTree
+from engine.importer.interpreter.execution_path import Branch, ExecutionPath, LoopLimitError, LoopLimits, PathRecorder
 from engine.importer.ir.script import Script
 from engine.tensors.ports import Axis
 
 PYTORCH_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, torch.jit.Error)
-Given = list[Any]
+InputValues = list[Any]
 """For each input: a tensor (0-d for a number), a list of tensors, a string, or None if it is omitted."""
 
 
 @dataclass(frozen=True, eq=False)
-class Input:
+class InputSpec:
     name: str
     kind: str
     """One of the leaf kinds of `InputTree`."""
@@ -39,15 +39,15 @@ class Input:
 @dataclass
 class Interface:
     script: Script
-    slots: list[Slot]
+    input_trees: list[InputTree]
     """One for each argument."""
-    inputs: list[Input]
-    examples: list[Given] = field(default_factory=list)
+    inputs: list[InputSpec]
+    examples: list[InputValues] = field(default_factory=list)
     """The first example, which is the one traced, omits the fewest inputs."""
-    made_up: bool = False
+    is_synthetic: bool = False
     """Whether the first example's values were generated rather than given by the user."""
     warnings: list[dict[str, str]] = field(default_factory=list)
-    limits: Limits = field(default_factory=Limits)
+    limits: LoopLimits = field(default_factory=LoopLimits)
 
     def by_name(self, given: Sequence[Any]) -> dict[str, Any]:
         return {entry.name: datum for entry, datum in zip(self.inputs, given, strict=True) if datum is not None}
@@ -59,7 +59,7 @@ class Interface:
 
     def arguments(self, given: Sequence[Any]) -> list[Any]:
         named = self.by_name(given)
-        pairs = zip(self.slots, self.script.arguments, strict=True)
+        pairs = zip(self.input_trees, self.script.arguments, strict=True)
         return [tree.fill(named, argument.default) for tree, argument in pairs]
 
     def run(self, given: Sequence[Any]) -> Any:
@@ -70,19 +70,19 @@ class Interface:
     def example_result(self) -> Any:
         return self.run(self.examples[0])
 
-    def course(
-        self, given: Sequence[Any], state: Mapping[str, Any] | None = None, forced: Collection[Side] = ()
+    def execution_path(
+        self, given: Sequence[Any], state: Mapping[str, Any] | None = None, forced: Collection[Branch] = ()
     ) -> ExecutionPath:
         """The branches and iterations that PyTorch takes. Raises if a loop runs far longer than in the examples."""
         with self.script.attributes.holding(state or {}):
-            return Recorder(self.script, self.limits, forced).follow(self.arguments(given))
+            return PathRecorder(self.script, self.limits, forced).follow(self.arguments(given))
 
     def failure(self, given: Sequence[Any], *, trusted: bool = False) -> str | None:
         """Why PyTorch rejects these inputs, or None. Unless `trusted`, they are first checked for endless loops."""
         try:
             if self.script.has_loops and not trusted:
-                self.course(given)
+                self.execution_path(given)
             self.run(given)
-        except (EndlessError, *PYTORCH_ERRORS) as error:
+        except (LoopLimitError, *PYTORCH_ERRORS) as error:
             return summarise(error)
         return None

@@ -46,11 +46,11 @@ def name_outputs(labels: dict[Path, str], example: Any, taken: Collection[str]) 
     outputs = []
     for number, path in enumerate(sorted(labels, key=lambda path: pick(example, path) is None)):
         name = labels[path] or ("output" if path in ((), (EACH,)) else f"output_{number}")
-        outputs.append(Output(free_name(name, taken), path))
+        outputs.append(Output(unique_name(name, taken), path))
     return outputs
 
 
-def free_name(name: str, taken: set[str]) -> str:
+def unique_name(name: str, taken: set[str]) -> str:
     """Returns `name`, with `_out` appended until it is unique, and adds it to `taken`."""
     name = next(candidate for n in itertools.count() if (candidate := name + "_out" * n) not in taken)
     taken.add(name)

@@ -16,7 +16,7 @@ NUMBERS = {"int": "int64", "float": "float64", "bool": "bool"}
 
 
 @dataclass(frozen=True)
-class Slot:
+class InputTree:
     kind: str
     """A leaf is one input: `tensor`, `int`, `float`, `bool`, `str`, `sequence`, or a list of numbers sent as a vector
     (`numbers`) or as a sequence (`scalars`).
@@ -24,19 +24,19 @@ class Slot:
     `tuple`, `list`, `dict` and `optional` have parts. `none` takes no input.
     """
     name: str
-    parts: tuple[Slot, ...] = ()
+    parts: tuple[InputTree, ...] = ()
     keys: tuple[Any, ...] = ()
     """A dict's keys. For `numbers`, the kind of number."""
 
     @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> Slot:
+    def from_json(cls, fields: Mapping[str, Any]) -> InputTree:
         return cls(fields["kind"], fields["name"], tuple(map(cls.from_json, fields["parts"])), tuple(fields["keys"]))
 
     @property
     def is_input(self) -> bool:
         return self.kind not in ("tuple", "list", "dict", "optional", "none")
 
-    def leaves(self) -> Iterator[Slot]:
+    def leaves(self) -> Iterator[InputTree]:
         if self.is_input:
             yield self
         for part in self.parts:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from engine.errors import Code, GraphferryError
-from engine.importer.interface.interface import Given, Input, Interface
+from engine.importer.interface.interface import InputSpec, InputValues, Interface
 from engine.importer.interface.outputs import as_tensor
 from engine.importer.interface.pytree import NUMBERS
 from engine.importer.ir.arguments import show_call
@@ -35,10 +35,10 @@ def torch_dtype(name: str, dtype: str) -> torch.dtype:
     return TORCH_DTYPES[dtype]
 
 
-def synthetic_example(interface: Interface, specs: Sequence[TensorSpec], known: Mapping[str, Any]) -> Given:
+def synthetic_example(interface: Interface, specs: Sequence[TensorSpec], known: Mapping[str, Any]) -> InputValues:
     """Generates inputs that PyTorch accepts. `known` has the shapes that the file records, and arguments' defaults."""
     entries = list(zip(interface.inputs, specs, strict=True))
-    is_open = any(not tree.parts and tree.kind in ("list", "dict") for tree in interface.slots)
+    is_open = any(not tree.parts and tree.kind in ("list", "dict") for tree in interface.input_trees)
     if is_open or any(_is_unknown(entry, spec) for entry, spec in entries if entry.name not in known):
         raise inputs_required(interface, specs, known, "This file does not record the shapes of its inputs")
     generator = torch.Generator().manual_seed(0)
@@ -62,11 +62,11 @@ def synthetic_example(interface: Interface, specs: Sequence[TensorSpec], known: 
     raise inputs_required(interface, specs, known, cause)
 
 
-def _is_unknown(entry: Input, spec: TensorSpec) -> bool:
+def _is_unknown(entry: InputSpec, spec: TensorSpec) -> bool:
     return entry.kind == "str" or (entry.kind not in NUMBERS and spec.shape is None)
 
 
-def _placeholder(entry: Input, spec: TensorSpec, known: Any, guess: int, named: dict[str, int]) -> Any:
+def _placeholder(entry: InputSpec, spec: TensorSpec, known: Any, guess: int, named: dict[str, int]) -> Any:
     """The input, with meta tensors in place of the values that have yet to be generated."""
     if entry.kind == "str" or (entry.kind in (*NUMBERS, "numbers") and (known is not None or entry.optional)):
         return known if known is None or entry.kind == "str" else as_tensor(known)
@@ -119,7 +119,7 @@ def _shape(
 def inputs_required(
     interface: Interface, specs: Sequence[TensorSpec], known: Mapping[str, Any], cause: str
 ) -> GraphferryError:
-    def shape(entry: Input) -> list[Axis]:
+    def shape(entry: InputSpec) -> list[Axis]:
         if isinstance(recorded := known.get(entry.name), Tensor):
             return list(recorded.shape)
         return [] if entry.kind in (*NUMBERS, "str") else ["batch", "..."]

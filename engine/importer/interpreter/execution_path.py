@@ -12,49 +12,51 @@ import torch
 
 from engine.importer.interpreter.interpreter import Interpreter
 from engine.importer.ir.attributes import cloned
-from engine.importer.ir.script import Node, Script
+from engine.importer.ir.script import Script, ScriptNode
 
 _HEADROOM = 20
-Side = tuple[Node, bool]
+Branch = tuple[ScriptNode, bool]
 """An `If` node and which branch it takes, or a `Loop` node and whether it continues."""
 
 
-class EndlessError(Exception):
+class LoopLimitError(Exception):
     """A loop exceeded its limits. PyTorch's executor cannot be interrupted, so it must not be given this input."""
 
 
 @dataclass(frozen=True)
-class Limits:
-    rounds: float = 1000
+class LoopLimits:
+    iterations: float = 1000
     seconds: float = 5.0
     """CPU time, so that the machine's load does not affect the limit."""
 
 
-NO_LIMITS = Limits(math.inf, math.inf)
+NO_LIMITS = LoopLimits(math.inf, math.inf)
 
 
 @dataclass
 class ExecutionPath:
     decisions: list[bool] = field(default_factory=list)
     """The outcome at each branch, and before each loop iteration."""
-    sides: set[Side] = field(default_factory=set)
-    rounds: int = 0
+    branches: set[Branch] = field(default_factory=set)
+    iterations: int = 0
     steps: int = 0
     seconds: float = 0.0
     returned: bool = False
 
-    def widen(self, limits: Limits) -> Limits:
+    def widen(self, limits: LoopLimits) -> LoopLimits:
         """Limits that leave ample room for calls like this one."""
-        return Limits(max(limits.rounds, _HEADROOM * self.rounds), max(limits.seconds, _HEADROOM * self.seconds))
+        return LoopLimits(
+            max(limits.iterations, _HEADROOM * self.iterations), max(limits.seconds, _HEADROOM * self.seconds)
+        )
 
 
-class Recorder(Interpreter):
+class PathRecorder(Interpreter):
     """Each branch in `forced` is taken the first time that the call reaches its node, whatever the condition."""
 
-    def __init__(self, script: Script, limits: Limits, forced: Collection[Side] = ()) -> None:
+    def __init__(self, script: Script, limits: LoopLimits, forced: Collection[Branch] = ()) -> None:
         super().__init__(script)
         self._forced = dict(forced)
-        self.course = ExecutionPath()
+        self.path = ExecutionPath()
         self._limits, self._started = limits, time.thread_time()
 
     def follow(self, arguments: Sequence[Any]) -> ExecutionPath:
@@ -62,21 +64,21 @@ class Recorder(Interpreter):
         try:
             with torch.no_grad():
                 self.run(cloned(arguments))
-            self.course.returned = True
-        except EndlessError:
+            self.path.returned = True
+        except LoopLimitError:
             raise
         except Exception:
             pass
-        self.course.steps = self.step
-        return self.course
+        self.path.steps = self.step
+        return self.path
 
-    def decide(self, node: Node, condition: Any) -> bool:
-        course = self.course
-        course.decisions.append(taken := self._forced.pop(node, bool(condition)))
-        course.sides.add((node, taken))
+    def decide(self, node: ScriptNode, condition: Any) -> bool:
+        path = self.path
+        path.decisions.append(taken := self._forced.pop(node, bool(condition)))
+        path.branches.add((node, taken))
         if node.kind == "prim::Loop":
-            course.rounds += 1
-            course.seconds = time.thread_time() - self._started
-            if course.rounds > self._limits.rounds or course.seconds > self._limits.seconds:
-                raise EndlessError(f"{self.origin(node)} does not seem to end")
+            path.iterations += 1
+            path.seconds = time.thread_time() - self._started
+            if path.iterations > self._limits.iterations or path.seconds > self._limits.seconds:
+                raise LoopLimitError(f"{self.origin(node)} does not seem to end")
         return taken

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from engine.importer.interpreter import operators
 from engine.importer.interpreter.builtins import BUILTINS, OVERRIDES, PROPERTIES, SYMBOLIC, ModelRaisedError
-from engine.importer.ir.script import Block, Node, Script, class_name
+from engine.importer.ir.script import Block, Script, ScriptNode, class_name
 from engine.importer.unsupported import format_location
 from engine.torch_private import Op, in_dispatcher, tree_leaves
 
@@ -51,8 +51,8 @@ class Origin:
 
     op: str
     module: str
-    node: Node
-    caller: Node | None
+    node: ScriptNode
+    caller: ScriptNode | None
 
     @property
     def source(self) -> str:
@@ -75,8 +75,8 @@ class Interpreter:
     def __init__(self, script: Script) -> None:
         self.script = script
         self._module = ""
-        self._caller: Node | None = None
-        self._constants: dict[Node, Any] = {}
+        self._caller: ScriptNode | None = None
+        self._constants: dict[ScriptNode, Any] = {}
         self.step = 0
         """How many nodes have been started."""
 
@@ -88,10 +88,10 @@ class Interpreter:
     def run(self, arguments: Sequence[Any]) -> Any:
         return self._call_method(self.root, self.script.method, arguments)
 
-    def origin(self, node: Node) -> Origin:
+    def origin(self, node: ScriptNode) -> Origin:
         return Origin(node.kind, node.module or self._module, node, self._caller)
 
-    def apply(self, node: Node, op: Op, args: list[Any]) -> Any:
+    def apply(self, node: ScriptNode, op: Op, args: list[Any]) -> Any:
         """Calls a tensor operator."""
         return operators.invoke(op, args)
 
@@ -125,7 +125,7 @@ class Interpreter:
             scope.update(zip(node.outputs, results, strict=True))
         return [scope[value] for value in block.outputs]
 
-    def evaluate(self, node: Node, args: list[Any], scope: Scope) -> Sequence[Any]:
+    def evaluate(self, node: ScriptNode, args: list[Any], scope: Scope) -> Sequence[Any]:
         match node.kind:
             case "prim::If":
                 return self.branch(node, args[0], scope)
@@ -142,21 +142,21 @@ class Interpreter:
             if not holds:
                 raise ModelRaisedError(f"the inputs do not fit the program: {reason}")
 
-    def decide(self, node: Node, condition: Any) -> bool:
+    def decide(self, node: ScriptNode, condition: Any) -> bool:
         """Whether to take a branch's first block, or to run another iteration of a loop."""
         return bool(condition)
 
-    def branch(self, node: Node, condition: Any, scope: Scope) -> Sequence[Any]:
+    def branch(self, node: ScriptNode, condition: Any, scope: Scope) -> Sequence[Any]:
         return self.run_block(node.blocks[0 if self.decide(node, condition) else 1], [], scope)
 
-    def loop(self, node: Node, limit: Any, keep_going: Any, carried: list[Any], scope: Scope) -> Sequence[Any]:
+    def loop(self, node: ScriptNode, limit: Any, keep_going: Any, carried: list[Any], scope: Scope) -> Sequence[Any]:
         index = 0
         while self.decide(node, keep_going & (index < limit)):
             keep_going, *carried = self.run_block(node.blocks[0], [index, *carried], scope)
             index += 1
         return carried
 
-    def _single(self, node: Node, args: list[Any]) -> Any:
+    def _single(self, node: ScriptNode, args: list[Any]) -> Any:
         match node.kind:
             case "prim::Constant":
                 if node not in self._constants:
@@ -193,7 +193,7 @@ class Interpreter:
                 return self._call_method(args[0], "__exit__", [None] * 3)
         return self._operator(node, args)
 
-    def _operator(self, node: Node, args: list[Any]) -> Any:
+    def _operator(self, node: ScriptNode, args: list[Any]) -> Any:
         op = node.op
         if node.kind in OVERRIDES:
             return OVERRIDES[node.kind](*args)
@@ -214,7 +214,7 @@ class Interpreter:
     def _call_method(self, instance: Instance, name: str, args: Sequence[Any]) -> Any:
         return self._call(f"{instance.class_name}.{name}", [instance, *args], instance.path, None)
 
-    def _call(self, function: str, args: Sequence[Any], module: str, caller: Node | None) -> Any:
+    def _call(self, function: str, args: Sequence[Any], module: str, caller: ScriptNode | None) -> Any:
         block = self.script.function(function)
         if block is None:
             raise UnsupportedError(f"{function.removeprefix('__torch__.')} is implemented in C++")

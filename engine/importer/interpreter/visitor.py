@@ -7,7 +7,7 @@ from typing import Any
 
 from engine.importer.interpreter import operators
 from engine.importer.interpreter.interpreter import Instance, Interpreter
-from engine.importer.ir.script import Block, Node, Script
+from engine.importer.ir.script import Block, Script, ScriptNode
 
 
 class Visitor(ABC):
@@ -24,7 +24,7 @@ class Visitor(ABC):
     def attribute(self, path: str, value: Any) -> Any: ...
 
     @abstractmethod
-    def visit(self, node: Node, args: list[Any], scope: dict[int, Any], module: str) -> list[Any]:
+    def visit(self, node: ScriptNode, args: list[Any], scope: dict[int, Any], module: str) -> list[Any]:
         """Handles any node other than a resolved call or attribute read. It must call `block` for the node's blocks."""
 
     def block(self, block: Block, arguments: list[Any], scope: dict[int, Any], module: str) -> list[Any]:
@@ -38,7 +38,7 @@ class Visitor(ABC):
         block = self._script.function(function)
         return self.block(block, arguments, {}, module) if block else None
 
-    def _node(self, node: Node, args: list[Any], scope: dict[int, Any], module: str) -> list[Any]:
+    def _node(self, node: ScriptNode, args: list[Any], scope: dict[int, Any], module: str) -> list[Any]:
         results = None
         match node.kind, args:
             case "prim::GetAttr", [Instance() as owner]:
@@ -72,7 +72,7 @@ class _ChangeFinder(Visitor):
         self.read[path] = value
         return frozenset([path])
 
-    def visit(self, node: Node, args: list[Any], scope: dict[int, Any], module: str) -> list[Any]:
+    def visit(self, node: ScriptNode, args: list[Any], scope: dict[int, Any], module: str) -> list[Any]:
         shared = [arg if isinstance(arg, frozenset) else frozenset() for arg in args]
         if node.kind == "prim::SetAttr" and isinstance(args[0], Instance):
             self.changed.add(args[0].path_of(node.detail))

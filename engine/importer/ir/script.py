@@ -19,7 +19,7 @@ _INSIDE_TORCH = re.compile(r"(^|/)torch/")
 
 
 @dataclass(eq=False)
-class Node:
+class ScriptNode:
     kind: str
     inputs: list[int]
     outputs: list[int]
@@ -57,7 +57,7 @@ def user_source_line(frames: Sequence[tuple[str, str]]) -> str:
 @dataclass(eq=False)
 class Block:
     inputs: list[int]
-    nodes: list[Node]
+    nodes: list[ScriptNode]
     outputs: list[int]
 
     @cached_property

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from engine.importer.interpreter import operators
-from engine.importer.ir.script import Block, Node, user_source_line
+from engine.importer.ir.script import Block, ScriptNode, user_source_line
 from engine.importer.pt2.archive import SCALAR_TYPES
 from engine.torch_private import Op
 
@@ -40,7 +40,7 @@ _PYTHON: dict[str, Callable[..., Any]] = {
 
 class GraphReader:
     def __init__(self) -> None:
-        self.nodes: list[Node] = []
+        self.nodes: list[ScriptNode] = []
         self.missing: Counter[tuple[str, str, str]] = Counter()
         """The operators that this PyTorch does not have, each with a module and a source line."""
         self.has_loops = False
@@ -56,7 +56,7 @@ class GraphReader:
     ) -> list[int]:  # fmt: skip
         results = self.new_values(outputs)
         self.nodes.append(
-            Node(kind, list(inputs), results, list(blocks), op, detail, module=self._module, line=self._source)
+            ScriptNode(kind, list(inputs), results, list(blocks), op, detail, module=self._module, line=self._source)
         )
         return results
 

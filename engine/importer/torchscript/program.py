@@ -15,7 +15,7 @@ from engine.errors import Code, GraphferryError, excerpt
 from engine.importer.interpreter import operators
 from engine.importer.ir.arguments import Argument, Type
 from engine.importer.ir.attributes import Attributes
-from engine.importer.ir.script import Block, Node, Script, class_name, user_source_line
+from engine.importer.ir.script import Block, Script, ScriptNode, class_name, user_source_line
 from engine.importer.torchscript.loading import load
 from engine.importer.torchscript.traced_inputs import recorded_inputs
 from engine.torch_private import children_of, unfused
@@ -26,7 +26,7 @@ _WITH_NUMBERS = ("aten::add", "aten::sub", "aten::mul", "aten::div")
 _KINDS = {"Int": "int", "SymInt": "int", "Float": "float", "Number": "float", "Bool": "bool", "String": "str"}
 
 
-class _NativeNode(Node):
+class _NativeNode(ScriptNode):
     @cached_property
     def is_unpacked(self) -> bool:
         return any(use.user.kind() == "prim::ListUnpack" for use in self.native.output().uses())
@@ -122,7 +122,7 @@ def _has_traced_number(node: Any) -> bool:
     return isinstance(value, torch.Tensor) and not value.ndim
 
 
-def _copy_node(node: Any) -> Node:
+def _copy_node(node: Any) -> ScriptNode:
     schema = node.schema()
     return _NativeNode(
         kind=node.kind(),

@@ -46,7 +46,7 @@ def attention(
     # A fully masked row gives zeros, not NaN, and so does its gradient.
     open_rows = (mask if mask.dtype == torch.bool else mask != -INF).any(-1, keepdim=True)
     # PyTorch still multiplies such a row by the masked values, so a NaN among them must propagate.
-    keeps_nan = not is_filled(open_rows, True) and not is_taped() and _has_float_inputs()
+    keeps_nan = not is_filled(open_rows, True) and not is_taped() and current().builder.has_float_inputs
     if keeps_nan:
         mask = mask | ~open_rows if mask.dtype == torch.bool else torch.where(open_rows, mask, 0)
     scores = scores + (_bias(mask, query.dtype) if mask.dtype == torch.bool else mask.to(query.dtype))
@@ -54,11 +54,6 @@ def attention(
     if keeps_nan:
         return result * open_rows.to(result.dtype)
     return result if is_filled(open_rows, True) else torch.where(open_rows, result, 0)
-
-
-def _has_float_inputs() -> bool:
-    """Whether a request can contain a NaN. A model that takes only token ids is spared the extra nodes."""
-    return any(value.dtype and value.dtype.is_floating_point() for value in current().builder.graph.inputs)
 
 
 def _bias(allowed: Tensor, dtype: torch.dtype) -> Tensor:

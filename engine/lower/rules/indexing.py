@@ -99,7 +99,7 @@ def keep_rows(x: Tensor, present: Tensor, count: Size) -> Tensor:
     return wrap(op.Compress(x.flatten(0, 1), present.flatten(), axis=0), [count, *x.shape[2:]])
 
 
-class Selection:
+class AdvancedIndex:
     """Reduces advanced indexing to one index, `position`, into `joined`: `x` with the indexed axes merged into one."""
 
     def __init__(self, x: Tensor, indices: Sequence[Tensor | None]) -> None:
@@ -132,7 +132,7 @@ class Selection:
 
 @rule("index.Tensor", "_unsafe_index.Tensor")
 def index(x: Tensor, indices: list[Tensor | None]) -> Tensor:
-    selection = Selection(x, indices)
+    selection = AdvancedIndex(x, indices)
     return take_along(selection.joined, selection.dim, selection.position)
 
 

@@ -22,7 +22,7 @@ from engine.lower.rules.helpers import (
     rule,
     widened,
 )
-from engine.lower.rules.indexing import Selection, at_least_1d
+from engine.lower.rules.indexing import AdvancedIndex, at_least_1d
 from engine.lower.rules.views import take, take_range
 
 _REDUCTIONS = {
@@ -124,7 +124,7 @@ def index_put(x: Tensor, indices: list[Tensor | None], values: Tensor, accumulat
     (mask, *rest) = indices
     if not rest and mask is not None and mask.dtype == torch.bool and known(values.numel() == 1) and not accumulate:
         return torch.where(mask.reshape([*mask.shape, *[1] * (x.ndim - mask.ndim)]), values.reshape(()), x)
-    selection = Selection(x, indices)
+    selection = AdvancedIndex(x, indices)
     joined, dim, position = selection.joined, selection.dim, selection.position
     shape = [*joined.shape[:dim], *position.shape, *joined.shape[dim + 1 :]]
     while values.ndim > len(shape):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from engine.importer.interpreter.builtins import BUILTINS, SYMBOLIC
-from engine.importer.ir.script import Node
+from engine.importer.ir.script import ScriptNode
 from engine.lower.rules.helpers import as_tensor, aten, number_of
 from engine.lower.symbolic.sizes import maybe_static
 from engine.lower.tracing.tracer import current
@@ -20,7 +20,7 @@ def are_symbolic_numbers(args: list[Any]) -> bool:
     return any(isinstance(arg, SYMBOLIC) for arg in args) and all(isinstance(a, (int, float, *SYMBOLIC)) for a in args)
 
 
-def needs_tensors(node: Node, args: list[Any]) -> bool:
+def needs_tensors(node: ScriptNode, args: list[Any]) -> bool:
     """Whether to compute it on tensors. Sympy has no NaN (`not a > b` becomes `a <= b`), and lacks some functions."""
     has_floats = any(isinstance(arg, float | torch.SymFloat) for arg in args)
     if node.kind in COMPARISONS:
@@ -36,18 +36,18 @@ def _is_made_of_sizes(number: Any) -> bool:
     return hint(number) is not None and all(symbol.is_integer for symbol in expression(number).free_symbols)
 
 
-def _result_type(node: Node) -> str:
+def _result_type(node: ScriptNode) -> str:
     assert node.op is not None
     return ", ".join(str(result.type) for result in node.op._schema.returns)
 
 
-def through_tensors(node: Node, args: list[Any]) -> Any:
+def through_tensors(node: ScriptNode, args: list[Any]) -> Any:
     is_float = _result_type(node) == "float" or any(isinstance(arg, float | torch.SymFloat) for arg in args)
     function = getattr(aten, node.kind.removeprefix("aten::").replace("floordiv", "floor_divide"))
     return function(*(as_tensor(arg, torch.float64 if is_float else torch.int64) for arg in args)).item()
 
 
-def differs_when_empty(node: Node, args: list[Any]) -> bool:
+def differs_when_empty(node: ScriptNode, args: list[Any]) -> bool:
     """Whether a comparison is constant only because the inputs' sizes are assumed to be positive."""
     if node.kind not in COMPARISONS or not all(isinstance(arg, int | torch.SymInt) for arg in args):
         return False

@@ -10,15 +10,15 @@ import onnx_ir as ir
 from torch import Tensor
 
 from engine.errors import Code, GraphferryError
-from engine.importer.interface.axes import Place
-from engine.importer.interface.interface import Input, Interface
+from engine.importer.interface.axes import InputAxis
+from engine.importer.interface.interface import InputSpec, Interface
 from engine.importer.interface.pytree import NUMBERS
 from engine.lower.control_flow import lists
 from engine.lower.control_flow.bodies import select
 from engine.lower.control_flow.lattice import AnyNumber, AnyTensor, Boundary, Invariant, abstract_of
 from engine.lower.control_flow.loops import for_each
 from engine.lower.control_flow.packing import as_value, from_value, new_dynamic_list, onnx_type
-from engine.lower.options import Specialisation
+from engine.lower.options import Dynamism
 from engine.lower.rules.helpers import number_of, op, wrap
 from engine.lower.signature.inputs import GraphInputs, all_equal, from_input
 from engine.lower.tracing.tracer import current
@@ -31,14 +31,14 @@ _FIRST_OPSET_WITH_TEXT = 19
 
 
 class Arguments:
-    def __init__(self, inputs: GraphInputs, dynamism: Specialisation) -> None:
-        self._inputs, self._dynamism, self._is_dynamic = inputs, dynamism, dynamism == Specialisation.FULL
-        self.symbols: dict[Any, Input] = {}
+    def __init__(self, inputs: GraphInputs, dynamism: Dynamism) -> None:
+        self._inputs, self._dynamism, self._is_dynamic = inputs, dynamism, dynamism == Dynamism.FULL
+        self.symbols: dict[Any, InputSpec] = {}
         """The symbols for numeric arguments and for the lengths of list arguments."""
         self.fixed: dict[str, str] = {}
         """The inputs that are fixed at the example's value, each with a description of that value."""
 
-    def declare(self, interface: Interface, sizes: Mapping[Place, Any]) -> None:
+    def declare(self, interface: Interface, sizes: Mapping[InputAxis, Any]) -> None:
         inputs = self._inputs
         for position, entry in enumerate(interface.inputs):
             example, sample = interface.examples[0][position], interface.sample(position)
@@ -59,15 +59,15 @@ class Arguments:
             else:
                 self._number(entry, sample)
 
-    def _set_value(self, entry: Input, value: Any) -> None:
+    def _set_value(self, entry: InputSpec, value: Any) -> None:
         self._inputs.readers[entry.name] = lambda: value
 
-    def _symbol(self, entry: Input, example: float, *, is_size: bool) -> Any:
+    def _symbol(self, entry: InputSpec, example: float, *, is_size: bool) -> Any:
         number = current().shape_env.input_number(example, is_size=is_size)
         self.symbols[expression(number)] = entry
         return number
 
-    def _value_or_default(self, entry: Input, sample: Any) -> ir.Value:
+    def _value_or_default(self, entry: InputSpec, sample: Any) -> ir.Value:
         """The input, or its default if it is omitted. With no default, `sample` is a placeholder that is never read."""
         inputs, name = self._inputs, entry.name
         if inputs.given[name] is True:
@@ -78,13 +78,13 @@ class Arguments:
             inputs.given[name] = True
         return value
 
-    def _assert_fixed(self, holds: ir.Value, entry: Input, what: str) -> None:
+    def _assert_fixed(self, holds: ir.Value, entry: InputSpec, what: str) -> None:
         checks = current().checks
         message = f"argument {entry.name!r} is fixed at {what} (for another, convert with an example that has it)"
         checks.assertions.add(checks.assert_value(holds, message, Code.INVALID_INPUT))
         self.fixed[entry.name] = what
 
-    def _frozen(self, entry: Input, sample: Tensor | str) -> None:
+    def _frozen(self, entry: InputSpec, sample: Tensor | str) -> None:
         plain, constant = _plain(sample), _constant(sample)
         assert constant.type is not None
         may_be_left_out = entry.default is not None and _plain(entry.default) == plain
@@ -93,7 +93,7 @@ class Arguments:
         self._assert_fixed(all_equal(self._value_or_default(entry, sample), constant), entry, f"{plain!r:.60}")
         self._set_value(entry, plain)
 
-    def _number(self, entry: Input, sample: Tensor | None) -> None:
+    def _number(self, entry: InputSpec, sample: Tensor | None) -> None:
         tracer, inputs, kind = current(), self._inputs, _KINDS[entry.kind]
         dtype = onnx_dtype(TORCH_DTYPES[NUMBERS[entry.kind]])
         inputs.declare(entry.name, ir.TensorType(dtype), [], optional=entry.optional)
@@ -104,7 +104,7 @@ class Arguments:
         tracer.sizes.bind(number, tracer.builder.cast(value, ir.DataType.INT64) if kind is bool else value)
         self._set_value(entry, number == 1 if kind is bool else number)
 
-    def _numbers(self, entry: Input, sample: Tensor) -> None:
+    def _numbers(self, entry: InputSpec, sample: Tensor) -> None:
         inputs, name = self._inputs, entry.name
         value = inputs.declare(name, ir.TensorType(onnx_dtype(sample.dtype)), [f"{name}_0"], optional=entry.optional)
         if entry.optional:
@@ -114,7 +114,7 @@ class Arguments:
         else:
             self._set_value(entry, lists.numbers_of(wrap(value, [self._symbol(entry, len(sample), is_size=True)])))
 
-    def _sequence(self, entry: Input, sample: list[Tensor]) -> None:
+    def _sequence(self, entry: InputSpec, sample: list[Tensor]) -> None:
         tracer, inputs, name = current(), self._inputs, entry.name
         items = [_abstract_tensor(tensor, entry.axes if self._dynamism else tuple(tensor.shape)) for tensor in sample]
         same_rank = len({tensor.ndim for tensor in sample}) == 1

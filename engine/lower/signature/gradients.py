@@ -11,15 +11,15 @@ from engine.errors import Code
 from engine.graph.builder import RANDOM_OPS
 from engine.graph.dependencies import dependencies
 from engine.graph.describe import SOURCE_MODULE, SOURCE_OP
-from engine.importer.interface.gradient import Wanted, Wiring, chosen, gradient_name
+from engine.importer.interface.gradient import GradientSignature, GradientSpec, chosen, gradient_name
 from engine.importer.interface.interface import Interface
-from engine.importer.interface.outputs import Output, free_name
+from engine.importer.interface.outputs import Output, unique_name
 from engine.importer.interpreter.builtins import SYMBOLIC
 from engine.importer.interpreter.interpreter import UnsupportedError
 from engine.importer.unsupported import by_operator, finding
 from engine.lower.autodiff.backward import ErrorReporter, backpropagate, or_zeros
 from engine.lower.control_flow.values import Choice, dynamic_list_of
-from engine.lower.interpreter import unsupported
+from engine.lower.interpreter import unsupported_error
 from engine.lower.rules.helpers import is_static, op, wrap
 from engine.lower.signature.inputs import GraphInputs, all_equal
 from engine.lower.signature.outputs import describe_leaf, flatten
@@ -31,7 +31,7 @@ from engine.torch_private import expression, tree_leaves, tree_map
 class GradientBuilder:
     """Create it after the graph's inputs are declared and before they are read."""
 
-    def __init__(self, interface: Interface, inputs: GraphInputs, wanted: Wanted) -> None:
+    def __init__(self, interface: Interface, inputs: GraphInputs, wanted: GradientSpec) -> None:
         self._inputs, self._wanted = inputs, wanted
         self._tape = Tape(current())
         self._sources: dict[str, Any] = {}
@@ -44,8 +44,8 @@ class GradientBuilder:
             and interface.examples[0][position] is not None
             and tree_leaves(interface.sample(position))[0].is_floating_point()
         ]
-        self.wiring = Wiring(chosen("inputs", wanted.inputs, possible), [])
-        for name in self.wiring.inputs:
+        self.gradient_signature = GradientSignature(chosen("inputs", wanted.inputs, possible), [])
+        for name in self.gradient_signature.inputs:
             self._watch(name)
 
     def _watch(self, name: str) -> None:
@@ -68,8 +68,8 @@ class GradientBuilder:
         for name in chosen("outputs", self._wanted.outputs, floats):
             if not isinstance(result := results[floats[name]], Tensor):
                 raise UnsupportedError(f"whether there is an output {name!r}, or how many, depends on the inputs")
-            self.wiring.upstream.append(Output(free_name(gradient_name(name), taken), floats[name].path))
-            seeds.append((result, self._upstream(self.wiring.upstream[-1].name, result)))
+            self.gradient_signature.upstream.append(Output(unique_name(gradient_name(name), taken), floats[name].path))
+            seeds.append((result, self._upstream(self.gradient_signature.upstream[-1].name, result)))
         found = backpropagate(self._tape, self._tape.steps, seeds, report)
 
         _refuse_random(found.values())
@@ -83,7 +83,7 @@ class GradientBuilder:
         tracer = current()
         value = self._inputs.declare(name, describe_leaf(result)[0], None, optional=False)
         inputs = tracer.builder.graph.inputs
-        inputs.insert(self._position + len(self.wiring.upstream) - 1, inputs.pop())
+        inputs.insert(self._position + len(self.gradient_signature.upstream) - 1, inputs.pop())
         tracer.shapes[value] = result.shape
         shape_env = tracer.shape_env
         if not all(is_static(size) or expression(size) in shape_env.example for size in result.shape):
@@ -100,7 +100,7 @@ def _refuse_random(gradients: Iterable[Tensor]) -> None:
     places = {(metadata[SOURCE_OP], metadata[SOURCE_MODULE]) for metadata in random}
     reason = "its random draws would not be those of the original's call (for dropout, save the model after eval())"
     if places:
-        raise unsupported(by_operator(finding(*place, reason=reason) for place in sorted(places)))
+        raise unsupported_error(by_operator(finding(*place, reason=reason) for place in sorted(places)))
 
 
 def _may_be_float(leaf: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from engine.importer.interface.pytree import Slot
+from engine.importer.interface.pytree import InputTree
 from engine.lower.control_flow.branches import trace_if
 from engine.lower.control_flow.lattice import AbstractValue, AnyList, AnyNumber, AnyTensor, Invariant, OneOf
 from engine.lower.control_flow.packing import from_value, new_dynamic_list, onnx_type
@@ -57,7 +57,7 @@ class GraphInputs:
             return value
         return current().builder.typed(value.type.elem_type, "OptionalGetElement", value)
 
-    def read(self, tree: Slot, default: Any = None) -> Any:
+    def read(self, tree: InputTree, default: Any = None) -> Any:
         """The traced counterpart of `InputTree.fill`."""
         if tree.is_input:
             return self.readers[tree.name]()

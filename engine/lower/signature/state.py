@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from engine.importer.interface.outputs import join_label
-from engine.importer.interface.pytree import Slot
+from engine.importer.interface.pytree import InputTree
 from engine.importer.interpreter.interpreter import Instance
 from engine.lower.control_flow.lattice import (
     AbstractValue,
@@ -59,31 +59,33 @@ def changed_attributes(saved: Mapping[str, tuple[Instance, str, Any]]) -> dict[s
     return {path: last for path, (last, first) in finals.items() if not is_same(last, first) or is_touched(first)}
 
 
-def _lay_out(abstract: AbstractValue, name: str, abstracts: dict[str, AbstractValue]) -> Slot:
+def _lay_out(abstract: AbstractValue, name: str, abstracts: dict[str, AbstractValue]) -> InputTree:
     match abstract:
         case AnyNumber():
             abstracts[name] = replace(abstract, natural=False)
-            return Slot(abstract.kind.__name__, name)
+            return InputTree(abstract.kind.__name__, name)
         case AnyTensor(dtype=dtype) | AnyList(item=AnyTensor(dtype=dtype)) if not dtype.is_complex:
             abstracts[name] = abstract
-            return Slot("tensor" if isinstance(abstract, AnyTensor) else "sequence", name)
+            return InputTree("tensor" if isinstance(abstract, AnyTensor) else "sequence", name)
         case AnyList(item=AnyNumber()):
             abstracts[name] = abstract
-            return Slot("scalars", name)
+            return InputTree("scalars", name)
         case Invariant(value=None):
-            return Slot("none", name)
+            return InputTree("none", name)
         case Struct(kind=kind) if not isinstance(kind, str):
             labels = abstract.keys or (kind if isinstance(kind, tuple) else ()) or range(len(abstract.items))
             items = zip(labels, abstract.items, strict=True)
             parts = (_lay_out(item, join_label(name, key), abstracts) for key, item in items)
-            return Slot("tuple" if isinstance(kind, tuple) else kind.__name__, name, tuple(parts), abstract.keys)
+            return InputTree("tuple" if isinstance(kind, tuple) else kind.__name__, name, tuple(parts), abstract.keys)
         case OneOf(options=options):
             rest = tuple(option for option in options if not (isinstance(option, Invariant) and option.value is None))
             if len(rest) < len(options):
-                return Slot("optional", name, (_lay_out(OneOf(rest) if len(rest) > 1 else rest[0], name, abstracts),))
+                return InputTree(
+                    "optional", name, (_lay_out(OneOf(rest) if len(rest) > 1 else rest[0], name, abstracts),)
+                )
             if all(isinstance(o, AnyTensor) and o.dtype == getattr(rest[0], "dtype", None) for o in rest):
                 abstracts[name] = abstract
-                return Slot("tensor", name)
+                return InputTree("tensor", name)
     raise _UnportableError
 
 
@@ -93,14 +95,14 @@ class StateAttribute:
     def __init__(self, path: str, name: str, abstract: AbstractValue, initial: Any) -> None:
         self.path, self._abstract, self._initial = path, abstract, initial
         self._abstracts: dict[str, AbstractValue] = {}
-        self.tree: Slot | None = None
+        self.tree: InputTree | None = None
         try:
             tree = _lay_out(abstract, name, self._abstracts)
         except _UnportableError:
             return
         # An omitted input means the saved value, so None can be passed only if it is the saved value.
         if self._abstracts and (initial is None or tree.kind != "optional"):
-            self.tree = tree if tree.kind == "optional" else Slot("optional", name, (tree,))
+            self.tree = tree if tree.kind == "optional" else InputTree("optional", name, (tree,))
 
     @property
     def names(self) -> list[str]:

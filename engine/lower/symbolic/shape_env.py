@@ -41,7 +41,7 @@ class ScopedShapeEnv(ShapeEnv):
         """Adds a run-time assert to the graph."""
         self.example: Symbols = {}
         """The inputs' symbols, with their values in the example."""
-        self.other_sides: list[Symbols] = []
+        self.other_branch_values: list[Symbols] = []
         """Other values of those symbols, each set of which takes a branch that the example does not."""
         self.may_be_one: set[sympy.Basic] = set()
         """Sizes that are 1 on some path, and so may broadcast."""
@@ -102,7 +102,7 @@ class ScopedShapeEnv(ShapeEnv):
         if self.likely(term) is sympy.false and (changed := next(self._satisfying(term), None)):
             self._here.likely = self._here.likely | changed
             if inputs := {symbol: value for symbol, value in self._here.likely.items() if symbol in self.example}:
-                self.other_sides.append(inputs)
+                self.other_branch_values.append(inputs)
 
     def _satisfying(self, term: Any) -> Iterator[Symbols]:
         """Yields new values for one symbol of `term` that no current condition rules out."""

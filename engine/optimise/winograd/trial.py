@@ -30,13 +30,13 @@ def min_sides(layers: Iterable[Layer], shapes: Mapping[str, Array]) -> list[tupl
         if (shape := shapes.get(layer.node.input[0])) is not None and shape.prod() >= layer.input_limit:
             continue
         if layer.channels not in tried:
-            tried[layer.channels] = _least_side(layer)
+            tried[layer.channels] = _min_side(layer)
         if (side := tried[layer.channels]) and (shape is None or side <= min(shape[2:])):
             sides.append((layer, side))
     return sides
 
 
-def _least_side(layer: Layer) -> int | None:
+def _min_side(layer: Layer) -> int | None:
     """The smaller of two image sizes at which Winograd is faster. None if it is at neither, or gives another result."""
     sessions = _sessions(layer)
     side = max(_MIN_SIDE, math.ceil(math.sqrt(_MIN_WORK / math.prod(layer.channels))))

@@ -14,7 +14,7 @@ from engine.errors import GraphferryError
 from engine.importer.interface.interface import PYTORCH_ERRORS
 from engine.importer.interface.outputs import pick
 from engine.importer.interpreter.builtins import ModelRaisedError
-from engine.importer.interpreter.execution_path import ExecutionPath, Side
+from engine.importer.interpreter.execution_path import Branch, ExecutionPath
 from engine.importer.interpreter.interpreter import Interpreter, Origin, UnsupportedError
 from engine.importer.ir.attributes import cloned
 from engine.lower.assemble import Lowered
@@ -62,7 +62,7 @@ class Diagnoser:
         self._lowering, self._lowered, self._reference = lowering, lowered, reference
         self._interface = interface = lowering.interface
         only_tensors = all(entry.kind == "tensor" and not entry.optional for entry in interface.inputs)
-        self._is_static = lowering.program.follows_example and only_tensors and not lowered.state
+        self._is_static = lowering.interpreter.follows_example and only_tensors and not lowered.state
         """Whether one instrumented graph serves for every call, and equals the converted graph but for its outputs."""
         self._instrumented: tuple[object, InstrumentedGraph, Session] | None = None
 
@@ -99,12 +99,12 @@ class Diagnoser:
             return False
         raise self._mismatch(call, lockstep.least_accurate[1] if lockstep and self._is_static else None, *observed)
 
-    def check_forced(self, call: ReferenceCall, sides: Collection[Side]) -> bool:
+    def check_forced(self, call: ReferenceCall, sides: Collection[Branch]) -> bool:
         """Compares each operator in those of `sides` that the call was forced to take. Returns False if it cannot."""
         assert call.execution_path is not None
         if (graph := self._run_instrumented(call, call.execution_path)) is None:
             return False
-        blocks = {node.blocks[0 if side else 1] for node, side in call.execution_path.sides.intersection(sides)}
+        blocks = {node.blocks[0 if side else 1] for node, side in call.execution_path.branches.intersection(sides)}
         lockstep = ForcedLockstep(self._interface.script, call.execution_path.decisions, graph[0], blocks)
         try:
             with self._interface.script.attributes.holding(call.state), torch.no_grad():
@@ -148,7 +148,7 @@ class Diagnoser:
             if self._instrumented is None or self._instrumented[0] != key:
                 self._instrumented = None
                 with interface.script.attributes.holding(call.state):
-                    graph = InstrumentedGraph(interface, call.inputs, axes, lowering.target, decisions)
+                    graph = InstrumentedGraph(interface, call.inputs, axes, lowering.options, decisions)
                     self._instrumented = key, graph, Session(serialise(graph.model), optimise=False)
             _, graph, session = self._instrumented
             values = run(session, instrumented_feed(interface, call.inputs), _TIMEOUT_SECONDS)
@@ -161,7 +161,7 @@ class Diagnoser:
         self, call: ReferenceCall, observed: OutputDifference
     ) -> tuple[LockstepInterpreter | None, Results | None]:
         """Runs PyTorch in lockstep with the converted graph. Its results are None if it took another path."""
-        execution_path = call.execution_path or self._interface.course(call.inputs, call.state)
+        execution_path = call.execution_path or self._interface.execution_path(call.inputs, call.state)
         if (graph := self._run_instrumented(call, execution_path)) is None:
             return None, None
         intermediates, results = graph

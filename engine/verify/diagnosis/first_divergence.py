@@ -15,10 +15,10 @@ from torch import Tensor
 
 from engine.importer.interface.interface import PYTORCH_ERRORS
 from engine.importer.interpreter import operators
-from engine.importer.interpreter.execution_path import Recorder
+from engine.importer.interpreter.execution_path import PathRecorder
 from engine.importer.interpreter.interpreter import Interpreter, Origin, Scope
 from engine.importer.ir.attributes import cloned
-from engine.importer.ir.script import Block, Node, Script
+from engine.importer.ir.script import Block, Script, ScriptNode
 from engine.lower.rules.helpers import HALF_DTYPES
 from engine.tensors.torch_arrays import dequantised
 from engine.torch_private import Op, tree_map
@@ -56,7 +56,7 @@ def _widened(arg: Any) -> Any:
     return arg
 
 
-def _in_float64(node: Node, op: Op, args: list[Any], theirs: list[Tensor]) -> list[Tensor] | None:
+def _in_float64(node: ScriptNode, op: Op, args: list[Any], theirs: list[Tensor]) -> list[Tensor] | None:
     """The operator's results when it computes in float64, rounded to their own dtypes."""
     if _DEPENDS_ON_DTYPE.fullmatch(stem(node.kind)) or any(tensor.is_quantized for tensor in tensors_in(args)):
         return None
@@ -73,10 +73,10 @@ def _in_float64(node: Node, op: Op, args: list[Any], theirs: list[Tensor]) -> li
     return [exact.to(own.dtype) if own.is_floating_point() else own for exact, own in zip(results, theirs, strict=True)]
 
 
-class Float64Interpreter(Recorder):
+class Float64Interpreter(PathRecorder):
     """Runs PyTorch with each sum computed in float64, since a long sum has more error than jitter reveals."""
 
-    def apply(self, node: Node, op: Op, args: list[Any]) -> Any:
+    def apply(self, node: ScriptNode, op: Op, args: list[Any]) -> Any:
         result = super().apply(node, op, args)
         if not (torch.Tag.pointwise in op.tags or operators.shares_memory(op) or operators.is_random(op)):
             results = list(map(_real, tensors_in(result)))
@@ -114,12 +114,12 @@ class LockstepInterpreter(Interpreter):
         self._decisions = iter(decisions)
         self._generator = torch.Generator().manual_seed(0)
 
-    def decide(self, node: Node, condition: Any) -> bool:
+    def decide(self, node: ScriptNode, condition: Any) -> bool:
         if bool(condition) != next(self._decisions):
             raise PathChangedError
         return bool(condition)
 
-    def apply(self, node: Node, op: Op, args: list[Any]) -> Any:
+    def apply(self, node: ScriptNode, op: Op, args: list[Any]) -> Any:
         before = cloned(args) if writes(op) else args
         result = super().apply(node, op, args)
         results = tensors_in(result)
@@ -139,7 +139,9 @@ class LockstepInterpreter(Interpreter):
                     target.copy_(torch.view_as_complex(got) if target.is_complex() else got)
         return result
 
-    def _check_operator(self, node: Node, op: Op, args: list[Any], ours: list[Tensor], theirs: list[Tensor]) -> None:
+    def _check_operator(
+        self, node: ScriptNode, op: Op, args: list[Any], ours: list[Tensor], theirs: list[Tensor]
+    ) -> None:
         def first_difference(strict: bool) -> Difference | None:
             pairs = zip(ours, theirs, strict=True)
             return next(filter(None, (difference(a, b, strict=strict) for a, b in pairs)), None)
@@ -155,7 +157,7 @@ class LockstepInterpreter(Interpreter):
             self.imprecise = self.imprecise or DivergedError(self.origin(node), relative)
 
     def _is_unspecified(
-        self, node: Node, op: Op, args: list[Any], ours: list[Tensor], theirs: list[Tensor], *, strict: bool
+        self, node: ScriptNode, op: Op, args: list[Any], ours: list[Tensor], theirs: list[Tensor], *, strict: bool
     ) -> bool:
         named = {parameter.name: arg for parameter, arg in zip(operators.parameters(op), args, strict=True)}
         same_kind = all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in zip(ours, theirs, strict=True))
@@ -220,7 +222,7 @@ class ForcedLockstep(LockstepInterpreter):
         super().__init__(script, decisions, intermediates)
         self._blocks, self._depth = blocks, 0
 
-    def decide(self, node: Node, condition: Any) -> bool:
+    def decide(self, node: ScriptNode, condition: Any) -> bool:
         return next(self._decisions)
 
     def run_block(self, block: Block, arguments: Sequence[Any], scope: Scope) -> list[Any]:
@@ -229,7 +231,9 @@ class ForcedLockstep(LockstepInterpreter):
         self._depth -= block in self._blocks
         return results
 
-    def _check_operator(self, node: Node, op: Op, args: list[Any], ours: list[Tensor], theirs: list[Tensor]) -> None:
+    def _check_operator(
+        self, node: ScriptNode, op: Op, args: list[Any], ours: list[Tensor], theirs: list[Tensor]
+    ) -> None:
         if self._depth:
             super()._check_operator(node, op, args, ours, theirs)
             if self.imprecise:

@@ -10,11 +10,11 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from engine.importer.interface.axes import FreeAxis
-from engine.importer.interface.interface import Input, Interface
+from engine.importer.interface.axes import DynamicAxis
+from engine.importer.interface.interface import InputSpec, Interface
 from engine.importer.interpreter.interpreter import Interpreter
-from engine.importer.ir.script import Node, Script
-from engine.lower.assemble import complete
+from engine.importer.ir.script import Script, ScriptNode
+from engine.lower.assemble import build_model
 from engine.lower.control_flow_interpreter import ControlFlowInterpreter
 from engine.lower.lowering import new_tracer
 from engine.lower.options import LoweringOptions
@@ -33,10 +33,10 @@ class _FixedPathInterpreter(ControlFlowInterpreter):
 
     branch, loop = Interpreter.branch, Interpreter.loop
 
-    def decide(self, node: Node, condition: Any) -> bool:
+    def decide(self, node: ScriptNode, condition: Any) -> bool:
         return next(self._decisions)
 
-    def apply(self, node: Node, op: Op, args: list[Any]) -> Any:
+    def apply(self, node: ScriptNode, op: Op, args: list[Any]) -> Any:
         result = super().apply(node, op, args)
         if not self.tracer.shape_env.nested:
             self.steps[self.step] = [self.tracer.copy(leaf) for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
@@ -50,14 +50,14 @@ class InstrumentedGraph:
         self,
         interface: Interface,
         inputs: Sequence[Any],
-        axes: Sequence[FreeAxis],
+        axes: Sequence[DynamicAxis],
         options: LoweringOptions,
         decisions: Sequence[bool],
     ) -> None:
         tracer = new_tracer(options)
         graph = tracer.builder.graph
         sizes = {axis: tracer.shape_env.input_number(axis.size, is_size=True) for axis in axes}
-        free = {place: size for axis, size in sizes.items() for place in axis.places}
+        free = {place: size for axis, size in sizes.items() for place in axis.members}
         interpreter = _FixedPathInterpreter(interface.script, tracer, options, decisions)
         self.intermediates: dict[tuple[int, int], str] = {}
         """The name of the output that holds each (step, result index)."""
@@ -94,10 +94,10 @@ class InstrumentedGraph:
                         )
         for value in graph.inputs:
             value.shape = ir.Shape([size if isinstance(size, int) else None for size in tracer.shapes[value]])
-        self.model = complete(tracer)[0]
+        self.model = build_model(tracer)[0]
 
 
-def _is_fed(entry: Input, datum: Any) -> bool:
+def _is_fed(entry: InputSpec, datum: Any) -> bool:
     return entry.kind in ("tensor", "sequence") and datum is not None
 
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from engine.importer.interface.interface import PYTORCH_ERRORS
 from engine.importer.interpreter import operators
 from engine.importer.interpreter.builtins import ModelRaisedError
-from engine.importer.interpreter.execution_path import EndlessError, Limits, Recorder
-from engine.importer.ir.script import Node, Script
+from engine.importer.interpreter.execution_path import LoopLimitError, LoopLimits, PathRecorder
+from engine.importer.ir.script import Script, ScriptNode
 from engine.tensors.torch_arrays import dequantised
 from engine.torch_private import Op, tree_leaves
 from engine.verify.compare import difference, differing, largest_error
@@ -53,7 +53,7 @@ def within_rounding(
     """Whether our error is within the spread of PyTorch's results when `rerun` repeats the call with jitter."""
     trials = []
     for _ in range(max_trials):
-        with contextlib.suppress(EndlessError, ModelRaisedError, *PYTORCH_ERRORS):
+        with contextlib.suppress(LoopLimitError, ModelRaisedError, *PYTORCH_ERRORS):
             trials.append(rerun())
         if within_spread(ours, theirs, trials, strict=strict):
             return True
@@ -72,6 +72,11 @@ def within_spread(
         if not expected.is_floating_point() or any(other.shape != expected.shape for other in others):
             if all(difference(other, expected) is None for other in others):
                 return False
+            # One integer that jitter changes, such as a near tie's argmax, must not excuse all the others.
+            if all(each.shape == expected.shape for each in (got, *others)):
+                wrong, *unstable_counts = ((dequantised(x) != dequantised(expected)).sum() for x in (got, *others))
+                if wrong > _MARGIN * sum(unstable_counts):
+                    return False
             continue
         slack = _MARGIN * max((largest_error(other, expected) for other in others), default=0.0)
         # Where rounding decides between a finite number, an infinity and NaN, any of them is accepted.
@@ -93,14 +98,14 @@ def _errors(got: Tensor, expected: Tensor) -> Tensor:
     return (dequantised(got).double() - dequantised(expected).double()).abs().nan_to_num(0, 0, 0)
 
 
-class JitterInterpreter(Recorder):
+class JitterInterpreter(PathRecorder):
     """Runs PyTorch with jitter on each operator's result, and on the gradient of that result."""
 
-    def __init__(self, script: Script, limits: Limits, generator: torch.Generator) -> None:
+    def __init__(self, script: Script, limits: LoopLimits, generator: torch.Generator) -> None:
         super().__init__(script, limits)
         self._generator = generator
 
-    def apply(self, node: Node, op: Op, args: list[Any]) -> Any:
+    def apply(self, node: ScriptNode, op: Op, args: list[Any]) -> Any:
         result = super().apply(node, op, args)
         if not operators.is_view(op):
             for tensor in tensors_in(result):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 import sympy
 
-from engine.importer.interface.axes import FreeAxis
+from engine.importer.interface.axes import DynamicAxis
 from engine.lower.lowering import Lowering
 from engine.torch_private import expression
 
@@ -30,7 +30,7 @@ _UNKNOWN_COUNT = sympy.Symbol("rounds")
 
 Factors = tuple[Any, ...]
 """Numbers and symbolic sizes, to be multiplied."""
-Sizes = Mapping[FreeAxis, int]
+Sizes = Mapping[DynamicAxis, int]
 
 
 class Budget:
@@ -71,7 +71,7 @@ class CostModel:
 
     def at(self, sizes: Sizes) -> Cost:
         """A size or trip count that is known only at run time is assumed to equal the longest axis."""
-        shape_env, longest = self._lowering.facts, sympy.Integer(max([*sizes.values(), 1]))
+        shape_env, longest = self._lowering.shape_env, sympy.Integer(max([*sizes.values(), 1]))
         inputs = {self._lowering.symbols[axis]: sympy.Integer(size) for axis, size in sizes.items()}
 
         def number(factor: Any) -> float:

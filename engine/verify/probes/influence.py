@@ -48,7 +48,7 @@ class Influence:
         self.bounded: set[int] = set()
         """Inputs used as indices, sizes or trip counts, where a huge value is rejected or exhausts the machine."""
         for position, entry in enumerate(lowering.interface.inputs):
-            if (value := lowering.entries.values.get(entry.name)) is None:
+            if (value := lowering.inputs.values.get(entry.name)) is None:
                 continue
             if any(_is_nonlinear(node) for node, _ in self._uses(value, _DROPS_MAGNITUDE | _NORMALISES)):
                 self.nonlinear.add(position)

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.importer.interface.axes import FreeAxis, loose_inputs, stretch
-from engine.importer.interface.interface import Given, Interface
+from engine.importer.interface.axes import DynamicAxis, optional_and_list_inputs, resize_axis
+from engine.importer.interface.interface import InputValues, Interface
 from engine.importer.interface.outputs import as_tensor
 from engine.lower.lowering import Lowering
 from engine.lower.rules.helpers import HALF_DTYPES
@@ -35,7 +35,7 @@ class Probe:
     """One test case. `candidates` are alternative sets of inputs, of which the first that PyTorch accepts is run."""
 
     name: str
-    candidates: Iterator[Given]
+    candidates: Iterator[InputValues]
     is_example: bool = False
     other_sizes: bool = False
     must_run: bool = False
@@ -44,7 +44,7 @@ class Probe:
     """The work charged to the budget. It is nonzero only for optional variants of an earlier probe."""
 
 
-def _changeable(interface: Interface, inputs: Given, *, floats: bool) -> list[int]:
+def _changeable(interface: Interface, inputs: InputValues, *, floats: bool) -> list[int]:
     def accepts(tensor: Any) -> bool:
         is_kind = tensor is not None and tensor.is_floating_point() == floats
         return bool(is_kind and tensor.numel() and (tensor.dtype.is_signed or tensor.itemsize == 1))
@@ -53,7 +53,7 @@ def _changeable(interface: Interface, inputs: Given, *, floats: bool) -> list[in
     return [i for i in tensors if all(map(accepts, tree_leaves(inputs[i])))]
 
 
-def _changed(inputs: Given, chosen: Sequence[int], change: Change, seed: int) -> Iterator[Given]:
+def _changed(inputs: InputValues, chosen: Sequence[int], change: Change, seed: int) -> Iterator[InputValues]:
     """Applies `change` to all the chosen inputs and then, in case PyTorch rejects that, to each one alone."""
     generator = torch.Generator().manual_seed(seed)
     for group in [chosen, *([i] for i in chosen[:_MAX_CHANGED_ALONE] if len(chosen) > 1)] if chosen else []:
@@ -62,19 +62,21 @@ def _changed(inputs: Given, chosen: Sequence[int], change: Change, seed: int) ->
         ]
 
 
-def _with_noise(interface: Interface, inputs: Given, seed: int) -> Iterator[Given]:
+def _with_noise(interface: Interface, inputs: InputValues, seed: int) -> Iterator[InputValues]:
     """Adds noise to the float inputs, because resizing repeats rows, which would hide rows that are mixed up."""
     floats = _changeable(interface, inputs, floats=True)
     yield from itertools.islice(_changed(inputs, floats, lambda t, g: t + fresh(t, g) * 0.1, seed), 1)
     yield inputs
 
 
-def _replaced(inputs: Given, position: int, datum: Any) -> Given:
+def _replaced(inputs: InputValues, position: int, datum: Any) -> InputValues:
     return [*inputs[:position], datum, *inputs[position + 1 :]]
 
 
 def _with_length(items: Any, length: int) -> Any:
-    return stretch(items, 0, length) if isinstance(items, Tensor) else [items[i % len(items)] for i in range(length)]
+    return (
+        resize_axis(items, 0, length) if isinstance(items, Tensor) else [items[i % len(items)] for i in range(length)]
+    )
 
 
 def _other_arguments(interface: Interface, fixed: Collection[str]) -> Iterator[Probe]:
@@ -95,11 +97,11 @@ def _other_arguments(interface: Interface, fixed: Collection[str]) -> Iterator[P
             others += [as_tensor(type(n)(other)) for other in sorted({0, 1, -1, n + 1, n - 1, n / 2, n * 3} - {n})]
         for other in others if entry.name not in fixed else ():
             yield Probe(f"another value of {entry.name!r}", iter([_replaced(example, position, other)]))
-    loose = loose_inputs(interface)
+    loose = optional_and_list_inputs(interface)
     for axis in range(max((tensor.ndim for i in loose for tensor in tree_leaves(example[i])), default=0)):
 
         def grow(tensor: Tensor, axis: int = axis) -> Tensor:
-            return stretch(tensor, axis, tensor.shape[axis] + 2) if axis < tensor.ndim else tensor
+            return resize_axis(tensor, axis, tensor.shape[axis] + 2) if axis < tensor.ndim else tensor
 
         grown = [tree_map(grow, datum) if i in loose else datum for i, datum in enumerate(example)]
         yield Probe("other sizes", _with_noise(interface, grown, axis))
@@ -123,12 +125,12 @@ class Probes:
     def __iter__(self) -> Iterator[Probe]:
         interface, sizing = self._interface, self._sizing
         for number, example in enumerate(interface.examples, 1):
-            name = "made-up inputs" if interface.made_up else f"example {number}"
+            name = "made-up inputs" if interface.is_synthetic else f"example {number}"
             yield Probe(name, iter([example]), is_example=True)
         yield Probe("other sizes", self._sized(sizing.all_changed()), other_sizes=True)
         if sizing.usual != sizing.example:
             yield Probe("smaller sizes", self._sized([sizing.usual]), other_sizes=True)
-        other_sides = {str(values): values for values in self._lowering.facts.other_sides}
+        other_sides = {str(values): values for values in self._lowering.shape_env.other_branch_values}
         for values in itertools.islice(other_sides.values(), _MAX_BRANCH_PROBES):
             yield Probe("the other side of a branch", self._other_side(values))
         yield from _other_arguments(interface, self._lowering.arguments.fixed)
@@ -154,13 +156,13 @@ class Probes:
             name = f"NaN in {self._interface.inputs[position].name!r}"
             yield Probe(name, _changed(usual, [position], sprinkle(math.nan), position), variant_work=work)
 
-    def at_size(self, size: int) -> Iterator[tuple[FreeAxis, Probe]]:
+    def at_size(self, size: int) -> Iterator[tuple[DynamicAxis, Probe]]:
         sizing = self._sizing
         for axis in sizing.axes:
             untried = (sizes for sizes in sizing.at_size(axis, size) if sizes != sizing.example)
             yield axis, Probe(f"size {size}", self._sized(untried), other_sizes=True)
 
-    def _chosen(self, selection: AppliesTo, inputs: Given) -> list[int]:
+    def _chosen(self, selection: AppliesTo, inputs: InputValues) -> list[int]:
         floats = selection not in (AppliesTo.INTEGERS_AND_MASKS, AppliesTo.UNBOUNDED_INTEGERS)
         chosen, influence = _changeable(self._interface, inputs, floats=floats), self._influence
 
@@ -176,16 +178,16 @@ class Probes:
                 return sorted(having(torch.int32, torch.int64) - influence.bounded)
         return chosen
 
-    def _sized(self, choices: Iterable[Sizes]) -> Iterator[Given]:
+    def _sized(self, choices: Iterable[Sizes]) -> Iterator[InputValues]:
         for attempt, sizes in zip(range(_SIZE_TRIES), choices, strict=False):
             yield from _with_noise(self._interface, self._sizing.inputs(sizes), attempt)
 
-    def _flat(self, sizes: Sizes) -> Iterator[Given]:
+    def _flat(self, sizes: Sizes) -> Iterator[InputValues]:
         inputs = self._sizing.inputs(sizes)
         yield from _changed(inputs, _changeable(self._interface, inputs, floats=True), flat, 0)
         yield inputs
 
-    def _other_side(self, values: Symbols) -> Iterator[Given]:
+    def _other_side(self, values: Symbols) -> Iterator[InputValues]:
         """Inputs whose sizes and scalar arguments make a branch take its other side."""
         lowering, interface = self._lowering, self._interface
         wanted = {axis: int(values[size]) for axis in lowering.axes if (size := lowering.size_of(axis)) in values}

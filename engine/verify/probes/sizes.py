@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 
 import sympy
 
-from engine.importer.interface.axes import FreeAxis, resize
-from engine.importer.interface.interface import Given
-from engine.lower.dynamic_axes import allows, example_size, free_axes, variations
+from engine.importer.interface.axes import DynamicAxis, resize
+from engine.importer.interface.interface import InputValues
+from engine.lower.dynamic_axes import allows, example_size, remaining_axes, variations
 from engine.lower.lowering import Lowering
 from engine.verify.probes.budget import Cost, CostModel, Factors, Sizes
 
@@ -31,7 +31,7 @@ class ProbeSizes:
 
     def __init__(self, lowering: Lowering) -> None:
         self._lowering, self._cost_model = lowering, CostModel(lowering)
-        self._free, self.cost = free_axes(lowering), self._cost_model.at
+        self._free, self.cost = remaining_axes(lowering), self._cost_model.at
         self.axes = list({lowering.size_of(axis): axis for axis in reversed(self._free)}.values())[::-1]
         """The free axes, except those that must equal an earlier one."""
         self.example = {axis: example_size(lowering.interface, axis) for axis in lowering.axes}
@@ -45,20 +45,20 @@ class ProbeSizes:
             self.traced if self.cost(self.traced).work <= _MAX_WORK and self._fits(self.traced) else self.usual
         )
 
-    def inputs(self, sizes: Sizes) -> Given:
-        return resize(self._lowering.interface, {place: size for axis, size in sizes.items() for place in axis.places})
+    def inputs(self, sizes: Sizes) -> InputValues:
+        return resize(self._lowering.interface, {place: size for axis, size in sizes.items() for place in axis.members})
 
     def _fits(self, sizes: Sizes, bound: Cost | None = None) -> bool:
         return all(own <= limit for own, limit in zip(self.cost(sizes), bound or self._bound, strict=True))
 
     def _shrunk(self) -> Sizes:
         sizes: Sizes = self.example
-        if not self._lowering.program.follows_example:  # another size may take another execution path
+        if not self._lowering.interpreter.follows_example:  # another size may take another execution path
             return sizes
         while (work := self.cost(sizes).work) > _MAX_WORK:
             halved = (
                 {**sizes, **{other: (sizes[other] + 1) // 2 for other in group}}
-                for axis in sorted(self.axes, key=lambda axis: (axis.places[0][1] > 0, -sizes[axis]))
+                for axis in sorted(self.axes, key=lambda axis: (axis.members[0][1] > 0, -sizes[axis]))
                 for group in self._groups(axis, sizes)
                 if sizes[axis] > 2
             )
@@ -71,7 +71,7 @@ class ProbeSizes:
         is_taken = sizes == self.example or self._lowering.interface.failure(self.inputs(sizes)) is None
         return sizes if is_taken else self.example
 
-    def _groups(self, axis: FreeAxis, sizes: Sizes) -> Iterator[list[FreeAxis]]:
+    def _groups(self, axis: DynamicAxis, sizes: Sizes) -> Iterator[list[DynamicAxis]]:
         """Yields `axis` with the axes that must equal it, and then with all the axes that have the same size."""
         yield [other for other in self._free if self._lowering.size_of(other) == self._lowering.size_of(axis)]
         yield [other for other in self._free if sizes[other] == sizes[axis]]
@@ -82,7 +82,7 @@ class ProbeSizes:
             if allows(self._lowering, sizes) and self._fits(sizes):
                 yield sizes
 
-    def one_changed(self, axis: FreeAxis) -> Iterator[Sizes]:
+    def one_changed(self, axis: DynamicAxis) -> Iterator[Sizes]:
         """If no size fits the limits, the cheapest is used, so that every free axis is tested."""
         costly = []
         for changed in itertools.islice(
@@ -94,7 +94,7 @@ class ProbeSizes:
                 costly.append(sizes)
         yield from sorted(costly, key=self.cost)[:1]
 
-    def at_size(self, axis: FreeAxis, size: int) -> Iterator[Sizes]:
+    def at_size(self, axis: DynamicAxis, size: int) -> Iterator[Sizes]:
         for group in self._groups(axis, self._start):
             if allows(self._lowering, sizes := {**self._start, **dict.fromkeys(group, size)}):
                 yield sizes
@@ -133,9 +133,11 @@ class ProbeSizes:
         }
         growing, found = [symbol for symbol in values if symbol in over], []
         for _ in range(2 * _LONG.bit_length()):
-            count = lowering.facts.likely(length, values) or 0
+            count = lowering.shape_env.likely(length, values) or 0
             if count >= _MIN_LONG:
-                sizes = {axis: lowering.facts.likely(lowering.size_of(axis), dict(values)) for axis in lowering.axes}
+                sizes = {
+                    axis: lowering.shape_env.likely(lowering.size_of(axis), dict(values)) for axis in lowering.axes
+                }
                 found.append({axis: int(size or axis.size) for axis, size in sizes.items()})
             if count >= _LONG:
                 break

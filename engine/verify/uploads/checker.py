@@ -76,7 +76,7 @@ class UploadChecker:
         self.effects: dict[str, str] = {}
         """For each corrected operator, how the correction changes an ordinary result, if it does so noticeably."""
         self.unexplained: list[str] = []
-        """The probes whose answer differs from the upload's, where a graph that could show why did not run."""
+        """The probes whose answer differs from the upload's, where neither rounding nor a fault could be shown."""
         self._is_explained = False
         self._last_allowed: tuple[Feed, dict[str, float]] | None = None
 
@@ -136,14 +136,23 @@ class UploadChecker:
             if each.size > allowed[name]:
                 detail = f"in output {name!r}, {each.explanation.format(reference, 'the served graph')}"
                 return Fault(probe, expected, allowed, self._sessions.tolerance, detail)
+        self._note_unbounded(probe, found, allowed)
         return None
+
+    def _note_unbounded(self, probe: UploadProbe, differing: Collection[str], allowed: Mapping[str, float]) -> None:
+        """Where jitter changes an output's shape or its NaNs, it gives no bound that could excuse a difference."""
+        if any(np.isinf(allowed[name]) for name in differing):
+            self.unexplained.append(probe.name)
 
     def _optimiser_fault(self, probe: UploadProbe, served: Outputs | None, right: Outputs) -> Fault | None:
         if served is not None and not self._differences(served, right):
             return None
         allowed = self._allowed(probe.feed, right)
         fault = Fault(probe, right, allowed, self._sessions.tolerance, "", caused_by_optimiser=True)
-        return fault if served is None or fault.is_wrong(served) else None
+        if served is None or fault.is_wrong(served):
+            return fault
+        self._note_unbounded(probe, self._differences(served, right), allowed)
+        return None
 
     def _kernel_fault(self, probe: UploadProbe) -> Fault | None:
         """An inexact node counts only if a graph output changes when the node's exact result is substituted."""

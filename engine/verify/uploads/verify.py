@@ -16,7 +16,7 @@ from engine.backends.onnxruntime.session import Session
 from engine.errors import Code, GraphferryError
 from engine.process.forked import CrashError, run_forked
 from engine.tensors.ports import TensorSpec
-from engine.verify.optimiser import find_barriers
+from engine.verify.barrier_search import find_barriers
 from engine.verify.probes.budget import Budget, bodies_of
 from engine.verify.report import MismatchError, success_report
 from engine.verify.uploads.analysis import cost, sizing_inputs

@@ -7,7 +7,7 @@ from onnx import helper
 
 from engine.codegen.header import header_text
 from engine.codegen.plan import plan_header
-from engine.graph.describe import port as port_of
+from engine.graph.describe import tensor_spec
 from tests.support.models import onnx_file, port
 
 INPUTS = {
@@ -64,5 +64,5 @@ def graph_of(expressions, opset=21, inputs=INPUTS):
 
 def header(file, namespace="graphferry", **example_sizes):
     model = ir.from_proto(onnx.load_from_string(file))
-    inputs, outputs = (list(map(port_of, side)) for side in (model.graph.inputs, model.graph.outputs))
+    inputs, outputs = (list(map(tensor_spec, side)) for side in (model.graph.inputs, model.graph.outputs))
     return header_text(plan_header(model, inputs, outputs, example_sizes), namespace)

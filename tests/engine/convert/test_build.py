@@ -38,7 +38,7 @@ def test_a_crash_or_a_hang_in_the_analysis_only_turns_batching_off(tmp_path, mon
 
 
 def test_a_crash_in_fusion_keeps_batching(tmp_path, monkeypatch):
-    monkeypatch.setattr(build.Optimiser, "served_copy", crash)
+    monkeypatch.setattr(build.Optimiser, "fused_graph", crash)
     assert built(tmp_path) == (True, set())
 
 

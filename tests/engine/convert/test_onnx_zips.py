@@ -61,7 +61,7 @@ ZIPS = {
     }),
     "Windows": zipped({"Net\\M.ONNX": graph("data\\Weights.bin"), "Net\\DATA\\weights.BIN": DATA}),
     "exact case wins": zipped({"m.onnx": graph("W"), "w": bytes(len(DATA)), "W": DATA}),
-    "cp437": in_code_page("größe.bin", "cp437"),
+    "unflagged UTF-8": in_code_page("größe.bin", "utf-8"),
     "unflagged folder": zipped({"??/m.onnx": graph("w"), "??/w": DATA}).replace(b"??/", "重/".encode("cp932")),
 }  # fmt: skip
 
@@ -101,8 +101,8 @@ REFUSED = {
     "link": (zipped({"m.onnx": graph("w"), link("w"): DATA}), "symbolic link"),
     "two models": (zipped({"a.onnx": graph("w"), "b.onnx": graph("w"), "w": DATA}), "2 ONNX files.*'b.onnx'"),
     "checksum": (ZIPS["plain"].replace(W.tobytes()[:8], bytes(8)), "'model.onnx.data' is damaged"),
-    "cp932": (in_code_page("重み.bin", "cp932"), "'重み.bin'.*not mark .* as UTF-8.*python -m zipfile -c"),
-    "unflagged UTF-8": (in_code_page("größe.bin", "utf-8"), "not mark .* as UTF-8"),
+    "cp932": (in_code_page("重み.bin", "cp932"), "'重み.bin'.*not UTF-8.*python -m zipfile -c"),
+    "cp437": (in_code_page("größe.bin", "cp437"), "not UTF-8"),
     "ambiguous case": (
         zipped({"m.onnx": graph("Ab"), "ab": DATA, "AB": bytes(len(DATA))}),
         "several of the zip's entries",

@@ -58,7 +58,7 @@ def encoder():
 
 @pytest.fixture(scope="module")
 def fused_graph(encoder):
-    return Optimiser(OnnxFiles(encoder.onnx), encoder.model).served_copy()
+    return Optimiser(OnnxFiles(encoder.onnx), encoder.model).fused_graph()
 
 
 def run(content, tensors):
@@ -124,13 +124,13 @@ def test_a_fused_graph_that_differs_is_dropped(encoder, monkeypatch):
         return 1
 
     monkeypatch.setattr(optimiser, "fuse_attention", spoil)
-    assert Optimiser(OnnxFiles(encoder.onnx), encoder.model).served_copy() is None
+    assert Optimiser(OnnxFiles(encoder.onnx), encoder.model).fused_graph() is None
 
 
 def test_there_is_no_fused_graph_where_nothing_is_gained_or_it_cannot_be_made(encoder):
     mlp = Local(mlp_file())
-    assert Optimiser(OnnxFiles(mlp.onnx), mlp.model).served_copy() is None
-    assert Optimiser(OnnxFiles(b"junk"), encoder.model).served_copy() is None
+    assert Optimiser(OnnxFiles(mlp.onnx), mlp.model).fused_graph() is None
+    assert Optimiser(OnnxFiles(b"junk"), encoder.model).fused_graph() is None
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,7 @@ def test_there_is_no_fused_graph_where_nothing_is_gained_or_it_cannot_be_made(en
 def test_attention_that_may_broadcast_further_than_the_kernel_is_left_alone(inputs, fused):
     body = """a = Transpose<perm=[0,2,1,3]>(q) b = Transpose<perm=[0,2,3,1]>(k) v = Transpose<perm=[0,2,1,3]>(k) s = MatMul(a, b)
         m = Add(s, bias) p = Softmax<axis=-1>(m) r = MatMul(p, v) t = Transpose<perm=[0,2,1,3]>(r) y = Relu(t)"""
-    assert (Optimiser(*parsed(inputs, body)).served_copy() is not None) == fused
+    assert (Optimiser(*parsed(inputs, body)).fused_graph() is not None) == fused
 
 
 @pytest.mark.parametrize(
@@ -166,7 +166,7 @@ def test_the_standard_kernel_gets_only_what_it_computes_as_the_model_does(closed
         m = Add(s, bias) p = Softmax<axis=-1>(m) r = MatMul(p, v) w = Where(open, r, zero)
         t = Transpose<perm=[0,2,1,3]>(w) y = {last}"""
     files, description = parsed(inputs, body)
-    fused = Optimiser(files, description).served_copy()
+    fused = Optimiser(files, description).fused_graph()
     assert operators(fused)["If"] == standard
     feed = {"q": torch.randn(2, 3, 2, 4).numpy(), "k": torch.randn(2, 5, 2, 4).numpy()}
     feed |= {"keep": np.arange(30).reshape(2, 1, 3, 5) % 13 > 5, "other": np.ones((2, 1, 3, 5), bool)}

@@ -12,7 +12,7 @@ from torch import nn
 
 from engine.backends.onnxruntime.optimised_cache import CACHED_GRAPH, load_from_cache, save_to_cache
 from engine.backends.onnxruntime.session import Session
-from engine.convert.cpu_cache import prepare
+from engine.convert.cpu_cache import write_cpu_cache
 from engine.optimise.fusion.residuals import tie_residuals
 from engine.optimise.winograd import layers, rewrite, trial
 from engine.optimise.winograd.layers import BLOCKED, find_layers
@@ -173,10 +173,10 @@ def test_a_build_gets_winograd_only_where_it_would_run_and_is_right(
     shape = ["n", 256, height, 40]
     (tmp_path / "model.onnx").write_bytes(one_node("Conv", "float32", shape, image(256, 256, 3, 3), pads=[1] * 4))
     (tmp_path / "model.json").write_text(json.dumps({"inputs": [{"name": "x", "dtype": "float32", "shape": shape}]}))
-    monkeypatch.setattr(trial, "_least_side", lambda layer: 40)  # more than a free axis has in the synthetic input
+    monkeypatch.setattr(trial, "_min_side", lambda layer: 40)  # more than a free axis has in the synthetic input
     monkeypatch.setattr(layers, "_MAX_ELEMENTS", 256 * 50 * 40)
     monkeypatch.setattr(rewrite, "epilogue", ending or rewrite.epilogue)
-    prepare(tmp_path)
+    write_cpu_cache(tmp_path)
     names = {path.name for path in tmp_path.glob("cpu-*/*")}
     assert names == {"model.onnx", "weights", *(("tiled.onnx", "tiles") if uses_winograd else ())}
 

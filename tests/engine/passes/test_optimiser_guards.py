@@ -10,7 +10,7 @@ from engine.errors import GraphferryError
 from engine.passes.optimiser_guards.fusions import guard_fusions
 from engine.passes.rewriter import infer_shapes
 from engine.process.forked import CrashError, run_forked
-from engine.verify.optimiser import every_pass
+from engine.verify.barrier_search import enable_all_passes
 from tests.support.onnx_models import with_weights
 
 RANDOM = np.random.default_rng(0)
@@ -112,7 +112,7 @@ def guarded(file):
 
 def is_right_when_optimised(file, feed, expected):
     try:
-        got = run_forked(lambda: Session(file, threads=1, configure=every_pass).run(feed))
+        got = run_forked(lambda: Session(file, threads=1, configure=enable_all_passes).run(feed))
     except (CrashError, GraphferryError):
         return False
     return all(got[name].shape == a.shape and np.allclose(got[name], a, 1e-4, 1e-5) for name, a in expected.items())

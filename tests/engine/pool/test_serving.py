@@ -11,7 +11,7 @@ import pytest
 import torch
 from onnx import helper
 
-from engine.convert.cpu_cache import prepare
+from engine.convert.cpu_cache import write_cpu_cache
 from engine.optimise.winograd import trial
 from engine.optimise.winograd.layers import BLOCKED
 from engine.sandbox.platform import unconfined_reason
@@ -154,8 +154,8 @@ class TestPool:
         if BLOCKED not in {node.domain for node in onnx.load(folder / "model.onnx").graph.node}:
             pytest.skip("ONNX Runtime has no blocked convolutions for this CPU")
         shutil.rmtree(folder)
-        monkeypatch.setattr(trial, "_least_side", lambda layer: 6)  # so that no timing decides
-        prepare(folder.parent)
+        monkeypatch.setattr(trial, "_min_side", lambda layer: 6)  # so that no timing decides
+        write_cpu_cache(folder.parent)
         call, expected = request(V2_BINARY, pool.service.url, model, {"x": x.numpy()}), torch.conv2d(x, weights, padding=1)  # fmt: skip
 
         def is_mapped():

@@ -9,7 +9,7 @@ import torch
 
 from engine.backends.onnxruntime.session import Session
 from engine.convert import build as converter
-from engine.convert.rebuild.attempt import Attempt
+from engine.convert.rebuild.attempt import RebuildAttempt
 from engine.errors import Code, GraphferryError
 from engine.options import Options
 from engine.passes.corrections import CORRECTIONS
@@ -33,13 +33,13 @@ class Server:
         self.attempts, self.fail, self.corrections = [], lambda attempt: None, dict(CORRECTIONS)
 
     async def _convert(self, folder, build):
-        self.attempts.append(attempt := Attempt.read(folder))
+        self.attempts.append(attempt := RebuildAttempt.read(folder))
         build.mkdir()
         if code := self.fail(attempt):
             raise GraphferryError(code, "It failed.")
         token = work_limit.set(0)
         try:
-            converter.run_job(folder, build)
+            converter.build(folder.path, build)
         finally:
             work_limit.reset(token)
 
@@ -137,7 +137,7 @@ def test_a_withdrawal_lasts_until_a_revision_rebuilds_the_model(server):
     assert "It failed." in server.start("second").withdrawal.detail
     server.fail = lambda attempt: None
     assert (server.start("second").withdrawal.code, server.attempts) == (Code.MODEL_WITHDRAWN, [])
-    assert (server.start("third").withdrawal, server.attempts) == (None, [Attempt(exhaustive=True)])
+    assert (server.start("third").withdrawal, server.attempts) == (None, [RebuildAttempt(exhaustive=True)])
 
 
 @pytest.mark.parametrize("code", [Code.OVERLOADED, Code.WORKER_CRASHED])

@@ -187,3 +187,12 @@ def test_a_difference_whose_cause_cannot_be_found_is_reported(monkeypatch):
     monkeypatch.setattr(convert._GraphFactory, "served", only_corrected)
     report = verification("(float[1,4000,1] x) => (y) { s = Sigmoid(x)  f = DFT(s)  y = Sin(f) }")
     assert (report["status"], "unknown reason" in report["detail"]) == ("partial", True)
+
+
+def test_an_output_that_jitter_turns_to_nan_does_not_pass_with_a_difference(monkeypatch):
+    monkeypatch.setitem(CORRECTIONS, "Sigmoid", [])
+    graph = (
+        "(float[n] x) => (y) { s = Sigmoid(x)  l = Log(s)  p = Mul(x, w)  d = Sub(p, x)  r = Sqrt(d)  y = Add(l, r) }"
+    )
+    report = verification(graph, w=f32([1]))
+    assert (report["status"], "unknown reason" in report["detail"]) == ("partial", True)

@@ -7,7 +7,7 @@ import onnx_ir as ir
 import pytest
 
 from engine.passes.rewriter import infer_shapes
-from engine.verify.optimiser import find_barriers, minimal_subset
+from engine.verify.barrier_search import find_barriers, minimal_subset
 from tests.support.onnx_models import parsed
 
 RECIPROCAL = """(int64[2] x) => (int64[2] y) <int64 one = {1}, int64[2] k = {10, 10}> {

@@ -17,7 +17,7 @@ from engine.process.forked import CrashError, run_forked
 _T = TypeVar("_T")
 
 
-def every_pass(options: Any) -> None:
+def enable_all_passes(options: Any) -> None:
     """Enables every optimiser pass, as for someone who runs the downloaded model. Our own sessions disable one."""
     options.add_session_config_entry("optimization.disable_specified_optimizers", "")
 
@@ -36,7 +36,7 @@ def find_barriers(
         def trial() -> bool:
             insert_barriers(model, (place for kind in kinds for place in edges[kind]))
             files = to_files(model)
-            return is_right(Session(files, configure=every_pass)) and is_right(Session(files))
+            return is_right(Session(files, configure=enable_all_passes)) and is_right(Session(files))
 
         try:
             return run_forked(trial)
