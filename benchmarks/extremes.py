@@ -20,7 +20,7 @@ from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from benchmarks.opinfo import ORDER_TIES, Case, Run, relative_tolerance, trace
 from engine.tensors.dtypes import Array
 
-_LONG, _MOST_ELEMENTS = 1 << 17, 1 << 20
+_LONG, _MAX_ELEMENTS = 1 << 17, 1 << 20
 _MARGIN = 8
 """How many times PyTorch's own error ours may be."""
 _INTEGERS = {
@@ -173,7 +173,7 @@ def _with_a_long_axis(case: Case, axis: int) -> Case | None:
     with suppress(Exception):
         short, longer = (Run.of(case.call, lengthened(length)) for length in (32, 64))
         counts = [sum(array.size for array in (*run.inputs, *run.expected)) for run in (short, longer)]
-        if counts[1] <= 2 * counts[0] and (counts[1] - counts[0]) * _LONG / 32 <= 2 * _MOST_ELEMENTS:
+        if counts[1] <= 2 * counts[0] and (counts[1] - counts[0]) * _LONG / 32 <= 2 * _MAX_ELEMENTS:
             long = replace(case, name=f"{case.name} long {axis}", file=trace(case.call, given := lengthened(_LONG)))
             return replace(long, runs=[_run(long, long.load(), "a long axis", given)])
     return None

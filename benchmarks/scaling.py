@@ -26,7 +26,7 @@ from engine.backends.onnxruntime.session import Session
 from engine.convert.pipeline import convert
 from engine.options import Declared, Options
 
-MOST_GROWTH = 40
+MAX_GROWTH = 40
 
 
 def _ids(x: Tensor) -> Tensor:
@@ -124,7 +124,7 @@ def measure(name: str, function: Callable[[Tensor], Any]) -> bool:
         f"{after / before:.0f} | {'' if right else 'WRONG'}",
         flush=True,
     )
-    return right and after / before < MOST_GROWTH
+    return right and after / before < MAX_GROWTH
 
 
 def main() -> None:

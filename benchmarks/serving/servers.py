@@ -27,7 +27,7 @@ CORES = usable_cores()
 _HOST = "127.0.0.1"
 _CHECKOUT = Path(__file__).resolve().parents[2]
 _PEERS = "benchmarks.serving.peers"
-_MOST_ROWS = max(2, CONNECTIONS // CORES)
+_MAX_ROWS = max(2, CONNECTIONS // CORES)
 """A peer's largest batch. A larger one would leave some of its workers idle."""
 
 
@@ -88,7 +88,7 @@ def _triton_config(model: Model, workers: int, batched: bool) -> str:
 
     return f"""
         backend: "python"
-        {f"max_batch_size: {_MOST_ROWS} dynamic_batching {{}}" if batched else ""}
+        {f"max_batch_size: {_MAX_ROWS} dynamic_batching {{}}" if batched else ""}
         input [{", ".join(port(name, array) for name, array in model.inputs().items())}]
         output [{port("output", model.output())}]
         instance_group [{{ count: {workers} kind: KIND_CPU }}]
@@ -111,7 +111,7 @@ def mlserver(models: Sequence[Model], folder: Path, *, workers: int, batched: bo
             "name": model.name,
             "implementation": f"{_PEERS}.mlserver_model.Model",
             "parameters": {"extra": {"path": str(model.exported), "threads": CORES // workers}},
-            **({"max_batch_size": _MOST_ROWS, "max_batch_time": 0.01} if batched else {}),
+            **({"max_batch_size": _MAX_ROWS, "max_batch_time": 0.01} if batched else {}),
         }
         (folder / model.name).mkdir()
         (folder / model.name / "model-settings.json").write_text(json.dumps(entry))

@@ -22,7 +22,7 @@ from tests.support.protocols import request
 
 Measurement = tuple[Series, Row, Callable[[], float]]
 _NEIGHBOURS = (MLSERVER, FASTAPI, OURS, BARE, TRITON)
-_WANTED_ERROR, _MOST_ROUNDS_FACTOR = 0.007, 5
+_WANTED_ERROR, _MAX_ROUNDS_FACTOR = 0.007, 5
 
 
 class Endpoint:
@@ -99,7 +99,7 @@ def measure_files(
 def until_steady(measure: Callable[[], list[float]], rounds: int) -> Array:
     """Adds rounds while the ratios to the last column are uncertain. Their size has no say in when it stops."""
     times = np.array([measure() for _ in range(rounds)])
-    while len(times) < _MOST_ROUNDS_FACTOR * rounds:
+    while len(times) < _MAX_ROUNDS_FACTOR * rounds:
         if np.log(times / times[:, -1:]).std(axis=0).max() <= _WANTED_ERROR * len(times) ** 0.5:
             break
         times = np.vstack([times, measure()])

@@ -13,8 +13,8 @@ from tests.support.protocols import NATIVE, V2_BINARY, V2_JSON
 
 _Peer = Callable[[Row], bool]
 _FORMS = (NATIVE, V2_JSON, V2_BINARY)
-_MOST_MEGABYTES = 600
-_MOST_GROWTH_MB = 10
+_MAX_MEGABYTES = 600
+_MAX_GROWTH_MB = 10
 _LEVEL = 0.02
 """Two sessions of the same graph differ by about this much, from where their weights lie in memory."""
 
@@ -86,10 +86,10 @@ def outcomes(results: Results) -> Iterator[Outcome]:
             yield from _ratio(results.cpu, model, Row(ours), _is(EXPORTER), what, 1, at_least=False, margin=_LEVEL)
     if Row(OURS) in results.memory and len(results.models) == len(TITLES):
         held = results.memory[Row(OURS)].proportional
-        yield Outcome("MB with the three models loaded", held, _MOST_MEGABYTES, at_least=False)
+        yield Outcome("MB with the three models loaded", held, _MAX_MEGABYTES, at_least=False)
     if growth := results.growth:
         what = f"MB of growth over {growth.requests:,} requests"
-        yield Outcome(what, growth.after - growth.before, _MOST_GROWTH_MB, at_least=False)
+        yield Outcome(what, growth.after - growth.before, _MAX_GROWTH_MB, at_least=False)
     if turnover := results.turnover:
         what = f"MB of growth with {turnover.models} models ({turnover.stored:.0f} MB) served in turn"
         yield Outcome(what, turnover.growth, turnover.budget, at_least=False)

@@ -60,7 +60,7 @@ def at_precision(
     if original.is_measurable:
         description["verification"] = _verification(description["verification"], chosen.error, original.runs)
     if not examples:
-        message += ". That was on made-up inputs: send an example to measure it on real ones"
+        message += ". That was on synthetic inputs: send an example to measure it on real ones"
     error_if_known = chosen.error if original.is_measurable else None
     return _reported(Converted(chosen.files, description), precision, message, error_if_known, original.runs)
 
@@ -81,7 +81,7 @@ class _Original:
         if not self._samples:
             raise GraphferryError(
                 Code.INPUTS_REQUIRED,
-                "The error of a lower precision must be measured, and the model refuses the inputs that were made up "
+                "The error of a lower precision must be measured, and the model refuses the inputs that were generated "
                 "for that. Send real ones in the field 'example'.",
             )
         self._examples = list(self._samples)

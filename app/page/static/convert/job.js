@@ -4,7 +4,7 @@ import { Problem, request, requestJson } from "../api.js";
 
 const SLOT = "graphferry.job";
 const POLL_MS = 200;
-const MOST_MISSED_POLLS = 100;
+const MAX_MISSED_POLLS = 100;
 
 /** The `{id, filename}` of a job that this tab had not seen to its end. */
 export const unfinishedJob = () => JSON.parse(sessionStorage.getItem(SLOT));
@@ -24,7 +24,7 @@ export async function followJob(id, onStage) {
   for (let missed = 0; ; await new Promise((resolve) => setTimeout(resolve, POLL_MS))) {
     const job = await requestJson(`jobs/${id}`).catch((error) => {
       if (error.code !== "unreachable") return { status: "failed", error };
-      if (++missed > MOST_MISSED_POLLS) throw error;
+      if (++missed > MAX_MISSED_POLLS) throw error;
     });
     if (!job) continue;
     missed = 0;

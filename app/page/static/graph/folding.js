@@ -2,8 +2,8 @@
 //
 // Each level stays in the order of execution, so edges between groups never form a cycle.
 
-const MOST_CHILDREN = 64;
-const MOST_RANGES = 10;
+const MAX_CHILDREN = 64;
+const MAX_RANGES = 10;
 const RANGE_LENGTH = 24;
 const FEWEST_FOR_OPERATOR = 3;
 const FEWEST_LOOSE = 10;
@@ -90,8 +90,8 @@ function crossings(items) {
 
 /** Cuts a long level into ranges of about the same length, where the fewest edges cross. */
 function inRanges(items) {
-  if (items.length <= MOST_CHILDREN) return items;
-  const parts = Math.min(MOST_RANGES, Math.ceil(items.length / RANGE_LENGTH));
+  if (items.length <= MAX_CHILDREN) return items;
+  const parts = Math.min(MAX_RANGES, Math.ceil(items.length / RANGE_LENGTH));
   const [length, crossing, cuts] = [items.length / parts, crossings(items), [0]];
   for (let part = 1; part < parts; part++) {
     const even = Math.round(part * length);

@@ -4,7 +4,7 @@ import { button, code, facts, html, iconButton } from "../dom.js";
 import { count, shapeText, typeText } from "../format.js";
 import { isGraph } from "./tree.js";
 
-const MOST_LISTED = 60;
+const MAX_LISTED = 60;
 
 function attributeText(value) {
   if (isGraph(value)) return `graph of ${count(value.nodes.length, "node")}`;
@@ -22,9 +22,9 @@ function valueEntry(value, target, onVisit) {
 }
 
 function section(title, entries, list) {
-  const more = entries.length > MOST_LISTED && html("small", {}, `and ${entries.length - MOST_LISTED} more`);
+  const more = entries.length > MAX_LISTED && html("small", {}, `and ${entries.length - MAX_LISTED} more`);
   return (
-    entries.length > 0 && html("section", {}, html("h3.eyebrow", {}, title), list(entries.slice(0, MOST_LISTED)), more)
+    entries.length > 0 && html("section", {}, html("h3.eyebrow", {}, title), list(entries.slice(0, MAX_LISTED)), more)
   );
 }
 

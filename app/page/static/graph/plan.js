@@ -8,7 +8,7 @@ import { lineageOf } from "./tree.js";
 import { withTrunks } from "./trunks.js";
 
 /** A border with more ports than this gets one for them all. */
-const MOST_PORTS = 12;
+const MAX_PORTS = 12;
 
 function ensure(map, key, make) {
   if (!map.has(key)) map.set(key, make());
@@ -52,7 +52,7 @@ function endFinder(wires, side) {
   return ({ [side]: way, from }, depth) => {
     const item = way[depth];
     if (depth === way.length - 1) return { id: item.id };
-    return { id: item.id, port: `${side} ${sources.get(item).size > MOST_PORTS ? "all" : from.id}` };
+    return { id: item.id, port: `${side} ${sources.get(item).size > MAX_PORTS ? "all" : from.id}` };
   };
 }
 

@@ -10,7 +10,7 @@ function textOf({ title, node, reads, writes }) {
 /** `onMatches` gets the items that match as the user types, and `onVisit` the one to go to. */
 export function searchBox(items, onMatches, onVisit) {
   let [texts, matches, position] = [null, [], -1];
-  const tally = html("span.tally", { role: "status" });
+  const counter = html("span.counter", { role: "status" });
   const input = html("input", {
     type: "search",
     "aria-label": "Search the graph",
@@ -31,7 +31,7 @@ export function searchBox(items, onMatches, onVisit) {
     texts ??= items.map(textOf);
     const isMatch = ({ id, kind }) => kind !== "range" && words.every((word) => texts[id].includes(word));
     [matches, position] = [words.length ? items.filter(isMatch) : [], -1];
-    tally.textContent = words.length ? `${matches.length || "none"} found` : "";
+    counter.textContent = words.length ? `${matches.length || "none"} found` : "";
     steppers.hidden = !matches.length;
     onMatches(matches);
   }
@@ -39,7 +39,7 @@ export function searchBox(items, onMatches, onVisit) {
   function step(by) {
     if (!matches.length) return;
     position = (Math.max(position, by < 0 ? 0 : -1) + by + matches.length) % matches.length;
-    tally.textContent = `${position + 1} of ${matches.length}`;
+    counter.textContent = `${position + 1} of ${matches.length}`;
     onVisit(matches[position]);
   }
 
@@ -47,5 +47,5 @@ export function searchBox(items, onMatches, onVisit) {
     if (event.key === "Enter") step(event.shiftKey ? -1 : 1);
   }
 
-  return { input, element: html("div.search", { role: "search" }, icon("search"), input, tally, steppers) };
+  return { input, element: html("div.search", { role: "search" }, icon("search"), input, counter, steppers) };
 }

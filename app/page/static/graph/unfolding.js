@@ -1,10 +1,10 @@
 // Which groups to have open. Each function gives a set of items that includes the root.
 
 const FEW_ITEMS = 24;
-const MOST_AT_FIRST = 40;
+const MAX_OPEN_AT_FIRST = 40;
 const DOMINANT_SHARE = 0.45;
 /** More than this many items make a browser slow to draw. */
-const MOST_AT_ONCE = 3000;
+const MAX_OPEN_AT_ONCE = 3000;
 
 /** Opens the groups that `isWanted` takes, outermost first, while no more than `most` items are drawn. */
 function unfolded(root, isWanted, most) {
@@ -20,10 +20,10 @@ function unfolded(root, isWanted, most) {
   return open;
 }
 
-export const allUnfolded = ([root]) => unfolded(root, () => true, MOST_AT_ONCE);
+export const allUnfolded = ([root]) => unfolded(root, () => true, MAX_OPEN_AT_ONCE);
 
 /** A small model whole. Of a large one, only the groups that hold most of it, and so say nothing while folded. */
 export function firstUnfolded(items) {
   const [root] = items;
-  return unfolded(root, (item) => root.nodes <= FEW_ITEMS || item.nodes > root.nodes * DOMINANT_SHARE, MOST_AT_FIRST);
+  return unfolded(root, (item) => root.nodes <= FEW_ITEMS || item.nodes > root.nodes * DOMINANT_SHARE, MAX_OPEN_AT_FIRST);
 }

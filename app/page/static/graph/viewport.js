@@ -1,6 +1,6 @@
 // Pan and zoom: by dragging, scrolling and pinching.
 
-const [LEAST_SCALE, MOST_SCALE] = [0.005, 3];
+const [MIN_SCALE, MAX_SCALE] = [0.005, 3];
 /** Below the first, a new picture starts at its top instead of fitting. Below the second, text is not drawn. */
 const [READABLE_SCALE, LEGIBLE_SCALE] = [0.9, 0.28];
 const MARGIN = 24;
@@ -43,13 +43,13 @@ export class Viewport {
 
   /** The point `x`, `y` of the canvas stays where it is. */
   zoom(factor, x = this.#canvas.clientWidth / 2, y = this.#canvas.clientHeight / 2) {
-    const scale = clamp(this.#scale * factor, LEAST_SCALE, MOST_SCALE);
+    const scale = clamp(this.#scale * factor, MIN_SCALE, MAX_SCALE);
     const shrink = 1 - scale / this.#scale;
     this.#scale = scale;
     this.pan((x - this.#x) * shrink, (y - this.#y) * shrink);
   }
 
-  fit(leastScale = LEAST_SCALE) {
+  fit(leastScale = MIN_SCALE) {
     const [{ clientWidth, clientHeight }, { width, height }] = [this.#canvas, this.size];
     this.#scale = clamp(Math.min(clientWidth / width, (clientHeight - MARGIN) / height), leastScale, 1.1);
     this.#x = (clientWidth - width * this.#scale) / 2;

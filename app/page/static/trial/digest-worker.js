@@ -3,7 +3,7 @@
 import { serve } from "../background.js";
 import { parseExactly } from "../json.js";
 
-const [MOST_TENSORS, MOST_ROWS, MOST_COLUMNS, MOST_RANKED] = [32, 8, 16, 5];
+const [MAX_TENSORS, MAX_ROWS, MAX_COLUMNS, MAX_RANKED] = [32, 8, 16, 5];
 
 const isTensor = (datum) => Array.isArray(datum?.shape) && typeof datum.dtype === "string";
 
@@ -34,9 +34,9 @@ function statistics(values, dtype) {
 function largest(row) {
   const best = [];
   row.forEach((value, index) => {
-    if (typeof value !== "number" || value <= best[MOST_RANKED - 1]?.[1]) return;
+    if (typeof value !== "number" || value <= best[MAX_RANKED - 1]?.[1]) return;
     best.push([index, value]);
-    best.sort((a, b) => b[1] - a[1]).splice(MOST_RANKED);
+    best.sort((a, b) => b[1] - a[1]).splice(MAX_RANKED);
   });
   return best;
 }
@@ -46,15 +46,15 @@ function digestOf({ data, keys, ...tensor }) {
   const { shape, dtype = "" } = tensor;
   const [values, width] = [[data].flat(Infinity), shape.at(-1) ?? 1];
   const rows = [];
-  for (let start = 0; start < values.length && rows.length < MOST_ROWS; start += width) {
-    rows.push(values.slice(start, start + Math.min(width, MOST_COLUMNS)));
+  for (let start = 0; start < values.length && rows.length < MAX_ROWS; start += width) {
+    rows.push(values.slice(start, start + Math.min(width, MAX_COLUMNS)));
   }
-  const isScores = dtype.includes("float") && values.length === width && width > MOST_RANKED;
+  const isScores = dtype.includes("float") && values.length === width && width > MAX_RANKED;
   return {
     ...tensor,
     rows,
     length: values.length,
-    keys: keys?.slice(0, MOST_COLUMNS),
+    keys: keys?.slice(0, MAX_COLUMNS),
     statistics: /int|float/.test(dtype) ? statistics(values, dtype) : {},
     largest: isScores ? largest(values) : [],
   };
@@ -63,5 +63,5 @@ function digestOf({ data, keys, ...tensor }) {
 serve(async (blob) => {
   const { outputs, runtime, device } = parseExactly(await blob.text());
   const tensors = Object.entries(outputs).flatMap(([name, datum]) => [...tensorsOf(name, datum)]);
-  return { runtime, device, total: tensors.length, tensors: tensors.slice(0, MOST_TENSORS).map(digestOf) };
+  return { runtime, device, total: tensors.length, tensors: tensors.slice(0, MAX_TENSORS).map(digestOf) };
 });

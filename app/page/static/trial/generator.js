@@ -6,8 +6,8 @@ import { count, shapeText } from "../format.js";
 import { chooseSizes, isCount, unmet } from "./sizes.js";
 import { FILLS, lengthOf, shapeOf, tableRows, usualFill, valueOf } from "./values.js";
 
-const MOST_VALUES = 2_000_000;
-const MOST_EDITED = 512;
+const MAX_VALUES = 2_000_000;
+const MAX_EDITED = 512;
 
 function inputRow(port, item, onchange) {
   const choices = { ...(isCount(port) ? { random: "As above" } : FILLS), ...(port.optional && { absent: "Left out" }) };
@@ -53,8 +53,8 @@ export function generator(model, items, onChange) {
   const inputs = () => (made ??= generate());
 
   function generate() {
-    if (total() > MOST_VALUES) {
-      const detail = `The page generates up to ${count(MOST_VALUES, "value")}. Choose smaller sizes, or upload a file.`;
+    if (total() > MAX_VALUES) {
+      const detail = `The page generates up to ${count(MAX_VALUES, "value")}. Choose smaller sizes, or upload a file.`;
       throw new Problem({ code: "too_large", detail });
     }
     return Object.fromEntries(
@@ -78,6 +78,6 @@ export function generator(model, items, onChange) {
     shuffle: button("New values", renew, { look: "quiet" }),
     inputs,
     /** The inputs as JSON, if they are few enough to edit. */
-    sample: () => (total() > MOST_EDITED ? "" : JSON.stringify(inputs())),
+    sample: () => (total() > MAX_EDITED ? "" : JSON.stringify(inputs())),
   };
 }

@@ -3,7 +3,7 @@
 import { parseCondition } from "./formula.js";
 
 const LARGEST_TRIED = 4096;
-const MOST_REPAIRS = 16;
+const MAX_REPAIRS = 16;
 
 /** The name of a sequence's length, as constraints have it. */
 export const lengthName = (port) => `len(${port.name})`;
@@ -54,7 +54,7 @@ function repaired(conditions, sizes) {
 export function chooseSizes(model) {
   let sizes = usualSizes(model.inputs);
   const conditions = (model.constraints ?? []).flatMap((text) => parseCondition(text, new Set(sizes.keys())) ?? []);
-  for (let repairs = 0, better; repairs < MOST_REPAIRS && (better = repaired(conditions, sizes)); repairs++)
+  for (let repairs = 0, better; repairs < MAX_REPAIRS && (better = repaired(conditions, sizes)); repairs++)
     sizes = better;
   return { sizes, conditions };
 }

@@ -5,8 +5,8 @@ import { axesOf, isCount, lengthName } from "./sizes.js";
 
 const WORDS = ["ferry", "harbour", "tide", "river", "island", "anchor"];
 /** Longer tensors are sent flat, with a shape. */
-const MOST_NESTED = 4096;
-const MOST_STEPS_TO_TABLE = 40;
+const MAX_NESTED = 4096;
+const MAX_STEPS_TO_TABLE = 40;
 
 const below = (limit) => Math.floor(Math.random() * limit);
 const normal = () => Math.sqrt(-2 * Math.log(1 - Math.random())) * Math.cos(2 * Math.PI * Math.random());
@@ -27,7 +27,7 @@ export function tableRows(input) {
     const [table] = item.reads;
     if (/^(Gather|aten::embedding)$/.test(item.title) && table.isWeight && table.shape.length > 1)
       rows.push(table.shape[0]);
-    else if (reached.size < MOST_STEPS_TO_TABLE && !/^(Shape|aten::size)$/.test(item.title)) {
+    else if (reached.size < MAX_STEPS_TO_TABLE && !/^(Shape|aten::size)$/.test(item.title)) {
       for (const consumer of item.writes.flatMap(({ consumers }) => consumers)) reached.add(consumer);
     }
   }
@@ -51,7 +51,7 @@ function drawer(dtype, fill, rows) {
 
 function tensor(shape, draw) {
   const length = product(shape);
-  if (length === 0 || length > MOST_NESTED) return { shape, data: Array.from({ length }, draw) };
+  if (length === 0 || length > MAX_NESTED) return { shape, data: Array.from({ length }, draw) };
   const nested = (depth) =>
     depth < shape.length ? Array.from({ length: shape[depth] }, () => nested(depth + 1)) : draw();
   return nested(0);
