@@ -113,7 +113,8 @@ class Options:
     )  # fmt: skip
     method: str | None = form_field("The method to serve, if not `forward`.", _parse_method)
     runtime: Literal["onnxruntime", "torch", "auto"] | None = form_field(
-        "`auto` is ONNX Runtime where the model converts, else PyTorch. It is the default, except for convert.",
+        "`auto` is ONNX Runtime where the model converts, else PyTorch. A conversion defaults to `onnxruntime`, "
+        "and everything else to `auto`.",
         _choice("onnxruntime"),
     )
     precision: Literal["float32", "tf32", "float16", "int8"] | None = form_field(

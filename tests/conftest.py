@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 import torch
 
@@ -5,6 +7,8 @@ from tests.support.models import mlp_file
 from tests.support.service import serving, succeeded
 
 torch.set_num_threads(1)  # on tensors this small, a second thread only spins
+# A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

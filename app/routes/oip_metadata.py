@@ -6,13 +6,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from app.dataplane.codecs.oip_tensors import DATATYPES, config_type, is_expressible
+from engine.backends.base import BACKENDS
 from engine.scheduler.batching import MAX_BATCH_ROWS
 from engine.scheduler.stats import ModelStats, Total
 from engine.store.reader import StoredModel
 from engine.tensors.ports import TensorSpec
 from engine.tensors.triton_config import TensorConfig
-
-_PLATFORMS = {"onnxruntime": ("onnxruntime_onnx", "onnxruntime"), "torch": ("pytorch_libtorch", "pytorch")}
 
 
 def metadata(name: str, versions: list[int], model: StoredModel) -> dict[str, Any]:
@@ -22,7 +21,7 @@ def metadata(name: str, versions: list[int], model: StoredModel) -> dict[str, An
     return {
         "name": name,
         "versions": list(map(str, versions)),
-        "platform": _PLATFORMS[model.servable.runtime][0],
+        "platform": BACKENDS[model.servable.runtime].triton_names[0],
         "inputs": tensors(model.v2_inputs),
         "outputs": tensors(model.v2_outputs),
     }
@@ -42,7 +41,7 @@ def configuration(name: str, model: StoredModel) -> dict[str, Any]:
             entry: dict[str, Any] = {"name": spec.name, "data_type": config_type(spec.dtype), "dims": tensor.dims}
             yield entry | ({} if tensor.reshape is None else {"reshape": {"shape": tensor.reshape}}), spec, tensor
 
-    platform, backend = _PLATFORMS[model.servable.runtime]
+    platform, backend = BACKENDS[model.servable.runtime].triton_names
     return {
         "name": name,
         "platform": platform,

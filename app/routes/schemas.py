@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from pydantic import BaseModel, Field
 
 from app.http.errors import MEDIA_TYPE, status_of
+from engine.backends.base import BACKENDS
 from engine.errors import Code
 from engine.store.publication import TEXT_FIELDS
+
+Runtime: TypeAlias = Literal[tuple(BACKENDS)]  # type: ignore[valid-type]
 
 
 class Port(BaseModel):
@@ -99,7 +102,7 @@ class ModelSummary(BaseModel):
     id: str = Field(examples=["9f2c41d07be35a68"])
     names: list[str] = Field(examples=[["mlp:1"]])
     default_versions: dict[str, int] | None = Field(None, description="The pinned version of each name that has one.")
-    runtime: Literal["onnxruntime", "torch"]
+    runtime: Runtime
     source: Source
     inputs: list[Port]
     outputs: list[Port]
@@ -132,7 +135,7 @@ class Tensor(BaseModel):
 
 class Inference(BaseModel):
     model: str = Field(description="The model's id.")
-    runtime: Literal["onnxruntime", "torch"]
+    runtime: Runtime
     device: str = Field(description="Where it really ran.", examples=["cpu", "cuda:0"])
     outputs: dict[str, Tensor | list[Any] | dict[str, Any] | None]
 

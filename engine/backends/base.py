@@ -19,6 +19,8 @@ class Backend:
 
     title: str
     """The engine's name in messages."""
+    triton_names: tuple[str, str]
+    """The `platform` and `backend` that `/v2` reports."""
     worker_module: str
     """The program that its worker processes run."""
     files: tuple[str, ...]
@@ -34,6 +36,10 @@ class Backend:
     base_gpu_memory: int = 1 << 18
     """Bytes that a loaded model costs on its device besides its weights, including a process of its own."""
 
+    @property
+    def runs_onnx(self) -> bool:
+        return "graph" in self.files
+
     def slots(self, needs_transfer: bool) -> int:
         """A second execution slot lets another model overtake a slow run, or overlaps copying with computing."""
         return 1 if self.one_model_per_process and not needs_transfer else 2
@@ -44,10 +50,15 @@ DEFAULT_RUNTIME = "onnxruntime"
 
 BACKENDS = {
     "onnxruntime": Backend(
-        "ONNX Runtime", "engine.worker.onnx_worker", ("graph",), ("weights", "served", "prepared", "prepared_folder")
+        "ONNX Runtime",
+        ("onnxruntime_onnx", "onnxruntime"),
+        "engine.worker.onnx_worker",
+        ("graph",),
+        ("weights", "served", "prepared", "prepared_folder"),
     ),
     "torch": Backend(
         "PyTorch",
+        ("pytorch_libtorch", "pytorch"),
         "engine.worker.torch_worker",
         ("source", "description"),
         forkserver_module="engine.worker.torch_forkserver",

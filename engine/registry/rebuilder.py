@@ -235,6 +235,7 @@ class Rebuilder:
             self._store.add_build(old.id, build)
             self._pool.scheduler.unload(old.servable, for_good=True)
             with suppress(FileNotFoundError):  # it was deleted meanwhile
+                await asyncio.to_thread(self._store.cache_summary, old.id)
                 await asyncio.to_thread(flush, old.build.parent)
 
 

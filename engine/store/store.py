@@ -146,6 +146,7 @@ class Store(StoreReader):
         (self._checks / model_id).unlink(missing_ok=True)
         stored = staged.path.rename(self.folder(model_id).path)
         try:
+            await asyncio.to_thread(self.cache_summary, model_id)
             await self._flush(self._models)
             if name:
                 await self._change_names(Names.add, name, model_id)

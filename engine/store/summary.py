@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,17 +36,9 @@ LOST_SUMMARY = Summary(
 """Stands in for a description that is lost, so that the model can still be listed and deleted."""
 
 
-@dataclass(frozen=True)
-class _FileVersion:
-    """The path is not compared, so a description that was parsed in staging is not parsed again in the store."""
-
-    identity: tuple[int, ...]
-    path: Path = field(compare=False)
-
-
 def read_summary(build: Path) -> Summary:
-    status = (path := build / DESCRIPTION_FILE).stat()
-    return _parse(_FileVersion((status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns), path))
+    status = (build / DESCRIPTION_FILE).stat()
+    return _parse(build, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
 
 def summary_from_checksums(build: Path) -> Summary:
@@ -60,7 +51,7 @@ def summary_from_checksums(build: Path) -> Summary:
 
 
 @lru_cache(maxsize=1 << 14)
-def _parse(file: _FileVersion) -> Summary:
-    fields = orjson.loads(file.path.read_bytes())
+def _parse(build: Path, _version: tuple[int, ...]) -> Summary:
+    fields = orjson.loads((build / DESCRIPTION_FILE).read_bytes())
     nodes = fields.pop("graph")["nodes"]
     return Summary(orjson.dumps(fields), any(node["op_type"] in _LOOPS for node in nodes))

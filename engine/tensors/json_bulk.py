@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from engine.tensors.ports import TensorSpec
 _BYTES_PER_SEARCH = 512
 """One call of `find` takes as long as counting in this many bytes."""
 _MAX_PLAIN_ITEMS, _MAX_PLAIN_DEPTH = 1 << 16, 4
+_MAX_KEYS = 256
+"""simdjson finds a key by linear search, so reading a larger object would take quadratic time."""
 
 
 def read_bulk(body: bytes, read: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any] | None:
@@ -38,6 +41,11 @@ class BulkReader:
     def __init__(self, body: bytes) -> None:
         self._body, self._brackets, self._plain_items = body, 0, 0
 
+    @cached_property
+    def _has_escapes(self) -> bool:
+        """An escape may spell a bracket that the body's bytes do not show."""
+        return b"\\u" in self._body
+
     def items(self, array: Any) -> Any:
         """A list that the caller iterates itself."""
         if not isinstance(array, simdjson.Array):
@@ -47,7 +55,7 @@ class BulkReader:
 
     def plain(self, value: Any, depth: int = 0) -> Any:
         """A small value, as ordinary Python objects."""
-        if isinstance(value, str) and "[" in value and b"\\u" not in self._body:  # an escape may spell a bracket
+        if isinstance(value, str) and "[" in value and not self._has_escapes:
             self._brackets += value.count("[")
         if not isinstance(value, simdjson.Array | simdjson.Object):
             return value
@@ -90,8 +98,7 @@ class BulkReader:
 
 def fields_of(document: Any) -> list[tuple[str, Any]]:
     """Like `items()`, but leaves arrays unconverted. It refuses a repeated key, on which parsers differ."""
-    keys = list(document)
-    if len(set(keys)) != len(keys):
+    if len(document) > _MAX_KEYS or len(set(keys := list(document))) != len(keys):
         raise ValueError
     return [(key, document[key]) for key in keys]
 

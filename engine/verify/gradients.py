@@ -34,7 +34,7 @@ from engine.verify.probes.probes import Probe
 _MAX_TRIALS = 24
 """If rounding moved a value across a kink (as in ReLU), jitter may need many trials to move it across too."""
 _PICKS_AMONG_TIES = re.compile(r"m?sort|topk|kthvalue|(nan)?(median|quantile)|mode|_?linalg_(eig|svd).*|svd")
-_PRESENT: Any = WeakTensorKeyDictionary()
+_PADDING_MASKS: Any = WeakTensorKeyDictionary()
 """Padded tensors stand in for nested ones. This maps each to the mask of its positions that are not padding."""
 
 
@@ -42,7 +42,7 @@ class GradientReference(Reference):
     def __init__(self, lowering: Lowering, lowered: Lowered) -> None:
         super().__init__(lowering, lowered)
         assert lowering.gradient_signature
-        self._wiring = lowering.gradient_signature
+        self._signature = lowering.gradient_signature
 
     def _run_model(self, probe: Probe, inputs: InputValues) -> tuple[Any, Mapping[str, Tensor]]:
         try:
@@ -63,7 +63,7 @@ class GradientReference(Reference):
         """
         hooks = torch.autograd.graph.saved_tensors_hooks(lambda tensor: keep(tensor.detach()), lambda tensor: tensor)
         with hooks, unfused_transformers():
-            return differentiate(call, self.interface, inputs, self._wiring)
+            return differentiate(call, self.interface, inputs, self._signature)
 
 
 class _TieBreakingInterpreter(JitterInterpreter):
@@ -129,7 +129,7 @@ def _only_non_finite(call: ReferenceCall, ours: Results) -> bool:
 
 def _nested(x: Tensor, present: Tensor) -> Tensor:
     padded = torch.where(present.unsqueeze(-1), x, 0)
-    _PRESENT[padded] = present
+    _PADDING_MASKS[padded] = present
     return padded
 
 
@@ -138,13 +138,13 @@ def _nest(x: Tensor, mask: Tensor, _check: bool) -> Tensor:
 
 
 def _encoder_layer(x: Tensor, *rest: Any) -> Tensor:
-    if (present := _PRESENT.get(x)) is None:
+    if (present := _PADDING_MASKS.get(x)) is None:
         return dense_encoder_layer(x, *rest)
     return _nested(dense_encoder_layer(x, *rest[:-2], ~present, KEY_PADDING), present)
 
 
 def _unnest(x: Tensor, filler: float, _shape: list[int] | None) -> Tensor:
-    return torch.where(_PRESENT[x].unsqueeze(-1), x, filler)
+    return torch.where(_PADDING_MASKS[x].unsqueeze(-1), x, filler)
 
 
 _STEPS: dict[Op, Callable[..., Any]] = {

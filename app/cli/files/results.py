@@ -14,6 +14,7 @@ import numpy as np
 from app.cli.errors import usage
 from app.cli.reports import show_axes
 from app.cli.terminal import echo, remark
+from engine.backends.base import BACKENDS
 from engine.tensors.dtypes import Array, name_of
 from engine.tensors.json_in import read_tensor
 
@@ -28,8 +29,7 @@ def report_results(reply: dict[str, Any], values: Literal["none", "some", "all"]
             threshold = _MAX_SHOWN if values == "some" else sys.maxsize
             for line in np.array2string(_portable(array), threshold=threshold, separator=", ").splitlines():
                 echo(line)
-    engine = "PyTorch" if reply["runtime"] == "torch" else "ONNX Runtime"
-    remark(f"Ran with {engine} on {reply['device']}")
+    remark(f"Ran with {BACKENDS[reply['runtime']].title} on {reply['device']}")
 
 
 def save_results(reply: dict[str, Any], suffix: str, file: IO[bytes]) -> None:

@@ -17,6 +17,7 @@ from starlette.types import Receive, Scope, Send
 from app.http.asgi import cancel_on_disconnect
 from app.routes.core import Reference, registry_of, usable_model
 from app.routes.schemas import problems
+from engine.backends.base import BACKENDS
 from engine.codegen.namespaces import DEFAULT_NAMESPACE, checked_namespace
 from engine.errors import Code, GraphferryError
 from engine.registry.registry import ModelRegistry
@@ -70,7 +71,7 @@ async def _header(registry: ModelRegistry, model: StoredModel, namespace: str) -
 
 
 def _require_graph(model: StoredModel, consequence: str) -> None:
-    if model.servable.runtime != "onnxruntime":
+    if not BACKENDS[model.servable.runtime].runs_onnx:
         raise GraphferryError(
             Code.INVALID_MODEL,
             f"This model runs in PyTorch, {consequence}. Convert it with runtime=onnxruntime, "

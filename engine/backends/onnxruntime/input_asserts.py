@@ -15,9 +15,11 @@ from engine.tensors.protobuf import field, fields, parts
 _GRAPH, _NODE, _INITIALIZER, _INPUT, _OUTPUT = 7, 1, 5, 11, 12
 _NODE_INPUT, _NODE_OUTPUT, _NODE_NAME, _NODE_OP, _ATTRIBUTE, _ATTRIBUTE_GRAPH = 1, 2, 3, 4, 5, 6
 _NAME, _TENSOR_DIMS, _TENSOR_TYPE, _TENSOR_NAME, _TENSOR_DATA, _TENSOR_EXTERNAL = 1, 1, 2, 8, 9, 13
-_TO_AXES, _AXIS_NAME, _INT64, _FLOAT16 = (2, 1, 2, 1), 2, 7, 10
+_TO_AXES = (2, 1, 2, 1)  # ValueInfoProto.type.tensor_type.shape.dim
+_AXIS_NAME, _INT64, _FLOAT16 = 2, 7, 10
 _MAX_CONSTANT_BYTES = 1 << 16
-_NOT_IN_A_GUARD = (b"MatMul", b"Gemm", b"Conv", b"Einsum", b"LSTM", b"GRU", b"RNN", b"Random", b"Bernoulli", b"Multin")
+_NOT_IN_A_GUARD = tuple(b"MatMul Gemm Conv Einsum LSTM GRU RNN Random Bernoulli Multinomial".split())
+"""Prefixes of the operators that are costly or random."""
 
 
 class _Node(NamedTuple):

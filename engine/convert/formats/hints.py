@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from engine.convert.formats.pickles import Pickled
 from engine.errors import excerpt
+from engine.tensors.json_in import decode_text
 
 _EXPECTED = "Send a TorchScript file (from torch.jit.save), a .pt2 file (from torch.export.save) or an ONNX file."
 _SAVE = "torch.jit.save(torch.jit.trace(model.eval(), example), 'model.pt')"
@@ -88,7 +89,7 @@ def by_magic(head: bytes) -> str | None:
 
 def by_text(head: bytes) -> str | None:
     """Returns None if the file is not text."""
-    text = head.decode("utf-8-sig", errors="ignore").strip()
+    text = decode_text(head, "ignore").strip()
     if re.search(r"[\x00-\x08\x0e-\x1f]", text):
         return None
     return next((what for start, what in _BY_TEXT.items() if re.match(start, text, re.DOTALL)), unknown(head))

@@ -14,6 +14,7 @@ from typing import Any
 
 import orjson
 
+from engine.backends.base import BACKENDS
 from engine.errors import Code, GraphferryError
 from engine.settings import EngineSettings
 from engine.store.folder import CHECKSUMS_FILE, DESCRIPTION_FILE, ONNX_FILE, REVIEW_FILE
@@ -67,7 +68,7 @@ def check_build(build: Path) -> None:
         is_valid = (
             all(isinstance(text, str) for text in texts)
             and all(isinstance(axis, int | str | None) for port in ports for axis in port.shape or ())
-            and description["runtime"] == ("onnxruntime" if (build / ONNX_FILE).is_file() else "torch")
+            and BACKENDS[description["runtime"]].runs_onnx == (build / ONNX_FILE).is_file()
             and isinstance(description["batching"]["possible"], bool)
             and not description.keys() & {"id", "names"}
             and isinstance(description.get("verification", {}), dict)

@@ -45,9 +45,9 @@ class Invariant:
 @dataclass(frozen=True)
 class AnyNumber:
     kind: type
-    natural: bool = False
-    may_be_one: bool = False
-    likely: Any = field(default=None, compare=False)
+    natural: bool = False  # never negative
+    may_be_one: bool = False  # as a size, it may broadcast
+    likely: Any = field(default=None, compare=False)  # a typical value, which answers PyTorch's questions about shapes
 
 
 @dataclass(frozen=True)

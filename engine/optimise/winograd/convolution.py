@@ -17,7 +17,7 @@ class _Pair(NamedTuple):
     """A row of the input transform: a signed sum of two of a tile's four pixels on one axis, with stride 2."""
 
     signs: tuple[int, int]
-    apart: int
+    distance: int
     pad_before: int
     pad_after: int
 
@@ -68,7 +68,7 @@ def winograd_conv(build: ProtoBuilder, layer: Layer, weights: Sequence[str | Arr
     def product(row: int, column: int, *plus: str) -> str:
         down, across = _PAIRS[row], _PAIRS[column]
         pads = [down.pad_before, across.pad_before, down.pad_after, across.pad_after]
-        form = {"group": inputs, "strides": [2, 2], "dilations": [down.apart, across.apart], "pads": pads}
+        form = {"group": inputs, "strides": [2, 2], "dilations": [down.distance, across.distance], "pads": pads}
         pixels = build.add("Conv", x, _for_each_channel(np.outer(down.signs, across.signs), inputs), **form)
         return build.add("Conv", pixels, weights[4 * row + column], *(("", *plus) if plus else ()))
 

@@ -104,7 +104,9 @@ def test_a_model_that_cannot_be_opened_leaves_no_links_behind(with_pool, tmp_pat
 
 @pytest.mark.parametrize("one_model_per_process", [False, True])
 def test_a_new_backend_needs_only_a_module_and_a_line_in_the_table(with_pool, monkeypatch, one_model_per_process):
-    backend = Backend("New", WORKER, (), supports_gpu=False, one_model_per_process=one_model_per_process)
+    backend = Backend(
+        "New", ("new", "new"), WORKER, (), supports_gpu=False, one_model_per_process=one_model_per_process
+    )
     monkeypatch.setitem(BACKENDS, "new", backend)
 
     async def scenario(pool):

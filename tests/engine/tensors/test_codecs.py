@@ -94,3 +94,14 @@ def test_frames_carry_every_kind_and_dtype():
     }  # fmt: skip
     unpacked, metadata = unpack(b"".join(to_buffers(values, ["any", "metadata"])))
     assert (repr(unpacked), metadata) == (repr(values), ["any", "metadata"])
+
+
+@pytest.mark.parametrize(
+    "body", [b'{"model": "m", "inputs": [1], %b}', b'{"model": "m", "inputs": [1], "outputs": {%b}}']
+)
+def test_the_bulk_parser_leaves_objects_that_it_would_read_in_quadratic_time(body):
+    def parse(count):
+        keys = b", ".join(b'"%d": 0' % number for number in range(count))
+        return parse_bulk(body % keys, lambda _: [TensorSpec("x", "float32", None)])
+
+    assert (parse(3)["inputs"].tolist(), parse(40_000)) == ([1], None)

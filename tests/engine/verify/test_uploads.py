@@ -191,8 +191,7 @@ def test_a_difference_whose_cause_cannot_be_found_is_reported(monkeypatch):
 
 def test_an_output_that_jitter_turns_to_nan_does_not_pass_with_a_difference(monkeypatch):
     monkeypatch.setitem(CORRECTIONS, "Sigmoid", [])
-    graph = (
-        "(float[n] x) => (y) { s = Sigmoid(x)  l = Log(s)  p = Mul(x, w)  d = Sub(p, x)  r = Sqrt(d)  y = Add(l, r) }"
-    )
-    report = verification(graph, w=f32([1]))
+    zero_or_nan = "p = Mul(x, w)  q = Mul(x, v)  d = Sub(p, q)  a = Abs(d)  m = Neg(a)  r = Sqrt(m)"
+    graph = f"(float[n] x) => (y) {{ s = Sigmoid(x)  l = Log(s)  {zero_or_nan}  y = Add(l, r) }}"
+    report = verification(graph, w=f32([3]), v=f32([[3]]))
     assert (report["status"], "unknown reason" in report["detail"]) == ("partial", True)
