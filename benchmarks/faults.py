@@ -1,6 +1,6 @@
 """Kills workers and abandons endless requests under load, with conversions alongside. Checks answers and leftovers.
 
-python -m benchmarks.faults --write docs/serving.md
+python -m benchmarks.faults --write docs/benchmarks.md
 """
 
 from __future__ import annotations

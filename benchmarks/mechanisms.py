@@ -77,11 +77,15 @@ def _vgg16() -> nn.Module:
     return model
 
 
-def _store(service: Service, model: nn.Module, x: Tensor) -> str:
+def _traced(model: nn.Module, x: Tensor) -> bytes:
     file = io.BytesIO()
     with torch.no_grad():
         torch.jit.save(torch.jit.trace(model.eval(), x, check_trace=False), file)
-    return str(succeeded(service.convert(file.getvalue(), signature=[{"name": "x"}]))["id"])
+    return file.getvalue()
+
+
+def _store(service: Service, file: bytes) -> str:
+    return str(succeeded(service.convert(file, signature=[{"name": "x"}]))["id"])
 
 
 def _compare(services: Sequence[Service], model_id: str, x: Tensor, form: str) -> list[str]:
@@ -102,7 +106,7 @@ def _winograd(scratch: Path) -> Iterator[list[str]]:
     networks = {"ResNet-18": _resnet18(), "ResNet-50": resnet50.load(), "VGG-16": _vgg16()}
     (x,), on, off = images(1, 0), scratch / "on", scratch / "off"
     with serving(data_dir=on) as service:
-        ids = {title: _store(service, network, x) for title, network in networks.items()}
+        ids = {title: _store(service, _traced(network, x)) for title, network in networks.items()}
     shutil.copytree(on, off)
     for graph in list(off.rglob(WINOGRAD_GRAPH)):
         graph.unlink()
@@ -114,9 +118,9 @@ def _winograd(scratch: Path) -> Iterator[list[str]]:
 
 
 def _frontends() -> Iterator[list[str]]:
-    model = nn.Linear(768, 10)
+    file = _traced(nn.Linear(768, 10), torch.zeros(2, 768))
     with serving("--fronts", "2") as first, serving("--fronts", "1") as second:
-        (model_id,) = {_store(service, model, torch.zeros(2, 768)) for service in (first, second)}
+        (model_id,) = {_store(service, file) for service in (first, second)}
         for rows in (1, 32):
             figures = _compare((first, second), model_id, torch.randn(rows, 768), NATIVE)
             yield ["a second frontend", f"a linear layer, {rows} x 768 numbers in JSON", *figures]
