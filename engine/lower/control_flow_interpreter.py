@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from engine.importer.interpreter import operators
-from engine.importer.interpreter.builtins import SYMBOLIC, UNSET, ModelRaisedError
-from engine.importer.interpreter.interpreter import Origin, Scope, UnsupportedError
+from engine.importer.interpreter.builtins import SYMBOLIC, UNSET, ModelRaisedError, PartialText
+from engine.importer.interpreter.interpreter import Instance, Origin, Scope, UnsupportedError
 from engine.importer.ir.script import Block, Script, ScriptNode
-from engine.lower.control_flow import dicts, lists
-from engine.lower.control_flow.branches import for_each_option, trace_if
+from engine.lower.control_flow import dicts, items, lists
+from engine.lower.control_flow.branches import collapsed, for_each_option, map_options, trace_if
 from engine.lower.control_flow.loops import NO_TRIP_LIMIT, trace_loop
 from engine.lower.control_flow.values import ABSENT, Choice, Unknown, dynamic_list_of, narrowed
 from engine.lower.interpreter import CHANGES_A_CONTAINER, LoweringInterpreter, inspected
@@ -54,20 +54,30 @@ class ControlFlowInterpreter(LoweringInterpreter):
         args = list(map(narrowed, args))
         for position, index, value in inspected(node, args):
             if isinstance(value, Choice):
-                results = for_each_option(value, partial(self._with_option, node, args, scope, (position, index)))
+                results = map_options(value, partial(self._with_option, node, args, scope, (position, index)))
                 in_place = position == 0 and index is None and node.op and operators.parameters(node.op)[0].written
                 return [value] if in_place and node.kind.endswith("_") else results
             if value is UNSET:
                 raise ModelRaisedError(self.tracer.locate("a variable has no value"))
-            if isinstance(value, list | dict):
-                self.tracer.mutations.check(self.tracer.mutations.container(value))
+            if isinstance(value, list | dict | Instance):
+                self.tracer.mutations.check(self.tracer.mutations.container(getattr(value, "attributes", value)))
+        if node.kind not in CHANGES_A_CONTAINER and node.kind != "prim::SetAttr":
+            return self._convert(node, args, scope)
+        with items.writing(args[0], lists.write_back):
+            return self._convert(node, args, scope)
+
+    def _convert(self, node: ScriptNode, args: list[Any], scope: Scope) -> Sequence[Any]:
+        """Evaluates a node that inspects no `Choice`."""
         if (key := dicts.uncertain_key(node.kind, args)) is not ABSENT:
             cases = contents if isinstance(contents := args[0][key], Choice) else Choice(0, [contents])
             return for_each_option(
                 cases, lambda item: self.evaluate(node, [dicts.with_item(args[0], key, item), *args[1:]], scope)
             )
         if (result := dicts.by_symbolic_key(node.kind, args)) is not NotImplemented:
-            return [result]
+            return [result] * len(node.outputs)
+        if node.kind in ("aten::eq", "aten::ne") and any(isinstance(arg, PartialText) for arg in args):
+            same = dicts.same_key(*map(dicts.as_key, args))
+            return [same if node.kind == "aten::eq" else torch.sym_not(same)]
         if node.kind in ("aten::__is__", "aten::__isnot__") and _may_be_the_same(*args):
             raise UnsupportedError("which tensor it is depends on a branch or loop")
         if (result := self._on_lists(node, args)) is not NotImplemented:
@@ -90,6 +100,8 @@ class ControlFlowInterpreter(LoweringInterpreter):
     def _with_option(
         self, node: ScriptNode, args: list[Any], scope: Scope, where: tuple[int, int | None], option: Any
     ) -> Sequence[Any]:
+        if node.kind == "prim::If" and isinstance(option, bool):
+            return self._run_body(node, option, node.blocks[not option], [], scope)
         position, index = where
         args = list(args)
         args[position] = option if index is None else [*args[position][:index], option, *args[position][index + 1 :]]
@@ -116,9 +128,9 @@ class ControlFlowInterpreter(LoweringInterpreter):
             return lists.as_static_list(args[0], len(node.outputs))
         takes_any_list = kind in ("aten::__is__", "aten::__isnot__", "aten::format", "aten::clear")
         for position in () if takes_any_list else varying:
-            items = lists.as_static_list(args[position])
+            static = lists.as_static_list(args[position])
             self.tracer.mutations.replace(self.tracer.mutations.container(args[position]))
-            args[position][:] = items
+            args[position][:] = static
         return NotImplemented
 
     def _pieces(self, node: ScriptNode, args: list[Any]) -> list[Any] | None:
@@ -202,6 +214,7 @@ class ControlFlowInterpreter(LoweringInterpreter):
             if not is_static(limit) or (is_long and not specialised):
                 break
             keep_going, *carried = self.run_block(block, [index, *carried], scope)
+            keep_going = collapsed(narrowed(keep_going))
             index += 1
         if isinstance(keep_going, Unknown):
             return self.evaluate(node, [limit, keep_going, *carried], scope)
@@ -209,7 +222,8 @@ class ControlFlowInterpreter(LoweringInterpreter):
             return carried
 
         def body(iteration: Any, *values: Any) -> list[Any]:
-            return self._run_body(node, True, block, [iteration + index, *values], scope)
+            again, *results = self._run_body(node, True, block, [iteration + index, *values], scope)
+            return [collapsed(narrowed(again)), *results]
 
         with self._dynamic(node, limit, keep_going):
             remaining = limit if known(limit == NO_TRIP_LIMIT) else limit - index

@@ -14,6 +14,7 @@ from engine.importer.interpreter.builtins import BUILTINS, PROPERTIES, ModelRais
 from engine.importer.interpreter.interpreter import Instance, Interpreter, Origin, Scope, UnsupportedError
 from engine.importer.ir.script import Script, ScriptNode
 from engine.importer.unsupported import by_operator, finding, listed
+from engine.lower.control_flow.dicts import UNKNOWN_TEXT
 from engine.lower.control_flow.values import UNKNOWN, Unknown
 from engine.lower.support import is_covered
 from engine.lower.tracing.aliasing import TensorData, binding_of
@@ -35,8 +36,9 @@ CHANGES_A_CONTAINER = frozenset(
 )  # fmt: skip
 _MOVES_ITEMS = frozenset(("aten::__getitem__", "aten::len", "aten::slice", "aten::list", "prim::ListUnpack"))
 _MAKES_MESSAGES = frozenset(
-    ("aten::format", "aten::add", "aten::str", "aten::warn", "prim::Print", "prim::CallFunction", "prim::CallMethod")
-)
+    ("aten::format", "aten::add", "aten::str", "aten::warn", "prim::Print", "prim::CallFunction", "prim::CallMethod",
+     "prim::SetAttr")
+)  # fmt: skip
 _PYTORCH_REFUSES = (RuntimeError, IndexError, ValueError)
 
 
@@ -125,7 +127,7 @@ class LoweringInterpreter(Interpreter):
     def compute(self, node: ScriptNode, args: list[Any], scope: Scope) -> Sequence[Any]:
         """Evaluates a node that inspects no `Unknown` argument."""
         if node.kind not in _MAKES_MESSAGES and any(isinstance(arg, PartialText) for arg in args):
-            raise UnsupportedError("it uses text that is made of a value that only the request knows")
+            raise UnsupportedError(UNKNOWN_TEXT)
         if node.kind == "prim::requires_grad" and self.tracer.tape:
             return [self.tracer.tape.tracks(args[0])]
         if node.kind in CHANGES_A_CONTAINER and isinstance(args[0], list | dict):
@@ -192,9 +194,13 @@ class LoweringInterpreter(Interpreter):
             return self.tracer.make(like.shape, like.dtype, TensorData(parts=(part, part)))
         return self.tracer.wrap(self.tracer.builder.placeholder(onnx_dtype(like.dtype)), like.shape)
 
+    def findings(self) -> list[dict[str, Any]]:
+        places = dict.fromkeys(self.unsupported)
+        return by_operator(finding(at.op, at.module, at.source, reason) for at, reason in places)
+
     def raise_unsupported(self) -> None:
-        if places := dict.fromkeys(self.unsupported):
-            raise unsupported_error(by_operator(finding(at.op, at.module, at.source, reason) for at, reason in places))
+        if self.unsupported:
+            raise unsupported_error(self.findings())
 
 
 def unsupported_error(findings: list[dict[str, Any]]) -> GraphferryError:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -16,6 +16,7 @@ from engine.graph.builder import Builder
 from engine.graph.dependencies import dependencies
 from engine.graph.describe import SOURCE_MODULE, SOURCE_OP
 from engine.importer.interface.axes import DynamicAxis
+from engine.importer.interface.caches import find_caches
 from engine.importer.interface.gradient import GradientSignature
 from engine.importer.interface.interface import Interface
 from engine.importer.interface.outputs import name_outputs, unique_name
@@ -24,6 +25,7 @@ from engine.importer.interpreter.interpreter import UnsupportedError
 from engine.importer.ir.script import ScriptNode
 from engine.importer.unsupported import finding
 from engine.lower.control_flow.lattice import AbstractValue, join
+from engine.lower.control_flow.values import Unknown
 from engine.lower.control_flow_interpreter import ControlFlowInterpreter
 from engine.lower.interpreter import unsupported_error
 from engine.lower.options import LoweringOptions
@@ -37,14 +39,15 @@ from engine.lower.tracing.tracer import Tracer
 from engine.torch_private import expression, untraced
 
 _MAX_STATE_PASSES = 8
+State = Mapping[str, AbstractValue]
 
 
 class LoweringError(GraphferryError):
     """A failure that might be avoided by specialising the given nodes to the example."""
 
-    def __init__(self, error: GraphferryError, specialisable: Collection[ScriptNode]) -> None:
+    def __init__(self, error: GraphferryError, specialisable: Collection[ScriptNode], state: State) -> None:
         super().__init__(error.code, error.detail, **error.extra)
-        self.specialisable = frozenset(specialisable)
+        self.specialisable, self.next_state = frozenset(specialisable), state
 
 
 class Lowering:
@@ -67,11 +70,14 @@ class Lowering:
         """Set only for a gradient model."""
         self.example_result = interface.example_result
         """Determines the order of the outputs."""
+        self.next_state = dict(options.state)
+        """The attributes that the call changes, with their abstract values after it."""
         try:
             with tracer.tracing():
                 self._run()
         except GraphferryError as error:
-            raise LoweringError(error, self.interpreter.suspects or self.interpreter.specialisable) from None
+            specialisable = self.interpreter.suspects or self.interpreter.specialisable
+            raise LoweringError(error, specialisable, self.next_state) from None
 
     def _run(self) -> None:
         interface, interpreter, inputs = self.interface, self.interpreter, self.inputs
@@ -93,11 +99,17 @@ class Lowering:
         self.tracer.mutations.register(arguments)
         with self._refusing("its course"):
             result = self._differentiate(backward, arguments) if backward else interpreter.run(arguments)
-        interpreter.raise_unsupported()
         self.tracer.origin = None
         self.tracer.builder.metadata = {SOURCE_OP: "prim::Return", SOURCE_MODULE: ""}
+        with self._refusing("state"):
+            self._note_changes()
         with self._refusing("a result"):
-            self.results = {path: (label, *emit(leaf)) for path, (label, leaf) in flatten(result).items()}
+            leaves = flatten(result)
+            for _, leaf in leaves.values():
+                if isinstance(leaf, Unknown) and leaf.reason:
+                    raise UnsupportedError(leaf.reason)
+            self.results = {path: (label, *emit(leaf)) for path, (label, leaf) in leaves.items()}
+        interpreter.raise_unsupported()
         if not self.results:
             raise GraphferryError(Code.INVALID_MODEL, "The model returns nothing. Make it return a tensor.")
         with self._refusing("state"):
@@ -118,13 +130,16 @@ class Lowering:
         try:
             yield
         except (UnsupportedError, ModelRaisedError) as error:
+            found = self.interpreter.findings()
+            is_new = not found or (isinstance(error, UnsupportedError) and str(error))
+            raise unsupported_error([*found, finding(what, reason=str(error))] if is_new else found) from None
+        except Exception:
             self.interpreter.raise_unsupported()
-            raise unsupported_error([finding(what, reason=str(error))]) from None
+            raise
 
-    def _leave_state(self) -> None:
+    def _note_changes(self) -> None:
         known, mutations = self.options.state, self.tracer.mutations
         finals = changed_attributes(self.interpreter.saved)
-        self.next_state = dict(known)
         for path, value in finals.items():
             abstract = portable_abstract(value)
             self.next_state[path] = join(known[path], abstract, growing=True) if path in known else abstract
@@ -133,8 +148,11 @@ class Lowering:
             for label, tensor in self.interpreter.constants.items()
             if binding_of(tensor) in mutations.frame.written
         }
+
+    def _leave_state(self) -> None:
+        is_stable = all(self.next_state[path] == abstract for path, abstract in self.options.state.items())
         self.state_results: dict[str, tuple[ir.Value, Shape]] = {}
-        for state in self.state if self.next_state == known else ():
+        for state in self.state if is_stable else ():
             owner, name, _ = self.interpreter.saved[state.path]
             self.state_results |= zip(state.names, map(emit, state.leave(owner.attributes[name])), strict=True)
 
@@ -174,9 +192,16 @@ class Lowering:
 
 def lower_with_state(interface: Interface, axes: Sequence[DynamicAxis], options: LoweringOptions) -> Lowering:
     """Treats successive calls as loop iterations: retraces until the state's abstract values reach a fixed point."""
-    first = lowering = Lowering(interface, axes, options)
+    try:
+        first = lowering = Lowering(interface, axes, options)
+    except LoweringError as error:
+        state = _without_caches(interface, error.next_state)
+        if not all(StateAttribute(path, path, abstract, None).tree for path, abstract in state.items()):
+            Lowering(interface, axes, replace(options, state=state))  # also reports the state that no input carries
+        raise
     for _ in range(_MAX_STATE_PASSES):
-        wider = replace(options, state=lowering.next_state, changed_constants=lowering.changed_constants)
+        state = _without_caches(interface, lowering.next_state)
+        wider = replace(options, state=state, changed_constants=lowering.changed_constants)
         if wider == lowering.options:
             needed = replace(options, state=lowering.needed_state() if lowering is not first else {})
             if needed == lowering.options:
@@ -184,6 +209,10 @@ def lower_with_state(interface: Interface, axes: Sequence[DynamicAxis], options:
             return Lowering(interface, axes, needed) if needed.state else first
         lowering = Lowering(interface, axes, wider)
     raise unsupported_error([finding("state", reason="it has another rank or kind after each call")])
+
+
+def _without_caches(interface: Interface, state: State) -> State:
+    return {path: abstract for path, abstract in state.items() if path not in find_caches(interface)}
 
 
 def new_tracer(options: LoweringOptions) -> Tracer:

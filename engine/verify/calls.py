@@ -16,6 +16,7 @@ from engine.importer.interface.outputs import pick
 from engine.importer.interpreter.execution_path import ExecutionPath, LoopLimitError
 from engine.lower.assemble import Lowered
 from engine.lower.lowering import Lowering
+from engine.lower.signature.state import without_objects
 from engine.tensors.ports import Datum, show_shape
 from engine.tensors.torch_arrays import to_array, to_tensor
 from engine.torch_private import tree_leaves, tree_map
@@ -99,8 +100,8 @@ class Reference:
         return required - self._upstream_names <= named.keys() <= {value.name for value in declared}
 
     def _state(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        slots = self._lowered.state
-        return {name: datum for path, value in state.items() for name, datum in slots[path].split(value).items()}
+        parts = (self._lowered.state[path].split(without_objects(value)) for path, value in state.items())
+        return {name: datum for part in parts for name, datum in part.items()}
 
 
 def _flatten(outputs: Mapping[str, Any]) -> Results:

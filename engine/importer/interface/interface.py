@@ -48,6 +48,8 @@ class Interface:
     """Whether the first example's values were generated rather than given by the user."""
     warnings: list[dict[str, str]] = field(default_factory=list)
     limits: LoopLimits = field(default_factory=LoopLimits)
+    caches: frozenset[str] | None = None
+    """Set by `find_caches`."""
 
     def by_name(self, given: Sequence[Any]) -> dict[str, Any]:
         return {entry.name: datum for entry, datum in zip(self.inputs, given, strict=True) if datum is not None}

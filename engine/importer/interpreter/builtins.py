@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from engine.importer.interpreter.operators import CPU, DTYPES
+from engine.importer.ir.autograd import AUTOGRAD_CALLS
 
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -89,13 +90,18 @@ def _to(tensor: Tensor, *rest: Any) -> Tensor:
 
 
 class PartialText(str):
-    """A string with `...` in place of a value known only at run time. It may be used only in messages."""
+    """A string with `...` in place of a value known only at run time. It may be a message, or a dict's key."""
 
-    __slots__ = ()
+    numbers: tuple[Any, ...] = ()
+    """Those values that are integers."""
 
 
 def _joined(*texts: str) -> str:
-    return (PartialText if any(isinstance(text, PartialText) for text in texts) else str)("".join(texts))
+    if not (partial := [text for text in texts if isinstance(text, PartialText)]):
+        return "".join(texts)
+    joined = PartialText("".join(texts))
+    joined.numbers = tuple(number for text in partial for number in text.numbers)
+    return joined
 
 
 def _format(template: str, *values: Any) -> str:
@@ -110,7 +116,11 @@ def _show(value: Any) -> str:
         return _joined("[", *[text for item in value for text in (", ", _show(item))][1:], "]")
     if isinstance(value, str):
         return value
-    return str(value) if isinstance(value, int | float | None) else PartialText("...")
+    if isinstance(value, int | float | torch.device | None):
+        return str(value)
+    text = PartialText("...")
+    text.numbers = (value,) if isinstance(value, torch.SymInt) else ()
+    return text
 
 
 def rounded_once(result: Any) -> Any:
@@ -249,6 +259,7 @@ BUILTINS: dict[str, Callable[..., Any]] = {
     "aten::warn": _ignore,
     "aten::is_grad_enabled": torch.is_grad_enabled,
     "aten::set_grad_enabled": torch.set_grad_enabled,
+    **AUTOGRAD_CALLS,
     "aten::is_autocast_enabled": _never,
     "aten::is_autocast_cpu_enabled": _never,
     "aten::is_scripting": lambda: True,

@@ -24,7 +24,8 @@ _BUILT_IN_CLASSES = "__torch__.torch.classes."
 _TWIN = re.compile(r"[._]?hacked_twin$")
 _PYTHON_TYPES: dict[str, Any] = {
     "Tensor": Tensor, "int": (int, torch.SymInt), "float": (float, torch.SymFloat), "bool": (bool, torch.SymBool),
-    "str": str, "NoneType": type(None),
+    "str": str, "NoneType": type(None), "list": list, "tuple": tuple, "Device": torch.device,
+    "complex": complex, "Scalar": (int, float, complex, *SYMBOLIC), "Any": object,
 }  # fmt: skip
 
 
@@ -242,6 +243,12 @@ class Interpreter:
 def _is_instance(value: Any, name: str) -> bool:
     if name.endswith("[]"):
         return isinstance(value, list) and all(_is_instance(item, name[:-2]) for item in value)
+    if name.endswith("?"):
+        return value is None or _is_instance(value, name[:-1])
+    if not isinstance(value, {"": tuple, "Dict": dict}.get(name, object)):
+        return False  # the types of the items are not known, but do not matter
+    if name.startswith("__torch__.") and not isinstance(value, tuple):
+        return isinstance(value, Instance) and value.class_name == name
     if name in _PYTHON_TYPES:
         return isinstance(value, _PYTHON_TYPES[name]) and (name != "int" or not isinstance(value, bool))
     raise UnsupportedError(f"a test for the type {name or 'tuple'}")

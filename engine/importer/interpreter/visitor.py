@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from typing import Any
 
 from engine.importer.interpreter import operators
@@ -55,9 +56,14 @@ class Visitor(ABC):
 
 def changeable_attributes(script: Script) -> list[str]:
     """The paths of the attributes that the code both reads and may change."""
+    return list(attribute_writers(script))
+
+
+def attribute_writers(script: Script) -> dict[str, set[ScriptNode]]:
+    """The nodes that may change each of the `changeable_attributes`."""
     finder = _ChangeFinder(script)
     finder.walk([frozenset()] * len(script.arguments))
-    return [path for path in finder.read if path in finder.changed and path in script.attributes]
+    return {path: finder.writers[path] for path in finder.read if path in finder.writers and path in script.attributes}
 
 
 class _ChangeFinder(Visitor):
@@ -66,7 +72,7 @@ class _ChangeFinder(Visitor):
     def __init__(self, script: Script) -> None:
         super().__init__(script)
         self.read: dict[str, Any] = {}
-        self.changed: set[str] = set()
+        self.writers: dict[str, set[ScriptNode]] = defaultdict(set)
 
     def attribute(self, path: str, value: Any) -> Any:
         self.read[path] = value
@@ -75,9 +81,11 @@ class _ChangeFinder(Visitor):
     def visit(self, node: ScriptNode, args: list[Any], scope: dict[int, Any], module: str) -> list[Any]:
         shared = [arg if isinstance(arg, frozenset) else frozenset() for arg in args]
         if node.kind == "prim::SetAttr" and isinstance(args[0], Instance):
-            self.changed.add(args[0].path_of(node.detail))
+            self.writers[args[0].path_of(node.detail)].add(node)
         parameters = operators.parameters(node.op) if node.op else ()
-        self.changed.update(*(paths for paths, parameter in zip(shared, parameters, strict=False) if parameter.written))
+        for paths, parameter in zip(shared, parameters, strict=False):
+            for path in paths if parameter.written else ():
+                self.writers[path].add(node)
         blocks = node.blocks
         if node.kind == "prim::If" and [path.rpartition(".")[2] for path in shared[0]] == ["training"]:
             blocks = [blocks[0 if self.read[min(shared[0])] else 1]]

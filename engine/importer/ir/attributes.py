@@ -96,6 +96,10 @@ class Attributes:
     def __contains__(self, path: str) -> bool:
         return path in self._all
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for entry in self._all.values() for tensor in _tensors(entry.saved)]
+
     def read(self, path: str) -> Any:
         entry = self._all[path]
         return cloned(entry.owner.getattr(entry.name))

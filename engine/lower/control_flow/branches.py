@@ -10,9 +10,9 @@ import sympy
 import torch
 from torch import Tensor
 
-from engine.importer.interpreter.builtins import ModelRaisedError
+from engine.importer.interpreter.builtins import UNSET, ModelRaisedError
 from engine.lower.control_flow.bodies import Subgraph, if_node
-from engine.lower.control_flow.lattice import AbstractValue, AnyNumber, Boundary, abstract_of, join
+from engine.lower.control_flow.lattice import AbstractValue, AnyNumber, Boundary, abstract_of, join, joinable
 from engine.lower.control_flow.packing import (
     abstract_all,
     as_value,
@@ -29,6 +29,7 @@ from engine.lower.tracing.tracer import current
 from engine.torch_private import expression
 
 Run = Callable[[], Sequence[Any]]
+_MAX_TIED_OPTIONS = 4
 
 
 def trace_if(condition: Any, then: Run, otherwise: Run) -> Sequence[Any]:
@@ -104,6 +105,40 @@ def _is_safe_bool(part: AbstractValue, item: Any) -> bool:
 
 def for_each_option(choice: Choice, use: Callable[[Any], Sequence[Any]]) -> Sequence[Any]:
     return choice.dispatch(trace_if, use)
+
+
+def map_options(choice: Choice, use: Callable[[Any], Sequence[Any]]) -> Sequence[Any]:
+    """Like `for_each_option`, but a result that differs in kind for each option stays tied to it, by the same tag.
+
+    So `x.dim()` is still a constant wherever the rank of `x` is known.
+    """
+    if not all(isinstance(option, Tensor | int | list) for _, option in choice.possible()):
+        return for_each_option(choice, use)
+    seen: dict[int, list[AbstractValue]] = {}
+
+    def noted(option: Any) -> Sequence[Any]:
+        results, boundary = use(option), Boundary.here()
+        seen[id(option)] = [abstract_of(result, boundary) for result in results]
+        return results
+
+    merged = for_each_option(choice, noted)
+    tags = {tag: seen[id(option)] for tag, option in choice.possible() if id(option) in seen}
+    if not 1 < len(tags) == len(choice.possible()) <= _MAX_TIED_OPTIONS:
+        return merged
+    return [_tied(choice, value, {tag: own[i] for tag, own in tags.items()}) for i, value in enumerate(merged)]
+
+
+def _tied(choice: Choice, merged: Any, results: dict[int, AbstractValue]) -> Any:
+    found = {tag: getattr(result, "value", None) for tag, result in results.items()}
+    if isinstance(merged, Choice) and len(merged.options) == len(results):
+        options = [(abstract_of(option, Boundary.here()), option) for option in merged.options]
+        fitting = {tag: [option for own, option in options if joinable(own, result)] for tag, result in results.items()}
+        if any(len(each) != 1 for each in fitting.values()):
+            return merged
+        found = {tag: each[0] for tag, each in fitting.items()}
+    elif isinstance(merged, int) or not all(isinstance(number, int) for number in found.values()):
+        return merged
+    return Choice(choice.tag, [found.get(tag, UNSET) for tag in range(len(choice.options))])
 
 
 def collapsed(value: Any) -> Any:

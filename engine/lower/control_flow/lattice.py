@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from functools import reduce
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 from typing import Any, TypeAlias
@@ -16,9 +16,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from engine.importer.interpreter.builtins import SYMBOLIC, UNSET
+from engine.importer.interpreter.builtins import SYMBOLIC, UNSET, PartialText
 from engine.importer.interpreter.interpreter import Instance, UnsupportedError
-from engine.lower.control_flow.values import ABSENT, Choice, Unknown, dynamic_list_of, narrowed
+from engine.lower.control_flow.values import ABSENT, Choice, SymbolicKey, Unknown, dynamic_list_of, narrowed
 from engine.lower.rules.helpers import likely
 from engine.lower.symbolic.sizes import maybe_static
 from engine.lower.tracing.aliasing import TensorData, binding_of
@@ -69,6 +69,8 @@ class Struct:
     example: Any = field(default=None, compare=False)
     """One such value, from which a named tuple or object is rebuilt."""
     sources: Sources = field(default=frozenset(), compare=False)
+    shared: bool = False
+    """For the items of a list: whether two positions may hold the same object."""
 
 
 @dataclass(frozen=True)
@@ -116,12 +118,13 @@ def abstract_of(value: Any, boundary: Boundary) -> AbstractValue:
         return reduce(join, (abstract_of(option, boundary) for _, option in value.possible()))
     if isinstance(value, tuple):
         return abstract_contents(value, boundary)
-    if isinstance(value, Tensor | list | dict):
-        location = binding_of(value) if isinstance(value, Tensor) else mutations.container(value)
+    if isinstance(value, Tensor | list | dict) or (isinstance(value, Instance) and value.native is None):
+        contents: Any = value.attributes if isinstance(value, Instance) else value
+        location = binding_of(value) if isinstance(value, Tensor) else mutations.container(contents)
         abstract = abstract_contents(value, boundary)
         return Invariant(id(location), value, abstract) if location.created_at < boundary.time else abstract
-    if isinstance(value, Instance) and mutations.container(value.attributes).created_at > boundary.time:
-        return abstract_contents(value, boundary)
+    if isinstance(value, PartialText):  # its numbers may not exist after the body
+        return Invariant((PartialText, value), PartialText(value))
     return Invariant(value if isinstance(value, str | torch.device) else id(value), value)
 
 
@@ -153,6 +156,9 @@ def abstract_contents(value: Any, boundary: Boundary) -> AbstractValue:
         return AnyList(generalise(dynamic.item, boundary), length, sources)
     if isinstance(contents, list):
         return Struct(list, (), tuple(abstract_of(item, boundary) for item in contents), None, sources)
+    terms = (term for key in contents if isinstance(key, SymbolicKey) for term in key.terms)
+    if not all(term.free_symbols <= boundary.symbols for term in terms):
+        raise UnsupportedError("it gives a dict a key that is computed inside it from a request's values")
     kind = value.class_name if isinstance(value, Instance) else dict
     items = tuple(abstract_of(item, boundary) for item in contents.values())
     return Struct(kind, tuple(contents), items, value, sources)
@@ -187,11 +193,24 @@ def generalise(abstract: AbstractValue, boundary: Boundary | None) -> AbstractVa
     return abstract
 
 
+def is_mutable(abstract: AbstractValue) -> bool:
+    return isinstance(abstract, Struct) and not isinstance(abstract.kind, tuple)
+
+
+def join_item(items: AbstractValue, new: AbstractValue) -> AbstractValue:
+    """Covers a list's items after `new` is added at a position of its own."""
+    joined, old, new = join(items, new, growing=True), relaxed(items), relaxed(new)
+    if isinstance(old, Struct) and isinstance(new, Struct) and not old.sources.isdisjoint(new.sources):
+        joined = relaxed(joined)
+        return replace(joined, shared=True) if isinstance(joined, Struct) else joined
+    return joined
+
+
 def as_any_list(abstract: Struct | AnyList) -> AnyList:
     if isinstance(abstract, AnyList):
         return abstract
     boundary = Boundary.here()
-    item = reduce(partial(join, growing=True), [NOTHING, *abstract.items])
+    item = reduce(join_item, [NOTHING, *abstract.items])
     return AnyList(
         generalise(item, boundary), _abstract_number(len(abstract.items), boundary, is_size=True), abstract.sources
     )
@@ -266,10 +285,12 @@ def _merged(a: AbstractValue, b: AbstractValue, growing: bool) -> AbstractValue:
             keys = _all_keys(x.keys, y.keys) or ()
             first, second = (dict(zip(group.keys, group.items, strict=True)) for group in (x, y))
             values = (join(first.get(key, _ABSENT), second.get(key, _ABSENT), growing=growing) for key in keys)
-            return replace(x, keys=keys, items=tuple(values), sources=x.sources | y.sources)
+            return replace(
+                x, keys=keys, items=tuple(values), sources=x.sources | y.sources, shared=x.shared or y.shared
+            )
         case Struct() as x, Struct() as y if len(x.items) == len(y.items):
             items = (join(p, q, growing=growing) for p, q in zip(x.items, y.items, strict=True))
-            return replace(x, items=tuple(items), sources=x.sources | y.sources)
+            return replace(x, items=tuple(items), sources=x.sources | y.sources, shared=x.shared or y.shared)
         case (Struct() | AnyList()) as x, (Struct() | AnyList()) as y:
             p, q = as_any_list(x), as_any_list(y)
             return AnyList(join(p.item, q.item, growing=True), join(p.length, q.length), p.sources | q.sources)

@@ -17,6 +17,7 @@ from engine.importer.interpreter.builtins import BUILTINS, ModelRaisedError
 from engine.importer.interpreter.interpreter import UnsupportedError
 from engine.lower.control_flow.bodies import select
 from engine.lower.control_flow.branches import for_each_option
+from engine.lower.control_flow.items import read_earlier, remember_item, remember_slice
 from engine.lower.control_flow.lattice import (
     NOTHING,
     AbstractValue,
@@ -28,6 +29,7 @@ from engine.lower.control_flow.lattice import (
     abstract_of,
     generalise,
     join,
+    join_item,
 )
 from engine.lower.control_flow.loops import for_each
 from engine.lower.control_flow.packing import as_dynamic_list, as_value, from_value, new_dynamic_list, pack, unpack
@@ -74,7 +76,7 @@ def _abstract_item(items: Sequence[Any], *new: Any) -> AbstractValue:
     boundary = Boundary.here()
     item: AbstractValue = dynamic.item if (dynamic := dynamic_list_of(items)) else NOTHING
     for value in (*(() if dynamic else items), *new):
-        item = join(item, generalise(abstract_of(value, boundary), boundary), growing=True)
+        item = join_item(item, generalise(abstract_of(value, boundary), boundary))
     return item
 
 
@@ -102,12 +104,30 @@ def _pass_gradient(tensor: Tensor, source: Tensor) -> None:
 def _store(
     items: list[Any], dynamic: DynamicList, length: Any, op_type: str, *arguments: Sequence[ir.Value | None]
 ) -> None:
-    """Replaces each of the list's ONNX sequences by `op_type(sequence, *arguments)`."""
-    build = current().builder
-    rows = zip(dynamic.sequences, *arguments, strict=False)
-    sequences = [build.typed(sequence.type, op_type, sequence, *rest) for sequence, *rest in rows]
     current().mutations.write(current().mutations.container(items))
-    items[:] = [new_dynamic_list(dynamic.item, length, sequences)]
+    items[:] = [_changed(dynamic, length, op_type, *arguments)]
+
+
+def _changed(dynamic: DynamicList, length: Any, op_type: str, *arguments: Sequence[ir.Value | None]) -> DynamicList:
+    """The list with each of its ONNX sequences replaced by `op_type(sequence, *arguments)`."""
+    rows = zip(dynamic.sequences, *arguments, strict=False)
+    sequences = [current().builder.typed(sequence.type, op_type, sequence, *rest) for sequence, *rest in rows]
+    return new_dynamic_list(dynamic.item, length, sequences)
+
+
+def _replaced(dynamic: DynamicList, position: Any, item: Any) -> DynamicList:
+    values, count = pack(dynamic.item, item), dynamic.length
+    longer = _changed(dynamic, count + 1, "SequenceInsert", values, _per_sequence(dynamic, position))
+    return _changed(longer, count, "SequenceErase", _per_sequence(dynamic, position + 1))
+
+
+def write_back(items: list[Any], position: Any, item: Any) -> None:
+    """Stores an item that was written to. Each position still has the object that it had."""
+    boundary = Boundary.here()
+    covering = join(items[0].item, generalise(abstract_of(item, boundary), boundary), growing=True)
+    dynamic = _replaced(as_dynamic_list(items, covering), position, item)
+    current().mutations.replace(current().mutations.container(items))
+    items[:] = [dynamic]
 
 
 @_operator("aten::len")
@@ -134,11 +154,14 @@ def item_at(items: Sequence[Any], index: Any) -> Any:
         return items[int(position)]
     if not dynamic_list_of(items) and len(items) <= _MAX_CHOICES:
         return Choice(position, list(items))
+    if (earlier := read_earlier(items, position)) is not None:
+        return earlier
     with _using_stack(items) as stack:
         dynamic = _as_dynamic(items)
         item = unpack(dynamic.item, list(map(op.SequenceAt, dynamic.sequences, _per_sequence(dynamic, position))))
     if stack is not None:
         _pass_gradient(item, take(stack, 0, as_tensor(position, torch.int64)))
+    remember_item(items, position, item)
     return item
 
 
@@ -188,9 +211,9 @@ def set_item(items: list[Any], index: Any, item: Any) -> list[Any]:
 
         for_each_option(Choice(position, list(range(count))), store)
         return items
-    dynamic = _as_dynamic(items, item)
-    _store(items, dynamic, count + 1, "SequenceInsert", pack(dynamic.item, item), _per_sequence(dynamic, position))
-    _store(items, items[0], count, "SequenceErase", _per_sequence(dynamic, position + 1))
+    dynamic = _replaced(_as_dynamic(items, item), position, item)
+    current().mutations.write(current().mutations.container(items))
+    items[:] = [dynamic]
     return items
 
 
@@ -229,7 +252,9 @@ def part(items: list[Any], start: Any, stop: Any, step: Any) -> list[Any]:
         first, last = bounds(count, *(None if end is None else -1 - end for end in (start, stop)))
         return _gathered(items, (last - first - step - 1) // -step, lambda index: count - 1 - first + index * step)
     first, last = bounds(count, start, stop)
-    return _gathered(items, (last - first + step - 1) // step, lambda index: first + index * step)
+    result = _gathered(items, (last - first + step - 1) // step, lambda index: first + index * step)
+    remember_slice(items, start, result)
+    return result
 
 
 @_operator("aten::reverse")
@@ -273,24 +298,24 @@ def _concatenated(dynamic: DynamicList, dim: int, *, new_axis: bool) -> Tensor:
 
 _operator("aten::stack")(partial(_joined, new_axis=True))
 _operator("aten::cat", "aten::concat", "aten::concatenate")(partial(_joined, new_axis=False))
-_operator("aten::vstack")(lambda items: _joined(_mapped(items, torch.atleast_2d), 0, new_axis=False))
+_operator("aten::vstack")(lambda items: _joined(mapped(items, torch.atleast_2d), 0, new_axis=False))
 
 
-def _mapped(items: list[Any], function: Callable[[Any], Any]) -> list[Any]:
+def mapped(items: list[Any], function: Callable[[Any], Any]) -> list[Any]:
     return _gathered(items, length(items), lambda index: index, function)
 
 
 @_operator("aten::pad_sequence")
 def pad_sequence(items: list[Any], batch_first: bool, value: float, side: str = "right") -> Tensor:
     longest = current().shape_env.computed_number(int, natural=True)
-    current().sizes.bind(longest, as_value(vector(_mapped(items, lambda item: item.shape[0])).max()))
+    current().sizes.bind(longest, as_value(vector(mapped(items, lambda item: item.shape[0])).max()))
 
     def padded(item: Tensor) -> Tensor:
         filler = item.new_full([torch.sym_max(longest - item.shape[0], 0), *item.shape[1:]], value)
         pair = (item, filler) if side == "right" else (filler, item)
         return wrap(op.Concat(*pair, axis=0), [longest, *item.shape[1:]])
 
-    return _joined(_mapped(items, padded), 0 if batch_first else 1, new_axis=True)
+    return _joined(mapped(items, padded), 0 if batch_first else 1, new_axis=True)
 
 
 def vector(numbers: list[Any]) -> Tensor:

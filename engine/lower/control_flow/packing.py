@@ -14,7 +14,7 @@ from torch import Tensor
 from engine.importer.interpreter.builtins import UNSET
 from engine.importer.interpreter.interpreter import UnsupportedError
 from engine.lower.control_flow import lattice
-from engine.lower.control_flow.bodies import select
+from engine.lower.control_flow.bodies import Subgraph, select
 from engine.lower.control_flow.lattice import (
     AbstractValue,
     AnyList,
@@ -26,7 +26,7 @@ from engine.lower.control_flow.lattice import (
     Struct,
 )
 from engine.lower.control_flow.values import ABSENT, Choice, DynamicList, dynamic_list_of, narrowed
-from engine.lower.rules.helpers import NUMBER_DTYPES, number_of, wrap
+from engine.lower.rules.helpers import NUMBER_DTYPES, number_of, op, wrap
 from engine.lower.tracing.aliasing import Binding, binding_of
 from engine.lower.tracing.side_effects import Attribute, Container, Location
 from engine.lower.tracing.tracer import current
@@ -135,15 +135,27 @@ def as_dynamic_list(items: list[Any], item: AbstractValue) -> DynamicList:
         current().mutations.check(dynamic)
         if dynamic.stack is not None and (tape := current().tape):
             tape.check_read(tape.content(dynamic.stack))
-        if not _same_layout(dynamic.item, item):
-            raise UnsupportedError("a list of varying length holds items of several kinds, dtypes or ranks")
-        return new_dynamic_list(item, dynamic.length, dynamic.sequences)
+        kept = dynamic.sequences if _same_layout(dynamic.item, item) else _repacked(dynamic, item)
+        return new_dynamic_list(item, dynamic.length, kept)
     sequences = [AnyList(part, _TAG) for part in parts(item)]
     if not items:
         return new_dynamic_list(item, 0, list(map(_filler, sequences)))
     rows = zip(*(pack(item, value) for value in items), strict=True)
     made = [build.typed(onnx_type(c), "SequenceConstruct", *row) for c, row in zip(sequences, rows, strict=True)]
     return new_dynamic_list(item, len(items), made)
+
+
+def _repacked(dynamic: DynamicList, item: AbstractValue) -> list[ir.Value]:
+    """The list's sequences for an `item` with other parts, such as another key or a second rank."""
+    build, body = current().builder, Subgraph()
+    sequences = [AnyList(part, _TAG) for part in parts(item)]
+    with body.entered():
+        index, going, *carried = inputs = list(map(placeholder, [_TAG, AnyNumber(bool), *sequences]))
+        values = pack(item, unpack(dynamic.item, [op.SequenceAt(old, index) for old in dynamic.sequences]))
+        rows = zip(sequences, carried, values, strict=True)
+        graph = build.subgraph(inputs, [going, *(build.typed(onnx_type(c), "SequenceInsert", *r) for c, *r in rows)])
+    starts = [as_value(dynamic.length), True, *map(_filler, sequences)]
+    return list(map(from_value, sequences, build.node("Loop", starts, {"body": graph}, len(sequences))))
 
 
 def _same_layout(a: AbstractValue, b: AbstractValue) -> bool:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 from torch import Tensor
 
 from engine.importer.interpreter.builtins import UNSET
+from engine.lower.tracing.side_effects import tick
 from engine.lower.tracing.tracer import current
 
 if TYPE_CHECKING:
@@ -26,6 +27,15 @@ class Unknown:
 UNKNOWN = Unknown()
 ABSENT = object()
 """The option of a `Choice` in a dict that means that the key is missing."""
+
+
+@dataclass(frozen=True)
+class SymbolicKey:
+    """A dict's key that is known only at run time: a number, or text with `...` in place of each of its numbers."""
+
+    text: str | None
+    terms: tuple[Any, ...]
+    numbers: tuple[Any, ...] = field(compare=False)
 
 
 @dataclass(eq=False)
@@ -72,6 +82,7 @@ class DynamicList:
     """An ONNX sequence for each of the item's parts."""
     stack: Tensor | None = None
     """The tensor that the tape tracks in place of the list (see `taping`)."""
+    created_at: int = field(default_factory=tick)
 
     def __eq__(self, other: object) -> bool:
         if other is not self:  # code that mistakes it for an ordinary list must fail

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
 from torch import Tensor
 
 from engine.importer.interface.outputs import EACH, Path, children
-from engine.importer.interpreter.builtins import SYMBOLIC, UNSET
+from engine.importer.interpreter.builtins import SYMBOLIC, UNSET, ModelRaisedError
 from engine.importer.interpreter.interpreter import UnsupportedError
-from engine.lower.control_flow.branches import collapsed
-from engine.lower.control_flow.lattice import AnyTensor, Invariant, OneOf, kind_of, walk
-from engine.lower.control_flow.lists import as_static_list
+from engine.lower.control_flow.branches import collapsed, for_each_option
+from engine.lower.control_flow.lattice import AnyTensor, Invariant, OneOf, Struct, kind_of, walk
+from engine.lower.control_flow.lists import as_static_list, mapped
 from engine.lower.control_flow.packing import Part, as_value, by_option, parts, unflatten_value
-from engine.lower.control_flow.values import ABSENT, Choice, Unknown, dynamic_list_of, narrowed
+from engine.lower.control_flow.values import ABSENT, Choice, SymbolicKey, Unknown, dynamic_list_of, narrowed
 from engine.lower.rules.helpers import NUMBER_DTYPES, is_static
 from engine.lower.tracing.quantised import is_quantised
 from engine.lower.tracing.tracer import current
@@ -40,14 +41,33 @@ def flatten(value: Any, label: str = "", path: Path = ()) -> dict[Path, tuple[st
     if dynamic := dynamic_list_of(value):
         if is_static(dynamic.length):
             return flatten(as_static_list(value), label, path)
+        is_dict = isinstance(dynamic.item, Struct) and dynamic.item.kind is dict
+        if is_dict and any(getattr(abstract, "value", None) is ABSENT for abstract in walk(dynamic.item)):
+            dynamic = mapped(value, _with_every_key)[0]
         if any(isinstance(abstract, OneOf) for abstract in walk(dynamic.item)):
             raise UnsupportedError("it is a list of varying length whose items differ in kind, dtype or rank")
         current().mutations.check(dynamic)
         item = unflatten_value(dynamic.item, map(_SequenceOutput, parts(dynamic.item), dynamic.sequences))
         return flatten(item, label, (*path, EACH))
+    if isinstance(value, dict) and any(isinstance(key, SymbolicKey) for key in value):
+        raise UnsupportedError("it is a dict with a key that only the request knows")
     if (found := children(value, label)) is not None:
         return {k: leaf for key, name, item in found for k, leaf in flatten(item, name, (*path, key)).items()}
     return {} if value is None or value is ABSENT else {path: (label, value)}
+
+
+def _with_every_key(item: dict[Any, Any]) -> dict[Any, Any]:
+    """Checks that a dict in a returned list has each key that any may have. A sequence output cannot have gaps."""
+
+    def present(key: Any, value: Any) -> list[Any]:
+        if value is ABSENT:
+            raise ModelRaisedError(f"only some of the returned dicts have the key {key!r}, which needs runtime=torch")
+        return [value]
+
+    return {
+        key: for_each_option(value, partial(present, key))[0] if isinstance(value, Choice) else value
+        for key, value in item.items()
+    }
 
 
 def _flatten_choice(choice: Choice, label: str, path: Path) -> dict[Path, tuple[str, Any]]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from engine.importer.interface.outputs import join_label
 from engine.importer.interface.pytree import InputTree
 from engine.importer.interpreter.interpreter import Instance
+from engine.importer.ir.attributes import Record
 from engine.lower.control_flow.lattice import (
     AbstractValue,
     AnyList,
@@ -25,11 +26,12 @@ from engine.lower.control_flow.lattice import (
     walk,
 )
 from engine.lower.control_flow.packing import pack, unpack
-from engine.lower.control_flow.values import Unknown
+from engine.lower.control_flow.values import Choice, SymbolicKey, Unknown
 from engine.lower.signature.inputs import GraphInputs
 from engine.lower.signature.outputs import flatten
 from engine.lower.tracing.aliasing import binding_of
 from engine.lower.tracing.tracer import current
+from engine.torch_private import tree_leaves, tree_map
 
 
 class _UnportableError(Exception):
@@ -72,11 +74,12 @@ def _lay_out(abstract: AbstractValue, name: str, abstracts: dict[str, AbstractVa
             return InputTree("scalars", name)
         case Invariant(value=None):
             return InputTree("none", name)
-        case Struct(kind=kind) if not isinstance(kind, str):
+        case Struct(kind=kind, keys=keys) if not any(isinstance(key, SymbolicKey) for key in keys):
             labels = abstract.keys or (kind if isinstance(kind, tuple) else ()) or range(len(abstract.items))
             items = zip(labels, abstract.items, strict=True)
             parts = (_lay_out(item, join_label(name, key), abstracts) for key, item in items)
-            return InputTree("tuple" if isinstance(kind, tuple) else kind.__name__, name, tuple(parts), abstract.keys)
+            form = "tuple" if isinstance(kind, tuple) else "list" if kind is list else "dict"
+            return InputTree(form, name, tuple(parts), keys)
         case OneOf(options=options):
             rest = tuple(option for option in options if not (isinstance(option, Invariant) and option.value is None))
             if len(rest) < len(options):
@@ -89,6 +92,34 @@ def _lay_out(abstract: AbstractValue, name: str, abstracts: dict[str, AbstractVa
     raise _UnportableError
 
 
+def without_objects(value: Any) -> Any:
+    """`value` with each object as a dict of its attributes, which is how inputs and outputs carry it."""
+
+    def plain(leaf: Any) -> Any:
+        if isinstance(leaf, Choice):
+            return Choice(leaf.tag, list(map(without_objects, leaf.options)))
+        if isinstance(leaf, Instance | Record):
+            return without_objects(leaf.attributes if isinstance(leaf, Instance) else vars(leaf))
+        return leaf
+
+    has_objects = any(isinstance(leaf, Choice | Instance | Record) for leaf in tree_leaves(value))
+    return tree_map(plain, value) if has_objects else value
+
+
+def _with_objects(value: Any, abstract: AbstractValue) -> Any:
+    """The inverse of `without_objects`."""
+    if isinstance(value, Choice):
+        return Choice(value.tag, [_with_objects(option, abstract) for option in value.options])
+    struct = next((part for part in walk(abstract) if isinstance(part, Struct)), None)
+    if value is None or struct is None or not any(isinstance(getattr(p, "kind", None), str) for p in walk(struct)):
+        return value
+    parts = list(map(_with_objects, value.values() if struct.keys else value, struct.items))
+    contents = dict(zip(struct.keys, parts, strict=True)) if struct.keys else type(value)(parts)
+    rebuilt = replace(struct.example, attributes=contents) if isinstance(struct.kind, str) else contents
+    current().mutations.register(rebuilt)
+    return rebuilt
+
+
 class StateAttribute:
     """One stateful attribute. If `tree` is None, no graph input can carry it, so no result may depend on it."""
 
@@ -96,6 +127,8 @@ class StateAttribute:
         self.path, self._abstract, self._initial = path, abstract, initial
         self._abstracts: dict[str, AbstractValue] = {}
         self.tree: InputTree | None = None
+        if initial is not None and any(isinstance(getattr(part, "kind", None), str) for part in walk(abstract)):
+            return  # only an object that the model makes itself can be carried
         try:
             tree = _lay_out(abstract, name, self._abstracts)
         except _UnportableError:
@@ -114,11 +147,11 @@ class StateAttribute:
             return Unknown(f"it depends on {self.path!r}, which the model keeps between calls, and no input can carry")
         for name, abstract in self._abstracts.items():
             inputs.declare_optional(name, abstract)
-        return inputs.read(self.tree, self._initial)
+        return _with_objects(inputs.read(self.tree, self._initial), self._abstract)
 
     def leave(self, value: Any) -> Iterator[Any]:
         """Yields the value of each of its outputs, given the attribute's value at the end of the call."""
         if self.tree:
             if any(isinstance(abstract, AnyList | OneOf) for abstract in walk(self._abstract)):
                 value = unpack(self._abstract, pack(self._abstract, value))
-            yield from map(dict(flatten(value, self.tree.name).values()).__getitem__, self._abstracts)
+            yield from map(dict(flatten(without_objects(value), self.tree.name).values()).__getitem__, self._abstracts)

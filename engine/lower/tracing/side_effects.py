@@ -56,6 +56,20 @@ class Attribute:
 
 
 @dataclass(eq=False)
+class Slot:
+    """Where in the dynamic list `items` something was read. It holds until the list's positions change."""
+
+    holder: Hashable
+    """The token of an item, or of a slice."""
+    items: list[Any]
+    first: Any
+    """The lowest position that it may come from."""
+    item: Any = None
+    """The item, if it comes from exactly that position."""
+    created_at: int = field(default_factory=tick)
+
+
+@dataclass(eq=False)
 class Frame:
     """The mutations that one body makes. They are in effect only while the frame is entered."""
 
@@ -65,6 +79,7 @@ class Frame:
     """For each changed location, the value not in effect: the outer one while entered, otherwise the body's."""
     written: dict[Location, None] = field(default_factory=dict)
     """The locations in `swapped` that the program wrote to. The rest are views that were recomputed."""
+    slots: list[Slot] = field(default_factory=list)
 
 
 class MutationTracker:
@@ -120,6 +135,15 @@ class MutationTracker:
     def attribute(self, instance: Instance, name: str) -> Attribute:
         created_at = self.container(instance.attributes).created_at
         return self._attributes.setdefault((instance, name), Attribute(instance, name, created_at))
+
+    def add_slot(self, slot: Slot) -> None:
+        self.link(slot, self.sources(self.container(slot.items)))
+        self.frame.slots.append(slot)
+
+    def slots(self) -> Iterator[Slot]:
+        """The slots of this body and the enclosing ones that still hold."""
+        invalidated = self.frame.invalidated
+        return (s for frame in self._frames for s in frame.slots if invalidated.isdisjoint((s, s.holder)))
 
     def save_outer(self, location: Location) -> None:
         """Saves the outer value of `location`. Call it before any change, including recomputing a view."""

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from engine.errors import Code, GraphferryError
-from tests.support.models import from_source
+from tests.support.models import from_source, scripted
 from tests.support.parity import Local, op_types, pytorch_results
 
 X = torch.tensor([[1.0, -2.0, 0.5], [3.0, 4.0, -1.0], [0.5, 0.0, 2.5], [-1.5, 2.0, 1.0]])
@@ -38,6 +38,9 @@ BRANCHES = {
     "a slice that broadcasts": "y = torch.cat([x, torch.ones(1, 3)])\ny = y[y[:, 0] > 0]\nreturn y - y[-1:] * y[:1]",
     "bits of a size": "return x + (len(x) & 1)",
     "a cleared list": "rows = [row for row in x]\nif len(rows) > 3:\n    rows.clear()\nreturn len(rows)",
+    "an axis from the rank": "y = x[x[:, 0] > 0]\nif len(y) > 0:\n    y = y.reshape(len(y), 1, 3)\nlast = y.dim()\nreturn torch.stack([y[..., :1], y[..., 2:] * 2], last).flatten(last - 1).sum(0).flatten()",
+    "a number as a key": "d = {4: x}\nd[len(x)] = x * 2\nreturn d[4] + d[len(x)] * int(2 in d)",
+    "text of a size": "return x * 2 if 'rows: {}'.format(len(x)) == 'rows: 2' else x",
     "a remainder behind its guard": "k = int(x.sum() > 0) * 2\nif k != 0 and x.size(0) % k == 0:\n    return x + 1\nreturn x",
 }  # fmt: skip
 
@@ -78,6 +81,9 @@ LOOPS = {
     "writes to rows": "y = torch.zeros(len(x), 3)\nfirst = y[:, 0]\nfor i in range(len(x)):\n    y[i] = x[i] + first.sum()\n    y[i, 1:] *= 2\nreturn y",
     "a sum in place": "t = torch.zeros(3)\nalias = t\nfor row in x:\n    if bool(row[0] > 0):\n        t += row\nreturn alias",
     "a swap": "a, b = torch.zeros(3), torch.ones(2)\nfor row in x:\n    a, b = b + row[0], a\nreturn a, b",
+    "a key added to each item": "out = [{'a': row} for row in x]\nfor i, d in enumerate(out):\n    out[i]['b'] = d['a'] * i\n    d['a'] = d['b'] + 1\nreturn [d['a'] - d['b'] * 3 for d in out]",
+    "the largest of each column": "sizes = [[int(row[0]), int(row[1])] for row in x] + [[0, 0]]\nsizes = [list(pair) for pair in sizes]\ntop = sizes[0]\nfor pair in sizes[1:]:\n    for i, n in enumerate(pair):\n        top[i] = max(top[i], n)\nreturn top[0], sizes[0][1]",
+    "items of two ranks": "items = [row for row in x]\nitems.append(x)\nt = torch.zeros(3)\nfor item in items:\n    t = t + (item if item.dim() == 1 else item.sum(0))\nreturn t",
     "ties inside": "t = torch.zeros(3)\nfor row in x:\n    t = t + row[row.argsort()] + row.argsort() + torch.max_pool1d(row[None], [3])[0]\nreturn t",
 }  # fmt: skip
 
@@ -155,6 +161,9 @@ def test_the_model_s_own_errors_fire_with_their_message(body, bad, words):
         "h = torch.zeros(3)\nkept: List[Tensor] = []\nfor row in x:\n    h += row\n    kept.append(h)\nreturn torch.stack(kept).sum() + int(x.sum() > 0)",
         "a = x.t() + 0 if bool(x.sum() > 50) else x.t().contiguous()\nb = a.reshape(-1)\nb.add_(1)\nreturn a.sum() + x[x > 0].sum()",
         "a = [x]\nb = a if bool(x.sum() > 50) else [-x]\nb.append(x)\nreturn torch.cat(a)",
+        "d = {'a': x}\nout = [d for _ in range(int(x.abs().sum()))]\nout[0]['a'] = -x\nreturn out[1]['a']",
+        "out = [{'a': x} for _ in range(int(x.abs().sum()))]\nrest = out[1:]\nout[1]['a'] = -x\nreturn rest[0]['a']",
+        "out = [{'a': x} for _ in range(int(x.abs().sum()))]\ncopy = list(out)\nout[1]['a'] = -x\nreturn copy[1]['a']",
     ],
 )  # fmt: skip
 def test_a_write_whose_reach_depends_on_the_execution_path_is_refused(body):
@@ -178,6 +187,34 @@ def test_unsupported_operators_are_found_in_every_body():
         "aten::special_airy_ai",
         "aten::linalg_eigvals",
     ]
+
+
+def test_an_operator_and_a_result_that_do_not_convert_are_reported_together():
+    with pytest.raises(GraphferryError) as raised:
+        Local(from_source("return torch.special.airy_ai(x), torch.fft.fft(x)"), [X])
+    assert [entry["op"] for entry in raised.value.extra["unsupported"]] == ["aten::special_airy_ai", "a result"]
+
+
+def test_returned_dicts_must_all_have_a_key_that_was_added():
+    body = "out = [{'a': row} for row in x]\nfor d in out:\n    if bool(d['a'][0] < 50):\n        d['b'] = -d['a']\nreturn out"
+    local = Local(from_source(body), [X], signature=FREE)
+    assert [item.tolist() for item in local.run({"x": X[:2]})["b"]] == (-X[:2]).tolist()
+    with pytest.raises(GraphferryError, match="only some of the returned dicts have the key 'b'"):
+        local(X * 20)
+
+
+def widened(x: torch.Tensor, margin: int | list[int]) -> torch.Tensor:
+    if isinstance(margin, list):
+        return torch.nn.functional.pad(x, margin)
+    return x * margin
+
+
+def test_the_type_of_a_union_s_member_is_tested():
+    class Margins(torch.nn.Module):
+        def forward(self, x):
+            return widened(x, [1, 2]), widened(x, 3)
+
+    Local(scripted(Margins()), [X]).matches(-X[:3])
 
 
 def test_a_branch_that_no_probe_reaches_is_reported():

@@ -19,6 +19,7 @@ class Keeper(nn.Module):
     hidden: tuple[Tensor, Tensor] | None
     history: list[Tensor]
     log: list[str]
+    grids: dict[int, Tensor]
 
     def __init__(self):
         super().__init__()
@@ -26,6 +27,7 @@ class Keeper(nn.Module):
         self.register_buffer("total", torch.zeros(2))
         self.calls, self.started, self.hidden, self.history, self.log = 0, False, None, [], []
         self.context, self.cache = torch.zeros(0), {"sum": torch.ones(2)}
+        self.grids, self.key, self.anchors = {}, "", [torch.ones(2)]
 
 
 def keeper(body):
@@ -63,6 +65,10 @@ CASES = {
     "written on one side": ("if bool(x.sum() > 0):\n    self.total += 1\nreturn x * self.total", ["total"]),
     "a reset": ("self.calls += 1\nif self.calls % 3 == 0:\n    self.context = torch.zeros(0)\n    return x\nself.context = x if self.context.numel() == 0 else self.context + x\nreturn self.context", ["calls", "context"]),
     "statistics only": ("self.calls += 1\nself.history.append(x)\nself.log.append('called')\nif bool(x.sum() > 0):\n    self.total += 1\n    x = x * 2\nreturn x", []),
+    "state beside statistics": ("self.calls += 1\nself.total += 1\nreturn x * self.total", ["total"]),
+    "the first size": ("if self.calls == 0:\n    self.calls = len(x)\nreturn x * self.calls", ["calls"]),
+    "the first sign": ("if self.calls == 0:\n    self.calls = 1 if bool(x.sum() > 0) else -1\nreturn x * self.calls", ["calls"]),
+    "a constant that rare data changes": ("if self.calls == 0:\n    self.calls = 1\nelif bool(x[0, 0] == 1234):\n    self.calls = 2\nreturn x * self.calls", ["calls"]),
     "set before it is read": ("self.total = x.sum(0)\nreturn x + self.total", []),
 }  # fmt: skip
 
@@ -73,6 +79,62 @@ def test_a_client_can_stream(body, names):
     assert sorted(state_names(local, "inputs")) == sorted(names)
     assert all(port["optional"] for port in local.model["inputs"][1:])
     streams(local, torch.randn(9, 4, 2))
+
+
+CACHES = {
+    "keyed by text": "key = str(x.size())\nif key not in self.cache:\n    self.cache[key] = torch.arange(len(x))[:, None]\nreturn x + self.cache[key]",
+    "keyed by a number": "if len(x) not in self.grids:\n    self.grids[len(x)] = torch.arange(len(x))[:, None]\nreturn x + self.grids[len(x)]",
+    "for the last size": "key = '{}x{}'.format(x.size(0), x.size(1))\nif key != self.key:\n    self.key = key\n    self.context = torch.arange(len(x))[:, None]\nreturn x + self.context",
+    "a table that grows": "if len(self.context) < len(x):\n    self.context = torch.arange(len(x)).sin()\nreturn x + self.context[: len(x), None]",
+    "moved to the input's device": "self.anchors = [a.to(x.device) for a in self.anchors]\nreturn x + self.anchors[0]",
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("body", CACHES.values(), ids=CACHES)
+def test_a_cache_is_not_state(body):
+    local = Local(keeper(body), [X], signature=[{"shape": ["n", 2]}])
+    assert state_names(local, "inputs") == state_names(local, "outputs") == []
+    streams(local, [torch.randn(rows, 2) for rows in (5, 2, 5, 9)])
+
+
+def test_a_cache_that_was_saved_with_entries_still_uses_them():
+    module = torch.jit.load(io.BytesIO(keeper(CACHES["keyed by text"])))
+    module.cache = {"[5, 2]": torch.full((5, 1), 7)}
+    streams(Local(saved(module), [X], signature=[{"shape": ["n", 2]}]), [torch.randn(rows, 2) for rows in (5, 2)])
+
+
+def test_state_and_operators_that_do_not_convert_are_reported_together():
+    with pytest.raises(GraphferryError, match=r"airy_ai.*'log'"):
+        Local(keeper("self.log.append('called')\nreturn torch.special.airy_ai(x), x * len(self.log)"), [X])
+
+
+class Clip:
+    def __init__(self, limit: float):
+        self.limit = limit
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x.clamp(max=self.limit)
+
+
+class MakesItsHelper(nn.Module):
+    clip: Clip | None
+
+    def __init__(self, from_data):
+        super().__init__()
+        self.clip, self.from_data = None, from_data
+
+    def forward(self, x):
+        if self.clip is None:
+            self.clip = Clip(float(x.mean()) if self.from_data else 0.5)
+        clip = self.clip
+        assert clip is not None
+        return clip(x)
+
+
+@pytest.mark.parametrize(("from_data", "names"), [(False, []), (True, ["clip.limit"])])
+def test_an_object_made_on_the_first_call_is_state_only_if_it_depends_on_that_call(from_data, names):
+    local = streams(Local(scripted(MakesItsHelper(from_data)), [X]), torch.randn(3, 4, 2))
+    assert state_names(local, "inputs") == names
 
 
 def test_a_traced_buffer():
