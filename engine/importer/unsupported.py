@@ -5,6 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+NOT_AVAILABLE = "an operator that no runtime here has"
+
+
+def not_available(name: str) -> str:
+    """The message of the exception that stands in for a call of a missing operator."""
+    return f"this input needs {name}, {NOT_AVAILABLE}"
+
 
 def finding(op: str, module: str = "", source: str = "", reason: str = "", count: int = 1) -> dict[str, Any]:
     return {"op": op, "count": count, "module": module, "source": source} | ({"reason": reason} if reason else {})

@@ -19,7 +19,7 @@ _UNLISTED = re.compile(
     r"|cauchy.*|exponential.*|geometric.*|log_normal.*|multinomial|poisson|set_.*|resize_as.*|sym_.*|is_.*|stride|size|data)"
 )
 """Operators left off the list: internal ones, and those that decompose to a kernel with no rule."""
-_NAMESPACES = ("aten::", "quantized::")
+_NAMESPACES = ("aten::", "quantized::", "torchvision::")
 _ONLY_QUANTISED = re.compile(r"quantize|::q_|int_repr")
 
 

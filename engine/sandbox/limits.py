@@ -23,7 +23,7 @@ _PYTORCH_DIVISOR = 8
 _ORDINARY_RATIO = 4
 _NAMESPACES = (
     "aten", "prim", "prims", "rngprims", "quantized", "_quantized", "quantized_decomposed", "quantization", "sparse",
-    "mkl", "mkldnn", "mkldnn_prepacked", "onednn", "prepacked", "profiler", "export", "onnx",
+    "mkl", "mkldnn", "mkldnn_prepacked", "onednn", "prepacked", "profiler", "export", "onnx", "torchvision",
 )  # fmt: skip
 _DOES_IO = re.compile(r"aten::(save|from_file)|prim::rpc_\w+")
 

@@ -23,6 +23,8 @@ _ENUMS: dict[str, Sequence[Any]] = {
     "MemoryFormat": (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d),
 }
 CPU = torch.device("cpu")
+OWN_OVERLOAD = "graphferry"
+"""The overload under which we implement an extension's operator. It takes the place of the default one."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,8 @@ def find(name: str) -> Op | None:
     namespace, _, rest = name.rpartition("::")
     base, _, overload = rest.partition(".")
     packet = getattr(getattr(torch.ops, namespace or "aten"), base, None)
-    op: Op | None = getattr(packet, overload or "default", None)
+    own = None if overload or namespace in ("", "aten") else getattr(packet, OWN_OVERLOAD, None)
+    op: Op | None = own or getattr(packet, overload or "default", None)
     return op
 
 

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
 
+from engine.errors import GraphferryError
 from engine.importer.ir.arguments import Argument, Type
 from engine.importer.ir.attributes import Attributes, Record, cloned
+from engine.importer.unsupported import NOT_AVAILABLE
 from engine.torch_private import Op, in_dispatcher
 
 _INSIDE_TORCH = re.compile(r"(^|/)torch/")
@@ -105,11 +108,27 @@ class Script(ABC):
     """Whether some input might make it run for ever."""
     has_forks: bool = False
     """Whether it uses PyTorch's inter-op threads, which a forked process lacks."""
+    missing_error: GraphferryError | None = None
+    """Names the operators that some branch calls and this PyTorch lacks."""
+    _reached_missing = False
 
     def run(self, arguments: Sequence[Any]) -> Any:
         """Runs it in PyTorch, on copies of the arguments. Call it inside `attributes.holding`, to undo its changes."""
-        with torch.no_grad():
-            return cloned(self.call(cloned(list(arguments))))  # a result may be an attribute, which is later restored
+        try:
+            with torch.no_grad():
+                result = self.call(cloned(list(arguments)))
+                return cloned(result)  # it may be an attribute, which is later restored
+        except Exception as error:
+            self._reached_missing |= NOT_AVAILABLE in str(error)
+            raise
+
+    @contextmanager
+    def blaming_missing_operators(self) -> Iterator[None]:
+        """Reports a failure as `missing_error` if a run has reached one of those operators."""
+        try:
+            yield
+        except GraphferryError as error:
+            raise (self._reached_missing and self.missing_error) or error from None
 
     @abstractmethod
     def call(self, arguments: Sequence[Any]) -> Any:

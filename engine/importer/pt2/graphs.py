@@ -12,9 +12,11 @@ from typing import Any
 
 import torch
 
+import engine.importer.vision.kernels  # noqa: F401 - defines torchvision's operators
 from engine.importer.interpreter import operators
 from engine.importer.ir.script import Block, ScriptNode, user_source_line
 from engine.importer.pt2.archive import SCALAR_TYPES
+from engine.importer.unsupported import not_available
 from engine.torch_private import Op
 
 Json = Mapping[str, Any]
@@ -43,7 +45,9 @@ class GraphReader:
         self.nodes: list[ScriptNode] = []
         self.missing: Counter[tuple[str, str, str]] = Counter()
         """The operators that this PyTorch does not have, each with a module and a source line."""
+        self.always_reaches_missing = False
         self.has_loops = False
+        self._depth = 0
         self._ids = itertools.count()
         self._module = self._source = ""
 
@@ -73,7 +77,9 @@ class GraphReader:
     def block(self, inputs: int, body: Callable[..., Sequence[int]]) -> Block:
         outer, self.nodes = self.nodes, []
         values = self.new_values(inputs)
+        self._depth += 1
         outputs = list(body(*values))
+        self._depth -= 1
         nodes, self.nodes = self.nodes, outer
         return Block(values, nodes, outputs)
 
@@ -132,7 +138,8 @@ class GraphReader:
             results = self.call(op, {e["name"]: self._argument(e["arg"], names) for e in node["inputs"]}, len(outputs))
         if results is None:
             self.missing[name.partition(".")[0], self._module, self._source] += 1
-            results = self.new_values(len(outputs))
+            self.always_reaches_missing |= self._depth == 1
+            results = self.add("prim::RaiseException", [self.constant(not_available(name))], len(outputs))
         for entry, value in zip(outputs, results, strict=False):
             items = entry.get("as_tensors")
             if items is not None:

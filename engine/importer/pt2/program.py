@@ -57,7 +57,9 @@ class ExportedProgram(Script):
             )
             raise GraphferryError(Code.INVALID_MODEL, f"{detail} {RESAVE}") from None
         if reader.missing:
-            raise _missing_operators(reader.missing)
+            self.missing_error = _missing_operators(reader.missing)
+            if reader.always_reaches_missing:
+                raise self.missing_error
         self.has_loops = reader.has_loops
         self.attributes = Attributes(
             self.module,

@@ -5,9 +5,10 @@ from __future__ import annotations
 import ast
 import contextlib
 import enum
+import io
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -59,8 +60,7 @@ class TorchScriptArchive:
 
     def operators(self) -> list[str]:
         """The operator name of each call in the code."""
-        calls = (call for code in self.code.values() for call in _CALL.findall(code))
-        return [f"{namespace or 'aten'}::{name}" for namespace, name, _, _ in calls if name]
+        return [name for code in self.code.values() for name in operators_in(code)]
 
     def missing(self) -> list[dict[str, Any]]:
         """Each operator and C++ class that the code names and this PyTorch lacks, as entries of `unsupported`."""
@@ -78,6 +78,17 @@ class TorchScriptArchive:
                 values = [(key, ast.literal_eval(text)) for key, _, text in members]
                 register_class(f"{prefix}.{name}", enum.Enum(name, values))
 
+    def rewritten(self, change: Callable[[str, bytes], bytes], added: Mapping[str, str]) -> io.BytesIO:
+        """A copy in which each record has been through `change(name, data)`, with more records."""
+        result = io.BytesIO()
+        with zipfile.ZipFile(self.path) as old, zipfile.ZipFile(result, "w") as new:
+            for name in old.namelist():
+                new.writestr(name, change(name, old.read(name)))
+            for name, text in added.items():
+                new.writestr(f"{old.namelist()[0].partition('/')[0]}/{name}", text)
+        result.seek(0)
+        return result
+
     def _with_literals(self, record: str) -> str:
         with zipfile.ZipFile(self.path) as file, file.open(file.namelist()[self.records.index(record)]) as source:
             return source.read(2 * len(self.code[record]) + (1 << 20)).decode(errors="replace")
@@ -90,6 +101,11 @@ class TorchScriptArchive:
                         yield f"torch.classes.{library}.{kind}", f"{record}:{number}"
                     elif name and namespace != "prim" and not is_operator(operator := f"{namespace or 'aten'}::{name}"):
                         yield operator, f"{record}:{number}"
+
+
+def operators_in(code: str) -> list[str]:
+    calls = _CALL.findall(_STRING_LITERAL.sub('""', code))
+    return [f"{namespace or 'aten'}::{name}" for namespace, name, _, _ in calls if name]
 
 
 def _is_class(library: str, name: str) -> bool:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+import engine.importer.vision.kernels  # noqa: F401 - defines torchvision's operators
 from engine.errors import Code, GraphferryError, summarise
 from engine.importer.torchscript.archive import TorchScriptArchive
 from engine.importer.torchscript.compat import (
     devices,
     kernels,  # noqa: F401 - kernels registers itself
+    missing,
     mobile,
     upgrades,
 )
@@ -26,26 +28,54 @@ _FAILURES = (RuntimeError, ValueError, IndexError, SyntaxError, zipfile.BadZipFi
 _MAX_NAMED = 20
 
 
-def load(path: Path, device: str = "cpu") -> tuple[Any, Any]:
-    """The module, on `device`, and the compilation unit that holds the functions that its graphs call."""
+class Loaded(NamedTuple):
+    module: Any
+    unit: Any
+    """The compilation unit, which holds the functions that the module's graphs call."""
+    missing: list[dict[str, Any]]
+    """The operators that this PyTorch lacks. Each call of one raises an exception."""
+
+
+def load(path: Path, device: str = "cpu") -> Loaded:
     archive = TorchScriptArchive(path)
     check_code(archive)
+    lacking: list[dict[str, Any]] = []
     try:
         archive.declare_classes()
-        with fbgemm_packing() if archive.mentions("ops.quantized.conv_transpose") else nullcontext():
-            if archive.mentions("ops.prepacked."):
-                module, unit = load_from_memory(mobile.unpacked(path), device)
-            else:
-                module, unit = load_script(str(path), device)
+        try:
+            module, unit = _load(archive, device, [])
+        except _FAILURES:
+            if not (lacking := _lacking(archive)):
+                raise
+            module, unit = _load(archive, device, [entry["op"] for entry in lacking])
     except _FAILURES as error:
         raise _unreadable(archive, error) from None
     check_graphs(unit)
+    if lacking:
+        missing.write_messages(unit, [entry["op"] for entry in lacking])
     if archive.mentions("torch.to_mkldnn("):
         upgrades.make_dense(module, unit)
     if archive.is_old:
         upgrades.upgrade(unit)
     devices.move(unit, torch.device(device))
-    return module, unit
+    return Loaded(module, unit, lacking)
+
+
+def _load(archive: TorchScriptArchive, device: str, lacking: Sequence[str]) -> tuple[Any, Any]:
+    is_mobile = archive.mentions("ops.prepacked.")
+
+    def change(name: str, data: bytes) -> bytes:
+        data = mobile.unpacked(name, data) if is_mobile else data
+        return missing.with_exceptions(data.decode(), lacking).encode() if lacking and name.endswith(".py") else data
+
+    with fbgemm_packing() if archive.mentions("ops.quantized.conv_transpose") else nullcontext():
+        if is_mobile or lacking:
+            return load_from_memory(archive.rewritten(change, mobile.ADDED_RECORDS if is_mobile else {}), device)
+        return load_script(str(archive.path), device)
+
+
+def _lacking(archive: TorchScriptArchive) -> list[dict[str, Any]]:
+    return [entry for entry in archive.missing() if not mobile.is_replaced(entry["op"])]
 
 
 @contextmanager
@@ -74,8 +104,8 @@ def _unreadable(archive: TorchScriptArchive, error: Exception) -> GraphferryErro
             f"The file is from PyTorch 1.2 or earlier, whose format PyTorch {_RELEASE} does not read. "
             "Save it again in PyTorch 1.9, which reads both: torch.jit.load(old).save(new).",
         )
-    if missing := [entry for entry in archive.missing() if not _is_replaced(entry["op"])]:
-        return _missing_operators(missing)
+    if lacking := _lacking(archive):
+        return missing_operators(lacking)
     if archive.mentions("_prepack(") and archive.is_old:
         return GraphferryError(
             Code.INVALID_MODEL,
@@ -89,12 +119,8 @@ def _unreadable(archive: TorchScriptArchive, error: Exception) -> GraphferryErro
     )
 
 
-def _is_replaced(name: str) -> bool:
-    return name.startswith("torch.classes.xnnpack.") or (name.startswith("prepacked::") and name.endswith("_run"))
-
-
-def _missing_operators(missing: list[dict[str, Any]]) -> GraphferryError:
-    names = [entry["op"] for entry in missing]
+def missing_operators(lacking: list[dict[str, Any]]) -> GraphferryError:
+    names = [entry["op"] for entry in lacking]
     more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
     remedies = []
     if any(name.startswith("aten::") for name in names):
@@ -110,5 +136,5 @@ def _missing_operators(missing: list[dict[str, Any]]) -> GraphferryError:
         Code.UNSUPPORTED_OP,
         f"The model needs {', '.join(names[:_MAX_NAMED])}{more}, which "
         f"{'is' if len(names) == 1 else 'are'} not part of PyTorch {_RELEASE}. {' '.join(remedies)}",
-        unsupported=missing,
+        unsupported=lacking,
     )

@@ -16,7 +16,8 @@ from engine.importer.interpreter import operators
 from engine.importer.ir.arguments import Argument, Type
 from engine.importer.ir.attributes import Attributes
 from engine.importer.ir.script import Block, Script, ScriptNode, class_name, user_source_line
-from engine.importer.torchscript.loading import load
+from engine.importer.torchscript.compat.missing import is_always_reached
+from engine.importer.torchscript.loading import load, missing_operators
 from engine.importer.torchscript.traced_inputs import recorded_inputs
 from engine.torch_private import children_of, unfused
 
@@ -42,12 +43,16 @@ class _NativeNode(ScriptNode):
 class TorchScript(Script):
     def __init__(self, path: Path, method: str | None = None, device: str = "cpu") -> None:
         self.method = method or "forward"
-        self.module, self._unit = load(path, device)
+        self.module, self._unit, lacking = load(path, device)
         if not self.module._has_method(self.method):
             methods = ", ".join(self.module._method_names())
             remedy = f"Choose one with the field 'method': {methods}." if methods else "Save a module that has one."
             code = Code.BAD_REQUEST if method else Code.INVALID_MODEL
             raise GraphferryError(code, f"The model has no method {excerpt(self.method)}. {remedy}")
+        if lacking:
+            self.missing_error = missing_operators(lacking)
+            if is_always_reached(self._unit, f"{class_name(self.module)}.{self.method}"):
+                raise self.missing_error
         self._entry = self.module._get_method(self.method)
         self._functions = {function.qualified_name: function for function in self._unit.get_functions()}
         self._blocks: dict[str, Block] = {}
@@ -62,7 +67,7 @@ class TorchScript(Script):
             self.module,
             lambda value: used[name] | _submodules(value) if (name := class_name(value)) else None,
             {node.s("name") for node in assignments},
-            lambda: load(path, device)[0],
+            lambda: load(path, device).module,
             untracked_writes=bool(self._nodes("prim::data")),
         )
 

@@ -33,4 +33,5 @@ from engine.lower.rules import (  # noqa: F401
     transcendental,
     unfold,
     views,
+    vision,
 )

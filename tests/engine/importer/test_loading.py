@@ -52,7 +52,7 @@ def refused(file, code):
 
 def loaded(file, tmp_path, device):
     (tmp_path / "model.pt").write_bytes(file)
-    return load(tmp_path / "model.pt", device)
+    return load(tmp_path / "model.pt", device)[:2]
 
 
 def stays_on_another_device(file, tmp_path):
@@ -218,15 +218,15 @@ def test_optimised_for_mobile():
 
 
 def test_every_operator_of_an_extension_is_named_at_once():
-    code = """a = ops.torchvision.nms(x, x, 0.5)
-b = ops.torch_scatter.scatter_max(ops.torchvision.nms(x, x, 0.7), a)
+    code = """a = ops.torchvision.box_iou_rotated(x, x)
+b = ops.torch_scatter.scatter_max(ops.torchvision.box_iou_rotated(x, x), a)
 c = __torch__.torch.classes.text.Vocab.__new__(__torch__.torch.classes.text.Vocab)
 print("ops.only.quoted(")
 return [torch.relu(b), torch.symeig(x)]"""
     error = refused(with_code(code), "unsupported_op")
     counts = {entry["op"]: entry["count"] for entry in error.extra["unsupported"]}
     assert counts == {
-        "torchvision::nms": 2,
+        "torchvision::box_iou_rotated": 2,
         "torch_scatter::scatter_max": 1,
         "torch.classes.text.Vocab": 2,
         "aten::symeig": 1,
@@ -234,6 +234,35 @@ return [torch.relu(b), torch.symeig(x)]"""
     assert all(name in error.detail for name in counts)
     assert "built-in operators" in error.detail
     assert "another release" in error.detail
+
+
+_RARELY_MISSING = """if torch.eq(torch.dim(x), 7):
+  if bool(torch.sum(x)):
+    count = ops.custom.count(x)
+    y = torch.select(x, 0, count)
+  else:
+    y, rest = ops.custom.pair(x, "ops.only.quoted(")
+  z = torch.relu(y)
+else:
+  z = torch.neg(x)
+for _0 in range(int(torch.gt(torch.max(x), 1000))):
+  z = (ops.torch_scatter.pieces(z))[0]
+return [z]"""
+
+
+def test_a_missing_operator_matters_only_where_it_runs(tmp_path):
+    file, x = with_code(_RARELY_MISSING), torch.randn(4, 3)
+    local = Local(file, [torch.ones(2, 3)])
+    assert_same(local(x), [-x])
+    with pytest.raises(GraphferryError, match="needs torch_scatter::pieces"):
+        local(x + 2000)
+    module, _ = loaded(file, tmp_path, "cpu")
+    assert module.forward(x)[0].equal(-x)
+    with pytest.raises(torch.jit.Error, match="needs custom::pair"):
+        module.forward(torch.zeros([1] * 7))
+    with pytest.raises(GraphferryError, match="custom::count, custom::pair, torch_scatter::pieces") as caught:
+        Local(file, [x + 2000])
+    assert caught.value.code == "unsupported_op"
 
 
 def test_formats_that_pytorch_dropped_are_refused_with_a_remedy(tmp_path):

@@ -43,6 +43,8 @@ INPUTS = {
     "tall": lambda n: torch.randn(n, 5, 3),
     "b": lambda n: torch.randn(n, 4, 2),
     "wave": lambda n: torch.randn(2, 40 + 8 * n),
+    "boxes": lambda n: torch.randint(0, 8, (5 * n, 4)) + torch.tensor([0.0, 0, 4, 4]),
+    "rois": lambda n: torch.rand(2 * n, 5) * torch.tensor([3, 12, 12, 20, 20]) - torch.tensor([0, 4, 4, 0, 0]),
     "seq": lambda n: torch.randn(n, 2 + n, 8),
 }
 
@@ -222,5 +224,11 @@ CASES = {
         x[:, None].expand(-1, 3, -1), x[1:-1], x[-3:], x[:9:2], x.narrow(1, -4, 2), x[-1], x[:, 2], *x.split([1, 5], 1), *x.split(4, 1), *x.chunk(4, 1)
         *x.unbind(1), x.diagonal(1), a.diagonal(-1, 2, 1), v.unfold(0, 4, 2), x.as_strided((2, 3), (1, 2), 1)
         x.slice_scatter(y[:, :2], 1, 1, 5, 2), x.slice_scatter(y[1:], 0, 1), x.select_scatter(y[0], 0, -1)
+    """,
+    "vision": """
+        tv.nms(boxes, boxes[:, 0], 0.3), tv.nms(boxes.double(), boxes[:, 1].double(), 0.2)
+        tv.roi_align(image, rois, 0.5, 2, 3, 2, False), tv.roi_align(image.double(), rois.double(), 0.7, 3, 2, -1, True), *tv.roi_pool(image, rois, 0.5, 2, 3)
+        *tv.ps_roi_align(image, rois, 0.5, 2, 1, -1), tv.ps_roi_pool(image, rois, 0.5, 1, 2)[0]
+        tv.deform_conv2d(image, W(4, 1, 1, 3), image.repeat(1, 6, 1, 1), image.repeat(1, 3, 1, 1), W(4), 1, 1, 0, 2, 1, 2, 2, 2, True)
     """,
 }

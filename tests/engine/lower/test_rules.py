@@ -24,7 +24,7 @@ def weights(*shape):
 
 NAMES = {
     "torch": torch, "aten": torch.ops.aten, "F": F, "L": torch.linalg, "S": torch.special, "fft": torch.fft, "W": weights,
-    "C": torch.complex, "sdpa": F.scaled_dot_product_attention, "up": F.interpolate,
+    "C": torch.complex, "sdpa": F.scaled_dot_product_attention, "up": F.interpolate, "tv": torch.ops.torchvision,
 }  # fmt: skip
 ROWS = [(family, row.strip()) for family, rows in CASES.items() for row in rows.strip().splitlines()]
 followed = set()

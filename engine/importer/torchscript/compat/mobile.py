@@ -5,11 +5,8 @@ Such an object is saved as a tuple of its plain weights and settings, so that tu
 
 from __future__ import annotations
 
-import io
 import itertools
 import pickletools
-import zipfile
-from pathlib import Path
 
 _CLASSES = "__torch__.torch.classes.xnnpack"
 _OWN = "__torch__.xnn"
@@ -37,23 +34,22 @@ def {}_clamp_run(x: Tensor, c: {}) -> Tensor:
     y = torch.clamp_max(y, high)
   return y
 """
+ADDED_RECORDS = {
+    f"code/{_OWN.replace('.', '/')}.py": "".join(
+        _FUNCTION.format(name, _TUPLE.format(types), work) for name, types, work in _CONTEXTS.values()
+    )
+}
 
 
-def unpacked(path: Path) -> io.BytesIO:
-    """The archive, with ordinary operators in place of XNNPACK's."""
-    result = io.BytesIO()
-    with zipfile.ZipFile(path) as old, zipfile.ZipFile(result, "w") as new:
-        for name in old.namelist():
-            data = old.read(name)
-            if name.endswith(".py"):
-                data = _with_functions(data.decode()).encode()
-            elif name.endswith(("/data.pkl", "/constants.pkl")):
-                data = _with_tuples(data)
-            new.writestr(name, data)
-        functions = (_FUNCTION.format(name, _TUPLE.format(types), work) for name, types, work in _CONTEXTS.values())
-        new.writestr(f"{old.namelist()[0].partition('/')[0]}/code/{_OWN.replace('.', '/')}.py", "".join(functions))
-    result.seek(0)
-    return result
+def unpacked(name: str, data: bytes) -> bytes:
+    """A record of the archive, with ordinary operators in place of XNNPACK's."""
+    if name.endswith(".py"):
+        return _with_functions(data.decode()).encode()
+    return _with_tuples(data) if name.endswith(("/data.pkl", "/constants.pkl")) else data
+
+
+def is_replaced(name: str) -> bool:
+    return name.startswith("torch.classes.xnnpack.") or (name.startswith("prepacked::") and name.endswith("_run"))
 
 
 def _with_functions(code: str) -> str:

@@ -229,6 +229,11 @@ def _timestamps(dtype, shape, seed):
     return (ordinary(np.dtype(np.float64), shape, seed) * 10 + 1.7e9).astype(dtype)
 
 
+def _regions(dtype):
+    """Whole pixels, the first in the second image."""
+    yield ordinary(dtype, (2, 3, 4, 6)), np.array([[1, 0, 0, 6, 4]], dtype)
+
+
 def _resize(mode, transform, exact=None):
     attrs = {"mode": mode, "coordinate_transformation_mode": transform}
     return Row(
@@ -260,6 +265,9 @@ LAYERS = [
     Row("LayerNormalization", each(filled(2, 9), shapes=[(1, 9), (20, 9)]), "float32", scale=1),
     Row("DFT", lambda dtype: [(ordinary(dtype, (1, 4000, 1)),)], FULL, "float32", scale=100),
     Row("GridSample", lambda dtype: [(ordinary(dtype, (2, 3, 4, 5)), ordinary(dtype, (2, 3, 3, 2)))], FULL, scale=1, exact=lambda *given: F.grid_sample(*given, align_corners=False)),
+    Row("RoiAlign", lambda dtype: [(x, rois[:, 1:], ints(1)) for x, rois in _regions(dtype)], FULL, scale=1, exact=lambda x, *_: F.avg_pool2d(x[1:], 2), attributes={"output_height": 2, "output_width": 3}),
+    Row("MaxRoiPool", lambda dtype: [(x, rois - np.array([0, 0, 0, 1, 1], dtype)) for x, rois in _regions(dtype)], "float32", exact=lambda x, _: F.max_pool2d(x[1:], 2), attributes={"pooled_shape": [2, 3]}),
+    Row("NonMaxSuppression", lambda dtype: [(np.array([[[0, 0, 1, 4], [0, 0, 1, 2], [0, 0, 1, 3], [0, 0, 0, 0]]], dtype), np.array([[[0, -1, -2, -3]]], dtype), ints(4), Constant(np.float32([0.5])))], "float32", exact=lambda *_: np.array([[0, 0, 0], [0, 0, 1], [0, 0, 3]])),
     *(_resize(mode, transform) for mode in ("nearest", "linear") for transform in ("half_pixel", "half_pixel_symmetric", "asymmetric", "pytorch_half_pixel")),
     *(_resize(mode, "align_corners", lambda x, *_, name=name: F.interpolate(x, scale_factor=(2, 1.5), mode=name, align_corners=True)) for mode, name in (("linear", "bilinear"), ("cubic", "bicubic"))),
     _resize("cubic", "half_pixel", lambda x, *_: F.interpolate(x, scale_factor=(2, 1.5), mode="bicubic")),
