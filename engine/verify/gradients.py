@@ -1,4 +1,4 @@
-"""Verifies a gradient model against PyTorch's autograd on the original model."""
+"""Verifies gradients against PyTorch's autograd: those of a gradient model, and those that a model takes itself."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ from engine.lower.rules.helpers import aten
 from engine.torch_private import Op, tree_leaves
 from engine.verify.calls import OutputDifference, Reference, ReferenceCall, Results, first_difference
 from engine.verify.diagnosis.diagnosis import Diagnoser
+from engine.verify.diagnosis.first_divergence import Float64Interpreter
 from engine.verify.diagnosis.rounding import JitterInterpreter, jitter, within_rounding
 from engine.verify.diagnosis.unspecified import stem
 from engine.verify.probes.probes import Probe
@@ -61,9 +62,12 @@ class GradientReference(Reference):
 
         `keep` copies each tensor that autograd saves, so that the model may write to the original in place.
         """
-        hooks = torch.autograd.graph.saved_tensors_hooks(lambda tensor: keep(tensor.detach()), lambda tensor: tensor)
-        with hooks, unfused_transformers():
+        with _saving(keep), unfused_transformers():
             return differentiate(call, self.interface, inputs, self._signature)
+
+
+def _saving(keep: Callable[[Tensor], Tensor]) -> Any:
+    return torch.autograd.graph.saved_tensors_hooks(lambda tensor: keep(tensor.detach()), lambda tensor: tensor)
 
 
 class _TieBreakingInterpreter(JitterInterpreter):
@@ -76,8 +80,8 @@ class _TieBreakingInterpreter(JitterInterpreter):
         return super().apply(node, op, args)
 
 
-class GradientDiagnoser(Diagnoser):
-    _reference: GradientReference
+class AutogradDiagnoser(Diagnoser):
+    """For results that may be gradients."""
 
     def within_rounding(self, call: ReferenceCall, ours: Results, max_trials: int = _MAX_TRIALS) -> bool:
         """Never strict: a gradient near 0 is often a difference of larger terms, in autograd too."""
@@ -93,7 +97,27 @@ class GradientDiagnoser(Diagnoser):
         lockstep, _ = self._run_lockstep(call, observed)  # raises if an operator of the forward pass is wrong
         if lockstep and lockstep.saw_unspecified and not call.probe.is_example:
             return False
+        if self._is_long_sum(call, ours):
+            return False
         raise self._mismatch(call, None, *observed)
+
+    def _is_long_sum(self, call: ReferenceCall, ours: Results) -> bool:
+        """Whether PyTorch's own sums are about as far from those in float64."""
+        interpreter = Float64Interpreter(self._interface.script, self._interface.limits)
+        with _saving(torch.clone):
+            return within_rounding(ours, call.expected, lambda: self._interpret(interpreter, call)[1], max_trials=1)
+
+    def _jittered(self, call: ReferenceCall, generator: torch.Generator) -> Results:
+        interpreter = _TieBreakingInterpreter(self._interface.script, self._interface.limits, generator)
+        with _saving(lambda saved: jitter(saved, generator, spread=False).clone()):
+            return self._interpret(interpreter, call)[1]
+
+
+class GradientDiagnoser(AutogradDiagnoser):
+    _reference: GradientReference
+
+    def _is_long_sum(self, call: ReferenceCall, ours: Results) -> bool:
+        return False
 
     def _jittered(self, call: ReferenceCall, generator: torch.Generator) -> Results:
         script = self._interface.script

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +14,7 @@ from torch import Tensor
 
 from engine.importer.interpreter import operators
 from engine.importer.interpreter.interpreter import Origin, UnsupportedError
-from engine.lower.rules.helpers import known, like
+from engine.lower.rules.helpers import aten, known, like, primitive
 from engine.lower.tracing.aliasing import TensorData
 from engine.lower.tracing.quantised import is_quantised
 from engine.lower.tracing.registry import DERIVATIVES, RULES
@@ -29,6 +31,8 @@ _BY_RULE = re.compile(
     r"|::(lstm|gru|rnn_\w+)\.|_sequence|::_?pad|_pad\dd|embedding_bag|::copy$|dist|rrelu|nested|padded"
 )
 """Operators differentiated through their rules' calls. Their backward kernels have no conversion, or fix axes."""
+HAS_BODIES: set[Any] = set()
+"""The steps whose derivative is itself an `If` or a `Loop`, which no tape records."""
 
 
 class NoDerivativeError(UnsupportedError):
@@ -40,13 +44,18 @@ def vjp(
     function: Callable[..., Any], args: Sequence[Any], sources: Sequence[Tensor], upstream: Gradients
 ) -> list[Tensor | None]:
     """The gradients of `sources`, which are among `args`, given one for each tensor that `function(*args)` returns."""
-    tape = Tape(current())
+    tape = current().tape or Tape(current())  # for a second derivative, the outer tape must see these calls too
     own = {id(source): current().copy(source) for source in sources}
-    watched = [tape.watch(own[id(source)]) for source in sources]
+    for source in sources:
+        if tape.tracks(source):
+            tape.pass_gradient(own[id(source)], source)
+        else:
+            tape.watch(own[id(source)])
+    watched, first = [tape.content(own[id(source)]) for source in sources], len(tape.steps)
     with tape.recording():
         results = _tensors(function(*tree_map(lambda leaf: own.get(id(leaf), leaf), list(args))))
-    found = backpropagate(tape, tape.steps, zip(results, upstream, strict=True))
-    return [found.get(tape.content(source)) for source in watched]
+    found = backpropagate(tape, tape.steps[first:], zip(results, upstream, strict=True), only=watched)
+    return list(map(found.get, watched))
 
 
 def backpropagate(
@@ -54,25 +63,36 @@ def backpropagate(
     steps: Sequence[TapeStep],
     seeds: Iterable[tuple[Tensor, Tensor | None]],
     report: ErrorReporter | None = None,
+    only: Collection[TensorData] | None = None,
 ) -> dict[TensorData, Tensor]:
-    """The gradients of the inputs of `steps`. With `report`, a failing step is reported and the pass continues."""
+    """The gradients of the tracked tensors in `steps`, or `only` of some and of what is computed from those.
+
+    With `report`, a failing step is reported and the pass continues.
+    """
     found: dict[TensorData, Tensor] = {}
+    wanted = None if only is None else _downstream(tape, steps, only)
+
+    def is_wanted(leaf: Any) -> bool:
+        return tape.tracks(leaf) and (wanted is None or tape.content(leaf) in wanted)
 
     def add(tensor: Tensor, gradient: Tensor | None) -> None:
-        if gradient is not None and tape.tracks(tensor):
+        if gradient is not None and is_wanted(tensor):
             content, gradient = tape.content(tensor), _fitted(gradient, tensor)
             found[content] = found[content] + gradient if content in found else gradient
 
     for tensor, gradient in seeds:
         add(tensor, gradient)
     for step in reversed(steps):
-        upstream = [found.pop(tape.content(result), None) for result in step.results]
+        upstream = [found.get(tape.content(result)) for result in step.results]
         if all(gradient is None for gradient in upstream):
             continue
         current().set_origin(step.origin)
-        sources = list(filter(tape.tracks, tree_leaves(step.args)))
+        leaves = tree_leaves(step.args)
+        positions = [position for position, leaf in enumerate(leaves) if is_wanted(leaf)]
+        sources = [leaves[position] for position in positions]
         try:
-            for source, gradient in zip(sources, _step_backward(step, sources, upstream), strict=True):
+            gradients = _taped_backward(step, positions, step.args, upstream) if sources else []
+            for source, gradient in zip(sources, gradients, strict=True):
                 add(source, gradient)
         except MemoryError:
             raise
@@ -82,6 +102,14 @@ def backpropagate(
             report(origin, error)
             for source in sources:
                 add(source, source)
+    return found
+
+
+def _downstream(tape: Tape, steps: Sequence[TapeStep], contents: Collection[TensorData]) -> set[TensorData]:
+    found = set(contents)
+    for step in steps:
+        if any(tape.tracks(arg) and tape.content(arg) in found for arg in tree_leaves(step.args)):
+            found.update(map(tape.content, step.results))
     return found
 
 
@@ -96,11 +124,37 @@ def _fitted(gradient: Tensor, tensor: Tensor) -> Tensor:
     gradient = gradient.to(tensor.dtype)
     if all(known(a == b) for a, b in zip(gradient.shape, tensor.shape, strict=True)):
         return gradient
-    return like(current().value(gradient), tensor)
+    with current().taping(None):
+        resized = like(current().value(gradient), tensor)
+    if tape := current().tape:
+        tape.pass_gradient(resized, gradient)
+    return resized
 
 
-def _step_backward(step: TapeStep, sources: list[Tensor], upstream: Gradients) -> Gradients:
+@primitive
+def _taped_backward(step: TapeStep, positions: list[int], args: list[Any], upstream: Gradients) -> Gradients:
+    """With `create_graph`, a step's backward is one step of the tape, which adds nothing until it is needed."""
+    gradients = _step_backward(replace(step, args=args), positions, upstream)
+    return [None if gradient is None else current().copy(gradient) for gradient in gradients]
+
+
+def _twice(step: TapeStep, sources: list[Tensor], later: Gradients) -> Gradients:
+    """Differentiates a step that `_taped_backward` recorded."""
+    if step.args[0].call in HAS_BODIES:
+        raise UnsupportedError("a second derivative through a branch, a loop or a recurrent layer is not converted")
+
+    def once(first: TapeStep, positions: list[int], args: list[Any], upstream: Gradients) -> Gradients:
+        return _step_backward(replace(first, args=args), positions, upstream)
+
+    return vjp(once, step.args, sources, later)
+
+
+def _step_backward(step: TapeStep, positions: list[int], upstream: Gradients) -> Gradients:
+    """The gradients of the tensors at `positions` among the leaves of the step's arguments."""
     call, args = step.call, step.args
+    sources = [leaf for position, leaf in enumerate(tree_leaves(args)) if position in positions]
+    if call is _taped_backward:
+        return _twice(step, sources, upstream)
     if call in DERIVATIVES:
         needs_grad = [any(arg is source for source in sources) for arg in args]
         if sum(needs_grad) < len(sources):
@@ -109,6 +163,8 @@ def _step_backward(step: TapeStep, sources: list[Tensor], upstream: Gradients) -
         return [gradients[position] for position, is_needed in enumerate(needs_grad) if is_needed]
     if _QUANTISED.search(call.name()) or any(map(is_quantised, tree_leaves([args, step.results]))):
         raise NoDerivativeError
+    if call is aten.layer_norm.default and current().tape:  # its backward kernel takes statistics with no derivative
+        return vjp(_layer_norm, args, sources, upstream)
     if call in RULES and _BY_RULE.search(call.name()):
         return vjp(partial(_convert_on_tape, call), args, sources, upstream)
     try:
@@ -122,6 +178,11 @@ def _step_backward(step: TapeStep, sources: list[Tensor], upstream: Gradients) -
             raise error from None
 
 
+def _layer_norm(x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float, *_: Any) -> Tensor:
+    result = torch.rms_norm(x - x.mean(list(range(-len(shape), 0)), keepdim=True), shape, weight, eps)
+    return result if bias is None else result + bias
+
+
 def _convert_on_tape(op: Any, *args: Any) -> Any:
     with current().calling(op):
         return current().convert(op, list(args))
@@ -130,7 +191,8 @@ def _convert_on_tape(op: Any, *args: Any) -> Any:
 def _by_autograd(op: Any, args: list[Any], sources: list[Tensor], upstream: Gradients) -> Gradients:
     """Retraces the call with autograd on. The builder reuses the nodes that it has already made."""
     tracer = current()
-    with torch.inference_mode(False), torch.enable_grad(), enable_python_dispatcher():
+    saving = tracer.tape.following_detach() if tracer.tape else nullcontext()
+    with torch.inference_mode(False), torch.enable_grad(), enable_python_dispatcher(), saving:
         copies = {id(leaf): tracer.copy(leaf) for leaf in _tensors(args)}
         leaves = [copies[id(source)].requires_grad_() for source in sources]
         results = _tensors(operators.invoke(op, tree_map(lambda leaf: copies.get(id(leaf), leaf), args)))
@@ -143,7 +205,7 @@ def _by_autograd(op: Any, args: list[Any], sources: list[Tensor], upstream: Grad
             return [None] * len(sources)
         outputs, gradients = zip(*pairs, strict=True)
         try:
-            found = torch.autograd.grad(outputs, leaves, gradients, allow_unused=True)
+            found = torch.autograd.grad(outputs, leaves, gradients, create_graph=bool(tracer.tape), allow_unused=True)
         except RuntimeError as error:
             if "derivative for" in str(error) and "not implemented" in str(error):
                 raise NoDerivativeError from None

@@ -9,7 +9,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from engine.lower.autodiff.backward import Gradients, backpropagate, or_zeros
+from engine.lower.autodiff.backward import HAS_BODIES, Gradients, backpropagate, or_zeros
 from engine.lower.control_flow.bodies import Subgraph, if_node
 from engine.lower.control_flow.branches import trace_if
 from engine.lower.control_flow.loops import trace_loop
@@ -21,6 +21,8 @@ from engine.lower.symbolic.sizes import INT64
 from engine.lower.tracing.registry import derivative
 from engine.lower.tracing.tracer import current
 from engine.tensors.torch_arrays import onnx_dtype
+
+HAS_BODIES.update((trace_if, trace_loop))
 
 
 @derivative(append_to_stack)

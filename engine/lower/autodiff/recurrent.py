@@ -7,11 +7,13 @@ from functools import partial
 
 from torch import Tensor
 
-from engine.lower.autodiff.backward import Gradients, or_zeros, vjp
+from engine.lower.autodiff.backward import HAS_BODIES, Gradients, or_zeros, vjp
 from engine.lower.rules.helpers import loop
 from engine.lower.rules.recurrent import scan
 from engine.lower.rules.views import take
 from engine.lower.tracing.registry import derivative
+
+HAS_BODIES.add(scan)
 
 
 @derivative(scan)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from engine.lower.rules.helpers import Size, UnsupportedError, along, like, op
+from engine.lower.rules.helpers import Size, UnsupportedError, along, op, primitive, wrap
 from engine.lower.rules.indexing import keep_rows, pick, unpack_rows
 from engine.lower.rules.scatter import put
 from engine.lower.rules.views import take, take_range
@@ -36,7 +36,22 @@ def pick_backward(
 def take_range_backward(
     upstream: Sequence[Tensor], _needs_grad: list[bool], x: Tensor, dim: int, start: Size, length: Size
 ) -> list[Tensor]:
-    return [like(op.Pad(upstream[0], [start, x.shape[dim] - start - length], None, [dim]), x)]
+    return [_place_range(upstream[0], dim, start, x.shape[dim], length)]
+
+
+@primitive
+def _place_range(x: Tensor, dim: int, start: Size, size: Size, length: Size) -> Tensor:
+    """Zeros with `size` entries along `dim`, and `x` from `start` on."""
+    shape = list(x.shape)
+    shape[dim] = size
+    return wrap(op.Pad(x, [start, size - start - length], None, [dim]), shape)
+
+
+@derivative(_place_range)
+def place_range_backward(
+    upstream: Sequence[Tensor], _needs_grad: list[bool], _x: Tensor, dim: int, start: Size, _size: Size, length: Size
+) -> list[Tensor]:
+    return [take_range(upstream[0], dim, start, length)]
 
 
 @derivative(keep_rows)

@@ -139,7 +139,7 @@ def _trace(
             traced.taped.entering = list(map(traced.taped.tape.watch, carried_floats(abstracts, values)))
         for location, value in zip(locations, values[count:], strict=True):
             store_at(location, value)
-        with collecting(traced.taped):
+        with collecting(traced.taped, inputs):
             traced.keep_going, *traced.results = body(from_value(_INDEX, inputs[0]), *values[:count])
     return traced
 

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import onnx_ir as ir
 import torch
 from torch import Tensor
 
@@ -30,7 +31,7 @@ from engine.lower.control_flow.lattice import (
 from engine.lower.control_flow.packing import flatten_value, members
 from engine.lower.control_flow.values import Choice, dynamic_list_of, narrowed
 from engine.lower.rules.helpers import Size, primitive, wrap
-from engine.lower.tracing.tape import Tape, TapeStep
+from engine.lower.tracing.tape import OpenBody, Tape, TapeStep
 from engine.lower.tracing.tracer import current
 from engine.tensors.torch_arrays import onnx_dtype
 from engine.torch_private import tree_leaves
@@ -51,16 +52,21 @@ def taped(subgraph: Subgraph) -> TapedBody | None:
 
 
 @contextmanager
-def collecting(body: TapedBody | None) -> Iterator[None]:
-    """Sends the steps recorded inside this context to `body` instead of the outer tape."""
+def collecting(body: TapedBody | None, inputs: Sequence[ir.Value] = ()) -> Iterator[None]:
+    """Sends the steps recorded inside this context to `body` instead of the outer tape. A loop gives its `inputs`."""
     if body is None:
         yield
         return
-    outer, body.tape.steps = body.tape.steps, body.steps
+    tape, is_enabled = body.tape, torch.is_grad_enabled()
+    tape.open_bodies.append(OpenBody(tape.steps, [x for x in inputs if x.dtype and x.dtype.is_floating_point()]))
+    tape.steps = body.steps
     try:
-        yield
+        with torch.set_grad_enabled(is_enabled):  # restores the mode, also if the body raises
+            yield
+            if torch.is_grad_enabled() != is_enabled:
+                raise UnsupportedError("it leaves grad mode changed, depending on the inputs")
     finally:
-        body.tape.steps = outer
+        tape.steps = tape.open_bodies.pop().outer_steps
 
 
 def captured(bodies: Sequence[TapedBody]) -> list[Tensor]:

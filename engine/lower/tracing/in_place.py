@@ -29,6 +29,8 @@ def read(tracer: Tracer, binding: Binding) -> TensorData:
         binding.parent_content = source
         with torch.set_grad_enabled(tracer.tape is not None):  # also where it is first read under `no_grad`
             binding.content = binding_of(_apply_view(tracer, view, view.parent.tensor)).content
+        if tracer.tape and binding in tracer.tape.leaves:  # as after `x.detach().requires_grad_()`
+            tracer.tape.require_grad(binding.tensor)
     return binding.content
 
 

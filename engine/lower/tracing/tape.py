@@ -9,9 +9,10 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+import onnx_ir as ir
 import torch
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from engine.importer.interpreter import operators
 from engine.importer.interpreter.interpreter import Origin, UnsupportedError
 from engine.lower.tracing import in_place
 from engine.lower.tracing.aliasing import Binding, TensorData, binding_of
+from engine.lower.tracing.side_effects import tick
 from engine.torch_private import FakeTensor, tree_leaves, tree_map
 
 if TYPE_CHECKING:
@@ -38,11 +40,34 @@ class TapeStep:
     origin: Origin | None
 
 
+@dataclass
+class OpenBody:
+    """A branch or loop body that is being recorded."""
+
+    outer_steps: list[TapeStep]
+    carried: list[ir.Value]
+    """A loop's floating-point values from the iteration before."""
+    started: int = field(default_factory=tick)
+
+
 class Tape:
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer = tracer
-        self._tracked: set[TensorData] = set()
+    """With `defers_refusals`, a use that would lose a gradient is refused only if a backward pass follows it."""
+
+    def __init__(self, tracer: Tracer, *, defers_refusals: bool = False) -> None:
+        self._tracer, self._defers_refusals = tracer, defers_refusals
+        self._tracked: dict[TensorData, int] = {}
+        """Each with the time at which tracking began."""
+        self._lost = 0, ""
+        """The time and the reason of the last deferred refusal."""
         self.steps: list[TapeStep] = []
+        """Those of the innermost body."""
+        self.open_bodies: list[OpenBody] = []
+        self.leaves: dict[Binding, TensorData] = {}
+        """The tensors that the model set `requires_grad` on, with the data that each had then."""
+        self._follows_detach = False
+
+    def steps_so_far(self) -> list[TapeStep]:
+        return [*(step for body in self.open_bodies for step in body.outer_steps), *self.steps]
 
     def content(self, tensor: Tensor) -> TensorData:
         return in_place.read(self._tracer, binding_of(tensor))
@@ -56,13 +81,33 @@ class Tape:
 
     def watch(self, tensor: Tensor) -> Tensor:
         """Starts tracking `tensor`, but not others that share its data. Returns a copy of its current value."""
-        self._tracked.add(_unshare(binding_of(tensor)))
+        self.content(tensor)  # a stale view would otherwise be recomputed afterwards
+        self._tracked[_unshare(binding_of(tensor))] = tick()
         return self._tracer.copy(tensor)
+
+    def require_grad(self, tensor: Tensor) -> None:
+        if not self.tracks(tensor):
+            self.watch(tensor)
+        self.leaves.setdefault(binding_of(tensor), self.content(tensor))
+
+    def forget(self, tensor: Tensor) -> None:
+        """Stops tracking `tensor`. The steps so far keep their own copies."""
+        self.leaves.pop(binding_of(tensor), None)
+        _unshare(binding_of(tensor))
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         with self._tracer.taping(self), torch.enable_grad():
             yield
+
+    @contextmanager
+    def following_detach(self) -> Iterator[None]:
+        """Wraps PyTorch's own autograd, which detaches the tensors that it saves, and restores their history unseen."""
+        outer, self._follows_detach = self._follows_detach, True
+        try:
+            yield
+        finally:
+            self._follows_detach = outer
 
     def add(self, call: Any, args: list[Any], results: Iterable[Tensor]) -> None:
         """Appends a step that has already been traced. `args` must be copies that later writes cannot affect."""
@@ -88,35 +133,47 @@ class Tape:
         if any(binding_of(tensor) in given for tensor in tensors):
             return result  # the call returned one of its arguments
         contents = [_unshare(binding_of(tensor)) for tensor in tensors]
-        if torch.is_grad_enabled() and not _ends_gradients(call):
-            self._tracked.update(c for c, tensor in zip(contents, tensors, strict=True) if tensor.is_floating_point())
+        is_saved = self._follows_detach and call is torch.ops.aten.detach.default
+        if torch.is_grad_enabled() and (is_saved or not _ends_gradients(call)):
+            self._tracked |= {c: tick() for c, x in zip(contents, tensors, strict=True) if x.is_floating_point()}
+            call, before = (torch.ops.aten.clone.default, [*before, None]) if is_saved else (call, before)
             self.steps.append(TapeStep(call, before, list(map(tracer.copy, tensors)), origin))
         return result
 
     def check_read(self, content: TensorData) -> None:
         """Refuses tracked data as the input of an ONNX node outside any step, since its gradient would be lost."""
         if content in self._tracked:
-            raise UnsupportedError(
+            self._refuse(
                 "its derivative is not converted"
                 if self._tracer.calls
                 else "it must carry real tensors of one shape, in lists that are only appended to, outside any branch"
             )
 
+    def _refuse(self, reason: str) -> None:
+        if not self._defers_refusals:
+            raise UnsupportedError(reason)
+        self._lost = tick(), f"its gradient may go through {self._tracer.origin}: {reason}"
+
+    def check_complete(self, content: TensorData) -> None:
+        """Raises a deferred refusal that may affect the gradient of `content`."""
+        time, reason = self._lost
+        if self._tracked.get(content, time) < time:
+            raise UnsupportedError(reason)
+
     @contextmanager
     def writing(self, binding: Binding) -> Iterator[None]:
         """Wraps a write. Autograd does not see one under `no_grad`, so the gradient flows to the replaced value."""
-        root = binding.root
-        before = self._tracer.copy(root.tensor) if root.content in self._tracked else None
-        if before is not None and _is_detached(binding):
-            raise UnsupportedError("it writes through detach() or .data, which changes what autograd has saved")
+        leaf, is_detached = binding, False
+        while leaf.view and not (leaf in self.leaves and _ends_gradients(leaf.view.op)):
+            leaf, is_detached = leaf.view.parent, is_detached or _ends_gradients(leaf.view.op)
+        # `x.detach().requires_grad_()` shares the memory of `x`, but has a history of its own.
+        written = [own.tensor for own in dict.fromkeys([binding.root, leaf]) if self.tracks(own.tensor)]
+        before = list(map(self._tracer.copy, written))
+        if written and is_detached:
+            self._refuse("it writes through detach() or .data, which changes what autograd has saved")
         yield
-        if before is not None and not torch.is_grad_enabled():
-            self.pass_gradient(root.tensor, before)
-
-
-def _is_detached(binding: Binding) -> bool:
-    view = binding.view
-    return view is not None and (_ends_gradients(view.op) or _is_detached(view.parent))
+        for tensor, old in zip(written, before, strict=True) if not torch.is_grad_enabled() else ():
+            self.pass_gradient(tensor, old)
 
 
 def _unshare(binding: Binding) -> TensorData:

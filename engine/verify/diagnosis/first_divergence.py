@@ -18,6 +18,7 @@ from engine.importer.interpreter import operators
 from engine.importer.interpreter.execution_path import PathRecorder
 from engine.importer.interpreter.interpreter import Interpreter, Origin, Scope
 from engine.importer.ir.attributes import cloned
+from engine.importer.ir.autograd import AUTOGRAD_CALLS
 from engine.importer.ir.script import Block, Script, ScriptNode
 from engine.lower.rules.helpers import HALF_DTYPES
 from engine.tensors.torch_arrays import dequantised
@@ -39,7 +40,7 @@ class DivergedError(Exception):
 
 
 class PathChangedError(Exception):
-    """With the converted graph's intermediate values, a branch takes its other side."""
+    """The runs part: with the graph's intermediate values a branch takes its other side, or a backward pass begins."""
 
 
 def _real(tensor: Tensor) -> Tensor:
@@ -81,8 +82,8 @@ class Float64Interpreter(PathRecorder):
         if not (torch.Tag.pointwise in op.tags or operators.shares_memory(op) or operators.is_random(op)):
             results = list(map(_real, tensors_in(result)))
             for own, exact in zip(results, _in_float64(node, op, args, results) or (), strict=False):
-                if not torch.equal(own, exact) and all(own.stride()):
-                    own.copy_(exact)
+                if (own.requires_grad or not torch.equal(own, exact)) and all(own.stride()):
+                    own.copy_(exact)  # the gradient then goes through float64 too
         return result
 
 
@@ -114,6 +115,11 @@ class LockstepInterpreter(Interpreter):
         self._decisions = iter(decisions)
         self._generator = torch.Generator().manual_seed(0)
 
+    def evaluate(self, node: ScriptNode, args: list[Any], scope: Scope) -> Sequence[Any]:
+        if node.kind in AUTOGRAD_CALLS:
+            raise PathChangedError
+        return super().evaluate(node, args, scope)
+
     def decide(self, node: ScriptNode, condition: Any) -> bool:
         if bool(condition) != next(self._decisions):
             raise PathChangedError
@@ -136,7 +142,7 @@ class LockstepInterpreter(Interpreter):
                 if target.is_quantized:  # copy_ accepts floats only in the target's own memory layout
                     target.copy_(torch.quantize_per_tensor(got, target.q_scale(), target.q_zero_point(), target.dtype))
                 elif target.shape == got.shape[: target.ndim]:
-                    target.copy_(torch.view_as_complex(got) if target.is_complex() else got)
+                    target.detach().copy_(torch.view_as_complex(got) if target.is_complex() else got)
         return result
 
     def _check_operator(

@@ -15,7 +15,7 @@ from engine.importer.interface.interface import InputSpec, Interface
 from engine.importer.interpreter.interpreter import Interpreter
 from engine.importer.ir.script import Script, ScriptNode
 from engine.lower.assemble import build_model
-from engine.lower.control_flow_interpreter import ControlFlowInterpreter
+from engine.lower.autograd_interpreter import AutogradInterpreter
 from engine.lower.lowering import new_tracer
 from engine.lower.options import LoweringOptions
 from engine.lower.signature.outputs import emit, flatten
@@ -25,7 +25,7 @@ from engine.tensors.torch_arrays import onnx_dtype
 from engine.torch_private import Op, tree_leaves, tree_map, untraced
 
 
-class _FixedPathInterpreter(ControlFlowInterpreter):
+class _FixedPathInterpreter(AutogradInterpreter):
     def __init__(self, script: Script, tracer: Tracer, options: LoweringOptions, decisions: Sequence[bool]) -> None:
         super().__init__(script, tracer, replace(options, changed_constants=frozenset()))
         self._decisions = iter(decisions)
