@@ -15,6 +15,7 @@ import torch
 from engine.errors import GraphferryError
 from engine.importer.ir.arguments import Argument, Type
 from engine.importer.ir.attributes import Attributes, Record, cloned
+from engine.importer.ir.autograd import AutogradUse
 from engine.importer.unsupported import NOT_AVAILABLE
 from engine.torch_private import Op, in_dispatcher
 
@@ -108,16 +109,24 @@ class Script(ABC):
     """Whether some input might make it run for ever."""
     has_forks: bool = False
     """Whether it uses PyTorch's inter-op threads, which a forked process lacks."""
+    autograd: AutogradUse | None = None
+    """Set if it computes gradients itself."""
     missing_error: GraphferryError | None = None
     """Names the operators that some branch calls and this PyTorch lacks."""
     _reached_missing = False
 
+    @contextmanager
+    def calling(self, arguments: Sequence[Any]) -> Iterator[list[Any]]:
+        """Yields copies of the arguments for one call. Grad mode is on only for a model that uses autograd."""
+        copies = cloned(list(arguments))
+        with self.autograd.enabled(copies, self.attributes.tensors) if self.autograd else torch.no_grad():
+            yield copies
+
     def run(self, arguments: Sequence[Any]) -> Any:
         """Runs it in PyTorch, on copies of the arguments. Call it inside `attributes.holding`, to undo its changes."""
         try:
-            with torch.no_grad():
-                result = self.call(cloned(list(arguments)))
-                return cloned(result)  # it may be an attribute, which is later restored
+            with self.calling(arguments) as copies:
+                return cloned(self.call(copies))  # a result may be an attribute, which is later restored
         except Exception as error:
             self._reached_missing |= NOT_AVAILABLE in str(error)
             raise

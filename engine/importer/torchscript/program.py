@@ -16,6 +16,7 @@ from engine.importer.interpreter import operators
 from engine.importer.ir.arguments import Argument, Type
 from engine.importer.ir.attributes import Attributes
 from engine.importer.ir.script import Block, Script, ScriptNode, class_name, user_source_line
+from engine.importer.torchscript.autograd import find_autograd
 from engine.importer.torchscript.compat.missing import is_always_reached
 from engine.importer.torchscript.loading import load, missing_operators
 from engine.importer.torchscript.traced_inputs import recorded_inputs
@@ -70,6 +71,7 @@ class TorchScript(Script):
             lambda: load(path, device).module,
             untracked_writes=bool(self._nodes("prim::data")),
         )
+        self.autograd = find_autograd(self, self._functions)
 
     def _nodes(self, kind: str) -> list[Any]:
         return [node for function in self._functions.values() for node in function.graph.findAllNodes(kind)]
