@@ -48,5 +48,16 @@ def triton_packages() -> Path:
     return packages
 
 
+def openvino_python() -> Path:
+    """OpenVINO is installed without its dependencies, since one of them sends telemetry."""
+    return _installed("openvino", ["--no-deps", "openvino==2026.5.1"], ["numpy", "packaging"]) / "bin/python"
+
+
+def torchvision_python() -> Path:
+    """pip chooses the torchvision that goes with our PyTorch."""
+    torch = f"torch=={metadata.version('torch').partition('+')[0]}"
+    return _installed("torchvision", [torch, "torchvision"]) / "bin/python"
+
+
 def mlserver_command() -> Path:
     return _installed("mlserver", _MLSERVER_LOCK) / "bin/mlserver"

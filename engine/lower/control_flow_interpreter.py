@@ -95,6 +95,8 @@ class ControlFlowInterpreter(LoweringInterpreter):
             if node not in self._specialised and script_scalars.differs_when_empty(node, args):
                 self.specialisable.add(node)
                 args = list(map(script_scalars.as_opaque, args))
+            if node.kind == "aten::Int" and isinstance(args[0], torch.SymFloat) and hint(args[0]) is None:
+                return [script_scalars.as_opaque(torch.sym_int(args[0]))]  # keeps the sizes made of it short
         return super().compute(node, args, scope)
 
     def _with_option(

@@ -24,9 +24,9 @@ from engine.importer.interpreter.builtins import ModelRaisedError
 from engine.importer.interpreter.interpreter import UnsupportedError
 from engine.importer.ir.script import ScriptNode
 from engine.importer.unsupported import finding
+from engine.lower.autograd_interpreter import AutogradInterpreter
 from engine.lower.control_flow.lattice import AbstractValue, join
 from engine.lower.control_flow.values import Unknown
-from engine.lower.control_flow_interpreter import ControlFlowInterpreter
 from engine.lower.interpreter import unsupported_error
 from engine.lower.options import LoweringOptions
 from engine.lower.signature.arguments import Arguments
@@ -59,7 +59,7 @@ class Lowering:
         self.shape_env = tracer.shape_env
         self._sizes = {axis: self.shape_env.input_number(axis.size, is_size=True) for axis in axes}
         self.symbols = {axis: expression(size) for axis, size in self._sizes.items()}
-        self.interpreter = ControlFlowInterpreter(interface.script, tracer, options)
+        self.interpreter = AutogradInterpreter(interface.script, tracer, options)
         self.inputs = GraphInputs()
         self.arguments = Arguments(self.inputs, options.dynamism)
         self.fixed_at, self.matched = self.interpreter.fixed_at, tracer.checks.matched

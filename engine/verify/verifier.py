@@ -27,7 +27,7 @@ from engine.verify.compare import largest_error
 from engine.verify.diagnosis.diagnosis import REMEDY, Diagnoser
 from engine.verify.diagnosis.rounding import tensors_in
 from engine.verify.diagnosis.unspecified import reached_rows
-from engine.verify.gradients import GradientDiagnoser, GradientReference
+from engine.verify.gradients import AutogradDiagnoser, GradientDiagnoser, GradientReference
 from engine.verify.probes.budget import Budget
 from engine.verify.probes.probes import Probe, Probes, next_calls
 from engine.verify.report import success_report
@@ -76,9 +76,8 @@ def verify(lowering: Lowering, lowered: Lowered, probes: Probes) -> Verdict:
 class Verifier:
     def __init__(self, lowering: Lowering, lowered: Lowered, probes: Probes, restarts: int) -> None:
         self._lowered, self._interface, self._probes, self._restarts = (lowered, lowering.interface, probes, restarts)
-        reference, diagnoser = (
-            (GradientReference, GradientDiagnoser) if lowering.gradient_signature else (Reference, Diagnoser)
-        )
+        forward = Reference, AutogradDiagnoser if lowering.interface.script.autograd else Diagnoser
+        reference, diagnoser = (GradientReference, GradientDiagnoser) if lowering.gradient_signature else forward
         self._reference = reference(lowering, lowered)
         self._diagnoser = diagnoser(lowering, lowered, self._reference)
         self._unreached = dict(lowering.interpreter.branches)

@@ -44,7 +44,7 @@ class _Recorder(PathRecorder):
         """The nodes that assigned an attribute the very tensors that it held, as `self.x = self.x.to(device)` does."""
 
     def own(self, tensor: Tensor, name: str) -> Tensor:
-        return tensor.detach().clone() if f"{name}.".startswith(self._prefixes) else tensor.detach()
+        return super().own(tensor.clone() if f"{name}.".startswith(self._prefixes) else tensor, name)
 
     def evaluate(self, node: ScriptNode, args: list[Any], scope: Scope) -> Sequence[Any]:
         self.nodes.add(node)
@@ -86,12 +86,13 @@ class _Search:
     def _call(self, inputs: InputValues, state: State) -> _Call | None:
         """None if the model fails."""
         interface, recorder = self._interface, _Recorder(self._interface, self._writers)
-        with interface.script.attributes.holding({}), torch.no_grad():
+        script = interface.script
+        with script.attributes.holding({}), script.calling(interface.arguments(inputs)) as copies:
             try:
                 for path, value in state.items():
                     owner, name = recorder.locate(path)
                     owner.attributes[name] = _copied(value)
-                result = _copied(recorder.run(cloned(interface.arguments(inputs))))
+                result = _copied(recorder.run(copies))
             except Exception:
                 return None
             return _Call(inputs, result, recorder.read(self._writers), recorder)

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
+import re
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
+from torch import Tensor
 
+from engine.importer.interpreter import operators
 from engine.importer.interpreter.interpreter import Interpreter
-from engine.importer.ir.attributes import cloned
 from engine.importer.ir.script import Script, ScriptNode
+from engine.torch_private import Op
 
 _HEADROOM = 20
+_LAYERS = re.compile(r"aten::(_?convolution|conv\dd|linear)")
 Branch = tuple[ScriptNode, bool]
 """An `If` node and which branch it takes, or a `Loop` node and whether it continues."""
 
@@ -40,6 +43,10 @@ class ExecutionPath:
     branches: set[Branch] = field(default_factory=set)
     iterations: int = 0
     steps: int = 0
+    elements: int = 0
+    """How many tensor elements it computed."""
+    multiply_adds: int = 0
+    """Those of its convolutions and linear layers."""
     seconds: float = 0.0
     returned: bool = False
 
@@ -62,8 +69,8 @@ class PathRecorder(Interpreter):
     def follow(self, arguments: Sequence[Any]) -> ExecutionPath:
         """Records the path until the call returns or fails. Errors are ignored: running PyTorch itself reports them."""
         try:
-            with torch.no_grad():
-                self.run(cloned(arguments))
+            with self.script.calling(arguments) as copies:
+                self.run(copies)
             self.path.returned = True
         except LoopLimitError:
             raise
@@ -71,6 +78,14 @@ class PathRecorder(Interpreter):
             pass
         self.path.steps = self.step
         return self.path
+
+    def apply(self, node: ScriptNode, op: Op, args: list[Any]) -> Any:
+        result = super().apply(node, op, args)
+        if isinstance(result, Tensor) and not operators.is_view(op):
+            self.path.elements += result.numel()
+            if _LAYERS.fullmatch(node.kind):
+                self.path.multiply_adds += result.numel() * math.prod(args[1].shape[1:])
+        return result
 
     def decide(self, node: ScriptNode, condition: Any) -> bool:
         path = self.path

@@ -98,7 +98,7 @@ class Interpreter:
 
     def own(self, tensor: Tensor, name: str) -> Tensor:
         """Hook for a weight, buffer or constant of the model. Returns the tensor to compute with."""
-        return tensor.detach()
+        return tensor.detach().requires_grad_(tensor.requires_grad and self.script.autograd is not None)
 
     def set_attribute(self, instance: Instance, name: str, value: Any) -> None:
         instance.attributes[name] = value

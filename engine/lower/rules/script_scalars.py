@@ -8,7 +8,7 @@ import torch
 
 from engine.importer.interpreter.builtins import BUILTINS, SYMBOLIC
 from engine.importer.ir.script import ScriptNode
-from engine.lower.rules.helpers import as_tensor, aten, number_of
+from engine.lower.rules.helpers import as_tensor, aten, likely, number_of
 from engine.lower.symbolic.sizes import maybe_static
 from engine.lower.tracing.tracer import current
 from engine.torch_private import expression, hint
@@ -61,4 +61,6 @@ def differs_when_empty(node: ScriptNode, args: list[Any]) -> bool:
 
 def as_opaque(number: Any) -> Any:
     """The same number as a new symbol, about which nothing is assumed."""
-    return number_of(current().sizes.scalar(number), int) if isinstance(number, SYMBOLIC) else number
+    if not isinstance(number, SYMBOLIC):
+        return number
+    return number_of(current().sizes.scalar(number), int, likely=likely(number) if hint(number) is None else None)
