@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import onnx_ir as ir
 import sympy
 import torch
-from onnx_ir.passes import common as passes
 
 from engine.errors import Code, GraphferryError
 from engine.graph.builder import RANDOM_OPS
@@ -25,7 +24,10 @@ from engine.lower.symbolic.runtime_asserts import show
 from engine.lower.symbolic.sizes import maybe_static
 from engine.lower.tracing.tracer import Tracer
 from engine.options import OPSETS
+from engine.passes.batch_norm import fold_batch_norm
 from engine.passes.finalise import finalise
+from engine.passes.rewriter import remove_unused
+from engine.passes.tied_weights import share_tied_weights
 from engine.torch_private import expression
 
 _LAST_OPSET_WITH_RANDOM = 21
@@ -136,10 +138,9 @@ def build_model(tracer: Tracer) -> tuple[ir.Model, list[dict[str, str]]]:
         graph.sort()
     model = ir.Model(graph, ir_version=10 if tracer.builder.opset < 23 else 11, producer_name="graphferry")
     collect_by_scanning(tracer)
-    passes.RemoveUnusedNodesPass()(model)
+    remove_unused(model)
+    fold_batch_norm(model)
     finalise(model, exact_halves=True)
-    # Those passes keep the constants of discarded trial bodies, whose nodes still count as uses.
-    used = {value for node in graph.all_nodes() for value in node.inputs}
-    for name in [name for name, value in graph.initializers.items() if value not in used]:
-        del graph.initializers[name]
+    remove_unused(model)
+    share_tied_weights(model)
     return model, [{"code": code, "detail": detail} for code, detail in tracer.warnings.items()]

@@ -72,6 +72,34 @@ def replace_nodes(model: ir.Model, replacement: Replacement) -> bool:
     return changed
 
 
+def bypass(node: ir.Node, source: ir.Value) -> None:
+    """Removes a node with one result, whose readers get `source` instead. The graph's outputs keep their names."""
+    (result,) = node.outputs
+    if not result.is_graph_output():
+        result.replace_all_uses_with(source)
+    elif source.producer() and source.graph is result.graph and not source.is_graph_output():
+        source.name, result.name = result.name, source.name
+        source.type, source.shape = result.type, result.shape
+        result.replace_all_uses_with(source, replace_graph_outputs=True)
+    else:  # each output must be a distinct value that a node of its own graph produces
+        node.op_type = "Identity"
+        node.attributes.clear()
+        node.resize_inputs(1)
+        node.replace_input_with(0, source)
+        return
+    assert node.graph is not None
+    node.graph.remove(node, safe=True)
+
+
+def remove_unused(model: ir.Model) -> None:
+    passes.RemoveUnusedNodesPass()(model)
+    # That pass keeps the constants of discarded bodies, whose nodes still count as uses.
+    graph = model.graph
+    used = {*graph.inputs, *graph.outputs, *(value for node in graph.all_nodes() for value in node.inputs)}
+    for name in [name for name, value in graph.initializers.items() if value not in used]:
+        del graph.initializers[name]
+
+
 def by_operator(rewrites: Mapping[str, Replacement]) -> Replacement:
     return lambda build, node: (
         rewrites[node.op_type](build, node) if node.op_type in rewrites and not node.domain else []

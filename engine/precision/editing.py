@@ -15,6 +15,7 @@ from engine.graph.maps import HiddenMaps
 from engine.passes.finalise import serialise
 from engine.passes.nodes import producer_if
 from engine.passes.rewriter import Replacement, infer_shapes, replace_nodes
+from engine.passes.tied_weights import share_tied_weights
 from engine.tensors.dtypes import Array
 
 _FREE_INITIALIZERS = 4
@@ -40,6 +41,7 @@ class EditableModel:
     def finish(self) -> tuple[OnnxFiles, dict[str, Any]]:
         """Cleans up and serialises the model. Returns the files and the description of the graph."""
         passes.RemoveUnusedNodesPass()(self.model)
+        share_tied_weights(self.model)
         passes.NameFixPass()(self.model)
         infer_shapes(self.model)
         self._maps.restore_nodes(self.model)

@@ -64,7 +64,7 @@ def test_modules_fold_and_a_node_shows_its_origin(page, service, net):
     assert titles(page, "folded") == [f"blocks.{i}" for i in range(6)]
     assert laid_out(page).locator(".edge-label").all_text_contents() == ["batch × 2 × 4 × 4"] * 7
     item(page, "blocks.1").click()
-    assert titles(page, "leaf") == ["x", "Conv", "BatchNormalization", "Relu", "Add", "Relu", "output"]
+    assert titles(page, "leaf") == ["x", "Conv", "Relu", "Add", "Relu", "output"]
     assert_no_boxes_overlap(page)
     item(page, "Conv").click()
     details = page.get_by_role("complementary", name="Node details")
@@ -76,7 +76,7 @@ def test_modules_fold_and_a_node_shows_its_origin(page, service, net):
     ):
         expect(details).to_contain_text(text)
     details.get_by_role("button").last.click()
-    expect(details.get_by_role("heading").first).to_have_text("BatchNormalization")
+    expect(details.get_by_role("heading").first).to_have_text("Relu")
     press(page, "Fold all")
     assert titles(page, "leaf") == ["x", "output"]
 
