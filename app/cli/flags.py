@@ -99,6 +99,9 @@ def _convert(parser: ArgumentParser) -> None:
     parser.add_argument("--to", choices=("onnx", "cpp"), help="what to write (default: cpp for .hpp and .h, else onnx)")
     parser.add_argument("--namespace", help="of the C++ header (default: graphferry)")
     parser.add_argument(
+        "--no-checks", action="store_true", help="leave the checks on inputs out of the ONNX file, for other runtimes"
+    )
+    parser.add_argument(
         "--strict", action="store_true", help="fail, and write and name nothing, unless the verification has passed"
     )
     group = parser.add_argument_group("gradients")

@@ -31,7 +31,7 @@ def lower_with_dynamic_axes(interface: Interface, axes: Sequence[DynamicAxis], o
         for axis in (*fixed, *fixed_late):
             if axis.requested:
                 raise not_dynamic(interface, axis, _why_fixed(lowering, axis))
-        if not fixed_late and (merged := _merge_equal_axes(lowering)):
+        if not fixed_late and (merged := _merge_equal_axes(lowering) or _merge_enumerated_axes(lowering)):
             axes = merged
             continue
         grown = any(axis.size != example_size(interface, axis) for axis in fixed)
@@ -54,10 +54,43 @@ def _merge_equal_axes(lowering: Lowering) -> list[DynamicAxis] | None:
             if lowering.size_of(axis).free_symbols & condition.free_symbols
         }
         if condition.xreplace({lowering.size_of(a): lowering.size_of(b) for a, b in leader_of.items()}) is sympy.true:
-            kept = [axis for axis in lowering.axes if leader_of.get(axis, axis) == axis]
-            merged = {a: tuple(p for b in dynamic if leader_of.get(b) == a for p in b.members) for a in kept}
-            return [replace(axis, members=merged[axis] or axis.members) for axis in kept]
+            return _merged(lowering, leader_of)
     return None
+
+
+def _merge_enumerated_axes(lowering: Lowering) -> list[DynamicAxis] | None:
+    """Merges the first axes of two inputs of otherwise equal shape, if one is indexed by the other's row numbers.
+
+    `mask[arange(len(ids)), ...]` allows a mask with spare rows, but the intent is the same shape. An input whose other
+    axes are all fixed is left alone, since it may be a table that is meant to be longer.
+    """
+    dynamic, examples = remaining_axes(lowering), lowering.interface.examples
+    sizes = {member: lowering.size_of(axis) for axis in dynamic for member in axis.members}
+    pairs = {tuple(map(lowering.shape_env.replace, pair)) for pair in lowering.tracer.checks.enumerated}
+
+    def shape(axis: DynamicAxis) -> list[Any]:
+        position = axis.members[0][0]
+        return [sizes.get((position, index), n) for index, n in enumerate(examples[0][position].shape)]
+
+    def rows(axis: DynamicAxis) -> list[int | None]:
+        given = (example[axis.members[0][0]] for example in examples)
+        return [axis.size, *(None if tensor is None else len(tensor) for tensor in given)]
+
+    declared = {lowering.size_of(axis) for axis in dynamic if axis.requested}
+    firsts = [axis for axis in dynamic if axis.members[0][1] == 0 and lowering.size_of(axis) not in declared]
+    for a, b in itertools.combinations(firsts, 2):
+        (count, *rest), (size, *others) = shape(a), shape(b)
+        is_dynamic = any(not isinstance(n, int) for n in rest)
+        is_enumerated = count != size and not pairs.isdisjoint([(count, size), (size, count)])
+        if is_enumerated and is_dynamic and rest == others and rows(a) == rows(b):
+            return _merged(lowering, {a: a, b: a})
+    return None
+
+
+def _merged(lowering: Lowering, leader_of: Mapping[DynamicAxis, DynamicAxis]) -> list[DynamicAxis]:
+    kept = [axis for axis in lowering.axes if leader_of.get(axis, axis) == axis]
+    members = {a: tuple(member for b in leader_of if leader_of[b] == a for member in b.members) for a in kept}
+    return [replace(axis, members=members[axis] or axis.members) for axis in kept]
 
 
 def remaining_axes(lowering: Lowering) -> list[DynamicAxis]:

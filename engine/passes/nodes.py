@@ -40,9 +40,9 @@ def is_on_tensors(node: ir.Node) -> bool:
     return name not in ("If", "Loop", "Scan") and "Sequence" not in name and not name.startswith("Optional")
 
 
-def producer_if(value: ir.Value, op_type: str) -> ir.Node | None:
+def producer_if(value: ir.Value | None, op_type: str) -> ir.Node | None:
     """The node that produces `value`, if it is the standard operator `op_type`."""
-    node = value.producer()
+    node = value.producer() if value else None
     return node if node and node.op_identifier() == ("", op_type, "") else None
 
 

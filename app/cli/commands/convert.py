@@ -36,7 +36,8 @@ class _Plan:
     """What the flags ask to be done with each model."""
 
     kind: str
-    namespace: str | None
+    query: dict[str, str]
+    """The options of the download."""
     gradient: dict[str, Any] | None
     is_named: bool
     is_strict: bool
@@ -88,13 +89,17 @@ def _plan(arguments: Namespace, *, several: bool) -> _Plan:
     kind = arguments.to or ("cpp" if is_header else "onnx")
     if arguments.namespace and kind != "cpp":
         raise usage("--namespace is for a C++ header. Add -o net.hpp, or --to cpp.")
+    if arguments.no_checks and kind != "onnx":
+        raise usage("--no-checks is for an ONNX file. A C++ header always has its checks.")
+    query = {"namespace": arguments.namespace} if arguments.namespace else {}
+    query |= {"checks": "false"} if arguments.no_checks else {}
     narrowed = {key: names for key, names in (("inputs", arguments.wrt), ("outputs", arguments.of)) if names}
     gradient = narrowed if arguments.gradient or narrowed else None
-    plan = _Plan(kind, arguments.namespace, gradient, bool(arguments.name), arguments.strict, None, None)
+    plan = _Plan(kind, query, gradient, bool(arguments.name), arguments.strict, None, None)
     if plan.gradient is not None and arguments.precision:
         raise usage("A gradient model keeps its source's precision. Leave --precision out.")
     if output is None:
-        if arguments.url and not arguments.to:
+        if arguments.url and not arguments.to and not arguments.no_checks:
             return plan
         return replace(plan, folder=Path("converted" if several else ""))
     if output.is_dir() or arguments.output.endswith("/"):
@@ -128,8 +133,7 @@ def _convert(client: Client, plan: _Plan, outputs: Outputs, source: ModelSource,
     model = (_store_if_passed if plan.is_strict else _store)(client, plan, source, report)
     if target:
         report("writing")
-        query = {"namespace": plan.namespace} if plan.namespace else {}
-        with client.download(model["id"], plan.kind, query) as (media_type, pieces):
+        with client.download(model["id"], plan.kind, plan.query) as (media_type, pieces):
             if plan.is_strict:  # after an upgrade, the download may have waited for a new build
                 _check_passed(client.model(model["id"]))
             if version:

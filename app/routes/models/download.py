@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import zipfile
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,7 +19,7 @@ from app.routes.core import Reference, registry_of, usable_model
 from app.routes.schemas import problems
 from engine.backends.base import BACKENDS
 from engine.codegen.namespaces import DEFAULT_NAMESPACE, checked_namespace
-from engine.errors import Code, GraphferryError
+from engine.errors import Code, GraphferryError, excerpt
 from engine.registry.registry import ModelRegistry
 from engine.store.folder import ONNX_FILE, WEIGHTS_FILE
 from engine.store.reader import StoredModel
@@ -27,6 +27,10 @@ from engine.store.reader import StoredModel
 router = APIRouter()
 _HEADER_FILE = "model.hpp"
 _Namespace = Annotated[str, Query(description="The C++ namespace of `Model`, such as `my_net` or `physics::tagger`.")]
+_Checks = Annotated[
+    str,
+    Query(description="Whether to keep the checks on inputs.", json_schema_extra={"enum": ["true", "false"]}),
+]
 _CHUNK_BYTES = 1 << 20
 
 
@@ -36,11 +40,19 @@ class _HeaderResponse(PlainTextResponse):
 
 @router.get(
     "/models/{ref}/onnx", tags=["models"], response_class=FileResponse,
-    responses={200: {"content": {"application/octet-stream": {}, "application/zip": {}}}, **problems(404, 422, 504)},
+    responses={200: {"content": {"application/octet-stream": {}, "application/zip": {}}}}
+    | problems(400, 404, 422, 503, 504, 507),
 )  # fmt: skip
-async def download_onnx(request: Request, ref: Reference) -> Response:
+async def download_onnx(request: Request, ref: Reference, checks: _Checks = "true") -> Response:
     """The model as one self-contained ONNX file or, past 2 GB, as a zip of the file and its weights."""
-    return download(await usable_model(request, ref), ref.replace(":", "-"))
+    if checks.lower() not in ("true", "false"):
+        raise GraphferryError(Code.BAD_REQUEST, f"'checks' must be true or false, not {excerpt(checks)}.")
+    await request.body()  # the next message can then only be a disconnect
+    model, stem = await usable_model(request, ref), ref.replace(":", "-")
+    _require_graph(model, "so it has no ONNX file")
+    if checks.lower() == "true":
+        return download(model, stem)
+    return await cancel_on_disconnect(request.receive, _without_checks(registry_of(request), model, stem))
 
 
 @router.get(
@@ -58,16 +70,28 @@ async def download_cpp(request: Request, ref: Reference, namespace: _Namespace =
 async def _header(registry: ModelRegistry, model: StoredModel, namespace: str) -> bytes:
     namespace = checked_namespace(namespace)
     _require_graph(model, "and a header is written from an ONNX graph")
+    async with _written(registry, model, "engine.codegen.task:write_header", namespace, _HEADER_FILE) as output:
+        return await asyncio.to_thread((output / _HEADER_FILE).read_bytes)
+
+
+async def _without_checks(registry: ModelRegistry, model: StoredModel, stem: str) -> Response:
+    async with _written(registry, model, "engine.convert.without_checks:write_graph") as output:
+        graph = output / ONNX_FILE
+        return download(model, stem, graph if graph.exists() else None)
+
+
+@asynccontextmanager
+async def _written(registry: ModelRegistry, model: StoredModel, task: str, *arguments: str) -> AsyncIterator[Path]:
+    """Runs `task` on the model's build in a converter, and yields the temporary folder that it wrote."""
     async with registry.store.staging() as staged:
-        output, arguments = staged.path / "header", (model.build.name, namespace, _HEADER_FILE)
+        output = staged.path / "download"
         try:
-            await registry.converters.run_task(
-                "engine.codegen.task:write_header", model.build.parent, output, *arguments
-            )
+            await registry.converters.run_task(task, model.build.parent, output, model.build.name, *arguments)
         except GraphferryError:
             registry.store.find(model.id)  # raises model_not_found instead, if the model was deleted meanwhile
             raise
-        return await asyncio.to_thread((output / _HEADER_FILE).read_bytes)
+        registry.store.find(model.id)
+        yield output
 
 
 def _require_graph(model: StoredModel, consequence: str) -> None:
@@ -79,9 +103,9 @@ def _require_graph(model: StoredModel, consequence: str) -> None:
         )
 
 
-def download(model: StoredModel, stem: str) -> Response:
-    _require_graph(model, "so it has no ONNX file")
-    graph, weights = model.build / ONNX_FILE, model.build / WEIGHTS_FILE
+def download(model: StoredModel, stem: str, graph: Path | None = None) -> Response:
+    """`graph` is sent in place of the stored one. The files are open when this returns, and may then be deleted."""
+    graph, weights = graph or model.build / ONNX_FILE, model.build / WEIGHTS_FILE
     if not weights.exists():
         return _OpenFileResponse(graph, f"{stem}.onnx")
     headers = {"content-disposition": f'attachment; filename="{stem}.zip"'}

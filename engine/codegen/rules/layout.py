@@ -31,6 +31,7 @@ from engine.codegen.ir.tensors import (
 )
 from engine.codegen.refusals import AcrossBatchError, NoCppFormError
 from engine.codegen.rules.context import CodegenContext, rule
+from engine.passes.checks import feeds_check
 
 
 @rule("Shape")
@@ -69,7 +70,7 @@ def arange(ctx: CodegenContext) -> LazyTensor:
 def reshape_to(ctx: CodegenContext) -> LazyTensor:
     x, target = ctx.tensors
     if x.array is not None and x.shape == (1,) == target.shape and target.array is None:
-        # The converter's run-time assert: ONNX has no assert, so it is a Reshape that fails at any other size.
+        # A run-time assert in a graph from an earlier release: a Reshape that fails at any other size.
         fits = apply("Equal", apply("Abs", target), 1)
         require(apply("Or", fits, apply("Equal", target, 0)), "is a check that fails at these sizes")
         return x
@@ -115,7 +116,12 @@ def permute(ctx: CodegenContext) -> LazyTensor:
 
 @rule("Expand")
 def expand(ctx: CodegenContext) -> LazyTensor:
-    x, (shape, rows) = ctx[0], split_sizes(ctx.sizes("shape", 1))
+    x, target = ctx.tensors
+    if x.array is not None and x.shape == (1,) == target.shape and feeds_check(ctx.node):
+        # The converter's run-time assert: ONNX has no assert, so a Reshape follows that fails at any other size.
+        require(apply("Equal", target, 1), "is a check that fails at these sizes")
+        return x
+    shape, rows = split_sizes(ctx.sizes("shape", 1))
     if rows and x.rows:  # a shape says which axis holds the batch, but not what is flattened with it
         rows = Rows(rows.axis, x.rows.outer)
     full, rows = common_shape([x, filled(shape, 0, BOOL, rows)])

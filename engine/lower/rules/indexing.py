@@ -27,7 +27,7 @@ from engine.lower.rules.helpers import (
     widened,
     wrap,
 )
-from engine.lower.rules.index_bounds import stays_within
+from engine.lower.rules.index_bounds import note_enumeration, stays_within
 from engine.lower.rules.joining import runs_ended
 from engine.lower.rules.views import take as take_along
 from engine.lower.rules.views import take_range
@@ -114,6 +114,7 @@ class AdvancedIndex:
                     found[axis], axis = column, axis + 1
                 continue
             if index is not None:
+                note_enumeration(index, x.shape[axis])
                 index = checked_index(index, x.shape[axis], negative=True)  # noqa: PLW2901
                 is_natural = is_filled(index >= 0, True) or stays_within(index, x.shape[axis])
                 found[axis] = index if is_natural else torch.where(index < 0, index + x.shape[axis], index)

@@ -1,7 +1,7 @@
 """Run-time asserts for the conditions that the graph relies on.
 
 ONNX has no assert. A check is a `Reshape` that is impossible when the condition is false, which every execution
-provider reports. The node's name carries the message, so the downloaded file refuses the same inputs as the service.
+provider reports. The node's name carries the message, so ONNX Runtime refuses the same inputs from the downloaded file.
 """
 
 from __future__ import annotations
@@ -42,6 +42,8 @@ class RuntimeAsserts:
         self._required: dict[Any, str] = {}
         self.matched: set[Any] = set()
         """The symbols that an operator requires to equal something, such as a layer's width."""
+        self.enumerated: set[tuple[Any, Any]] = set()
+        """Each pair of a count and a size for which `arange(count)` indexes an axis of that size."""
         self.passed: list[ir.Value] = []
         """The zero that each check so far outputs. The graph's outputs are made to depend on these."""
         self.assertions: set[ir.Value] = set()
@@ -54,7 +56,8 @@ class RuntimeAsserts:
     def zero_if(self, holds: ir.Value, message: str, code: Code = Code.MODEL_FAILED) -> ir.Value:
         """An int64 scalar zero, whose computation fails unless the bool scalar `holds` is true."""
         build = self._builder
-        zero = build.Reshape([0], build.Where(holds, [1], [2]))
+        # The Reshape's target is constant: OpenVINO cannot compile a Reshape of a constant to a computed shape.
+        zero = build.Reshape(build.Expand([0], build.Where(holds, [1], [2])), [1])
         node = zero.producer()
         assert node is not None
         node.name = check_name(build.new_name("check"), code, message)

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from engine.optimise.batchability.context import AnalysisContext
 from engine.optimise.batchability.facts import ONE, BatchCondition, Fact, known
 from engine.optimise.batchability.intervals import is_boolean
+from engine.passes.checks import feeds_check
 
 
 def analyse_assert(ctx: AnalysisContext) -> list[Fact] | None:
@@ -23,7 +24,9 @@ def analyse_assert(ctx: AnalysisContext) -> list[Fact] | None:
         return None
     condition, first = conditions[0], ctx[0]
     if condition.as_shape:
-        return [known([0])] if ctx.op == "Reshape" and _is(first, [0]) else None
+        # Graphs from earlier releases give the shape to the Reshape itself.
+        fails = ctx.op == "Reshape" or (ctx.op == "Expand" and feeds_check(ctx.node))
+        return [known([0])] if fails and _is(first, [0]) else None
     match ctx.op:
         case "Cast" | "Identity":
             return [first]

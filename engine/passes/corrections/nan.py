@@ -9,10 +9,22 @@ import onnx_ir as ir
 from engine.graph.builder import Builder, schema_of
 from engine.passes.corrections.ranges import is_finite, is_never_negative
 from engine.passes.corrections.registry import Values, corrects, final
-from engine.passes.nodes import FLOATS, HALF_DTYPES, along, axes_of, inputs_of, rank_of, reduce_like
+from engine.passes.nodes import (
+    FLOATS,
+    HALF_DTYPES,
+    along,
+    axes_of,
+    defining_op,
+    inputs_of,
+    producer_if,
+    rank_of,
+    reduce_like,
+)
 from engine.passes.rewriter import attributes_of
 
 _T = ir.DataType
+_NAN_OR_ZERO = {"alpha": -1.0, "beta": -1.0}
+"""This HardSigmoid is 0 for every number that is not negative. OpenVINO miscomputes one whose beta is 0."""
 
 
 def _flags(b: Builder, x: ir.Value) -> ir.Value:
@@ -58,8 +70,17 @@ def max_pool(b: Builder, node: ir.Node) -> Values:
     window = {name: value for name, value in attrs.items() if name not in ("dilations", "storage_order")}
     counting = {"count_include_pad": 1} if window else {}
     total = b.single(node.op_type.replace("Max", "Average"), x if is_rectified else b.Relu(x), **window, **counting)
-    nan_or_zero = b.HardSigmoid(final(total), alpha=-1.0, beta=0.0)
+    nan_or_zero = b.HardSigmoid(final(total), **_NAN_OR_ZERO)
     return [b.Add(largest if x is node.inputs[0] else b.Add(largest, largest), nan_or_zero)]
+
+
+def without_nan_term(node: ir.Node) -> ir.Value | None:
+    """If `node` is the last one of `max_pool`'s correction, the maximum to which it adds NaN or 0."""
+    term = producer_if(inputs_of(node, 2)[1], "HardSigmoid") if node.op_type == "Add" else None
+    if term is None or attributes_of(term) != _NAN_OR_ZERO:
+        return None
+    op_type, inputs = defining_op(term.inputs[0])
+    return node.inputs[0] if op_type.endswith("AveragePool") and is_never_negative(inputs[0]) else None
 
 
 def _max_pool_by_flags(b: Builder, node: ir.Node) -> Values:

@@ -18,8 +18,10 @@ from engine.passes.nodes import (
     constant_array,
     count_along,
     inputs_of,
+    producer_if,
     reduce_like,
 )
+from engine.passes.optimiser_guards.patterns import made_by, scalar
 from engine.passes.rewriter import attributes_of
 
 _T = ir.DataType
@@ -30,6 +32,10 @@ SHORT_SIMD_SUM = 8 * SHORT_SUM
 _SHORT_PRODUCT = 64 * SHORT_SUM
 """The limit for matrix products and softmax, whose errors grow more slowly still."""
 _BLOCK = 8
+_IN_BLOCKS = {
+    "kernel_shape": (_BLOCK, _BLOCK), "strides": (_BLOCK, _BLOCK), "pads": (0, 0, _BLOCK - 1, _BLOCK - 1),
+    "count_include_pad": 1,
+}  # fmt: skip
 _BEFORE_A_PRODUCT = MOVES | {"Cast", "Dropout", "Mul", "Where"}
 
 
@@ -74,10 +80,20 @@ def global_average(b: Builder, node: ir.Node) -> Values:
         return []
     if len(axes) != 2:
         return [along(b, "ReduceMean", x, axes, keepdims=1)]
-    block, pads = [_BLOCK] * 2, [0, 0, _BLOCK - 1, _BLOCK - 1]
-    blocks = b.AveragePool(x, kernel_shape=block, strides=block, pads=pads, count_include_pad=1)
+    blocks = b.AveragePool(x, **_IN_BLOCKS)
     share = b.Div(_BLOCK**2, b.cast(count_along(b, x, axes), _T.DOUBLE))
     return [b.cast(b.Mul(along(b, "ReduceSum", b.cast(blocks, _T.DOUBLE), axes, keepdims=1), share), x.dtype)]
+
+
+def block_averaged(value: ir.Value) -> ir.Value | None:
+    """If `value` is the result of `global_average`'s correction, the image that it averages."""
+    product = producer_if(cast.inputs[0], "Mul") if (cast := producer_if(value, "Cast")) else None
+    if not product or not (total := producer_if(product.inputs[0], "ReduceSum")) or axes_of(total) != [2, 3]:
+        return None
+    blocks, share = made_by(total.inputs[0], "AveragePool", past=["Cast"]), made_by(product.inputs[1], "Div")
+    if not blocks or not share or scalar(share.inputs[0]) != _BLOCK**2 or attributes_of(blocks) != _IN_BLOCKS:
+        return None
+    return blocks.inputs[0]
 
 
 @corrects("GlobalLpPool", dtypes=FLOATS)

@@ -40,6 +40,13 @@ def test_convert_writes_the_download_and_reports(graphferry, net, service, mlp):
     assert Path(os.devnull).is_char_device()
 
 
+def test_no_checks_writes_the_download_without_them(graphferry):
+    Path("table.pt").write_bytes(traced(torch.nn.Embedding(5, 2), torch.tensor([[1, 4]])))
+    assert graphferry("convert", "table.pt", "--no-checks").code == 0
+    assert [node.op_type for node in onnx.load("table.onnx").graph.node] == ["Gather"]
+    assert "--no-checks is for an ONNX file" in graphferry("convert", "table.pt", "--no-checks", "--to", "cpp").err
+
+
 def test_every_field_of_convert_is_a_flag_and_every_flag_is_documented(capsys):
     with pytest.raises(SystemExit):
         run(["convert", "--help"])

@@ -111,3 +111,23 @@ def test_a_traced_lstm_fixes_only_its_features(features):
     local = Local(traced(model, torch.randn(5, 1, features))).matches(torch.randn(2, 6, features))
     assert shapes(local)[0][2] == features
     assert "axis_fixed" not in warning_codes(local.model)
+
+
+def test_a_mask_that_is_read_by_the_row_numbers_of_the_ids_shares_their_batch_axis():
+    def masked(ids, mask):
+        return ids * mask[torch.arange(ids.shape[0])[:, None], torch.arange(mask.shape[1]) + 0]
+
+    example = torch.randint(9, (2, 5)), torch.randint(2, (2, 5))
+    file, larger = traced(masked, *example), torch.randint(2, (4, 3))
+    local = Local(file, example).matches(torch.randint(9, (4, 3)), larger)
+    assert shapes(local) == [["batch", "sequence"]] * 2
+    assert b"check_" not in local.onnx
+    apart = [{"shape": [rows, "length"], "dtype": "int64"} for rows in ("a", "b")]
+    assert shapes(Local(file, example, signature=apart).matches(torch.randint(9, (1, 3)), larger))[1][0] == "b"
+
+
+def test_a_table_that_is_read_by_row_numbers_keeps_its_own_length():
+    example = torch.randn(3, 2), torch.randn(3, 2)
+    file = traced(Apply(lambda layer, x, table: layer(x + table[torch.arange(x.shape[0])]), nn.Linear(2, 2)), *example)
+    local = Local(file, example).matches(torch.randn(2, 2), torch.randn(7, 2))
+    assert shapes(local)[0][0] != shapes(local)[1][0]
