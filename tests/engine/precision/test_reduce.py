@@ -172,7 +172,7 @@ def test_a_model_that_becomes_garbage_is_refused(precision):
 def test_an_upload_without_an_example_is_measured_on_synthetic_inputs(opset, dynamic):
     description = converted(linear(RANDOM.normal(size=(32, 8)), opset=opset), precision="int8").description
     assert description["verification"]["status"] == "passed" and description["verification"]["max_abs_error"] > 0
-    assert "made-up" in description["precision_error"]["detail"]
+    assert "synthetic inputs" in description["precision_error"]["detail"]
     assert ("MatMulInteger" in op_types(description)) == dynamic
 
 
