@@ -161,7 +161,7 @@ def save(folder: Path, model: nn.Module, sets: Sets, *, exported: bool = False) 
         torch.export.save(program := torch.export.export(model, example, dynamic_shapes=free), folder / "model.pt2")
         model = program.module()
     else:
-        torch.jit.save(torch.jit.script(model), folder / "model.pt")
+        torch.jit.save(model := torch.jit.script(model), folder / "model.pt")
     for number, (label, inputs) in enumerate(sets.items()):
         started = time.process_time()
         try:

@@ -24,7 +24,6 @@ from engine.lower.rules.helpers import (
     per_axis,
     rule,
     same_size,
-    static,
     widened,
     wrap,
 )
@@ -42,13 +41,15 @@ def _step(size: Size, count: Size, scale: float | None, corners: bool, dtype: to
         return torch.where(
             as_tensor(count > 1, torch.bool), as_tensor(size - 1, dtype) / as_tensor(count - 1, dtype), 0
         )
-    return as_tensor(1 / scale, dtype) if scale else as_tensor(size, dtype) / as_tensor(count, dtype)
+    if scale is None:
+        return as_tensor(size, dtype) / as_tensor(count, dtype)
+    return (1 / as_tensor(scale, torch.float64)).to(dtype)
 
 
 def _whole_factors(x: Tensor, sizes: list[Size], scales: list[float | None]) -> list[float] | None:
     factors = [count // size for size, count in zip(x.shape[2:], sizes, strict=True)]
     whole = all(
-        is_static(factor) and known(factor * size == count) and scale in (None, factor)
+        is_static(factor, scale) and known(factor * size == count) and scale in (None, factor)
         for factor, size, count, scale in zip(factors, x.shape[2:], sizes, scales, strict=True)
     )
     return [1.0, 1.0, *map(float, factors)] if whole else None
@@ -76,10 +77,28 @@ def _cubic(slope: float, distance: Tensor) -> Tensor:
 
 def _blend(x: Tensor, dim: int, positions: Tensor, weights: Tensor) -> Tensor:
     """Weighted sums along `dim`. `positions` and `weights` have one row for each output."""
-    if not x.is_floating_point():
-        raise UnsupportedError("on integers, which PyTorch blends in fixed point; convert the image to float first")
+    if x.dtype == torch.uint8:
+        return _blend_bytes(x, dim, positions, weights)
     taps = take(x, dim, positions.clamp(0, x.shape[dim] - 1))
     return (taps * weights.reshape(*weights.shape, *[1] * (x.ndim - dim - 1))).sum(dim + 1)
+
+
+def _blend_bytes(x: Tensor, dim: int, positions: Tensor, weights: Tensor) -> Tensor:
+    """PyTorch's fixed point: the weights have as many fractional bits, up to 22, as let the largest fit in int16."""
+    powers = 2.0 ** torch.arange(23, dtype=torch.float64)
+    unit = torch.where(weights.max() * powers + 0.5 < 2**15, powers, 1).max()
+    sums = _blend(x.double(), dim, positions, (weights * unit + weights.sign() / 2).trunc())
+    return (sums / unit + 0.5).floor().clamp(0, 255).to(torch.uint8)
+
+
+def _axes(x: Tensor, sizes: list[Size], scales: list[float | None]) -> list[tuple[int, tuple[Size, float | None]]]:
+    """Bytes are rounded after each axis, so they follow PyTorch's order. The other order is quicker."""
+    axes = list(enumerate(zip(sizes, scales, strict=True), 2))
+    return axes[::-1] if x.dtype == torch.uint8 else axes
+
+
+def _weight_dtype(x: Tensor) -> torch.dtype:
+    return x.dtype if x.is_floating_point() else torch.float64
 
 
 @widened
@@ -87,35 +106,41 @@ def _smooth(taps: int, x: Tensor, sizes: list[Size], corners: bool, scales: list
     """Linear interpolation with 2 taps, and cubic with 4."""
     factors = _whole_factors(x, sizes, scales)
     is_native = taps == 2 and x.ndim == 4 and x.dtype == torch.float32 and not is_taped()
-    if is_native and (factors or corners or not any(scales)):
+    if is_native and (factors or corners or all(scale is None for scale in scales)):
         shape = [*x.shape[:2], *sizes]
         mapping, explicit = "align_corners" if corners else "half_pixel", None if factors else shape
         return wrap(op.Resize(x, None, factors, explicit, mode="linear", coordinate_transformation_mode=mapping), shape)
-    for dim, (count, scale) in enumerate(zip(sizes, scales, strict=True), 2):
-        dtype = x.dtype if x.is_floating_point() else torch.float32
+    for dim, (count, scale) in _axes(x, sizes, scales):
+        dtype, is_bytes = _weight_dtype(x), x.dtype == torch.uint8
         step, outputs = _step(x.shape[dim], count, scale, corners, dtype), torch.arange(count).to(dtype)
         source = outputs * step if corners else (outputs + 0.5) * step - 0.5
-        if taps == 2:  # an axis that keeps its size is copied, whatever the scale
-            source = torch.where(as_tensor(count == x.shape[dim], torch.bool), outputs, source.clamp(min=0))
+        source = source.clamp(min=0) if taps == 2 else source
+        if taps == 2 or is_bytes:  # an axis that keeps its size is copied, whatever the scale
+            source = torch.where(as_tensor(count == x.shape[dim], torch.bool), outputs, source)
         positions = source.floor()[:, None] + torch.arange(1 - taps // 2, 1 + taps // 2)
         distance = positions - source[:, None]
-        x = _blend(x, dim, positions.long(), _triangle(distance) if taps == 2 else _cubic(-0.75, distance))
+        weights = _triangle(distance) if taps == 2 else _cubic(-0.75, distance)
+        if is_bytes:  # the taps that fall on an edge pixel are merged before their weights are rounded
+            merged = positions.clamp(0, x.shape[dim] - 1)[:, None, :] == positions[:, :, None]
+            weights = (weights[:, None, :] * merged).sum(2)
+        x = _blend(x, dim, positions.long(), weights)
     return x
 
 
 @widened
 def _antialiased(taps: int, x: Tensor, sizes: list[Size], corners: bool, scales: list[float | None]) -> Tensor:
-    for dim, (count, scale) in enumerate(zip(sizes, scales, strict=True), 2):
-        size, dtype = x.shape[dim], x.dtype if x.is_floating_point() else torch.float32
-        step = _step(size, count, scale, corners, dtype)
+    for dim, (count, scale) in _axes(x, sizes, scales):
+        size, dtype = x.shape[dim], _weight_dtype(x)
+        if known(count == size):
+            continue
+        step = torch.where(as_tensor(count == size, torch.bool), 1, _step(size, count, scale, corners, dtype))
         stretch = step.clamp(min=1)
         centres = ((torch.arange(count).to(dtype) + 0.5) * step)[:, None]
         width = torch.sym_min(size, taps * (size // torch.sym_max(count - 1, 1) + 1) + 1)
         positions = (centres - stretch * (taps // 2) + 0.5).long().clamp(min=0) + torch.arange(width)
         distance = (positions - centres + 0.5) / stretch
         weights = torch.where(positions < size, _triangle(distance) if taps == 2 else _cubic(-0.5, distance), 0)
-        blended = _blend(x, dim, positions, weights / weights.sum(1, keepdim=True))
-        x = x if known(count == size) else blended
+        x = _blend(x, dim, positions, weights / weights.sum(1, keepdim=True))
     return x
 
 
@@ -125,11 +150,13 @@ def _by_size(method: Callable[..., Tensor], x: Tensor, sizes: list[Size], *rest:
 
 
 def _by_size_or_scale(method: Callable[..., Tensor], x: Tensor, sizes: list[Size] | None, *rest: Any) -> Tensor:
-    scales = [static(scale) for scale in rest[-1] or [None] * (x.ndim - 2)]
-    if sizes is None:
-        pairs = zip(x.shape[2:], scales, strict=True)
-        sizes = [size * int(scale) if scale == int(scale) else torch.sym_int(size * scale) for size, scale in pairs]
+    scales = rest[-1] or [None] * (x.ndim - 2)
+    sizes = sizes or list(map(_scaled, x.shape[2:], scales))
     return method(x, sizes, len(rest) > 1 and rest[0], scales)
+
+
+def _scaled(size: Size, scale: float) -> Size:
+    return size * int(scale) if is_static(scale) and scale == int(scale) else torch.sym_int(size * scale)  # type: ignore[no-any-return]
 
 
 for _name, _method in {
