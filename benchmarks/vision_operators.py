@@ -1,7 +1,7 @@
 """Compares both runtimes with real torchvision, on its operators and its stock transforms.
 
 Each model is scripted, or exported, by the interpreter that has torchvision, which also gives the expected results.
-The service and the download then run it on other sizes, and on awkward boxes.
+The converted graph and the PyTorch runtime then run it on other sizes, and on awkward boxes.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.serving.environments import torchvision_python
 from engine.backends.onnxruntime.session import Session
 from engine.convert.pipeline import convert
 from engine.errors import GraphferryError
@@ -27,6 +28,9 @@ from engine.torch_private import tree_leaves
 from tests.support.service import npz
 
 _TOLERANCES = {"float32": 2e-4, "float64": 1e-9}
+_LEVELS = {"uint8": 1, "float32": 1 / 255 / 0.22}
+"""One level of a byte, as it is or normalised. A resized byte that lies half way between two may round either way."""
+_MAX_TIES = 0.01
 
 
 def _arrays(path: Path) -> list[Array]:
@@ -34,11 +38,15 @@ def _arrays(path: Path) -> list[Array]:
         return list(file.values())
 
 
-def _agree(results: Sequence[Array], expected: Sequence[Array]) -> bool:
+def _agree(results: Sequence[Array], expected: Sequence[Array], from_bytes: bool) -> bool:
     def same(got: Array, wanted: Array) -> bool:
         margin = _TOLERANCES.get(wanted.dtype.name, 0)
-        alike = (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
-        return alike and np.allclose(got, wanted, margin, margin, equal_nan=True)
+        if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+            return False
+        close = np.isclose(got, wanted, margin, margin, equal_nan=True)
+        if from_bytes:
+            return bool(close.mean() > 1 - _MAX_TIES) and np.allclose(got, wanted, 0, _LEVELS[wanted.dtype.name])
+        return bool(close.all())
 
     return len(results) == len(expected) and all(map(same, results, expected))
 
@@ -69,7 +77,8 @@ def compare(model: Path) -> bool:
                 wrong.append(f"{label} ({error})")
                 continue
             seconds = time.process_time() - started
-            wrong += [] if _agree(results, _arrays(path.with_name(f"{label}.out.npz"))) else [label]
+            expected = _arrays(path.with_name(f"{label}.out.npz"))
+            wrong += [] if _agree(results, expected, given[0].dtype == np.uint8) else [label]
         cells.append(f"{runtime}: " + (f"FAILS {', '.join(wrong)}" if wrong else f"{seconds * 1000:6.0f} ms"))
         passed &= not wrong
     print(f"{model.parent.name:34} {len(inputs):2} sets  {'  '.join(cells)}  {(model.parent / 'time').read_text()}")
@@ -78,12 +87,12 @@ def compare(model: Path) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("python", help="an interpreter that has torchvision")
+    parser.add_argument("--python", help="an interpreter that has torchvision; without it, one is installed")
     parser.add_argument("--only", default="", help="a regular expression for the cases' names")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         maker = Path(__file__).with_name("vision_cases.py")
-        subprocess.run([arguments.python, "-P", maker, folder, arguments.only], check=True)
+        subprocess.run([arguments.python or torchvision_python(), "-P", maker, folder, arguments.only], check=True)
         results = [compare(model) for model in sorted(Path(folder).glob("*/model.*"))]
     print(f"{sum(results)} of {len(results)} agree with torchvision.")
     return int(not all(results))

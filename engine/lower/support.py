@@ -14,9 +14,9 @@ from engine.lower.tracing.registry import COMPLEX_RULES, QUANTISED_RULES, RULES,
 from engine.torch_private import Op, all_operators, decomposition_table, in_dispatcher, is_composite
 
 _UNLISTED = re.compile(
-    r"aten::(_[a-z].*|.*(backward|sparse|mkldnn|cudnn|miopen|fbgemm|quantiz|nested|padded|slow_conv|thnn|ldl_).*"
-    r"|linalg_eigvals|ctc_loss|histogramdd|fractional_max_pool\dd|coalesce|to_dense|pin_memory|retains?_grad|sspaddmm|smm"
-    r"|cauchy.*|exponential.*|geometric.*|log_normal.*|multinomial|poisson|set_.*|resize_as.*|sym_.*|is_.*|stride|size|data)"
+    r"aten::(_[a-z].*|.*(backward|sparse|mkldnn|cudnn|miopen|fbgemm|quantiz|nested|padded|slow_conv|thnn).*"
+    r"|linalg_eigvals|fractional_max_pool\dd|coalesce|to_dense|pin_memory|retains?_grad|sspaddmm|smm"
+    r"|poisson|set_.*|resize_as.*|sym_.*|is_.*|stride|size|data)"
 )
 """Operators left off the list: internal ones, and those that decompose to a kernel with no rule."""
 _NAMESPACES = ("aten::", "quantized::", "torchvision::")

@@ -15,6 +15,7 @@ from engine.errors import Code, GraphferryError, summarise
 from engine.importer.torchscript.archive import TorchScriptArchive
 from engine.importer.torchscript.compat import (
     devices,
+    guards,
     kernels,  # noqa: F401 - kernels registers itself
     missing,
     mobile,
@@ -55,6 +56,8 @@ def load(path: Path, device: str = "cpu") -> Loaded:
         missing.write_messages(unit, [entry["op"] for entry in lacking])
     if archive.mentions("torch.to_mkldnn("):
         upgrades.make_dense(module, unit)
+    if any(archive.mentions(f"torch.{name}(") for name in guards.GUARDS):
+        guards.add_guards(unit)
     if archive.is_old:
         upgrades.upgrade(unit)
     devices.move(unit, torch.device(device))

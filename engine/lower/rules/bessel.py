@@ -1,4 +1,4 @@
-"""Bessel functions of order 0 and 1, in float64: a power series near zero, and Hankel's series beyond."""
+"""Bessel functions of order 0 and 1, and Airy's, in float64: a power series near zero, and Hankel's series beyond."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from engine.lower.rules.gamma import polynomial
-from engine.lower.rules.helpers import INF, pointwise, warn
+from engine.lower.rules.helpers import INF, NAN, pointwise, warn
 
 
 def _power_series(order: int, x: Tensor, sign: int, terms: int, *, second_kind: bool = False) -> Tensor:
@@ -24,7 +24,7 @@ def _power_series(order: int, x: Tensor, sign: int, terms: int, *, second_kind: 
     return total * x / 2 if order else total
 
 
-def _hankel(order: int, terms: int) -> list[float]:
+def _hankel(order: float, terms: int) -> list[float]:
     return [math.prod((4 * order**2 - (2 * n - 1) ** 2) / (8 * n) for n in range(1, k + 1)) for k in range(terms)]
 
 
@@ -46,7 +46,7 @@ def _modified_second(order: int, scaled: bool, x: Tensor) -> Tensor:
     return torch.where(x == 0, INF, result)
 
 
-def _asymptotic(order: int, x: Tensor) -> tuple[Tensor, Tensor]:
+def _asymptotic(order: float, x: Tensor) -> tuple[Tensor, Tensor]:
     """The asymptotic expansions of J and Y, for large x."""
     coefficients, phase = _hankel(order, 24), x - (2 * order + 1) * math.pi / 4
     p, q = polynomial(-1 / (x * x), coefficients[::2]), polynomial(-1 / (x * x), coefficients[1::2]) / x
@@ -54,9 +54,9 @@ def _asymptotic(order: int, x: Tensor) -> tuple[Tensor, Tensor]:
     return height * (p * phase.cos() - q * phase.sin()), height * (p * phase.sin() + q * phase.cos())
 
 
-def _note_precision(x: Tensor) -> None:
-    if x.dtype == torch.float64:  # PyTorch's own approximations are off by up to 1e-6
-        warn("precision_reduced", "The Bessel functions J and Y agree with PyTorch's to about six digits.")
+def _note_precision(x: Tensor, subject: str = "The Bessel functions J and Y agree") -> None:
+    if x.dtype == torch.float64:  # PyTorch's own approximations are off by up to 3e-6
+        warn("precision_reduced", f"{subject} with PyTorch's to about six digits.")
 
 
 def _first(order: int, x: Tensor) -> Tensor:
@@ -87,3 +87,21 @@ for _order in (0, 1):
 @pointwise("special_spherical_bessel_j0", to_float=True)
 def spherical_j0(x: Tensor) -> Tensor:
     return torch.where(x.isinf(), 0, torch.where(x == 0, 1, x.double().sin() / x))
+
+
+@pointwise("special_airy_ai", to_float=True)
+def airy(x: Tensor) -> Tensor:
+    """Far from zero, it is made of Bessel functions of order 1/3."""
+    _note_precision(x, "Airy's function agrees")
+    x = x.double()
+
+    def series(shift: int) -> Tensor:
+        return polynomial(x**3, [1 / math.prod(3 * n * (3 * n + shift) for n in range(1, k + 1)) for k in range(34)])
+
+    near = series(-1) / (3 ** (2 / 3) * math.gamma(2 / 3)) - x * series(1) / (3 ** (1 / 3) * math.gamma(1 / 3))
+    root = x.abs().sqrt()
+    phase = 2 / 3 * x.abs() * root
+    decaying = polynomial(1 / phase, _hankel(1 / 3, 19)) * (-phase).exp() / (4 * math.pi * root).sqrt()
+    first, second = _asymptotic(1 / 3, phase)
+    result = torch.where(x > 5.7, decaying, torch.where(x < -7.5, root / 2 * (first - second / math.sqrt(3)), near))
+    return torch.where(x.isinf(), NAN, result)

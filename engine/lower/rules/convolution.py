@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from engine.lower.rules.helpers import (
     HALF_DTYPES,
     Size,
     is_static,
+    loop,
     op,
     per_axis,
     primitive,
@@ -20,14 +22,34 @@ from engine.lower.rules.helpers import (
     same_size,
     wrap,
 )
-from engine.lower.rules.views import take_range
+from engine.lower.rules.views import take, take_range
 from engine.lower.tracing.tracer import current
+from engine.torch_private import expression
 
 
 def window_count(size: Size, extent: Size, stride: Size, padding: Size) -> Size:
     """The number of windows along an axis. `padding` is the total of both ends."""
     require(size + padding >= extent, current().locate("the input is smaller than the kernel"))
     return (size + padding - extent) // stride + 1
+
+
+def _group_by_group(
+    function: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor | None, groups: Size, *settings: Any
+) -> Tensor:
+    """ONNX needs a constant number of groups, so this loops over the dynamic factor, which is usually the batch."""
+    each = int(expression(groups).as_coeff_Mul()[0])
+    count = groups // each
+
+    def split(tensor: Tensor, dim: int) -> Tensor:
+        return tensor.unflatten(dim, (count, tensor.shape[dim] // count))
+
+    xs, weights, biases = split(x, 1), split(weight, 0), None if bias is None else split(bias, 0)
+
+    def step(i: Tensor) -> list[Tensor]:
+        own = None if biases is None else take(biases, 0, i)
+        return [function(take(xs, 1, i), take(weights, 0, i), own, *settings, each)]
+
+    return loop(count, step)[0].transpose(0, 1).flatten(1, 2)
 
 
 @primitive
@@ -42,6 +64,8 @@ def convolve(
 ) -> Tensor:
     rank = weight.ndim - 2
     same_size(x.shape[1], weight.shape[1] * groups)
+    if not is_static(groups):
+        return _group_by_group(convolve, x, weight, bias, groups, stride, pads, dilation)
     extents = [d * (k - 1) + 1 for d, k in zip(dilation, weight.shape[2:], strict=True)]
     sizes = [window_count(x.shape[2 + i], extents[i], stride[i], pads[i] + pads[rank + i]) for i in range(rank)]
     kernel = list(weight.shape[2:]) if is_static(*weight.shape[2:]) or x.dtype != torch.float32 else None
@@ -55,6 +79,8 @@ def convolve_transposed(
     extra: list[Size], groups: Size,
 ) -> Tensor:  # fmt: skip
     same_size(x.shape[1], weight.shape[0])
+    if not is_static(groups):
+        return _group_by_group(convolve_transposed, x, weight, bias, groups, stride, padding, dilation, extra)
     reach = [d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
     sizes = [
         (n - 1) * s - 2 * p + r + e + 1

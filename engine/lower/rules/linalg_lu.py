@@ -25,17 +25,17 @@ from engine.lower.rules.indexing import pick
 from engine.lower.rules.views import take, take_range
 
 
-def _rows_in_order(matrix: Tensor, rows: Tensor) -> Tensor:
+def rows_in_order(matrix: Tensor, rows: Tensor) -> Tensor:
     return pick(matrix, -2, rows.unsqueeze(-1).expand(matrix.shape))
 
 
-def _swap(size: Size, first: Tensor, second: Tensor) -> Tensor:
+def row_swap(size: Size, first: Tensor, second: Tensor) -> Tensor:
     """The row permutation that swaps two rows."""
     rows = torch.arange(size)
     return torch.where(rows == first, second, torch.where(rows == second, first, rows))
 
 
-def _first_true(flags: Tensor) -> Tensor:
+def first_true(flags: Tensor) -> Tensor:
     """LAPACK's `info`: the position of the first failure, counted from 1, or else 0."""
     return torch.where(flags.any(-1), F.pad(flags, (0, 1)).to(torch.uint8).argmax(-1) + 1, 0).int()
 
@@ -47,8 +47,8 @@ def _lu(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
     def eliminate(k: Tensor, lu: Tensor, pivots: Tensor, order: Tensor) -> Sequence[Tensor]:
         best = torch.where(rows >= k, take(lu, -1, k).abs().nan_to_num(INF), -1).argmax(-1, keepdim=True)
-        swap = _swap(height, k, best)
-        lu = _rows_in_order(lu, swap)
+        swap = row_swap(height, k, best)
+        lu = rows_in_order(lu, swap)
         pivot_row, column = take(lu, -2, k), take(lu, -1, k)
         pivot = take(pivot_row, -1, k).unsqueeze(-1)
         factors = (column / torch.where(pivot == 0, 1, pivot)).unsqueeze(-1)
@@ -66,7 +66,7 @@ def _order_of(pivots: Tensor, size: Size) -> Tensor:
     swaps = checked_index(pivots - 1, size)
     start = torch.arange(size).expand(*pivots.shape[:-1], size)
     return loop(
-        pivots.shape[-1], lambda k, order: [pick(order, -1, _swap(size, k, take(swaps, -1, k).unsqueeze(-1)))], start
+        pivots.shape[-1], lambda k, order: [pick(order, -1, row_swap(size, k, take(swaps, -1, k).unsqueeze(-1)))], start
     )[0]
 
 
@@ -88,14 +88,14 @@ def substitute(a: Tensor, b: Tensor, *, upper: bool, unit: bool = False) -> Tens
 def _solve(lu: Tensor, order: Tensor, b: Tensor, transposed: bool = False) -> Tensor:
     b = b.expand(*broadcast(lu.shape[:-2], b.shape[:-2]), *b.shape[-2:])
     if transposed:
-        return _rows_in_order(
+        return rows_in_order(
             substitute(lu.mT, substitute(lu.mT, b, upper=False), upper=True, unit=True), order.argsort(-1)
         )
-    return substitute(lu, substitute(lu, _rows_in_order(b, order), upper=False, unit=True), upper=True)
+    return substitute(lu, substitute(lu, rows_in_order(b, order), upper=False, unit=True), upper=True)
 
 
 def _info(lu: Tensor, raise_errors: bool) -> Tensor:
-    info = _first_true(lu.diagonal(0, -2, -1) == 0)
+    info = first_true(lu.diagonal(0, -2, -1) == 0)
     if raise_errors:
         check_errors(info, "linalg", True)
     return info
@@ -193,7 +193,7 @@ def cholesky_ex(a: Tensor, upper: bool, raise_errors: bool) -> tuple[Tensor, Ten
         return [torch.where(rows > k, work - column * column.mT, torch.where(rows == k, column, work))]
 
     lower = loop(rows.shape[0], eliminate, (a.mT if upper else a).double())[0].to(a.dtype)
-    info = _first_true(~(lower.diagonal(0, -2, -1) > 0))
+    info = first_true(~(lower.diagonal(0, -2, -1) > 0))
     if raise_errors:
         check_errors(info, "cholesky", True)
     return lower.mT if upper else lower, info

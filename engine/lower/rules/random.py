@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.lower.rules.helpers import Size, as_tensor, aten, like, op, promote, rule, warn
+from engine.lower.rules.helpers import Size, as_tensor, aten, check, known, like, op, promote, require, rule, warn
+from engine.lower.rules.sorting import order
 from engine.lower.tracing.tracer import current
 
 
@@ -113,3 +115,43 @@ def randint(high: Size, shape: list[Size], dtype: torch.dtype | None, *_: Any) -
 @rule("randperm")
 def randperm(count: Size, dtype: torch.dtype | None, *_: Any) -> Tensor:
     return rand([count], torch.float64).argsort().to(dtype or torch.int64)
+
+
+def _open_uniform(x: Tensor) -> Tensor:
+    """In float64, and never 0 or 1, so that its logarithm is finite and negative."""
+    return rand(list(x.shape), torch.float64).clamp(2**-60, 1 - 2**-50)
+
+
+@rule("exponential")
+def exponential(x: Tensor, rate: float, _generator: Any) -> Tensor:
+    return (-_open_uniform(x).log() / rate).to(x.dtype)
+
+
+@rule("geometric")
+def geometric(x: Tensor, probability: float, _generator: Any) -> Tensor:
+    return (_open_uniform(x).log() / as_tensor(-probability, torch.float64).log1p()).ceil().to(x.dtype)
+
+
+@rule("cauchy")
+def cauchy(x: Tensor, median: float, scale: float, _generator: Any) -> Tensor:
+    return ((math.pi * (_open_uniform(x) - 0.5)).tan() * scale + median).to(x.dtype)
+
+
+@rule("log_normal")
+def log_normal(x: Tensor, mean: float, deviation: float, _generator: Any) -> Tensor:
+    return normal(x, mean, deviation, None).exp()
+
+
+@rule("multinomial")
+def multinomial(weights: Tensor, count: Size, replacement: bool, _generator: Any) -> Tensor:
+    weights = weights.detach().double()
+    is_valid = (weights.isfinite() & (weights >= 0)).all(-1) & (weights > 0).any(-1)
+    check(is_valid, "the weights of a draw must be finite and not negative, and must not all be zero")
+    if replacement and not known(count == 1):
+        ends = weights.cumsum(-1)
+        shares = _open_uniform(weights.new_zeros(*weights.shape[:-1], count))
+        return torch.searchsorted(ends, shares * ends[..., -1:], right=True).clamp(max=weights.shape[-1] - 1)
+    require(count <= weights.shape[-1], current().locate("more items are drawn than there are"))
+    # Each item arrives after an exponential time at its own rate, and the order of arrival is that of the draws.
+    speeds = weights / -_open_uniform(weights).log()
+    return speeds.argmax(-1, keepdim=True) if known(count == 1) else order(speeds, -1, True, count)

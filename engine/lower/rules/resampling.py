@@ -79,8 +79,9 @@ def _blend(x: Tensor, dim: int, positions: Tensor, weights: Tensor) -> Tensor:
     """Weighted sums along `dim`. `positions` and `weights` have one row for each output."""
     if x.dtype == torch.uint8:
         return _blend_bytes(x, dim, positions, weights)
-    taps = take(x, dim, positions.clamp(0, x.shape[dim] - 1))
-    return (taps * weights.reshape(*weights.shape, *[1] * (x.ndim - dim - 1))).sum(dim + 1)
+    rows = x.movedim(dim, 0)  # whole rows are far quicker to gather than single elements
+    taps = take(rows.flatten(1), 0, positions.clamp(0, x.shape[dim] - 1))
+    return (weights.unsqueeze(1) @ taps).reshape(positions.shape[0], *rows.shape[1:]).movedim(0, dim)
 
 
 def _blend_bytes(x: Tensor, dim: int, positions: Tensor, weights: Tensor) -> Tensor:
@@ -92,7 +93,7 @@ def _blend_bytes(x: Tensor, dim: int, positions: Tensor, weights: Tensor) -> Ten
 
 
 def _axes(x: Tensor, sizes: list[Size], scales: list[float | None]) -> list[tuple[int, tuple[Size, float | None]]]:
-    """Bytes are rounded after each axis, so they follow PyTorch's order. The other order is quicker."""
+    """Bytes are rounded after each axis, so they follow PyTorch's order. The other order moves less data."""
     axes = list(enumerate(zip(sizes, scales, strict=True), 2))
     return axes[::-1] if x.dtype == torch.uint8 else axes
 

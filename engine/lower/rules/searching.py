@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from engine.lower.rules.helpers import (
     INF,
     Scalar,
     Size,
+    along,
     as_tensor,
     aten,
     check,
@@ -23,6 +26,8 @@ from engine.lower.rules.helpers import (
     op,
     promote,
     rule,
+    same_size,
+    static,
     widened,
     wrap,
 )
@@ -151,18 +156,46 @@ def histc(x: Tensor, bins: int, low: Scalar, high: Scalar) -> Tensor:
     return _count(x, ((x - first) * bins / (last - first)).long(), (x >= first) & (x <= last), bins, None)
 
 
+@rule("_histogramdd_from_bin_tensors")
+def joint_counts(points: Tensor, edges: Sequence[Tensor], weights: Tensor | None, density: bool) -> Tensor:
+    columns = points.reshape(-1, same_size(points.shape[-1], len(edges))).unbind(1)
+    shape = [own.shape[0] - 1 for own in edges]
+    bin_of, inside = torch.tensor(0), torch.tensor(True)
+    for x, own, bins in zip(columns, edges, shape, strict=True):
+        bin_of = bin_of * bins + (torch.bucketize(x, own, right=True) - 1).clamp(max=bins - 1)
+        inside = inside & (x >= own[0]) & (x <= own[-1])
+    counts = _count(columns[0], bin_of, inside, math.prod(shape), weights).reshape(shape)
+    widths = (along(own.diff(), dim, len(edges)) for dim, own in enumerate(edges))
+    return reduce(torch.div, widths, counts / counts.sum()) if density else counts
+
+
+@rule("_histogramdd_bin_edges")
+def even_edges(points: Tensor, bins: Sequence[int], limits: list[float] | None, *_: Any) -> list[Tensor]:
+    spans = points if limits is None else torch.tensor(limits, dtype=points.dtype).reshape(-1, 2).t()
+    ranges = (_data_range(spans.select(-1, dim), 0.5) for dim in range(len(bins)))
+    return [aten.linspace(*ends, count + 1, dtype=points.dtype) for ends, count in zip(ranges, bins, strict=True)]
+
+
+@rule("_histogramdd_from_bin_cts")
+def even_counts(points: Tensor, bins: list[int], limits: list[float] | None, *rest: Any) -> Tensor:
+    return joint_counts(points, even_edges(points, bins, limits), *rest)
+
+
+@rule("histogramdd", "histogramdd.int_bins", "histogramdd.TensorList_bins")
+def histogramdd(points: Tensor, bins: Any, limits: list[float] | None, *rest: Any) -> tuple[Tensor, list[Tensor]]:
+    bins = bins if isinstance(bins, list) else [bins] * static(points.shape[-1])
+    edges = bins if isinstance(bins[0], Tensor) else even_edges(points, bins, limits)
+    return joint_counts(points, edges, *rest), edges
+
+
 @rule("histogram.bins_tensor")
-def histogram(x: Tensor, edges: Tensor, weights: Tensor | None, density: bool) -> tuple[Tensor, Tensor]:
-    x = x.reshape(-1)
-    inside = (x >= edges[0]) & (x <= edges[-1])
-    counts = _count(x, torch.bucketize(x, edges, right=True) - 1, inside, edges.shape[0] - 1, weights)
-    return counts / counts.sum() / edges.diff() if density else counts, edges
+def histogram(x: Tensor, edges: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return joint_counts(x.unsqueeze(-1), [edges], *rest), edges
 
 
 @rule("histogram.bin_ct")
 def histogram_of_count(x: Tensor, bins: int, limits: list[float] | None, *rest: Any) -> tuple[Tensor, Tensor]:
-    low, high = _data_range(x if limits is None else torch.tensor(limits, dtype=x.dtype), 0.5)
-    return histogram(x, aten.linspace(low, high, bins + 1, dtype=x.dtype), *rest)
+    return histogram(x, even_edges(x.unsqueeze(-1), [bins], limits)[0], *rest)
 
 
 @rule("nonzero_static")

@@ -26,7 +26,7 @@ _COMPARISONS = {
 }  # fmt: skip
 _TO_INTEGER = {"FloorToInt": "Floor", "floor": "Floor", "CeilToInt": "Ceil", "ceiling": "Ceil", "RoundToInt": "Round"}
 _ON_FLOATS = {
-    "IntTrueDiv": "Div", "FloatTrueDiv": "Div", "FloatPow": "Pow", "ToFloat": "Identity",
+    "IntTrueDiv": "Div", "FloatTrueDiv": "Div", "FloatPow": "Pow",
     **{f"OpaqueUnaryFn_{name.lower()}": name for name in ("Sqrt", "Exp", "Log", "Sin", "Cos", "Tanh")},
 }  # fmt: skip
 
@@ -139,7 +139,11 @@ class Sizes:
         match name:
             case "Unequality":
                 return build.Not(build.Equal(*parts))
-            case "Not" | "Abs" | "Identity":
+            case "ToFloat":
+                return build.cast(parts[0], DOUBLE)
+            case "Identity":
+                return parts[0]
+            case "Not" | "Abs":
                 return build.single(name, *parts)
             case "ITE":
                 return build.Or(build.And(parts[0], parts[1]), build.And(build.Not(parts[0]), parts[2]))

@@ -74,7 +74,7 @@ CASES = {
     """,
     "bessel": """
         S.i0(x * 9), S.i0e(d * 9), S.i1(x * 9), S.i1e(d * 9), S.modified_bessel_k0(unit * 20), S.modified_bessel_k1(unit * 20)
-        S.scaled_modified_bessel_k0(unit * 20), S.scaled_modified_bessel_k1(unit * 20), S.spherical_bessel_j0(x)
+        S.scaled_modified_bessel_k0(unit * 20), S.scaled_modified_bessel_k1(unit * 20), S.spherical_bessel_j0(x), S.airy_ai(x * 9)
         S.bessel_j0(x * 9), S.bessel_j1(x * 9), S.bessel_y0(unit * 20), S.bessel_y1(unit * 20)
     """,
     "complex_numbers": """
@@ -101,6 +101,9 @@ CASES = {
     "distances": """
         torch.cdist(x, y), torch.cdist(x, x, compute_mode="donot_use_mm_for_euclid_dist"), torch.cdist(x, y, 1), torch.cdist(ties, ties, 0)
         F.pdist(x), F.pdist(x, 3), x.t().cov(), x.t().cov(fweights=ids + 1, aweights=unit[:, 0]), F.cosine_similarity(x, y)
+    """,
+    "linalg_ldl": """
+        *L.ldl_factor_ex(a - 3 * torch.eye(4)), L.ldl_solve(*L.ldl_factor(a - 3 * torch.eye(4)), b)
     """,
     "linalg_lu": """
         a.inverse(), L.solve(a, b), L.solve(a, b.mT, left=False), a.det(), *L.slogdet(a), spd.logdet(), L.matrix_exp(a / 4)
@@ -187,6 +190,7 @@ CASES = {
         up(image, (9, 4), mode="bilinear", align_corners=True), up(line, 5, mode="linear"), up(volume, (2, 7, 3), mode="trilinear")
         up(image, (9, 4), mode="bicubic"), up(image.double(), scale_factor=1.5, mode="bicubic", align_corners=True), up(image, (3, 4), mode="area")
         up(image, (3, 5), mode="bilinear", antialias=True), up(image, (20, 4), mode="bicubic", antialias=True), aten.upsample_nearest2d(image, [4, 4])
+        up((image > 0).byte() * 255, (9, 4), mode="bicubic"), up((image > 0).byte() * 200, (3, 20), mode="bilinear", antialias=True)
         F.grid_sample(image, grid, align_corners=False), F.grid_sample(image, grid, "nearest", "border", True)
         F.grid_sample(image, grid, "bicubic", "reflection", False), F.grid_sample(image, grid, "bilinear", "reflection", True)
         F.affine_grid(x.reshape(-1, 2, 3), image.shape, False), F.pixel_shuffle(q, 2)
@@ -206,6 +210,12 @@ CASES = {
         torch.isin(i, j), torch.isin(k, torch.tensor([1, 4]), invert=True), *ties.unique(return_inverse=True, return_counts=True), *aten._unique(i)[:1]
         *m.long().unique(dim=1, return_inverse=True), *ties.unique_consecutive(return_inverse=True, return_counts=True), m.long().unique_consecutive(dim=1)
         ids.bincount(), ids.bincount(x[:, 0], 9), x.histc(5), x.histc(4, -1, 1), *x.histogram(4), x.histogram(torch.tensor([-1.0, 0, 2]), density=True)[0], m.nonzero_static(size=9)
+        aten._histogramdd_from_bin_cts(b, [2, 3], weight=b[..., 0].abs(), density=True), *aten._histogramdd_bin_edges(b, [2, 3], range=[0, 1, -1, 2.0])
+        torch.histogramdd(b, 3)[0], aten._histogramdd_from_bin_tensors(b, [torch.tensor([-1.0, 0, 2])] * 2)
+    """,
+    "segments": """
+        *(torch.segment_reduce(x, how, offsets=k.abs().sort()[0], axis=1) for how in ("max", "mean")), torch.segment_reduce(x.t(), "prod", lengths=torch.tensor([2, 0, 4]), initial=2)
+        F.ctc_loss(a.transpose(0, 1).log_softmax(2), k[:, :3] % 3 + 1, ids % 2 + 3, ids % 4, reduction="none")
     """,
     "sorting": """
         *x.sort(), *ties.sort(stable=True, descending=True), *d.sort(0), *m.sort(stable=True), *x.topk(3), *x.topk(2, 0, False), big.argsort()

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves
 
+from engine.errors import GraphferryError
 from engine.lower.support import family_of
 from engine.lower.tracing.registry import COMPLEX_RULES, RULES
 from engine.lower.tracing.tracer import Tracer
@@ -128,6 +129,10 @@ def test_a_stock_encoder_with_a_padding_mask():
         ("torch.native_dropout(x, 0.2, True)[0]", 1, 0.5), ("torch.randint(2, 5, x.shape)", 3, 0.816),
         ("torch.randint(2, x.shape)", 0.5, 0.5), ("torch.randperm(x.size(0)) / x.size(0)", 0.5, 0.289),
         ("torch.rrelu(-x, 0.2, 0.4, True)", -0.3, 0.058), ("torch.ops.aten.rrelu_with_noise(-x, x.clone(), 0.2, 0.4, True)", -0.3, 0.058),
+        ("x.clone().exponential_(2.)", 0.5, 0.5), ("x.clone().geometric_(0.5)", 2, 1.414), ("x.clone().log_normal_(0., 0.5)", 1.133, 0.604),
+        ("x.clone().cauchy_(1., 2.) > 3", 0.25, 0.433), ("torch.multinomial(x[:, None] * torch.tensor([1., 0, 3]), 1)", 1.5, 0.866),
+        ("torch.multinomial(torch.tensor([0., 1, 0, 3, 0]), x.size(0), True)", 2.5, 0.866),
+        ("torch.multinomial(x[:, None] * torch.tensor([1., 0, 3, 6]), 2)[:, 1]", 1.938, 1.045),
     ],
 )  # fmt: skip
 def test_random_results_have_the_right_distribution(expression, mean, deviation):
@@ -147,6 +152,39 @@ def test_operators_that_only_scripts_can_hold():
 def test_a_scripted_transposed_convolution():
     """Tracing records `_convolution` instead."""
     Local(scripted(nn.ConvTranspose2d(2, 4, 3, 2, 1, 1, 2)), [INPUTS["image"](2)]).matches(INPUTS["image"](3))
+
+
+def test_a_kernel_for_each_row():
+    """Tracing records the number of groups as a constant."""
+    file = from_source(
+        "rows, n = x.flatten(0, 1)[None], x.size(0)\n"
+        "plain = torch.conv2d(rows, kernels, kernels[:, 0, 0, 0], groups=n)\n"
+        "return plain, torch.conv_transpose2d(rows, kernels.flatten(0, 1)[:, None], stride=2, groups=2 * n)",
+        "x, kernels",
+    )
+    sets = [(torch.randn(n, 2, 4 + n, 5), torch.randn(n, 2, 3, 3)) for n in (2, 5, 1)]
+    Local(file, sets[0]).matches(*sets[1]).matches(*sets[2])
+
+
+def test_resizing_to_a_computed_size():
+    file = from_source(
+        "h, w = x.size(2), x.size(3)\n"
+        "size = [6, int(6 * w / h)] if h <= w else [int(6 * h / w), 6]\n"
+        "scale = float(9 / torch.tensor(x.shape[2:]).max())\n"
+        "return torch._upsample_bicubic2d_aa(x, size, False, None), torch.upsample_bilinear2d(x, None, False, [scale, scale])"
+    )
+    local = Local(file, [torch.randn(1, 2, 9, 12)])
+    for size in (20, 7), (6, 6), (4, 9):
+        local.matches(torch.randn(2, 3, *size))
+
+
+def test_offsets_past_the_data_are_refused_by_both_runtimes():
+    file = from_source("return torch.segment_reduce(x, 'sum', offsets=ends)", "x, ends")
+    x, ends = torch.randn(6, 2), torch.tensor([0, 2, 6])
+    with pytest.raises(GraphferryError, match="out of range"):
+        Local(file, [x, ends]).matches(x[:5], ends - 1 + (ends == 0))(x[:5], ends)
+    with pytest.raises(GraphferryError, match=r"PyTorch itself cannot run.*out of range"):
+        Local(file, [x[:5], ends])
 
 
 def test_a_scripted_encoder_with_a_padding_mask():
