@@ -9,10 +9,10 @@ from engine.importer.interface.interface import InputValues, Interface
 from engine.importer.interpreter.execution_path import Branch, ExecutionPath, LoopLimitError
 from engine.verify.calls import ReferenceCall
 from engine.verify.diagnosis.diagnosis import Diagnoser
-from engine.verify.probes.budget import Budget
+from engine.verify.probes.budget import Budget, lockstep_work
 from engine.verify.probes.probes import Probe, Probes
 
-_LOWERING_STEP_WORK, _LOCKSTEP_STEP_WORK = 3e7, 3e6
+_LOCKSTEP_STEP_WORK = 3e6
 """The cost of one interpreter step, as the multiply-adds that would take as long."""
 
 
@@ -21,6 +21,10 @@ def check_unreached(
 ) -> bool:
     """Returns whether every side was checked, which PyTorch or the budget may prevent. Raises for a wrong operator."""
     example = interface.examples[0]
+    if probes.is_costly and not budget.allows(
+        probes.work * len(sides) + lockstep_work(interface.execution_path(example))
+    ):
+        return False
 
     def check(probe: Probe, inputs: InputValues, execution_path: ExecutionPath) -> bool:
         named = replace(probe, name=f"{probe.name}, forced down a side that no input reached")
@@ -31,7 +35,7 @@ def check_unreached(
     while left and (route := _route(interface, example, left, routes)):
         forced, execution_path = route
         left = [side for side in left if side not in execution_path.branches]
-        if routes and not budget.allows(probes.work * len(left) + execution_path.steps * _LOWERING_STEP_WORK):
+        if routes and not budget.allows(probes.work * len(left) + lockstep_work(execution_path)):
             return False
         routes.append(forced)
         if not check(Probe("the first example", iter(())), example, execution_path):

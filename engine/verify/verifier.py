@@ -28,7 +28,7 @@ from engine.verify.diagnosis.diagnosis import REMEDY, Diagnoser
 from engine.verify.diagnosis.rounding import tensors_in
 from engine.verify.diagnosis.unspecified import reached_rows
 from engine.verify.gradients import AutogradDiagnoser, GradientDiagnoser, GradientReference
-from engine.verify.probes.budget import Budget
+from engine.verify.probes.budget import Budget, lockstep_work
 from engine.verify.probes.probes import Probe, Probes, next_calls
 from engine.verify.report import success_report
 from engine.verify.unreached import check_unreached
@@ -86,6 +86,8 @@ class Verifier:
         self._runs, self._error = 0, 0.0
         self._budget = Budget()
         self._caveats: list[str] = []
+        self._unstable: dict[str, None] = {}
+        """The probes that could not be compared, since rounding changes their results in PyTorch too."""
         self._model = serialise(lowered.model)
         self._session = self._load()
 
@@ -102,6 +104,9 @@ class Verifier:
         if self._lowered.random_outputs:
             names = ", ".join(map(repr, sorted(self._lowered.random_outputs)))
             caveats.append(f"Random results ({names}) were checked step by step, taking the random draws as given.")
+        if self._unstable:
+            names = ", ".join(self._unstable)
+            caveats.append(f"Some probes ({names}) sort values so close that rounding decides, and were not compared.")
         if self._unreached:
             places = "; ".join(list(dict.fromkeys(map(str, self._unreached.values())))[:_MAX_BRANCHES_NAMED])
             checked = check_unreached(self._interface, self._unreached, self._probes, self._diagnoser, self._budget)
@@ -222,8 +227,15 @@ class Verifier:
         The unoptimised graph is compared with PyTorch first, and then the optimised graph with the unoptimised one.
         """
         differ = partial(first_difference, strict=True)
-        if not differ(ours, call.expected) or self._diagnoser.is_slight_rounding(call, ours):
+        if not (gap := differ(ours, call.expected)) or self._diagnoser.is_slight_rounding(call, ours):
             return True
+        if self._diagnoser.is_order_of_ties(call, ours):
+            return False
+        if call.execution_path and self._diagnoser.is_unstable_order(call):
+            is_affordable = self._budget.allows(lockstep_work(call.execution_path))
+            if not (is_affordable and self._diagnoser.check_operators(call, gap)):
+                self._unstable[call.probe.name] = None
+            return False
         plain = self._unoptimised(call) or ours
         observed = differ(plain, call.expected)
         is_rounding = not observed or self._diagnoser.is_rounding(call, plain, observed)

@@ -16,6 +16,7 @@ from engine.importer.interpreter.interpreter import Interpreter
 from engine.importer.ir.script import Script, ScriptNode
 from engine.torch_private import Op
 
+ORDERINGS = ("aten::topk", "aten::sort", "aten::argsort")
 _HEADROOM = 20
 _LAYERS = re.compile(r"aten::(_?convolution|conv\dd|linear)")
 Branch = tuple[ScriptNode, bool]
@@ -47,6 +48,8 @@ class ExecutionPath:
     """How many tensor elements it computed."""
     multiply_adds: int = 0
     """Those of its convolutions and linear layers."""
+    has_ordering: bool = False
+    """Whether it sorts anything, after which equal values may be in any order."""
     seconds: float = 0.0
     returned: bool = False
 
@@ -81,6 +84,7 @@ class PathRecorder(Interpreter):
 
     def apply(self, node: ScriptNode, op: Op, args: list[Any]) -> Any:
         result = super().apply(node, op, args)
+        self.path.has_ordering |= node.kind in ORDERINGS or node.kind == "torchvision::nms"
         if isinstance(result, Tensor) and not operators.is_view(op):
             self.path.elements += result.numel()
             if _LAYERS.fullmatch(node.kind):

@@ -6,13 +6,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor
 
 from engine.importer.interpreter.builtins import UNSET, ModelRaisedError
 from engine.lower.control_flow.bodies import Subgraph, if_node
-from engine.lower.control_flow.lattice import AbstractValue, AnyNumber, Boundary, abstract_of, join, joinable
+from engine.lower.control_flow.lattice import AbstractValue, AnyNumber, Boundary, abstract_of, divisors, join, joinable
 from engine.lower.control_flow.packing import (
     abstract_all,
     as_value,
@@ -99,8 +98,7 @@ def _is_safe_bool(part: AbstractValue, item: Any) -> bool:
     """Whether `item` is a bool that is safe to compute outside its branch, which may guard a division by zero."""
     if not isinstance(part, AnyNumber) or not isinstance(item, bool | torch.SymBool):
         return False
-    terms = sympy.preorder_traversal(expression(item))
-    return not any(term.args[-1].free_symbols for term in terms if type(term).__name__.endswith(("Mod", "Div")))
+    return not any(divisor.free_symbols for divisor in divisors(expression(item)))
 
 
 def for_each_option(choice: Choice, use: Callable[[Any], Sequence[Any]]) -> Sequence[Any]:

@@ -13,6 +13,7 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 from typing import Any, TypeAlias
 
+import sympy
 import torch
 from torch import Tensor
 
@@ -136,7 +137,14 @@ def _abstract_number(number: Any, boundary: Boundary, *, is_size: bool = False) 
     one = kind is int and (term == 1 or term in shape_env.may_be_one)
     abstract = AnyNumber(kind, natural, one, _LIKELY_SIZE if is_size and likely_value is None else likely_value)
     identity = kind, term if isinstance(number, SYMBOLIC) else repr(number)
-    return Invariant(identity, number, abstract) if term.free_symbols <= boundary.symbols else abstract
+    is_outer = term.free_symbols <= boundary.symbols and all(n.is_positive or n.is_Number for n in divisors(term))
+    return Invariant(identity, number, abstract) if is_outer else abstract
+
+
+def divisors(term: Any) -> list[Any]:
+    """What `term` divides by. A branch may be all that keeps one of them from being zero."""
+    parts = sympy.preorder_traversal(term) if term.args else ()
+    return [part.args[-1] for part in parts if type(part).__name__.endswith(("Mod", "FloorDiv", "CleanDiv"))]
 
 
 def abstract_contents(value: Any, boundary: Boundary) -> AbstractValue:

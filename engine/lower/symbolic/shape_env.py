@@ -142,7 +142,10 @@ class ScopedShapeEnv(ShapeEnv):
             truths = {sympy.Not(c): sympy.false for c in conditions} | dict.fromkeys(conditions, sympy.true)
             equal = {f.lhs: f.rhs for f in conditions if isinstance(f, sympy.Eq) and f.rhs.is_Number}
             term = term.xreplace(truths).xreplace(equal)
-        value = self._maybe_evaluate_static(term) if term.free_symbols else term
+        try:
+            value = self._maybe_evaluate_static(term) if term.free_symbols else term
+        except AssertionError:  # PyTorch fails on a compound condition with a clause that is always true
+            return None
         return None if value is None else bool(value)
 
     def allows(self, number: Any, value: int) -> bool:

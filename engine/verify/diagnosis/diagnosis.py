@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from engine.errors import GraphferryError
 from engine.importer.interface.interface import PYTORCH_ERRORS
 from engine.importer.interface.outputs import pick
 from engine.importer.interpreter.builtins import ModelRaisedError
-from engine.importer.interpreter.execution_path import Branch, ExecutionPath
+from engine.importer.interpreter.execution_path import Branch, ExecutionPath, LoopLimitError
 from engine.importer.interpreter.interpreter import Interpreter, Origin, UnsupportedError
 from engine.importer.ir.attributes import cloned
 from engine.lower.assemble import Lowered
@@ -41,12 +42,13 @@ from engine.verify.diagnosis.first_divergence import (
     PathChangedError,
 )
 from engine.verify.diagnosis.instrumented import InstrumentedGraph, assumptions, instrumented_feed
+from engine.verify.diagnosis.ordering import StableOrderInterpreter
 from engine.verify.diagnosis.rounding import JitterInterpreter, jitter, within_rounding
 from engine.verify.report import MismatchError
 
 REMEDY = "This is a fault in the conversion: please report it."
 _MAX_STEPS = 50_000
-_MAX_TRIALS = 8
+_MAX_TRIALS, _ORDER_TRIALS = 8, 3
 _TIMEOUT_SECONDS = 600
 _SLIGHT = 1e-3
 """The largest slight error, as a fraction of a result's largest value.
@@ -68,10 +70,35 @@ class Diagnoser:
 
     def is_slight_rounding(self, call: ReferenceCall, ours: Results) -> bool:
         """A quick test for the usual case, which needs no instrumented graph."""
-        return ours.keys() == call.expected.keys() and (
-            all(_is_slight(ours[name], theirs) for name, theirs in call.expected.items())
-            and self.within_rounding(call, ours, max_trials=2)
-        )
+        return _are_slight(ours, call.expected) and self.within_rounding(call, ours, max_trials=2)
+
+    def is_order_of_ties(self, call: ReferenceCall, ours: Results) -> bool:
+        """Whether PyTorch gives our results when it leaves equal values in their order."""
+        if not self._orders_on_its_path(call):
+            return False
+        interpreter = StableOrderInterpreter(self._interface.script, self._interface.limits)
+        with suppress(LoopLimitError, ModelRaisedError, *PYTORCH_ERRORS):
+            return not first_difference(ours, self._interpret(interpreter, call)[1], strict=True)
+        return False
+
+    def is_unstable_order(self, call: ReferenceCall) -> bool:
+        """Whether the call sorts values so close that rounding changes which are kept, as in a detector.
+
+        Its results then show nothing, and only `check_operators` can.
+        """
+        generator = torch.Generator().manual_seed(0)
+        for _ in range(_ORDER_TRIALS if self._orders_on_its_path(call) else 0):
+            with suppress(LoopLimitError, ModelRaisedError, *PYTORCH_ERRORS):
+                if not _are_slight(self._jittered(call, generator), call.expected):
+                    return True
+        return False
+
+    def _orders_on_its_path(self, call: ReferenceCall) -> bool:
+        return not self._is_static and call.execution_path is not None and call.execution_path.has_ordering
+
+    def check_operators(self, call: ReferenceCall, observed: OutputDifference) -> bool:
+        """Raises if an operator is wrong. Returns False if they cannot be compared."""
+        return self._run_lockstep(call, observed)[0] is not None
 
     def within_rounding(self, call: ReferenceCall, ours: Results, max_trials: int = _MAX_TRIALS) -> bool:
         generator = torch.Generator().manual_seed(0)
@@ -210,6 +237,10 @@ class Diagnoser:
                 "got": str(found.got),
             },
         )
+
+
+def _are_slight(ours: Results, theirs: Results) -> bool:
+    return ours.keys() == theirs.keys() and all(_is_slight(ours[name], theirs[name]) for name in theirs)
 
 
 def _is_slight(got: Tensor, expected: Tensor) -> bool:

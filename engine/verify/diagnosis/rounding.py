@@ -24,6 +24,8 @@ _ULPS = 2
 _MIN_JITTER = 1e-12
 """Relative. A long float64 sum loses this much, which is still far below float64's tolerance."""
 _SAMPLE = 1 << 14
+_LARGE = (1 << 17) - 1
+"""A prime, so that noise repeated at this distance does not line up with a tensor's rows."""
 _MARGIN = 8
 """Our error may be this many times the spread observed in PyTorch."""
 
@@ -36,8 +38,12 @@ def jitter(tensor: Any, generator: torch.Generator, *, spread: bool) -> Any:
     """Adds noise the size of a rounding error. With `spread`, that of a sum whose terms have the median magnitude."""
     if not isinstance(tensor, Tensor) or not (tensor.is_floating_point() or tensor.is_complex()) or not tensor.numel():
         return tensor
-    size = tensor.abs().double().nan_to_num(0, 0, 0)
+    is_large = tensor.dtype == torch.float32 and tensor.numel() > _LARGE
+    size = tensor.abs().to(torch.float32 if is_large else torch.float64).nan_to_num(0, 0, 0)
     size = size + size.flatten()[:: size.numel() // _SAMPLE | 1].median() if spread else size
+    if is_large:  # drawing a number for each element would take far longer than the model
+        draws = torch.randn(_LARGE, generator=generator) * (_ULPS * torch.finfo(tensor.dtype).eps)
+        return tensor.addcmul(size, draws.repeat(size.numel() // _LARGE + 1)[: size.numel()].view(size.shape))
     noise = (
         torch.randn(tensor.shape, generator=generator, dtype=torch.float64)
         * size

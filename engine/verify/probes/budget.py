@@ -12,6 +12,7 @@ import onnx_ir as ir
 import sympy
 
 from engine.importer.interface.axes import DynamicAxis
+from engine.importer.interpreter.execution_path import ExecutionPath
 from engine.lower.lowering import Lowering
 from engine.torch_private import expression
 
@@ -22,6 +23,8 @@ If this limit leaves a probe out, the report has the status `partial` and `"unfi
 """
 _PER_ELEMENT, _PER_NODE = 30, 100_000
 """Writing an element, and starting a node, take about as long as this many multiply-adds."""
+_PER_LOWERED_STEP, _PER_COMPARED_ELEMENT = 3e7, 2000
+"""The same for converting one step of a call again, and for keeping an element to compare it with PyTorch's."""
 _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 _SUMS_OVER_AXES = ("ReduceSum", "ReduceMean", "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSumExp")
 _MAX_LITERAL_TRIP_COUNT, _ITERATIONS_TO_CONVERGE = 1_000_000, 100
@@ -46,6 +49,16 @@ class Budget:
             return False
         self._left -= work
         return True
+
+
+def work_of(call: ExecutionPath) -> float:
+    """The work of a recorded call. Unlike `CostModel`, this knows the sizes and trip counts that depend on data."""
+    return call.multiply_adds + call.elements * _PER_ELEMENT
+
+
+def lockstep_work(call: ExecutionPath) -> float:
+    """The work of comparing a call operator by operator."""
+    return call.steps * _PER_LOWERED_STEP + call.elements * _PER_COMPARED_ELEMENT
 
 
 class Cost(NamedTuple):

@@ -18,7 +18,7 @@ from engine.lower.lowering import Lowering
 from engine.lower.rules.helpers import HALF_DTYPES
 from engine.lower.symbolic.shape_env import Symbols
 from engine.torch_private import tree_leaves, tree_map
-from engine.verify.probes.budget import Sizes
+from engine.verify.probes.budget import Sizes, work_of
 from engine.verify.probes.influence import Influence
 from engine.verify.probes.sizes import ProbeSizes
 from engine.verify.probes.values import VALUE_PROBES, AppliesTo, Change, flat, fresh, sprinkle
@@ -28,6 +28,8 @@ _MAX_CHANGED_ALONE = 4
 _SIZE_TRIES = 4
 _STREAM_LENGTH = 4
 _MAX_BRANCH_PROBES = 16
+_COSTLY = 5e10
+"""Above this much work for one run at sizes that cannot be reduced, the budget may leave out any value probe."""
 
 
 @dataclass(frozen=True)
@@ -119,8 +121,11 @@ class Probes:
     def __init__(self, lowering: Lowering) -> None:
         self._lowering, self._interface = lowering, lowering.interface
         self._sizing, self._influence = ProbeSizes(lowering), Influence(lowering)
-        self.work = self._sizing.cost(self._sizing.usual).work
+        interface, follows_example = self._interface, lowering.interpreter.follows_example
+        recorded = 0 if follows_example else work_of(interface.execution_path(interface.examples[0]))
+        self.work = max(self._sizing.cost(self._sizing.usual).work, recorded)
         """The work of one run of a value probe."""
+        self.is_costly = recorded > _COSTLY
 
     def __iter__(self) -> Iterator[Probe]:
         interface, sizing = self._interface, self._sizing
@@ -149,7 +154,8 @@ class Probes:
             chosen = self._chosen(selection, usual)
             for number, (name, change) in enumerate(changes.items() if chosen else ()):
                 inputs = self._interface.examples[0] if change is flat else usual  # flat values need the longest sums
-                yield Probe(name, _changed(inputs, chosen, change, next(seeds)), variant_work=work if number else 0)
+                charged = work if number or self.is_costly else 0
+                yield Probe(name, _changed(inputs, chosen, change, next(seeds)), variant_work=charged)
         floats = self._chosen(AppliesTo.FLOATS, usual)
         # A NaN in one input can hide that another's NaN is lost.
         for position in floats[:_MAX_CHANGED_ALONE] if len(floats) > 1 else ():

@@ -39,6 +39,7 @@ BRANCHES = {
     "bits of a size": "return x + (len(x) & 1)",
     "a cleared list": "rows = [row for row in x]\nif len(rows) > 3:\n    rows.clear()\nreturn len(rows)",
     "an axis from the rank": "y = x[x[:, 0] > 0]\nif len(y) > 0:\n    y = y.reshape(len(y), 1, 3)\nlast = y.dim()\nreturn torch.stack([y[..., :1], y[..., 2:] * 2], last).flatten(last - 1).sum(0).flatten()",
+    "a reshape behind its guard": "y = x[x[:, 0] > 2].flatten()\nk = int((x[:, 0] > 2).sum())\nif k > 0:\n    y = y.reshape(k, -1)\nreturn y.sum(0).sum()",
     "a number as a key": "d = {4: x}\nd[len(x)] = x * 2\nreturn d[4] + d[len(x)] * int(2 in d)",
     "text of a size": "return x * 2 if 'rows: {}'.format(len(x)) == 'rows: 2' else x",
     "a remainder behind its guard": "k = int(x.sum() > 0) * 2\nif k != 0 and x.size(0) % k == 0:\n    return x + 1\nreturn x",
