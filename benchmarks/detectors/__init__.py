@@ -1,0 +1,1 @@
+"""Compares converted torchvision detectors with torchvision itself."""
