@@ -124,6 +124,11 @@ class Options:
     gradient: dict[str, Any] | None = None
     """Which inputs and outputs a gradient model differentiates. Only the gradient route sets it."""
 
+    @property
+    def may_fall_back(self) -> bool:
+        """Whether PyTorch may run the model in place of an ONNX graph. It has no float16 or int8 form."""
+        return self.runtime == "auto" and self.precision in (None, "tf32")
+
     def to_json(self) -> dict[str, Any]:
         """Leaves defaults out, so that adding an option does not change the ids of stored models."""
         signature = [{k: v for k, v in asdict(entry).items() if v is not None} for entry in self.signature]

@@ -29,6 +29,8 @@ def report_model(title: str, model: dict[str, Any]) -> None:
     table([_port_row(side, port) for side in ("input", "output") for port in model[f"{side}s"]], indent=2)
     for constraint in model.get("constraints", ()):
         echo(("  needs ", "dim"), constraint)
+    if metadata := model.get("metadata"):
+        echo(("  metadata ", "dim"), ", ".join(metadata))
     verification = model["verification"]
     status = verification["status"]
     echo((f"  verification {status}", "green" if status == "passed" else "yellow"), _findings(verification))

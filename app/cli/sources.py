@@ -19,7 +19,7 @@ from engine.store.publication import NAME_PATTERN, TEXT_FIELDS
 if TYPE_CHECKING:
     from app.cli.triton.config import Version
 
-MODEL_SUFFIXES = (".pt", ".pth", ".pt2", ".ptl", ".ts", ".torchscript", ".jit", ".onnx", ".zip")
+MODEL_SUFFIXES = (".pt", ".pth", ".pt2", ".ptl", ".ts", ".torchscript", ".jit", ".onnx", ".zip", ".mar")
 _MAX_STEM = 110
 """Leaves room in a name for a digest and `-gradient`."""
 _REFERENCE = re.compile(rf"{NAME_PATTERN.pattern}(?::[0-9]+)?")

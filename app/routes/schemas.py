@@ -111,6 +111,7 @@ class ModelSummary(BaseModel):
     precision: Literal["float32", "tf32", "float16", "int8"]
     precision_error: PrecisionError | None = None
     warnings: list[ModelWarning]
+    metadata: dict[str, str] = Field(description="PyTorch's extra files, or ONNX's `metadata_props`: text by name.")
     batching: Batching | None = None
     cuda: CudaSupport | None = None
     revision: str = Field(description="Of the converter that made it.")
@@ -173,7 +174,7 @@ def _text_field(field: dict[str, Any]) -> dict[str, Any]:
 
 
 _FILE = {"type": "string", "format": "binary"}
-_MODEL_FILE = "TorchScript, .pt2, ONNX, or a zip of ONNX with its data. `make run` writes examples/mlp.pt."
+_MODEL_FILE = "TorchScript, .pt2 or ONNX, or a zip or .mar around one. `make run` writes examples/mlp.pt."
 CONVERT_FIELDS = {
     "model": _FILE | {"description": _MODEL_FILE},
     "example": _property(

@@ -15,7 +15,7 @@ import torch
 from engine.codegen.header import header_text
 from engine.codegen.plan import MAX_WEIGHT_BYTES, plan_header, refuse_weights
 from engine.codegen.refusals import Refusals
-from engine.convert.formats.detect import detect_format
+from engine.convert.formats.unpack import ModelFile, unpacked
 from engine.errors import GraphferryError
 from engine.importer.interface.discovery import discover
 from engine.importer.interface.gradient import gradient_name
@@ -45,18 +45,24 @@ def write_header(source: Path, output: Path, build: str, namespace: str, filenam
     free = {(at, axis) for spec in inputs for at, axis in enumerate(spec.shape or ()) if not isinstance(axis, int)}
     needs_sizes = len(free) > 1 or any(at for at, _ in free)
     model = ir.from_proto(onnx.load_model_from_string(graph.read_bytes()))
-    plan = plan_header(model, inputs, outputs, _example_sizes(folder, inputs) if needs_sizes else {})
+    sizes = {}
+    if needs_sizes:
+        with unpacked(folder.source) as file:
+            sizes = _example_sizes(folder, file, inputs)
+    plan = plan_header(model, inputs, outputs, sizes)
     (output / filename).write_text(header_text(plan, namespace))
 
 
-def _example_sizes(folder: ModelFolder, inputs: Sequence[TensorSpec]) -> dict[str, Sequence[int | None]]:
+def _example_sizes(
+    folder: ModelFolder, file: ModelFile, inputs: Sequence[TensorSpec]
+) -> dict[str, Sequence[int | None]]:
     """The example's shapes, or those that the file was traced with. None for an axis that is declared dynamic."""
     request = folder.read_request()
     options = Options.from_json(request["options"])
     examples = [folder.example(0).read_bytes()] if request["examples"] else []
-    if (file_format := detect_format(folder.source)) == "onnx":
+    if file.format == "onnx":
         return _of_example(examples[0], inputs) if examples else {}
-    interface = discover(open_script(folder.source, file_format, options.method), options.signature, examples)
+    interface = discover(open_script(file.path, file.format, options.method), options.signature, examples)
     sizes: dict[str, Sequence[int | None]] = {}
     for entry, example in zip(interface.inputs, interface.examples[0], strict=True):
         if isinstance(example, torch.Tensor):

@@ -9,7 +9,7 @@ from typing import Any
 import orjson
 
 from engine.convert.cpu_cache import write_cpu_cache
-from engine.convert.formats.detect import detect_format
+from engine.convert.formats.unpack import unpacked
 from engine.convert.pipeline import convert
 from engine.convert.rebuild.attempt import RebuildAttempt
 from engine.convert.rebuild.rebuild import compare_with_earlier, rebuild
@@ -21,7 +21,7 @@ from engine.optimise.optimiser import UNANALYSED, Optimiser
 from engine.options import Options
 from engine.process.forked import try_forked
 from engine.store.checksums import file_sha256
-from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, SERVED_FILE, WEIGHTS_FILE, ModelFolder
+from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, SERVED_FILE, UNPACKED_FILE, WEIGHTS_FILE, ModelFolder
 
 _OPTIMISE_TIMEOUT = 60
 
@@ -42,11 +42,11 @@ def build(model_folder: Path, output: Path) -> None:
         enter(Stage.OPTIMISE)
         batching, fused_graph = _optimise(Optimiser(result.onnx, result.description, examples))
 
-    source = result.description.get("source") or {
-        "format": detect_format(folder.source),
-        "sha256": request["sha256"],
-        "bytes": folder.source.stat().st_size,
-    }
+    if not (source := result.description.get("source")):
+        with unpacked(folder.source) as model:
+            source = {"format": model.format, "sha256": request["sha256"], "bytes": folder.source.stat().st_size}
+            if not result.onnx and model.path != folder.source:
+                os.link(model.path, output / UNPACKED_FILE)
     runtime = "onnxruntime" if result.onnx else "torch"
     description = {"runtime": runtime, "source": source, **result.description, "revision": revision()}
     if result.onnx:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from engine.convert.formats.detect import detect_format
+from engine.convert.formats.metadata import with_metadata
+from engine.convert.formats.unpack import unpacked
 from engine.convert.onnx_import.convert import convert_onnx
 from engine.convert.pytorch_import.convert import convert_pytorch
 from engine.convert.stages import Stage, enter
@@ -16,6 +17,10 @@ from engine.options import Options
 def convert(path: Path, options: Options | None = None, examples: Sequence[bytes] = ()) -> Converted:
     """Loading a TorchScript file runs its code in this process, so an upload needs the sandbox first."""
     enter(Stage.DETECT)
-    if (file_format := detect_format(path)) == "onnx":
-        return convert_onnx(path, options or Options(), examples)
-    return convert_pytorch(path, file_format, options or Options(), examples)
+    with unpacked(path) as model:
+        if model.format == "onnx":
+            converted = convert_onnx(model.path, options or Options(), examples)
+        else:
+            converted = convert_pytorch(model.path, model.format, options or Options(), examples)
+        converted.description["warnings"] = [*model.warnings, *converted.description["warnings"]]
+        return with_metadata(converted, model)

@@ -82,7 +82,11 @@ class ModelRegistry:
         return bool(self._stored(spec))
 
     def _stored(self, spec: BuildSpec) -> list[StoredModel]:
-        return [self.store.find(each) for each in dict.fromkeys((spec.canonical().id, spec.id)) if self.store.has(each)]
+        """A graph that refuses inputs that PyTorch takes does not count where PyTorch could run the model."""
+        found = [
+            self.store.find(each) for each in dict.fromkeys((spec.canonical().id, spec.id)) if self.store.has(each)
+        ]
+        return [model for model in found if not (spec.options.may_fall_back and model.is_restricted)]
 
     def match(self, spec: BuildSpec) -> StoredModel | None:
         """The usable stored model. One that has fallen back to PyTorch does not match a request for ONNX."""

@@ -16,6 +16,8 @@ from engine.options import Options
 ONNX_FILE, WEIGHTS_FILE, DESCRIPTION_FILE = "model.onnx", "model.onnx.data", "model.json"
 SERVED_FILE = "served.onnx"
 """The graph with fused operators, for CPU workers."""
+UNPACKED_FILE = "unpacked"
+"""The file that PyTorch runs, if the upload is a zip around it."""
 REVIEW_FILE, CHECKSUMS_FILE = "review.json", "checksums.json"
 _BUILD = re.compile(r"build-([1-9][0-9]*)")
 

@@ -15,7 +15,15 @@ from engine.backends.base import BACKENDS
 from engine.backends.onnxruntime.optimised_cache import CACHED_GRAPH, WINOGRAD_WEIGHTS, cache_folder_name
 from engine.errors import Code, GraphferryError, excerpt
 from engine.scheduler.types import Servable
-from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, SERVED_FILE, WEIGHTS_FILE, ModelFolder, Review
+from engine.store.folder import (
+    DESCRIPTION_FILE,
+    ONNX_FILE,
+    SERVED_FILE,
+    UNPACKED_FILE,
+    WEIGHTS_FILE,
+    ModelFolder,
+    Review,
+)
 from engine.store.names import ID_PATTERN, NAMES_FILE, Names
 from engine.store.publication import NAME_PATTERN
 from engine.store.summary import LOST_SUMMARY, UNREADABLE, Summary, read_summary, summary_from_checksums
@@ -44,6 +52,8 @@ class StoredModel:
     """Set if the model was looked up by a version that came from a Triton repository."""
     has_independent_rows: bool = False
     """It could be batched. This stays true when batching is turned off."""
+    is_restricted: bool = False
+    """Its graph fixes text or sizes that PyTorch leaves free."""
     summary: Summary = LOST_SUMMARY
     is_unchecked: bool = False
     """Its files have yet to be compared with their checksums, or they differ and it has yet to be rebuilt."""
@@ -56,7 +66,8 @@ class StoredModel:
 
     @property
     def v2_outputs(self) -> list[TensorSpec]:
-        return self.triton.client_ports(self.triton.outputs, self.outputs) if self.triton else self.outputs
+        outputs = [port.as_tensor() for port in self.outputs]
+        return self.triton.client_ports(self.triton.outputs, outputs) if self.triton else outputs
 
     @property
     def verification(self) -> dict[str, Any]:
@@ -199,7 +210,8 @@ def _model(model_id: str, folder: ModelFolder, build: Path, summary: Summary, re
     )
     servable, warnings = _servable(folder, build, fields, summary.has_loops), fields.get("warnings", ())
     model = StoredModel(model_id, build, fields["revision"], inputs, outputs, servable, warnings, review)
-    return replace(model, summary=summary, has_independent_rows=fields.get("batching", {}).get("possible", False))
+    is_batchable = fields.get("batching", {}).get("possible", False)
+    return replace(model, summary=summary, has_independent_rows=is_batchable, is_restricted="restriction" in fields)
 
 
 def damaged(cause: str) -> GraphferryError:
@@ -215,7 +227,8 @@ def _deleted(model_id: str) -> GraphferryError:
 
 def _servable(folder: ModelFolder, build: Path, description: dict[str, Any], unbounded: bool) -> Servable:
     backend = BACKENDS[description["runtime"]]
-    by_role = {"source": folder.source, "description": build / DESCRIPTION_FILE}
+    source = build / UNPACKED_FILE if (build / UNPACKED_FILE).exists() else folder.source
+    by_role = {"source": source, "description": build / DESCRIPTION_FILE}
     by_role |= {"graph": build / ONNX_FILE, "weights": build / WEIGHTS_FILE, "served": build / SERVED_FILE}
     if name := cache_folder_name():
         by_role |= {"prepared": build / name / CACHED_GRAPH, "prepared_folder": build / name}

@@ -6,7 +6,8 @@ import io
 import math
 import sys
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import count, takewhile
 from typing import IO, Any
 
 import numpy as np
@@ -18,30 +19,57 @@ from engine.tensors.json_in import parse_json
 from engine.tensors.ports import invalid_input, show_shape
 
 NUMPY_MAGIC = (npy.MAGIC_PREFIX, b"PK")
+REQUEST_KEYS = frozenset(("model", "inputs", "outputs", "timeout"))
 _MAX_ARRAYS = 4096
 
 
 def read_arguments(content: bytes, names: Sequence[str], what: str, limit_mb: int | None = None) -> Any:
-    """What `/infer` takes as `inputs`, with arrays in place of lists where the file held arrays.
-
-    `limit_mb` is `--max-body-mb`, and bounds what the file expands to.
-    """
+    """What `/infer` takes as `inputs`, with arrays in place of lists where the file held arrays."""
+    given = read_file(content, what, limit_mb)
     if not content.startswith(NUMPY_MAGIC):
-        parsed = parse_json(content, f"{what} is not .npz or .npy, so it")
-        is_whole_request = isinstance(parsed, dict) and "inputs" in parsed and "inputs" not in names
-        return parsed["inputs"] if is_whole_request else parsed
+        return inputs_of(given, names)
+    if not isinstance(given, dict):
+        return given
+    positions = dict(zip(unnamed_arrays(given, names), names, strict=False))
+    return {positions.get(key, key): array for key, array in given.items()}
+
+
+def inputs_of(parsed: Any, names: Collection[str]) -> Any:
+    """The `inputs` of JSON that is a whole `/infer` request, and any other JSON as it is.
+
+    A model's own inputs may have the names of a request's fields, and `names` tells the two apart.
+    """
+    if not isinstance(parsed, dict) or "inputs" not in parsed:
+        return parsed
+    roots = {name.partition(".")[0] for name in names}
+    if "inputs" not in roots:
+        is_request = parsed.keys() <= REQUEST_KEYS or not any("." in name for name in names)
+    else:
+        is_nested = isinstance(parsed["inputs"], dict) and "inputs" in parsed["inputs"] and "inputs.inputs" not in names
+        is_request = parsed.keys() <= REQUEST_KEYS and (is_nested or not parsed.keys() <= roots)
+    return parsed["inputs"] if is_request else parsed
+
+
+def unnamed_arrays(given: Collection[str], names: Collection[str]) -> list[str]:
+    """The keys that `np.savez` gave to arrays by position, in order. An input may itself be named like one."""
+    keys = list(takewhile(given.__contains__, (f"arr_{position}" for position in count())))
+    return [] if {*keys} <= {*names} else keys
+
+
+def read_file(content: bytes, what: str, limit_mb: int | None = None) -> Any:
+    """JSON, an array, or arrays by name. `limit_mb` is `--max-body-mb`, and bounds what the file expands to."""
+    if not content.startswith(NUMPY_MAGIC):
+        return parse_json(content, f"{what} is not .npz or .npy, so it")
     try:
         if content.startswith(npy.MAGIC_PREFIX):
             return _read_array(io.BytesIO(content), len(content), what, limit_mb)
-        arrays = _read_zip(zipfile.ZipFile(io.BytesIO(content)), what, limit_mb)
+        return _read_zip(zipfile.ZipFile(io.BytesIO(content)), what, limit_mb)
     except GraphferryError:
         raise
     except Exception as error:  # NumPy's header parser and zipfile raise many kinds
         raise invalid_input(
             f"{what} cannot be read as NumPy arrays: {summarise(error)}. Write it with np.savez(file, x=array)."
         ) from None
-    positions = {f"arr_{i}": name for i, name in enumerate(names)}
-    return {key if key in names else positions.get(key, key): array for key, array in arrays.items()}
 
 
 def _read_zip(archive: zipfile.ZipFile, what: str, limit_mb: int | None) -> dict[str, Array]:

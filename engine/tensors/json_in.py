@@ -287,7 +287,7 @@ def _unrepresentable(name: str, dtype: str, value: object) -> GraphferryError:
 def _unnest(specs: Sequence[TensorSpec], inputs: Mapping[str, Any]) -> dict[str, Any]:
     """Flattens inputs that are nested like the model's arguments: `{"batch": {"ids": ...}}` is the input `batch.ids`.
 
-    Conversely, the items of a sequence may come as `xs.0`, `xs.1` and so on.
+    Conversely, the items of a sequence or a list of strings may come as `xs.0`, `xs.1` and so on.
     """
     names = [spec.name for spec in specs]
     roots = {spec.name.partition(".")[0] for spec in specs if not spec.role}
@@ -296,7 +296,7 @@ def _unnest(specs: Sequence[TensorSpec], inputs: Mapping[str, Any]) -> dict[str,
         inputs = {root: dict(inputs)} if root not in names else inputs  # the only argument, a dict, had no name
     flat = {name: part for key, value in inputs.items() for name, part in _leaves(names, key, value)}
     for spec in specs:
-        if spec.kind == "sequence" and spec.name not in flat:
+        if (spec.kind == "sequence" or spec.dtype == "string") and spec.name not in flat:
             while (key := f"{spec.name}.{len(flat.get(spec.name, ()))}") in flat and key not in names:
                 flat.setdefault(spec.name, []).append(flat.pop(key))
     return flat

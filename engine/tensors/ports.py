@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from engine.errors import Code, GraphferryError, excerpt
@@ -37,6 +37,11 @@ class TensorSpec:
     def from_json(cls, fields: Mapping[str, Any]) -> TensorSpec:
         shape = fields["shape"]
         return cls(**{**fields, "shape": None if shape is None else tuple(shape)})
+
+    def as_tensor(self) -> TensorSpec:
+        """A sequence of single strings as one vector, for protocols that have no sequences. Any other is unchanged."""
+        is_texts = (self.kind, self.dtype, self.shape) == ("sequence", "string", ())
+        return replace(self, kind="tensor", shape=(None,)) if is_texts else self
 
     def __str__(self) -> str:
         return f"{self.name!r} ({self.dtype} {'of any shape' if self.shape is None else show_shape(self.shape)})"

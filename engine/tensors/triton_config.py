@@ -64,6 +64,7 @@ class TritonConfig:
 
     def check(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> None:
         """Raises unless the config fits a model with these inputs and outputs."""
+        outputs = [port.as_tensor() for port in outputs]
         if self.max_batch_size < 0:
             raise _mismatch("max_batch_size is negative")
         for side, tensors, ports in (("input", self.inputs, inputs), ("output", self.outputs, outputs)):

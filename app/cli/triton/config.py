@@ -98,6 +98,7 @@ class Config:
         self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], forward: Forward | None
     ) -> TritonConfig | None:
         """Matches the config to a model, and completes it as Triton would. `forward` is None for an ONNX file."""
+        outputs = [port.as_tensor() for port in outputs]
         if not self.inputs and not self.outputs and (forward or not _is_describable(inputs, outputs)):
             return None
         if state := [port.name for port in inputs if port.role == "state"]:

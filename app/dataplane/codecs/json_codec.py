@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import orjson
@@ -18,13 +19,12 @@ from app.settings import HttpLimits
 from engine.errors import Code, GraphferryError, excerpt
 from engine.scheduler.types import InferResult, nbytes
 from engine.store.reader import StoredModel, StoreReader
-from engine.tensors.files import NUMPY_MAGIC, read_arguments
+from engine.tensors.files import NUMPY_MAGIC, REQUEST_KEYS, read_arguments, read_file
 from engine.tensors.json_bulk import parse_bulk
 from engine.tensors.json_in import parse_json, read_inputs
 from engine.tensors.json_out import write_datum
 from engine.tensors.ports import Datum, TensorSpec, check_shapes
 
-_KEYS = frozenset(("model", "inputs", "outputs", "timeout"))
 _EXAMPLE = '{"model": "net", "inputs": {"x": [[1, 2, 3, 4]]}}'
 _MODEL = re.compile(rb'"model"\s*:\s*"([\w.:-]+)"')
 _MAX_INLINE_MB = types.MAX_INLINE_BULK_BYTES >> 20
@@ -45,7 +45,7 @@ class JsonCodec:
             request = parse_json(body, "The request body")
         if not isinstance(request, dict):
             raise bad_request(f"Expected an object such as {_EXAMPLE}, but got {excerpt(request)}.")
-        if not isinstance(request.get("model"), str) or "inputs" not in request or not _KEYS.issuperset(request):
+        if not isinstance(request.get("model"), str) or "inputs" not in request or request.keys() - REQUEST_KEYS:
             got = ", ".join(f"{excerpt(key)}: {excerpt(value, 20)}" for key, value in list(request.items())[:8])
             raise bad_request(
                 f"Expected 'model' as text, 'inputs' and optionally 'outputs' and 'timeout', as in {_EXAMPLE}, "
@@ -84,19 +84,19 @@ class FormCodec(JsonCodec):
         return form_request(model, self.values(model.inputs, body, inline), meta.outputs)
 
     def values(self, specs: Sequence[TensorSpec], field: bytes, inline: bool) -> dict[str, Datum]:
-        return self._values(specs, self._read(field, [spec.name for spec in specs], inline))
+        return self._values(specs, self._read(field, partial(read_arguments, names=[s.name for s in specs]), inline))
 
     def outline(self, field: bytes, inline: bool) -> Outline:
-        return outline_of(self._read(field, [], inline))
+        return outline_of(self._read(field, read_file, inline))
 
-    def _read(self, field: bytes, names: list[str], inline: bool) -> Any:
+    def _read(self, field: bytes, read: Callable[..., Any], inline: bool) -> Any:
         is_binary, limit_mb = field.startswith(NUMPY_MAGIC), self.limits.max_body_mb
         if inline and len(field) > (types.MAX_INLINE_BULK_BYTES if is_binary else types.MAX_INLINE_PLAIN_BYTES):
             raise NeedsOffloadError
         if not is_binary:
             check_depth(field, "'inputs'", self.limits.max_json_depth)
         try:
-            return read_arguments(field, names, "'inputs'", min(limit_mb, _MAX_INLINE_MB) if inline else limit_mb)
+            return read(field, what="'inputs'", limit_mb=min(limit_mb, _MAX_INLINE_MB) if inline else limit_mb)
         except GraphferryError as error:
             if inline and error.code == Code.TOO_LARGE and limit_mb > _MAX_INLINE_MB:
                 raise NeedsOffloadError from None

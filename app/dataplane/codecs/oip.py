@@ -27,6 +27,7 @@ from engine.tensors.json_out import write_data
 from engine.tensors.ports import Datum, invalid_input
 
 _DTYPES = {datatype: dtype for dtype, datatype in DATATYPES.items()}
+_MAX_INLINE_STRINGS = 1024
 _VARYING_KEYS = re.compile(rb'"data"|"id"|\\u')
 """The keys whose values differ between a client's requests, or an escape that might spell one of them."""
 
@@ -63,6 +64,10 @@ class OipCodec:
         entries, blocks = [], []
         for output in options.outputs:
             array = result.outputs[output.port]
+            if isinstance(array, list):  # of strings, as `TensorSpec.as_tensor` describes
+                if inline and len(array) > _MAX_INLINE_STRINGS:
+                    raise NeedsOffloadError
+                array = np.array([text for item in array for text in np.ravel(np.asarray(item))], object)
             if not isinstance(array, np.ndarray):  # an optional output that is absent
                 continue
             is_copied = output.classes or not output.is_binary or array.dtype.hasobject

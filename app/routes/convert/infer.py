@@ -168,7 +168,7 @@ class OneStep:
         if model.description(graph=False)["source"]["format"] == "onnx":
             choices.insert(0, specs.for_any_inputs)
         fixed = [] if is_named else fixed_arguments(model, values)
-        if fixed and self._spec.options.runtime == "auto" and self._spec.options.precision in (None, "tf32"):
+        if fixed and self._spec.options.may_fall_back:
             await asyncio.to_thread(remove_tree, staged.build(1))
             model = await self._convert(specs.in_pytorch, lock, was_wrong=False)
             values, choices = await self._values(model), [specs.in_pytorch]

@@ -44,7 +44,9 @@ def depends_on_values(model: StoredModel, values: Mapping[str, Datum]) -> bool:
         return True
     paths = description.get("call", {}).get("outputs", {}).values()
     has_keys = any(isinstance(step, str) for path in paths for step in path)
-    return has_keys and (model.servable.unbounded or any(map(_is_scalar, values.values())))
+    return has_keys and (
+        model.servable.unbounded or any(_is_scalar(each) or _is_text(each) for each in values.values())
+    )
 
 
 def is_narrowed_by_a_branch(model: StoredModel, values: Mapping[str, Datum], wide: Sequence[str]) -> bool:
@@ -57,6 +59,10 @@ def is_narrowed_by_a_branch(model: StoredModel, values: Mapping[str, Datum], wid
 
 def _is_scalar(value: Datum) -> bool:
     return isinstance(value, np.ndarray) and value.ndim == 0
+
+
+def _is_text(value: Datum) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.hasobject
 
 
 def redact_warnings(staged: ModelFolder, fixed: list[str]) -> None:

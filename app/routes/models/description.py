@@ -11,13 +11,15 @@ from engine.store.reader import StoredModel, StoreReader
 from engine.tensors.ports import Axis, TensorSpec
 
 _MAX_CHANGES = 4
+_INTERNAL = ("call", "restriction")
 
 
 def model_json(
     store: StoreReader, model: StoredModel, reference: str | None = None, *, graph: bool = True
 ) -> dict[str, Any]:
-    description = {key: value for key, value in model.description(graph=graph).items() if key != "call"}
+    description = {key: value for key, value in model.description(graph=graph).items() if key not in _INTERNAL}
     description.setdefault("precision", "float32")
+    description.setdefault("metadata", {})
     if withdrawal := model.withdrawal:
         description["verification"] = {"status": "withdrawn", "runs": 0, "detail": withdrawal.detail}
     if "batching" in description:

@@ -19,7 +19,7 @@ from engine.backends.cuda.pinned_memory import PinnedBuffers, Staged
 from engine.backends.pytorch.session import TorchSession, explained
 from engine.errors import DeviceLostError, GraphferryError, OutOfMemoryError
 from engine.importer.interface.interface import PYTORCH_ERRORS
-from engine.importer.interface.outputs import pick
+from engine.importer.interface.outputs import pick, with_fields
 from engine.importer.interpreter.visitor import changeable_attributes
 from engine.importer.ir.attributes import cloned
 from engine.importer.torchscript.program import TorchScript
@@ -37,7 +37,7 @@ _abandoned: list[object] = []
 
 
 class CudaTorchSession(TorchSession):
-    """It falls back to `TorchSession`'s calls if the model has state, or if its frozen form answers differently."""
+    """It falls back to `TorchSession`'s calls if the model has state or autograd, or its frozen form differs."""
 
     def __init__(self, source: BinaryIO, description: Mapping[str, Any], config: SessionConfig) -> None:
         super().__init__(source, description, config)
@@ -52,7 +52,7 @@ class CudaTorchSession(TorchSession):
 
     def _freeze(self) -> Callable[..., Any] | None:
         script = self._script
-        if isinstance(script, TorchScript) and not self._state and not changeable_attributes(script):
+        if isinstance(script, TorchScript) and not (self._state or script.autograd or changeable_attributes(script)):
             with suppress(*PYTORCH_ERRORS):  # as in training mode
                 return frozen_method(script.module, script.method)
         return None
@@ -102,7 +102,7 @@ class CudaTorchSession(TorchSession):
     def _call_frozen(self, given: Mapping[str, Any]) -> Any:
         assert self.frozen is not None
         with torch.inference_mode(), unfused():
-            return self.frozen(*self._arguments(given))
+            return with_fields(self.frozen(*self._arguments(given)))
 
     def _run_frozen(self, inputs: Mapping[str, Datum]) -> dict[str, Datum]:
         try:

@@ -66,7 +66,12 @@ class TorchSession(ModelSession):
             return self._outputs(result, after, outputs)
 
     def _tensors(self, inputs: Mapping[str, Datum]) -> dict[str, Any]:
-        return dict(tree_map(lambda x: x.item() if x.dtype == object else to_tensor(x).to(self.device), dict(inputs)))
+        def read(array: Array) -> Any:
+            if array.dtype != object:
+                return to_tensor(array).to(self.device)
+            return array if array.ndim else array.item()
+
+        return dict(tree_map(read, dict(inputs)))
 
     def _arguments(self, given: Mapping[str, Any]) -> list[Any]:
         return [_filled(slot, given, a.default) for slot, a in zip(self._slots, self._script.arguments, strict=True)]

@@ -15,7 +15,7 @@ import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Self
@@ -23,7 +23,7 @@ from typing import IO, Self
 from engine.errors import Code, GraphferryError, excerpt, summarise
 from engine.sandbox.limits import leaves_its_folder, read_directory
 
-_REZIP = "Zip the files again with: python -m zipfile -c model.zip model.onnx model.onnx.data"
+_REZIP = "Zip the model's files again with: python -m zipfile -c model.zip FILES"
 _UTF8_FLAG, _ENCRYPTED_FLAG = 0x800, 0x1
 _ONNX_START = re.compile(rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")
 """Matches an IR version followed by the tag of the next field."""
@@ -83,6 +83,14 @@ class UploadZip:
                 file.write(chunk)
             while entry.file_size <= 2 * size + _CHUNK and source.read(_CHUNK):
                 pass
+
+    def starting_with(self, magic: bytes) -> list[zipfile.ZipInfo]:
+        """Entries that cannot be read are skipped."""
+        found = []
+        for entry in list(self.entries.values())[:_MAX_SNIFFED]:
+            with suppress(GraphferryError):
+                found += [entry] if self.head(entry, len(magic)) == magic else []
+        return found
 
     @cached_property
     def onnx_files(self) -> list[zipfile.ZipInfo]:

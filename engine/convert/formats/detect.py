@@ -21,24 +21,27 @@ _LEGACY_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _PICKLE_START = re.compile(rb"\x80[\x02-\x05]|\(dp\d\n|c[\w.]+\n[\w.]+\n[pq]|}q[\x00\x01]")
 
 
-def detect_format(path: Path) -> str:
-    """Returns `torchscript`, `pt2` or `onnx` (perhaps zipped). Otherwise raises, saying what the file looks like."""
+def detect_format(path: Path, subject: str = "The file", packed: int | None = None) -> str:
+    """Returns `torchscript`, `pt2` or `onnx` (perhaps zipped). Otherwise raises, saying what `subject` looks like.
+
+    `packed` is the size of the upload that the file was unpacked from, by which its own expansion is then limited.
+    """
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
     if what := hints.by_magic(head):
-        raise _not_a_model(what)
+        raise _not_a_model(what, subject)
     if head.startswith(b"PK"):
         with UploadZip(path) as archive:
-            kind = _detect_zip(archive)
-        check_expansion(archive.expanded, path.stat().st_size, is_pytorch=kind != "onnx")
+            kind = _detect_zip(archive, subject)
+        check_expansion(archive.expanded, packed or path.stat().st_size, is_pytorch=kind != "onnx")
         return kind
     if _PICKLE_START.match(head):
-        raise _not_a_model(_describe_pickle(path))
-    _refuse_unless_onnx(head)
+        raise _not_a_model(_describe_pickle(path), subject)
+    _refuse_unless_onnx(head, subject)
     return "onnx"
 
 
-def _refuse_unless_onnx(head: bytes, subject: str = "The file") -> None:
+def _refuse_unless_onnx(head: bytes, subject: str) -> None:
     what = hints.by_magic(head) or hints.by_text(head) or _other_protobuf(memoryview(head))
     if what or head[0] not in _FIRST_ONNX_FIELDS:
         raise _not_a_model(what or hints.unknown(head), subject)
@@ -63,19 +66,28 @@ def _describe_pickle(path: Path) -> str:
     return hints.by_pickle(outline(stream))
 
 
-def _detect_zip(archive: UploadZip) -> str:
-    inner = {name.partition("/")[2]: entry for name, entry in archive.entries.items()}
-    if {"constants.pkl", "data.pkl"} <= inner.keys() or {"model.json", "version"} <= inner.keys():
+def pytorch_format(archive: UploadZip) -> str | None:
+    """The format of a zip that is itself a PyTorch program."""
+    inner = {name.partition("/")[2] for name in archive.entries}
+    if {"constants.pkl", "data.pkl"} <= inner or {"model.json", "version"} <= inner:
         return "torchscript"
     if "archive_format" in inner or any(name.endswith("serialized_exported_program.json") for name in archive.entries):
         return "pt2"
-    if "data.pkl" in inner:
-        raise _not_a_model(hints.by_pickle(outline(io.BytesIO(archive.head(inner["data.pkl"], _MAX_PICKLE_BYTES)))))
+    return None
+
+
+def _detect_zip(archive: UploadZip, subject: str) -> str:
+    if kind := pytorch_format(archive):
+        return kind
+    if pickled := next(
+        (entry for name, entry in archive.entries.items() if name.partition("/")[2] == "data.pkl"), None
+    ):
+        raise _not_a_model(hints.by_pickle(outline(io.BytesIO(archive.head(pickled, _MAX_PICKLE_BYTES)))), subject)
     if not archive.onnx_files:
-        raise _not_a_model(hints.by_entries(list(archive.entries)))
+        raise _not_a_model(hints.by_entries(list(archive.entries)), subject)
     _refuse_unless_onnx(archive.head(archive.onnx_file(), _HEAD_BYTES), "The ONNX file in the zip")
     return "onnx"
 
 
-def _not_a_model(what: str, subject: str = "The file") -> GraphferryError:
+def _not_a_model(what: str, subject: str) -> GraphferryError:
     return GraphferryError(Code.NOT_A_MODEL, f"{subject} is {what}")

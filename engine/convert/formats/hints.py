@@ -99,9 +99,8 @@ def by_entries(names: Sequence[str]) -> str:
     for pattern, what in _BY_ENTRY.items():
         if any(re.fullmatch(pattern, name.rpartition("/")[2]) for name in names):
             return what
-    models = [name for name in names if name.lower().endswith((".pt", ".pt2", ".ptl", ".jit", ".ts", ".pth"))]
-    if models:
-        return f"a zip archive around {excerpt(models[0])}. Unpack it, and send that file itself: only ONNX is zipped."
+    if archives := [name for name in names if name.lower().endswith((".zip", ".mar"))]:
+        return f"a zip archive around another, {excerpt(archives[0])}. Unpack it, and send that one."
     return f"a zip archive of {', '.join(map(excerpt, names[:3])) or 'nothing'}, with no model among them. {_EXPECTED}"
 
 

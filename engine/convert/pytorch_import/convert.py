@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
+from engine.convert.pytorch_import.restrictions import fixed_text
 from engine.convert.pytorch_import.to_onnx import lower_and_verify
 from engine.convert.pytorch_import.torch_runtime import describe_for_pytorch
 from engine.convert.stages import Stage, enter
@@ -26,7 +27,10 @@ def convert_pytorch(path: Path, file_format: str, options: Options, examples: Se
     if opset not in OPSETS:
         raise GraphferryError(Code.BAD_REQUEST, f"'opset' must be from {OPSETS[0]} to {OPSETS[-1]}, not {opset}.")
     enter(Stage.IMPORT)
-    interface = discover(open_script(path, file_format, options.method), options.signature, examples)
+    script = open_script(path, file_format, options.method)
+    any_text = file_format == "torchscript" and (options.runtime == "torch" or options.may_fall_back)
+    with script.blaming_missing_operators():
+        interface = discover(script, options.signature, examples, any_text=any_text)
     if options.gradient:
         return _gradient_model(interface, opset, GradientSpec(**options.gradient))
     return at_precision(_forward_model(interface, opset, options), options.precision, examples, interface)
@@ -35,16 +39,21 @@ def convert_pytorch(path: Path, file_format: str, options: Options, examples: Se
 def _forward_model(interface: Interface, opset: int, options: Options) -> Converted:
     if options.runtime == "torch":
         return describe_for_pytorch(interface)
+    if options.may_fall_back and (cause := fixed_text(interface)):
+        return describe_for_pytorch(interface, cause)
     try:
-        return lower_and_verify(interface, opset)
+        converted = lower_and_verify(interface, opset)
     except GraphferryError as error:
         if options.runtime != "auto" or error.code not in _FALL_BACK_TO_PYTORCH:
             raise
-        if options.precision not in (None, "tf32"):
+        if not options.may_fall_back:
             error.detail += f" PyTorch could run it, but not in {options.precision}: leave 'precision' out for that."
             error.args = (error.detail,)
             raise
-        return describe_for_pytorch(interface, error)
+        return describe_for_pytorch(interface, error.detail)
+    if options.may_fall_back and (cause := converted.description.get("restriction")):
+        return describe_for_pytorch(interface, cause)
+    return converted
 
 
 def _gradient_model(interface: Interface, opset: int, wanted: GradientSpec) -> Converted:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from engine.convert.pytorch_import.restrictions import restriction
 from engine.convert.stages import Stage, enter
 from engine.errors import Code, GraphferryError
 from engine.graph.converted import Converted
@@ -11,6 +12,7 @@ from engine.graph.describe import describe
 from engine.importer.interface.axes import DynamicAxis, candidate_axes
 from engine.importer.interface.gradient import GradientSpec
 from engine.importer.interface.interface import Interface
+from engine.importer.interface.pytree import TEXTS
 from engine.lower.assemble import assemble
 from engine.lower.dynamic_axes import (
     axis_names,
@@ -33,7 +35,7 @@ def lower_and_verify(interface: Interface, opset: int, gradient: GradientSpec | 
     """Keeps as much dynamic as possible. Arguments other than plain tensors are fixed only as a last resort."""
     enter(Stage.LOWER)
     options, levels = LoweringOptions(opset, gradient=gradient), [Dynamism.FULL]
-    if any(entry.optional or entry.kind not in ("tensor", "str") for entry in interface.inputs):
+    if any(entry.optional or entry.kind not in ("tensor", *TEXTS) for entry in interface.inputs):
         levels.append(Dynamism.SIZES)
     if any(entry.kind == "sequence" for entry in interface.inputs):
         levels.append(Dynamism.NONE)
@@ -131,6 +133,8 @@ def _verify_and_describe(interface: Interface, lowering: Lowering, axis_warnings
     for port in (*description["inputs"], *description["outputs"]):
         if port["name"] in state:
             port["role"] = "state"
+    if not lowering.options.gradient and (found := restriction(lowering, axis_warnings)):
+        description["restriction"] = found
     warnings = [*interface.warnings, *axis_warnings, *lowered.warnings]
     return Converted(
         model, description | {"constraints": lowered.constraints, "verification": verdict.report, "warnings": warnings}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import namedtuple
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from torch import Tensor
@@ -13,9 +13,10 @@ from torch import Tensor
 from engine.backends.pytorch.session import as_datum
 from engine.errors import Code, GraphferryError
 from engine.graph.converted import Converted
+from engine.importer.interface.caches import find_caches
 from engine.importer.interface.interface import PYTORCH_ERRORS, InputSpec, Interface
-from engine.importer.interface.outputs import EACH, Path, children, name_outputs, pick, unique_name
-from engine.importer.interface.pytree import NUMBERS, InputTree
+from engine.importer.interface.outputs import EACH, Output, Path, children, name_outputs, pick, unique_name
+from engine.importer.interface.pytree import NUMBERS, TEXTS, InputTree
 from engine.importer.interpreter import operators
 from engine.importer.interpreter.execution_path import PathRecorder
 from engine.importer.interpreter.visitor import changeable_attributes
@@ -24,18 +25,18 @@ from engine.importer.ir.script import ScriptNode
 from engine.importer.listing import list_graph
 from engine.importer.unsupported import finding
 from engine.tensors.dtypes import name_of
-from engine.tensors.ports import Axis, TensorSpec
+from engine.tensors.ports import TensorSpec
 from engine.torch_private import Op, tree_leaves
 
 _CALLS_FOR_STATE = 3
 
 
-def describe_for_pytorch(interface: Interface, cause: GraphferryError | None = None) -> Converted:
-    """`cause` is the error that prevented conversion to ONNX, if that was tried."""
+def describe_for_pytorch(interface: Interface, cause: str | None = None) -> Converted:
+    """`cause` says why the model is not served as ONNX, unless PyTorch was asked for."""
     results = [interface.run(example) for example in interface.examples]
-    labels = {
-        path: label for result in results for path, label in _labels(result, interface.script.result_type, "", ())
-    }
+    found_leaves = [leaf for result in results for leaf in _leaves(result, interface.script.result_type, "", ())]
+    labels = {path: label for path, label, _ in found_leaves}
+    texts = {path for path, _, value in found_leaves if isinstance(value, str)}
     if not labels:
         raise GraphferryError(Code.INVALID_MODEL, "The model returns nothing. Make it return a tensor.")
     taken = {entry.name for entry in interface.inputs}
@@ -50,20 +51,21 @@ def describe_for_pytorch(interface: Interface, cause: GraphferryError | None = N
         else:
             detail = f"No input can carry {path!r}, so each request starts from the value that was saved."
             warnings.append({"code": "state_reset", "detail": detail})
+    for path in sorted(interface.script.autograd.accumulating) if interface.script.autograd else ():
+        detail = f"No input can carry the .grad of {path!r}, so each request starts without earlier ones' gradients."
+        warnings.append({"code": "state_reset", "detail": detail})
     outputs = name_outputs(labels, results[0], taken)
     taken |= {output.name for output in outputs}
     state_outputs = {name: unique_name(name, taken) for name in carried}
     if cause:
-        warnings.append({"code": "not_converted", "detail": f"PyTorch runs this model. {cause.detail}"})
+        warnings.append({"code": "not_converted", "detail": f"PyTorch runs this model. {cause}"})
     detail = "PyTorch runs the original file, so there is nothing to compare."
     description = {
         "inputs": [
             port.to_json()
             for port in (*inputs, *(_port(name, [datum], "state", optional=True) for name, datum in carried.items()))
         ],
-        "outputs": [
-            _port(output.name, [pick(result, output.path) for result in results]).to_json() for output in outputs
-        ]
+        "outputs": [_output_port(output, results, is_text=output.path in texts).to_json() for output in outputs]
         + [_port(state_outputs[name], [datum], "state").to_json() for name, datum in carried.items()],
         "graph": list_graph(interface.script),
         "constraints": [],
@@ -80,8 +82,8 @@ def describe_for_pytorch(interface: Interface, cause: GraphferryError | None = N
     return Converted(None, description)
 
 
-def _labels(value: Any, kind: Type | None, label: str, path: Path) -> Iterator[tuple[Path, str]]:
-    """Yields the path and name of each output.
+def _leaves(value: Any, kind: Type | None, label: str, path: Path) -> Iterator[tuple[Path, str, Any]]:
+    """Yields the path, the name and a value of each output.
 
     A list may have another length for another input, so it becomes one sequence output, unless it is inside one.
     """
@@ -89,15 +91,16 @@ def _labels(value: Any, kind: Type | None, label: str, path: Path) -> Iterator[t
         kind = kind.parts[0]
     value = _placeholder(kind) if value is None else value
     inner = kind.parts if kind and kind.kind in ("List", "Tuple", "Dict") else ()
+    fields = dict(zip(kind.fields, kind.parts, strict=False)) if kind else {}
     if type(value) is list and EACH not in path:
         for item in value or [None]:
-            yield from _labels(item, inner[0] if inner else None, label, (*path, EACH))
+            yield from _leaves(item, inner[0] if inner else None, label, (*path, EACH))
     elif (parts := children(value, label)) is not None:
         for key, name, item in parts:
-            own = inner[key if isinstance(value, tuple) else -1] if inner else None
-            yield from _labels(item, own, name, (*path, key))
+            own = inner[key if isinstance(value, tuple) else -1] if inner else fields.get(key)
+            yield from _leaves(item, own, name, (*path, key))
     elif isinstance(value, Tensor | int | float | str):
-        yield path, label
+        yield path, label, value
     elif value is not None:
         what = f"result of type {type(value).__name__}"
         raise GraphferryError(
@@ -110,6 +113,8 @@ def _labels(value: Any, kind: Type | None, label: str, path: Path) -> Iterator[t
 
 def _placeholder(kind: Type | None) -> Any:
     """A placeholder, built from its declared type, for a result that is None in every example."""
+    if kind and kind.kind == "Class":
+        return dict.fromkeys(kind.fields)
     if kind and kind.kind == "Tuple":
         nothing: list[Any] = [None] * len(kind.parts)
         return namedtuple("Fields", kind.fields, rename=True)(*nothing) if kind.fields else tuple(nothing)
@@ -125,19 +130,33 @@ def _port(name: str, samples: Sequence[Any], role: str | None = None, *, optiona
     return TensorSpec(name, dtype, shape, kind, optional or any(sample is None for sample in samples), role=role)
 
 
+def _output_port(output: Output, results: Sequence[Any], *, is_text: bool) -> TensorSpec:
+    """An example's list of strings may be empty, and then tells neither its dtype nor that it is a sequence."""
+    port = _port(output.name, [pick(result, output.path) for result in results])
+    return (
+        replace(port, dtype="string", shape=(), kind="sequence" if EACH in output.path else "tensor")
+        if is_text
+        else port
+    )
+
+
 def _input_port(entry: InputSpec, sample: Any) -> TensorSpec:
     """Only the signature restricts the sizes, since PyTorch itself rejects those that it cannot run."""
     if entry.kind in NUMBERS:
         return TensorSpec(entry.name, NUMBERS[entry.kind], (), optional=entry.optional)
+    if entry.kind in TEXTS:
+        shape = () if entry.kind == "str" else entry.axes if len(entry.axes or ()) == 1 else (None,)
+        return TensorSpec(entry.name, "string", shape, optional=entry.optional)
     port = _port(entry.name, [sample], optional=entry.optional)
-    shape: tuple[Axis, ...] | None = entry.axes or port.shape
-    return TensorSpec(port.name, port.dtype, shape, port.kind, port.optional)
+    return TensorSpec(port.name, port.dtype, entry.axes or port.shape, port.kind, port.optional)
 
 
 def _state(interface: Interface) -> dict[str, Any]:
     """The attributes that a call may change, each with its value after a few consecutive calls."""
     script, attributes = interface.script, interface.script.attributes
-    found = {path: attributes.read(path) for path in changeable_attributes(script)}
+    found = {
+        path: attributes.read(path) for path in changeable_attributes(script) if path not in find_caches(interface)
+    }
     for example in interface.examples:
         with attributes.holding({}), suppress(*PYTORCH_ERRORS):
             for _ in range(_CALLS_FOR_STATE):

@@ -65,6 +65,7 @@ def check_build(build: Path) -> None:
         texts += [text for port in ports for text in (port.name, port.dtype)]
         texts += [node["op_type"] for node in description["graph"]["nodes"]]
         texts += [warning[key] for warning in description.get("warnings", ()) for key in ("code", "detail")]
+        texts += description.get("metadata", {}).values()
         is_valid = (
             all(isinstance(text, str) for text in texts)
             and all(isinstance(axis, int | str | None) for port in ports for axis in port.shape or ())

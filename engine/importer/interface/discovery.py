@@ -3,32 +3,37 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from engine.errors import excerpt
+from engine.importer.interface.inference.dict_keys import dict_keys
 from engine.importer.interface.input_layout import flatten_argument, input_tree
 from engine.importer.interface.interface import InputSpec, InputValues, Interface
-from engine.importer.interface.pytree import NUMBERS, InputTree
+from engine.importer.interface.pytree import NUMBERS, TEXTS, InputTree
 from engine.importer.interface.synthetic_inputs import synthetic_example, torch_dtype
 from engine.importer.interpreter.execution_path import NO_LIMITS
 from engine.importer.ir.arguments import Argument, show_call
 from engine.importer.ir.script import Script
 from engine.options import Declared
-from engine.tensors.files import read_arguments
-from engine.tensors.json_in import convert, read_tensor
+from engine.tensors.files import NUMPY_MAGIC, inputs_of, read_file, unnamed_arrays
+from engine.tensors.json_in import TENSOR_KEYS, convert, read_tensor
 from engine.tensors.ports import TensorSpec, check_names, check_shapes, invalid_input, show_shape
 from engine.tensors.torch_arrays import dtype_name, to_array, to_tensor
 from engine.torch_private import tree_leaves, tree_map
 
-_TENSOR_KEYS = {"dtype", "shape", "data"}
+_MADE_UP_TEXT = {"str": "text", "strings": np.array(["some", "text"], object)}
 
 
-def discover(script: Script, signature: Sequence[Declared], example_files: Sequence[bytes]) -> Interface:
+def discover(
+    script: Script, signature: Sequence[Declared], example_files: Sequence[bytes], *, any_text: bool = False
+) -> Interface:
+    """With `any_text`, the runtime takes any text, so a text argument is an input even if no example gives it."""
     signature = [entry for entry in signature if not _names_state(script, entry)]
     arguments = _renamed(script.arguments, signature)
     recorded = {name: value for a in arguments for name, value in flatten_argument(a.type, a.name, a.recorded).items()}
@@ -37,6 +42,11 @@ def discover(script: Script, signature: Sequence[Declared], example_files: Seque
     mentioned = dict.fromkeys(name for name, entry in declared.items() if entry.shape is not None and not files)
     mentioned |= {} if files else recorded
     mentioned |= {name: value for file in files for name, value in file.items()}
+    unkeyed = [i for i, a in enumerate(arguments) if _is_open_dict(a, mentioned)] if not files else []
+    if unkeyed:
+        mentioned |= {f"{arguments[i].name}.{key}": None for i, key in dict_keys(script) if i in unkeyed}
+    if any_text:
+        mentioned = dict.fromkeys(argument.name for argument in arguments if argument.type.is_text) | mentioned
     input_trees = [input_tree(argument, argument.name, mentioned) for argument in arguments]
     leaves = [leaf for tree in input_trees for leaf in tree.leaves()]
     optional = {name for tree in input_trees for name in _optional_names(tree)}
@@ -57,8 +67,17 @@ def discover(script: Script, signature: Sequence[Declared], example_files: Seque
         if script.has_loops:
             path = replace(interface, limits=NO_LIMITS).execution_path(interface.examples[-1])
             interface.limits = path.widen(interface.limits)
+    if any_text:
+        known = {
+            entry.name: _MADE_UP_TEXT[entry.kind] for entry in inputs if entry.kind in TEXTS and not entry.optional
+        } | known
     interface.examples = interface.examples or [synthetic_example(interface, specs, known)]
     return interface
+
+
+def _is_open_dict(argument: Argument, mentioned: Collection[str]) -> bool:
+    is_mentioned = any(name.startswith(f"{argument.name}.") for name in mentioned)
+    return argument.type.kind == "Dict" and not argument.has_default and not is_mentioned
 
 
 def _names_state(script: Script, entry: Declared) -> bool:
@@ -103,24 +122,29 @@ def _read_file(
 ) -> dict[str, Any]:
     """Reads an example file into values by input name. Each item of a list is under `name.index`."""
     types = {argument.name: argument.type for argument in arguments}
-    given = read_arguments(content, [name for name in types if name == "inputs"], f"Example {number}")
+    given = read_file(content, f"Example {number}")
+    if not content.startswith(NUMPY_MAGIC):
+        given = inputs_of(given, [f"{name}.*" if kind.kind == "Dict" else name for name, kind in types.items()])
     needed = [argument for argument in arguments if not argument.has_default] or arguments
-    is_named = isinstance(given, dict) and (
-        any(key.partition(".")[0] in types or key.startswith("arr_") for key in given)
-        or not (len(needed) == 1 and (needed[0].type.kind == "Dict" or ("data" in given and {*given} <= _TENSOR_KEYS)))
-    )
-    if not is_named:
+    if not isinstance(given, dict) or (len(needed) == 1 and _is_one_value(given, needed[0], types)):
         if len(needed) != 1:
             listed = ", ".join(map(repr, types)) or "none"
             raise invalid_input(f"Example {number} must name the model's inputs ({listed}), but is {excerpt(given)}.")
         given = {needed[0].name: given}
-    count = sum(key.startswith("arr_") and key not in types for key in given)
-    names = dict(zip((f"arr_{i}" for i in range(count)), _unnamed(arguments, recorded, count), strict=False))
+    unnamed = unnamed_arrays(given, types)
+    names = dict(zip(unnamed, _unnamed(arguments, recorded, len(unnamed)), strict=False))
     flat: dict[str, Any] = {}
     for key, value in given.items():
         name = names.get(key, key)
         flat |= flatten_argument(types[name], name, value) if name in types else {name: value}
     return flat
+
+
+def _is_one_value(given: Mapping[str, Any], argument: Argument, names: Collection[str]) -> bool:
+    """Whether an object is the only argument's own value, a dict or a tensor, and not the arguments by name."""
+    if argument.type.kind == "Dict":
+        return not any(key.partition(".")[0] in names or key.startswith("arr_") for key in given)
+    return "data" in given and given.keys() <= TENSOR_KEYS and not given.keys() <= {*names}
 
 
 def _unnamed(arguments: Sequence[Argument], recorded: Mapping[str, Any], count: int) -> Iterator[str]:
@@ -136,9 +160,9 @@ def _unnamed(arguments: Sequence[Argument], recorded: Mapping[str, Any], count: 
 
 
 def _gathered(leaves: Sequence[InputTree], flat: Mapping[str, Any]) -> dict[str, Any]:
-    """Collects the `name.index` items of each sequence input into one list."""
+    """Collects the `name.index` items of each sequence or list of strings into one list."""
     values = {name: value for name, value in flat.items() if value is not None}
-    for leaf in (leaf for leaf in leaves if leaf.kind == "sequence"):
+    for leaf in (leaf for leaf in leaves if leaf.kind in ("sequence", "strings") and leaf.name not in values):
         while (name := f"{leaf.name}.{len(values.get(leaf.name, ()))}") in values:
             values.setdefault(leaf.name, []).append(values.pop(name))
     return values
@@ -173,6 +197,8 @@ def _fixed_warnings(arguments: Sequence[Argument], input_trees: Sequence[InputTr
 def _tensor_spec(leaf: InputTree, entry: Declared, known: Mapping[str, Any], optional: bool) -> TensorSpec:
     if leaf.kind == "str":
         return TensorSpec(leaf.name, "string", (), optional=optional)
+    if leaf.kind == "strings":
+        return TensorSpec(leaf.name, "string", entry.shape, optional=optional)
     if leaf.kind in NUMBERS:
         return TensorSpec(leaf.name, NUMBERS[leaf.kind], (), optional=optional)
     if leaf.kind == "numbers":
@@ -185,13 +211,18 @@ def _read_example(given: Mapping[str, Any], inputs: Sequence[InputSpec], specs: 
     check_names(specs, given)
 
     def read(entry: InputSpec, spec: TensorSpec, value: Any) -> Any:
+        if entry.kind == "strings" and isinstance(value, list):  # each item may be an array or a tensor's object
+            value = [
+                item if isinstance(item, str) else read(replace(entry, kind="str"), replace(spec, shape=()), item)
+                for item in value
+            ]
         array = read_tensor(spec.name, value, spec.dtype or None)
         if entry.kind in (*NUMBERS, "str") and array.size == 1:
             array = array.reshape(())
-        shape = (None,) if entry.kind == "numbers" else spec.shape
+        shape = (None,) if entry.kind in ("numbers", "strings") else spec.shape
         check_shapes([replace(spec, kind="tensor", shape=shape)], {spec.name: array})
-        if entry.kind == "str":
-            return array.item()
+        if entry.kind in TEXTS:
+            return array.item() if entry.kind == "str" else array
         torch_dtype(spec.name, array.dtype.name)
         return to_tensor(array)
 

@@ -29,16 +29,21 @@ def flatten_argument(kind: Type, name: str, value: Any) -> dict[str, Any]:
         parts = [(key, part, value.get(key)) for key, part in zip(kind.fields, kind.parts, strict=True)]
     elif kind.kind == "Tuple" and isinstance(value, list | tuple | np.ndarray) and len(value) == len(kind.parts):
         parts = list(zip(_labels(kind), kind.parts, value, strict=True))
-    elif kind.kind == "List" and kind.parts[0].kind not in NUMBERS and isinstance(value, list | tuple | np.ndarray):
+    elif _has_items(kind) and isinstance(value, list | tuple | np.ndarray):
         if not len(value):
             raise invalid_input(f"Argument {name!r} is an empty list, which tells no dtype or rank. Give it an item.")
         parts = [(index, kind.parts[0], item) for index, item in enumerate(value)]
-    elif kind.kind in ("Dict", "Tuple") or (kind.kind == "List" and kind.parts[0].kind not in NUMBERS):
+    elif kind.kind in ("Dict", "Tuple") or _has_items(kind):
         raise invalid_input(f"Argument {name!r} is a {kind.text}. Give it in that form, or by parts as '{name}.…'.")
     else:
         return {name: np.asarray(value) if isinstance(value, np.generic) else value}
     flat = (flatten_argument(part, f"{name}.{key}", item) for key, part, item in parts)
     return {leaf: datum for each in flat for leaf, datum in each.items()}
+
+
+def _has_items(kind: Type) -> bool:
+    """Whether it is a list whose items are given one by one. A list of numbers or strings is one vector."""
+    return kind.kind == "List" and kind.parts[0].kind not in (*NUMBERS, "str")
 
 
 def _labels(kind: Type) -> Sequence[Any]:
@@ -87,6 +92,8 @@ def _tree(kind: Type, name: str, mentioned: Mapping[str, Any]) -> InputTree:
             return InputTree("tuple", name, tuple(_tree(part, f"{name}.{key}", mentioned) for key, part in parts))
         case "List" if kind.parts[0].kind in NUMBERS:
             return InputTree("numbers", name, keys=(kind.parts[0].kind,))
+        case "List" if kind.parts[0].kind == "str":
+            return InputTree("strings", name)
         case "List":
             if kind.parts[0].kind == "Tensor" and not dtypes_differ(mentioned[f"{name}.{key}"] for key in below):
                 return InputTree("sequence", name)

@@ -10,6 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from engine.importer.interpreter.interpreter import Instance, Interpreter
+from engine.importer.ir.attributes import Record
+from engine.torch_private import tree_leaves, tree_map
+
 Path = tuple[Any, ...]
 """The indices and keys that lead to a value."""
 EACH = None
@@ -25,15 +29,34 @@ class Output:
 def children(value: Any, label: str) -> Iterator[tuple[Any, str, Any]] | None:
     """The key, label and value of each child, or None for a leaf.
 
-    A label is made of dict keys and named-tuple fields. Positions are added only below one of those.
+    A label is made of dict keys and field names. Positions are added only below one of those.
     """
-    if isinstance(value, dict):
-        return ((key, join_label(label, key), item) for key, item in value.items())
+    if isinstance(value, dict | Instance):
+        return ((key, join_label(label, key), item) for key, item in _fields(value).items())
     if hasattr(value, "_fields"):
         return ((i, join_label(label, name), value[i]) for i, name in enumerate(value._fields))
     if isinstance(value, list | tuple):
         return ((i, label and f"{label}.{i}", item) for i, item in enumerate(value))
     return None
+
+
+def _fields(value: Any) -> Any:
+    return value.attributes if isinstance(value, Instance) else value
+
+
+def load_fields(interpreter: Interpreter, result: Any) -> None:
+    """Completes the returned objects that come from the file, since their fields are loaded only as they are read."""
+    for leaf in (leaf for leaf in tree_leaves(result) if isinstance(leaf, Instance)):
+        if isinstance(leaf.native, Record):
+            fields = {name: interpreter.get_attribute(leaf, name) for name in vars(leaf.native)}
+            leaf.attributes.clear()  # for the class's order of fields
+            leaf.attributes.update(fields)
+        load_fields(interpreter, leaf.attributes)
+
+
+def with_fields(result: Any) -> Any:
+    """PyTorch's result, with each object of a scripted class replaced by a dict of its fields."""
+    return tree_map(lambda leaf: with_fields(vars(leaf)) if isinstance(leaf, Record) else leaf, result)
 
 
 def join_label(label: str, key: Any) -> str:
@@ -66,7 +89,7 @@ def pick(value: Any, path: Sequence[Any]) -> Any:
     if path[0] is EACH:
         return [pick(item, path[1:]) for item in value]
     try:
-        return pick(value[path[0]], path[1:]) if isinstance(value, dict | list | tuple) else None
+        return pick(_fields(value)[path[0]], path[1:]) if isinstance(value, dict | list | tuple | Instance) else None
     except (KeyError, IndexError, TypeError):
         return None
 

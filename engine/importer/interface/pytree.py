@@ -9,17 +9,21 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from engine.importer.interface.outputs import as_tensor
 
 NUMBERS = {"int": "int64", "float": "float64", "bool": "bool"}
 """The leaf kinds that hold one Python number, with the dtype of their input."""
+TEXTS = ("str", "strings")
+"""The leaf kinds that hold text. The value of `strings` is a NumPy vector."""
 
 
 @dataclass(frozen=True)
 class InputTree:
     kind: str
-    """A leaf is one input: `tensor`, `int`, `float`, `bool`, `str`, `sequence`, or a list of numbers sent as a vector
-    (`numbers`) or as a sequence (`scalars`).
+    """A leaf is one input: `tensor`, `int`, `float`, `bool`, `str`, `sequence`, a list sent as a vector
+    (`numbers`, `strings`), or a list of numbers sent as a sequence (`scalars`).
 
     `tuple`, `list`, `dict` and `optional` have parts. `none` takes no input.
     """
@@ -58,7 +62,7 @@ class InputTree:
             raise KeyError(self.name)
         if self.kind == "scalars":
             return [item.item() for item in datum]
-        return datum.tolist() if self.kind in (*NUMBERS, "numbers") else datum
+        return datum.tolist() if self.kind in (*NUMBERS, "numbers", "strings") else datum
 
     def split(self, value: Any) -> dict[str, Any]:
         """The inverse of `fill`."""
@@ -66,6 +70,8 @@ class InputTree:
             return {}
         if self.kind == "scalars":
             return {self.name: list(map(as_tensor, value))}
+        if self.kind == "strings":
+            return {self.name: np.array(value, object)}
         if self.is_input:
             return {self.name: as_tensor(value) if self.kind in (*NUMBERS, "numbers") else value}
         items = [value] if self.kind == "optional" else [value[key] for key in self.keys] if self.keys else value

@@ -10,11 +10,18 @@ from typing import Any
 @dataclass(frozen=True)
 class Type:
     kind: str
-    """`Tensor`, `int`, `float`, `bool`, `str`, `Optional`, `List`, `Tuple`, `Dict` or `Union`."""
+    """`Tensor`, `int`, `float`, `bool`, `str`, `Optional`, `List`, `Tuple`, `Dict`, `Union` or `Class`."""
     text: str
     parts: tuple[Type, ...] = ()
     fields: tuple[str, ...] = ()
-    """The field names of a named tuple."""
+    """The field names of a named tuple or a class."""
+
+    @property
+    def is_text(self) -> bool:
+        """Whether it is a string or a list of strings, which may be optional."""
+        if self.kind == "Optional":
+            return self.parts[0].is_text
+        return (self.parts[0] if self.kind == "List" else self).kind == "str"
 
 
 @dataclass(frozen=True)

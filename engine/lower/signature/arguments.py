@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 from torch import Tensor
 
 from engine.errors import Code, GraphferryError
 from engine.importer.interface.axes import InputAxis
 from engine.importer.interface.interface import InputSpec, Interface
-from engine.importer.interface.pytree import NUMBERS
+from engine.importer.interface.pytree import NUMBERS, TEXTS
 from engine.lower.control_flow import lists
 from engine.lower.control_flow.bodies import select
 from engine.lower.control_flow.lattice import AnyNumber, AnyTensor, Boundary, Invariant, abstract_of
@@ -22,6 +23,7 @@ from engine.lower.options import Dynamism
 from engine.lower.rules.helpers import number_of, op, wrap
 from engine.lower.signature.inputs import GraphInputs, all_equal, from_input
 from engine.lower.tracing.tracer import current
+from engine.tensors.dtypes import Array
 from engine.tensors.ports import Axis
 from engine.tensors.torch_arrays import TORCH_DTYPES, onnx_dtype, to_array
 from engine.torch_private import expression, untraced
@@ -52,7 +54,7 @@ class Arguments:
                 self._set_value(entry, wrap(value, [sizes.get((position, i), n) for i, n in enumerate(sample.shape)]))
             elif entry.kind == "sequence":
                 self._sequence(entry, sample)
-            elif entry.kind == "str" or not self._is_dynamic or (entry.kind == "numbers" and not len(sample)):
+            elif entry.kind in TEXTS or not self._is_dynamic or (entry.kind == "numbers" and not len(sample)):
                 self._frozen(entry, entry.default if example is None and entry.default is not None else sample)
             elif entry.kind == "numbers":
                 self._numbers(entry, sample)
@@ -84,7 +86,7 @@ class Arguments:
         checks.assertions.add(checks.assert_value(holds, message, Code.INVALID_INPUT))
         self.fixed[entry.name] = what
 
-    def _frozen(self, entry: InputSpec, sample: Tensor | str) -> None:
+    def _frozen(self, entry: InputSpec, sample: Tensor | Array | str) -> None:
         plain, constant = _plain(sample), _constant(sample)
         assert constant.type is not None
         may_be_left_out = entry.default is not None and _plain(entry.default) == plain
@@ -138,17 +140,19 @@ class Arguments:
         inputs.readers[name] = read
 
 
-def _plain(datum: Tensor | str) -> Any:
+def _plain(datum: Tensor | Array | str) -> Any:
     with untraced():
         return datum if isinstance(datum, str) else datum.tolist()
 
 
-def _constant(datum: Tensor | str) -> ir.Value:
+def _constant(datum: Tensor | Array | str) -> ir.Value:
     build = current().builder
-    if isinstance(datum, str):
+    if not isinstance(datum, Tensor):
         if build.opset < _FIRST_OPSET_WITH_TEXT:
             raise GraphferryError(Code.BAD_REQUEST, f"A text argument needs 'opset' {_FIRST_OPSET_WITH_TEXT} or later.")
-        return build.typed(ir.TensorType(ir.DataType.STRING), "Constant", value_string=datum)
+        texts = np.array(datum, object)
+        value = ir.StringTensor([text.encode() for text in texts.flat], shape=ir.Shape(texts.shape))
+        return build.typed(ir.TensorType(ir.DataType.STRING), "Constant", value=value)
     with untraced():
         return build.constant(to_array(datum))
 

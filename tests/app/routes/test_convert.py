@@ -48,9 +48,9 @@ def test_the_same_upload_twice_at_once_gives_one_model(service):
 
 
 def test_a_scripted_file_asks_for_inputs_and_takes_the_filled_in_signature(service):
-    file = scripted(Mlp())
+    file = scripted(torch.nn.Softmax(1))
     reply = service.convert(file)
-    assert "forward(x: Tensor)" in refusal(reply, 422, "inputs_required")
+    assert "forward(input: Tensor)" in refusal(reply, 422, "inputs_required")
     (entry,) = reply.json()["signature"]
     model = succeeded(service.convert(file, signature=[entry | {"name": "features", "shape": ["rows", 4]}]))
     assert model["inputs"] == [{"name": "features", "dtype": "float32", "shape": ["rows", 4]}]

@@ -85,7 +85,6 @@ NOT_MODELS = {
     "gzip": (gzip.compress(RELU), "gzip", "gunzip"),
     "tar": (tarred(), "tar archive"),
     "zeros": (bytes(999), "unfinished download"),
-    "zipped TorchScript": (zipped({"out/net.pt": mlp_file()}), "'out/net.pt'", "Unpack it"),
     "other zip": (zipped({"readme": "hello"}), "'readme'"),
     "text": (b'"hello,\nworld"', "no model that is known", "hello"),
 }  # fmt: skip

@@ -10,7 +10,7 @@ from collections import OrderedDict
 from pathlib import Path
 
 from app.http.errors import status_of
-from engine.convert.formats.detect import detect_format
+from engine.convert.formats.unpack import unpacked
 from engine.errors import GraphferryError
 
 _ZIPPED, _BETWEEN = b"\1", b"\xff\xff"
@@ -22,7 +22,8 @@ def check(data: bytes) -> None:
         file.write(_zipped(data[1:]) if data.startswith(_ZIPPED) else data[1:])
         file.flush()
         try:
-            assert detect_format(Path(file.name)) in ("torchscript", "pt2", "onnx")
+            with unpacked(Path(file.name)) as model:
+                assert model.format in ("torchscript", "pt2", "onnx")
         except GraphferryError as error:
             assert 400 <= status_of(error.code) < 500, error.detail
             assert file.name not in error.detail

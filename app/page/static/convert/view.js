@@ -39,7 +39,7 @@ export function convertView() {
     picker,
     icon("upload"),
     html("strong", {}, "Drop a model here, or ", html("span.link", {}, "choose a file")),
-    html("small", {}, "TorchScript, .pt2, ONNX, or a zip of ONNX with its data"),
+    html("small", {}, "TorchScript, .pt2 or ONNX, or a zip or .mar around one"),
   );
   const element = html(
     "div.converter.stack",

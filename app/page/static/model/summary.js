@@ -77,6 +77,9 @@ const warningList = (warnings) =>
     warnings.map(({ code, detail }) => html("li", {}, html("code", {}, code), html("p", {}, detail))),
   );
 
+const metadataEntry = ([name, text]) =>
+  html("details.metadata", {}, html("summary", {}, html("code", {}, name)), html("pre", { tabindex: 0 }, text));
+
 function serving({ batching, cuda }) {
   const onCpu = cuda?.cpu_nodes?.map(({ op_type }) => op_type).join(", ");
   const pairs = [
@@ -88,6 +91,7 @@ function serving({ batching, cuda }) {
 
 export function summaryOf(model) {
   const constraints = (model.constraints ?? []).map((text) => html("li", {}, html("code", {}, text)));
+  const metadata = Object.entries(model.metadata ?? {});
   return html(
     "aside.summary",
     { "aria-label": "Summary", tabindex: 0 },
@@ -98,5 +102,6 @@ export function summaryOf(model) {
     section("Outputs", portList(model.outputs)),
     constraints.length > 0 && section("Constraints", html("ul", {}, constraints)),
     serving(model),
+    metadata.length > 0 && section("Metadata", metadata.map(metadataEntry)),
   );
 }
