@@ -130,9 +130,9 @@ def test_a_stock_encoder_with_a_padding_mask():
         ("torch.randint(2, x.shape)", 0.5, 0.5), ("torch.randperm(x.size(0)) / x.size(0)", 0.5, 0.289),
         ("torch.rrelu(-x, 0.2, 0.4, True)", -0.3, 0.058), ("torch.ops.aten.rrelu_with_noise(-x, x.clone(), 0.2, 0.4, True)", -0.3, 0.058),
         ("x.clone().exponential_(2.)", 0.5, 0.5), ("x.clone().geometric_(0.5)", 2, 1.414), ("x.clone().log_normal_(0., 0.5)", 1.133, 0.604),
-        ("x.clone().cauchy_(1., 2.) > 3", 0.25, 0.433), ("torch.multinomial(x[:, None] * torch.tensor([1., 0, 3]), 1)", 1.5, 0.866),
-        ("torch.multinomial(torch.tensor([0., 1, 0, 3, 0]), x.size(0), True)", 2.5, 0.866),
-        ("torch.multinomial(x[:, None] * torch.tensor([1., 0, 3, 6]), 2)[:, 1]", 1.938, 1.045),
+        ("x.clone().cauchy_(1., 2.) > 3", 0.25, 0.433), ("torch.multinomial(x[:, None] * torch.tensor([1., 0., 3.]), 1)", 1.5, 0.866),
+        ("torch.multinomial(torch.tensor([0., 1., 0., 3., 0.]), x.size(0), True)", 2.5, 0.866),
+        ("torch.multinomial(x[:, None] * torch.tensor([1., 0., 3., 6.]), 2)[:, 1]", 1.938, 1.045),
     ],
 )  # fmt: skip
 def test_random_results_have_the_right_distribution(expression, mean, deviation):
@@ -171,7 +171,7 @@ def test_resizing_to_a_computed_size():
         "h, w = x.size(2), x.size(3)\n"
         "size = [6, int(6 * w / h)] if h <= w else [int(6 * h / w), 6]\n"
         "scale = float(9 / torch.tensor(x.shape[2:]).max())\n"
-        "return torch._upsample_bicubic2d_aa(x, size, False, None), torch.upsample_bilinear2d(x, None, False, [scale, scale])"
+        "return torch.ops.aten._upsample_bicubic2d_aa(x, size, False, None), torch.ops.aten.upsample_bilinear2d(x, None, False, [scale, scale])"
     )
     local = Local(file, [torch.randn(1, 2, 9, 12)])
     for size in (20, 7), (6, 6), (4, 9):
