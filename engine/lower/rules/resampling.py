@@ -16,6 +16,7 @@ from engine.lower.rules.helpers import (
     along,
     as_tensor,
     aten,
+    check,
     is_static,
     is_taped,
     known,
@@ -33,6 +34,8 @@ _LINEAR = 0
 _ZEROS, _BORDER, _REFLECTION = range(3)
 _OUTSIDE = 4
 """A grid coordinate that is more than a pixel past the edge."""
+_SMALL_IMAGE = 128
+"""Up to this height plus width, PyTorch has another kernel, with shortcuts for an axis that is kept or doubled."""
 
 
 def _step(size: Size, count: Size, scale: float | None, corners: bool, dtype: torch.dtype) -> Tensor:
@@ -60,8 +63,12 @@ def _nearest(offset: float, x: Tensor, sizes: list[Size], _corners: bool, scales
         result = op.Resize(x, None, factors, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
         return wrap(result, [*x.shape[:2], *sizes])
     for dim, (count, scale) in enumerate(zip(sizes, scales, strict=True), 2):
-        source = (torch.arange(count).float() + offset) * _step(x.shape[dim], count, scale, False, torch.float32)
-        x = take(x, dim, source.long().clamp(max=x.shape[dim] - 1))
+        size = x.shape[dim]
+        step = _step(size, count, scale, False, torch.float32)
+        if scale is not None and x.ndim == 4 and not offset:
+            ignores_scale = (sum(sizes) <= _SMALL_IMAGE) & ((count == size) | (count == 2 * size))
+            step = torch.where(as_tensor(ignores_scale, torch.bool), _step(size, count, None, False, step.dtype), step)
+        x = take(x, dim, ((torch.arange(count).float() + offset) * step).long().clamp(max=size - 1))
     return x
 
 
@@ -130,6 +137,9 @@ def _smooth(taps: int, x: Tensor, sizes: list[Size], corners: bool, scales: list
 
 @widened
 def _antialiased(taps: int, x: Tensor, sizes: list[Size], corners: bool, scales: list[float | None]) -> Tensor:
+    if x.is_floating_point():
+        is_reliable = (sizes[1] > 1) | (sizes[0] == 1) | (sizes[0] == x.shape[2])
+        check(as_tensor(is_reliable, torch.bool), "PyTorch's antialiasing is wrong for a result that is one pixel wide")
     for dim, (count, scale) in _axes(x, sizes, scales):
         size, dtype = x.shape[dim], _weight_dtype(x)
         if known(count == size):

@@ -176,6 +176,15 @@ def test_missing_operators_are_named_together(net):
     ]
 
 
+def test_a_missing_operator_matters_only_in_the_branch_that_calls_it():
+    model = Apply(lambda x: torch.cond(x.sum() > 1e4, torch.cos, torch.sin, (x,)))
+    file = saved(torch.export.export(model, (torch.randn(3),)))
+    local = Local(with_record(file, "models/model.json", lambda text: text.replace(b"aten.cos", b"my.cos")))
+    assert_same(local(x := torch.randn(3)), [x.sin()])
+    with pytest.raises(GraphferryError, match="needs my::cos"):
+        local(x + 1e5)
+
+
 def test_a_damaged_program_is_named(net):
     with pytest.raises(GraphferryError, match=r"\.pt2 archive, but cannot be read"):
         Local(with_record(saved(net), "models/model.json", lambda text: text[:500]))

@@ -178,6 +178,20 @@ def test_resizing_to_a_computed_size():
         local.matches(torch.randn(2, 3, *size))
 
 
+def test_nearest_neighbours_follow_both_of_pytorchs_kernels():
+    converts(lambda x: F.interpolate(x, scale_factor=2.15), *(torch.randn(1, 1, *size) for size in ((9, 8), (6, 5), (6, 70))))
+
+
+def test_antialiasing_to_one_column_is_refused_while_pytorch_gets_it_wrong():
+    def halved(x):
+        return F.interpolate(x, scale_factor=0.4, mode="bilinear", antialias=True)
+
+    x = torch.randn(1, 1, 21, 3)
+    assert not halved(x).allclose(halved(x.mT).mT, atol=1e-3)
+    with pytest.raises(GraphferryError, match="one pixel wide"):
+        converts(halved, torch.randn(1, 1, 9, 8), x)
+
+
 def test_offsets_past_the_data_are_refused_by_both_runtimes():
     file = from_source("return torch.segment_reduce(x, 'sum', offsets=ends)", "x, ends")
     x, ends = torch.randn(6, 2), torch.tensor([0, 2, 6])
