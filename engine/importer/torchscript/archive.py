@@ -24,6 +24,8 @@ _CALL = re.compile(r"(?<![\w.])(?:ops\.(\w+)|torch)\.(\w+)\(|\b__torch__\.torch\
 _PLAIN_CLASS = re.compile(r"^class (\w+):\n((?:  \w+ : .+\n)*)", re.MULTILINE)
 _ENUM = re.compile(r"^class (\w+)\(Enum\):\n((?:  \w+ = .+\n)+)", re.MULTILINE)
 _MAX_CODE_BYTES = 1 << 26
+CLASS_FIELDS: dict[str, tuple[str, ...]] = {}
+"""The attribute names of each declared class, which PyTorch's types do not tell."""
 
 
 class TorchScriptArchive:
@@ -72,7 +74,8 @@ class TorchScriptArchive:
             prefix = record.removeprefix("code/").removesuffix(".py").replace("/", ".")
             for name, lines in _PLAIN_CLASS.findall(code):
                 record_class = type(name, (Record,), {"qualified_name": f"{prefix}.{name}"})
-                register_class(f"{prefix}.{name}", record_class, [line.split()[0] for line in lines.splitlines()])
+                fields = CLASS_FIELDS[f"{prefix}.{name}"] = tuple(line.split()[0] for line in lines.splitlines())
+                register_class(f"{prefix}.{name}", record_class, fields)
             for name, lines in _ENUM.findall(self._with_literals(record) if "(Enum):" in code else ""):
                 members = (line.strip().partition(" = ") for line in lines.splitlines())
                 values = [(key, ast.literal_eval(text)) for key, _, text in members]

@@ -12,10 +12,12 @@ from typing import Any
 import torch
 
 from engine.errors import Code, GraphferryError, excerpt
+from engine.importer.interface.outputs import with_fields
 from engine.importer.interpreter import operators
 from engine.importer.ir.arguments import Argument, Type
 from engine.importer.ir.attributes import Attributes
 from engine.importer.ir.script import Block, Script, ScriptNode, class_name, user_source_line
+from engine.importer.torchscript.archive import CLASS_FIELDS
 from engine.importer.torchscript.autograd import find_autograd
 from engine.importer.torchscript.compat.missing import is_always_reached
 from engine.importer.torchscript.loading import load, missing_operators
@@ -86,7 +88,7 @@ class TorchScript(Script):
 
     def call(self, arguments: Sequence[Any]) -> Any:
         with unfused():
-            return self._entry(*arguments)
+            return with_fields(self._entry(*arguments))
 
     def function(self, qualified_name: str) -> Block | None:
         if qualified_name not in self._blocks and qualified_name in self._functions:
@@ -102,6 +104,8 @@ def _submodules(value: Any) -> dict[str, None]:
 
 def _type(native: Any) -> Type:
     kind = native.kind().removesuffix("Type")
+    if kind == "Class" and (fields := CLASS_FIELDS.get(native.annotation_str)):
+        return Type(kind, native.annotation_str, tuple(map(_type, native.containedTypes())), fields)
     if kind == "Union":
         members = tuple(member for member in map(_type, native.containedTypes()) if member.kind != "None")
         union = Type(kind, native.annotation_str, members)

@@ -1,6 +1,5 @@
 """Inputs that are inferred from the layers of a file that does not record them."""
 
-
 import pytest
 import torch
 from torch import Tensor, nn

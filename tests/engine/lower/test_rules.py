@@ -179,7 +179,9 @@ def test_resizing_to_a_computed_size():
 
 
 def test_nearest_neighbours_follow_both_of_pytorchs_kernels():
-    converts(lambda x: F.interpolate(x, scale_factor=2.15), *(torch.randn(1, 1, *size) for size in ((9, 8), (6, 5), (6, 70))))
+    converts(
+        lambda x: F.interpolate(x, scale_factor=2.15), *(torch.randn(1, 1, *size) for size in ((9, 8), (6, 5), (6, 70)))
+    )
 
 
 def test_antialiasing_to_one_column_is_refused_while_pytorch_gets_it_wrong():
