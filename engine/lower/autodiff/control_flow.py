@@ -15,6 +15,7 @@ from engine.lower.control_flow.branches import trace_if
 from engine.lower.control_flow.loops import trace_loop
 from engine.lower.control_flow.packing import as_value
 from engine.lower.control_flow.taping import TapedBody, append_to_stack
+from engine.lower.loop_passes.editing import producer
 from engine.lower.rules.helpers import Scalar, Size, UnsupportedError, as_tensor, like, op
 from engine.lower.rules.views import take, take_range
 from engine.lower.symbolic.sizes import INT64
@@ -104,6 +105,7 @@ def _history(node: ir.Node, forward: ir.Graph) -> dict[ir.Value, ir.Value]:
     results = build.node("Loop", list(node.inputs), {"body": copy}, len(copy.outputs) - 1)
     for result, output in zip(results, copy.outputs[1:], strict=True):
         result.type = output.type
+    producer(results[0]).meta.update(node.meta)
     return history | dict(zip(kept, results[len(node.outputs) :], strict=True))
 
 

@@ -30,6 +30,7 @@ from engine.lower.control_flow.packing import (
 from engine.lower.control_flow.taping import TapedBody, captured, carried_floats, collecting, is_stackable, taped
 from engine.lower.control_flow.values import Unknown
 from engine.lower.symbolic.sizes import known, maybe_static
+from engine.lower.tracing.loop_notes import PROGRESS, Progress
 from engine.lower.tracing.side_effects import Location
 from engine.lower.tracing.tracer import current
 from engine.torch_private import expression
@@ -48,6 +49,7 @@ class _BodyTrace:
 
     subgraph: Subgraph
     inputs: list[ir.Value]
+    index: Any
     entering: list[Any]
     taped: TapedBody | None
     node: ir.Node | None = None
@@ -131,7 +133,8 @@ def _trace(
     subgraph.frame.invalidated |= invalidated
     with subgraph.entered():
         inputs = list(map(placeholder, [_INDEX, _CONDITION, *_all_parts(abstracts)]))
-        traced = _BodyTrace(subgraph, inputs, list(map(from_value, _all_parts(abstracts), inputs[2:])), taped(subgraph))
+        entering = list(map(from_value, _all_parts(abstracts), inputs[2:]))
+        traced = _BodyTrace(subgraph, inputs, from_value(_INDEX, inputs[0]), entering, taped(subgraph))
         items = iter(traced.entering)
         values = [unflatten_value(abstract, items) for abstract in abstracts]
         count = len(values) - len(locations)
@@ -140,7 +143,7 @@ def _trace(
         for location, value in zip(locations, values[count:], strict=True):
             store_at(location, value)
         with collecting(traced.taped, inputs):
-            traced.keep_going, *traced.results = body(from_value(_INDEX, inputs[0]), *values[:count])
+            traced.keep_going, *traced.results = body(traced.index, *values[:count])
     return traced
 
 
@@ -180,11 +183,15 @@ def _build_loop(
         finals[-1].dtype = ir.DataType.INT64
         tracer.checks.passed.append(finals.pop())
     items = list(map(from_value, _all_parts(abstracts), finals))
-    if trip_count is not None and known(keep_going) and known(traced.keep_going):
-        iterations = limit if known(limit >= 0) else torch.sym_max(limit, 0)
-        for position, (start, old, new) in enumerate(zip(first, traced.entering, leaving, strict=True)):
-            # A counter, or the length of a list that grows at a constant rate, follows from the trip count.
-            is_counter = all(type(number) in (int, torch.SymInt) for number in (start, old, new))
-            if is_counter and expression(step := new - old).free_symbols <= boundary.symbols:
-                items[position] = maybe_static(start + iterations * step)
+    is_counted = trip_count is not None and known(keep_going) and known(traced.keep_going)
+    steps = {expression(traced.index): expression(1)}
+    for position, (start, old, new) in enumerate(zip(first, traced.entering, leaving, strict=True)):
+        # A counter, or the length of a list that grows at a constant rate, follows from the trip count.
+        is_counter = all(type(number) in (int, torch.SymInt) for number in (start, old, new))
+        if is_counter and expression(step := new - old).free_symbols <= boundary.symbols:
+            steps[expression(old)] = expression(step)
+            if is_counted:
+                items[position] = maybe_static(start + (limit if known(limit >= 0) else torch.sym_max(limit, 0)) * step)
+    assert traced.node is not None
+    traced.node.meta[PROGRESS] = Progress(boundary.symbols, steps)
     return items

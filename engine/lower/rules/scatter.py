@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engine.lower.rules.helpers import (
+    HALF_DTYPES,
     Scalar,
     Size,
     along,
@@ -37,22 +38,27 @@ _REDUCTIONS = {
 
 
 @primitive
-@widened
 def put(x: Tensor, dim: int, index: Tensor, source: Tensor, reduction: str | None = None) -> Tensor:
     """`scatter`, for positions that are known to be in range and a source of the index's shape."""
     if x.dtype == torch.bool and reduction:
         return put(x.long(), dim, index, source.long(), reduction).bool()
+    if x.dtype in HALF_DTYPES and reduction:
+        return put(x.float(), dim, index, source.float(), reduction).to(x.dtype)
     return like(op.ScatterElements(x, index, source, axis=dim, reduction=reduction), x)
 
 
-def _operands(x: Tensor, dim: int, index: Tensor, source: Tensor | Scalar) -> tuple[Tensor, int, Tensor, Tensor]:
-    x, index = at_least_1d(x), at_least_1d(index)
-    source = as_tensor(source, x.dtype)
+def _source(given: Tensor | Scalar, dtype: torch.dtype, index: Tensor) -> Tensor:
+    source = as_tensor(given, dtype)
     if source.ndim == 0:
         source = source.expand(index.shape)
     for axis, size in enumerate(index.shape):  # the source may be larger than the index
         source = take_range(source, axis, 0, size)
-    return x, dim, checked_index(index, x.shape[dim]), source
+    return source
+
+
+def _operands(x: Tensor, dim: int, index: Tensor, source: Tensor | Scalar) -> tuple[Tensor, int, Tensor, Tensor]:
+    x, index = at_least_1d(x), at_least_1d(index)
+    return x, dim, checked_index(index, x.shape[dim]), _source(source, x.dtype, index)
 
 
 @rule("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce")
@@ -91,9 +97,16 @@ def _spread(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return along(index.reshape(-1), dim, x.ndim).expand(shape)
 
 
+def _put_rows(x: Tensor, dim: int, index: Tensor, source: Tensor | Scalar, reduction: str | None = None) -> Tensor:
+    """`put`, for whole rows along `dim`."""
+    if known(math.prod((spread := _spread(x, dim, index)).shape) == 0):
+        return x
+    return put(at_least_1d(x), dim, spread, _source(source, x.dtype, spread), reduction).reshape(x.shape)
+
+
 @rule("index_copy")
 def index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor | Scalar) -> Tensor:
-    return scatter(x, dim, _spread(x, dim, index), source)
+    return _put_rows(x, dim, checked_index(index, at_least_1d(x).shape[dim]), source)
 
 
 @rule("index_fill.int_Scalar", "index_fill.int_Tensor")
@@ -103,9 +116,8 @@ def index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor | Scalar) -> Te
 
 @rule("index_add")
 def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Scalar) -> Tensor:
-    return scatter_add(
-        x, dim, _spread(x, dim, index), source if known(alpha == 1) else source * as_tensor(alpha, x.dtype)
-    )
+    source = source if known(alpha == 1) else source * as_tensor(alpha, x.dtype)
+    return _put_rows(x, dim, checked_index(index, at_least_1d(x).shape[dim]), source, "add")
 
 
 @rule("index_reduce")

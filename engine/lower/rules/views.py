@@ -12,6 +12,7 @@ from engine.lower.rules.helpers import (
     Size,
     Value,
     as_tensor,
+    aten,
     broadcast,
     checked_index,
     expect_not_negative,
@@ -33,6 +34,7 @@ from engine.lower.rules.helpers import (
 from engine.lower.symbolic.sizes import maybe_static
 from engine.lower.tracing.aliasing import binding_of
 from engine.lower.tracing.in_place import rebind, refuse_if_outer
+from engine.lower.tracing.loop_notes import ROWS, Rows
 from engine.lower.tracing.tracer import current
 from engine.torch_private import expression, hint
 
@@ -168,6 +170,13 @@ def bounds(size: Size, start: Size | None, end: Size | None) -> tuple[Size, Size
     return first, last if known(last >= first) or expression(last) == expression(size) else torch.sym_max(first, last)
 
 
+def _noted(result: Tensor, dim: int, start: Size, stop: Size | None) -> Tensor:
+    """Notes on the result's node which rows it reads or writes."""
+    if node := made_by(result):
+        node.meta[ROWS] = Rows(dim, expression(start), None if stop is None else expression(stop))
+    return result
+
+
 @rule("slice.Tensor")
 def slice_(x: Tensor, dim: int, start: Size | None, end: Size | None, step: Size) -> Tensor:
     size = x.shape[dim]
@@ -178,7 +187,9 @@ def slice_(x: Tensor, dim: int, start: Size | None, end: Size | None, step: Size
     shape[dim] = (last - first + step - 1) // step
     # ONNX Runtime reads an end of 2**31 - 1 or 2**63 - 1 as "the end", and clamps the rest as Python does.
     inputs = [[0 if start is None else start], [2**63 - 1 if end is None else end], [dim]]
-    return wrap(op.Slice(x, *inputs, None if known(step == 1) else [step]), shape)
+    if not known(step == 1):
+        return wrap(op.Slice(x, *inputs, [step]), shape)
+    return _noted(wrap(op.Slice(x, *inputs), shape), dim % x.ndim, 0 if start is None else start, end)
 
 
 @inverse("slice.Tensor")
@@ -196,7 +207,8 @@ def slice_scatter(x: Tensor, new: Tensor, dim: int, start: Size | None, end: Siz
         return new
     before = [] if known(first == 0) else [op.Slice(x, [0], [first], [dim])]
     after = [] if known(last == x.shape[dim]) else [op.Slice(x, [last], [2**63 - 1], [dim])]
-    return like(op.Concat(*before, new, *after, axis=dim), x)
+    result = like(op.Concat(*before, new, *after, axis=dim), x)
+    return _noted(result, dim % x.ndim, start if before and start is not None else 0, end)
 
 
 @primitive
@@ -232,14 +244,15 @@ def select(x: Tensor, dim: int, index: Size) -> Tensor:
     position = (
         index if hint(index) is not None else checked_index(as_tensor(index, torch.int64), x.shape[dim], negative=True)
     )
-    return wrap(op.Gather(x, position, axis=dim), [*x.shape[:dim], *x.shape[dim + 1 :]])
+    return _noted(wrap(op.Gather(x, position, axis=dim), [*x.shape[:dim], *x.shape[dim + 1 :]]), dim, index, index + 1)
 
 
 @inverse("select.int")
 @rule("select_scatter")
 def select_scatter(x: Tensor, new: Tensor, dim: int, index: Size) -> Tensor:
-    position = checked_index(as_tensor(index, torch.int64), x.shape[dim], negative=True) % x.shape[dim]
-    return x.index_copy(dim, position.reshape(1), new.to(x.dtype).unsqueeze(dim % x.ndim))
+    dim %= x.ndim
+    indices = [*[None] * dim, as_tensor(index, torch.int64).reshape(1)]
+    return _noted(aten.index_put(x, indices, new.to(x.dtype).unsqueeze(dim)), dim, index, index + 1)
 
 
 @rule("split_with_sizes", "unsafe_split_with_sizes")

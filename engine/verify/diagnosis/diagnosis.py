@@ -133,12 +133,13 @@ class Diagnoser:
             return False
         blocks = {node.blocks[0 if side else 1] for node, side in call.execution_path.branches.intersection(sides)}
         lockstep = ForcedLockstep(self._interface.script, call.execution_path.decisions, graph[0], blocks)
+        script, arguments = self._interface.script, self._interface.arguments(call.inputs)
         try:
-            with self._interface.script.attributes.holding(call.state), torch.no_grad():
-                lockstep.run(cloned(self._interface.arguments(call.inputs)))
+            with script.attributes.holding(call.state), script.calling(arguments) as copies:
+                lockstep.run(copies)
         except DivergedError as diverged:
             raise self._diverged(call, diverged) from None
-        except (ModelRaisedError, *PYTORCH_ERRORS):
+        except (ModelRaisedError, PathChangedError, *PYTORCH_ERRORS):
             return False
         return True
 
@@ -155,9 +156,9 @@ class Diagnoser:
         return self._interpret(interpreter, replace(call, inputs=inputs))[1]
 
     def _interpret(self, interpreter: Interpreter, call: ReferenceCall) -> tuple[Any, Results]:
-        arguments = cloned(self._interface.arguments(call.inputs))
-        with self._interface.script.attributes.holding(call.state), torch.no_grad():
-            result = interpreter.run(arguments)
+        script, arguments = self._interface.script, self._interface.arguments(call.inputs)
+        with script.attributes.holding(call.state), script.calling(arguments) as copies:
+            result = interpreter.run(copies)
             state = {path: interpreter.get_attribute(*interpreter.locate(path)) for path in self._lowered.state}
             result, state = cloned((result, state))
         return result, self._reference.results(result, state)

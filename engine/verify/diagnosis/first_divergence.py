@@ -26,6 +26,7 @@ from engine.torch_private import Op, tree_map
 from engine.verify.compare import Difference, difference, differing, largest_error
 from engine.verify.diagnosis.rounding import jitter, tensors_in, within_rounding, within_spread, writes
 from engine.verify.diagnosis.unspecified import is_valid, only_non_finite, stem
+from engine.verify.diagnosis.valid_results import is_possible_draw
 
 _DEPENDS_ON_DTYPE = re.compile(r"nan_to_num|.*rms_norm|.*pinv.*|linalg_lstsq|nextafter|view")
 """In float64 these compute a different function, with other limits or default tolerances."""
@@ -169,7 +170,8 @@ class LockstepInterpreter(Interpreter):
         same_kind = all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in zip(ours, theirs, strict=True))
         switches = (named.get(name, True) for name in ("train", "training", "dropout", "dropout_p"))
         is_random = operators.is_random(op) and all(switches)
-        if (is_random and same_kind) or is_valid(node.kind, named, ours, theirs):
+        is_draw = is_random and same_kind and is_possible_draw(node.kind, named, ours)
+        if is_draw or is_valid(node.kind, named, ours, theirs):
             return True
         if not same_kind:
             return False
