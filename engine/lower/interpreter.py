@@ -135,6 +135,8 @@ class LoweringInterpreter(Interpreter):
         try:
             return super().evaluate(node, args, scope)
         except (IndexError, KeyError, ZeroDivisionError) as error:
+            if node.kind in BUILTINS and self.unsupported and not self.tracer.shape_env.nested:
+                return [UNKNOWN] * len(node.outputs)  # a skipped node would have added the item
             if node.kind not in BUILTINS or not self.tracer.shape_env.nested:
                 raise
             raise ModelRaisedError(self.tracer.locate(f"{type(error).__name__}: {error}")) from None

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from engine.importer.interpreter.operators import CPU, DTYPES
 from engine.importer.ir.autograd import AUTOGRAD_CALLS
+from engine.torch_private import FakeTensor
 
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -78,6 +79,11 @@ def _tensor(data: Any, dtype: int | None = None, *_: Any) -> Tensor:
         return torch.tensor(data, dtype=kind)
     items = [aten.scalar_tensor(item, dtype=kind) for item in flat]
     return torch.stack(items).reshape(shape) if shape else items[0]
+
+
+def _new_tensor(data: Any, dtype: int | None = None, _device: Any = None, requires_grad: bool = False) -> Tensor:
+    tensor = _tensor(data, dtype)
+    return tensor.requires_grad_() if requires_grad and not isinstance(tensor, FakeTensor) else tensor
 
 
 def _to_list(tensor: Tensor, *_: Any) -> Any:
@@ -206,7 +212,7 @@ BUILTINS: dict[str, Callable[..., Any]] = {
     "aten::Bool": _to_bool,
     "aten::ScalarImplicit": _item,
     "prim::NumToTensor": lambda value: aten.scalar_tensor(value, dtype=_number_dtype(value, torch.float64)),
-    "aten::tensor": _tensor,
+    "aten::tensor": _new_tensor,
     "aten::as_tensor": _tensor,
     "prim::tolist": _to_list,
     "aten::to": _to,

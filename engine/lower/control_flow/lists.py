@@ -156,9 +156,12 @@ def item_at(items: Sequence[Any], index: Any) -> Any:
         return Choice(position, list(items))
     if (earlier := read_earlier(items, position)) is not None:
         return earlier
+    is_recorded = is_taped()
     with _using_stack(items) as stack:
         dynamic = _as_dynamic(items)
-        item = unpack(dynamic.item, list(map(op.SequenceAt, dynamic.sequences, _per_sequence(dynamic, position))))
+        # A negative constant shows that a loop needs only the last items. A gradient reads the finished list instead.
+        at = index if is_static(index) and index < 0 and not is_recorded else position
+        item = unpack(dynamic.item, list(map(op.SequenceAt, dynamic.sequences, _per_sequence(dynamic, at))))
     if stack is not None:
         _pass_gradient(item, take(stack, 0, as_tensor(position, torch.int64)))
     remember_item(items, position, item)

@@ -107,7 +107,7 @@ class ScopedShapeEnv(ShapeEnv):
     def _satisfying(self, term: Any) -> Iterator[Symbols]:
         """Yields new values for one symbol of `term` that no current condition rules out."""
         values = [*term.atoms(sympy.Number), *map(self.likely, term.free_symbols)]
-        near = {n for v in values for n in (v, v + 1, v - 1, v + 2, 2 * v, v // 2)}
+        near = {n for v in values if v is not None for n in (v, v + 1, v - 1, v + 2, 2 * v, v // 2)}
         candidates = sorted(near, key=lambda n: (float(n) < 2, float(n)))
         for symbol, n in product(sorted(term.free_symbols, key=str), candidates):
             is_valid = (n.is_Integer or not symbol.is_integer) and (n > 0 or not symbol.is_positive)

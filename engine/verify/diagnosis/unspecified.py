@@ -13,6 +13,7 @@ from torch import Tensor
 from engine.tensors.torch_arrays import dequantised
 from engine.verify.compare import difference, differing
 from engine.verify.diagnosis.quantised_ties import QUANTISED_CHECKS
+from engine.verify.diagnosis.valid_results import SOLVER_CHECKS
 
 ValidityCheck = Callable[[dict[str, Any], Sequence[Tensor], Sequence[Tensor]], bool]
 """Takes a call's arguments by name, our results and PyTorch's, and returns whether ours are also valid."""
@@ -24,7 +25,7 @@ _SUMS = re.compile(
 """Sums for which PyTorch's own kernels differ in the order of terms, and in whether terms with zero weight count."""
 _UNDEFINED = re.compile(
     r"grid_sampler.*|linalg_(?!vector_norm|cross|vecdot|diagonal).*|_?lu.*|cholesky.*|triangular_solve|p?inverse|(s?log)?det"
-    r"|svd|qr|geqrf|or[gm]qr|matrix_(exp|power)|mode|histogram|special_.*polynomial.*|special_zeta|_unique2?|copysign|signbit"
+    r"|svd|qr|geqrf|or[gm]qr|matrix_(exp|power)|mode|_?histogram.*|special_.*polynomial.*|special_zeta|_unique2?|copysign|signbit"
     r"|.*fake_quant.*"
 )
 """Operators whose results PyTorch does not define for non-finite inputs."""
@@ -175,12 +176,14 @@ def _through_float64(_: dict[str, Any], ours: Sequence[Tensor], theirs: Sequence
 
 VALIDITY_CHECKS: dict[str, ValidityCheck] = {
     **QUANTISED_CHECKS,
+    **SOLVER_CHECKS,
     **dict.fromkeys(("sort", "argsort", "topk", "kthvalue", "median", "nanmedian", "mode"), _any_order_of_ties),
     **dict.fromkeys(("searchsorted", "bucketize"), _unsorted),
     **dict.fromkeys(("embedding_bag", "_embedding_bag"), _offsets_out_of_order),
     **dict.fromkeys(("to", "_to_copy", "type_as", "copy"), _cast_out_of_range),
     **dict.fromkeys(("linalg_svd", "_linalg_svd"), partial(_any_svd, True)),
     **{f"special_bessel_{kind}": _as_in_float32 for kind in ("j0", "j1", "y0", "y1")},
+    "special_airy_ai": _as_in_float32,
     "linspace": _through_float64,
     "svd": partial(_any_svd, False),
     "linalg_eigh": _any_eigenvectors,

@@ -24,6 +24,7 @@ _LONG_LIMIT = Cost(work=5e8, largest=1 << 22)
 _LONG, _MIN_LONG = 1 << 17, 1 << 15
 """Numbers of terms in a sum. In a shorter sum, float32's rounding error stays within the tolerance."""
 _MAX_CANDIDATES = 16
+_SMALL = 16
 
 
 class ProbeSizes:
@@ -95,9 +96,12 @@ class ProbeSizes:
         yield from sorted(costly, key=self.cost)[:1]
 
     def at_size(self, axis: DynamicAxis, size: int) -> Iterator[Sizes]:
-        for group in self._groups(axis, self._start):
-            if allows(self._lowering, sizes := {**self._start, **dict.fromkeys(group, size)}):
-                yield sizes
+        # A model that resizes by the shorter side would make the longer one huge.
+        small = {other: min(n, _SMALL) if other in self._free else n for other, n in self._start.items()}
+        for start in [self._start] if self._lowering.interpreter.follows_example else [small, self._start]:
+            for group in self._groups(axis, self._start):
+                if allows(self._lowering, sizes := {**start, **dict.fromkeys(group, size)}):
+                    yield sizes
 
     def for_a_branch(self, wanted: Sizes) -> Iterator[Sizes]:
         """Yields the wanted sizes, and then those with one other axis halved or doubled, in case that is needed."""
