@@ -19,7 +19,7 @@ from engine.importer.interface.axes import DynamicAxis
 from engine.importer.interface.caches import find_caches
 from engine.importer.interface.gradient import GradientSignature
 from engine.importer.interface.interface import Interface
-from engine.importer.interface.outputs import name_outputs, unique_name
+from engine.importer.interface.outputs import load_fields, name_outputs, unique_name
 from engine.importer.interpreter.builtins import ModelRaisedError
 from engine.importer.interpreter.interpreter import UnsupportedError
 from engine.importer.ir.script import ScriptNode
@@ -104,6 +104,7 @@ class Lowering:
         with self._refusing("state"):
             self._note_changes()
         with self._refusing("a result"):
+            load_fields(interpreter, result)
             leaves = flatten(result)
             for _, leaf in leaves.values():
                 if isinstance(leaf, Unknown) and leaf.reason:
