@@ -1,8 +1,9 @@
 """Checks that the rules with an algorithm of their own cost no more than they should at real sizes.
 
-    python -m benchmarks.scaling
+    python -m benchmarks.scaling [WORD...]
 
 Each is converted once with a free axis, then run at 10,000 and 100,000 elements. A quadratic rule grows a hundredfold.
+Scripted loops run over rows of 16 elements, 4,000 and 40,000 of them. Give words to run only the names that have one.
 """
 
 from __future__ import annotations
@@ -10,6 +11,8 @@ from __future__ import annotations
 import io
 import sys
 import tempfile
+import textwrap
+import time
 import timeit
 import warnings
 from collections.abc import Callable
@@ -90,6 +93,28 @@ FUNCTIONS: dict[str, Callable[[Tensor], Any]] = {
     "igamma": lambda x: (x.abs() + 1).igamma(x * x),
 }
 
+LOOPS = {
+    "writes rows": "y[i] = x[i] * 2",
+    "writes columns": "z[:, i] = x[i] * 2",
+    "writes slices": "y[i : i + 2] = x[i]",
+    "adds at repeated indices": "y[i // 3] += x[i]",
+    "writes under a condition": "if bool(x[i, 0] > 0):\n    y[count] = x[i]\n    count += 1",
+    "reads the row before": "y[i] = y[i - 1] / 2 + x[i]",
+    "fills a table": "for j in range(i % 3):\n    y[i, j] = y[i - 1, j] / 2 + x[i, j]",
+    "appends under a condition": "if bool(x[i, 0] > 0):\n    items.append(x[i])",
+    "appends from the last item": "items.append(items[-1] / 2 + x[i])",
+    "appends numbers": "if bool(x[i, 0] > 0):\n    numbers.append(i)",
+}
+"""The bodies of `_LOOP`."""
+_LOOP = """
+def forward(self, x):
+    x = x.reshape(-1, 16)
+    y, z, count, items, numbers = x + 1, x.t() + 1, 0, [x[0]], [0]
+    for i in range(len(x)):
+{}
+    return torch.cat([y.flatten(), z.flatten(), torch.stack(items).flatten(), torch.tensor(numbers).float()])
+"""
+
 
 class _Module(torch.nn.Module):
     def __init__(self, function: Callable[[Tensor], Any]) -> None:
@@ -101,19 +126,27 @@ class _Module(torch.nn.Module):
 
 
 def _milliseconds(work: Callable[[], object]) -> float:
-    return min(timeit.repeat(work, number=1, repeat=3)) * 1000
+    return min(timeit.repeat(work, timer=time.process_time, number=1, repeat=3)) * 1000
 
 
-def measure(name: str, function: Callable[[Tensor], Any]) -> bool:
+def _scripted(body: str) -> Any:
+    module: Any = torch.jit.script(type("Loop", (torch.nn.Module,), {})())
+    module.define(_LOOP.format(textwrap.indent(body, " " * 8)))
+    return module
+
+
+def measure(name: str, function: Callable[[Tensor], Any], size: int) -> bool:
     file = io.BytesIO()
-    torch.jit.save(torch.jit.trace(_Module(function), torch.randn(400), check_trace=False), file)
+    is_scripted = isinstance(function, torch.jit.ScriptModule)
+    module = function if is_scripted else torch.jit.trace(_Module(function), torch.randn(400), check_trace=False)
+    torch.jit.save(module, file)
     with tempfile.NamedTemporaryFile() as scratch:
         Path(scratch.name).write_bytes(file.getvalue())
         example = str(torch.randn(400).tolist()).encode()
         model = convert(Path(scratch.name), Options((Declared(shape=("n",)),)), [example]).onnx
     assert model is not None
     session = Session(model, threads=1)
-    small, large = torch.randn(10_000), torch.randn(100_000)
+    small, large = torch.randn(size // 10), torch.randn(size)
     before, after = (
         _milliseconds(lambda: session.run({"x": small.numpy()})),
         _milliseconds(lambda: session.run({"x": large.numpy()})),
@@ -131,8 +164,10 @@ def main() -> None:
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    print("| rule | ours at 100,000, ms | PyTorch, ms | our growth from 10,000 |\n" + "|---" * 4 + "|")
-    failed = [name for name, function in FUNCTIONS.items() if not measure(name, function)]
+    print("| rule | ours at the larger size, CPU ms | PyTorch, CPU ms | our growth |\n" + "|---" * 4 + "|")
+    cases = [(name, function, 100_000) for name, function in FUNCTIONS.items()]
+    cases += [(f"a loop that {name}", _scripted(body), 40_000 * 16) for name, body in LOOPS.items()]
+    failed = [case[0] for case in cases if any(word in case[0] for word in sys.argv[1:] or [""]) and not measure(*case)]
     sys.exit(f"Wrong, or growing too fast: {', '.join(failed)}" if failed else 0)
 
 

@@ -160,10 +160,20 @@ def _dependencies(tensors: Iterable[Tensor | None]) -> set[ir.Value]:
 
 def _check_iterations(tape: Tape, outputs: Sequence[Tensor], inputs: Sequence[Binding]) -> None:
     """Inside a loop, the tape has the steps of only one iteration."""
-    reached = _dependencies(outputs) if any(body.carried for body in tape.open_bodies) else set()
     for body in tape.open_bodies:
-        earlier = [binding for binding in inputs if binding.created_at < body.started]
-        if any(
-            value in reached and value is not binding.content.value for value in body.carried for binding in earlier
-        ):
+        earlier = [binding.content for binding in inputs if binding.created_at < body.started]
+        if not earlier or not (body.tracked or body.untracked):
+            continue
+        tracked = _history(tape, outputs).intersection(map(tape.content, body.tracked))
+        untracked = _dependencies(outputs).intersection(body.untracked)
+        if any(tracked - {content} or untracked - {content.value} for content in earlier):
             raise UnsupportedError("its gradient goes back through earlier iterations of the loop that it is in")
+
+
+def _history(tape: Tape, outputs: Sequence[Tensor]) -> set[TensorData]:
+    """Everything that the gradient of `outputs` may reach."""
+    found = set(map(tape.content, outputs))
+    for step in reversed(tape.steps_so_far()):
+        if not found.isdisjoint(map(tape.content, step.results)):
+            found.update(map(tape.content, filter(tape.tracks, tree_leaves(step.args))))
+    return found

@@ -58,7 +58,8 @@ def collecting(body: TapedBody | None, inputs: Sequence[ir.Value] = ()) -> Itera
         yield
         return
     tape, is_enabled = body.tape, torch.is_grad_enabled()
-    tape.open_bodies.append(OpenBody(tape.steps, [x for x in inputs if x.dtype and x.dtype.is_floating_point()]))
+    untracked = [] if body.entering else [x for x in inputs if x.dtype and x.dtype.is_floating_point()]
+    tape.open_bodies.append(opened := OpenBody(tape.steps, body.entering, untracked))
     tape.steps = body.steps
     try:
         with torch.set_grad_enabled(is_enabled):  # restores the mode, also if the body raises
@@ -67,6 +68,8 @@ def collecting(body: TapedBody | None, inputs: Sequence[ir.Value] = ()) -> Itera
                 raise UnsupportedError("it leaves grad mode changed, depending on the inputs")
     finally:
         tape.steps = tape.open_bodies.pop().outer_steps
+        if inputs:
+            tape.leaves = {leaf: data for leaf, data in tape.leaves.items() if leaf.created_at < opened.started}
 
 
 def captured(bodies: Sequence[TapedBody]) -> list[Tensor]:

@@ -45,8 +45,10 @@ class OpenBody:
     """A branch or loop body that is being recorded."""
 
     outer_steps: list[TapeStep]
-    carried: list[ir.Value]
-    """A loop's floating-point values from the iteration before."""
+    tracked: list[Tensor]
+    """What a loop carries from the iteration before, if the tape follows that."""
+    untracked: list[ir.Value]
+    """Otherwise, its floating-point inputs."""
     started: int = field(default_factory=tick)
 
 

@@ -219,7 +219,9 @@ class Tracer(TorchDispatchMode):
         """Converts a call to an operator that either has a rule or writes to no argument."""
         leaves = [leaf for arg in args for leaf in (arg if isinstance(arg, list) else [arg])]
         rule = (QUANTISED_RULES if any(map(is_quantised, leaves)) else RULES).get(op)
-        result = self._fold(op, args, leaves) if rule is None or rule.fold else NotImplemented
+        # Only its decomposition tells whether `to` gives a copy or the tensor itself.
+        folds = rule.fold if rule else operators.base_name(op) != "aten::to"
+        result = self._fold(op, args, leaves) if folds else NotImplemented
         if result is NotImplemented and (number := compute_number(op, args)) is not None:
             return self.make([], number[1], TensorData(number=number[0]))
         if result is NotImplemented:

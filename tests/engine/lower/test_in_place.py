@@ -25,6 +25,7 @@ BODIES = {
     "reshape copies a transpose": "y.t().reshape(-1).zero_()",
     "an element-wise result keeps its layout": "y = y.t() * 2\ny.reshape(-1).zero_()",
     "to the same dtype is no copy": "y.float().zero_()",
+    "to on a constant": "z = torch.ones(4)\nz.to('cpu', torch.float32).to(torch.float32).add_(x[0])\nz.to('cpu', torch.float64).mul_(x[1])\ny = y + z",
     "the shape in place": "z = y[0]\ny.unsqueeze_(0).transpose_(1, 2)\nz.zero_()",
     "an out argument": "torch.mul(x, x, out=y)",
     "the input itself": "x.relu_()\ny = y + x",
