@@ -15,7 +15,8 @@ from engine.lower.control_flow.branches import trace_if
 from engine.lower.control_flow.loops import trace_loop
 from engine.lower.control_flow.packing import as_value
 from engine.lower.control_flow.taping import TapedBody, append_to_stack
-from engine.lower.loop_passes.editing import producer
+from engine.lower.loop_passes.appends import before_append
+from engine.lower.loop_passes.editing import producer, subgraphs
 from engine.lower.rules.helpers import Scalar, Size, UnsupportedError, as_tensor, like, op
 from engine.lower.rules.views import take, take_range
 from engine.lower.symbolic.sizes import INT64
@@ -100,7 +101,7 @@ def _history(node: ir.Node, forward: ir.Graph) -> dict[ir.Value, ir.Value]:
             elif _only_grows(value, forward.outputs[position - 1]):
                 history[value] = node.outputs[position - 2]
             else:
-                raise UnsupportedError("it changes a list other than by appending to it in each round")
+                raise UnsupportedError("it changes a list other than by appending to it")
     copy.extend(nodes)
     results = build.node("Loop", list(node.inputs), {"body": copy}, len(copy.outputs) - 1)
     for result, output in zip(results, copy.outputs[1:], strict=True):
@@ -110,9 +111,15 @@ def _history(node: ir.Node, forward: ir.Graph) -> dict[ir.Value, ir.Value]:
 
 
 def _only_grows(entering: ir.Value, leaving: ir.Value | None) -> bool:
-    while leaving and (node := leaving.producer()) and node.op_type == "SequenceInsert" and len(node.inputs) == 2:
-        leaving = node.inputs[0]
-    return leaving is entering
+    if leaving is None or leaving is entering or (node := leaving.producer()) is None:
+        return leaving is entering
+    index, bodies = leaving.index() or 0, subgraphs(node)
+    if node.op_type == "If":
+        return all(_only_grows(entering, branch.outputs[index]) for branch in bodies)
+    if node.op_type == "Loop" and index + 2 < len(node.inputs):
+        grows = _only_grows(bodies[0].inputs[index + 2], bodies[0].outputs[index + 1])
+        return grows and _only_grows(entering, node.inputs[index + 2])
+    return any(_only_grows(entering, earlier) for earlier in before_append(node, index))
 
 
 def _copied(graph: ir.Graph) -> tuple[ir.Graph, dict[ir.Value, ir.Value]]:

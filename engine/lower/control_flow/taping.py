@@ -97,6 +97,24 @@ def carried_floats(abstracts: Iterable[AbstractValue], values: Iterable[Any]) ->
             yield value
 
 
+def flatten_with_stacks(abstracts: Sequence[AbstractValue], values: Sequence[Any]) -> tuple[list[Any], list[Tensor]]:
+    """`flatten_value` for the results of one side of a branch. Also gives the stacks of the lists among them."""
+    tracer, flat, stacks = current(), [], []
+    for abstract, value in zip(abstracts, map(narrowed, values), strict=True):
+        items = value if isinstance(value, list) else []
+        stack = stack_of(items, abstract.item) if isinstance(abstract, AnyList) else None
+        stacks += [] if stack is None else [tracer.copy(stack)]
+        with tracer.taping(None if stack is not None and items else tracer.tape):
+            flat += flatten_value(abstract, value)
+    return flat, stacks
+
+
+def stacks_of(abstracts: Sequence[AbstractValue], values: Sequence[Any]) -> list[Tensor]:
+    pairs = zip(abstracts, values, strict=True)
+    stacks = (stack_of(value, abstract.item) for abstract, value in pairs if isinstance(abstract, AnyList))
+    return [stack for stack in stacks if stack is not None]
+
+
 def _has_one_shape(abstract: AbstractValue) -> bool:
     if not isinstance(abstract, AnyTensor) or abstract.dtype.is_complex:
         return False

@@ -81,7 +81,7 @@ def find_appends(loop: Loop) -> dict[ir.Value, Chunking]:
     """The lists whose items can be joined early: the loop appends to them, and reads at most their last few items."""
     found: dict[ir.Value, Chunking] = {}
     for entering in loop.carried:
-        versions = loop.versions(entering, _before_append) if isinstance(entering.type, ir.SequenceType) else []
+        versions = loop.versions(entering, before_append) if isinstance(entering.type, ir.SequenceType) else []
         uses = [use for version in versions for use in loop.uses(version)]
         others = [node for node, at in uses if node.outputs[at - 2 if node.op_type == "Loop" else 0] not in versions]
         items = [operand(node, 1) for node, _ in uses if _is_append(node) and not _is_copy(node)]
@@ -161,7 +161,7 @@ def _is_copy(node: ir.Node) -> bool:
     return erase.op_type == "SequenceErase" and len(erase.inputs) == 1
 
 
-def _before_append(node: ir.Node, index: int) -> Sequence[ir.Value | None]:
+def before_append(node: ir.Node, index: int) -> Sequence[ir.Value | None]:
     if node.op_type == "Loop" and index + 2 < len(node.inputs):
         return [node.inputs[index + 2], subgraphs(node)[0].outputs[index + 1]]
     return node.inputs[:1] if _is_append(node) or (node.op_type == "SequenceErase" and _is_copy(node)) else []

@@ -19,7 +19,8 @@ def cdist(a: Tensor, b: Tensor, order: float = 2, _mode: int | None = None) -> T
     x, y = a.double(), b.double()
     squares = (x * x).sum(-1).unsqueeze(-1) + (y * y).sum(-1).unsqueeze(-2)
     squared = squares - 2 * (x @ y.mT)
-    return torch.where(squared < squares * 1e-15, 0, squared).sqrt().to(a.dtype)
+    # The second term catches two points at the origin, where the gradient is 0 as for any equal points.
+    return torch.where(squared < squares * 1e-15 + 1e-300, 0, squared).sqrt().to(a.dtype)
 
 
 @rule("pdist", "_pdist_forward")

@@ -148,7 +148,7 @@ class Tape:
             self._refuse(
                 "its derivative is not converted"
                 if self._tracer.calls
-                else "it must carry real tensors of one shape, in lists that are only appended to, outside any branch"
+                else "it must carry real tensors of one shape, in lists that are only appended to"
             )
 
     def _refuse(self, reason: str) -> None:
