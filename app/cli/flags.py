@@ -34,7 +34,7 @@ exit codes:
   2  a flag, a file or a model's name is wrong
   3  the server cannot be reached, is overloaded, or failed
   4  the API key is missing or refused"""
-_MODEL = "a TorchScript, .pt2 or ONNX file, or a server's model by id, name or name:version"
+_MODEL = "a TorchScript, .pt2, ONNX, zip or .mar file, or a server's model by id, name or name:version"
 
 
 class _Parser(ArgumentParser):

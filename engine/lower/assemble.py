@@ -17,7 +17,7 @@ from engine.importer.interface.axes import DynamicAxis
 from engine.importer.interface.outputs import Output, name_outputs, unique_name
 from engine.importer.interface.pytree import InputTree
 from engine.lower.assert_order import check_sizes_first, put_assertions_first
-from engine.lower.control_flow.scan_outputs import collect_by_scanning
+from engine.lower.loop_passes import make_loops_linear
 from engine.lower.lowering import Lowering
 from engine.lower.signature.outputs import Shape
 from engine.lower.symbolic.runtime_asserts import show
@@ -137,7 +137,7 @@ def build_model(tracer: Tracer) -> tuple[ir.Model, list[dict[str, str]]]:
     if tracer.checks.reordered:
         graph.sort()
     model = ir.Model(graph, ir_version=10 if tracer.builder.opset < 23 else 11, producer_name="graphferry")
-    collect_by_scanning(tracer)
+    make_loops_linear(tracer)
     remove_unused(model)
     fold_batch_norm(model)
     finalise(model, exact_halves=True)

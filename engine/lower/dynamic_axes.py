@@ -215,16 +215,16 @@ def fixed_axis_warnings(lowering: Lowering, wanted: Sequence[DynamicAxis]) -> li
 def axis_names(lowering: Lowering) -> dict[str, str]:
     """Names each remaining symbol: from the signature, by convention (such as `batch`), or after its input."""
     names: dict[str, str] = {}
+    arguments = [entry.name for entry in lowering.arguments.symbols.values()]  # an output's size may be named after one
     for axis in sorted(remaining_axes(lowering), key=lambda axis: axis.name is None):
         size = lowering.size_of(axis)
         position, index = axis.members[0]
         example = lowering.interface.examples[0][position]
         is_ids = example.ndim == 2 and not example.is_floating_point()
         usual = "batch" if index == 0 else "sequence" if is_ids else _CONVENTIONAL_NAMES.get((example.ndim, index))
-        name = axis.name or (
-            usual if usual not in (None, *names.values()) else f"{lowering.interface.inputs[position].name}_{index}"
-        )
-        while axis.name is None and name in names.values():
+        taken = (None, *names.values(), *arguments)
+        name = axis.name or (usual if usual not in taken else f"{lowering.interface.inputs[position].name}_{index}")
+        while axis.name is None and name in taken:
             name = f"{name}_"
         names.setdefault(str(size if size in lowering.symbols.values() else lowering.symbols[axis]), str(name))
     return names

@@ -20,7 +20,7 @@ BOXES = "items => items.map(item => item.querySelector('.box').getBoundingClient
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.conv, self.norm, self.act = nn.Conv2d(2, 2, 3, padding=1), nn.BatchNorm2d(2), nn.ReLU()
+        self.conv, self.norm, self.act = nn.Conv2d(2, 2, 3, padding=1), nn.LayerNorm(4), nn.ReLU()
 
     def forward(self, x):
         return self.act(self.act(self.norm(self.conv(x))) + x)
@@ -64,7 +64,7 @@ def test_modules_fold_and_a_node_shows_its_origin(page, service, net):
     assert titles(page, "folded") == [f"blocks.{i}" for i in range(6)]
     assert laid_out(page).locator(".edge-label").all_text_contents() == ["batch × 2 × 4 × 4"] * 7
     item(page, "blocks.1").click()
-    assert titles(page, "leaf") == ["x", "Conv", "Relu", "Add", "Relu", "output"]
+    assert titles(page, "leaf") == ["x", "Conv", "LayerNormalization", "Relu", "Add", "Relu", "output"]
     assert_no_boxes_overlap(page)
     item(page, "Conv").click()
     details = page.get_by_role("complementary", name="Node details")
@@ -76,7 +76,7 @@ def test_modules_fold_and_a_node_shows_its_origin(page, service, net):
     ):
         expect(details).to_contain_text(text)
     details.get_by_role("button").last.click()
-    expect(details.get_by_role("heading").first).to_have_text("Relu")
+    expect(details.get_by_role("heading").first).to_have_text("LayerNormalization")
     press(page, "Fold all")
     assert titles(page, "leaf") == ["x", "output"]
 
@@ -114,7 +114,7 @@ def test_the_keyboard_reaches_everything_in_a_narrow_dark_window(page, service, 
     expect(details).to_contain_text("blocks.0.conv")
     page.keyboard.press("Escape")
     expect(details).to_be_hidden()
-    page.keyboard.type("/batch_norm blocks.4\n")
+    page.keyboard.type("/layer_norm blocks.4\n")
     expect(details).to_contain_text("blocks.4.norm")
     expect(details).to_be_in_viewport(ratio=0.9)
     expect(page.get_by_role("search")).to_contain_text("1 of 1")

@@ -12,10 +12,12 @@ from engine.codegen.namespaces import checked_namespace
 from engine.errors import Code, GraphferryError
 from tests.engine.codegen.graphs import graph_of, header
 from tests.support.compiled import Compiled
-from tests.support.models import helper, onnx_file, port
+from tests.support.models import helper, onnx_file, port, traced
+from tests.support.onnx_models import converted
 
 FLAT = {"m": ("float32", ["batch", 1000])}
 FUNCTIONS = {"Exp": torch.exp, "Log": torch.log, "Tanh": torch.tanh, "Erf": torch.erf, "Softplus": F.softplus}
+TABLE = torch.nn.Embedding(5, 2).requires_grad_(False)
 WEIGHTS = np.random.default_rng(0).integers(0, 2**32, 1000, np.uint32).view(np.float32)
 
 
@@ -34,6 +36,7 @@ def program(tmp_path_factory):
     files = {
         "maths": graph_of([f"{op}(m)" for op in FUNCTIONS], inputs=FLAT),
         "weights": onnx_file([picks], [port("i", "int64", ["n"])], [port("y", "float32", ["n"])], w=WEIGHTS),
+        "table": converted(traced(TABLE, torch.tensor([1, 4]))).onnx.graph,
         "one_row": graph_of(["Neg(m)"], inputs={"m": ("float32", [1, 3])}),
         "two_rows": graph_of(["Neg(m)"], inputs={"m": ("float32", [2, 3])}),
         "middle": graph_of(["ReduceSum(m, [0])"], inputs={"m": ("float32", [2, "batch", 3])}),
@@ -90,6 +93,12 @@ def test_every_fault_is_listed_at_once():
         ("output", 1), ("Gather", 2), ("MatMul", 1), ("Concat", 1), ("Hardmax", 2), ("RandomUniformLike", 1), ("weights", 1)
     ]  # fmt: skip
     assert (listed[0][2], listed[1][2]) == ("is float64, and not float32", "works across the batch axis")
+
+
+def test_a_converted_model_keeps_its_checks(program):
+    rows = TABLE.weight.numpy()[[4, 0]]
+    np.testing.assert_array_equal(program.run("table", 2, [np.array([4, 0])], [rows]).outputs[0], rows)
+    assert not program.run("table", 2, [np.array([-1, 0])], [rows]).ok  # Gather alone would count from the end
 
 
 def test_a_free_axis_is_fixed_at_its_example_size_or_refused():

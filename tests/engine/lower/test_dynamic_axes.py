@@ -131,3 +131,9 @@ def test_a_table_that_is_read_by_row_numbers_keeps_its_own_length():
     file = traced(Apply(lambda layer, x, table: layer(x + table[torch.arange(x.shape[0])]), nn.Linear(2, 2)), *example)
     local = Local(file, example).matches(torch.randn(2, 2), torch.randn(7, 2))
     assert shapes(local)[0][0] != shapes(local)[1][0]
+
+
+def test_an_axis_does_not_take_the_name_of_an_unrelated_number_argument():
+    file = from_source("return x, torch.ones(batch)", "x, batch: int")
+    local = Local(file, {"x": torch.ones(2), "batch": 3})
+    assert shapes(local, "outputs") == [["x_0"], ["batch"]]
