@@ -14,7 +14,7 @@ from engine.importer.interpreter import operators
 from engine.importer.interpreter.builtins import SYMBOLIC, UNSET, ModelRaisedError, PartialText
 from engine.importer.interpreter.interpreter import Instance, Origin, Scope, UnsupportedError
 from engine.importer.ir.script import Block, Script, ScriptNode
-from engine.lower.control_flow import dicts, items, lists
+from engine.lower.control_flow import dicts, items, lists, splits
 from engine.lower.control_flow.branches import collapsed, for_each_option, map_options, trace_if
 from engine.lower.control_flow.loops import NO_TRIP_LIMIT, trace_loop
 from engine.lower.control_flow.values import ABSENT, Choice, Unknown, dynamic_list_of, narrowed
@@ -144,13 +144,13 @@ class ControlFlowInterpreter(LoweringInterpreter):
             case "prim::tolist", x, *_ if x.ndim == 1 and not is_static(x.shape[0]):
                 pieces = lists.numbers_of(x)
             case "aten::unbind", x, dim if not is_static(x.shape[dim]):
-                pieces = lists.rows(x, dim)
+                pieces = splits.rows(x, dim)
             case "aten::split" | "aten::split_with_sizes", x, list(sizes), dim if dynamic_list_of(sizes):
-                pieces = lists.sections(x, sizes, dim)
+                pieces = splits.sections(x, sizes, dim)
             case "aten::split", x, size, dim if not isinstance(size, list) and not is_static(-(-x.shape[dim] // size)):
-                pieces = lists.chunks(x, size, dim)
+                pieces = splits.chunks(x, size, dim)
             case "aten::chunk", x, count, dim if not is_static(x.shape[dim]):
-                pieces = lists.chunks(x, torch.sym_max(1, (x.shape[dim] + count - 1) // count), dim)
+                pieces = splits.chunks(x, torch.sym_max(1, (x.shape[dim] + count - 1) // count), dim)
             case _:
                 return None
         self.specialisable.add(node)

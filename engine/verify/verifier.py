@@ -22,7 +22,7 @@ from engine.lower.lowering import Lowering
 from engine.passes.finalise import serialise
 from engine.process.forked import CrashError, ForkTimeoutError, run_forked
 from engine.verify.barrier_search import find_barriers
-from engine.verify.calls import Reference, ReferenceCall, Results, first_difference, run
+from engine.verify.calls import OutputDifference, Reference, ReferenceCall, Results, first_difference, run
 from engine.verify.compare import largest_error
 from engine.verify.diagnosis.diagnosis import REMEDY, Diagnoser
 from engine.verify.diagnosis.rounding import tensors_in
@@ -86,8 +86,8 @@ class Verifier:
         self._runs, self._error = 0, 0.0
         self._budget = Budget()
         self._caveats: list[str] = []
-        self._unstable: dict[str, None] = {}
-        """The probes that could not be compared, since rounding changes their results in PyTorch too."""
+        self._unstable: list[tuple[ReferenceCall, OutputDifference]] = []
+        """The calls whose results differ, but that rounding changes in PyTorch too."""
         self._model = serialise(lowered.model)
         self._session = self._load()
 
@@ -104,8 +104,8 @@ class Verifier:
         if self._lowered.random_outputs:
             names = ", ".join(map(repr, sorted(self._lowered.random_outputs)))
             caveats.append(f"Random results ({names}) were checked step by step, taking the random draws as given.")
-        if self._unstable:
-            names = ", ".join(self._unstable)
+        if unchecked := [call.probe.name for call, gap in self._unstable if not self._check_operators(call, gap)]:
+            names = ", ".join(dict.fromkeys(unchecked))
             caveats.append(f"Some probes ({names}) sort values so close that rounding decides, and were not compared.")
         if self._unreached:
             places = "; ".join(list(dict.fromkeys(map(str, self._unreached.values())))[:_MAX_BRANCHES_NAMED])
@@ -118,6 +118,10 @@ class Verifier:
             )
         report = success_report(self._runs, self._error, caveats, unfinished=self._budget.denied > 0)
         return Verdict(self._model, report, min_sizes, self._restarts > 0)
+
+    def _check_operators(self, call: ReferenceCall, gap: OutputDifference) -> bool:
+        assert call.execution_path is not None
+        return self._budget.allows(lockstep_work(call.execution_path)) and self._diagnoser.check_operators(call, gap)
 
     def _load(self) -> Session:
         try:
@@ -231,10 +235,8 @@ class Verifier:
             return True
         if self._diagnoser.is_order_of_ties(call, ours):
             return False
-        if call.execution_path and self._diagnoser.is_unstable_order(call):
-            is_affordable = self._budget.allows(lockstep_work(call.execution_path))
-            if not (is_affordable and self._diagnoser.check_operators(call, gap)):
-                self._unstable[call.probe.name] = None
+        if self._diagnoser.is_unstable_order(call):
+            self._unstable.append((call, gap))
             return False
         plain = self._unoptimised(call) or ours
         observed = differ(plain, call.expected)

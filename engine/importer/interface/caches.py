@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -23,7 +24,9 @@ from engine.importer.ir.attributes import cloned
 from engine.importer.ir.script import ScriptNode
 from engine.torch_private import tree_leaves, tree_map
 
-_MAX_OTHER_CALLS = 8
+_MAX_OTHER_CALLS, _SMALL_AXIS = 8, 8
+_COSTLY = 1e8
+"""A call with more multiply-adds is not repeated with the very attributes that it leaves, after one such test."""
 _READS_DATA = frozenset(
     f"aten::{name}{suffix}" for name in ("Bool", "Int", "Float", "Scalar", "item") for suffix in ("", "Implicit")
 )
@@ -102,26 +105,36 @@ class _Search:
         if not (self._writers and (first := self._call(example, {})) and (second := self._call(example, first.state))):
             return set()
         found = {path for path in self._writers if _equal(first.state[path], second.state[path])}
-        cold, warm = [first], [second]
+        cold = [first]
         for inputs in _other_values(interface):
             if found and (call := self._call(inputs, {})):
                 found = {path for path in found if _equal(first.state[path], call.state[path])}
                 cold.append(call)
         if not found or len(cold) == 1 or not self._answers_alike(second, first.state, first, found):
             return set()
-        others = list(islice(filter(None, (self._call(x, {}) for x in _other_inputs(interface))), _MAX_OTHER_CALLS))
-        state, ends = second.state, []
+        accepted = (next(filter(None, (self._call(x, {}) for x in each)), None) for each in _other_inputs(interface))
+        others = list(islice(filter(None, accepted), _MAX_OTHER_CALLS))
+        constant = {path for path in found if all(_equal(first.state[path], call.state[path]) for call in others)}
+        for paths in filter(None, [found] if constant == found else [found, constant]):
+            if stream := self._stream([*others, first], second, paths):
+                return self._fully_tested(stream[0], cold + others, stream[1])
+        return set()
+
+    def _stream(self, cold: list[_Call], start: _Call, paths: set[str]) -> tuple[set[str], list[_Call]] | None:
+        """Makes the calls in a row, twice. If no answer changes, returns the paths that settle, and those calls."""
+        warm, ends = [start], []
         for _ in range(2):
-            for fresh in (*others, first):
-                if _equal(fresh.state, state) and _equal(first.state, state):
-                    continue  # it would find what it writes itself, as the second call did
-                later = self._call(fresh.inputs, state)
-                if not self._answers_alike(later, state, fresh, found):
-                    return set()
-                warm += [later] if later else []
+            for fresh in cold:
                 state = warm[-1].state
-            ends.append(state)
-        return self._fully_tested({path for path in found if _equal(ends[0][path], ends[1][path])}, cold + others, warm)
+                is_like_start = _equal(fresh.state, state) and _equal(start.state, state)
+                if is_like_start and fresh.recorder.path.multiply_adds > _COSTLY:
+                    continue
+                later = self._call(fresh.inputs, state)
+                if not self._answers_alike(later, state, fresh, paths):
+                    return None
+                warm += [later] if later else []
+            ends.append(warm[-1].state)
+        return {path for path in paths if _equal(ends[0][path], ends[1][path])}, warm
 
     def _answers_alike(self, warm: _Call | None, state: State, fresh: _Call, caches: Collection[str]) -> bool:
         """Whether `warm`, which started from `state`, would have given the same with its caches as they were saved."""
@@ -163,27 +176,28 @@ def _other_values(interface: Interface) -> Iterator[InputValues]:
     yield _with_tensors(interface, large)
 
 
-def _other_inputs(interface: Interface) -> Iterator[InputValues]:
-    """The other examples, and then the first with other arguments, longer lists and larger axes."""
+def _other_inputs(interface: Interface) -> Iterator[list[InputValues]]:
+    """The other examples, and the first with other arguments, longer lists and larger axes. Each has alternatives."""
     example = interface.examples[0]
-    yield from interface.examples[1:]
+    yield from ([other] for other in interface.examples[1:])
     for position, (entry, datum) in enumerate(zip(interface.inputs, example, strict=True)):
         if entry.kind in ("int", "float", "bool") and (number := interface.sample(position)) is not None:
             other = ~number if entry.kind == "bool" else number + 1
-            yield [*example[:position], other, *example[position + 1 :]]
+            yield [[*example[:position], other, *example[position + 1 :]]]
         elif entry.kind == "sequence" and datum:
-            yield [*example[:position], [*datum, datum[0]], *example[position + 1 :]]
+            yield [[*example[:position], [*datum, datum[0]], *example[position + 1 :]]]
     shapes = [leaf.shape for leaf in tree_leaves(example) if isinstance(leaf, Tensor)]
     axes = {(axis, size) for shape in shapes for axis, size in enumerate(shape)}
     groups = [frozenset(other for other in axes if other[by] == one[by]) for by in (0, 1) for one in sorted(axes)]
 
-    def grow(x: Tensor, group: Collection[tuple[int, int]]) -> Tensor:
+    def grow(group: Collection[tuple[int, int]], fraction: float, x: Tensor) -> Tensor:
         for axis, size in enumerate(x.shape):
-            x = resize_axis(x, axis, 2 * size) if (axis, size) in group else x
+            more = max(int(size * fraction), min(size, _SMALL_AXIS))
+            x = resize_axis(x, axis, size + more) if (axis, size) in group else x
         return x
 
     for group in dict.fromkeys(groups):
-        yield _with_tensors(interface, lambda x, group=group: grow(x, group))  # type: ignore[misc]
+        yield [_with_tensors(interface, partial(grow, group, fraction)) for fraction in (0.25, 1)]
 
 
 def _copied(value: Any) -> Any:

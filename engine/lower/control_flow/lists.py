@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +14,6 @@ from torch import Tensor
 from engine.graph.builder import dtype_of
 from engine.importer.interpreter.builtins import BUILTINS, ModelRaisedError
 from engine.importer.interpreter.interpreter import UnsupportedError
-from engine.lower.control_flow.bodies import select
 from engine.lower.control_flow.branches import for_each_option
 from engine.lower.control_flow.items import read_earlier, remember_item, remember_slice
 from engine.lower.control_flow.lattice import (
@@ -25,7 +23,6 @@ from engine.lower.control_flow.lattice import (
     AnyTensor,
     Boundary,
     Invariant,
-    abstract_contents,
     abstract_of,
     generalise,
     join,
@@ -42,14 +39,12 @@ from engine.lower.rules.helpers import (
     is_static,
     is_taped,
     known,
-    likely,
     number_kind,
     op,
     require,
     static,
     wrap,
 )
-from engine.lower.rules.script_scalars import as_opaque
 from engine.lower.rules.views import bounds, take
 from engine.lower.tracing.tracer import current
 
@@ -355,50 +350,13 @@ def as_static_list(items: list[Any], count: int | None = None) -> list[Any]:
     return [item_at(items, index) for index in range(static(length(items)) if count is None else count)]
 
 
-def rows(x: Tensor, dim: int) -> list[Any]:
-    """`unbind` along a dynamic axis."""
-    stack = x.movedim(dim, 0).clone() if is_taped() and x.is_floating_point() else None
-    with current().taping(None):
-        pieces = _pieces(x, dim, x.shape[dim], [], _sequence("SplitToSequence", as_value(x), axis=dim, keepdims=0))
-    pieces[0].stack = stack
-    return pieces
-
-
-def chunks(x: Tensor, size: Any, dim: int) -> list[Any]:
-    """`split` along a dynamic axis. PyTorch splits an empty axis into one piece."""
-    value, total = as_value(x), as_opaque(x.shape[dim])
-    (sequence,) = select(
-        total == 0,
-        lambda: [_sequence("SequenceConstruct", value)],
-        lambda: [_sequence("SplitToSequence", value, as_value(size), axis=dim)],
-    )
-    piece = AnyNumber(int, natural=True, may_be_one=True, likely=likely(size))
-    return _pieces(x, dim, torch.sym_max(1, (total + size - 1) // size), [piece], sequence)
-
-
-def sections(x: Tensor, sizes: list[Any], dim: int) -> list[Any]:
-    """`split` by a list of sizes whose length varies."""
-    sequence = _sequence("SplitToSequence", as_value(x), as_value(vector(sizes)), axis=dim)
-    piece = AnyNumber(int, natural=True, may_be_one=True, likely=likely(x.shape[dim]))
-    return _pieces(x, dim, length(sizes), [piece], sequence)
-
-
-def _sequence(op_type: str, tensor: ir.Value, *rest: ir.Value, **attributes: int) -> ir.Value:
+def sequence_from(op_type: str, tensor: ir.Value, *rest: ir.Value, **attributes: int) -> ir.Value:
     kind = ir.SequenceType(ir.TensorType(dtype_of(tensor)))
     return current().builder.typed(kind, op_type, tensor, *rest, **attributes)
-
-
-def _pieces(x: Tensor, dim: int, count: Any, sizes: list[AbstractValue], sequence: ir.Value) -> list[Any]:
-    """A dynamic list of `count` pieces of `x`. In each piece's shape, `sizes` replaces axis `dim`."""
-    whole = abstract_contents(x, Boundary.here())
-    assert isinstance(whole, AnyTensor)
-    dim %= x.ndim
-    piece = replace(whole, shape=(*whole.shape[:dim], *sizes, *whole.shape[dim + 1 :]))
-    return [new_dynamic_list(piece, count, [sequence])]
 
 
 def numbers_of(x: Tensor) -> list[Any]:
     """`tolist` of a vector with a dynamic length."""
     kind = number_kind(x.dtype)
-    (dynamic,) = rows(x.detach().to(NUMBER_DTYPES[kind]), 0)
-    return [new_dynamic_list(AnyNumber(kind), dynamic.length, dynamic.sequences)]
+    sequence = sequence_from("SplitToSequence", as_value(x.detach().to(NUMBER_DTYPES[kind])), axis=0, keepdims=0)
+    return [new_dynamic_list(AnyNumber(kind), x.shape[0], [sequence])]
