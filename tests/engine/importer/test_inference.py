@@ -62,6 +62,8 @@ CASES = {
     "policy": (lambda: model("return ((x - self.mean).clamp(-5, 5) @ self.w) * k", "x, k: int", mean=torch.rand(11), w=torch.rand(11, 2)), "[2, 11] int64[]"),
     "strides": (lambda: layers(Conv2d(4, 1, 8, 4), Conv2d(1, 1, 4, 2), Flatten(), Linear(81, 2)), "[2, 4, 84, 84]"),
     "a view that any multiple fits": (lambda: model("return self.a(self.c(x).view(-1, 64))", c=Conv2d(3, 1, 4, 4), a=Linear(64, 2)), "[2, 3, 32, 32]"),
+    "one image at a time": (lambda: model("return self.a(self.c(x).view(1, -1))", c=Conv2d(3, 2, 4, 4), a=Linear(128, 2)), "[1, 3, 32, 32]"),
+    "one number": (lambda: model("return float(self.a(x))", a=Linear(5, 1)), "[1, 5]"),
     "positions": (lambda: model("return self.c(x).flatten(2) + self.p", c=Conv2d(3, 1, 16, 16), p=torch.rand(196)), "[2, 3, 224, 224]"),
     "an assertion": (lambda: model("assert x.size(2) == 40\nreturn self.c(x)", c=Conv2d(1, 1, 3)), "[2, 1, 40, 64]"),
     "channels last": (lambda: model("return self.c((x / 255).permute(0, 3, 1, 2))", c=Conv2d(3, 1, 5)), "[2, 64, 64, 3]"),

@@ -131,7 +131,7 @@ class _Search:
     def _doubts(self, guess: Guess) -> tuple[int, ...]:
         outcome = self._outcome(guess)
         batched = (each for i, each in enumerate(guess) if i not in self._lists)
-        without_batch = sum(each.shape[0] != _SHAPES[2][0] for each in batched)
+        without_batch = sum(each.shape[0] > _SHAPES[2][0] for each in batched)
         ones = sum(each.shape.count(1) for each in guess)
         return without_batch, len(outcome.mixed_rows), outcome.unbatched, len(outcome.casts), ones
 

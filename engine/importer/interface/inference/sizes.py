@@ -85,7 +85,7 @@ class SizeSolver:
                     yield _resized(guess, axes, size)
 
     def others(self, guess: Guess) -> Iterator[Guess]:
-        """For a failure that no comparison explains: larger images or signals, and the sizes of the other operands."""
+        """For a failure that no comparison explains: larger images or signals, one row, or another operand's size."""
         outcome = self._outcome(guess)
         if outcome.mismatch and any(self._deciding_axes(guess, outcome.mismatch)):
             return
@@ -96,6 +96,7 @@ class SizeSolver:
         for size, axes in itertools.product(sizes, filter(None, together)):
             if size >= _size(guess, axes):
                 yield _resized(guess, axes, size)
+        yield _resized(guess, tuple((index, 0) for index in range(len(guess))), 1)
         yield from (_resized(guess, axes, size) for size in outcome.numbers for axes in reversed(free))
 
     def _free_axes(self, guess: Guess, site: object = None) -> Iterator[tuple[Axes, Outcome]]:

@@ -24,6 +24,7 @@ _WEIGHTS, _LAYERS = "weights", "layers"
 _MAX_ELEMENTS = 1 << 27
 """In any one result."""
 _MAX_NUMBERS = 8
+_READ_ONE_NUMBER = ("aten::item", "aten::Int", "aten::Float", "aten::Bool")
 Sources = frozenset[int | str]
 
 
@@ -51,7 +52,7 @@ class Outcome:
     float_dtypes: list[torch.dtype] = field(default_factory=list)
     """The sizes and integers among those operands, and their floating-point dtypes."""
     reshapes: dict[object, Mismatch] = field(default_factory=dict)
-    """For each reshape to `[-1, ...]`: the elements in a row before and after. If they differ, it mixes rows."""
+    """For each reshape that should keep the rows: their length, or their number, before and after."""
     unbatched: int = 0
     """How many operators added an axis, or took operands without a batch axis."""
     casts: dict[int, torch.dtype] = field(default_factory=dict)
@@ -67,7 +68,8 @@ class Outcome:
         return self.mismatch if self.mismatch and self.mismatch.site == site else self.reshapes.get(site)
 
     def beats(self, other: Outcome) -> bool:
-        return (self.returned, self.progress) > (other.returned, other.progress)
+        ours, theirs = ((each.returned, each.progress, -len(each.mixed_rows)) for each in (self, other))
+        return ours > theirs
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -142,6 +144,8 @@ class Trial(PathRecorder):
         self._site, self._met, self._operands = (self.origin(node).module, self._calls, node), 0, args
         self._reached.add(self._site)
         self._outcome.operator = node.kind
+        if node.kind in _READ_ONE_NUMBER and isinstance(args[0], Tensor) and args[0].numel() != 1:
+            raise ValueError  # as PyTorch does, where the interpreter would read the first
         outer = self._calls
         if node.kind in ("prim::CallMethod", "prim::CallFunction"):
             self._calls = (*outer, node)
@@ -204,10 +208,14 @@ class Trial(PathRecorder):
         is_attention = name in ("matmul", "scaled_dot_product_attention") and ranks[:2] == [2, 2]
         outcome.unbatched += name == "unsqueeze" or is_attention or (name.startswith("linear") and ranks[:1] == [1])
         outcome.unbatched += bool(RECURRENT.match(name)) and 1 in args[0].shape[:2]
-        if name in ("view", "reshape") and isinstance(args[1], list) and args[1][:1] == [-1] and args[0].ndim > 1:
-            row = math.prod(args[1][1:])
-            if row not in (1, args[0].shape[-1]):
-                outcome.reshapes.setdefault(self._site, Mismatch(self._site, math.prod(args[0].shape[1:]), row))
+        if name in ("view", "reshape") and isinstance(args[1], list) and -1 in args[1] and args[0].ndim > 1:
+            self._note_reshape(args[0].shape, args[1])
+
+    def _note_reshape(self, shape: Sequence[int], target: Sequence[int]) -> None:
+        if target[0] == 1 and len(target) > 1:
+            self._outcome.reshapes.setdefault(self._site, Mismatch(self._site, shape[0], 1))
+        elif target[0] == -1 and (row := math.prod(target[1:])) not in (1, shape[-1]):
+            self._outcome.reshapes.setdefault(self._site, Mismatch(self._site, math.prod(shape[1:]), row))
 
     def _explain(self, op: Op, name: str, args: list[Any]) -> Mismatch | None:
         """Finds the sizes that a failed reshape, concatenation or broadcast needed to be equal."""
