@@ -84,7 +84,7 @@ def test_outputs_that_a_caller_s_strings_name_are_not_kept(service):
     ("body", "runtime"),
     [
         ("return x.unfold(0, x.size(0), 1) * len(str(x.size(0)))", "torch"),
-        ("return torch.special.airy_ai(x) if x.size(0) > 5 else x", "torch"),
+        ("return torch.linalg.eigvals(x.diag()).abs() if x.size(0) > 5 else x", "torch"),
         ("return x + torch.ones(8)[: x.size(0)]", "onnxruntime"),
         ("return x + torch.ones(3)", "onnxruntime"),
     ],
@@ -96,6 +96,16 @@ def test_auto_uses_pytorch_only_for_sizes_that_the_graph_alone_refuses(service, 
     if runtime == "torch":
         assert "axis 0 of input 'x'" in model["warnings"][0]["detail"]
         succeeded(infer(service, model, x=[1.0] * 12))
+
+
+@pytest.mark.parametrize(
+    ("body", "runtime"),
+    [("return torch.ones(1) * len(str(len(xs)))", "torch"), ("a, b = xs\nreturn a + b", "onnxruntime")],
+    ids=["fixed by the graph", "fixed by the model"],
+)
+def test_auto_uses_pytorch_for_a_list_whose_length_only_the_graph_fixes(service, body, runtime):
+    model = succeeded(service.convert(from_source(body, "xs: List[Tensor]"), b"[[1.0], [2.0]]", runtime="auto"))
+    assert (model["runtime"], "to 2 items" in model["warnings"][0]["detail"]) == (runtime, runtime == "torch")
 
 
 @torch.jit.script

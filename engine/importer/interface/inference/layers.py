@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from engine.importer.interpreter.packed import cell_layers
@@ -57,7 +56,7 @@ def requirements(name: str, named: Mapping[str, Any]) -> Iterator[Requirement]:
 
 def _shape(weight: Any) -> Sequence[int]:
     """Of a tensor, or of the one that a quantised layer has packed."""
-    tensor: Tensor = weight.unpack()[0] if isinstance(weight, torch.ScriptObject) else weight
+    tensor: Tensor = weight if isinstance(weight, Tensor) else weight.unpack()[0]
     return tensor.shape
 
 

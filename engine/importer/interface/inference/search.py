@@ -54,8 +54,10 @@ class _Search:
         self.best: Guess | None = None
 
     def run(self) -> None:
+        """Tries each rank with `Trial`'s strict rules, and then each without them."""
         every: Sources = frozenset(range(len(self._positions)))
-        for self._strict, shape in itertools.product((every, frozenset()), _SHAPES.values()):
+        for strict, shape in itertools.product((every, frozenset()), _SHAPES.values()):
+            self._strict = strict
             first = tuple(TensorGuess(dtype or torch.float32, shape) for dtype in self._unknown.values())
             if found := self._solve(first, None):
                 self.best = found
@@ -102,9 +104,8 @@ class _Search:
                 return found
         if len(guess) > 1 and (reranked_at is None or outcome.progress > reranked_at):
             for index, rank in itertools.product(reversed(suspects), _SHAPES):
-                if found := rank != len(guess[index].shape) and self._solve(
-                    _at_rank(guess, {index: rank}), outcome.progress
-                ):
+                other = _at_rank(guess, {index: rank})
+                if rank != len(guess[index].shape) and (found := self._solve(other, outcome.progress)):
                     return found
         return None
 
@@ -129,6 +130,7 @@ class _Search:
         return next((other for other in solved if other and self._doubts(other) < self._doubts(guess)), None)
 
     def _doubts(self, guess: Guess) -> tuple[int, ...]:
+        """Counts the signs that a guess which runs is not the intended one, the strongest first."""
         outcome = self._outcome(guess)
         batched = (each for i, each in enumerate(guess) if i not in self._lists)
         without_batch = sum(each.shape[0] > _SHAPES[2][0] for each in batched)

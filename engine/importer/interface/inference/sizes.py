@@ -113,11 +113,11 @@ class SizeSolver:
     def _deciding_axes(self, guess: Guess, mismatch: Mismatch) -> Iterator[Axes]:
         """The axes to solve for: those that change the size that is wanted, and then those that change the other."""
 
-        def changes(side: int, other: Outcome) -> bool:
+        def changes(side: str, other: Outcome) -> bool:
             found = other.at(mismatch.site)
-            return found[side] != mismatch[side] if found else other.beats(self._outcome(guess))
+            return getattr(found, side) != getattr(mismatch, side) if found else other.beats(self._outcome(guess))
 
-        for side in (2, 1):
+        for side in ("wanted", "size"):
             deciding = [axes for axes, doubled in self._free_axes(guess, mismatch.site) if changes(side, doubled)]
             inner = [axes for axes in deciding if not _is_batch(guess, axes)]
             if len(inner) < 2:
@@ -140,10 +140,9 @@ class SizeSolver:
             found = outcome.at(mismatch.site)
             return found.size - found.wanted if found else 0 if outcome.beats(before) else None
 
-        pairs = ((mismatch.size, mismatch.wanted), (mismatch.wanted, mismatch.size))
-        exact = (start * wanted // size for size, wanted in pairs if size and start * wanted % size == 0)
-        if len(axes) == 1 and start in mismatch[1:] and (found := next((n for n in exact if n and gap(n) == 0), None)):
-            return found
+        other = {mismatch.size: mismatch.wanted, mismatch.wanted: mismatch.size}.get(start)
+        if other and len(axes) == 1 and gap(other) == 0:  # the axis reaches the layer as it is
+            return other
         first, doubled = gap(start), gap(2 * start)
         sign = -1 if first is not None and doubled is not None and doubled < first else 1
         low, high = 0, start
