@@ -15,6 +15,7 @@ from engine.importer.unsupported import finding
 from engine.tensors.ports import invalid_input
 
 _SCALARS = {"Tensor": "tensor", "str": "str", **{kind: kind for kind in NUMBERS}}
+_ANY = Type("Union", "Any", tuple(Type(kind, kind) for kind in _SCALARS))
 
 
 def flatten_argument(kind: Type, name: str, value: Any) -> dict[str, Any]:
@@ -107,8 +108,8 @@ def _tree(kind: Type, name: str, mentioned: Mapping[str, Any]) -> InputTree:
                 raise invalid_input(f"Argument {name!r} is a {kind.text}, so its keys must be integers.")
             typed = tuple(map(int, keys)) if kind.parts[0].kind == "int" else tuple(keys)
             return InputTree("dict", name, tuple(_tree(value, f"{name}.{key}", mentioned) for key in keys), typed)
-        case "Union":
-            return _tree(_member(kind, mentioned.get(name)), name, mentioned)
+        case "Union" | "Any":
+            return _tree(_member(kind if kind.parts else _ANY, mentioned.get(name)), name, mentioned)
         case "None":
             return InputTree("none", name)
         case plain if plain in _SCALARS:

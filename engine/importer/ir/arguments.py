@@ -10,7 +10,7 @@ from typing import Any
 @dataclass(frozen=True)
 class Type:
     kind: str
-    """`Tensor`, `int`, `float`, `bool`, `str`, `Optional`, `List`, `Tuple`, `Dict`, `Union` or `Class`."""
+    """`Tensor`, `int`, `float`, `bool`, `str`, `Optional`, `List`, `Tuple`, `Dict`, `Union`, `Any` or `Class`."""
     text: str
     parts: tuple[Type, ...] = ()
     fields: tuple[str, ...] = ()

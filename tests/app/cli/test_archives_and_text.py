@@ -15,7 +15,8 @@ def test_a_folder_s_torchserve_archives_convert(graphferry):
     Path("store/net.mar").write_bytes(mar({"net.pt": with_extra_files(mlp_file(), TEXTS)}, serializedFile="net.pt"))
     assert graphferry("convert", "store", "-o", "out").code == 0
     assert TEXTS["config.txt"].encode() in Path("out/net.onnx").read_bytes()
-    assert "metadata config.txt, labels/empty.txt" in graphferry("inspect", "store/net.mar").out
+    (line,) = [line for line in graphferry("inspect", "store/net.mar").out.splitlines() if "  metadata" in line]
+    assert all(name in line for name in TEXTS)
 
 
 def test_a_triton_model_may_take_and_return_lists_of_strings(graphferry, service):

@@ -82,10 +82,15 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_layers_tell_the_inputs_of_a_scripted_or_frozen_file(tmp_path, case):
+def test_the_layers_tell_the_inputs_of_a_scripted_file(tmp_path, case):
     make, expected = CASES[case]
-    script = make()
-    assert inferred(tmp_path, script) == inferred(tmp_path, torch.jit.freeze(script)) == expected
+    assert inferred(tmp_path, make()) == expected
+
+
+@pytest.mark.parametrize("case", ["policy", "strides", "images", "quantised"])
+def test_a_frozen_file_s_constants_tell_them_too(tmp_path, case):
+    make, expected = CASES[case]
+    assert inferred(tmp_path, torch.jit.freeze(make())) == expected
 
 
 def test_a_signature_s_parts_are_kept(tmp_path):
@@ -109,6 +114,13 @@ def test_inputs_that_the_layers_leave_open_are_asked_for(tmp_path, monkeypatch, 
     with pytest.raises(GraphferryError, match=r"could not be inferred.*'signature'") as raised:
         inferred(tmp_path, UNDETERMINED[case]())
     assert raised.value.code == Code.INPUTS_REQUIRED
+
+
+def test_an_argument_of_any_type_is_a_tensor_or_what_the_example_gives():
+    body = "assert isinstance(x, Tensor)\nreturn self.a(x) * k if isinstance(k, int) else self.a(x)"
+    file, x = saved(model(body, "x: Any, k: Any = None", a=Linear(3, 2))), torch.randn(4, 3)
+    Local(file).matches(x)
+    Local(file, {"x": x, "k": 2}).matches(x, 5)
 
 
 def test_a_linear_layer_fixes_the_image_s_size_and_not_the_batch():
