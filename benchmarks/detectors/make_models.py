@@ -74,7 +74,7 @@ def picture(height: int, width: int) -> Tensor:
 
 
 def _calibrate_norms(model: nn.Module, image: Tensor) -> None:
-    norms = [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)]
+    norms: list[Any] = [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)]
     for norm in norms:
         norm.train().momentum = 1.0
         nn.init.constant_(norm.bias, 1.0)  # keeps the network nearly linear, or it would amplify rounding errors
@@ -124,7 +124,7 @@ def save(folder: Path, name: str) -> None:
     scripted = torch.jit.script(model)
     torch.jit.save(scripted, folder / f"{name}.pt")
     calls.append([torch.full((3, 160, 200), 0.5)])  # nothing to detect
-    with torch.jit.optimized_execution(False):
+    with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
         torch.save([(images, scripted(images)[1]) for images in calls], folder / f"{name}.calls")
 
 

@@ -60,7 +60,7 @@ class ControlFlowInterpreter(LoweringInterpreter):
             if value is UNSET:
                 raise ModelRaisedError(self.tracer.locate("a variable has no value"))
             if isinstance(value, list | dict | Instance):
-                self.tracer.mutations.check(self.tracer.mutations.container(getattr(value, "attributes", value)))
+                self.tracer.mutations.check(items.container_of(value))
         if node.kind not in CHANGES_A_CONTAINER and node.kind != "prim::SetAttr":
             return self._convert(node, args, scope)
         with items.writing(args[0], lists.write_back):

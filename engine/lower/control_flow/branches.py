@@ -15,13 +15,13 @@ from engine.lower.control_flow.lattice import AbstractValue, AnyNumber, Boundary
 from engine.lower.control_flow.packing import (
     abstract_all,
     as_value,
-    flatten_all,
     from_value,
     parts,
     store_at,
     unflatten_value,
+    value_at,
 )
-from engine.lower.control_flow.taping import TapedBody, captured, collecting, taped
+from engine.lower.control_flow.taping import TapedBody, captured, collecting, flatten_with_stacks, stacks_of, taped
 from engine.lower.control_flow.values import Choice
 from engine.lower.rules.helpers import likely
 from engine.lower.tracing.tracer import current
@@ -57,20 +57,21 @@ def trace_if(condition: Any, then: Run, otherwise: Run) -> Sequence[Any]:
     count = len(results[0])
     pairs = zip(*(seen[::-1] if likely(condition) is False else seen), strict=True)  # prefer the likely branch's sizes
     joined = [join(a, b, growing=position >= count) for position, (a, b) in enumerate(pairs)]
-    flat = []
+    flat, stacks = [], []
     for branch, body, values in zip(branches, bodies, results, strict=True):
         with branch.entered(), collecting(body):
-            flat.append(flatten_all(joined, values, locations))
-            if body:
-                flat[-1] = [tracer.copy(item) if isinstance(item, Tensor) else item for item in flat[-1]]
+            own, own_stacks = flatten_with_stacks(joined, [*values, *map(value_at, locations)])
+            flat.append([tracer.copy(item) if body and isinstance(item, Tensor) else item for item in own])
+            stacks.append(own_stacks)
 
     is_complex = any(isinstance(item, Tensor) and item.is_complex() for item in flat[0])
     with tracer.taping(tracer.tape if is_complex else None):  # the tape refuses complex results: `_record` skips them
         finals = _merged(condition, branches, joined, flat)
-    if tracer.tape:
-        _record(condition, list(filter(None, bodies)), flat, finals)
     items = iter(finals)
     merged = [unflatten_value(abstract, items) for abstract in joined]
+    if tracer.tape:
+        sides = [own + own_stacks for own, own_stacks in zip(flat, stacks, strict=True)]
+        _record(condition, list(filter(None, bodies)), sides, finals + stacks_of(joined, merged))
     tracer.mutations.frame.invalidated |= branches[0].frame.invalidated | branches[1].frame.invalidated
     for location, value in zip(locations, merged[count:], strict=True):
         store_at(location, value)

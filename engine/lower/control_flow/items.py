@@ -12,13 +12,13 @@ from typing import Any
 
 from engine.importer.interpreter.interpreter import Instance
 from engine.lower.control_flow.lattice import is_mutable
-from engine.lower.control_flow.values import DynamicList, dynamic_list_of
+from engine.lower.control_flow.values import dynamic_list_of
 from engine.lower.symbolic.sizes import known
 from engine.lower.tracing.side_effects import Container, Slot
 from engine.lower.tracing.tracer import current
 
 
-def _container(value: Any) -> Container:
+def container_of(value: Any) -> Container:
     return current().mutations.container(value.attributes if isinstance(value, Instance) else value)
 
 
@@ -37,9 +37,9 @@ def remember_item(items: Any, position: Any, item: Any) -> None:
     mutations = current().mutations
     if dynamic_list_of(items) and isinstance(item, dict | list | Instance):
         for slot in [slot for slot in mutations.slots() if slot.holder is items[0]]:
-            mutations.add_slot(Slot(_container(item), slot.items, slot.first))
+            mutations.add_slot(Slot(container_of(item), slot.items, slot.first))
         if _has_distinct_items(items):
-            mutations.add_slot(Slot(_container(item), items, position, item))
+            mutations.add_slot(Slot(container_of(item), items, position, item))
 
 
 def remember_slice(items: Any, start: Any, part: list[Any]) -> None:
@@ -57,7 +57,7 @@ def writing(item: Any, store: Callable[[list[Any], Any, Any], object]) -> Iterat
     """If `item` was read from a list, calls `store(list, position, item)` after the write."""
     mutations = current().mutations
     own = next((slot for slot in mutations.slots() if slot.item is item), None)
-    before: DynamicList | None = own and dynamic_list_of(own.items)
+    before = dynamic_list_of(own.items) if own else None
     if own is None or before is None or before in mutations.frame.invalidated:
         yield
         return

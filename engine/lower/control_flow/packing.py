@@ -150,7 +150,7 @@ def _repacked(dynamic: DynamicList, item: AbstractValue) -> list[ir.Value]:
     build, body = current().builder, Subgraph()
     sequences = [AnyList(part, _TAG) for part in parts(item)]
     with body.entered():
-        index, going, *carried = inputs = list(map(placeholder, [_TAG, AnyNumber(bool), *sequences]))
+        index, going, *carried = inputs = [*map(placeholder, (_TAG, AnyNumber(bool))), *map(placeholder, sequences)]
         values = pack(item, unpack(dynamic.item, [op.SequenceAt(old, index) for old in dynamic.sequences]))
         rows = zip(sequences, carried, values, strict=True)
         graph = build.subgraph(inputs, [going, *(build.typed(onnx_type(c), "SequenceInsert", *r) for c, *r in rows)])

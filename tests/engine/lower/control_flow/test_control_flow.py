@@ -174,26 +174,26 @@ def test_a_write_whose_reach_depends_on_the_execution_path_is_refused(body):
 
 
 def test_a_branch_on_a_size_that_is_half_unsupported_serves_only_the_supported_sizes():
-    local = Local(from_source("if x.size(0) > 2:\n    return x / 2\nreturn torch.special.airy_ai(x)"), [X])
+    local = Local(from_source("if x.size(0) > 2:\n    return x / 2\nreturn torch.detach_copy(x)"), [X])
     assert local.matches(torch.randn(7, 2)).model["constraints"] == ["batch > 2"]
     with pytest.raises(GraphferryError, match="only one side of prim::If"):
         local(X[:2])
 
 
 def test_unsupported_operators_are_found_in_every_body():
-    body = "y = x\nwhile bool(y.max() > 1):\n    y = torch.special.airy_ai(y)\nif bool(x.sum() < 0):\n    y = torch.linalg.eigvals(y[:3]).abs()\nreturn y"
+    body = "y = x\nwhile bool(y.max() > 1):\n    y = torch.detach_copy(y) / 2\nif bool(x.sum() < 0):\n    y = torch.linalg.eigvals(y[:3]).abs()\nreturn y"
     with pytest.raises(GraphferryError) as raised:
         Local(from_source(body), [X])
     assert [entry["op"] for entry in raised.value.extra["unsupported"]] == [
-        "aten::special_airy_ai",
+        "aten::detach_copy",
         "aten::linalg_eigvals",
     ]
 
 
 def test_an_operator_and_a_result_that_do_not_convert_are_reported_together():
     with pytest.raises(GraphferryError) as raised:
-        Local(from_source("return torch.special.airy_ai(x), torch.fft.fft(x)"), [X])
-    assert [entry["op"] for entry in raised.value.extra["unsupported"]] == ["aten::special_airy_ai", "a result"]
+        Local(from_source("return torch.detach_copy(x), torch.fft.fft(x)"), [X])
+    assert [entry["op"] for entry in raised.value.extra["unsupported"]] == ["aten::detach_copy", "a result"]
 
 
 def test_returned_dicts_must_all_have_a_key_that_was_added():

@@ -104,8 +104,8 @@ def test_a_cache_that_was_saved_with_entries_still_uses_them():
 
 
 def test_state_and_operators_that_do_not_convert_are_reported_together():
-    with pytest.raises(GraphferryError, match=r"airy_ai.*'log'"):
-        Local(keeper("self.log.append('called')\nreturn torch.special.airy_ai(x), x * len(self.log)"), [X])
+    with pytest.raises(GraphferryError, match=r"detach_copy.*'log'"):
+        Local(keeper("self.log.append('called')\nreturn torch.detach_copy(x), x * len(self.log)"), [X])
 
 
 class Clip:
