@@ -158,15 +158,15 @@ def test_an_interrupted_write_leaves_the_earlier_file(tmp_path):
 
 
 def test_unsupported_operators_are_listed(graphferry):
-    Path("airy.pt").write_bytes(traced(torch.special.airy_ai, torch.ones(2)))
-    ran = graphferry("convert", "airy.pt")
+    Path("exotic.pt").write_bytes(traced(torch.detach_copy, torch.ones(2)))
+    ran = graphferry("convert", "exotic.pt")
     assert ran.code == 1
-    assert ran.err.splitlines()[2].split()[:2] == ["aten::special_airy_ai", "1"]
+    assert ran.err.splitlines()[2].split()[:2] == ["aten::detach_copy", "1"]
     assert "`graphferry ops` lists" in ran.err
     Path("det.onnx").write_bytes(onnx_file([helper.make_node("Det", ["x"], ["y"])], [port("x", "float32", [2, 2])], [port("y", "float32", [])]))  # fmt: skip
     ran = graphferry("convert", "det.onnx", "-o", "det.hpp")
     assert (ran.code, "REASON" in ran.err, "hint" in ran.err) == (1, True, False)
-    assert graphferry("ops", "airy_ai").code == 1
+    assert graphferry("ops", "detach_copy").code == 1
     assert ["aten::prelu", "rule"] in [line.split() for line in graphferry("ops", "PReLU").out.splitlines()]
 
 
