@@ -3,7 +3,7 @@
     python -m benchmarks.scaling [WORD...]
 
 Each is converted once with a free axis, then run at 10,000 and 100,000 elements. A quadratic rule grows a hundredfold.
-Scripted loops run over rows of 16 elements, 4,000 and 40,000 of them. Give words to run only the names that have one.
+Scripted loops run over rows of 64 elements, 2,000 and 20,000 of them. Give words to run only the names that have one.
 """
 
 from __future__ import annotations
@@ -108,7 +108,7 @@ LOOPS = {
 """The bodies of `_LOOP`."""
 _LOOP = """
 def forward(self, x):
-    x = x.reshape(-1, 16)
+    x = x.reshape(-1, 64)
     y, z, count, items, numbers = x + 1, x.t() + 1, 0, [x[0]], [0]
     for i in range(len(x)):
 {}
@@ -142,7 +142,7 @@ def measure(name: str, function: Callable[[Tensor], Any], size: int) -> bool:
     torch.jit.save(module, file)
     with tempfile.NamedTemporaryFile() as scratch:
         Path(scratch.name).write_bytes(file.getvalue())
-        example = str(torch.randn(400).tolist()).encode()
+        example = str(torch.randn(384 if is_scripted else 400).tolist()).encode()
         model = convert(Path(scratch.name), Options((Declared(shape=("n",)),)), [example]).onnx
     assert model is not None
     session = Session(model, threads=1)
@@ -166,7 +166,7 @@ def main() -> None:
     torch.set_num_threads(1)
     print("| rule | ours at the larger size, CPU ms | PyTorch, CPU ms | our growth |\n" + "|---" * 4 + "|")
     cases = [(name, function, 100_000) for name, function in FUNCTIONS.items()]
-    cases += [(f"a loop that {name}", _scripted(body), 40_000 * 16) for name, body in LOOPS.items()]
+    cases += [(f"a loop that {name}", _scripted(body), 20_000 * 64) for name, body in LOOPS.items()]
     failed = [case[0] for case in cases if any(word in case[0] for word in sys.argv[1:] or [""]) and not measure(*case)]
     sys.exit(f"Wrong, or growing too fast: {', '.join(failed)}" if failed else 0)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from engine.importer.interpreter.builtins import ModelRaisedError
 from engine.importer.interpreter.interpreter import UnsupportedError
 from engine.lower.control_flow.bodies import Subgraph
-from engine.lower.control_flow.lattice import AbstractValue, AnyNumber, Boundary, join, walk
+from engine.lower.control_flow.lattice import AbstractValue, AnyList, AnyNumber, Boundary, Invariant, join, walk
 from engine.lower.control_flow.packing import (
     Part,
     abstract_all,
@@ -30,7 +30,7 @@ from engine.lower.control_flow.packing import (
 from engine.lower.control_flow.taping import TapedBody, captured, carried_floats, collecting, is_stackable, taped
 from engine.lower.control_flow.values import Unknown
 from engine.lower.symbolic.sizes import known, maybe_static
-from engine.lower.tracing.loop_notes import PROGRESS, Progress
+from engine.lower.tracing.loop_notes import ONE_SHAPE, PROGRESS, Progress
 from engine.lower.tracing.side_effects import Location
 from engine.lower.tracing.tracer import current
 from engine.torch_private import expression
@@ -192,6 +192,9 @@ def _build_loop(
             steps[expression(old)] = expression(step)
             if is_counted:
                 items[position] = maybe_static(start + (limit if known(limit >= 0) else torch.sym_max(limit, 0)) * step)
+    for part, entering in zip(_all_parts(abstracts), traced.inputs[2:], strict=True):
+        if isinstance(part, AnyList) and all(isinstance(size, Invariant) for size in getattr(part.item, "shape", ())):
+            entering.meta[ONE_SHAPE] = True
     assert traced.node is not None
     traced.node.meta[PROGRESS] = Progress(boundary.symbols, steps)
     return items

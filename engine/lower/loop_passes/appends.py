@@ -22,9 +22,11 @@ from engine.lower.loop_passes.editing import (
     subgraphs,
     unless_zero,
 )
+from engine.lower.tracing.loop_notes import ONE_SHAPE
 from engine.torch_private import expression
 
 _CHUNK_ITEMS = 128
+_NEW_LISTS = ("SequenceEmpty", "SequenceConstruct")
 
 
 class Chunking(NamedTuple):
@@ -37,13 +39,17 @@ class Chunking(NamedTuple):
 def collect_by_scanning(loop: Loop) -> None:
     for entering in loop.carried:
         first, insert = loop.start(entering).producer(), loop.leaving(entering).producer()
-        if not first or first.op_type not in ("SequenceEmpty", "SequenceConstruct") or not insert:
+        if not first or first.op_type not in _NEW_LISTS or not insert:
             continue
         is_private = loop.uses(entering) == [(insert, 0)] and not loop.uses(insert.outputs[0])
         if not is_private or not _is_append(insert):
             continue
         item = operand(insert, 1)
-        if _invariant_shape(loop, item) is not None or _is_stacked(loop.final(entering), loop.node.graph):
+        if (
+            ONE_SHAPE in entering.meta
+            or _has_invariant_shape(loop, item)
+            or _is_stacked(loop.final(entering), loop.node.graph)
+        ):
             _scan(loop, entering, item, first.inputs)
 
 
@@ -84,13 +90,13 @@ def find_appends(loop: Loop) -> dict[ir.Value, Chunking]:
         versions = loop.versions(entering, before_append) if isinstance(entering.type, ir.SequenceType) else []
         uses = [use for version in versions for use in loop.uses(version)]
         others = [node for node, at in uses if node.outputs[at - 2 if node.op_type == "Loop" else 0] not in versions]
-        items = [operand(node, 1) for node, _ in uses if _is_append(node) and not _is_copy(node)]
-        if not items or (kept := max(map(_items_needed, others), default=0)) > _CHUNK_ITEMS // 2:
+        grows = any(_is_append(node) and not _is_copy(node) for node, _ in uses)
+        if not grows or (kept := max(map(_items_needed, others), default=0)) > _CHUNK_ITEMS // 2:
             continue
         first = loop.start(entering).producer()
-        is_new = first is not None and first.op_type in ("SequenceEmpty", "SequenceConstruct")
-        shapes = {_invariant_shape(loop, item) for item in (*items, *first.inputs)} if first and is_new else {None}
-        axes = {None} if len(shapes) == 1 and None not in shapes else set(_joining_axes(loop.final(entering)))
+        # A list that an enclosing loop carries is left to that loop.
+        is_own = loop.node.graph is loop.build.graph or (first is not None and first.op_type in _NEW_LISTS)
+        axes = {None} if is_own and ONE_SHAPE in entering.meta else set(_joining_axes(loop.final(entering)))
         if len(axes) == 1 and NotImplemented not in axes and (axes == {None} or not kept):
             found[entering] = Chunking(axes.pop(), kept)
     return found
@@ -167,13 +173,10 @@ def before_append(node: ir.Node, index: int) -> Sequence[ir.Value | None]:
     return node.inputs[:1] if _is_append(node) or (node.op_type == "SequenceErase" and _is_copy(node)) else []
 
 
-def _invariant_shape(loop: Loop, item: ir.Value | None) -> tuple[Any, ...] | None:
-    if item is not None and item.const_value is not None:
-        return tuple(map(expression, item.const_value.shape.numpy()))
-    if item is None or item not in loop.shapes or loop.progress is None:
-        return None
-    sizes = tuple(map(expression, loop.shapes[item]))
-    return sizes if all(size.free_symbols <= loop.progress.invariant for size in sizes) else None
+def _has_invariant_shape(loop: Loop, item: ir.Value) -> bool:
+    if item not in loop.shapes or loop.progress is None:
+        return False
+    return all(expression(size).free_symbols <= loop.progress.invariant for size in loop.shapes[item])
 
 
 def _is_stacked(sequence: ir.Value, graph: ir.Graph | None) -> bool:

@@ -76,12 +76,12 @@ def plan_for(loop: Loop, entering: ir.Value) -> Plan | None:
     if len(dims := {write.dim for write in writes.values()}) != 1 or _is_small(loop.shapes[entering], *dims):
         return None
     own = {producer(value) for value in versions[1:]}
-    own |= {node for write in writes.values() for node in write.helpers if len(loop.uses(node.outputs[0])) == 1}
+    own |= {node for write in writes.values() for node in write.helpers if _has_one_use(loop, node.outputs[0])}
     uses = [use for version in versions for use in loop.uses(version)]
-    if any(position for node, position in uses if node.op_type != "Concat"):
+    if any(position for _, position in uses):
         return None
-    plan = Plan(entering, versions, writes, [node for node, _ in uses if node not in own], *dims)
-    plan.reads = [node for node in plan.reads if node.op_type != "Shape"]
+    reads = [node for node, _ in uses if node not in own and node.op_type != "Shape"]
+    plan = Plan(entering, versions, writes, reads, dims.pop())
     replacing = [write for write in writes.values() if not write.node.attributes.get_string("reduction")]
     sums = [found for write in replacing if (found := _as_sum(loop, write))]
     _measure(loop, plan)
@@ -90,6 +90,10 @@ def plan_for(loop: Loop, entering: ir.Value) -> Plan | None:
     elif len(replacing) < len(writes):
         return None
     return plan if not plan.reads or 0 < plan.recent <= _MAX_RECENT_ROWS else None
+
+
+def _has_one_use(loop: Loop, value: ir.Value) -> bool:
+    return len(loop.uses(value)) == 1 and not value.is_graph_output()
 
 
 def _is_small(shape: Sequence[int], dim: int) -> bool:
@@ -143,7 +147,7 @@ def _as_sum(loop: Loop, write: Write) -> tuple[ir.Node, ir.Node] | None:
     values = [value for value in (*path, read.outputs[0]) if value]
     if write.rows not in loop.shapes or read.inputs[0] is not write.parent:
         return None
-    if any(len(loop.uses(x)) != 1 or x.is_graph_output() for x in values):
+    if not all(_has_one_use(loop, value) for value in values):
         return None
     is_same = ROWS in read.meta and read.meta[ROWS] == write.node.meta.get(ROWS)
     if read.op_type == "Gather" and read.attributes.get_int("axis") == write.dim and write.node.op_type != "Concat":

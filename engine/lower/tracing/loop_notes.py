@@ -10,6 +10,8 @@ import sympy
 
 PROGRESS, ROWS = "progress", "rows"
 """Keys of a node's `meta`."""
+ONE_SHAPE = "one shape"
+"""In the `meta` of a body's input that is a list whose items all have the same shape."""
 
 
 @dataclass(frozen=True)

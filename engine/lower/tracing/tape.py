@@ -166,8 +166,8 @@ class Tape:
     def writing(self, binding: Binding) -> Iterator[None]:
         """Wraps a write. Autograd does not see one under `no_grad`, so the gradient flows to the replaced value."""
         leaf, is_detached = binding, False
-        while leaf.view and not (leaf in self.leaves and _ends_gradients(leaf.view.op)):
-            leaf, is_detached = leaf.view.parent, is_detached or _ends_gradients(leaf.view.op)
+        while (view := leaf.view) and not (leaf in self.leaves and _ends_gradients(view.op)):
+            leaf, is_detached = view.parent, is_detached or _ends_gradients(view.op)
         # `x.detach().requires_grad_()` shares the memory of `x`, but has a history of its own.
         written = [own.tensor for own in dict.fromkeys([binding.root, leaf]) if self.tracks(own.tensor)]
         before = list(map(self._tracer.copy, written))

@@ -41,7 +41,7 @@ LINEAR = {
     "rows from an inner loop": writing("for j in range(i % 3):\n    y[i - j] = x[i]"),
     "some items": appending("if bool(x[i, 0] > 0):\n    k.append(x[i])", "torch.stack(k, 1) if len(k) > 0 else x, k"),
     "items of any length": appending("k.append(x[i][x[i] > 0])", "torch.cat(k)", "torch.ones(1)"),
-    "numbers from an inner loop": appending("for j in range(i % 4):\n    if bool(x[i, j] > 0):\n        k.append(i + j)", "torch.tensor(k, dtype=torch.long)", item="int"),
+    "numbers from an inner loop": appending("for j in range(i % 4):\n    if bool(x[i, j] > 0):\n        k.append(i + j)", "torch.tensor(k, dtype=torch.long), k[-1] if len(k) > 0 else 0", item="int"),
     "the items before": appending("k.append(k[-1] / 2 - k[-2] / 4 + x[i])", "torch.stack(k)", "torch.ones(3), torch.zeros(3)"),
     "all at once": program("y, k, c = x + 1, [x.sum(0)], [x.sum(0) > 0]", "y[i] = y[i - 1] / 2\nk.append(y[i] + 1)\nif i % 2 == 0:\n    c.append(x[i] > 0)", "return y, torch.stack(k), c"),
 }  # fmt: skip
@@ -49,6 +49,7 @@ UNCHANGED = {
     "a read at any index": writing("y[i] = y[i // 2] + x[i]"),
     "a sum that is read": program("y, t = x + 1, torch.zeros(3)", "y[i // 2] += x[i]\nt = t + y[i // 2]", "return y, t"),
     "an index that repeats in one sum": writing("y[ids[i].expand(2)] += x[i]", IDS),
+    "items of any length as the result": appending("if i % 2 == 0:\n    k.append(x[: i % 5])", "k"),
     "a list that restarts": appending("if i % 200 == 199:\n    k = [x[i]]\nk.append(-x[i])", "k"),
 }  # fmt: skip
 
