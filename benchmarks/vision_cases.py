@@ -25,7 +25,7 @@ class Nms(nn.Module):
         self.threshold = threshold
 
     def forward(self, boxes: Tensor, scores: Tensor) -> Tensor:
-        return ops.nms(boxes, scores, self.threshold)
+        return ops.nms(boxes, scores, self.threshold)  # type: ignore[no-any-return]
 
 
 class RoiPool(nn.Module):
@@ -50,7 +50,7 @@ class Detection(nn.Module):
         self.transform = kind(80, 133, [0.4] * 3, [0.2] * 3, **settings)
 
     def forward(self, image: Tensor) -> Tensor:
-        return self.transform([image], None)[0].tensors
+        return self.transform([image], None)[0].tensors  # type: ignore[no-any-return]
 
 
 def boxes(count: int, extent: float) -> Tensor:

@@ -11,8 +11,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -38,13 +39,17 @@ def _arrays(path: Path) -> list[Array]:
         return list(file.values())
 
 
-def _agree(results: Sequence[Array], expected: Sequence[Array], from_bytes: bool) -> bool:
+def _agree(results: Sequence[Array], expected: Sequence[Array], image: Array | None) -> bool:
+    """`image` is given if it is resized. A position in it is rounded, in PyTorch too, which moves the weights."""
+
     def same(got: Array, wanted: Array) -> bool:
         margin = _TOLERANCES.get(wanted.dtype.name, 0)
         if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
             return False
-        close = np.isclose(got, wanted, margin, margin, equal_nan=True)
-        if from_bytes:
+        if image is not None and image.dtype == np.float32:
+            margin = max(margin, float(np.ptp(wanted) * max(image.shape) * np.finfo(np.float32).eps))
+        close = np.isclose(got, wanted, _TOLERANCES.get(wanted.dtype.name, 0), margin, equal_nan=True)
+        if image is not None and image.dtype == np.uint8:
             return bool(close.mean() > 1 - _MAX_TIES) and np.allclose(got, wanted, 0, _LEVELS[wanted.dtype.name])
         return bool(close.all())
 
@@ -62,7 +67,7 @@ def compare(model: Path) -> bool:
         return False
     assert converted.onnx is not None
     session, names = Session(converted.onnx, threads=1), [port["name"] for port in converted.description["inputs"]]
-    runtimes = {
+    runtimes: dict[str, Callable[[list[Array]], list[Any]]] = {
         "onnx": lambda given: list(session.run(dict(zip(names, given, strict=True))).values()),
         "torch": lambda given: list(map(to_array, tree_leaves(script.run(list(map(to_tensor, given)))))),
     }
@@ -78,7 +83,7 @@ def compare(model: Path) -> bool:
                 continue
             seconds = time.process_time() - started
             expected = _arrays(path.with_name(f"{label}.out.npz"))
-            wrong += [] if _agree(results, expected, given[0].dtype == np.uint8) else [label]
+            wrong += [] if _agree(results, expected, given[0] if model.parent.name.startswith("transforms") else None) else [label]
         cells.append(f"{runtime}: " + (f"FAILS {', '.join(wrong)}" if wrong else f"{seconds * 1000:6.0f} ms"))
         passed &= not wrong
     print(f"{model.parent.name:34} {len(inputs):2} sets  {'  '.join(cells)}  {(model.parent / 'time').read_text()}")

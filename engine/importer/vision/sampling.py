@@ -46,7 +46,7 @@ class Pixels:
 def bin_planes(x: Tensor, bins: Sequence[int]) -> Tensor:
     """A position-sensitive operator reads other channels for each bin."""
     count = bins[0] * bins[1]
-    return x.unflatten(1, (x.shape[1] // count, count)).transpose(1, 2)
+    return torch.unflatten(x, 1, (x.shape[1] // count, count)).transpose(1, 2)
 
 
 def images_and_corners(x: Tensor, rois: Tensor, scale: float, primitives: Primitives) -> tuple[Tensor, Tensor]:

@@ -41,7 +41,7 @@ def _group_by_group(
     count = groups // each
 
     def split(tensor: Tensor, dim: int) -> Tensor:
-        return tensor.unflatten(dim, (count, tensor.shape[dim] // count))
+        return torch.unflatten(tensor, dim, (count, tensor.shape[dim] // count))
 
     xs, weights, biases = split(x, 1), split(weight, 0), None if bias is None else split(bias, 0)
 

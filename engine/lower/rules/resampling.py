@@ -167,7 +167,7 @@ def _by_size_or_scale(method: Callable[..., Tensor], x: Tensor, sizes: list[Size
 
 
 def _scaled(size: Size, scale: float) -> Size:
-    return size * int(scale) if is_static(scale) and scale == int(scale) else torch.sym_int(size * scale)  # type: ignore[no-any-return]
+    return size * int(scale) if is_static(scale) and scale == int(scale) else torch.sym_int(size * scale)
 
 
 for _name, _method in {
