@@ -25,7 +25,7 @@ def test_the_operator_page_is_current_and_agrees_with_the_route(service):
     }
     assert {name.removeprefix("aten::") for name in listed} <= set(re.findall(r"`([\w:]+)`", page))
     assert (listed["aten::prelu"], listed["aten::mish"]) == ("rule", "decomposition")
-    assert not {"aten::special_airy_ai", "aten::linalg_eigvals", "aten::save"} & listed.keys()
+    assert not {"aten::detach_copy", "aten::linalg_eigvals", "aten::save"} & listed.keys()
 
 
 def test_replies_follow_their_schemas(service, mlp):

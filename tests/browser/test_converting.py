@@ -20,9 +20,9 @@ DROP = """([name, bytes]) => {
 }"""
 
 
-class Airy(nn.Module):
+class Exotic(nn.Module):
     def forward(self, x):
-        return torch.special.airy_ai(x)
+        return torch.detach_copy(x)
 
 
 def open_options(page):
@@ -89,12 +89,12 @@ def test_a_file_s_name_never_replaces_a_served_model(page, service, mlp):
 
 
 def test_an_unsupported_operator_is_named_and_pytorch_is_offered(page):
-    choose(page, f"{MARKUP}.pt", traced(nn.Sequential(nn.ReLU(), Airy()), torch.ones(2)))
+    choose(page, f"{MARKUP}.pt", traced(nn.Sequential(nn.ReLU(), Exotic()), torch.ones(2)))
     row = page.get_by_role("alert").get_by_role("row").last
-    expect(row.locator("th, td")).to_contain_text(["aten::special_airy_ai", "1", "1", "test_converting.py"])
+    expect(row.locator("th, td")).to_contain_text(["aten::detach_copy", "1", "1", "test_converting.py"])
     expect(page.get_by_role("heading", name=f"{MARKUP}.pt")).to_be_visible()
     press(page, "Run it in PyTorch instead")
-    expect(item(page, "aten::special_airy_ai")).to_be_visible()
+    expect(item(page, "aten::detach_copy")).to_be_visible()
     expect(page.get_by_role("region", name="Warnings")).to_contain_text("not_converted")
     expect(page.get_by_role("button", name="Download ONNX")).to_have_count(0)
 

@@ -139,3 +139,8 @@ def conv_transpose(
     groups: Size, dilation: list[Size],
 ) -> Tensor:  # fmt: skip
     return convolution(x, weight, bias, stride, padding, dilation, True, extra, groups)
+
+
+@rule("conv_tbc")
+def conv_time_first(x: Tensor, weight: Tensor, bias: Tensor, padding: int) -> Tensor:
+    return F.conv1d(x.permute(1, 2, 0), weight.permute(2, 1, 0), bias, padding=padding).permute(2, 0, 1)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -155,3 +157,29 @@ def istft(
     if samples is None:
         return result
     return F.pad(result, (0, samples - result.shape[-1])).reshape(*result.shape[:-1], samples)
+
+
+@rule("fft_fftfreq")
+def frequencies(count: Size, spacing: float, dtype: torch.dtype | None, *_: Any) -> Tensor:
+    steps = torch.arange(count)
+    return torch.where(2 * steps < count, steps, steps - count).to(dtype or torch.float32) * (1 / (count * spacing))
+
+
+@rule("fft_rfftfreq")
+def real_frequencies(count: Size, spacing: float, dtype: torch.dtype | None, *_: Any) -> Tensor:
+    return torch.arange(count // 2 + 1).to(dtype or torch.float32) * (1 / (count * spacing))
+
+
+def _window(shape: Callable[[Tensor], Tensor], length: Size, *rest: Any) -> Tensor:
+    """`shape` takes angles from 0 to 2 pi. `rest` is `periodic`, if it is given, and the four tensor options."""
+    period = torch.sym_max(length if len(rest) == 4 or rest[0] else length - 1, 1)
+    values = shape(torch.arange(length).double() * (2 * math.pi) / period)
+    return torch.where(as_tensor(length == 1, torch.bool), 1, values).to(rest[-4] or torch.float32)
+
+
+for _name, _shape in {
+    "hamming": lambda angle: 0.54 - 0.46 * angle.cos(),
+    "blackman": lambda angle: 0.42 - 0.5 * angle.cos() + 0.08 * (2 * angle).cos(),
+    "bartlett": lambda angle: 1 - (angle / math.pi - 1).abs(),
+}.items():
+    rule(f"{_name}_window", f"{_name}_window.periodic")(partial(_window, _shape))

@@ -112,6 +112,12 @@ def randint(high: Size, shape: list[Size], dtype: torch.dtype | None, *_: Any) -
     return randint_between(0, high, shape, dtype)
 
 
+@rule("randint_like", "randint_like.low_dtype")
+def randint_like(x: Tensor, *args: Any) -> Tensor:
+    low, high, dtype = (0, *args)[-7:-4]  # `low` may be left out, and four more options follow
+    return randint_between(low, high, list(x.shape), dtype or x.dtype)
+
+
 @rule("randperm")
 def randperm(count: Size, dtype: torch.dtype | None, *_: Any) -> Tensor:
     return rand([count], torch.float64).argsort().to(dtype or torch.int64)

@@ -106,7 +106,7 @@ def test_an_axis_that_cannot_be_free_is_an_error(service):
 
 class Exotic(nn.Module):
     def forward(self, x):
-        return torch.special.airy_ai(torch.special.airy_ai(x))
+        return torch.detach_copy(torch.detach_copy(x))
 
 
 class HoldsExotic(nn.Module):
@@ -128,7 +128,7 @@ def test_every_unsupported_operator_is_reported_at_once(service, form):
     assert "aten::linalg_eigvals" in refusal(reply, 422, "unsupported_op")
     found = [(entry["op"], entry["count"], entry["module"], entry["source"]) for entry in reply.json()["unsupported"]]
     assert found == [
-        ("aten::special_airy_ai", 2, "blocks.1", f"test_convert.py:{Exotic.forward.__code__.co_firstlineno + 1}"),
+        ("aten::detach_copy", 2, "blocks.1", f"test_convert.py:{Exotic.forward.__code__.co_firstlineno + 1}"),
         ("aten::linalg_eigvals", 1, "", f"test_convert.py:{HoldsExotic.forward.__code__.co_firstlineno + 3}"),
     ]
 

@@ -14,7 +14,7 @@ MODULE, FORKSERVER = "engine.worker.torch_worker", "engine.worker.torch_forkserv
 
 
 def test_a_model_that_cannot_convert_is_served_by_a_worker_of_its_own(service):
-    file = from_source("assert bool(x.max() < 100), 'too high'\nreturn torch.special.airy_ai(x)")
+    file = from_source("assert bool(x.max() < 100), 'too high'\nreturn torch.detach_copy(x) + 2")
     others = set(children(service, MODULE))
 
     def one_step(values):
@@ -22,7 +22,7 @@ def test_a_model_that_cannot_convert_is_served_by_a_worker_of_its_own(service):
 
     reply = succeeded(one_step([0.0, 1.0]))
     assert (reply["runtime"], reply["device"]) == ("torch", "cpu")
-    np.testing.assert_allclose(decode(reply["outputs"]["output"]), [0.35502805, 0.13529242], rtol=1e-5)
+    np.testing.assert_allclose(decode(reply["outputs"]["output"]), [2, 3], rtol=1e-5)
     assert "too high" in refusal(one_step([0.0, 200.0]), 422, "model_failed")
     assert succeeded(one_step([2.0, 3.0]))["model"] == reply["model"]
     assert len(set(children(service, MODULE)) - others) == 1

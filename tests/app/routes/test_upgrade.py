@@ -20,7 +20,7 @@ from tests.support.stores import NARROWED, mark_unfinished, write_old_model
 
 WIDE = [3_000_000_000, -3_000_000_000, 5, 2_200_000_000]
 CUSTOM = parsed("(float[n] x) => (float[n] y) { y = custom.Operator(x) }", domains=', "custom" : 1')
-AIRY = traced(torch.special.airy_ai, torch.ones(2))
+EXOTIC = traced(torch.detach_copy, torch.ones(2))
 
 
 def clip(limit, output="y"):
@@ -42,8 +42,8 @@ def store(tmp_path_factory):
     write_old_model(root, "renamed", clip(104, "z"), clip(104))
     write_old_model(root, "narrowed", CUSTOM, negate("x", "y"), warnings=[NARROWED])
     write_old_model(root, "other-ports", negate("x", "z"), negate("x", "y"), warnings=[NARROWED])
-    argument = torch.jit.load(io.BytesIO(AIRY)).forward.schema.arguments[1]
-    write_old_model(root, "airy", AIRY, negate(argument.name, "output"), source_format="torchscript", warnings=[NARROWED])  # fmt: skip
+    argument = torch.jit.load(io.BytesIO(EXOTIC)).forward.schema.arguments[1]
+    write_old_model(root, "exotic", EXOTIC, negate(argument.name, "output"), source_format="torchscript", warnings=[NARROWED])  # fmt: skip
     return root
 
 
@@ -80,11 +80,11 @@ def test_a_graph_that_cannot_be_rebuilt_has_its_kernels_corrected(server, name, 
 
 
 def test_pytorch_takes_over_but_not_for_an_upload_that_asks_for_onnx(server):
-    reply = succeeded(infer(server.client, "airy", [0.5, 1]))
-    assert reply["outputs"]["output"]["data"] == pytest.approx(torch.special.airy_ai(torch.tensor([0.5, 1])).tolist())
-    refusal(server.convert(AIRY), 422, "unsupported_op")
-    model = succeeded(server.convert(AIRY, runtime="auto"))
-    assert (model["names"], model["runtime"], model["warnings"][0]["code"]) == (["airy:1"], "torch", "not_converted")
+    reply = succeeded(infer(server.client, "exotic", [0.5, 1]))
+    assert reply["outputs"]["output"]["data"] == pytest.approx(torch.detach_copy(torch.tensor([0.5, 1])).tolist())
+    refusal(server.convert(EXOTIC), 422, "unsupported_op")
+    model = succeeded(server.convert(EXOTIC, runtime="auto"))
+    assert (model["names"], model["runtime"], model["warnings"][0]["code"]) == (["exotic:1"], "torch", "not_converted")
 
 
 def test_a_withdrawn_model_is_described_but_not_used(server, store, capsys):

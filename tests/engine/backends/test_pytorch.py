@@ -26,7 +26,7 @@ class Awkward(nn.Module):
     def forward(self, x: Tensor, k: int = 2):
         assert k > 0, "k must be positive"
         self.total.add_(x[0])
-        return {"airy": torch.special.airy_ai(self.drop(x)) + self.total, "rows": [row * k for row in x], "label": "ok"}
+        return {"exotic": torch.detach_copy(self.drop(x)) + self.total, "rows": [row * k for row in x], "label": "ok"}
 
 
 @pytest.fixture(scope="module")
@@ -36,8 +36,8 @@ def awkward(service):
 
 def test_auto_falls_back_and_says_why(service, awkward):
     assert (awkward["runtime"], awkward["graph"]["opset"], warning_codes(awkward)) == ("torch", None, ["not_converted"])
-    assert "airy_ai" in awkward["warnings"][0]["detail"]
-    assert {"op": "aten::special_airy_ai", "module": ""} in [node["source"] for node in awkward["graph"]["nodes"]]
+    assert "detach_copy" in awkward["warnings"][0]["detail"]
+    assert {"op": "aten::detach_copy", "module": ""} in [node["source"] for node in awkward["graph"]["nodes"]]
     assert "runtime=auto" in refusal(
         service.convert(scripted(Awkward().eval()), npz([X.numpy()])), 422, "unsupported_op"
     )
@@ -48,7 +48,7 @@ def test_it_gives_pytorch_s_answer_at_any_size(service, awkward):
     reply = succeeded(infer(service, awkward, x=x, k=3))
     outputs = reply["outputs"]
     assert (reply["runtime"], outputs["label"]["data"]) == ("torch", "ok")
-    assert_same([decode(outputs["airy"]), *map(decode, outputs["rows"])], [torch.special.airy_ai(x) + x[0], *(x * 3)])
+    assert_same([decode(outputs["exotic"]), *map(decode, outputs["rows"])], [torch.detach_copy(x) + x[0], *(x * 3)])
 
 
 def test_state_streams_and_never_leaks(service, awkward):

@@ -89,6 +89,7 @@ CASES = {
         F.conv2d(image[0], W(3, 2, 2, 3)), F.conv2d(image.double(), W(4, 1, 2, 3).double(), W(4).double(), (2, 1), (1, 2), (1, 2), 2)
         F.conv_transpose2d(image, W(2, 3, 3, 3), W(3), 2, 1, 1), aten.conv_transpose1d(line, W(2, 2, 3), None, [1], [0], [1], 1, [2])
         F.conv_transpose2d(image.double(), W(2, 2, 3, 2).double(), W(4).double(), (2, 3), 1, (1, 0), 2, 2), aten.conv1d(line, W(1, 2, 2))
+        torch.conv_tbc(seq, W(2, 8, 3), W(3), 1)
     """,
     "creation": """
         x.clone(), x.long(), (x * 99).to(torch.int16), m.half(), torch.zeros_like(x).copy_(y[0]), x.new_zeros(x.size(0), 2), x.new_ones(x.shape)

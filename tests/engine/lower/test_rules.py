@@ -129,6 +129,7 @@ def test_a_stock_encoder_with_a_padding_mask():
         ("torch.native_dropout(x, 0.2, True)[0]", 1, 0.5), ("torch.randint(2, 5, x.shape)", 3, 0.816),
         ("torch.randint(2, x.shape)", 0.5, 0.5), ("torch.randperm(x.size(0)) / x.size(0)", 0.5, 0.289),
         ("torch.rrelu(-x, 0.2, 0.4, True)", -0.3, 0.058), ("torch.ops.aten.rrelu_with_noise(-x, x.clone(), 0.2, 0.4, True)", -0.3, 0.058),
+        ("torch.randint_like(x, 2, 5)", 3, 0.816), ("torch.randint_like(x, 2)", 0.5, 0.5),
         ("x.clone().exponential_(2.)", 0.5, 0.5), ("x.clone().geometric_(0.5)", 2, 1.414), ("x.clone().log_normal_(0., 0.5)", 1.133, 0.604),
         ("x.clone().cauchy_(1., 2.) > 3", 0.25, 0.433), ("torch.multinomial(x[:, None] * torch.tensor([1., 0., 3.]), 1)", 1.5, 0.866),
         ("torch.multinomial(torch.tensor([0., 1., 0., 3., 0.]), x.size(0), True)", 2.5, 0.866),
@@ -152,6 +153,15 @@ def test_operators_that_only_scripts_can_hold():
 def test_a_scripted_transposed_convolution():
     """Tracing records `_convolution` instead."""
     Local(scripted(nn.ConvTranspose2d(2, 4, 3, 2, 1, 1, 2)), [INPUTS["image"](2)]).matches(INPUTS["image"](3))
+
+
+def test_windows_and_frequencies_of_any_length():
+    file = from_source(
+        "n = x.size(0)\n"
+        "windows = torch.hamming_window(n), torch.blackman_window(n, False), torch.bartlett_window(n, True)\n"
+        "return windows, torch.ops.aten.fft_fftfreq(n, 0.1), torch.ops.aten.fft_rfftfreq(n)"
+    )
+    Local(file, [torch.ones(6)]).matches(torch.ones(9)).matches(torch.ones(1))
 
 
 def test_a_kernel_for_each_row():

@@ -182,9 +182,9 @@ class TestPool:
 
     def test_a_conversion_s_errors_and_stage_come_back_and_it_can_be_cancelled(self, pool):
         refusal(pool.service.convert(b"<html>no model</html>"), 422, "not_a_model")
-        reply = pool.service.convert(traced(torch.special.airy_ai, torch.ones(2)))
+        reply = pool.service.convert(traced(torch.detach_copy, torch.ones(2)))
         refusal(reply, 422, "unsupported_op")
-        assert "airy_ai" in reply.json()["unsupported"][0]["op"]
+        assert "detach_copy" in reply.json()["unsupported"][0]["op"]
         job = pool.start_endless_conversion()
         eventually(lambda: pool.job(job)["stage"] == "export")
         (converter,) = pool.converters()
