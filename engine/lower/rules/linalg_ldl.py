@@ -57,9 +57,9 @@ def ldl_factor(a: Tensor, _hermitian: bool, raise_errors: bool) -> tuple[Tensor,
         )
 
     lower = a.double().tril()
+    check(lower.isfinite(), "an LDL factorisation needs finite values, without which its pivots are not defined")
     _, factors, pivots = loop(size, eliminate, lower + lower.tril(-1).mT, lower, rows.new_zeros(a.shape[:-1]))
-    factors = factors + (lower * 0).sum((-2, -1), keepdim=True)  # as in LU, a NaN fills the matrix
-    info = first_true((pivots > 0) & ~(factors.diagonal(0, -2, -1).abs() > 0))
+    info = first_true((pivots > 0) & (factors.diagonal(0, -2, -1) == 0))
     if raise_errors:
         check_errors(info, "linalg.ldl_factor", True)
     return factors.tril().to(a.dtype), pivots.int(), info
