@@ -37,6 +37,8 @@ PROGRAMS = {
     "descent in place": "for i in range(len(x)):\n    x.cos().sum().backward()\n    with torch.no_grad():\n        x -= x.grad / 9\n        x.grad.zero_()\nreturn x",
     "rows of a Hessian": f"f = {grad('(x.sum(0) * x).tanh().sum()', options=GRAPH)}\nh = torch.zeros(len(x), len(x))\nfor i in range(len(x)):\n    h[i] = {grad('f[i, 0]', options=KEEP)}[:, 1]\nreturn h",
     "through a layer norm, twice": f"f = {grad('torch.layer_norm(x, [3]).exp().sum()', options=GRAPH)}\nreturn {grad('f.sin().sum()')}",
+    "terms appended under a condition": f"terms = [x.sum()]\nfor row in x:\n    if bool(row[0].abs() > 0.5):\n        terms.append(row.norm())\nreturn {grad('torch.stack(terms).square().sum()')}",
+    "distances, which may be 0": f"return {grad('torch.pdist(x).reciprocal().sum()')}",
     "by the result of a branch": f"y, e = x, x.sin()\nif bool(x.sum() > 0):\n    y = x * 3\n    e = y * y\nreturn {grad('(e + y).sum()', 'y')}",
 }  # fmt: skip
 
