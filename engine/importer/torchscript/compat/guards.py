@@ -14,7 +14,7 @@ def checked(data: Tensor, given: Tensor) -> Tensor:
 _PIVOTS = """
 def checked(factors: Tensor, given: Tensor) -> Tensor:
     opens = (given < 0).cumsum(-1) % 2 == 1
-    closed = ~opens | (torch.constant_pad_nd(given, [0, 1])[..., 1:] == given)
+    closed = opens.logical_not() | (torch.constant_pad_nd(given, [0, 1])[..., 1:] == given)
     assert bool((closed & (given != 0) & (given.abs() <= factors.size(-1))).all()), "the pivots are not valid"
     return given
 """
