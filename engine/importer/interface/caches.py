@@ -24,9 +24,12 @@ from engine.importer.ir.attributes import cloned
 from engine.importer.ir.script import ScriptNode
 from engine.torch_private import tree_leaves, tree_map
 
-_MAX_OTHER_CALLS, _SMALL_AXIS = 8, 8
-_COSTLY = 1e8
-"""A call with more multiply-adds is not repeated with the very attributes that it leaves, after one such test."""
+_MAX_OTHER_CALLS, _SMALL_AXIS = 16, 8
+_COSTLY, _VERY_COSTLY = 1e8, 5e10
+"""In multiply-adds. A costly call is not repeated with the very attributes that it leaves, after one such test.
+
+A very costly one is tried with only one other set of values, and one of sizes.
+"""
 _READS_DATA = frozenset(
     f"aten::{name}{suffix}" for name in ("Bool", "Int", "Float", "Scalar", "item") for suffix in ("", "Implicit")
 )
@@ -106,14 +109,15 @@ class _Search:
             return set()
         found = {path for path in self._writers if _equal(first.state[path], second.state[path])}
         cold = [first]
-        for inputs in _other_values(interface):
+        limit = 1 if first.recorder.path.multiply_adds > _VERY_COSTLY else _MAX_OTHER_CALLS
+        for inputs in islice(_other_values(interface), limit):
             if found and (call := self._call(inputs, {})):
                 found = {path for path in found if _equal(first.state[path], call.state[path])}
                 cold.append(call)
         if not found or len(cold) == 1 or not self._answers_alike(second, first.state, first, found):
             return set()
         accepted = (next(filter(None, (self._call(x, {}) for x in each)), None) for each in _other_inputs(interface))
-        others = list(islice(filter(None, accepted), _MAX_OTHER_CALLS))
+        others = list(islice(filter(None, accepted), limit))
         constant = {path for path in found if all(_equal(first.state[path], call.state[path]) for call in others)}
         for paths in filter(None, [found] if constant == found else [found, constant]):
             if stream := self._stream([*others, first], second, paths):
@@ -177,15 +181,8 @@ def _other_values(interface: Interface) -> Iterator[InputValues]:
 
 
 def _other_inputs(interface: Interface) -> Iterator[list[InputValues]]:
-    """The other examples, and the first with other arguments, longer lists and larger axes. Each has alternatives."""
+    """Larger axes, the other examples, other arguments and longer lists. Each is a list of alternatives."""
     example = interface.examples[0]
-    yield from ([other] for other in interface.examples[1:])
-    for position, (entry, datum) in enumerate(zip(interface.inputs, example, strict=True)):
-        if entry.kind in ("int", "float", "bool") and (number := interface.sample(position)) is not None:
-            other = ~number if entry.kind == "bool" else number + 1
-            yield [[*example[:position], other, *example[position + 1 :]]]
-        elif entry.kind == "sequence" and datum:
-            yield [[*example[:position], [*datum, datum[0]], *example[position + 1 :]]]
     shapes = [leaf.shape for leaf in tree_leaves(example) if isinstance(leaf, Tensor)]
     axes = {(axis, size) for shape in shapes for axis, size in enumerate(shape)}
     groups = [frozenset(other for other in axes if other[by] == one[by]) for by in (0, 1) for one in sorted(axes)]
@@ -198,6 +195,13 @@ def _other_inputs(interface: Interface) -> Iterator[list[InputValues]]:
 
     for group in dict.fromkeys(groups):
         yield [_with_tensors(interface, partial(grow, group, fraction)) for fraction in (0.25, 1)]
+    yield from ([other] for other in interface.examples[1:])
+    for position, (entry, datum) in enumerate(zip(interface.inputs, example, strict=True)):
+        if entry.kind in ("int", "float", "bool") and (number := interface.sample(position)) is not None:
+            other = ~number if entry.kind == "bool" else number + 1
+            yield [[*example[:position], other, *example[position + 1 :]]]
+        elif entry.kind == "sequence" and datum:
+            yield [[*example[:position], [*datum, datum[0]], *example[position + 1 :]]]
 
 
 def _copied(value: Any) -> Any:
