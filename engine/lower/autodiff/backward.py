@@ -20,7 +20,13 @@ from engine.lower.tracing.quantised import is_quantised
 from engine.lower.tracing.registry import DERIVATIVES, RULES
 from engine.lower.tracing.tape import Tape, TapeStep
 from engine.lower.tracing.tracer import current
-from engine.torch_private import enable_python_dispatcher, tree_leaves, tree_map
+from engine.torch_private import (
+    GuardOnDataDependentSymNode,
+    enable_python_dispatcher,
+    expression,
+    tree_leaves,
+    tree_map,
+)
 
 Gradients = Sequence[Tensor | None]
 """None stands for a gradient of zero."""
@@ -31,6 +37,7 @@ _BY_RULE = re.compile(
     r"|::(lstm|gru|rnn_\w+)\.|_sequence|::_?pad|_pad\dd|embedding_bag|::copy$|dist|rrelu|nested|padded"
 )
 """Operators differentiated through their rules' calls. Their backward kernels have no conversion, or fix axes."""
+_USUAL_SIZE = 7
 HAS_BODIES: set[Any] = set()
 """The steps whose derivative is itself an `If` or a `Loop`, which no tape records."""
 
@@ -175,7 +182,22 @@ def _step_backward(step: TapeStep, positions: list[int], upstream: Gradients) ->
         try:  # PyTorch's backward kernel has no conversion, but the calls that the forward rule makes may have one
             return vjp(partial(_convert_on_tape, call), args, sources, upstream)
         except Exception:
+            if isinstance(error, GuardOnDataDependentSymNode):
+                return _at_usual_sizes(partial(_by_autograd, call, args, sources, upstream), args, error)
             raise error from None
+
+
+def _at_usual_sizes(run: Callable[[], Gradients], args: list[Any], error: Exception) -> Gradients:
+    """Retries a formula that has a shortcut for size 1, as that of `mm` does, on sizes that depend on data."""
+    shape_env, checks = current().shape_env, current().checks.passed
+    symbols = {symbol for x in _tensors(args) for size in x.shape for symbol in expression(size).free_symbols}
+    usual = {symbol: expression(_USUAL_SIZE) for symbol in symbols if shape_env.likely(symbol) is None}
+    here, count = shape_env.nest(), len(checks)
+    with shape_env.assuming(replace(here, likely=here.likely | usual, nested=shape_env.nested)):
+        gradients = run()
+    if len(checks) > count:  # it relied on more than that the sizes are not 1
+        raise error
+    return gradients
 
 
 def _layer_norm(x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float, *_: Any) -> Tensor:

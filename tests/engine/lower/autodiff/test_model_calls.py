@@ -93,7 +93,7 @@ def test_a_force_field_is_served(service, runtime):
     file = scripted(ForceField())
     model = succeeded(service.convert(file, npz([torch.randn(5, 3).numpy()]), runtime=runtime, signature=FREE))
     assert model["batching"]["possible"] is False
-    for positions in (torch.randn(3, 3), torch.randn(12, 3)):
+    for positions in (torch.eye(3) * 9, torch.eye(2, 3), torch.randn(12, 3)):  # no pair, one, and many
         expected = plain_pytorch(file, positions.clone().requires_grad_())
         assert_same(service.outputs(model, [positions.numpy()]), expected)
 
