@@ -29,7 +29,7 @@ _SIZE_TRIES = 4
 _STREAM_LENGTH = 4
 _MAX_BRANCH_PROBES = 16
 _COSTLY = 5e10
-"""Above this much work for one run at sizes that cannot be reduced, the budget may leave out any value probe."""
+"""Above this much work for one run at sizes that cannot be reduced, there are fewer probes, and the budget decides more."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def _with_length(items: Any, length: int) -> Any:
     )
 
 
-def _other_arguments(interface: Interface, fixed: Collection[str]) -> Iterator[Probe]:
+def _other_arguments(interface: Interface, fixed: Collection[str], *, is_costly: bool) -> Iterator[Probe]:
     """Probes that omit optional inputs, change scalar arguments, or change the lengths of lists."""
     example = interface.examples[0]
     if any(entry.optional for entry in interface.inputs):
@@ -91,7 +91,8 @@ def _other_arguments(interface: Interface, fixed: Collection[str]) -> Iterator[P
         sample = interface.sample(position)
         others: list[Any] = [None if example[position] is not None else sample] if entry.optional else []
         if entry.is_list and len(sample):
-            others += [_with_length(sample, length) for length in {0, 1, len(sample) + 2} - {len(sample)}]
+            lengths = {0, 1, len(sample) + (1 if is_costly else 2)} - {len(sample)}
+            others += [_with_length(sample, length) for length in lengths]
         elif entry.kind == "bool":
             others += [torch.tensor(True), torch.tensor(False)]
         elif entry.kind in ("int", "float"):
@@ -100,7 +101,8 @@ def _other_arguments(interface: Interface, fixed: Collection[str]) -> Iterator[P
         for other in others if entry.name not in fixed else ():
             yield Probe(f"another value of {entry.name!r}", iter([_replaced(example, position, other)]))
     loose = optional_and_list_inputs(interface)
-    for axis in range(max((tensor.ndim for i in loose for tensor in tree_leaves(example[i])), default=0)):
+    axes = range(max((tensor.ndim for i in loose for tensor in tree_leaves(example[i])), default=0))
+    for axis in axes[-1:] if is_costly else axes:
 
         def grow(tensor: Tensor, axis: int = axis) -> Tensor:
             return resize_axis(tensor, axis, tensor.shape[axis] + 2) if axis < tensor.ndim else tensor
@@ -123,7 +125,7 @@ class Probes:
         self._sizing, self._influence = ProbeSizes(lowering), Influence(lowering)
         interface, follows_example = self._interface, lowering.interpreter.follows_example
         recorded = 0 if follows_example else work_of(interface.execution_path(interface.examples[0]))
-        self.work = max(self._sizing.cost(self._sizing.usual).work, recorded)
+        self.work = max(self._sizing.cost(self._sizing.usual).work, 2 * recorded)  # PyTorch runs such a probe twice
         """The work of one run of a value probe."""
         self.is_costly = recorded > _COSTLY
 
@@ -138,7 +140,7 @@ class Probes:
         other_sides = {str(values): values for values in self._lowering.shape_env.other_branch_values}
         for values in itertools.islice(other_sides.values(), _MAX_BRANCH_PROBES):
             yield Probe("the other side of a branch", self._other_side(values))
-        yield from _other_arguments(interface, self._lowering.arguments.fixed)
+        yield from _other_arguments(interface, self._lowering.arguments.fixed, is_costly=self.is_costly)
         yield from self.value_probes()
         for axis in sizing.axes:
             yield Probe("another size", self._sized(sizing.one_changed(axis)), other_sizes=True)
