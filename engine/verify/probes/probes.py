@@ -29,7 +29,7 @@ _SIZE_TRIES = 4
 _STREAM_LENGTH = 4
 _MAX_BRANCH_PROBES = 16
 _COSTLY = 5e10
-"""Above this much work for one run at sizes that cannot be reduced, there are fewer probes, and the budget decides more."""
+"""Above this much work for one run at sizes that cannot be reduced, the budget may leave out any value probe."""
 
 
 @dataclass(frozen=True)
