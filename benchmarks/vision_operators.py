@@ -83,7 +83,8 @@ def compare(model: Path) -> bool:
                 continue
             seconds = time.process_time() - started
             expected = _arrays(path.with_name(f"{label}.out.npz"))
-            wrong += [] if _agree(results, expected, given[0] if model.parent.name.startswith("transforms") else None) else [label]
+            image = given[0] if model.parent.name.startswith("transforms") else None
+            wrong += [] if _agree(results, expected, image) else [label]
         cells.append(f"{runtime}: " + (f"FAILS {', '.join(wrong)}" if wrong else f"{seconds * 1000:6.0f} ms"))
         passed &= not wrong
     print(f"{model.parent.name:34} {len(inputs):2} sets  {'  '.join(cells)}  {(model.parent / 'time').read_text()}")

@@ -170,7 +170,7 @@ def real_frequencies(count: Size, spacing: float, dtype: torch.dtype | None, *_:
     return torch.arange(count // 2 + 1).to(dtype or torch.float32) * (1 / (count * spacing))
 
 
-def _window(shape: Callable[[Tensor], Tensor], length: Size, *rest: Any) -> Tensor:
+def _named_window(shape: Callable[[Tensor], Tensor], length: Size, *rest: Any) -> Tensor:
     """`shape` takes angles from 0 to 2 pi. `rest` is `periodic`, if it is given, and the four tensor options."""
     period = torch.sym_max(length if len(rest) == 4 or rest[0] else length - 1, 1)
     values = shape(torch.arange(length).double() * (2 * math.pi) / period)
@@ -182,4 +182,4 @@ for _name, _shape in {
     "blackman": lambda angle: 0.42 - 0.5 * angle.cos() + 0.08 * (2 * angle).cos(),
     "bartlett": lambda angle: 1 - (angle / math.pi - 1).abs(),
 }.items():
-    rule(f"{_name}_window", f"{_name}_window.periodic")(partial(_window, _shape))
+    rule(f"{_name}_window", f"{_name}_window.periodic")(partial(_named_window, _shape))

@@ -114,7 +114,8 @@ def randint(high: Size, shape: list[Size], dtype: torch.dtype | None, *_: Any) -
 
 @rule("randint_like", "randint_like.low_dtype")
 def randint_like(x: Tensor, *args: Any) -> Tensor:
-    low, high, dtype = (0, *args)[-7:-4]  # `low` may be left out, and four more options follow
+    given: list[Any] = [0, *args]
+    low, high, dtype = given[-7:-4]  # `low` may be left out, and four more options follow
     return randint_between(low, high, list(x.shape), dtype or x.dtype)
 
 
