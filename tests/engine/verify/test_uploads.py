@@ -193,5 +193,5 @@ def test_an_output_that_jitter_turns_to_nan_does_not_pass_with_a_difference(monk
     monkeypatch.setitem(CORRECTIONS, "Sigmoid", [])
     zero_or_nan = "p = Mul(x, w)  q = Mul(x, v)  d = Sub(p, q)  a = Abs(d)  m = Neg(a)  r = Sqrt(m)"
     graph = f"(float[n] x) => (y) {{ s = Sigmoid(x)  l = Log(s)  {zero_or_nan}  y = Add(l, r) }}"
-    report = verification(graph, w=f32([3]), v=f32([[3]]))
+    report = verification(graph, w=f32([0.3]), v=f32([[0.3]]))  # whole numbers are not jittered
     assert (report["status"], "unknown reason" in report["detail"]) == ("partial", True)
