@@ -18,7 +18,7 @@ from engine.codegen.rules.context import POINTWISE, CodegenContext
 from engine.errors import GraphferryError
 from engine.graph.builder import RANDOM_OPS
 from engine.graph.describe import SOURCE_MODULE, SOURCE_OP
-from engine.passes.nodes import operator_name
+from engine.passes.nodes import operator_name, subgraphs
 
 _READ_SIZES = ("Shape", "Size")
 _REPEAT = ("Expand", "Tile", "ConstantOfShape")
@@ -137,8 +137,7 @@ def _is_listable(x: LazyTensor) -> bool:
 
 
 def _nested(node: ir.Node) -> list[ir.Node]:
-    bodies = (attribute.value for attribute in node.attributes.values() if attribute.type == ir.AttributeType.GRAPH)
-    return [inner for body in bodies for inner in body]
+    return [inner for body in subgraphs(node) for inner in body]
 
 
 def _shared_values(graph: ir.Graph) -> set[ir.Value]:

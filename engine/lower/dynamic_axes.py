@@ -15,6 +15,8 @@ from engine.importer.interface.interface import Interface
 from engine.lower.lowering import Lowering, lower_with_state
 from engine.lower.options import LoweringOptions
 
+FIXED_BY_CONVERSION = "the conversion needs to know it"
+"""The reason in an `axis_fixed` warning where PyTorch would let the axis vary."""
 _CONVENTIONAL_NAMES = {(4, 2): "height", (4, 3): "width"}
 
 
@@ -198,7 +200,7 @@ def fixed_axis_warnings(lowering: Lowering, wanted: Sequence[DynamicAxis]) -> li
     dynamic = sizes_of(remaining_axes(lowering))
     first = (0, 0)
     lost = [axis for axis in wanted if axis.members[0] not in dynamic and axis not in lowering.fixed_by_model]
-    reasons = {axis.members[0]: "the conversion needs to know it" for axis in lost if pytorch_varies(interface, axis)}
+    reasons = {axis.members[0]: FIXED_BY_CONVERSION for axis in lost if pytorch_varies(interface, axis)}
     is_undeclared = 0 in tensor_inputs(interface, optional=False) and interface.inputs[0].axes is None
     if is_undeclared and interface.examples[0][0].ndim > 1 and first not in dynamic:
         reasons.setdefault(first, "the model takes no other size there")

@@ -40,6 +40,10 @@ def is_on_tensors(node: ir.Node) -> bool:
     return name not in ("If", "Loop", "Scan") and "Sequence" not in name and not name.startswith("Optional")
 
 
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    return [entry.as_graph() for entry in node.attributes.values() if entry.type == ir.AttributeType.GRAPH]
+
+
 def producer_if(value: ir.Value | None, op_type: str) -> ir.Node | None:
     """The node that produces `value`, if it is the standard operator `op_type`."""
     node = value.producer() if value else None

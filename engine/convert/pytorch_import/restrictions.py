@@ -16,7 +16,7 @@ from engine.importer.interface.axes import DynamicAxis, resize, resize_axis, siz
 from engine.importer.interface.interface import Interface
 from engine.importer.interface.pytree import TEXTS
 from engine.importer.torchscript.program import TorchScript
-from engine.lower.dynamic_axes import allows, describe, remaining_axes
+from engine.lower.dynamic_axes import FIXED_BY_CONVERSION, allows, describe, remaining_axes
 from engine.lower.lowering import Lowering
 from engine.lower.options import Dynamism
 from engine.torch_private import tree_leaves, tree_map
@@ -39,7 +39,7 @@ def restriction(lowering: Lowering, axis_warnings: list[dict[str, str]]) -> str 
     """A sentence on what the graph restricts and PyTorch does not, or None."""
     if not isinstance(lowering.interface.script, TorchScript):  # a .pt2 file checks its own sizes
         return None
-    fixed = (each["detail"] for each in axis_warnings if "the conversion needs" in each["detail"])
+    fixed = (each["detail"] for each in axis_warnings if FIXED_BY_CONVERSION in each["detail"])
     found = itertools.chain(fixed, _fixed_lists(lowering), _constrained_axes(lowering))
     return fixed_text(lowering.interface) or next(found, None)
 

@@ -16,12 +16,13 @@ from engine.lower.control_flow.loops import trace_loop
 from engine.lower.control_flow.packing import as_value
 from engine.lower.control_flow.taping import TapedBody, append_to_stack
 from engine.lower.loop_passes.appends import before_append
-from engine.lower.loop_passes.editing import producer, subgraphs
+from engine.lower.loop_passes.editing import producer
 from engine.lower.rules.helpers import Scalar, Size, UnsupportedError, as_tensor, like, op
 from engine.lower.rules.views import take, take_range
 from engine.lower.symbolic.sizes import INT64
 from engine.lower.tracing.registry import derivative
 from engine.lower.tracing.tracer import current
+from engine.passes.nodes import subgraphs
 from engine.tensors.torch_arrays import onnx_dtype
 
 HAS_BODIES.update((trace_if, trace_loop))

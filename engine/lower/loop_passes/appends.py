@@ -19,10 +19,10 @@ from engine.lower.loop_passes.editing import (
     empty_sequence,
     joined,
     operand,
-    subgraphs,
     unless_zero,
 )
 from engine.lower.tracing.loop_notes import ONE_SHAPE
+from engine.passes.nodes import subgraphs
 from engine.torch_private import expression
 
 _CHUNK_ITEMS = 128

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from engine.graph.builder import Builder
 from engine.lower.symbolic.sizes import INT64, Size
 from engine.lower.tracing.loop_notes import PROGRESS, Progress
+from engine.passes.nodes import subgraphs
 
 Parents = Callable[[ir.Node, int], Sequence[ir.Value | None]]
 """The values that a node's output at this index is a changed version of. Empty if it is not such a change."""
@@ -209,10 +210,6 @@ def operand(node: ir.Node, position: int) -> ir.Value:
     value = node.inputs[position]
     assert value is not None
     return value
-
-
-def subgraphs(node: ir.Node) -> list[ir.Graph]:
-    return [entry.as_graph() for entry in node.attributes.values() if entry.type == ir.AttributeType.GRAPH]
 
 
 def empty_sequence(build: Builder, like: ir.Value) -> ir.Value:

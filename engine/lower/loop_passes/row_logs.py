@@ -14,12 +14,12 @@ from engine.lower.loop_passes.editing import (
     joined,
     operand,
     producer,
-    subgraphs,
     unless_zero,
 )
 from engine.lower.loop_passes.row_plans import DEFERRED, Plan, Write, plan_for
 from engine.lower.symbolic.sizes import INT64
 from engine.lower.tracing.loop_notes import ROWS, Rows
+from engine.passes.nodes import subgraphs
 
 
 def defer_writes(loop: Loop) -> dict[ir.Value, Chunking]:

@@ -14,6 +14,7 @@ import sympy
 from engine.importer.interface.axes import DynamicAxis
 from engine.importer.interpreter.execution_path import ExecutionPath
 from engine.lower.lowering import Lowering
+from engine.passes.nodes import subgraphs
 from engine.torch_private import expression
 
 work_limit: ContextVar[float] = ContextVar("work_limit", default=1e12)
@@ -119,7 +120,7 @@ class CostModel:
                 self._work[(*trip_counts, *products)] += 1
             if (terms := self._terms(node)) and (dtype := node.outputs[0].dtype) and dtype.is_floating_point():
                 self.sums[terms] = None
-            for body in bodies_of(node):
+            for body in subgraphs(node):
                 self._count(body, (*trip_counts, self._trip_count(node)) if node.op_type == "Loop" else trip_counts)
 
     def _trip_count(self, loop: ir.Node) -> Any:
@@ -167,7 +168,3 @@ class CostModel:
 
 def _along(shape: Factors, axes: Sequence[int]) -> Factors:
     return tuple(shape[axis] for axis in axes if -len(shape) <= axis < len(shape))
-
-
-def bodies_of(node: ir.Node) -> list[ir.Graph]:
-    return [entry.as_graph() for entry in node.attributes.values() if entry.type == ir.AttributeType.GRAPH]

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 import onnx_ir as ir
 
 from engine.lower.lowering import Lowering
-from engine.verify.probes.budget import bodies_of
+from engine.passes.nodes import subgraphs
 
 _DROPS_MAGNITUDE = frozenset((
     "Shape", "Size", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf", "ArgMax", "ArgMin",
@@ -39,7 +39,7 @@ class Influence:
         self._owners: dict[ir.Graph | None, ir.Node] = {}
         waiting = list(lowering.tracer.builder.nodes)
         while waiting:
-            for body in bodies_of(node := waiting.pop()):
+            for body in subgraphs(node := waiting.pop()):
                 self._owners[body] = node
                 waiting += body
         has_loops = any(node.op_type == "Loop" for node in self._owners.values())
@@ -76,7 +76,7 @@ class Influence:
                     yield node, position
                     holders += [] if _is_index(node, position) else [node]
             for node in holders:
-                following = {*node.outputs, *(inner for body in bodies_of(node) for inner in body.inputs[2:])}
+                following = {*node.outputs, *(inner for body in subgraphs(node) for inner in body.inputs[2:])}
                 waiting += following - seen
                 seen |= following
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 import onnx_ir as ir
 
 from engine.graph.builder import RANDOM_OPS
+from engine.passes.nodes import subgraphs
 from engine.passes.optimiser_guards.patterns import scalar
-from engine.verify.probes.budget import bodies_of
 
 _SIZES_FROM = {
     "ConstantOfShape": 0, "Range": 0, "Expand": 1, "Tile": 1, "Pad": 1, "Resize": 1, "Upsample": 1, "OneHot": 1,
@@ -21,7 +21,7 @@ _UNKNOWN_SIZE = 8
 
 
 def _with_inner(node: ir.Node) -> list[ir.Node]:
-    return [node, *(inner for body in bodies_of(node) for inner in body.all_nodes())]
+    return [node, *(inner for body in subgraphs(node) for inner in body.all_nodes())]
 
 
 def _read_by(node: ir.Node) -> Iterator[ir.Value]:
@@ -47,7 +47,7 @@ def sizing_inputs(graph: ir.Graph) -> set[str]:
     sizing: set[ir.Value | None] = set()
     for node in reversed(graph):
         if any(inner.op_type in _SIZES_FROM for inner in _with_inner(node)):
-            sizing.update(_read_by(node) if bodies_of(node) else node.inputs[_SIZES_FROM[node.op_type] :])
+            sizing.update(_read_by(node) if subgraphs(node) else node.inputs[_SIZES_FROM[node.op_type] :])
         if node.op_type not in ("Shape", "Size") and not sizing.isdisjoint(node.outputs):
             sizing.update(_read_by(node))
     return {str(value.name) for value in graph.inputs if value in sizing}

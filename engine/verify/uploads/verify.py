@@ -14,10 +14,11 @@ from typing import Any
 
 from engine.backends.onnxruntime.session import Session
 from engine.errors import Code, GraphferryError
+from engine.passes.nodes import subgraphs
 from engine.process.forked import CrashError, run_forked
 from engine.tensors.ports import TensorSpec
 from engine.verify.barrier_search import find_barriers
-from engine.verify.probes.budget import Budget, bodies_of
+from engine.verify.probes.budget import Budget
 from engine.verify.report import MismatchError, success_report
 from engine.verify.uploads.analysis import cost, sizing_inputs
 from engine.verify.uploads.checker import RUN_TIMEOUT_SECONDS, Fault, UploadChecker, UploadProbe, try_run
@@ -201,7 +202,7 @@ class ProbeRunner:
         if self._checker.is_small and any(node.op_type in SUMMING for node in self._sessions.evaluable):
             flat = self._feeds.flat(base)
             yield UploadProbe("equal values", flat, is_ordinary=False)
-            if not any(map(bodies_of, self._graphs.served.graph)):  # tensors inside subgraphs are not measured
+            if not any(map(subgraphs, self._graphs.served.graph)):  # tensors inside subgraphs are not measured
                 for axis, size in self._feeds.sizes(base).items():
                     if (longest := self._longest(flat, axis, max(size, 1))) > size:
                         feed = self._feeds.resized(flat, {axis: longest})
