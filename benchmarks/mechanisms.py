@@ -48,7 +48,7 @@ class _Block(nn.Module):
 
 
 def _weights(repository: str) -> dict[str, Tensor]:
-    return load_file(hf_hub_download(repository, "model.safetensors"))
+    return dict(load_file(hf_hub_download(repository, "model.safetensors")))
 
 
 def _resnet18() -> nn.Module:
