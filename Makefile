@@ -52,6 +52,6 @@ bench-install: .venv/.dev .venv/.bench
 
 lock: .venv/.dev
 	$(COMPILE) pyproject.toml --output-file requirements/runtime.txt
-	$(COMPILE) --group dev --constraints requirements/runtime.txt --output-file requirements/dev.txt
+	$(COMPILE) --group dev --no-emit-package openvino-telemetry --constraints requirements/runtime.txt --output-file requirements/dev.txt
 	$(COMPILE) --group bench --constraints requirements/runtime.txt --constraints requirements/dev.txt --output-file requirements/bench.txt
 	$(COMPILE) --group mlserver --output-file requirements/mlserver.txt
