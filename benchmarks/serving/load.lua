@@ -1,15 +1,24 @@
--- For wrk: posts the file named by the first argument, and prints when each reply came.
+-- For wrk: sends in turn the HTTP requests in the files that the arguments name, and prints when each reply came.
 local ffi = require("ffi")
 ffi.cdef("typedef struct { long seconds, nanoseconds; } moment; int clock_gettime(int, moment *);")
-local MONOTONIC, now, threads = 1, ffi.new("moment"), {}
+local MONOTONIC, now, threads, requests, sent = 1, ffi.new("moment"), {}, {}, 0
 
 function setup(thread)
   table.insert(threads, thread)
 end
 
 function init(arguments)
-  wrk.method, wrk.body = "POST", assert(io.open(arguments[1], "rb")):read("*a")
+  for number, path in ipairs(arguments) do
+    local file = assert(io.open(path, "rb"))
+    requests[number] = file:read("*a")
+    file:close()
+  end
   times = {}
+end
+
+function request()
+  sent = sent + 1
+  return requests[sent % #requests + 1]
 end
 
 function response()

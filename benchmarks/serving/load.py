@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import numpy as np
 
@@ -15,19 +17,28 @@ CONNECTIONS = 16
 _FEWEST_REPLIES = 3
 
 
-def reply_times(request: Request, connections: int, seconds: int) -> Array:
-    """Each connection sends its next request as soon as it has a reply. Any failure is an error."""
-    headers = [f"-H{name}: {value}" for name, value in request.headers.items()]
+def _message(request: Request) -> bytes:
+    url = urlsplit(request.url)
+    headers = {"Host": url.netloc, **request.headers, "Content-Length": len(request.body)}
+    lines = [f"POST {url.path} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items()), "", ""]
+    return "\r\n".join(lines).encode() + request.body
+
+
+def reply_times(requests: Request | Sequence[Request], connections: int, seconds: int) -> Array:
+    """Each connection sends the next of the requests as soon as it has a reply. Any failure is an error."""
+    requests = [requests] if isinstance(requests, Request) else requests
     script = Path(__file__).with_name("load.lua")
-    with tempfile.NamedTemporaryFile() as body:
-        Path(body.name).write_bytes(request.body)
-        command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=60s", *headers, f"-s{script}"]
-        output = subprocess.check_output([*command, request.url, "--", body.name], text=True)
+    with tempfile.TemporaryDirectory() as folder:
+        files = [Path(folder, str(number)) for number in range(len(requests))]
+        for file, request in zip(files, requests, strict=True):
+            file.write_bytes(_message(request))
+        command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=60s", f"-s{script}"]
+        output = subprocess.check_output([*command, requests[0].url, "--", *files], text=True)
     *report, failures, times = output.splitlines()
     if int(failures):
         raise RuntimeError("\n".join(report))
     if len(times.split()) < _FEWEST_REPLIES:
-        return reply_times(request, connections, 2 * seconds)
+        return reply_times(requests, connections, 2 * seconds)
     return np.array(times.split(), float)
 
 
