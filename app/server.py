@@ -25,6 +25,7 @@ from engine.cluster.converters import ClusterConverters
 from engine.cluster.pool import ClusterPool
 from engine.convert.revision import revision
 from engine.convert.service.converters import Converters
+from engine.convert.service.prestart import OPERATORS_FILE
 from engine.errors import GraphferryError
 from engine.pool.pool import Pool
 from engine.process import malloc
@@ -63,7 +64,7 @@ async def _serve(settings: Settings, listener: socket.socket, load: Sequence[str
         stack.callback(store.close)
         access = decide_access(settings, listener.getsockname()[0], store.root)
         limits = fit_to_file_limit(settings.http_limits)
-        pool, converters = _pool_and_converters(settings, store.root / "operators.json")
+        pool, converters = _pool_and_converters(settings, store.root / OPERATORS_FILE)
         registry = ModelRegistry(store, converters, pool)
         build_guard = BuildGuard(store, revision(), settings.queue_timeout, registry.rebuild_now)
         dataplane = DataPlane(store, pool.scheduler, limits, build_guard)

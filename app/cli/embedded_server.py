@@ -15,7 +15,7 @@ import threading
 import time
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from app.cli.errors import CommandError, Exit
@@ -38,10 +38,12 @@ def embedded_server(arguments: Namespace, data_dir: Path | None = None) -> Itera
         log = stack.enter_context(tempfile.TemporaryFile("a+", errors="replace"))
         key = secrets.token_hex(32)
         given = {name: getattr(arguments, name) for name in EMBEDDED_SETTINGS}
-        if arguments.command != "infer":
+        if arguments.command not in ("infer", "bench"):
             given["device"] = "cpu"  # it runs nothing, and a GPU takes seconds to start
+        if arguments.command != "bench":
+            given |= {"workers": 1, "fronts": 1}
         store = data_dir or scratch / "store"
-        settings = Settings(data_dir=store, api_key=(key,), workers=1, fronts=1, log_requests=0, **given)
+        settings = Settings(data_dir=store, api_key=(key,), log_requests=0, **given)
         if reason := unconfined_reason(settings):
             echo(("warning", "yellow"), f": The model is not confined ({reason}), so it must be trusted.", stderr=True)
         ours, theirs = socket.socketpair()
@@ -95,8 +97,7 @@ def _serve(
     signal.signal(signal.SIGINT, _exit_once)
     try:
         threading.Thread(target=_stop_with_parent, args=parent_link[1:], daemon=True).start()
-        # A store that has been used before may need no converter.
-        with nullcontext() if settings.data_dir.expanduser().exists() else prestart(settings):
+        with prestart(settings):
             from app.server import serve  # noqa: PLC0415 - this import overlaps with the converter's start
 
             sys.exit(serve(settings, listener))

@@ -8,16 +8,18 @@ from dataclasses import fields
 
 from app.cli.errors import Exit, usage
 from app.settings import Settings
+from engine.convert.service.prestart import prestart
 
 
 def run(arguments: Namespace) -> Exit:
     settings = Settings(**{entry.name: getattr(arguments, entry.name) for entry in fields(Settings)})
     models = _store_models(arguments) if arguments.models else []
 
-    from app.server import serve  # noqa: PLC0415
+    with prestart(settings):
+        from app.server import serve  # noqa: PLC0415 - this import overlaps with the converter's start
 
-    if reason := serve(settings, load=models):
-        sys.exit(reason)
+        if reason := serve(settings, load=models):
+            sys.exit(reason)
     return Exit.OK
 
 

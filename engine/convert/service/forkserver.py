@@ -44,7 +44,8 @@ def _warm_up() -> None:
     torch.set_num_threads(1)  # a thread pool would not survive the fork
     layers = [torch.nn.Conv1d(2, 2, 2), torch.nn.GELU(), torch.nn.Flatten(), torch.nn.Linear(4, 2), torch.nn.Softmax(1)]
     with tempfile.NamedTemporaryFile() as file:
-        torch.jit.trace(torch.nn.Sequential(*layers), torch.ones(1, 2, 3)).save(file.name)
+        # Checking the trace would import torch.distributed.tensor, which is slow.
+        torch.jit.trace(torch.nn.Sequential(*layers), torch.ones(1, 2, 3), check_trace=False).save(file.name)
         convert(Path(file.name))
     revision()
     served_opsets()

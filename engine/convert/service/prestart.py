@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import socket
 import subprocess
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from contextlib import contextmanager
 from engine.process.spawn import spawn_untrusted
 from engine.settings import EngineSettings
 
+OPERATORS_FILE = "operators.json"
 Forkserver = tuple[subprocess.Popen[bytes], socket.socket]
 _prestarted: dict[EngineSettings, Forkserver] = {}
 
@@ -24,7 +26,9 @@ def start_forkserver(settings: EngineSettings) -> Forkserver:
 
 @contextmanager
 def prestart(settings: EngineSettings) -> Iterator[None]:
-    _prestarted[settings] = start_forkserver(settings)
+    """Does nothing for a store that has been used before, which may need no converter."""
+    if not (settings.data_dir and os.path.exists(settings.data_dir.expanduser() / OPERATORS_FILE)):  # noqa: PTH110
+        _prestarted[settings] = start_forkserver(settings)
     try:
         yield
     finally:

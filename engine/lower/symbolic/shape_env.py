@@ -49,6 +49,10 @@ class ScopedShapeEnv(ShapeEnv):
         """How many conditions have been evaluated on a likely value."""
         self._likely: Symbols = {}
 
+    def _get_stack_summary(self, is_debug: bool = False, framework_loc: str | None = None) -> Any:
+        """Leaves the caller's line out of PyTorch's logs. Finding it would import 400 modules of PyTorch's compiler."""
+        return super()._get_stack_summary(is_debug, framework_loc or "graphferry")
+
     def input_number(self, example: float, *, is_size: bool) -> Any:
         number = new_symbol(self, example, is_size=is_size)
         self.example[expression(number)] = sympy.sympify(example)
