@@ -8,6 +8,7 @@ from typing import Any
 
 import orjson
 
+from engine.backends.openvino.parts import PARTS_FILE
 from engine.convert.cpu_cache import write_cpu_cache
 from engine.convert.formats.unpack import unpacked
 from engine.convert.pipeline import convert
@@ -47,13 +48,14 @@ def build(model_folder: Path, output: Path) -> None:
             source = {"format": model.format, "sha256": request["sha256"], "bytes": folder.source.stat().st_size}
             if not result.onnx and model.path != folder.source:
                 os.link(model.path, output / UNPACKED_FILE)
-    runtime = "onnxruntime" if result.onnx else "torch"
-    description = {"runtime": runtime, "source": source, **result.description, "revision": revision()}
+    description = {"runtime": result.runtime, "source": source, **result.description, "revision": revision()}
     if result.onnx:
         description["cuda"] = cuda_support(description)
         (output / ONNX_FILE).write_bytes(result.onnx.graph)
         if result.onnx.weights:
             os.link(result.onnx.weights.name, output / WEIGHTS_FILE)
+    if result.openvino:
+        (output / PARTS_FILE).write_bytes(result.openvino)
     if fused_graph:
         (output / SERVED_FILE).write_bytes(fused_graph)
     (output / DESCRIPTION_FILE).write_bytes(orjson.dumps(description | {"batching": batching}))

@@ -14,3 +14,9 @@ class Converted:
     """None for a model that PyTorch is to run."""
     description: dict[str, Any]
     """`inputs`, `outputs`, `constraints`, `graph`, `verification` and `warnings`, as the API returns them."""
+    openvino: bytes | None = None
+    """For a bfloat16 model that OpenVINO is to run: its `PartitionedModel`."""
+
+    @property
+    def runtime(self) -> str:
+        return "openvino" if self.openvino else "onnxruntime" if self.onnx else "torch"

@@ -1,4 +1,4 @@
-"""Emulates a GPU's rounding on the CPU, so that its error can be measured on any machine."""
+"""Emulates the rounding of other hardware, so that its error can be measured on any machine."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from engine.torch_private import TorchDispatchMode, tree_map
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 _SPLITTER = 2.0**13 + 1
 """Veltkamp splitting: `s*x - (s*x - x)` rounds off the last 13 bits of `x`, which leaves TF32's 10."""
+_BFLOAT16_SPLITTER = 2.0**16 + 1
 _TORCH_PRODUCTS = frozenset(
     ("mm", "addmm", "bmm", "baddbmm", "addbmm", "convolution", "_convolution", "mkldnn_rnn_layer")
 )
@@ -41,16 +42,26 @@ def round_every_half(editable: EditableModel) -> bool:
 
 def round_to_tf32(editable: EditableModel) -> bool:
     """Rounds both factors of each matrix product, convolution and recurrent layer to TF32."""
+    return _round_products(editable, _SPLITTER, results_too=False)
+
+
+def round_to_bfloat16(editable: EditableModel) -> bool:
+    """Rounds their results as well, which OpenVINO passes on in bfloat16."""
+    return _round_products(editable, _BFLOAT16_SPLITTER, results_too=True)
+
+
+def _round_products(editable: EditableModel, splitter: float, *, results_too: bool) -> bool:
+    def shortened(build: Builder, x: ir.Value | None) -> ir.Value:
+        scaled = build.Mul(x, splitter)
+        short = build.Sub(scaled, build.Sub(scaled, x))
+        return build.Where(build.IsNaN(short), x, short)
 
     def rounded(build: Builder, node: ir.Node) -> Sequence[ir.Value]:
         if node.op_type not in WEIGHTED or node.inputs[0] is None or node.inputs[0].dtype != _FLOAT:
             return []
-        inputs = list(node.inputs)
-        for position, x in enumerate(inputs[:2]):
-            scaled = build.Mul(x, _SPLITTER)
-            short = build.Sub(scaled, build.Sub(scaled, x))
-            inputs[position] = build.Where(build.IsNaN(short), x, short)
-        return build.node(node.op_type, inputs, attributes_of(node), len(node.outputs))
+        inputs = [*(shortened(build, x) for x in node.inputs[:2]), *node.inputs[2:]]
+        results = build.node(node.op_type, inputs, attributes_of(node), len(node.outputs))
+        return [shortened(build, result) for result in results] if results_too else results
 
     return editable.rewrite(rounded)
 

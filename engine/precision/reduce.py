@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from engine.backends.onnxruntime.session import OnnxFiles, Session
+from engine.backends.openvino.machine import this_machine
 from engine.backends.pytorch.session import as_datum
 from engine.errors import Code, GraphferryError
 from engine.graph.converted import Converted
 from engine.importer.interface.interface import Interface
+from engine.precision.bfloat16 import for_openvino
 from engine.precision.editing import EditableModel
-from engine.precision.emulation import RoundingToTf32, round_every_half, round_to_tf32
+from engine.precision.emulation import RoundingToTf32, round_every_half, round_to_bfloat16, round_to_tf32
 from engine.precision.error import Error, Results, measure
 from engine.precision.feeds import Feed, example_inputs, synthetic_inputs, variations
 from engine.precision.float16 import compute_in_float16, store_in_float16
@@ -40,6 +43,7 @@ class _Candidate(NamedTuple):
     files: OnnxFiles
     graph: dict[str, Any]
     error: Error
+    openvino: bytes | None = None
 
 
 def at_precision(
@@ -55,14 +59,18 @@ def at_precision(
     if precision == "tf32":
         error = emulated.error if (emulated := original.rewritten(round_to_tf32)) else Error()
         return _reported(converted, precision, _EMULATED, error if original.is_measurable else None, original.runs)
-    chosen, message = _choose(original, precision)
+    if precision == "bfloat16":
+        chosen, message = _choose_bfloat16(original, converted.description)
+    else:
+        chosen, message = _choose(original, precision)
     description = converted.description | {"graph": chosen.graph}
     if original.is_measurable:
         description["verification"] = _verification(description["verification"], chosen.error, original.runs)
     if not examples:
         message += ". That was on synthetic inputs: send an example to measure it on real ones"
     error_if_known = chosen.error if original.is_measurable else None
-    return _reported(Converted(chosen.files, description), precision, message, error_if_known, original.runs)
+    reduced = Converted(chosen.files, description, chosen.openvino)
+    return _reported(reduced, precision, message, error_if_known, original.runs)
 
 
 class _Original:
@@ -91,6 +99,10 @@ class _Original:
         deterministic = [name for name in first if measure([again], [{name: first[name]}]).severity < 1e-5]
         self._expected = [{name: results[name] for name in deterministic} for results in self._expected]
         self.is_measurable, self.runs = bool(deterministic), len(self._samples)
+
+    @property
+    def answered(self) -> list[tuple[Feed, Results]]:
+        return list(zip(self._samples, self._expected, strict=True))
 
     def _add_runs(self, session: Session, samples: Sequence[Feed]) -> None:
         for sample in samples:
@@ -170,11 +182,26 @@ def _choose(original: _Original, precision: str) -> tuple[_Candidate, str]:
     return chosen, message
 
 
+def _choose_bfloat16(original: _Original, description: dict[str, Any]) -> tuple[_Candidate, str]:
+    """As `_choose`. The graph stays in float32, which is what the download and every other machine get."""
+    unchanged = _Candidate(original.files, original.graph, Error())
+    if obstacle := this_machine().obstacle:
+        emulated = original.rewritten(round_to_bfloat16) or unchanged
+        message = f"There is no gain from bfloat16 here, since {obstacle}. The model gives float32's answers."
+        return unchanged._replace(error=emulated.error), f"{message} With bfloat16's rounding emulated, {{}}"
+    inputs, outputs = ([TensorSpec.from_json(entry) for entry in description[side]] for side in ("inputs", "outputs"))
+    if isinstance(checked := for_openvino(original.files, inputs, outputs, original.answered), str):
+        reason = checked.replace("{", "{{").replace("}", "}}")
+        message = f"There is no gain from bfloat16 for this model, since {reason}."
+        return unchanged, f"{message} ONNX Runtime runs it in float32, so {{}}"
+    return unchanged._replace(error=checked.error, openvino=checked.file), "In bfloat16 on OpenVINO, {}"
+
+
 def _for_pytorch(converted: Converted, precision: str, interface: Interface) -> Converted:
     if precision != "tf32":
         raise GraphferryError(
             Code.BAD_REQUEST,
-            f"precision={precision} rewrites the ONNX graph, and runtime=torch runs the original file. "
+            f"precision={precision} needs the ONNX graph, and runtime=torch runs the original file. "
             "Leave one of them out.",
         )
 
@@ -206,6 +233,8 @@ def _reported(converted: Converted, precision: str, message: str, error: Error |
         "runs": runs,
         "detail": detail,
     }
+    if precision == "bfloat16":
+        report["machine"] = str(this_machine())
     warnings = [*converted.description["warnings"], {"code": "precision_reduced", "detail": detail}]
     added = {"precision": precision, "precision_error": report, "warnings": warnings}
-    return Converted(converted.onnx, converted.description | added)
+    return replace(converted, description=converted.description | added)

@@ -5,7 +5,7 @@ import { field, html, select } from "../dom.js";
 
 const NAME = "[A-Za-z0-9][A-Za-z0-9._\\-]{0,127}";
 const RUNTIMES = { "": "ONNX Runtime", auto: "ONNX Runtime, or else PyTorch", torch: "PyTorch" };
-const PRECISIONS = { "": "The model's own", tf32: "TF32", float16: "float16", int8: "int8" };
+const PRECISIONS = { "": "The model's own", tf32: "TF32", float16: "float16", bfloat16: "bfloat16", int8: "int8" };
 const SIGNATURE = '[{"name": "x", "dtype": "float32", "shape": ["batch", 3, 224, 224]}]';
 
 export function optionsForm() {

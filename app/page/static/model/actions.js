@@ -107,7 +107,7 @@ function askToDelete(model) {
 /** A failed download is shown in `notices`. */
 export function actionsOf(model, notices) {
   const isUsable = model.verification.status !== "withdrawn";
-  const hasOnnx = isUsable && model.runtime === "onnxruntime";
+  const hasOnnx = isUsable && model.runtime !== "torch";
   const hasGradient = isUsable && model.source.format !== "onnx";
   return html(
     "div.row.actions",

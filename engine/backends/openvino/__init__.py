@@ -1,0 +1,1 @@
+"""Runs the layers of a bfloat16 model on OpenVINO, and the rest of it on ONNX Runtime."""

@@ -1,0 +1,64 @@
+"""One graph, compiled by OpenVINO. Only this module imports OpenVINO, and only in a converter or a worker."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from engine.backends.openvino.parts import Part
+from engine.tensors.dtypes import Array
+
+_NEVER_IMPORTED = ("openvino_telemetry", "openvino.tools")
+"""`import openvino` would import its conversion tools, which send usage statistics. It works without them."""
+_SQRT_FLOAT32_MAX = 1.8e19
+
+
+class UnsuitedError(Exception):
+    """A tensor is empty, or has values on which OpenVINO differs from ONNX: its Relu and MaxPool drop a NaN."""
+
+
+@cache
+def _core() -> Any:
+    sys.modules.update(dict.fromkeys(_NEVER_IMPORTED))  # type: ignore[arg-type]  # None makes an import fail
+    return import_module("openvino").Core()
+
+
+class CompiledLayers:
+    """`precision` is `bf16` or `f32`. Without the instructions for bfloat16, OpenVINO computes in float32."""
+
+    def __init__(self, part: Part, threads: int, precision: str) -> None:
+        self._inputs, self._outputs, self._masks = part.inputs, part.outputs, part.masks
+        config = {
+            "INFERENCE_PRECISION_HINT": precision,
+            "NUM_STREAMS": "1",  # the pool runs requests side by side, on several workers
+            "INFERENCE_NUM_THREADS": threads,
+            "ENABLE_CPU_PINNING": False,  # every worker would choose the same cores
+            "ENABLE_HYPER_THREADING": True,  # the pool counts logical cores
+        }
+        self._compiled = _core().compile_model(_core().read_model(part.graph), "CPU", config)
+        self._request = self._compiled.create_infer_request()
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        if not all(_is_ordinary(inputs[name], is_mask=name in self._masks) for name in self._inputs):
+            raise UnsuitedError
+        # Results are copied, since the next run may start while they are being sent.
+        results = self._request.infer([inputs[name] for name in self._inputs], share_inputs=True).to_tuple()
+        if not all(_is_ordinary(result, is_mask=True) for result in results):
+            raise UnsuitedError
+        return dict(zip(self._outputs, results, strict=True))
+
+    def interrupt(self) -> None:
+        """Makes the current run fail before its next node."""
+        self._request.cancel()
+
+
+def _is_ordinary(array: Array, *, is_mask: bool) -> bool:
+    """Whether it has elements, and none is NaN or so large that a product could overflow."""
+    if not array.size or array.dtype != np.float32:
+        return bool(array.size)
+    return bool(array.max() < _SQRT_FLOAT32_MAX and (is_mask or array.min() > -_SQRT_FLOAT32_MAX))
