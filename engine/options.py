@@ -117,16 +117,16 @@ class Options:
         "and everything else to `auto`.",
         _choice("onnxruntime"),
     )
-    precision: Literal["float32", "tf32", "float16", "int8"] | None = form_field(
+    precision: Literal["float32", "tf32", "float16", "bfloat16", "int8"] | None = form_field(
         "The model's own by default. Inputs and outputs keep their types. The reply has the measured error.",
-        _choice("float32", fp32="float32", fp16="float16", half="float16"),
+        _choice("float32", fp32="float32", fp16="float16", half="float16", bf16="bfloat16"),
     )
     gradient: dict[str, Any] | None = None
     """Which inputs and outputs a gradient model differentiates. Only the gradient route sets it."""
 
     @property
     def may_fall_back(self) -> bool:
-        """Whether PyTorch may run the model in place of an ONNX graph. It has no float16 or int8 form."""
+        """Whether PyTorch may run the model in place of an ONNX graph. It has no lower precision but tf32."""
         return self.runtime == "auto" and self.precision in (None, "tf32")
 
     def to_json(self) -> dict[str, Any]:

@@ -83,6 +83,7 @@ class PrecisionError(BaseModel):
     max_abs_error: float | None
     relative_error: float | None = Field(description="Root mean square, over that of the result, of the worst output.")
     mismatched: float | None = Field(description="The share of integers, flags, texts and shapes that changed.")
+    machine: str | None = Field(None, description="For bfloat16: the instructions and OpenVINO that it was built for.")
     runs: int
     detail: str
 
@@ -108,7 +109,7 @@ class ModelSummary(BaseModel):
     outputs: list[Port]
     constraints: list[str] = Field(description="Further conditions on the free axes.", examples=[["sequence <= 512"]])
     verification: Verification
-    precision: Literal["float32", "tf32", "float16", "int8"]
+    precision: Literal["float32", "tf32", "float16", "bfloat16", "int8"]
     precision_error: PrecisionError | None = None
     warnings: list[ModelWarning]
     metadata: dict[str, str] = Field(description="PyTorch's extra files, or ONNX's `metadata_props`: text by name.")

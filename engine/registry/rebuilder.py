@@ -69,7 +69,8 @@ class Rebuilder:
         """A failed rebuild is retried at each start or, if the model was withdrawn, once by each revision."""
         if model.awaits_review(revision()):
             return True
-        return model.revision != revision() and model.id not in self._tried and not model.withdrawal
+        is_outdated = model.revision != revision() or model.is_for_other_machine
+        return is_outdated and model.id not in self._tried and not model.withdrawal
 
     async def rebuild(self, old: StoredModel, build: Path, *, finish: bool = False) -> GraphferryError | None:
         """Returns the error if the source did not convert. `finish` runs every probe. `build` is a scratch path."""

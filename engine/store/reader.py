@@ -13,6 +13,8 @@ import orjson
 
 from engine.backends.base import BACKENDS
 from engine.backends.onnxruntime.optimised_cache import CACHED_GRAPH, WINOGRAD_WEIGHTS, cache_folder_name
+from engine.backends.openvino.machine import this_machine
+from engine.backends.openvino.parts import PARTS_FILE
 from engine.errors import Code, GraphferryError, excerpt
 from engine.scheduler.types import Servable
 from engine.store.folder import (
@@ -72,6 +74,12 @@ class StoredModel:
     @property
     def verification(self) -> dict[str, Any]:
         return dict(self.summary.fields().get("verification", {}))
+
+    @property
+    def is_for_other_machine(self) -> bool:
+        """Whether it is in bfloat16, and was built with other instructions or another OpenVINO than are here."""
+        report = self.summary.fields().get("precision_error")
+        return isinstance(report, dict) and report.get("machine") not in (None, str(this_machine()))
 
     @property
     def fault(self) -> str | None:
@@ -230,6 +238,7 @@ def _servable(folder: ModelFolder, build: Path, description: dict[str, Any], unb
     source = build / UNPACKED_FILE if (build / UNPACKED_FILE).exists() else folder.source
     by_role = {"source": source, "description": build / DESCRIPTION_FILE}
     by_role |= {"graph": build / ONNX_FILE, "weights": build / WEIGHTS_FILE, "served": build / SERVED_FILE}
+    by_role |= {"openvino": build / PARTS_FILE}
     if name := cache_folder_name():
         by_role |= {"prepared": build / name / CACHED_GRAPH, "prepared_folder": build / name}
     present = [role for role in backend.optional_files if role in by_role and by_role[role].exists()]

@@ -40,7 +40,7 @@ def depends_on_values(model: StoredModel, values: Mapping[str, Datum]) -> bool:
     A lower precision is calibrated on the example. Under PyTorch, the keys of the example's result name the outputs.
     """
     description = model.description(graph=False)
-    if description.get("precision") in ("float16", "int8"):
+    if description.get("precision") in ("float16", "bfloat16", "int8"):
         return True
     paths = description.get("call", {}).get("outputs", {}).values()
     has_keys = any(isinstance(step, str) for path in paths for step in path)
