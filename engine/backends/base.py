@@ -81,6 +81,8 @@ class SessionConfig(NamedTuple):
     """Whether padding rows may be added along axis 0 of every input, and dropped from every output."""
     repeatable: bool = False
     """Whether every call must use the same kernels, which rules out CUDA graphs."""
+    ragged: bool = False
+    """Whether a run on the CPU may be a ragged batch, whose inputs are lists with a tensor for each request."""
     gpu_memory: int | None = None
     """The worker's limit on GPU memory, in bytes."""
 

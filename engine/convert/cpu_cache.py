@@ -1,4 +1,4 @@
-"""Caches a build's graph as ONNX Runtime optimises it for this CPU, with Winograd convolutions if those are faster."""
+"""Caches a build's graph as ONNX Runtime optimises it for this CPU, and its forms for Winograd and ragged batches."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from onnx import helper
 
 from engine.backends.onnxruntime.optimised_cache import (
     CACHED_GRAPH,
+    RAGGED_STAGES,
     WINOGRAD_GRAPH,
     WINOGRAD_WEIGHTS,
     cache_folder_name,
@@ -22,10 +23,12 @@ from engine.backends.onnxruntime.optimised_cache import (
     load_from_cache,
     save_to_cache,
 )
+from engine.backends.onnxruntime.ragged_session import stages_to_bytes
 from engine.backends.onnxruntime.session import Session
 from engine.convert.onnx_import.saturation import with_signed_weights
 from engine.errors import GraphferryError
 from engine.optimise.fusion.residuals import tie_residuals
+from engine.optimise.ragged.trial import ragged_stages
 from engine.optimise.samples import Sampler
 from engine.optimise.winograd.layers import find_layers
 from engine.optimise.winograd.rewrite import save_weights, with_winograd
@@ -37,7 +40,7 @@ from engine.tensors.ports import TensorSpec
 
 _CACHED_GRAPH_BYTES = range(1 << 20, 1 << 30)
 """A smaller model loads quickly anyway, and a larger one would take too much memory and disk."""
-_CACHE_TIMEOUT, _WINOGRAD_TIMEOUT = 60, 20
+_CACHE_TIMEOUT, _WINOGRAD_TIMEOUT, _RAGGED_TIMEOUT = 60, 20, 60
 
 Values = dict[str, Any]
 
@@ -51,9 +54,12 @@ def write_cpu_cache(build: Path) -> None:
     folder = build / name
     if not try_forked("Caching the optimised graph", partial(_save, graph, folder), _CACHE_TIMEOUT):
         shutil.rmtree(folder, ignore_errors=True)
-    elif not try_forked("The Winograd rewrite", partial(_save_winograd, folder), _WINOGRAD_TIMEOUT):
+        return
+    if not try_forked("The Winograd rewrite", partial(_save_winograd, folder), _WINOGRAD_TIMEOUT):
         for each in (WINOGRAD_GRAPH, WINOGRAD_WEIGHTS):
             (folder / each).unlink(missing_ok=True)
+    if not try_forked("Cutting the graph into stages", partial(_save_stages, folder), _RAGGED_TIMEOUT):
+        (folder / RAGGED_STAGES).unlink(missing_ok=True)
 
 
 def _save(graph: Path, folder: Path) -> bool:
@@ -91,6 +97,17 @@ def _save_winograd(folder: Path) -> bool:
     (folder / WINOGRAD_GRAPH).write_bytes(with_winograd(model, sides, weights))
     at_any_size = with_winograd(model, ((layer, 1) for layer, _ in sides), weights)  # the synthetic input may be small
     return _are_same(_results(_open_cached(at_any_size, folder), feed), expected)
+
+
+def _save_stages(folder: Path) -> bool:
+    """Saves the stages for ragged batches. Returns whether the model has them."""
+    model = onnx.load(folder / CACHED_GRAPH, load_external_data=False)
+    description = orjson.loads((folder.parent / DESCRIPTION_FILE).read_bytes())
+    ports = [TensorSpec.from_json(entry) for entry in description["inputs"]]
+    batchable = description.get("batching", {}).get("possible", False)
+    if stages := ragged_stages(model, ports, os.open(folder, os.O_RDONLY), batchable=batchable):
+        (folder / RAGGED_STAGES).write_bytes(stages_to_bytes(stages))
+    return bool(stages)
 
 
 def _results_and_shapes(model: onnx.ModelProto, names: set[str], folder: Path, feed: Values) -> tuple[Values, Values]:

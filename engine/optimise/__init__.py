@@ -1,1 +1,1 @@
-"""Makes a converted model faster to serve: the batchability analysis, fused attention and Winograd convolution."""
+"""Makes a model faster to serve: the batchability analysis, ragged batches, fused attention, Winograd convolution."""

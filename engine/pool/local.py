@@ -109,7 +109,7 @@ class LocalWorker:
                 raise unreadable_model(error) from None
             with suppress(OSError):  # it has just died, and the request is queued again once that is noticed
                 socket.send_fds(self._descriptors[slot], [b"."], descriptors)
-        config = SessionConfig(self.spec.device, threads, model.tf32, model.batchable, model.repeatable)
+        config = SessionConfig(self.spec.device, threads, model.tf32, model.batchable, model.repeatable, model.ragged)
         self._channels[slot].send(ipc.plain(ipc.LOAD, instance_id, orjson.dumps([list(model.files), tuple(config)])))
 
     def run(self, slot: int, instance_id: int, runs: Sequence[RunArguments]) -> None:

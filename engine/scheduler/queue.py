@@ -39,13 +39,18 @@ class ModelQueue:
         """Seconds that its requests have waited for GPU or remote workers since the model was last loaded."""
         self.repeatable = False
         """The value of `Servable.repeatable` that its instances were loaded with."""
+        self.is_on_cpu = False
+        """Whether its last dispatch went to a CPU worker. Only those run ragged batches."""
         self.revocation: GraphferryError | None = None
         """The error for its remaining requests, once the model must not run any more."""
         self.revoked_at = math.inf
         self.stats = ModelStats()
         self._policies: dict[Hashable, BatchPolicy] = {}
+        self._ragged_policy = BatchPolicy(ragged=True)
 
     def policy(self, request: PendingRequest) -> BatchPolicy:
+        if request.model.ragged and self.is_on_cpu:
+            return self._ragged_policy
         if (policy := self._policies.get(request.layout)) is None:
             if len(self._policies) >= _MAX_LAYOUTS:
                 del self._policies[next(iter(self._policies))]
@@ -53,9 +58,14 @@ class ModelQueue:
         return policy
 
     def expected_seconds(self, request: PendingRequest) -> float | None:
-        """On one core. None if no request of its layout has been timed."""
-        seconds = self.policy(request).row_seconds
-        return None if seconds is None else seconds * request.rows
+        """On one core. None if no request of its policy has been timed."""
+        policy = self.policy(request)
+        return None if policy.unit_seconds is None else policy.unit_seconds * policy.work(request)
+
+    def run_seconds(self, run: Run) -> float:
+        """The expected time on one core, or 0 if that is unknown."""
+        policy = self.policy(run[0])
+        return (policy.unit_seconds or 0) * sum(map(policy.work, run))
 
     def fail(self, request: PendingRequest, error: GraphferryError) -> None:
         if request.count == 1:  # a frontend's batch is counted when its requests are sent again, one by one
@@ -65,34 +75,59 @@ class ModelQueue:
     def take(self, workers: int, batch_seconds: float, *, pipelined: bool) -> list[Run]:
         """Takes the runs for one dispatch from what is queued already. It never waits for a batch to fill.
 
-        A `pipelined` worker gets slow runs one at a time, so that its other slot can copy the next meanwhile.
+        A `pipelined` worker gets slow runs one at a time, so that its other slot can copy the next meanwhile. Fast runs
+        of several layouts share a dispatch, since each would cost less than its round trip.
         """
+        first, requests = self.requests[0], self.requests
+        fair_share = math.ceil((len(requests) + self.running) / workers)
+        others_share, is_fast = len(requests) - fair_share, self._is_fast(first)
+        runs = self._take_alike(fair_share, batch_seconds, pipelined=pipelined)
+        while is_fast and len(requests) > max(others_share, 0) and len(runs) < _MAX_DISPATCH_RUNS:
+            each = requests[0]
+            if each.layout == first.layout or each.model != first.model or not self._is_fast(each):
+                break
+            runs += self._take_alike(len(requests) - others_share, _MAX_DISPATCH_SECONDS, pipelined=pipelined)
+        return runs
+
+    def _is_fast(self, request: PendingRequest) -> bool:
+        seconds = self.expected_seconds(request)
+        return seconds is not None and seconds < FAST_SECONDS and not (request.suspect or request.model.unbounded)
+
+    def _take_alike(self, fair_share: int, batch_seconds: float, *, pipelined: bool) -> list[Run]:
+        """Takes the first request and others that share its policy, as one batch or as a run each."""
         first = self.requests.popleft()
         policy = self.policy(first)
-        if not self.requests or first.suspect or policy.row_seconds is None:
+        if not self.requests or first.suspect or policy.unit_seconds is None:
             return [[first]]
-        is_fast = policy.row_seconds * first.rows < FAST_SECONDS
-        fair_share = math.ceil((len(self.requests) + 1 + self.running) / workers)
-        if not first.unbatched and policy.should_batch():
-            max_rows = min(policy.max_rows, batch_seconds / max(policy.row_seconds, 1e-9))
-            return [self._take_like(first, MAX_BATCH_ROWS if is_fast else fair_share, max_rows, to_batch=True)]
-        max_rows = _MAX_DISPATCH_SECONDS / max(policy.row_seconds, 1e-9)
-        if first.model.unbounded or (pipelined and not is_fast) or max_rows < first.rows + 1:
+        unit_seconds, work = max(policy.unit_seconds, 1e-12), policy.work(first)
+        is_fast = unit_seconds * work < FAST_SECONDS
+        if (first.ragged if policy.ragged else not first.unbatched) and policy.should_batch():
+            max_count = MAX_BATCH_ROWS if is_fast and not policy.ragged else min(fair_share, MAX_BATCH_ROWS)
+            max_work = min(policy.max_work, batch_seconds / unit_seconds)
+            return [self._gather(first, policy, max_count, max_work, to_batch=True)]
+        max_work = _MAX_DISPATCH_SECONDS / unit_seconds
+        if first.model.unbounded or (pipelined and not is_fast) or max_work < work + 1:
             return [[first]]
-        group = self._take_like(first, min(_MAX_DISPATCH_RUNS, fair_share), max_rows, to_batch=False)
+        group = self._gather(first, policy, min(_MAX_DISPATCH_RUNS, fair_share), max_work, to_batch=False)
         return [[request] for request in group]
 
-    def _take_like(self, first: PendingRequest, max_count: int, max_rows: float, *, to_batch: bool) -> Run:
+    def _gather(
+        self, first: PendingRequest, policy: BatchPolicy, max_count: int, max_work: float, *, to_batch: bool
+    ) -> Run:
         taken = [first]
         skipped: list[PendingRequest] = []
-        requests, layout, rows, size = self.requests, first.layout, first.rows, first.size
+        requests, layout, work, size = self.requests, first.layout, policy.work(first), first.size
         while requests and len(taken) < max_count and len(skipped) < MAX_BATCH_ROWS:
             each = requests.popleft()
-            fits = each.layout == layout and rows + each.rows <= max_rows and size + each.size <= MAX_BATCH_BYTES
-            excluded = each.unbatched if to_batch else each.suspect or each.model.repeatable != first.model.repeatable
-            if fits and not excluded:
+            if policy.ragged:
+                is_alike = each.ragged and each.outputs == first.outputs
+            elif to_batch:
+                is_alike = each.layout == layout and not each.unbatched
+            else:
+                is_alike = each.layout == layout and not each.suspect and each.model == first.model
+            if is_alike and work + (more := policy.work(each)) <= max_work and size + each.size <= MAX_BATCH_BYTES:
                 taken.append(each)
-                rows += each.rows
+                work += more
                 size += each.size
             else:
                 skipped.append(each)
@@ -155,7 +190,8 @@ class FairQueue:
             if request.done and queue.revocation:
                 queue.fail(request, queue.revocation)
             elif request.is_awaited:
-                request.unbatched = request.unbatched or unbatched
+                if unbatched:
+                    request.unbatched, request.ragged = True, False
                 request.deadline = time.monotonic() + self._settings.queue_timeout
                 self.next_expiry = min(self.next_expiry, request.deadline)
                 self._activate(queue)

@@ -97,7 +97,8 @@ class Recovery:
         elif not is_loaded:
             return False
         elif len(run) > 1:
-            queue.policy(run[0]).max_rows = rows // 2
+            policy = queue.policy(run[0])
+            policy.max_work = sum(map(policy.work, run)) // 2
             self._queues.requeue(queue, run, unbatched=False)
         elif run[0].splittable and rows > 1:
             self._split(queue, run[0])

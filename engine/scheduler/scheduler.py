@@ -128,8 +128,9 @@ class Scheduler:
     def should_batch_in_frontend(self, request: PendingRequest) -> bool:
         """Whether requests like this one are so fast that a frontend should batch them before it sends them."""
         queue = self._queues.by_key.get(request.model.key)
-        policy = queue and queue.policy(request)
-        return bool(policy and policy.batching_pays and (policy.row_seconds or 0) < FAST_SECONDS)
+        if not queue or not queue.policy(request).batching_pays:
+            return False
+        return (queue.expected_seconds(request) or 0) / request.rows < FAST_SECONDS
 
     def add_worker(self, worker: Worker) -> None:
         """For a worker of the default runtime, once it is up."""
@@ -178,7 +179,7 @@ class Scheduler:
         queue, instance = dispatch.queue, dispatch.instance
         spec, usage = instance.state.spec, instance.state.usage
         seconds = result.seconds / instance.threads if spec.device == "cpu" else result.seconds
-        rows = queue.stats.record_run(run, dispatch.sent, seconds)
+        queue.stats.record_run(run, dispatch.sent, seconds)
         count = len(run) + run[0].count - 1
         usage.runs += 1
         usage.seconds += seconds
@@ -186,7 +187,8 @@ class Scheduler:
         self._quarantine.succeeded(instance.model.key)
         if not instance.is_cold:  # a first run is much slower than the rest
             comparable = instance.threads == self._placement.threads_under_load(spec, instance.model)
-            queue.policy(run[0]).record(result.seconds, rows, batched=count > 1, comparable=comparable)
+            policy = queue.policy(run[0])
+            policy.record(result.seconds, sum(map(policy.work, run)), batched=count > 1, comparable=comparable)
 
     def _release(self, slot: int, dispatch: Dispatch, result: RunResult, now: float) -> None:
         instance = dispatch.instance
@@ -249,6 +251,7 @@ class Scheduler:
     def _send(self, queue: ModelQueue, state: WorkerState, threads: int, now: float) -> None:
         model, slot, spec = queue.requests[0].model, state.free_slot(), state.spec
         workers = self.workers if spec.runtime == DEFAULT_RUNTIME and not is_loaded_once(spec, model) else 1
+        queue.is_on_cpu = spec.device == "cpu"
         runs = self._queues.take(queue, workers, max_batch_seconds(spec, model, threads), pipelined=spec.needs_transfer)
         try:
             instance = state.instances.get((model.key, threads)) or self._cache.load(state, slot, model, threads)
@@ -260,7 +263,7 @@ class Scheduler:
             return
         state.worker.run(slot, instance.id, [(join_inputs(run), run[0].outputs) for run in runs])
         count, first = sum(map(len, runs)), runs[0][0]
-        expected = (queue.expected_seconds(first) or 0) * count
+        expected = sum(map(queue.run_seconds, runs))
         if spec.needs_transfer:
             ahead = sum(each.expected for each in state.slots if each and each.instance is instance)
             queue.delay = 0 if instance.is_cold else queue.delay + now - first.arrived + ahead

@@ -34,8 +34,7 @@ class ModelStats:
     unloaded: bool = False
     """Whether a client unloaded it, and it has not been used since."""
 
-    def record_run(self, run: Sequence[PendingRequest], sent: float, seconds: float) -> int:
-        """Returns the number of rows."""
+    def record_run(self, run: Sequence[PendingRequest], sent: float, seconds: float) -> None:
         count, rows, arrivals = 0, 0, 0.0
         for request in run:
             rows += request.rows
@@ -48,7 +47,6 @@ class ModelStats:
         self.batches[min(inferences, MAX_BATCH_ROWS)].add(1, seconds)
         self.rows += inferences
         self.last_used = time.time()
-        return rows
 
 
 @dataclass(slots=True)

@@ -33,6 +33,8 @@ class Servable(NamedTuple):
     """The bytes of the extra Winograd weights, which a single-threaded CPU session maps."""
     repeatable: bool = False
     """Whether its answers must not depend on the load, so that it always runs with the same threads and kernels."""
+    ragged: bool = False
+    """Whether a CPU worker can run requests of different shapes as one batch."""
 
     def is_same_model(self, key: str) -> bool:
         """Whether `key` is that of this build, or of another build of the same model."""
@@ -63,7 +65,7 @@ class BatchKey:
     size: int
     rows: int
     unbatched: bool
-    """Whether it must run on its own."""
+    """Whether it must not be concatenated with others."""
 
 
 def batch_key_of(model: Servable, inputs: Mapping[str, Datum], outputs: Sequence[str] | None) -> BatchKey:
@@ -87,7 +89,7 @@ class PendingRequest:
 
     __slots__ = (
         "arrived", "count", "deadline", "done", "has_evicted", "inputs", "layout", "model", "outputs", "parent",
-        "rows", "size", "splittable", "suspect", "unbatched", "was_restarted",
+        "ragged", "rows", "size", "splittable", "suspect", "unbatched", "was_restarted",
     )  # fmt: skip
 
     def __init__(
@@ -118,6 +120,8 @@ class PendingRequest:
         self.unbatched = batch_key.unbatched
         self.splittable = not self.unbatched
         """Whether its rows are independent. Unlike `unbatched`, a retry does not change this."""
+        self.ragged = model.ragged and bool(inputs)
+        """Whether it may be part of a ragged batch, even if it is `unbatched`. A retry on its own clears this."""
 
     @property
     def is_awaited(self) -> bool:

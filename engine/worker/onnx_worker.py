@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 from engine.backends.base import SessionConfig
 from engine.backends.onnxruntime.cuda_session import CudaSession
 from engine.backends.onnxruntime.optimised_cache import WINOGRAD_GRAPH, load_from_cache
+from engine.backends.onnxruntime.ragged_session import RaggedSession
 from engine.backends.onnxruntime.session import OnnxFiles, Session, check_device
 from engine.errors import GraphferryError
 from engine.worker.loop import serve
@@ -18,11 +19,16 @@ _SPIN_MICROSECONDS = 1000
 """Threads spin this long for a client's next request, since a virtual machine's core is slow to wake from sleep."""
 
 
-def open_session(files: dict[str, int], config: SessionConfig) -> Session | CudaSession:
-    """On the CPU, it prefers the Winograd graph, then the optimised cache, then the fused graph, then the plain one."""
+def open_session(files: dict[str, int], config: SessionConfig) -> Session | RaggedSession | CudaSession:
     weights = _opened(files["weights"]) if "weights" in files else None
     if config.device != "cpu":
         return CudaSession(_opened(files["graph"]), weights, config)
+    session = _cpu_session(files, weights, config)
+    return RaggedSession(session, files.get("prepared_folder"), config.threads) if config.ragged else session
+
+
+def _cpu_session(files: dict[str, int], weights: BinaryIO | None, config: SessionConfig) -> Session:
+    """It prefers the Winograd graph, then the optimised cache, then the fused graph, then the plain one."""
     if "prepared" in files:
 
         def configure(options: Any) -> None:

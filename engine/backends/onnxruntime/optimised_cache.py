@@ -16,6 +16,8 @@ from typing import Any
 CACHED_GRAPH = "model.onnx"
 WINOGRAD_GRAPH, WINOGRAD_WEIGHTS = "tiled.onnx", "tiles"
 """A second graph that uses Winograd convolutions, and its extra weights. It is faster only on one thread."""
+RAGGED_STAGES = "stages"
+"""The graph cut into stages, for batches of requests that differ in length. They use the graph's own weights."""
 
 
 @cache

@@ -1,6 +1,7 @@
 """Replaces attention that is built from primitive operators with ONNX Runtime's fused kernels.
 
 That saves four transposes and two passes over the scores. Without a mask, the score matrix is never stored whole.
+The projections stay outside the kernel, so that the requests of a ragged batch can share them.
 """
 
 from __future__ import annotations
@@ -8,12 +9,10 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from engine.graph.builder import Builder
 from engine.optimise.fusion.find_attention import Attention, Shapes, find_attention, operands_of
-from engine.tensors.dtypes import Array
 
 _DOMAIN = "com.microsoft"
 STANDARD_OPSET, RAISED_OPSET = 23, 21
@@ -47,15 +46,11 @@ class _Fuser:
         batch, length, heads, width = (*self._shapes[attention.query][:2], *self._shapes[attention.value][2:])
         parts = [self._merge_heads(part) for part in (attention.query, attention.key, attention.value)]
         settings = {"num_heads": int(heads), "scale": attention.scale}
-        # com.microsoft's Attention also does the three projections, but always stores the scores.
-        if attention.bias is not None and (packed := self._packed(parts)):
-            bias = self._bias(attention, packed[0], packed[0])
-            result = self._kernel("Attention", [*packed, None, None, bias], settings)
-        elif attention.has_boolean_mask and self._reach_standard_opset():
+        if attention.has_boolean_mask and self._reach_standard_opset():
             result = self._standard(attention, parts, settings)
         else:
             bias = self._bias(attention, parts[0], parts[1])
-            result = self._kernel("MultiHeadAttention", [*parts, None, None, bias], settings)
+            result = self._multi_head(parts, bias, settings)
         if attention.unmasked_rows is not None:  # faster before the heads are split, when one flag covers them all
             flags = build.Gather(build.Expand(attention.unmasked_rows, [1, 1, 1, 1]), 0, axis=1)
             factors = build.cast(flags, ir.DataType.FLOAT) if attention.multiplies else None
@@ -90,13 +85,14 @@ class _Fuser:
             result = build.Attention(*parts, bias, q_num_heads=heads, kv_num_heads=heads, scale=settings["scale"])
             usual = build.subgraph([], [result])
         with build.scope():
-            empty = build.subgraph([], [self._kernel("MultiHeadAttention", [*parts, None, None, bias], settings)])
+            empty = build.subgraph([], [self._multi_head(parts, bias, settings)])
         if (sizes := (self._shapes[attention.query], self._shapes[attention.key])) not in self._conditions:
             self._conditions[sizes] = build.Greater(build.Min(*map(build.Size, parts[:2])), 0)
         has_scores = self._conditions[sizes]
         return build.typed(ir.TensorType(ir.DataType.FLOAT), "If", has_scores, then_branch=usual, else_branch=empty)
 
-    def _kernel(self, op: str, inputs: Sequence[ir.Value | None], settings: dict[str, Any]) -> ir.Value:
+    def _multi_head(self, parts: Sequence[ir.Value], bias: ir.Value | None, settings: dict[str, Any]) -> ir.Value:
+        op, inputs = "MultiHeadAttention", [*parts, None, None, bias]
         node = ir.node(op, inputs, settings, domain=_DOMAIN, name=self._build.new_name(op))
         self._build.nodes.append(node)
         result = node.outputs[0]
@@ -118,21 +114,3 @@ class _Fuser:
             lengths = [build.Gather(build.Shape(part), [1]) for part in (queries, keys)]
             self._biases[key] = build.Expand(attention.bias, build.Concat([1, 1], *lengths, axis=0))
         return self._biases[key]
-
-    def _packed(self, parts: Sequence[ir.Value]) -> list[ir.Value] | None:
-        """If Q, K and V are linear layers of one input: that input, and their concatenated weights and biases."""
-        layers = [layer for part in parts if (layer := _linear(part))]
-        if len(layers) != len(parts) or len({(x, weight.shape) for x, weight, _ in layers}) != 1:
-            return None
-        inputs, weights, biases = zip(*layers, strict=True)
-        return [inputs[0], *(self._build.constant(np.concatenate(arrays, -1)) for arrays in (weights, biases))]
-
-
-def _linear(value: ir.Value) -> tuple[ir.Value, Array, Array] | None:
-    """The input, weight and bias of the linear layer that produces `value`, or None."""
-    terms = sorted(operands_of(value, "Add"), key=lambda term: term.const_value is not None)
-    factors = operands_of(terms[0], "MatMul") if terms else []
-    if not factors or factors[1].const_value is None or terms[1].const_value is None:
-        return None
-    weight, bias = factors[1].const_value.numpy(), terms[1].const_value.numpy()
-    return (factors[0], weight, bias) if weight.ndim == 2 and bias.shape == weight.shape[1:] else None

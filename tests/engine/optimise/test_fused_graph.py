@@ -78,7 +78,7 @@ def optimised(content, path):
 def test_attention_is_fused_and_the_slow_layer_norm_is_avoided(encoder, fused_graph, tmp_path):
     before, after = (optimised(content, tmp_path / "optimised.onnx") for content in (encoder.onnx, fused_graph))
     assert before["Softmax"] == 4 and not before["SkipLayerNormalization"]
-    assert (after["Attention"], after["MultiHeadAttention"], after["If"], after["LayerNormalization"]) == (1, 2, 1, 4)
+    assert (after["Attention"], after["MultiHeadAttention"], after["If"], after["LayerNormalization"]) == (0, 2, 2, 4)
     assert not after["Softmax"] and not after["Transpose"] and not after["SkipLayerNormalization"]
 
 
