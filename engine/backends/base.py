@@ -29,6 +29,8 @@ class Backend:
     """The roles that it also gets if the build has them."""
     forkserver_module: str | None = None
     """If set, workers are forked from this program, which saves each of them a slow import."""
+    hosted_by: str | None = None
+    """If set, it has no workers of its own: those of that runtime also open its sessions."""
     supports_gpu: bool = True
     one_model_per_process: bool = False
     """Whether each model gets a worker of its own, which exits when the model is unloaded."""
@@ -55,6 +57,14 @@ BACKENDS = {
         "engine.worker.onnx_worker",
         ("graph",),
         ("weights", "served", "prepared", "prepared_folder"),
+    ),
+    "openvino": Backend(
+        "OpenVINO",
+        ("openvino", "openvino"),
+        "engine.worker.onnx_worker",
+        ("graph", "openvino"),
+        ("served", "prepared", "prepared_folder"),
+        hosted_by=DEFAULT_RUNTIME,  # which runs the checks, and the requests that must stay in float32
     ),
     "torch": Backend(
         "PyTorch",

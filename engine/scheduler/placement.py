@@ -56,7 +56,7 @@ class Placement:
     def choose(self, queue: ModelQueue, waiting: int, now: float) -> Choice | None:
         """Places the queue's first request, or gives None if it must wait. `waiting` counts all queues' requests."""
         request = queue.requests[0]
-        runtime = request.model.runtime
+        runtime = BACKENDS[request.model.runtime].hosted_by or request.model.runtime
         states = [state for state in self._states if state.spec.runtime == runtime and not state.killed]
         if BACKENDS[runtime].one_model_per_process:
             choice = self._dedicated_worker(request, states, now)

@@ -1,4 +1,4 @@
-"""The worker program of the ONNX Runtime backend. One worker holds many models."""
+"""The worker program of the ONNX Runtime and OpenVINO backends. One worker holds many models."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, BinaryIO
 
-from engine.backends.base import SessionConfig
+from engine.backends.base import ModelSession, SessionConfig
 from engine.backends.onnxruntime.cuda_session import CudaSession
 from engine.backends.onnxruntime.optimised_cache import WINOGRAD_GRAPH, load_from_cache
 from engine.backends.onnxruntime.ragged_session import RaggedSession
 from engine.backends.onnxruntime.session import OnnxFiles, Session, check_device
+from engine.backends.openvino.session import open_openvino
 from engine.errors import GraphferryError
 from engine.worker.loop import serve
 
@@ -19,7 +20,11 @@ _SPIN_MICROSECONDS = 1000
 """Threads spin this long for a client's next request, since a virtual machine's core is slow to wake from sleep."""
 
 
-def open_session(files: dict[str, int], config: SessionConfig) -> Session | RaggedSession | CudaSession:
+def open_session(files: dict[str, int], config: SessionConfig) -> ModelSession:
+    return open_openvino(files, config, _open_onnx) if "openvino" in files else _open_onnx(files, config)
+
+
+def _open_onnx(files: dict[str, int], config: SessionConfig) -> Session | RaggedSession | CudaSession:
     weights = _opened(files["weights"]) if "weights" in files else None
     if config.device != "cpu":
         return CudaSession(_opened(files["graph"]), weights, config)

@@ -21,7 +21,7 @@ RAGGED_STAGES = "stages"
 
 
 @cache
-def _features() -> list[str] | None:
+def cpu_features() -> list[str] | None:
     """The CPU features that select kernels. Others come and go with updates to Linux or the hypervisor."""
     try:
         processor = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
@@ -31,13 +31,13 @@ def _features() -> list[str] | None:
 
 
 def has_vnni() -> bool:
-    return bool({"avx512_vnni", "avx_vnni"}.intersection(_features() or ()))
+    return bool({"avx512_vnni", "avx_vnni"}.intersection(cpu_features() or ()))
 
 
 @cache
 def cache_folder_name() -> str | None:
     """The cache's folder in a build, which differs by kind of CPU and ONNX Runtime version. None except on Linux."""
-    if (features := _features()) is None:
+    if (features := cpu_features()) is None:
         return None
     versions = [
         each.version for name in ("onnxruntime", "onnxruntime-gpu") for each in metadata.distributions(name=name)

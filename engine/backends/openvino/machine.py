@@ -6,7 +6,7 @@ from functools import cache
 from importlib import metadata
 from typing import NamedTuple
 
-from engine.backends.onnxruntime.optimised_cache import _features
+from engine.backends.onnxruntime.optimised_cache import cpu_features
 
 _INSTRUCTIONS = {"amx_bf16": "AMX", "avx512_bf16": "AVX-512 BF16"}
 """By their flags in /proc/cpuinfo, in OpenVINO's order of preference."""
@@ -34,7 +34,7 @@ class Machine(NamedTuple):
 
 
 def instructions() -> str | None:
-    return next((name for flag, name in _INSTRUCTIONS.items() if flag in (_features() or ())), None)
+    return next((name for flag, name in _INSTRUCTIONS.items() if flag in (cpu_features() or ())), None)
 
 
 @cache
