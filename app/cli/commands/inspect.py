@@ -42,7 +42,8 @@ def _facts(model: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "operators", ", ".join(f"{number} {operator}" for operator, number in operators.most_common()) or "none"
     if batching := model.get("batching"):
         state = "on" if batching["enabled"] else "turned off" if batching["possible"] else "not possible"
-        yield "batching", f"{state}. {batching['reason']}"
+        lengths = ", across lengths" if batching.get("across_lengths") else ""
+        yield "batching", f"{state}{lengths}. {batching['reason']}"
 
 
 def _nodes(graph: dict[str, Any], depth: int = 0) -> Iterator[tuple[int, dict[str, Any], dict[str, Any]]]:

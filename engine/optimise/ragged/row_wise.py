@@ -65,5 +65,6 @@ def for_any_rank(node: onnx.NodeProto) -> onnx.NodeProto:
     """A row-wise node as it must be written to take rows as [rows, features]."""
     if node.op_type not in _NORMS:
         return node
-    attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute} | {"axis": -1}
-    return helper.make_node(node.op_type, node.input, node.output, node.name, domain=node.domain, **attributes)
+    general = helper.make_node(node.op_type, node.input, node.output, node.name, domain=node.domain, axis=-1)
+    general.attribute.extend(each for each in node.attribute if each.name != "axis")
+    return general

@@ -57,7 +57,8 @@ def cut(model: onnx.ModelProto, trial: Mapping[str, Array]) -> list[Stage] | Non
         part = helper.make_graph(
             list(map(for_any_rank, nodes)) if is_joined else nodes,
             "stage",
-            *([_port(name, trial[name]) for name in names] for names in (inputs, outputs)),
+            [_port(name, trial[name]) for name in inputs],
+            [_port(name, trial[name]) for name in outputs],
             [constants[name] for name in sorted(reads & constants.keys())],
         )
         whole = helper.make_model(
@@ -77,7 +78,7 @@ def _reads(node: onnx.NodeProto) -> set[str]:
     """The names that it and its bodies read, less those that the bodies define."""
     names = set(filter(None, node.input))
     for body in (attribute.g for attribute in node.attribute):
-        own = {each.name for each in (*body.input, *body.initializer)}.union(*(inner.output for inner in body.node))
+        own = {value.name for value in body.input}.union(constant_shapes(body), *(inner.output for inner in body.node))
         names |= {value.name for value in body.output}.union(*map(_reads, body.node)) - own
     return names
 
