@@ -59,7 +59,7 @@ def infer_shapes(model: ir.Model) -> None:
 
 def replace_nodes(model: ir.Model, replacement: Replacement) -> bool:
     """Calls `replacement` on every node, including the nodes that it adds. Returns whether any was replaced."""
-    build = Builder(model.graph, model.opset_imports.get("", 0), _unused_prefix(model))
+    build = Builder(model.graph, model.opset_imports.get("", 0), unused_prefix(model))
     changed = False
     for node in ir.traversal.RecursiveGraphIterator(model.graph):
         build.metadata = node.metadata_props
@@ -106,7 +106,7 @@ def by_operator(rewrites: Mapping[str, Replacement]) -> Replacement:
     )
 
 
-def _unused_prefix(model: ir.Model) -> str:
+def unused_prefix(model: ir.Model) -> str:
     """A prefix for new names. The model may already have some from an earlier pass, or from before its upload."""
     names = (*model.graph.initializers, *(value.name for node in model.graph.all_nodes() for value in node.outputs))
     taken = {name.partition("_")[0] for name in names if name}
