@@ -74,7 +74,8 @@ class ModelWarning(BaseModel):
 class Batching(BaseModel):
     possible: bool = Field(description="Whether its rows were shown to be independent.")
     reason: str
-    enabled: bool = Field(description="It is possible, and has not been turned off.")
+    enabled: bool = Field(description="It is possible or works across lengths, and has not been turned off.")
+    across_lengths: bool = Field(description="On the CPU, requests of different shapes share a run, with no padding.")
 
 
 class PrecisionError(BaseModel):

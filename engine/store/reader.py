@@ -12,7 +12,7 @@ from typing import Any
 import orjson
 
 from engine.backends.base import BACKENDS
-from engine.backends.onnxruntime.optimised_cache import CACHED_GRAPH, WINOGRAD_WEIGHTS, cache_folder_name
+from engine.backends.onnxruntime.optimised_cache import CACHED_GRAPH, RAGGED_STAGES, WINOGRAD_WEIGHTS, cache_folder_name
 from engine.backends.openvino.machine import this_machine
 from engine.backends.openvino.parts import PARTS_FILE
 from engine.errors import Code, GraphferryError, excerpt
@@ -251,6 +251,8 @@ def _servable(folder: ModelFolder, build: Path, description: dict[str, Any], unb
     tf32 = description.get("precision") == "tf32"
     winograd = files["prepared_folder"] / WINOGRAD_WEIGHTS if "prepared_folder" in files else None
     winograd_size = winograd.stat().st_size if winograd and winograd.exists() else 0
+    has_stages = "prepared_folder" in files and (files["prepared_folder"] / RAGGED_STAGES).exists()
+    ragged = has_stages and "openvino" not in files and not repeatable
     return Servable(
-        str(build), description["runtime"], paths, size, batchable, unbounded, tf32, winograd_size, repeatable
+        str(build), description["runtime"], paths, size, batchable, unbounded, tf32, winograd_size, repeatable, ragged
     )

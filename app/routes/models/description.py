@@ -23,7 +23,8 @@ def model_json(
     if withdrawal := model.withdrawal:
         description["verification"] = {"status": "withdrawn", "runs": 0, "detail": withdrawal.detail}
     if "batching" in description:
-        description["batching"]["enabled"] = model.servable.batchable
+        ragged = model.servable.ragged
+        description["batching"] |= {"enabled": model.servable.batchable or ragged, "across_lengths": ragged}
     description["warnings"] = [*description.get("warnings", ()), *signature_warnings(store, model.id, reference)]
     names = store.names(model.id)
     pins = {name: store.default_version(name) for name in (each.partition(":")[0] for each in names)}
