@@ -31,6 +31,7 @@ from engine.optimise.batchability.facts import (
 )
 from engine.optimise.batchability.intervals import BOOLEAN, interval_of
 from engine.optimise.batchability.layout import RULES
+from engine.optimise.batchability.shortcuts import is_shortcut
 from engine.optimise.batchability.sizes import evaluate
 from engine.tensors.ports import TensorSpec
 
@@ -177,6 +178,8 @@ class _Analysis:
         return ctx.unbatched()
 
     def _branch(self, ctx: AnalysisContext) -> list[Fact]:
+        if is_shortcut(ctx.node):
+            return self.graph(ctx.attribute("else_branch"))
         condition = _control(ctx[0])
         bodies = [ctx.attribute("else_branch"), ctx.attribute("then_branch")]
         if condition.bounds and condition.bounds.only in (0, 1):
