@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property, partial
 from itertools import accumulate
-from math import prod
+from math import ceil, prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +28,8 @@ from engine.tensors.ports import Datum
 
 Values = dict[str, Any]
 """One request's tensors, by name."""
+_MAX_ROWS = 384
+"""A joined stage takes this many rows at a time. More gain nothing, and their tensors leave the CPU's caches."""
 
 
 class Stage(NamedTuple):
@@ -81,7 +83,9 @@ class StagedGraph:
     def _run_joined(self, call: Callable[[Values], Values], feeds: list[Values]) -> list[Values]:
         leading = [next(iter(feed.values())).shape[:-1] for feed in feeds]
         counts = [prod(shape) for shape in leading]
-        shares: list[Values] = [{} for _ in range(max(1, min(self._threads, sum(counts))))]
+        total = sum(counts)
+        calls = self._threads * ceil(total / (self._threads * _MAX_ROWS))
+        shares: list[Values] = [{} for _ in range(max(1, min(calls, total)))]
         for name, first in feeds[0].items():
             rows = [feed[name].reshape(count, first.shape[-1]) for feed, count in zip(feeds, counts, strict=True)]
             for share, part in zip(shares, np.array_split(np.concatenate(rows), len(shares)), strict=True):
@@ -91,7 +95,7 @@ class StagedGraph:
         for name, first in parts[0].items():
             joined = first if len(parts) == 1 else np.concatenate([part[name] for part in parts], axis=-2)
             width = joined.shape[-1]
-            joined = joined.reshape(sum(counts), width)  # a constant such as [1, 1, width] adds axes
+            joined = joined.reshape(total, width)  # a constant such as [1, 1, width] adds axes
             for result, shape, count, end in zip(results, leading, counts, accumulate(counts), strict=True):
                 result[name] = joined[end - count : end].reshape(*shape, width)
         return results
