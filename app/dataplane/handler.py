@@ -11,21 +11,21 @@ from collections.abc import Callable
 
 from app.dataplane.build_guard import BuildGuard
 from app.dataplane.codecs.compression import compress, decompress
-from app.dataplane.codecs.templates import RequestTemplate, ResponseTemplate, request_template, response_template
 from app.dataplane.memory_budget import MemoryBudget, Reservation, check_body_size
 from app.dataplane.offload import Offloader, make_codecs
 from app.dataplane.shedding import LoadShedder
+from app.dataplane.templates.cache import TemplateCache
+from app.dataplane.templates.requests import RequestTemplate
+from app.dataplane.templates.responses import response_template
 from app.dataplane.types import EncodedResponse, InferRequest, NeedsOffloadError, Reply, RequestMeta, ResponseOptions
 from app.errors import RETRYABLE, to_api_error
 from app.settings import HttpLimits
 from app.telemetry.access_log import AccessLog, RequestContext
 from engine.errors import Code, GraphferryError
 from engine.logs import REQUEST_ID
-from engine.scheduler.types import BatchKey, InferResult, Outcome, PendingRequest, Runner, batch_key_of
+from engine.scheduler.types import InferResult, Outcome, PendingRequest, Runner
 from engine.store.reader import StoreReader
 from engine.tensors.ports import Datum
-
-_DECODES_BEFORE_TEMPLATE = 4
 
 
 class DataPlane:
@@ -38,6 +38,7 @@ class DataPlane:
         self.store, self.runner, self.limits, self.build_guard = store, runner, limits, build_guard
         self.codecs = make_codecs(limits)
         self.offloader = Offloader(store, limits, self.codecs)
+        self.templates = TemplateCache(store, self.codecs)
         self.memory_budget, self.shedder = MemoryBudget(limits.max_buffered_mb), LoadShedder()
         self.access_log = AccessLog(limits.log_requests)
 
@@ -63,8 +64,8 @@ class InferenceHandler:
     """
 
     __slots__ = (
-        "_batch_key", "_codec", "_dataplane", "_full_decodes", "_model_id", "_options", "_pending", "_request_template",
-        "_respond", "_response_template", "_shedder", "_store_changes", "_task", "context", "meta",
+        "_codec", "_dataplane", "_model_id", "_options", "_pending", "_respond", "_shedder", "_task", "_template",
+        "context", "meta",
     )  # fmt: skip
 
     def __init__(
@@ -75,24 +76,23 @@ class InferenceHandler:
         self._model_id, self._options = "", ResponseOptions("")
         self._pending: PendingRequest | None = None
         self._task: asyncio.Task[None] | None = None
-        self._request_template: RequestTemplate | None = None
-        self._response_template: tuple[ResponseOptions | None, ResponseTemplate | None] = None, None
-        """The options for which a template was last tried, and that template if one could be made."""
-        self._batch_key: BatchKey | None = None
-        """Of every request that matches the request template."""
-        self._store_changes = self._full_decodes = 0
+        self._template: RequestTemplate | None = None
+        """The template that read the latest request. The next is likely to fit it too."""
 
     def start(self, body: bytes) -> None:
         if self._shedder.full_queues and (queue_full := self.queue_full_error(body)):
             self.fail(queue_full)
             return
-        template = self._request_template
+        template = self._template
         try:
-            if template and self._store_changes == self._dataplane.store.changes[0] and (inputs := template.read(body)):
-                self._submit(template.request, inputs, self._batch_key)
+            if (
+                template
+                and template.store_changes == self._dataplane.store.changes[0]
+                and (read := template.read(body))
+            ):
+                self._submit(template.request, read[0], read[1])
             else:
-                request = self._decode(body)
-                self._submit(request, request.inputs)
+                self._submit(*self._decode(body))
         except Exception as error:
             if isinstance(error, NeedsOffloadError) or getattr(error, "code", None) == Code.MODEL_DAMAGED:
                 self._task = asyncio.create_task(self._start_async(body))
@@ -126,25 +126,22 @@ class InferenceHandler:
         if self._task:
             self._task.cancel()
 
-    def _decode(self, body: bytes) -> InferRequest:
-        if self.meta.coding:
+    def _decode(self, body: bytes) -> tuple[InferRequest, dict[str, Datum], ResponseOptions]:
+        """With another template if one fits, or else with the codec."""
+        meta, dataplane, self._template = self.meta, self._dataplane, None
+        if meta.coding:
             raise NeedsOffloadError
-        store = self._dataplane.store
-        changes = store.changes[0]
-        request = self._codec.decode(store, self.meta, body, True)
-        if self._dataplane.build_guard.blocks(request.model):
+        kind = dataplane.templates.kind_of(meta, body)
+        for template in dataplane.templates.find(kind) if kind else ():
+            if template.meta == meta and (read := template.read(body)):
+                self._template = template
+                return template.request, *read
+        request = self._codec.decode(dataplane.store, meta, body, True)
+        if dataplane.build_guard.blocks(request.model):
             raise NeedsOffloadError
-        if self._request_template and changes != self._store_changes:
-            self._request_template, self._full_decodes = None, 0
-        self._full_decodes += 1
-        # A template is tried at each power of two, so a client whose requests never match costs little.
-        if self._full_decodes >= _DECODES_BEFORE_TEMPLATE and self._full_decodes.bit_count() == 1:
-            self._request_template = request_template(
-                request, body, lambda other: self._codec.decode(store, self.meta, other, False)
-            )
-            self._store_changes = changes
-            self._batch_key = batch_key_of(request.model.servable, request.inputs, request.outputs)
-        return request
+        if kind:
+            dataplane.templates.learn(kind, meta, body, request)
+        return request, request.inputs, request.response_options
 
     async def _start_async(self, body: bytes) -> None:
         """For a request that must wait: for decompression, for the offload process, or for its model's rebuild."""
@@ -167,14 +164,15 @@ class InferenceHandler:
             while dataplane.build_guard.blocks(request.model):
                 await dataplane.build_guard.usable(request.model, request.timeout)
                 request = await dataplane.offloader.decode(meta, body)  # for the new build
-            self._submit(request, request.inputs)
+            self._submit(request, request.inputs, request.response_options)
         except Exception as error:
             self.fail(error)
         finally:
             reservation.hold(0)
 
-    def _submit(self, request: InferRequest, inputs: dict[str, Datum], batch_key: BatchKey | None = None) -> None:
-        model, self._options = request.model, request.response_options
+    def _submit(self, request: InferRequest, inputs: dict[str, Datum], options: ResponseOptions) -> None:
+        model, self._options = request.model, options
+        batch_key = self._template.batch_key if self._template else None
         pending = PendingRequest(model.servable, inputs, request.outputs, self._on_outcome, request.timeout, batch_key)
         self._pending, self._model_id = pending, model.id
         if self._shedder.full_queues:
@@ -185,7 +183,7 @@ class InferenceHandler:
             self._on_outcome(error)
 
     def _on_outcome(self, outcome: Outcome) -> None:
-        self._pending, (options, template) = None, self._response_template
+        self._pending, template = None, self._template.response if self._template else None
         if self._shedder.full_queues:
             self._shedder.add_free_slots(self._model_id, 1)
         if not isinstance(outcome, InferResult):
@@ -195,7 +193,7 @@ class InferenceHandler:
             return
         self.context.timing = outcome.waited, outcome.ran
         try:
-            response = (template and options is self._options and template.write(outcome)) or self._encode(outcome)
+            response = (template and template.write(self._options, outcome)) or self._encode(outcome)
         except NeedsOffloadError:
             self._task = asyncio.create_task(self._respond_async(outcome))
         except Exception as error:
@@ -206,11 +204,9 @@ class InferenceHandler:
     def _encode(self, result: InferResult) -> EncodedResponse:
         if self.meta.response_coding:
             raise NeedsOffloadError
-        options, template = self._options, self._request_template
-        if template and options is template.request.response_options and options is not self._response_template[0]:
-            made = response_template(result, lambda other: self._codec.encode(options, other, False))
-            self._response_template = options, made
-        return self._codec.encode(options, result, True)
+        if (template := self._template) and template.awaits_result:
+            template.response, template.awaits_result = response_template(self._codec, self._options, result), False
+        return self._codec.encode(self._options, result, True)
 
     async def _respond_async(self, result: InferResult) -> None:
         try:

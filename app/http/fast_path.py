@@ -90,7 +90,7 @@ class FastPathProtocol(LimitedHttpProtocol):
         self._handler: InferenceHandler | None = None
         """Set while a fast-path request is being read or answered."""
         self._last_handler: InferenceHandler | None = None
-        """Reused for the next request with the same `RequestMeta`, so that its templates are kept."""
+        """Reused for the next request with the same `RequestMeta`, so that it tries the same template first."""
         self._reservation = Reservation(middleware.dataplane.memory_budget)
         self._body: BodyBuffer | GraphferryError | None = None
         """A body that arrives in pieces, or the error to send once the rest of it has been read and discarded."""

@@ -22,6 +22,11 @@ MAX_RANK = 32
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _NUMBERS = {int, float}
 TENSOR_KEYS = {"dtype", "shape", "data"}
+STRUCT_FORMATS = {
+    "float16": "e", "float32": "f", "float64": "d", "int8": "b", "int16": "h", "int32": "i", "int64": "q",
+    "uint8": "B", "uint16": "H", "uint32": "I", "uint64": "Q",
+}  # fmt: skip
+"""The dtypes that `struct` can pack. It refuses an overflow, and a float for an integer."""
 _EXACT_IN_FLOAT = 2**53
 _MAX_SEQUENCE_LENGTH = 1 << 17
 _HINTS = {
@@ -209,9 +214,9 @@ def _flatten(name: str, value: Any) -> tuple[list[int], list[Any]]:
 
 def _to_array(name: str, flat: list[Any], dtype: str | None) -> Array:
     types = set(map(type, flat))
-    if dtype == "float32" and types <= _NUMBERS:
+    if dtype in STRUCT_FORMATS and types <= _NUMBERS:
         try:  # one call that also notices an overflow: a few times quicker than NumPy for a short list
-            return np.frombuffer(struct.pack(f"<{len(flat)}f", *flat), np.float32)
+            return np.frombuffer(struct.pack(f"<{len(flat)}{STRUCT_FORMATS[dtype]}", *flat), DTYPES[dtype])
         except (OverflowError, struct.error):
             pass
     if list in types:

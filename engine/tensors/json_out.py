@@ -13,6 +13,8 @@ from engine.tensors.dtypes import Array, is_float, name_of
 from engine.tensors.ports import Datum
 
 _MAX_EMPTY_ROWS = 1 << 16
+NATIVE_DTYPES = frozenset(np.dtype(code) for code in "?bhilqBHILQfd")
+"""Those that orjson writes as they are."""
 
 
 def write_datum(value: Datum) -> Any:
@@ -34,17 +36,16 @@ def _write_entry(value: Datum) -> Any:
 
 def write_data(array: Array) -> bytes:
     """Nested lists, with non-finite values as the strings "NaN", "Infinity" and "-Infinity"."""
-    if array.size == 0 and math.prod(takewhile(bool, array.shape)) > _MAX_EMPTY_ROWS:
-        return b"[]"  # in place of a huge number of empty lists; the tensor's `shape` is sent too
-    if array.dtype.kind in "OU" or array.size == 0:
-        return orjson.dumps(array.tolist())
+    if array.dtype not in NATIVE_DTYPES or not array.size:
+        if array.size == 0 and math.prod(takewhile(bool, array.shape)) > _MAX_EMPTY_ROWS:
+            return b"[]"  # in place of a huge number of empty lists; the tensor's `shape` is sent too
+        if array.dtype.kind in "OU" or array.size == 0:
+            return orjson.dumps(array.tolist())
+        array = array.astype(np.float32 if is_float(name_of(array.dtype)) else np.int8)
     if array.ndim == 0:
         return write_data(array.reshape(1))[1:-1]
-    floating = is_float(name_of(array.dtype))
-    if array.dtype.kind not in "biuf" or (floating and array.itemsize < 4):
-        array = array.astype(np.float32 if floating else np.int8)
     text = orjson.dumps(np.ascontiguousarray(array), option=orjson.OPT_SERIALIZE_NUMPY)
-    if not floating or b"n" not in text:
+    if 110 not in text:  # the n of null; a byte is found sooner than a string
         return text
     # orjson writes every non-finite value as null, in order.
     non_finite = array[~np.isfinite(array)]
