@@ -72,8 +72,8 @@ def _check(model: PartitionedModel, runs: Sequence[Run], at_other_sizes: Sequenc
     exact = _error(model, "f32", [*runs, *at_other_sizes])
     if exact and exact.severity > _FLOAT32_ERROR:
         return f"OpenVINO computes it differently even in float32, where {exact}"
-    if (error := _error(model, "bf16", runs)) is None:
-        return "every example gives NaN, an infinity or an empty tensor, so OpenVINO's results could not be checked"
+    if (error := _error(model, "bf16", runs) or _error(model, "bf16", at_other_sizes)) is None:
+        return "every input gives NaN, an infinity or an empty tensor, so OpenVINO's results could not be checked"
     return error if error.severity <= _ACCEPTED_ERROR else f"in bfloat16 {error}"
 
 

@@ -7,16 +7,19 @@ numbered by stage: even stages run on ONNX Runtime, and odd ones on OpenVINO.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 import onnx_ir as ir
 
 from engine.backends.failures import is_check
+from engine.backends.openvino.layers import MAX_MAGNITUDE
 from engine.backends.openvino.parts import Part, PartitionedModel
 from engine.graph.builder import Builder
 from engine.passes.corrections.nan import without_nan_term
 from engine.passes.corrections.sums import block_averaged
 from engine.passes.nodes import RESHAPES, constant_array, defining_op, operator_name, subgraphs
+from engine.passes.optimiser_guards.patterns import scalar
 from engine.passes.rewriter import bypass, infer_shapes, remove_unused, replace_nodes
 from engine.precision.float16 import PRODUCTS, WEIGHTED
 
@@ -24,7 +27,7 @@ _FLOAT, _BOOL = ir.DataType.FLOAT, ir.DataType.BOOL
 _SIZE_DTYPES = (ir.DataType.INT64, ir.DataType.INT32, _BOOL)
 _OPERATORS = PRODUCTS | RESHAPES | frozenset((
     "Abs", "Add", "And", "AveragePool", "BatchNormalization", "Cast", "Clip", "Concat", "Constant", "ConstantOfShape",
-    "DepthToSpace", "Div", "Elu", "Equal", "Erf", "Exp", "Gather", "Gelu", "GlobalAveragePool", "GlobalMaxPool",
+    "DepthToSpace", "Div", "Elu", "Equal", "Erf", "Gather", "Gelu", "GlobalAveragePool", "GlobalMaxPool",
     "Greater", "GreaterOrEqual", "HardSigmoid", "HardSwish", "InstanceNormalization", "IsNaN", "LayerNormalization",
     "LeakyRelu", "Less", "LessOrEqual", "Max", "MaxPool", "Min", "Mod", "Mul", "Neg", "Not", "Or", "PRelu", "Pad",
     "Pow", "Reciprocal", "ReduceL1", "ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum",
@@ -32,7 +35,7 @@ _OPERATORS = PRODUCTS | RESHAPES | frozenset((
     "Squeeze", "Sub", "Tanh", "Where",
 ))  # fmt: skip
 _CARRY_A_MASK = RESHAPES | {"Add", "Cast", "Slice", "Where"}
-_MASK_DEPTH = 6
+_MAX_DEPTH = 8
 _MAX_STAGES = 64
 
 
@@ -48,6 +51,8 @@ def partition(model: ir.Model) -> PartitionedModel:
         if not node.domain and (source := without_nan_term(node)):  # a NaN never reaches OpenVINO
             bypass(node, source)
     remove_unused(model)
+    replace_nodes(model, partial(_additive_mask, _Stages(model.graph).of))
+    infer_shapes(model)
     stages = _Stages(model.graph)
     last = max(stages.of.values(), default=0)
     if not last:
@@ -70,6 +75,23 @@ def _plain_average(build: Builder, node: ir.Node) -> Sequence[ir.Value]:
     return [build.GlobalAveragePool(image)] if image and node.outputs[0].dtype == _FLOAT else []
 
 
+def _additive_mask(stages: Mapping[ir.Value, int], build: Builder, node: ir.Node) -> Sequence[ir.Value]:
+    """Turns `Where(hidden, -inf, scores)` into a sum, so that the worker can see a row that is hidden whole."""
+    if not _fills_with_infinity(node) or node.outputs[0] not in stages:
+        return []
+    condition, *branches = node.inputs
+    scores = [value for value in branches if value is not None and stages[value] % 2]
+    if len(scores) != 1 or not _is_mask(node.outputs[0], _MAX_DEPTH):
+        return []
+    zero = build.constant(0.0, _FLOAT)
+    return [build.Add(scores[0], build.Where(condition, *(zero if each in scores else each for each in branches)))]
+
+
+def _fills_with_infinity(node: ir.Node) -> bool:
+    is_where = node.op_identifier() == ("", "Where", "") and node.outputs[0].dtype == _FLOAT
+    return is_where and any((scalar(value) or 0) < -MAX_MAGNITUDE for value in node.inputs[1:])
+
+
 class _Stages:
     """Puts each value in the earliest stage that can compute it."""
 
@@ -80,6 +102,8 @@ class _Stages:
         self._constants: set[ir.Value] = set(graph.initializers.values())
         self._sizes: set[ir.Value] = set()
         """The integers and flags that are computed from shapes and constants alone."""
+        self._data: set[ir.Value] = set(graph.inputs)
+        """What depends on the values of the inputs."""
         for node in list(graph):
             if (source := _gated(node)) and source.dtype == _FLOAT and self.of[source]:
                 bypass(node, source)  # its checks run anyway, as outputs of their own parts
@@ -94,13 +118,15 @@ class _Stages:
             self._constants.update(node.outputs)
         elif is_known and self._computes_sizes(node, operands):
             self._sizes.update(node.outputs)
-        elif not (is_known and self._computes_floats(node, operands)):
+        elif not (is_known and self._computes_floats(node, operands)) or self._may_make_nan(node):
             if stage % 2:
                 self.first_unsupported = self.first_unsupported or operator_name(node)
             stage += stage % 2
         elif node.op_type in PRODUCTS and self._constants.intersection(operands[:2]):
             stage |= 1
         self.of |= dict.fromkeys(node.outputs, stage)
+        if node.op_type not in ("Shape", "Size") and self._data.intersection(operands):
+            self._data.update(node.outputs)
         if is_check(node.name or ""):
             self.checks += node.outputs
 
@@ -126,6 +152,31 @@ class _Stages:
         data = [value for value in operands if value.dtype not in _SIZE_DTYPES or not self._is_size_or_constant(value)]
         values = (*data, *node.outputs)
         return all(isinstance(value.type, ir.TensorType) and value.dtype in (_FLOAT, _BOOL) for value in values)
+
+    def _may_make_nan(self, node: ir.Node) -> bool:
+        """OpenVINO's activations would drop that NaN. Between two parts, the worker sees it."""
+        match node.op_type:
+            case "Div" | "Reciprocal":
+                return not self._is_positive(node.inputs[-1])
+            case "Sqrt":
+                return not self._is_positive(node.inputs[0], or_zero=True)
+            case "Pow":
+                return scalar(node.inputs[1]) not in (1, 2, 3) and not self._is_positive(node.inputs[0])
+        return _fills_with_infinity(node) and node.inputs[0] in self._data  # a softmax of nothing but -inf
+
+    def _is_positive(self, value: ir.Value | None, *, or_zero: bool = False, depth: int = _MAX_DEPTH) -> bool:
+        """It recognises the divisors of norms and of attention."""
+        if (array := constant_array(value)) is not None:
+            return bool((array >= 0 if or_zero else array > 0).all())
+        op_type, inputs = defining_op(value) if depth else ("", ())
+        holds = partial(self._is_positive, or_zero=or_zero, depth=depth - 1)
+        if op_type in RESHAPES or op_type in ("Sqrt", "ReduceMean", "ReduceSum", "Cast"):
+            return holds(inputs[0]) or (op_type == "Cast" and inputs[0] in self._sizes and inputs[0].dtype != _BOOL)
+        if op_type == "Add":
+            return any(map(holds, inputs)) and all(holds(each, or_zero=True) for each in inputs)
+        if op_type in ("Mul", "Div", "Reciprocal"):
+            return all(map(holds, inputs)) or (or_zero and op_type == "Mul" and inputs[0] is inputs[1])
+        return or_zero and (op_type in ("Abs", "Relu", "ReduceL2") or (op_type == "Pow" and scalar(inputs[1]) == 2))
 
     def _is_size_or_constant(self, value: ir.Value) -> bool:
         return value in self._sizes or value in self._constants
@@ -179,7 +230,7 @@ def _part(model: ir.Model, inputs: Sequence[ir.Value], outputs: Sequence[ir.Valu
         if value.shape is not None:  # an upload may give one name to axes that differ
             value.shape = ir.Shape([size if isinstance(size, int) else None for size in value.shape])
     content = ir.to_proto(ir.Model(graph, ir_version=model.ir_version)).SerializeToString()
-    masks = [value for value in graph.inputs if value.dtype == _FLOAT and _is_mask(value, _MASK_DEPTH)]
+    masks = [value for value in graph.inputs if value.dtype == _FLOAT and _is_mask(value, _MAX_DEPTH)]
     is_costly = any(node.op_type in WEIGHTED for node in graph.all_nodes())
     return Part(content, on_openvino, _names(inputs), _names(outputs), _names(masks), is_costly)
 

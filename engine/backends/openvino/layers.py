@@ -15,7 +15,8 @@ from engine.tensors.dtypes import Array
 
 _NEVER_IMPORTED = ("openvino_telemetry", "openvino.tools")
 """`import openvino` would import its conversion tools, which send usage statistics. It works without them."""
-_SQRT_FLOAT32_MAX = 1.8e19
+MAX_MAGNITUDE = 1e19
+"""The product of two such numbers still fits in float32."""
 
 
 class UnsuitedError(Exception):
@@ -48,17 +49,22 @@ class CompiledLayers:
             raise UnsuitedError
         # Results are copied, since the next run may start while they are being sent.
         results = self._request.infer([inputs[name] for name in self._inputs], share_inputs=True).to_tuple()
-        if not all(_is_ordinary(result, is_mask=True) for result in results):
+        if not all(map(_is_ordinary, results)):
             raise UnsuitedError
         return dict(zip(self._outputs, results, strict=True))
 
     def interrupt(self) -> None:
-        """Makes the current run fail before its next node."""
+        """Makes the current run fail before its next node. On one thread OpenVINO ignores it, so the watchdog acts."""
         self._request.cancel()
 
 
-def _is_ordinary(array: Array, *, is_mask: bool) -> bool:
-    """Whether it has elements, and none is NaN or so large that a product could overflow."""
+def _is_ordinary(array: Array, *, is_mask: bool = False) -> bool:
+    """Whether it has elements, and none is NaN or so large that a product could overflow.
+
+    A mask may hide all but one key of each query.
+    """
     if not array.size or array.dtype != np.float32:
         return bool(array.size)
-    return bool(array.max() < _SQRT_FLOAT32_MAX and (is_mask or array.min() > -_SQRT_FLOAT32_MAX))
+    if is_mask and array.ndim:
+        array = array.max(-1)
+    return bool(array.min() > -MAX_MAGNITUDE and array.max() < MAX_MAGNITUDE)
