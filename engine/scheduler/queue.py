@@ -82,11 +82,13 @@ class ModelQueue:
         fair_share = math.ceil((len(requests) + self.running) / workers)
         others_share, is_fast = len(requests) - fair_share, self._is_fast(first)
         runs = self._take_alike(fair_share, batch_seconds, pipelined=pipelined)
+        counted, seconds_left = 0, _MAX_DISPATCH_SECONDS
         while is_fast and len(requests) > max(others_share, 0) and len(runs) < _MAX_DISPATCH_RUNS:
+            counted, seconds_left = len(runs), seconds_left - sum(map(self.run_seconds, runs[counted:]))
             each = requests[0]
-            if each.layout == first.layout or each.model != first.model or not self._is_fast(each):
+            if seconds_left <= 0 or each.layout == first.layout or each.model != first.model or not self._is_fast(each):
                 break
-            runs += self._take_alike(len(requests) - others_share, _MAX_DISPATCH_SECONDS, pipelined=pipelined)
+            runs += self._take_alike(len(requests) - others_share, seconds_left, pipelined=pipelined)
         return runs
 
     def _is_fast(self, request: PendingRequest) -> bool:

@@ -16,6 +16,8 @@ from engine.tensors.dtypes import Array
 Nodes = list[onnx.NodeProto]
 _MIN_JOINED_WEIGHTS = 1 << 17
 """Joining saves reading the weights for each request. Fewer than this stay in a core's cache anyway."""
+_MIN_IR_VERSION = 4
+"""From this version, a weight need not be an input."""
 
 
 def nested(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
@@ -43,6 +45,7 @@ def cut(model: onnx.ModelProto, trial: Mapping[str, Array]) -> list[Stage] | Non
     graph = model.graph
     constants = {tensor.name: tensor for tensor in graph.initializer}
     variables = {value.name for value in graph.input} | {name for node in graph.node for name in node.output if name}
+    variables -= constants.keys()  # old files list their weights as inputs too
     needed = {value.name for value in graph.output}
     if not needed <= variables:
         return None
@@ -62,8 +65,9 @@ def cut(model: onnx.ModelProto, trial: Mapping[str, Array]) -> list[Stage] | Non
             [constants[name] for name in sorted(reads & constants.keys())],
         )
         whole = helper.make_model(
-            part, ir_version=model.ir_version, opset_imports=model.opset_import, functions=model.functions
+            part, ir_version=max(model.ir_version, _MIN_IR_VERSION), opset_imports=model.opset_import
         )
+        whole.functions.extend(model.functions)
         rank = trial[inputs[0]].ndim if is_joined else 0
         stages.append(Stage(whole.SerializeToString(), inputs, rank, sorted({*inputs, *outputs} - needed)))
         needed.update(inputs)

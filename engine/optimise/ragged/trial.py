@@ -19,8 +19,8 @@ from engine.optimise.samples import Sampler
 from engine.tensors.compare import agree
 from engine.tensors.ports import TensorSpec
 
-_RANDOM_OPS = RANDOM_OPS | {"Dropout"}
-"""ONNX Runtime has removed every Dropout that is not in training mode."""
+_RULED_OUT = RANDOM_OPS | {"Dropout", "Loop", "Scan"}
+"""ONNX Runtime has removed every Dropout that is not random. A loop's time does not follow from its input's size."""
 _TEXT, _AUDIO = ((2, 0), (1, 3), (3, 24), (1, 16), (2, 28)), ((2, -3968), (1, -1568), (1, -7968))
 """Arguments of `Sampler.draw`: 32 tokens or fewer, and else thousands of samples, which strided convolutions need."""
 _TRIAL_REQUESTS = 3
@@ -49,7 +49,7 @@ def _is_candidate(graph: onnx.GraphProto, inputs: Sequence[TensorSpec], batchabl
         all(spec.kind == "tensor" and not spec.optional and spec.role != "state" for spec in inputs)
         and any(_free_axes(spec, int(batchable)) for spec in inputs)
         and all(output.type.HasField("tensor_type") for output in graph.output)
-        and not any(inner.op_type in _RANDOM_OPS for node in graph.node for inner in nested(node))
+        and not any(inner.op_type in _RULED_OUT for node in graph.node for inner in nested(node))
         and is_mostly_linear(graph)
     )
 

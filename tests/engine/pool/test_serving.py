@@ -172,6 +172,36 @@ class TestPool:
             answers += threads.map(call.send, [pool.service.client] * 16)
         assert len({y.tobytes() for y in answers}) == 1
 
+    def test_requests_of_different_lengths_share_a_run(self, pool):
+        table, weights = (np.random.default_rng(0).standard_normal((n, 512), np.float32) / 8 for n in (50, 512))
+        nodes = [
+            helper.make_node("Gather", ["table", "x"], ["tokens"]),
+            helper.make_node("MatMul", ["tokens", "weights"], ["features"]),
+            helper.make_node("ReduceLogSumExp", ["features", "axes"], ["y"], keepdims=0),
+        ]
+        ports = [port("x", "int64", ["n", "length"])], [port("y", "float32", ["n", 512])]
+        model = succeeded(pool.service.convert(onnx_file(nodes, *ports, table=table, weights=weights, axes=np.array([1]))))  # fmt: skip
+        assert model["batching"]["across_lengths"]
+
+        def ask(length):
+            ids = np.arange(length)[None]
+            reply = pool.post(model["id"], ids.tolist())
+            if length > len(table):
+                assert "Gather" in reply.json()["detail"]
+            else:
+                expected = np.log(np.exp(table[ids] @ weights).sum(1))
+                np.testing.assert_allclose(succeeded(reply)["outputs"]["y"]["data"], expected, atol=1e-4)
+
+        def has_batched():
+            with ThreadPoolExecutor(8) as threads:
+                list(threads.map(ask, range(20, 52)))
+            return any(each["batch_size"] > 1 for each in statistics(pool, model["id"])["batch_stats"])
+
+        eventually(has_batched)
+        batching = succeeded(pool.service.client.patch(f"/models/{model['id']}", json={"batching": False}))["batching"]
+        assert not batching["across_lengths"] and not batching["enabled"]
+        ask(3)
+
     def test_a_model_whose_file_has_gone_is_made_again(self, pool):
         model = succeeded(pool.service.convert(one_node("Abs", "float32", ["n"])))["id"]
         for file in pool.store.glob(f"models/{model}/build-1/*.onnx"):

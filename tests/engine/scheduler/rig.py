@@ -82,7 +82,8 @@ class Rig:
         if not fits(worker, len(x)):
             self.scheduler.on_result(worker, slot, RunResult(OutOfMemoryError("full"), out_of_memory=True))
             return -len(x)
-        outcome = InferResult({"y": -x}, "cpu") if x.all() else GraphferryError(Code.MODEL_FAILED, "zero")
+        y = [-part for part in x] if isinstance(x, list) else -x  # a ragged batch is a list
+        outcome = InferResult({"y": y}, "cpu") if all(map(np.all, x)) else GraphferryError(Code.MODEL_FAILED, "zero")
         self.scheduler.on_result(worker, slot, RunResult(outcome, seconds(len(x)), load_bytes))
         return len(x)
 

@@ -1,0 +1,84 @@
+"""Which requests of different lengths share a run or a dispatch."""
+
+import numpy as np
+import pytest
+
+from engine.errors import Code
+from tests.engine.scheduler.rig import BATCHABLE, PLAIN, Recorder, fast
+
+RAGGED = BATCHABLE._replace(ragged=True)
+
+
+def slow(count):
+    return 0.01 + 0.001 * count
+
+
+def warmed(rig, model=RAGGED, workers=1, seconds=slow):
+    made = rig(workers)
+    for _ in range(4):
+        made.warm_up(model, seconds)
+    return made
+
+
+def queue_up(made, lengths, model=RAGGED, first=1):
+    """Queues a request of each length behind a running one. Returns the shapes in each run of the next dispatch."""
+    made.submit(99, model=model)
+    for number, length in enumerate(lengths, first):
+        made.submit(number, model=model, shape=(1, length))
+    made.finish(made.workers[0], seconds=fast)
+    return [[part.shape for part in x] if isinstance(x, list) else x.shape for _, x in made.workers[0].slots[0]]
+
+
+def assert_answered(made, lengths):
+    made.drain(seconds=slow)
+    for number, length in enumerate(lengths, 1):
+        np.testing.assert_array_equal(made.outcomes[number].outputs["y"], np.full((1, length), -number), strict=True)
+
+
+@pytest.mark.parametrize(
+    "model, lengths, run",
+    [
+        (RAGGED, [2, 3, 2, 1], [(2, 2), (1, 3), (1, 1)]),
+        (RAGGED, [2, 2, 2], (3, 2)),
+        (PLAIN._replace(ragged=True), [2, 3, 2], [(1, 2), (1, 3), (1, 2)]),
+    ],
+)
+def test_new_lengths_share_a_run_and_equal_ones_are_concatenated_if_rows_are_independent(rig, model, lengths, run):
+    made = warmed(rig, model)
+    assert queue_up(made, lengths, model) == [run]
+    assert_answered(made, lengths)
+
+
+def test_a_long_request_does_not_join_short_ones(rig):
+    made = warmed(rig)
+    assert queue_up(made, [2, 5000, 3]) == [[(1, 2), (1, 3)]]
+    assert_answered(made, [2, 5000, 3])
+
+
+def test_a_bad_request_fails_alone(rig):
+    made = warmed(rig)
+    assert queue_up(made, [1, 2, 3], first=0) == [[(1, 1), (1, 2), (1, 3)]]
+    assert_answered(made, [2, 3])
+    assert made.codes() == {0: Code.MODEL_FAILED}
+
+
+def test_a_batch_that_runs_out_of_memory_is_halved(rig):
+    made = warmed(rig)
+    queue_up(made, [1, 2, 3, 4])
+    assert made.drain(seconds=slow, fits=lambda _, count: count < 4) == [-4, 2, 1, 1]
+    assert_answered(made, [1, 2, 3, 4])
+
+
+def test_lengths_are_not_joined_where_that_is_slower_or_on_a_gpu(rig):
+    for made in (warmed(rig, seconds=lambda count: 0.002 * count**2), warmed(rig, workers=[Recorder(device="cuda:0")])):
+        assert not any(isinstance(run, list) for run in queue_up(made, [1, 2, 3]))
+        assert_answered(made, [1, 2, 3])
+
+
+def test_fast_runs_of_different_lengths_share_a_dispatch(rig):
+    made = rig(1)
+    for length in [1, 2, 3] * 32:
+        made.submit(*range(100, 108), model=BATCHABLE, shape=(1, length))
+        made.drain(seconds=fast)
+    assert queue_up(made, [2, 3, 2, 1, 3], BATCHABLE) == [(2, 2), (2, 3), (1, 1)]
+    assert_answered(made, [2, 3, 2, 1, 3])
