@@ -9,6 +9,7 @@ COPY requirements/runtime.txt ./
 RUN python3 -m venv /opt/graphferry \
     && /opt/graphferry/bin/pip install --no-deps --requirement runtime.txt
 COPY pyproject.toml README.md LICENSE ./
+COPY graphferry graphferry
 COPY app app
 COPY engine engine
 RUN /opt/graphferry/bin/pip install --no-deps .

@@ -26,7 +26,7 @@ run: install examples/mlp.pt
 	$(BIN)/graphferry serve $(ARGS)
 
 test: .venv/.dev examples/mlp.pt
-	$(BIN)/python -m compileall -q app engine  # confined processes cannot save bytecode
+	$(BIN)/python -m compileall -q graphferry app engine  # confined processes cannot save bytecode
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 # It needs only engine/, so without a .venv it uses $(PYTHON) as it is. DEVICE=cpu runs the same on the CPU.

@@ -57,7 +57,7 @@ class Installed:
         return _run(self.home / "bin/python", "-P", *words, folder=self.folder)
 
     def is_whole(self) -> None:
-        packages = Path(self.python("-c", "import app; print(app.__path__[0])").strip()).parent
+        packages = Path(self.python("-c", "from graphferry.__main__ import SERVER_ROOT; print(SERVER_ROOT)").strip())
         tracked = _run("git", "ls-files", "app", "engine", folder=self._checkout).splitlines()
         missing = [name for name in tracked if not (packages / name).exists()]
         if missing or not packages.is_relative_to(self.home):

@@ -1,8 +1,10 @@
-"""A server that runs for one command. It sandboxes models like any other, and requires a random key."""
+"""A server that runs for one command. It sandboxes models like any other, and requires a random key.
+
+Run as a program, it is the Python API's private server, which `graphferry/_private_server.py` starts.
+"""
 
 from __future__ import annotations
 
-import json
 import multiprocessing
 import os
 import secrets
@@ -13,20 +15,22 @@ import sys
 import tempfile
 import threading
 import time
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from multiprocessing.connection import wait
 from pathlib import Path
 
 from app.cli.errors import CommandError, Exit
 from app.cli.flags import EMBEDDED_SETTINGS
 from app.cli.terminal import echo
-from app.settings import Settings
+from app.settings import Settings, add_flags
 from engine.convert.service.prestart import prestart
+from engine.process.spawn import inherited_socket
 from engine.sandbox.platform import unconfined_reason
+from graphferry._private_server import STOP_SECONDS, log_messages
 
-_STOP_SECONDS = 15
-_LOG_LINES = 20
+_CONVERTER_IDLE_SECONDS = 3600
 
 
 @contextmanager
@@ -50,7 +54,7 @@ def embedded_server(arguments: Namespace, data_dir: Path | None = None) -> Itera
         with socket.create_server(("127.0.0.1", 0)) as listener, theirs:
             url = f"http://127.0.0.1:{listener.getsockname()[1]}"
             process = multiprocessing.get_context("fork").Process(
-                target=_serve, args=(settings, listener, (ours, theirs), scratch, log.fileno())
+                target=_serve_in_fork, args=(settings, listener, (ours, theirs), scratch, log.fileno())
             )
             stack.enter_context(ours)
             process.start()
@@ -59,30 +63,20 @@ def embedded_server(arguments: Namespace, data_dir: Path | None = None) -> Itera
                 yield url, key
             finally:
                 ours.close()
-                process.join(_STOP_SECONDS)
+                process.join(STOP_SECONDS)
                 process.kill()
                 process.join()
         except CommandError as error:
             if error.exit_code != Exit.SERVER:
                 raise
-            log.seek(0)
-            lines = [line for entry in log for line in _log_message(entry).splitlines()][-_LOG_LINES:]
+            lines = log_messages(log)
             if error.code == "unreachable" and lines:
-                raise CommandError(Exit.SERVER, "not_started", lines[-1].removeprefix("graphferry: ")) from None
+                raise CommandError(Exit.SERVER, "not_started", lines[-1]) from None
             error.problem["log"] = lines
             raise
 
 
-def _log_message(entry: str) -> str:
-    """The text of a warning or error. Log lines are JSON, except the reason why a server could not start."""
-    try:
-        fields = json.loads(entry)
-        return "" if fields["level"] == "info" else f"{fields['message']}\n{fields.get('exception', '')}"
-    except (ValueError, TypeError, KeyError):
-        return entry
-
-
-def _serve(
+def _serve_in_fork(
     settings: Settings,
     listener: socket.socket,
     parent_link: tuple[socket.socket, socket.socket],
@@ -93,17 +87,22 @@ def _serve(
     parent_link[0].close()
     for stream in (1, 2):
         os.dup2(log, stream)
+    _serve(settings, listener, parent_link[1], scratch)
+
+
+def _serve(settings: Settings, listener: socket.socket, parent_link: socket.socket, scratch: Path) -> None:
     os.environ["TMPDIR"] = tempfile.tempdir = str(scratch)  # PyTorch leaves caches there
     signal.signal(signal.SIGINT, _exit_once)
     try:
-        threading.Thread(target=_stop_with_parent, args=parent_link[1:], daemon=True).start()
+        threading.Thread(target=_stop_with_parent, args=(parent_link,), daemon=True).start()
         with prestart(settings):
             from app.server import serve  # noqa: PLC0415 - this import overlaps with the converter's start
 
             sys.exit(serve(settings, listener))
     finally:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        shutil.rmtree(scratch, ignore_errors=True)  # the command cannot, if it was killed
+        if wait([parent_link], 0):  # the parent cannot, if it was killed; otherwise it may start another server there
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _exit_once(*_: object) -> None:
@@ -117,3 +116,17 @@ def _stop_with_parent(parent_link: socket.socket) -> None:
     while True:
         os.kill(os.getpid(), signal.SIGINT)
         time.sleep(0.05)
+
+
+def _serve_privately(listener: socket.socket, parent_link: socket.socket, scratch: Path) -> None:
+    parser = ArgumentParser(prog="graphferry")
+    add_flags(parser, EMBEDDED_SETTINGS)  # for their environment variables
+    given = vars(parser.parse_args([]))
+    given.update(device="cpu", workers=1, fronts=1, log_requests=0)
+    key = parent_link.recv(1024).decode()
+    settings = Settings(data_dir=scratch / "store", api_key=(key,), converter_idle=_CONVERTER_IDLE_SECONDS, **given)
+    _serve(settings, listener, parent_link, scratch)
+
+
+if __name__ == "__main__":
+    _serve_privately(inherited_socket(1), inherited_socket(2), Path(sys.argv[3]))

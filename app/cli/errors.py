@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any
 
+import graphferry
 from engine.errors import GraphferryError
 
 
@@ -43,6 +46,12 @@ def as_failure(error: CommandError | GraphferryError | OSError, exit_code: Exit 
     return usage(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}.")
 
 
-def from_problem(status: int, problem: dict[str, Any]) -> CommandError:
-    exit_code = Exit.SERVER if status >= 500 else {401: Exit.KEY, 403: Exit.KEY, 422: Exit.MODEL}.get(status)
-    return CommandError(exit_code or Exit.USAGE, str(problem["code"]), str(problem["detail"]), **problem)
+@contextmanager
+def as_command_errors() -> Iterator[None]:
+    """Gives the Python API's errors their exit codes."""
+    try:
+        yield
+    except graphferry.GraphferryError as error:
+        status = error.status or (500 if isinstance(error, graphferry.ServerError) else 400)
+        exit_code = Exit.SERVER if status >= 500 else {401: Exit.KEY, 403: Exit.KEY, 422: Exit.MODEL}.get(status)
+        raise CommandError(exit_code or Exit.USAGE, error.code, error.detail, **error.problem) from None

@@ -21,12 +21,13 @@ from ray.exceptions import AuthenticationError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from engine.cluster.discovery import POLL_SECONDS, NodeInfo
-from engine.cluster.on_node.actor import Actor, release
+from engine.cluster.on_node.actor import release
 from engine.cluster.transport.rpc import REFUSED, LostError, Peer
 from engine.cluster.transport.stream import MAX_WAIT_SECONDS, MAX_WAITING_CALLS, Chunk, StreamEnd
 from engine.errors import summarise
 from engine.process import ipc, malloc
 from engine.process.spawn import inherited_socket, init_child, wake_promptly
+from graphferry._ray_actor import Actor
 
 _MIN_CALLS, _MAX_CALLS = 2, MAX_WAITING_CALLS + 4
 _CALL_TIMEOUT = 6 * MAX_WAIT_SECONDS

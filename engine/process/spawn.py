@@ -56,22 +56,24 @@ def spawn(
 ) -> subprocess.Popen[bytes]:
     """Runs `module` with the sockets' descriptors as its first arguments, and closes the sockets here."""
     descriptors = [each.fileno() for each in sockets]
-    root = Path(__file__).resolve().parents[2]
-    if not root.name.endswith("-packages"):  # a checkout, which may not be installed
-        search_path = os.pathsep.join(filter(None, [str(root), env.get("PYTHONPATH")]))
-        env = {**env, "PYTHONPATH": search_path}
     try:
         # -P keeps an app.py or engine.py in the working folder from shadowing ours. In a session of its own,
         # the child does not get the terminal's Ctrl-C, and so keeps working while the server drains.
         return subprocess.Popen(
             [sys.executable, "-P", "-m", "engine.process.launch", str(os.getpid()), sandbox, module,
              *map(str, descriptors), *arguments],
-            pass_fds=descriptors, env=env, start_new_session=True,
+            pass_fds=descriptors, env=with_our_packages(env), start_new_session=True,
             stdin=DEVNULL, stdout=stdout, stderr=stderr,
         )  # fmt: skip
     finally:
         for each in sockets:
             each.close()
+
+
+def with_our_packages(env: Mapping[str, str]) -> dict[str, str]:
+    """Puts `app` and `engine` first on a child's path. A wheel keeps them off it, and the user may have others."""
+    root = str(Path(__file__).resolve().parents[2])
+    return {**env, "PYTHONPATH": os.pathsep.join(filter(None, [root, env.get("PYTHONPATH")]))}
 
 
 def without_secrets(env: Mapping[str, str]) -> dict[str, str]:

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, cast
 from app.cli.batch.runner import Convert, Result, without_name
 from app.cli.errors import FAILURES, CommandError, Exit, as_failure
 from app.cli.files.outputs import Outputs
-from app.cli.files.uploads import open_model
 from app.cli.sources import ModelSource
 from app.cli.triton.config import Version
 from app.cli.triton.writing import bind, write_config
+from graphferry._uploads import open_model
 
 if TYPE_CHECKING:
     from io import BufferedReader

@@ -16,12 +16,12 @@ from app.cli.batch.triton_publisher import Publisher
 from app.cli.connecting import connect
 from app.cli.errors import CommandError, Exit, usage
 from app.cli.files.outputs import Outputs
-from app.cli.files.uploads import weights_of
 from app.cli.reports import report_model, report_written
 from app.cli.sources import ModelSource
 from app.cli.terminal import Progress, echo, print_json, progress
 from app.cli.triton.config import CONFIG_FILE
 from app.cli.triton.writing import write_version
+from graphferry._uploads import weights_of
 
 if TYPE_CHECKING:
     from app.cli.client import Client

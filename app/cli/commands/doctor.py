@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import subprocess
 import sys
 from argparse import Namespace
@@ -11,7 +12,7 @@ from typing import Any
 from app.cli.errors import Exit
 from app.cli.terminal import Styled, print_json, progress, table
 from engine.errors import summarise
-from engine.process.spawn import describe_exit
+from engine.process.spawn import describe_exit, with_our_packages
 from engine.sandbox.platform import unsupported_reason
 
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "red"}
@@ -32,7 +33,14 @@ def run(arguments: Namespace) -> Exit:
 def _engine_findings(device: str) -> list[dict[str, Any]]:
     command = [sys.executable, "-P", "-m", "engine.doctor", device]
     try:
-        child = subprocess.run(command, capture_output=True, errors="replace", timeout=_TIMEOUT_SECONDS, check=False)
+        child = subprocess.run(
+            command,
+            env=with_our_packages(os.environ),
+            capture_output=True,
+            errors="replace",
+            timeout=_TIMEOUT_SECONDS,
+            check=False,
+        )
         return list(json.loads(child.stdout))
     except subprocess.TimeoutExpired:
         return [

@@ -200,7 +200,7 @@ def test_work_spreads_and_a_node_that_dies_under_load_costs_no_request_and_no_co
 def test_a_node_with_another_version_is_refused(ray_server, log, tmp_path):
     ray_server.grow_to(1)
     ray_server.stock()
-    for package in ("engine", "tests"):
+    for package in ("graphferry", "engine", "tests"):
         shutil.copytree(Path(engine.__file__).parents[1] / package, tmp_path / package)
     with (tmp_path / "engine/process/ipc.py").open("a") as source:
         source.write("# a later release\n")

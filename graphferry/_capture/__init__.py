@@ -1,0 +1,215 @@
+"""Saves a PyTorch object as a file that the server converts.
+
+A live module is scripted if it can be, which keeps its branches and loops. Otherwise it is traced, with a check for
+each value that tracing makes a constant, and as a last resort exported. Each file is compared with the eager module
+before it is used. The server then verifies the conversion against the file.
+"""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import io
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr
+from typing import IO, Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.jit import TopLevelTracedModule, optimized_execution  # type: ignore[attr-defined]
+
+from graphferry._capture.calls import Call, Flattened, copy_of
+from graphferry._capture.probes import Axes, compare, summarise
+from graphferry._capture.tracing import trace_with_checks
+from graphferry._values import leaves
+from graphferry.errors import InvalidInputError, VerificationError, invalid_input
+
+_DEPEND_ON_MODE = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._BatchNorm)
+
+
+class Capture(NamedTuple):
+    """What to send with the file."""
+
+    examples: Sequence[Any]
+    fields: Mapping[str, Any]
+
+
+def captures(model: Any, examples: Sequence[Any], fields: Mapping[str, Any], file: IO[bytes]) -> Iterator[Capture]:
+    """Writes `file` anew before each yield. There is at least one."""
+    if isinstance(model, torch.export.ExportedProgram):
+        torch.export.save(model, file)
+        yield Capture(examples, fields)
+    elif isinstance(model, torch.jit.ScriptModule):
+        with _isolated():
+            is_traced = isinstance(model, TopLevelTracedModule)  # a copy would lose the recorded inputs
+            torch.jit.save(
+                copy.deepcopy(model).eval() if getattr(model, "training", 0) and not is_traced else model, file
+            )
+        schema = getattr(getattr(model, fields.get("method", "forward"), None), "schema", None)
+        names = [argument.name for argument in schema.arguments[1:]] if schema and "signature" not in fields else []
+        yield Capture([_named(example, names) for example in examples], fields)
+    else:
+        yield from _LiveModule(model, examples, fields, file).captures()
+
+
+def _named(example: Any, names: Sequence[str]) -> Any:
+    """By name, since the position of a part of a dict says nothing."""
+    return (
+        dict(zip(names, example, strict=False))
+        if isinstance(example, tuple) and len(example) <= len(names)
+        else example
+    )
+
+
+class _LiveModule:
+    def __init__(self, module: nn.Module, examples: Sequence[Any], fields: Mapping[str, Any], file: IO[bytes]) -> None:
+        module = getattr(module, "_orig_mod", module)  # inside torch.compile's wrapper
+        self._module = (
+            module.module if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) else module
+        )
+        self._fields, self._file, self._method = fields, file, fields.get("method", "forward")
+        if not callable(method := getattr(self._module, self._method, None)):
+            raise invalid_input(f"{type(self._module).__name__} has no method {self._method!r}.")
+        with torch.inference_mode(False):
+            self._calls = [Call.of(inspect.signature(method), example) for example in examples]
+
+    def captures(self) -> Iterator[Capture]:
+        if any(each.training and isinstance(each, _DEPEND_ON_MODE) for each in self._module.modules()):
+            warnings.warn("The module is in training mode. It is converted as it behaves after .eval().", stacklevel=2)
+        failures: dict[str, Exception] = {}
+        if scripted := self._attempt("Scripting", self._script, failures):
+            yield scripted
+        if not self._calls and not scripted:
+            reason = summarise(failures["Scripting"])
+            detail = f"The module cannot be scripted ({reason}), so it needs an example: convert(net, example=(x,))."
+            raise InvalidInputError("inputs_required", detail)
+        if self._calls and (traced := self._attempt("Tracing", self._trace, failures)):
+            yield traced
+        elif not scripted:
+            # Exporting is slow, and cannot keep a branch on data either.
+            is_branch = "takes a branch" in str(failures["Tracing"])
+            if is_branch or not (exported := self._attempt("Exporting", self._export, failures)):
+                raise _not_captured(failures) from failures["Tracing"]
+            yield exported
+
+    def _attempt(self, way: str, capture: Callable[[], Capture], failures: dict[str, Exception]) -> Capture | None:
+        self._file.seek(0)
+        self._file.truncate()
+        try:
+            with _isolated():
+                return capture()
+        except InvalidInputError:
+            raise
+        except Exception as error:  # PyTorch raises many kinds, and so may the module
+            failures[way] = error
+            return None
+
+    def _script(self) -> Capture:
+        torch.jit.save(torch.jit.script(copy_of(self._module)), self._file)
+        if self._calls:
+            method = getattr(self._loaded(), self._method)
+            compare(self._eager(), lambda call: call.run(method), self._calls, fixed=set(), vary_values=False)
+        names = [entry.get("name") for entry in self._declared()]
+        is_renamed = self._calls and not {*names} <= {
+            None,
+            *dict(leaves(self._calls[0].named())),
+            *self._calls[0].named(),
+        }
+        return Capture(
+            [tuple(call.named().values()) if is_renamed else call.named() for call in self._calls], self._fields
+        )
+
+    def _trace(self) -> Capture:
+        first = self._calls[0]
+        self._eager()(first)  # a faulty example is reported as that
+        torch.jit.save(trace_with_checks(self._flattened(), first.copied().tensors), self._file)
+        return self._compared(self._loaded())
+
+    def _export(self) -> Capture:
+        tensors = self._calls[0].copied().tensors
+        shapes = tuple(dict.fromkeys(range(tensor.ndim), torch.export.Dim.AUTO) for tensor in tensors)
+        with redirect_stderr(io.StringIO()):  # a failure prints the unfinished graph
+            program = torch.export.export(self._flattened(), tensors, dynamic_shapes=(shapes,), strict=False)
+        torch.export.save(program, self._file)
+        return self._compared(program.module())
+
+    def _compared(self, flat: Callable[..., Any]) -> Capture:
+        """For a capture of `Flattened`, whose inputs get their names from the signature."""
+        names, declared = self._calls[0].names, self._declared()
+        if len(declared) > len(names):
+            raise invalid_input(f"'signature' has {len(declared)} entries, but the example has {', '.join(names)}.")
+        by_name = {entry.get("name"): entry for entry in declared}
+        entries = by_name if by_name.keys() <= {*names} else dict(zip(names, declared, strict=False))
+        signature: list[dict[str, Any]] = [{"name": name, **entries.get(name, {})} for name in names]
+        fixed: Axes = {
+            (position, axis)
+            for position, entry in enumerate(signature)
+            for axis, size in enumerate(entry.get("shape") or ())
+            if isinstance(size, int) and size >= 0
+        }
+        compare(self._eager(), lambda call: flat(*call.copied().tensors), self._calls, fixed=fixed, vary_values=True)
+        fields = {name: value for name, value in self._fields.items() if name != "method"}
+        return Capture([call.tensors for call in self._calls], fields | {"signature": signature})
+
+    def _declared(self) -> list[Mapping[str, Any]]:
+        return list(self._fields.get("signature", ()))
+
+    def _flattened(self) -> Flattened:
+        return Flattened(copy_of(self._module), self._method, self._calls[0])
+
+    def _loaded(self) -> Any:
+        self._file.seek(0)
+        return torch.jit.load(self._file)
+
+    def _eager(self) -> Callable[[Call], Any]:
+        """Runs a fresh copy, since a module may have state."""
+        module = copy_of(self._module)
+
+        def run(call: Call) -> Any:
+            try:
+                return call.run(module if self._method == "forward" else getattr(module, self._method))
+            except Exception as error:
+                detail = f"PyTorch itself cannot run the module on the example ({call}): {summarise(error)}."
+                raise invalid_input(detail) from error
+
+        return run
+
+
+def _not_captured(failures: Mapping[str, Exception]) -> VerificationError:
+    reasons = " ".join(f"{way}: {summarise(error)}." for way, error in failures.items())
+    return VerificationError(
+        "verification_failed",
+        f"The module cannot be captured so that it gives its own answers. {reasons} Change it so that torch.jit.script "
+        "takes it, or move the part that branches into a function with @torch.jit.script. If it is only wrong at other "
+        "sizes, fix those axes with `signature`.",
+    )
+
+
+_lock = threading.RLock()
+
+
+@contextmanager
+def _isolated() -> Iterator[None]:
+    """Keeps the caller's random numbers and warning filters, and sets its gradient modes aside."""
+    with (
+        _lock,
+        warnings.catch_warnings(action="ignore"),
+        torch.random.fork_rng(devices=[]),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        optimized_execution(False),
+    ):
+        yield
+
+
+def _renew_lock() -> None:
+    """Another thread may have held it at the fork."""
+    global _lock  # noqa: PLW0603
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
