@@ -67,8 +67,8 @@ async def _serve(settings: Settings, listener: socket.socket, load: Sequence[str
         pool, converters = _pool_and_converters(settings, store.root / OPERATORS_FILE)
         registry = ModelRegistry(store, converters, pool)
         build_guard = BuildGuard(store, revision(), settings.queue_timeout, registry.rebuild_now)
-        dataplane = DataPlane(store, pool.scheduler, limits, build_guard)
-        frontends = FrontendSupervisor(store.root, pool.scheduler, limits, access, build_guard)
+        dataplane = DataPlane(store, pool.scheduler, limits, build_guard, settings)
+        frontends = FrontendSupervisor(store.root, pool.scheduler, limits, access, build_guard, settings)
         jobs = Jobs(store.root / "jobs", settings.max_jobs, settings.keep_jobs)
         app = create_app(registry, settings, dataplane, frontends, jobs)
         server = HttpServer(app, dataplane, access, frontends, frontends.drain)
@@ -87,6 +87,7 @@ async def _serve(settings: Settings, listener: socket.socket, load: Sequence[str
         stack.push_async_callback(pool.stop)
         stack.push_async_callback(jobs.stop)
         stack.callback(dataplane.offloader.stop)
+        stack.callback(dataplane.pipeline.stop)
         for reference in load:
             await pool.run(store.find(reference).servable, None)
         count = settings.fronts or min(max(1, usable_cores() // _CORES_PER_FRONTEND), _MAX_FRONTENDS)

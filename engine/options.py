@@ -16,6 +16,12 @@ DEFAULT_OPSET = 21
 OPSETS = range(18, 24)
 _SIGNATURE_EXAMPLE = '[{"name": "x", "dtype": "float32", "shape": ["batch", 4]}]'
 _T = TypeVar("_T")
+PROCESSING_FIELDS = {
+    "tokenizer": "Hugging Face's `tokenizer.json`. The model then takes `text`.",
+    "preprocessor": "Hugging Face's `preprocessor_config.json`, or `imagenet`. The model then takes `images`.",
+    "labels": "One on each line, or a `config.json` with `id2label`. Replies then have `top`.",
+}
+"""The files of `/convert` that a model is stored with, besides its source and examples."""
 
 
 def form_field(
@@ -120,6 +126,12 @@ class Options:
     precision: Literal["float32", "tf32", "float16", "bfloat16", "int8"] | None = form_field(
         "The model's own by default. Inputs and outputs keep their types. The reply has the measured error.",
         _choice("float32", fp32="float32", fp16="float16", half="float16", bf16="bfloat16"),
+    )
+    pooling: Literal["mean", "cls", "last", "model"] | None = form_field(
+        "Makes it an embedding model, with normalised vectors. `model` is for one that pools by itself.", str.lower
+    )
+    max_tokens: int | None = form_field(
+        "The longest text, if that is less than the model takes.", expected="a whole number such as 256", gt=2, lt=2**31
     )
     gradient: dict[str, Any] | None = None
     """Which inputs and outputs a gradient model differentiates. Only the gradient route sets it."""

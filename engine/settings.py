@@ -114,6 +114,7 @@ class EngineSettings:
     max_entries: int = setting(50_000, integer(1), "most entries in an uploaded archive")
     max_nodes: int = setting(250_000, integer(1), "most nodes in an uploaded model")
     max_nesting: int = setting(50, integer(1), "deepest nesting of a model's branches and loops")
+    max_megapixels: int = setting(64, integer(1), "largest image in a request, in millions of pixels")
 
     # Ray
     ray: str | None = setting(

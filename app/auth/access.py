@@ -16,8 +16,8 @@ HEADERS = (b"host", b"origin", b"sec-fetch-site", b"sec-fetch-mode", b"authoriza
 PROBES = re.compile(r"/healthz|/readyz|/v2/health/(live|ready)")
 _PUBLIC = re.compile(rf"{PROBES.pattern}|/|/docs/?|/openapi\.json|/favicon\.ico|/(page|static-offline-docs)/.+")
 # A route that is not listed here needs a full key, so a new route is closed by default.
-_INFER_READS = re.compile(r"/models(/[^/]+)?|/ops|/metrics|/v2|/v2/models/.+")
-_INFER_POSTS = re.compile(r"/infer|/v2/models/.+/infer|/v2/repository/index")
+_INFER_READS = re.compile(r"(/v1)?/models(/[^/]+)?|/ops|/metrics|/v2|/v2/models/.+")
+_INFER_POSTS = re.compile(r"/infer|/v1/embeddings|/v2/models/.+/infer|/v2/repository/index")
 _HOST = re.compile(r"(?:\[(.*)\]|([^:]*?)\.?)(?::\d*)?", re.DOTALL)
 _DEFAULT_PORT = re.compile(r":(80|443)$")
 

@@ -13,6 +13,7 @@ from app.dataplane.build_guard import BuildGuard
 from app.dataplane.codecs.compression import compress, decompress
 from app.dataplane.memory_budget import MemoryBudget, Reservation, check_body_size
 from app.dataplane.offload import Offloader, make_codecs
+from app.dataplane.processing.pipeline import Pipeline
 from app.dataplane.shedding import LoadShedder
 from app.dataplane.templates.cache import TemplateCache
 from app.dataplane.templates.requests import RequestTemplate
@@ -24,6 +25,7 @@ from app.telemetry.access_log import AccessLog, RequestContext
 from engine.errors import Code, GraphferryError
 from engine.logs import REQUEST_ID
 from engine.scheduler.types import InferResult, Outcome, PendingRequest, Runner
+from engine.settings import EngineSettings
 from engine.store.reader import StoreReader
 from engine.tensors.ports import Datum
 
@@ -34,11 +36,19 @@ class DataPlane:
     A request is logged and counted in the metrics if its transport calls `access_log.begin` and `record` around it.
     """
 
-    def __init__(self, store: StoreReader, runner: Runner, limits: HttpLimits, build_guard: BuildGuard) -> None:
+    def __init__(
+        self,
+        store: StoreReader,
+        runner: Runner,
+        limits: HttpLimits,
+        build_guard: BuildGuard,
+        settings: EngineSettings | None = None,
+    ) -> None:
         self.store, self.runner, self.limits, self.build_guard = store, runner, limits, build_guard
         self.codecs = make_codecs(limits)
         self.offloader = Offloader(store, limits, self.codecs)
         self.templates = TemplateCache(store, self.codecs)
+        self.pipeline = Pipeline(runner, settings or EngineSettings())
         self.memory_budget, self.shedder = MemoryBudget(limits.max_buffered_mb), LoadShedder()
         self.access_log = AccessLog(limits.log_requests)
 
@@ -139,7 +149,7 @@ class InferenceHandler:
         request = self._codec.decode(dataplane.store, meta, body, True)
         if dataplane.build_guard.blocks(request.model):
             raise NeedsOffloadError
-        if kind:
+        if kind and not request.response_options.processing:  # a template cannot write labels
             dataplane.templates.learn(kind, meta, body, request)
         return request, request.inputs, request.response_options
 
@@ -172,6 +182,9 @@ class InferenceHandler:
 
     def _submit(self, request: InferRequest, inputs: dict[str, Datum], options: ResponseOptions) -> None:
         model, self._options = request.model, options
+        if options.processing and options.processing.field:
+            self._model_id, self._task = model.id, asyncio.create_task(self._run_pipeline(request))
+            return
         batch_key = self._template.batch_key if self._template else None
         pending = PendingRequest(model.servable, inputs, request.outputs, self._on_outcome, request.timeout, batch_key)
         self._pending, self._model_id = pending, model.id
@@ -181,6 +194,16 @@ class InferenceHandler:
             self._dataplane.runner.submit(pending)
         except GraphferryError as error:
             self._on_outcome(error)
+
+    async def _run_pipeline(self, request: InferRequest) -> None:
+        try:
+            outcome: Outcome = await self._dataplane.pipeline.run(request)
+        except GraphferryError as error:
+            outcome = error
+        except Exception as error:
+            self.fail(error)
+            return
+        self._on_outcome(outcome)
 
     def _on_outcome(self, outcome: Outcome) -> None:
         self._pending, template = None, self._template.response if self._template else None

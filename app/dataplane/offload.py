@@ -20,6 +20,7 @@ import numpy as np
 from app.dataplane.codecs.input_outline import Outline
 from app.dataplane.codecs.json_codec import FormCodec, JsonCodec
 from app.dataplane.codecs.oip import OipCodec
+from app.dataplane.processing.codecs import EmbeddingsCodec, PartsCodec
 from app.dataplane.types import Codec, EncodedResponse, InferRequest, NeedsOffloadError, RequestMeta, ResponseOptions
 from app.errors import to_api_error
 from app.settings import HttpLimits
@@ -37,7 +38,13 @@ _IDLE_SECONDS = 10
 
 def make_codecs(limits: HttpLimits) -> dict[str, Codec]:
     """Every wire format, by its name in `RequestMeta`. A new protocol adds its codec here."""
-    return {"json": JsonCodec(limits), "form": FormCodec(limits), "oip": OipCodec(limits)}
+    return {
+        "json": JsonCodec(limits),
+        "form": FormCodec(limits),
+        "parts": PartsCodec(limits),
+        "oip": OipCodec(limits),
+        "embeddings": EmbeddingsCodec(limits),
+    }
 
 
 class Offloader:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from app.dataplane.processing.options import ProcessingOptions
 from engine.errors import GraphferryError, excerpt
 from engine.scheduler.types import InferResult
 from engine.store.reader import StoredModel, StoreReader
@@ -64,10 +65,13 @@ class ResponseOptions:
     outputs: Sequence[RequestedOutput] = ()
     runtime: str | None = None
     warnings: Sequence[dict[str, str]] = ()
+    processing: ProcessingOptions | None = None
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> ResponseOptions:
-        return cls(**{**fields, "outputs": [RequestedOutput(**each) for each in fields["outputs"]]})
+        outputs = [RequestedOutput(**each) for each in fields["outputs"]]
+        processing = fields["processing"] and ProcessingOptions.from_json(fields["processing"])
+        return cls(**{**fields, "outputs": outputs, "processing": processing})
 
 
 @dataclass(slots=True)

@@ -24,6 +24,7 @@ from engine.errors import Code, GraphferryError
 from engine.pool.remote import RemotePool
 from engine.process import malloc
 from engine.process.spawn import inherited_socket, init_child, wake_promptly
+from engine.settings import EngineSettings
 from engine.store.reader import StoreReader
 
 
@@ -31,9 +32,10 @@ class Frontend:
     def __init__(self, store: StoreReader) -> None:
         pool, messages, descriptors, config_socket = map(inherited_socket, (1, 2, 3, 4))
         with config_socket, config_socket.makefile("rb") as stream:
-            limits, access, revision, max_seconds = orjson.loads(stream.read())
+            limits, access, revision, max_seconds, settings = orjson.loads(stream.read())
         build_guard = BuildGuard(store, revision, max_seconds, self._request_rebuild)
-        dataplane = DataPlane(store, RemotePool(pool, self._stop), HttpLimits(**limits), build_guard)
+        runner = RemotePool(pool, self._stop)
+        dataplane = DataPlane(store, runner, HttpLimits(**limits), build_guard, EngineSettings.from_json(settings))
         self._server = HttpServer(InferenceRoutes(_refuse_as_busy, dataplane), dataplane, Access(**access), self)
         self._server.config.load()
         self._link = FrontendLink(messages, descriptors, self._server.adopt, self._on_control)

@@ -24,6 +24,7 @@ from app.telemetry.access_log import FrontendStats
 from engine.pool.remote import Relay
 from engine.process.spawn import describe_exit, spawn
 from engine.scheduler.scheduler import Scheduler
+from engine.settings import EngineSettings
 
 log = logging.getLogger("graphferry")
 _REPORT_SECONDS = 2
@@ -31,10 +32,16 @@ _REPORT_SECONDS = 2
 
 class FrontendSupervisor:
     def __init__(
-        self, root: Path, scheduler: Scheduler, limits: HttpLimits, access: Access, build_guard: BuildGuard
+        self,
+        root: Path,
+        scheduler: Scheduler,
+        limits: HttpLimits,
+        access: Access,
+        build_guard: BuildGuard,
+        settings: EngineSettings,
     ) -> None:
         self._root, self._scheduler, self._build_guard = root, scheduler, build_guard
-        self._config = orjson.dumps([limits, access, build_guard.revision, build_guard.max_seconds])
+        self._config = orjson.dumps([limits, access, build_guard.revision, build_guard.max_seconds, settings.to_json()])
         """Sent over a socket, since any user of the machine can read a process's arguments."""
         self._rotation: deque[FrontendLink | None] = deque([None])
         """The frontends that take connections. None is the main process."""

@@ -1,4 +1,4 @@
-"""Errors as HTTP responses: `application/problem+json` (RFC 9457), or under `/v2` that protocol's own body."""
+"""Errors as HTTP responses: `application/problem+json` (RFC 9457), or under `/v1` and `/v2` the protocol's own."""
 
 from __future__ import annotations
 
@@ -35,6 +35,10 @@ def status_of(code: Code) -> int:
     return _STATUSES.get(code, 422)
 
 
+def is_v1(path: str) -> bool:
+    return path.split("/")[1:2] == ["v1"]
+
+
 def is_v2(path: str) -> bool:
     return path.split("/")[1:2] == ["v2"]
 
@@ -50,8 +54,10 @@ def encode_error(error: GraphferryError, path: str, status: int | None = None) -
     headers = _STATUS_HEADERS.get(status, b"")
     # The detail may quote a lone surrogate from the request, which JSON cannot encode.
     fields["detail"] = fields["detail"].encode(errors="replace").decode()
-    if is_v2(path):  # its clients expect 400 for any bad request
-        body = orjson.dumps({"error": fields["detail"], "code": fields["code"]})
+    if is_v1(path) or is_v2(path):  # their clients expect 400 for any bad request
+        kind = "server_error" if status >= HTTPStatus.INTERNAL_SERVER_ERROR else "invalid_request_error"
+        openai = {"message": fields["detail"], "type": kind, "param": None, "code": fields["code"]}
+        body = orjson.dumps({"error": openai} if is_v1(path) else {"error": fields["detail"], "code": fields["code"]})
         return 400 if status == HTTPStatus.UNPROCESSABLE_ENTITY else status, headers + JSON_HEADER, [body]
     body = orjson.dumps({"status": status, "title": HTTPStatus(status).phrase, **fields})
     return status, headers + _PROBLEM_HEADER, [body]

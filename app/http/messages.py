@@ -16,6 +16,7 @@ from engine.errors import GraphferryError
 HEADERS = (b"content-type", b"content-encoding", b"accept-encoding", b"inference-header-content-length")
 """Every header that `inference_meta` reads."""
 _CODINGS = ("gzip", "deflate")
+_JSON_CODECS = {"/infer": "json", "/v1/embeddings": "embeddings"}
 _V2_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
 _BINARY_HEADERS = b"content-type: application/octet-stream\r\ninference-header-content-length: %d\r\n"
 _COMMON = b"x-content-type-options: nosniff\r\nx-request-id: %b\r\nserver-timing: "
@@ -28,10 +29,10 @@ def inference_meta(raw_path: bytes, headers: Mapping[bytes, bytes]) -> RequestMe
     path = unquote(raw_path.decode("latin-1"))
     if match := _V2_PATH.fullmatch(path):
         return oip_meta(match[1], match[2], headers)
-    if path != "/infer" or (_header(headers, b"content-type") or "").startswith("multipart/"):
+    if path not in _JSON_CODECS or (_header(headers, b"content-type") or "").startswith("multipart/"):
         return None
     coding = _header(headers, b"content-encoding")
-    return RequestMeta("json", coding=coding if coding in _CODINGS else None)
+    return RequestMeta(_JSON_CODECS[path], coding=coding if coding in _CODINGS else None)
 
 
 def oip_meta(name: str, version: str | None, headers: Mapping[bytes, bytes]) -> RequestMeta:
@@ -49,7 +50,7 @@ def _header(headers: Mapping[bytes, bytes], name: bytes) -> str | None:
 def route_of(meta: RequestMeta) -> str:
     """The path pattern under which the request is counted."""
     if meta.codec != "oip":
-        return "/infer"
+        return "/v1/embeddings" if meta.codec == "embeddings" else "/infer"
     return "/v2/models/{name}/versions/{version}/infer" if meta.version else "/v2/models/{name}/infer"
 
 

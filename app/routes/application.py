@@ -17,9 +17,9 @@ from app.auth.access import is_for_inference, is_public
 from app.dataplane.handler import DataPlane
 from app.frontends.supervisor import FrontendSupervisor
 from app.http.asgi import InferenceRoutes
-from app.http.errors import is_v2, problem
+from app.http.errors import is_v1, is_v2, problem
 from app.page.routes import router as page_router
-from app.routes import core, metrics, oip
+from app.routes import core, metrics, oip, openai
 from app.routes.convert import gradient, infer, jobs, upload
 from app.routes.models import download, manage, versions
 from app.routes.schemas import PROBLEM, problems
@@ -60,7 +60,7 @@ def _describe_access(method: str, path: str, operation: dict[str, Any]) -> None:
         operation["security"] = [{"key": []}, {}]
         if not is_for_inference(method, path):
             operation["description"] = f"{operation.get('description', '')}\n\nNot for an infer-only key.".strip()
-    if not is_v2(path):  # the /v2 routes describe all errors in one default response
+    if not is_v2(path) and not is_v1(path):  # those routes describe all errors in one default response
         common = {str(status): response for status, response in problems(*statuses).items()}
         common["431"] = common["403"] | {"description": "`too_large`: the headers are too long"}
         if "requestBody" in operation:
@@ -82,7 +82,7 @@ def _api() -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     api.include_router(page_router)
-    for module in (upload, infer, manage, download, gradient, versions, core, jobs, metrics, oip):
+    for module in (upload, infer, manage, download, gradient, versions, core, jobs, metrics, oip, openai):
         api.include_router(module.router)
     _finish_document(api.openapi())
     return api

@@ -29,6 +29,7 @@ _BATCH_BOUNDS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _ROLES = {
     "app.frontends.process": "front",
     "app.dataplane.offload": "codec",
+    "engine.processing.process": "processor",
     **{name: "worker" for each in BACKENDS.values() for name in (each.worker_module, each.forkserver_module) if name},
     "engine.convert.service.forkserver": "converter",
 }

@@ -19,11 +19,13 @@ from app.dataplane.codecs.json_depth import check_depth
 from app.errors import bad_request, too_large
 from app.settings import Settings
 from engine.errors import Code, GraphferryError, excerpt
+from engine.options import PROCESSING_FIELDS
 from engine.store.folder import ModelFolder
 
 _BATCH_BYTES = 1 << 21
 _MAX_REFERENCE_BYTES = 256
-_TEXT_MB = 1
+_TEXT_MB, _PROCESSING_MB = 1, 64
+_REPEATABLE, _INPUTS = ("example", "image", "text"), ("inputs", "example", "image", "text")
 
 
 @dataclass
@@ -31,6 +33,10 @@ class Form:
     model_sha256: str | None = None
     """Of the `model` file, which is written to the staging folder's `source`."""
     example_sha256s: list[str] = field(default_factory=list)
+    processing_sha256s: dict[str, str] = field(default_factory=dict)
+    """Of the `PROCESSING_FIELDS`, which are written there under their own names."""
+    items: dict[str, list[bytes]] = field(default_factory=dict)
+    """The `image` and `text` parts."""
     fields: dict[str, bytes] = field(default_factory=dict)
     """The other parts. Empty ones, which browsers send for blank fields, are left out."""
 
@@ -89,7 +95,7 @@ class _Parts:
     def __init__(self, staged: ModelFolder, names: Collection[str], settings: Settings, may_upload: bool) -> None:
         self.form = Form()
         self.complete = False
-        self.in_memory = 0
+        self.in_memory = self._input_bytes = 0
         self._staged, self._names, self._settings, self._may_upload = staged, names, settings, may_upload
         self._seen: list[str] = []
         self._headers = bytearray()
@@ -120,30 +126,35 @@ class _Parts:
         name = options.get(b"name", b"").decode(errors="replace")
         if name not in self._names:
             raise bad_request(f"There is no field {excerpt(name)}. The fields are {', '.join(self._names)}.")
-        if name in self._seen and name != "example":
+        if name in self._seen and name not in _REPEATABLE:
             raise bad_request(f"The field {name!r} was sent twice. Send it once.")
         if len(self._seen) >= (limit := self._settings.max_form_parts):
-            detail = f"The form has more than {limit} parts. Send fewer examples, or raise --max-form-parts."
+            detail = f"The form has more than {limit} parts. Send fewer, or raise --max-form-parts."
             raise GraphferryError(Code.TOO_LARGE, detail)
         self._seen.append(name)
         self._is_file = bool(options.get(b"filename") or options.get(b"filename*"))
         self._digest = hashlib.sha256()
         paths = {"model": self._staged.source, "example": self._staged.example(len(self.form.example_sha256s))}
-        self._path = paths.get(name)
+        self._path = self._staged.processing_file(name) if name in PROCESSING_FIELDS else paths.get(name)
         self._sink = self._path.open("w+b") if self._path else BytesIO()
 
     def _write(self, data: bytes, start: int, end: int) -> None:
         view = memoryview(data)[start:end]
         name, inputs_mb = self._seen[-1], self._settings.max_body_mb
-        is_upload = name == "example" or self._is_file or self._sink.tell() + len(view) > _MAX_REFERENCE_BYTES
+        is_upload = name != "model" or self._is_file or self._sink.tell() + len(view) > _MAX_REFERENCE_BYTES
         if self._path and is_upload and not self._may_upload:
             raise needs_full_key("upload one")
         self._digest.update(view)
         self._sink.write(view)
         self.in_memory += 0 if self._path else len(view)
-        if name in ("inputs", "example") and self._sink.tell() > inputs_mb << 20:
-            raise too_large(f"The field {name!r}", inputs_mb, "--max-body-mb")
-        if name not in ("inputs", "example", "model") and self._sink.tell() > _TEXT_MB << 20:
+        self._input_bytes += len(view) if name in _INPUTS and not self._path else 0
+        if name in _INPUTS:
+            if (self._sink.tell() if self._path else self._input_bytes) > inputs_mb << 20:
+                raise too_large(f"The field {name!r}", inputs_mb, "--max-body-mb")
+        elif name in PROCESSING_FIELDS:
+            if self._sink.tell() > _PROCESSING_MB << 20:
+                raise too_large(f"The field {name!r}", _PROCESSING_MB, None)
+        elif name != "model" and self._sink.tell() > _TEXT_MB << 20:
             raise bad_request(f"The field {name!r} is text of at most {_TEXT_MB} MiB, but more was sent.")
 
     def _end(self) -> None:
@@ -154,5 +165,11 @@ class _Parts:
                 self.form.example_sha256s.append(self._digest.hexdigest())
             elif name == "model" and (self._is_file or size > _MAX_REFERENCE_BYTES):
                 self.form.model_sha256 = self._digest.hexdigest()
+            elif name in PROCESSING_FIELDS and (size or self._is_file):
+                self.form.processing_sha256s[name] = self._digest.hexdigest()
+            elif name in PROCESSING_FIELDS:
+                self._staged.processing_file(name).unlink()
+            elif name in ("image", "text") and (size or self._is_file):
+                self.form.items.setdefault(name, []).append(self._sink.read())
             elif size:
                 self.form.fields[name] = self._sink.read()

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 from app.http.errors import MEDIA_TYPE, status_of
 from engine.backends.base import BACKENDS
 from engine.errors import Code
+from engine.options import PROCESSING_FIELDS
 from engine.store.publication import TEXT_FIELDS
 
 Runtime: TypeAlias = Literal[tuple(BACKENDS)]  # type: ignore[valid-type]
@@ -100,6 +101,25 @@ class CudaSupport(BaseModel):
     cpu_nodes: list[CpuNodes] = Field(description="What a GPU worker has to run on the CPU.")
 
 
+class TextInput(BaseModel):
+    max_tokens: int | None = Field(description="Null if no limit is known.")
+
+
+class ImageInput(BaseModel):
+    size: list[int] | None = Field(description="The height and width that the model gets, unless they vary.")
+
+
+class ModelProcessing(BaseModel):
+    """A part that the model does not have is left out."""
+
+    text: TextInput | None = None
+    image: ImageInput | None = None
+    pooling: Literal["mean", "cls", "last", "model"] | None = None
+    dimensions: int | None = Field(None, description="Of an embedding.")
+    labels: int | None = Field(None, description="How many there are.")
+    scores: Literal["softmax", "sigmoid", "none"] | None = Field(None, description="What turns outputs into scores.")
+
+
 class ModelSummary(BaseModel):
     id: str = Field(examples=["9f2c41d07be35a68"])
     names: list[str] = Field(examples=[["mlp:1"]])
@@ -114,6 +134,7 @@ class ModelSummary(BaseModel):
     precision_error: PrecisionError | None = None
     warnings: list[ModelWarning]
     metadata: dict[str, str] = Field(description="PyTorch's extra files, or ONNX's `metadata_props`: text by name.")
+    processing: ModelProcessing | None = None
     batching: Batching | None = None
     cuda: CudaSupport | None = None
     revision: str = Field(description="Of the converter that made it.")
@@ -136,11 +157,18 @@ class Tensor(BaseModel):
     )
 
 
+class Label(BaseModel):
+    label: str
+    index: int
+    score: float | Literal["NaN", "Infinity", "-Infinity"]
+
+
 class Inference(BaseModel):
     model: str = Field(description="The model's id.")
     runtime: Runtime
     device: str = Field(description="Where it really ran.", examples=["cpu", "cuda:0"])
     outputs: dict[str, Tensor | list[Any] | dict[str, Any] | None]
+    top: list[list[Label]] | None = Field(None, description="If the model has labels: the best of each row.")
 
 
 class FormInference(Inference):
@@ -180,11 +208,15 @@ _MODEL_FILE = "TorchScript, .pt2 or ONNX, or a zip or .mar around one. `make run
 CONVERT_FIELDS = {
     "model": _FILE | {"description": _MODEL_FILE},
     "example": _property(
-        "array", "Real arguments: .npz, .npy, or JSON like /infer's `inputs`.", items=_FILE, default=[]
+        "array", "Real arguments: .npz, .npy, CSV, or JSON like /infer's `inputs`.", items=_FILE, default=[]
     ),
+    **{name: _FILE | {"description": description} for name, description in PROCESSING_FIELDS.items()},
     **{name: _text_field(field) for name, field in TEXT_FIELDS.items()},
 }
 _INPUTS = "An object of tensors by name or, for a model with one input, the tensor itself."
+_TEXT, _IMAGES = (f"In place of `inputs`, for a model with a `{name}`." for name in ("tokenizer", "preprocessor"))
+_TRUNCATE = "Cuts a text that is too long for the model, which is otherwise refused."
+_TOP_K = "How many labels `top` has for each row; 5 by default."
 
 
 def _form(fields: dict[str, Any], required: list[str]) -> dict[str, Any]:
@@ -205,13 +237,18 @@ CHANGE_BODY = {"requestBody": {"required": True, "content": {"application/json":
 _INFER_JSON = {
     "schema": {
         "type": "object",
-        "required": ["model", "inputs"],
+        "required": ["model"],
+        "oneOf": [{"required": [name]} for name in ("inputs", "text", "images")],
         "additionalProperties": False,
         "properties": {
             "model": {"type": "string", "description": "An id, a name (its default version), or `name:version`."},
             "inputs": {
                 "description": f"{_INPUTS} A tensor is a nested list, or an object with `dtype`, `shape` and `data`."
             },
+            "text": _property(["string", "array"], f"{_TEXT} A string, a list of strings, or a list of pairs."),
+            "images": _property(["string", "array"], f"{_IMAGES} One file as base64, or a list of those."),
+            "truncate": _property("boolean", _TRUNCATE),
+            "top_k": _property("integer", _TOP_K, minimum=1),
             "outputs": _property("array", "The outputs wanted; all by default.", items={"type": "string"}),
             "timeout": {"type": "number", "description": "The seconds that it may wait for a worker."},
         },
@@ -232,13 +269,17 @@ _INFER_JSON = {
 }
 INFER_FIELDS = {
     **CONVERT_FIELDS,
-    "inputs": _property("string", f"{_INPUTS} JSON text, or an .npz or .npy file.", example="[[1, 2, 3, 4]]"),
+    "inputs": _property("string", f"{_INPUTS} JSON text, or an .npz, .npy or CSV file.", example="[[1, 2, 3, 4]]"),
+    "text": _property("array", _TEXT, items={"type": "string"}, default=[]),
+    "image": _property("array", _IMAGES, items=_FILE, default=[]),
+    "truncate": _property("string", _TRUNCATE, enum=["true", "false"]),
+    "top_k": _property("string", _TOP_K, default=""),
     "outputs": {"type": "string", "default": "", "description": "The outputs wanted, as a JSON list."},
 }
 INFER_BODY = {
     "requestBody": {
         "required": True,
-        "content": {"application/json": _INFER_JSON, **_form(INFER_FIELDS, ["model", "inputs"])},
+        "content": {"application/json": _INFER_JSON, **_form(INFER_FIELDS, ["model"])},
     }
 }
 
@@ -252,6 +293,7 @@ PROBLEM = {
         "detail": {"type": "string", "description": "The cause and the remedy."},
         "unsupported": _property("array", "With `unsupported_op`: every such operator.", items={"type": "object"}),
         "mismatch": _property("object", "With `verification_failed`: the operator, the probe and both values."),
+        "field": _property("string", "The processing field of `/convert` that is at fault, if one is."),
         "arguments": _property("array", "With `inputs_required`.", items={"type": "object"}),
         "signature": _property("array", "With `inputs_required`: one to fill in.", items={"type": "object"}),
     },

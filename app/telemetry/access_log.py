@@ -114,7 +114,8 @@ class AccessLog:
             log.handle(line)
 
     def seconds_in_inference(self) -> float:
-        return sum(counts[-1] for (_, route, _), counts in self.latencies.items() if route.endswith("/infer"))
+        endings = "/infer", "/embeddings"
+        return sum(counts[-1] for (_, route, _), counts in self.latencies.items() if route.endswith(endings))
 
     def next_second(self) -> None:
         succeeded, failed = (max(0, -left) for left in self._lines_left)

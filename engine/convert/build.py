@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from engine.backends.openvino.parts import PARTS_FILE
 from engine.convert.cpu_cache import write_cpu_cache
 from engine.convert.formats.unpack import unpacked
 from engine.convert.pipeline import convert
+from engine.convert.processing.files import ProcessingFiles
 from engine.convert.rebuild.attempt import RebuildAttempt
 from engine.convert.rebuild.rebuild import compare_with_earlier, rebuild
 from engine.convert.revision import revision
@@ -23,6 +25,7 @@ from engine.options import Options
 from engine.process.forked import try_forked
 from engine.store.checksums import file_sha256
 from engine.store.folder import DESCRIPTION_FILE, ONNX_FILE, SERVED_FILE, UNPACKED_FILE, WEIGHTS_FILE, ModelFolder
+from engine.tensors.tables import explaining_tables
 
 _OPTIMISE_TIMEOUT = 60
 
@@ -37,7 +40,10 @@ def build(model_folder: Path, output: Path) -> None:
         raise GraphferryError(Code.MODEL_DAMAGED, "The stored source does not match its checksum. Upload it again.")
 
     with reporting_to(output):
-        result = rebuild(attempt, folder, options, examples) if attempt else convert(folder.source, options, examples)
+        processing = ProcessingFiles(folder, request.get("processing", {}), options)
+        make = partial(rebuild, attempt, folder, options) if attempt else partial(convert, folder.source, options)
+        with explaining_tables(examples):
+            result, examples = processing.convert(make, examples)
         if method == "convert" and (comparison := compare_with_earlier(result, folder, options, examples)):
             comparison.write(output)
         enter(Stage.OPTIMISE)
@@ -56,6 +62,7 @@ def build(model_folder: Path, output: Path) -> None:
             os.link(result.onnx.weights.name, output / WEIGHTS_FILE)
     if result.openvino:
         (output / PARTS_FILE).write_bytes(result.openvino)
+    processing.write(output)
     if fused_graph:
         (output / SERVED_FILE).write_bytes(fused_graph)
     (output / DESCRIPTION_FILE).write_bytes(orjson.dumps(description | {"batching": batching}))

@@ -24,6 +24,7 @@ from engine.convert.service.converters import Converters
 from engine.convert.service.stats import ConversionStats
 from engine.errors import Code, GraphferryError
 from engine.pool.pool import Pool
+from engine.processing.plan import NO_PROCESSING
 from engine.store.checksums import damaged_build_file, damaged_upload_file, file_sha256, write_checksums
 from engine.store.folder import (
     CHECKSUMS_FILE,
@@ -130,19 +131,19 @@ class Rebuilder:
         return failure
 
     async def restore_upload(self, spec: BuildSpec, upload: ModelFolder) -> None:
-        """Replaces a damaged source or request.json with those of a repeated upload."""
+        """Replaces a damaged source, processing file or request.json with those of a repeated upload."""
         if spec.id not in self._damaged_uploads:
             return
         folder = self._store.folder(spec.id)
         async with self._store.staging() as staged:
-            os.link(upload.source, staged.source)
+            upload.link_upload(staged)
             staged.write_request(spec)
             await asyncio.to_thread(flush_tree, staged.path)
             # For a gradient model, `upload` links to the original model's stored source, which may be damaged too.
             if await asyncio.to_thread(file_sha256, staged.source) == spec.source_sha256:
                 with suppress(FileNotFoundError):  # it was deleted meanwhile
-                    staged.source.rename(folder.source)
-                    staged.request.rename(folder.request)
+                    for path in (staged.source, *staged.processing_files(), staged.request):
+                        path.rename(folder.path / path.name)
                     await asyncio.to_thread(flush, folder.path)
                     log.warning("The source of model %s was restored from an upload.", spec.id)
                 self._damaged_uploads.discard(spec.id)
@@ -194,8 +195,9 @@ class Rebuilder:
     ) -> GraphferryError | None:
         """Replaces the build, or returns why it could not. With `damage`, the earlier build's files are not used."""
         try:
-            if old.id in self._damaged_uploads and attempt.method != "correct" and not damage:
-                return damaged("Its source is not as it was written.")
+            reads_upload = attempt.method != "correct" or old.processing != NO_PROCESSING
+            if old.id in self._damaged_uploads and reads_upload and not damage:
+                return damaged("An uploaded file is not as it was written.")
             await self.run(attempt, self._store.folder(old.id), build, None if damage else old)
             if old.summary is not LOST_SUMMARY:
                 _check_compatible(old, orjson.loads((build / DESCRIPTION_FILE).read_bytes()))

@@ -59,13 +59,16 @@ def damaged_build_file(folder: ModelFolder, build: Path) -> str | None:
 
 
 def damaged_upload_file(folder: ModelFolder) -> str | None:
-    """Checks request.json against the model's id, and the source against the digest in request.json."""
+    """Checks request.json against the model's id, and the source and processing files against its digests."""
     path = folder.request
     try:
         if file_sha256(path).startswith(folder.path.name):
-            path = folder.source
-            if file_sha256(path) == folder.read_request()["sha256"]:
-                return None
+            request = folder.read_request()
+            digests = {folder.processing_file(name): digest for name, digest in request.get("processing", {}).items()}
+            for path, digest in {folder.source: request["sha256"], **digests}.items():
+                if file_sha256(path) != digest:
+                    return path.name
+            return None
     except UNREADABLE:
         pass
     return path.name

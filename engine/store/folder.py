@@ -5,13 +5,13 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import orjson
 
-from engine.options import Options
+from engine.options import PROCESSING_FIELDS, Options
 
 ONNX_FILE, WEIGHTS_FILE, DESCRIPTION_FILE = "model.onnx", "model.onnx.data", "model.json"
 SERVED_FILE = "served.onnx"
@@ -50,9 +50,12 @@ class BuildSpec:
     source_sha256: str
     example_sha256s: list[str]
     options: Options
+    processing_sha256s: dict[str, str] = field(default_factory=dict)
+    """By a key of `PROCESSING_FIELDS`."""
 
     def text(self) -> bytes:
         fields = {"sha256": self.source_sha256, "examples": self.example_sha256s, "options": self.options.to_json()}
+        fields |= {"processing": self.processing_sha256s} if self.processing_sha256s else {}
         return orjson.dumps(fields, option=orjson.OPT_SORT_KEYS)
 
     @property
@@ -94,6 +97,13 @@ class ModelFolder:
     def example(self, number: int) -> Path:
         return self.path / f"example-{number}"
 
+    def processing_file(self, name: str) -> Path:
+        """`name` is a key of `PROCESSING_FIELDS`."""
+        return self.path / name
+
+    def processing_files(self) -> list[Path]:
+        return [path for path in map(self.processing_file, PROCESSING_FIELDS) if path.exists()]
+
     def build(self, number: int) -> Path:
         return self.path / f"build-{number}"
 
@@ -107,8 +117,8 @@ class ModelFolder:
         return self.build(max(self.builds(), default=0))
 
     def link_upload(self, other: ModelFolder) -> None:
-        """Hard-links the source and examples into `other`, where they outlive this folder and take no more space."""
-        for path in (self.source, *self.path.glob("example-*")):
+        """Hard-links the uploaded files into `other`, where they outlive this folder and take no more space."""
+        for path in (self.source, *self.path.glob("example-*"), *self.processing_files()):
             os.link(path, other.path / path.name)
 
     def write_request(self, spec: BuildSpec) -> None:

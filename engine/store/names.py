@@ -38,14 +38,15 @@ _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
 
 class NetworkKey(NamedTuple):
-    """Two models are the same network if they share their file and the options that change answers."""
+    """Two models are the same network if they share their files and the options that change answers."""
 
     sha256: str
     options: str
 
     @classmethod
     def of(cls, request: Mapping[str, Any]) -> NetworkKey:
-        options = {k: v for k, v in request["options"].items() if k in ("method", "precision", "gradient")}
+        changing = ("method", "precision", "gradient", "pooling", "max_tokens")
+        options = {k: v for k, v in request["options"].items() if k in changing} | request.get("processing", {})
         return cls(request["sha256"], orjson.dumps(options, option=orjson.OPT_SORT_KEYS).decode())
 
 

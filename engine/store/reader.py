@@ -16,6 +16,7 @@ from engine.backends.onnxruntime.optimised_cache import CACHED_GRAPH, RAGGED_STA
 from engine.backends.openvino.machine import this_machine
 from engine.backends.openvino.parts import PARTS_FILE
 from engine.errors import Code, GraphferryError, excerpt
+from engine.processing.plan import NO_PROCESSING, Processing
 from engine.scheduler.types import Servable
 from engine.store.folder import (
     DESCRIPTION_FILE,
@@ -61,6 +62,7 @@ class StoredModel:
     """Its files have yet to be compared with their checksums, or they differ and it has yet to be rebuilt."""
     damage: str | None = None
     """Which file is damaged, and why that could not be repaired."""
+    processing: Processing = NO_PROCESSING
 
     @property
     def v2_inputs(self) -> list[TensorSpec]:
@@ -218,6 +220,7 @@ def _model(model_id: str, folder: ModelFolder, build: Path, summary: Summary, re
     )
     servable, warnings = _servable(folder, build, fields, summary.has_loops), fields.get("warnings", ())
     model = StoredModel(model_id, build, fields["revision"], inputs, outputs, servable, warnings, review)
+    model = replace(model, processing=Processing.from_json(fields.get("processing", {})))
     is_batchable = fields.get("batching", {}).get("possible", False)
     return replace(model, summary=summary, has_independent_rows=is_batchable, is_restricted="restriction" in fields)
 

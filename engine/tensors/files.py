@@ -1,9 +1,10 @@
-"""Reads a set of arguments from a file: `.npz`, `.npy` or JSON, recognised by content."""
+"""Reads a set of arguments from a file: `.npz`, `.npy`, JSON or CSV, recognised by content."""
 
 from __future__ import annotations
 
 import io
 import math
+import re
 import sys
 import zipfile
 from collections.abc import Collection, Sequence
@@ -15,12 +16,16 @@ from numpy.lib import format as npy
 
 from engine.errors import Code, GraphferryError, summarise
 from engine.tensors.dtypes import Array, name_of
-from engine.tensors.json_in import parse_json
+from engine.tensors.file_kinds import SEND_TEXT, refuse_media
+from engine.tensors.json_in import decode_text, parse_json
 from engine.tensors.ports import invalid_input, show_shape
+from engine.tensors.tables import is_table, read_table
 
 NUMPY_MAGIC = (npy.MAGIC_PREFIX, b"PK")
 REQUEST_KEYS = frozenset(("model", "inputs", "outputs", "timeout"))
 _MAX_ARRAYS = 4096
+_PROSE = re.compile(r"""(?!\S+\.(?:json|np[yz]|csv|tsv)\s*\Z)[\s#"]*[^\W_][^\x00-\x08\ufffd]*\ufffd?\Z""")
+"""Text that starts with a word, and is not a file's name."""
 
 
 def read_arguments(content: bytes, names: Sequence[str], what: str, limit_mb: int | None = None) -> Any:
@@ -59,7 +64,7 @@ def unnamed_arrays(given: Collection[str], names: Collection[str]) -> list[str]:
 def read_file(content: bytes, what: str, limit_mb: int | None = None) -> Any:
     """JSON, an array, or arrays by name. `limit_mb` is `--max-body-mb`, and bounds what the file expands to."""
     if not content.startswith(NUMPY_MAGIC):
-        return parse_json(content, f"{what} is not .npz or .npy, so it")
+        return _read_text(content, what)
     try:
         if content.startswith(npy.MAGIC_PREFIX):
             return _read_array(io.BytesIO(content), len(content), what, limit_mb)
@@ -70,6 +75,18 @@ def read_file(content: bytes, what: str, limit_mb: int | None = None) -> Any:
         raise invalid_input(
             f"{what} cannot be read as NumPy arrays: {summarise(error)}. Write it with np.savez(file, x=array)."
         ) from None
+
+
+def _read_text(content: bytes, what: str) -> Any:
+    refuse_media(content, what)
+    if is_table(content):
+        return read_table(content, what)
+    try:
+        return parse_json(content, f"{what} is not .npz or .npy, so it")
+    except GraphferryError:
+        if _PROSE.match(decode_text(content[:256], "replace")):
+            raise invalid_input(f"{what} is text, and not a tensor in JSON, .npy, .npz or CSV. {SEND_TEXT}") from None
+        raise
 
 
 def _read_zip(archive: zipfile.ZipFile, what: str, limit_mb: int | None) -> dict[str, Array]:

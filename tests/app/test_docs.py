@@ -31,7 +31,7 @@ def test_the_operator_page_is_current_and_agrees_with_the_route(service):
 def test_replies_follow_their_schemas(service, mlp):
     assert schemas.Model(**mlp).model_dump(exclude_unset=True) == mlp
     reply = service.client.post("/infer", json={"model": "mlp", "inputs": [[1, 2, 3, 4]]}).json()
-    assert schemas.Inference(**reply).model_dump() == reply
+    assert schemas.Inference(**reply).model_dump(exclude_unset=True) == reply
 
 
 def test_every_setting_and_error_code_is_documented():

@@ -33,7 +33,7 @@ def test_a_gradient_model_keeps_its_id():
     [
         (Options, {"opset": "0"}, "'opset' must be a whole number such as 21, not '0'."),
         (Options, {"runtime": "tvm"}, "'runtime' must be onnxruntime, torch or auto, not 'tvm'."),
-        (Options, {"precision": "int4"}, "'precision' must be float32, tf32, float16 or int8, not 'int4'."),
+        (Options, {"precision": "int4"}, "'precision' must be float32, tf32, float16, bfloat16 or int8, not 'int4'."),
         (Options, {"method": "a.b"}, "'method' must be the name of a method, such as forward, not 'a.b'."),
         (Publication, {"batching": "maybe"}, "'batching' must be true or false, not 'maybe'."),
     ],

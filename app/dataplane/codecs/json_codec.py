@@ -8,26 +8,40 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import orjson
 
 from app.dataplane import types
 from app.dataplane.codecs.input_outline import Outline, outline_of
 from app.dataplane.codecs.json_depth import check_depth
+from app.dataplane.processing.fields import (
+    INPUT_KEYS,
+    OPTION_KEYS,
+    explain_text_input,
+    output_names,
+    processing_options,
+    read_items,
+)
+from app.dataplane.processing.options import ProcessingOptions
 from app.dataplane.types import EncodedResponse, InferRequest, NeedsOffloadError, RequestMeta, ResponseOptions
 from app.errors import bad_request
 from app.settings import HttpLimits
 from engine.errors import Code, GraphferryError, excerpt
 from engine.scheduler.types import InferResult, nbytes
 from engine.store.reader import StoredModel, StoreReader
+from engine.tensors.file_kinds import refuse_media
 from engine.tensors.files import NUMPY_MAGIC, REQUEST_KEYS, read_arguments, read_file
 from engine.tensors.json_bulk import parse_bulk
 from engine.tensors.json_in import parse_json, read_inputs
 from engine.tensors.json_out import write_datum
 from engine.tensors.ports import Datum, TensorSpec, check_shapes
+from engine.tensors.tables import explaining_tables
 
 _EXAMPLE = '{"model": "net", "inputs": {"x": [[1, 2, 3, 4]]}}'
 _MODEL = re.compile(rb'"model"\s*:\s*"([\w.:-]+)"')
 _MAX_INLINE_MB = types.MAX_INLINE_BULK_BYTES >> 20
+_MAX_INLINE_LABELS = _MAX_INLINE_VALUES = 4096
+_KEYS = REQUEST_KEYS | INPUT_KEYS | OPTION_KEYS
 
 
 @dataclass
@@ -39,23 +53,33 @@ class JsonCodec:
         return store.find(named[1].decode()) if named else None
 
     def decode(self, store: StoreReader, meta: RequestMeta, body: bytes, inline: bool) -> InferRequest:
-        request = _parse_large(store, body, inline) if len(body) > types.MIN_BULK_BYTES else None
-        if not request:
-            check_depth(body, "The request body", self.limits.max_json_depth)
-            request = parse_json(body, "The request body")
+        request = self.parse(store, body, inline)
         if not isinstance(request, dict):
             raise bad_request(f"Expected an object such as {_EXAMPLE}, but got {excerpt(request)}.")
-        if not isinstance(request.get("model"), str) or "inputs" not in request or request.keys() - REQUEST_KEYS:
+        if (
+            not isinstance(request.get("model"), str)
+            or len(given := request.keys() & INPUT_KEYS) != 1
+            or request.keys() - _KEYS
+        ):
             got = ", ".join(f"{excerpt(key)}: {excerpt(value, 20)}" for key, value in list(request.items())[:8])
             raise bad_request(
                 f"Expected 'model' as text, 'inputs' and optionally 'outputs' and 'timeout', as in {_EXAMPLE}, "
-                f"but got {{{got}}}."
+                f"but got {{{got}}}. 'text' or 'images' may take the place of 'inputs', with 'truncate' and 'top_k'."
             )
-        timeout = request.get("timeout")
-        if timeout is not None and not (type(timeout) in (int, float) and 0 < timeout < 1e9):
-            raise bad_request(f"'timeout' must be a positive number of seconds, not {excerpt(timeout)}.")
-        model = store.find(request["model"])
-        return _request(model, self._values(model.inputs, request["inputs"]), request.get("outputs"), timeout)
+        timeout, model, (key,) = read_timeout(request), store.find(request["model"]), given
+        if (processing := processing_options(model, request)) and processing.field:
+            values = read_items(model, processing, request[key], key)
+        else:
+            values = self._values(model.inputs, request[key])
+        return _request(model, values, request.get("outputs"), timeout, processing)
+
+    def parse(self, store: StoreReader, body: bytes, inline: bool) -> Any:
+        if not body.startswith(b"{"):
+            refuse_media(body, "The request body")
+        if len(body) > types.MIN_BULK_BYTES and (request := _parse_large(store, body, inline)):
+            return request
+        check_depth(body, "The request body", self.limits.max_json_depth)
+        return parse_json(body, "The request body")
 
     def encode(self, options: ResponseOptions, result: InferResult, inline: bool) -> EncodedResponse:
         if inline and nbytes(result.outputs) > types.MAX_INLINE_OUTPUT_BYTES:
@@ -65,31 +89,42 @@ class JsonCodec:
             response["warnings"] = options.warnings
         response["device"] = result.device
         response["outputs"] = {name: write_datum(value) for name, value in result.outputs.items()}
+        if (asked := options.processing) and (labels := asked.labels) and labels.output in result.outputs:
+            scores = np.asarray(result.outputs[labels.output])
+            if inline and scores.size // len(labels.names) * asked.top_k > _MAX_INLINE_LABELS:
+                raise NeedsOffloadError
+            response["top"] = labels.top(scores, asked.top_k)
         return EncodedResponse((orjson.dumps(response),))
 
     def _values(self, specs: Sequence[TensorSpec], inputs: Any) -> dict[str, Datum]:
-        values = read_inputs(specs, inputs, self.limits.max_tensor_mb)
+        try:
+            values = read_inputs(specs, inputs, self.limits.max_tensor_mb)
+        except GraphferryError as error:
+            raise explain_text_input(error, inputs) from None
         check_shapes(specs, values)
         return values
 
 
 class FormCodec(JsonCodec):
-    """The body is a form's `inputs` field, as JSON or a NumPy file. `RequestMeta` has the form's other fields."""
+    """The body is a form's `inputs` field, as JSON, NumPy or CSV. `RequestMeta` has the form's other fields."""
 
     def guess_model(self, store: StoreReader, meta: RequestMeta, body: bytes) -> StoredModel | None:
         return store.find(meta.model)
 
     def decode(self, store: StoreReader, meta: RequestMeta, body: bytes, inline: bool) -> InferRequest:
         model = store.find(meta.model)
-        return form_request(model, self.values(model.inputs, body, inline), meta.outputs)
+        return form_request(model, self.values(model.inputs, body, inline), meta.outputs, processing_options(model, {}))
 
     def values(self, specs: Sequence[TensorSpec], field: bytes, inline: bool) -> dict[str, Datum]:
-        return self._values(specs, self._read(field, partial(read_arguments, names=[s.name for s in specs]), inline))
+        inputs = self._read(field, partial(read_arguments, names=[spec.name for spec in specs]), inline)
+        with explaining_tables([field]):
+            return self._values(specs, inputs)
 
     def outline(self, field: bytes, inline: bool) -> Outline:
         return outline_of(self._read(field, read_file, inline))
 
     def _read(self, field: bytes, read: Callable[..., Any], inline: bool) -> Any:
+        refuse_media(field, "'inputs'")
         is_binary, limit_mb = field.startswith(NUMPY_MAGIC), self.limits.max_body_mb
         if inline and len(field) > (types.MAX_INLINE_BULK_BYTES if is_binary else types.MAX_INLINE_PLAIN_BYTES):
             raise NeedsOffloadError
@@ -103,32 +138,52 @@ class FormCodec(JsonCodec):
             raise
 
 
-def form_request(model: StoredModel, values: dict[str, Datum], outputs: str | None) -> InferRequest:
+def form_request(
+    model: StoredModel, values: dict[str, Datum], outputs: str | None, processing: ProcessingOptions | None
+) -> InferRequest:
     """The response has the model's warnings, since a caller who uploads the file never sees its description."""
     wanted = parse_json(outputs, "'outputs'") if outputs and outputs[0] == "[" else outputs
-    request = _request(model, values, wanted, None)
+    request = _request(model, values, wanted, None, processing)
     request.response_options.warnings = model.warnings
     return request
 
 
-def _request(model: StoredModel, values: dict[str, Datum], outputs: Any, timeout: float | None) -> InferRequest:
-    wanted = None if outputs is None else _wanted_outputs(model, outputs)
-    return InferRequest(model, values, wanted, timeout, ResponseOptions(model.id, runtime=model.servable.runtime))
+def _request(
+    model: StoredModel,
+    values: dict[str, Datum],
+    outputs: Any,
+    timeout: float | None,
+    processing: ProcessingOptions | None,
+) -> InferRequest:
+    wanted = None if outputs is None else _wanted_outputs(output_names(model, processing), outputs)
+    options = ResponseOptions(model.id, runtime=model.servable.runtime, processing=processing)
+    return InferRequest(model, values, wanted, timeout, options)
+
+
+def read_timeout(request: dict[str, Any]) -> float | None:
+    timeout: float | None = request.get("timeout")
+    if timeout is not None and not (type(timeout) in (int, float) and 0 < timeout < 1e9):
+        raise bad_request(f"'timeout' must be a positive number of seconds, not {excerpt(timeout)}.")
+    return timeout
 
 
 def _parse_large(store: StoreReader, body: bytes, inline: bool) -> dict[str, Any] | None:
     if inline and len(body) > types.MAX_INLINE_BULK_BYTES:
         raise NeedsOffloadError
     request = parse_bulk(body, lambda reference: store.find(reference).inputs)
-    if inline and request is None and len(body) > types.MAX_INLINE_PLAIN_BYTES:
+    if inline and request is None and len(body) > types.MAX_INLINE_PLAIN_BYTES and not _is_few_strings(body):
         raise NeedsOffloadError
     return request
 
 
-def _wanted_outputs(model: StoredModel, outputs: Any) -> list[str]:
+def _is_few_strings(body: bytes) -> bool:
+    """Whether it has so few values that it parses quickly whatever its size, as images in base64 do."""
+    return body.count(b",") + body.count(b"[") < _MAX_INLINE_VALUES
+
+
+def _wanted_outputs(names: list[str], outputs: Any) -> list[str]:
     outputs = [outputs] if isinstance(outputs, str) else outputs
     if not isinstance(outputs, list) or not outputs:
         raise bad_request(f"'outputs' must name one or more outputs in a list, not {excerpt(outputs)}.")
-    names = [spec.name for spec in model.outputs]
     types.check_outputs(names, outputs)
     return [name for name in names if name in outputs]

@@ -52,6 +52,8 @@ async def make_gradient(request: Request, ref: Reference) -> Response:
         stored = folder.read_request()
         options = _options(original, Options.from_json(stored["options"]), fields)
         folder.link_upload(staged)
+        for path in staged.processing_files():  # a gradient model takes and gives only tensors
+            path.unlink()
         spec = BuildSpec(stored["sha256"], stored["examples"], options)
         model = await cancel_on_disconnect(request.receive, registry.add(spec, staged, publication))
     return json_response(model_json(registry.store, model, publication.name))
@@ -71,7 +73,7 @@ def _options(original: StoredModel, options: Options, fields: dict[str, Any]) ->
         )
     sides = {"inputs": original.inputs, "outputs": original.outputs}
     gradient = {side: _selected(side, fields.get(side), ports) for side, ports in sides.items()}
-    return replace(options, runtime=None, precision=None, gradient=gradient)
+    return replace(options, runtime=None, precision=None, pooling=None, max_tokens=None, gradient=gradient)
 
 
 def _selected(side: str, names: Any, ports: Sequence[TensorSpec]) -> list[str] | None:

@@ -13,6 +13,7 @@ import hashlib
 import re
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import orjson
 from fastapi import APIRouter, Request
@@ -21,6 +22,8 @@ from starlette.responses import Response
 from app.auth.access import needs_full_key
 from app.dataplane.codecs.json_codec import form_request
 from app.dataplane.handler import DataPlane
+from app.dataplane.processing.codecs import PartsCodec, pack_parts
+from app.dataplane.processing.fields import OPTION_KEYS, processing_options
 from app.dataplane.types import EncodedResponse, RequestMeta
 from app.errors import bad_request
 from app.http.asgi import InferenceResponse, cancel_on_disconnect
@@ -43,7 +46,10 @@ from engine.store.folder import BuildSpec, ModelFolder
 from engine.store.quota import remove_tree
 from engine.store.reader import StoredModel
 from engine.store.store import discard
-from engine.tensors.ports import Datum
+from engine.tensors.file_kinds import file_kind
+from engine.tensors.frames import unpack
+from engine.tensors.json_in import decode_text
+from engine.tensors.ports import Datum, invalid_input
 
 router = APIRouter()
 _INPUTS_DO_NOT_FIT = (Code.INVALID_INPUT, Code.MODEL_FAILED, Code.MODEL_NOT_FOUND)
@@ -60,17 +66,48 @@ async def infer_form(request: Request) -> Response:
     registry, settings, dataplane = registry_of(request), request.app.state.settings, request.app.state.dataplane
     async with registry.store.staging() as staged:
         form = await read_form(request, staged, schemas.INFER_FIELDS, settings)
-        if not (inputs := form.fields.get("inputs")):
-            raise bad_request("Expected the field 'inputs', as JSON text or an .npz or .npy file, but got none.")
+        parts = _pack(form)
         if not (reference := form.text("model")):
             if not request.state.may_upload:
                 raise needs_full_key("upload one")
-            one_step = OneStep(registry, dataplane, form, staged)
+            one_step = OneStep(registry, dataplane, form, staged, parts)
             body = await cancel_on_disconnect(request.receive, one_step.answer())
             request.state.context.timing = one_step.timing
             return Response(body, media_type="application/json")
-    meta = RequestMeta("form", reference, outputs=form.text("outputs"))
-    return InferenceResponse(dataplane, meta, inputs)
+    if stored_with := [*form.processing_sha256s, *(name for name in ("pooling", "max_tokens") if form.text(name))]:
+        raise bad_request(f"{stored_with[0]!r} is stored with a model. Send it to /convert, with the model's file.")
+    meta = RequestMeta("parts" if parts else "form", reference, outputs=form.text("outputs"))
+    return InferenceResponse(dataplane, meta, parts or form.fields["inputs"])
+
+
+def _pack(form: Form) -> bytes | None:
+    """The body for `PartsCodec`, or None if the form has only tensors."""
+    given = [*form.items, *form.fields.keys() & {"inputs"}]
+    if not given:
+        raise bad_request(
+            "Expected the field 'inputs', as JSON text or an .npz, .npy or CSV file, or else 'text' or 'image', "
+            "but got none."
+        )
+    if len(given) > 1:
+        raise bad_request(f"Send one of {' and '.join(map(repr, given))}, and not both.")
+    fields = {name: _option(text) for name in OPTION_KEYS if (text := form.text(name))}
+    if given == ["text"]:
+        return pack_parts(fields | {"text": [*map(_text, form.items["text"])]}, [])
+    if given == ["image"]:
+        return pack_parts(fields | {"images": None}, form.items["image"])
+    return pack_parts(fields | {"inputs": None}, [form.fields["inputs"]]) if fields else None
+
+
+def _option(text: str) -> Any:
+    """A form's text as the value that JSON would have."""
+    return int(text) if re.fullmatch("[0-9]{1,9}", text) else {"true": True, "false": False}.get(text.lower(), text)
+
+
+def _text(content: bytes) -> str:
+    try:
+        return decode_text(content, "strict")
+    except UnicodeDecodeError:
+        raise invalid_input(f"'text' must be text in UTF-8, but is {file_kind(content) or 'not'}.") from None
 
 
 class _Specs:
@@ -93,10 +130,13 @@ class _Specs:
 
 
 class OneStep:
-    def __init__(self, registry: ModelRegistry, dataplane: DataPlane, form: Form, staged: ModelFolder) -> None:
+    def __init__(
+        self, registry: ModelRegistry, dataplane: DataPlane, form: Form, staged: ModelFolder, parts: bytes | None
+    ) -> None:
         self._registry, self._dataplane, self._staged = registry, dataplane, staged
         self._spec, self._publication = parse_form(form, runtime="auto")
-        self._inputs, self._outputs = form.fields["inputs"], form.text("outputs")
+        self._inputs, self._outputs = form.fields.get("inputs", b""), form.text("outputs")
+        self._parts = parts
         self._has_run_staged = False
         self.timing: tuple[float, float] | None = None
 
@@ -106,8 +146,9 @@ class OneStep:
         It is encoded before the model is published, so that a failure publishes nothing. Its warnings are appended
         afterwards, since `signature_changed` depends on the version that was published.
         """
+        is_example = self._inputs and not self._spec.example_sha256s
         try:
-            model, reply = await (self._answer_with_examples() if self._spec.example_sha256s else self._answer())
+            model, reply = await (self._answer() if is_example else self._answer_as_converted())
         finally:
             if self._has_run_staged and self._staged.build(1).exists():  # a cluster's nodes may have copies
                 trash = self._registry.store.stage()
@@ -139,8 +180,8 @@ class OneStep:
                 if not untried():
                     return await self._convert_and_answer(specs, outline.wide, lock)
 
-    async def _answer_with_examples(self) -> _Answer:
-        """With examples of its own, the model does not depend on the inputs, and is the one that /convert stores."""
+    async def _answer_as_converted(self) -> _Answer:
+        """With examples of its own, or for text or images, the model is the one that /convert stores."""
         registry, spec = self._registry, self._spec
         if not (model := registry.match(spec)):
             async with registry.lock(f"one-step {spec.id}") as lock:
@@ -211,10 +252,16 @@ class OneStep:
             self._registry.pool.scheduler.revoke(model.servable)
 
     async def _values(self, model: StoredModel) -> dict[str, Datum]:
-        return await self._dataplane.offloader.values(model.inputs, self._inputs)
+        return await self._dataplane.offloader.values(model.inputs, self._inputs) if self._inputs else {}
 
     async def _run(self, model: StoredModel, values: dict[str, Datum]) -> EncodedResponse:
-        call = form_request(replace(model, warnings=()), values, self._outputs)
-        answer = await self._registry.pool.run(model.servable, call.inputs, call.outputs)
+        model = replace(model, warnings=())
+        if self._parts and not self._inputs:
+            call = PartsCodec(self._dataplane.limits).request(model, self._parts, self._outputs, False)
+            answer = await self._dataplane.pipeline.run(call)
+        else:
+            options = processing_options(model, unpack(self._parts)[1] if self._parts else {})
+            call = form_request(model, values, self._outputs, options)
+            answer = await self._registry.pool.run(model.servable, call.inputs, call.outputs)
         self.timing = answer.waited, answer.ran
         return await self._dataplane.offloader.encode("form", call.response_options, answer)

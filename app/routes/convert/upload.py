@@ -73,4 +73,16 @@ def parse_form(form: Form, **defaults: str) -> tuple[BuildSpec, Publication]:
         values["signature"] = parse_json(form.fields["signature"], "'signature'")
     if "name" in values:
         check_name(values["name"])
-    return BuildSpec(form.model_sha256, form.example_sha256s, validate(Options, values)), validate(Publication, values)
+    spec = BuildSpec(form.model_sha256, form.example_sha256s, validate(Options, values), form.processing_sha256s)
+    _check_processing(spec)
+    return spec, validate(Publication, values)
+
+
+def _check_processing(spec: BuildSpec) -> None:
+    sources = spec.processing_sha256s.keys() & {"tokenizer", "preprocessor"}
+    if len(sources) > 1:
+        raise bad_request("A model takes text or images. Send 'tokenizer' or 'preprocessor', and not both.")
+    if spec.options.pooling and not sources:
+        raise bad_request("'pooling' applies to text or images. Send 'tokenizer' or 'preprocessor' with it.")
+    if spec.options.max_tokens and "tokenizer" not in sources:
+        raise bad_request("'max_tokens' applies to text. Send 'tokenizer' with it.")

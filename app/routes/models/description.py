@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from engine.errors import GraphferryError
+from engine.processing.plan import Processing
 from engine.store.reader import StoredModel, StoreReader
 from engine.tensors.ports import Axis, TensorSpec
 
@@ -20,6 +21,8 @@ def model_json(
     description = {key: value for key, value in model.description(graph=graph).items() if key not in _INTERNAL}
     description.setdefault("precision", "float32")
     description.setdefault("metadata", {})
+    if "processing" in description:
+        description["processing"] = model.processing.summary()
     if withdrawal := model.withdrawal:
         description["verification"] = {"status": "withdrawn", "runs": 0, "detail": withdrawal.detail}
     if "batching" in description:
@@ -58,7 +61,14 @@ def _changes(old: StoredModel, new: StoredModel) -> list[str]:
         (old.v2_inputs, new.v2_inputs, old.v2_outputs, new.v2_outputs),
     )
     found = [change for ports in sides for change in (*_input_changes(*ports[:2]), *_output_changes(*ports[2:]))]
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys((*found, *_processing_changes(old.processing, new.processing))))
+
+
+def _processing_changes(old: Processing, new: Processing) -> Iterator[str]:
+    parts = {"text": "takes text", "image": "takes images", "pooling": "gives embeddings", "labels": "has labels"}
+    yield from (f"it no longer {what}" for part, what in parts.items() if getattr(old, part) and not getattr(new, part))
+    if old.pooling and new.pooling and old.pooling.dimensions != new.pooling.dimensions:
+        yield f"its embeddings have {new.pooling.dimensions} dimensions, and not {old.pooling.dimensions}"
 
 
 def _input_changes(old: Sequence[TensorSpec], new: Sequence[TensorSpec]) -> Iterator[str]:

@@ -16,6 +16,7 @@ import orjson
 
 from engine.backends.base import BACKENDS
 from engine.errors import Code, GraphferryError
+from engine.processing.plan import TOKENIZER_FILE, Processing
 from engine.settings import EngineSettings
 from engine.store.folder import CHECKSUMS_FILE, DESCRIPTION_FILE, ONNX_FILE, REVIEW_FILE
 from engine.tensors.ports import TensorSpec
@@ -73,6 +74,7 @@ def check_build(build: Path) -> None:
             and isinstance(description["batching"]["possible"], bool)
             and not description.keys() & {"id", "names"}
             and isinstance(description.get("verification", {}), dict)
+            and ("processing" not in description or _is_sound_processing(description["processing"], build))
             and not any(build.glob(f"{REVIEW_FILE}*"))
             and not any(build.glob(f"{CHECKSUMS_FILE}*"))
         )
@@ -80,6 +82,13 @@ def check_build(build: Path) -> None:
         is_valid = False
     if not is_valid:
         raise _tampered("no sound description")
+
+
+def _is_sound_processing(fields: Any, build: Path) -> bool:
+    from pydantic import TypeAdapter  # noqa: PLC0415 - it is slow to import
+
+    TypeAdapter(Processing).validate_json(orjson.dumps(fields), strict=True)
+    return not Processing.from_json(fields).text or (build / TOKENIZER_FILE).stat().st_size <= _DESCRIPTION_BYTES
 
 
 def _list(folder: Path, max_files: int) -> list[os.stat_result]:

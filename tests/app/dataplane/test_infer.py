@@ -165,7 +165,7 @@ def test_every_multipart_reply_has_the_model_s_warnings(service, runtime):
 
     first = ask(1, runtime=runtime)
     assert [warning["code"] for warning in first["warnings"]] == ["training_mode"]
-    assert schemas.FormInference(**first).model_dump() == first
+    assert schemas.FormInference(**first).model_dump(exclude_unset=True) == first
     too_large_for_the_front = 70_000
     for reply in (ask(2, runtime=runtime), ask(1, model=first["model"]), ask(too_large_for_the_front, runtime=runtime)):
         assert (reply["model"], reply["warnings"]) == (first["model"], first["warnings"])

@@ -1,0 +1,41 @@
+"""Tokenises text. A tokenizer is an upload, so only sandboxed processes import this."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from engine.errors import summarise
+from engine.processing.plan import TextPlan
+from engine.tensors.dtypes import Array
+from engine.tensors.ports import invalid_input
+
+
+def load_tokenizer(content: bytes) -> Tokenizer:
+    """Without the file's own padding and truncation, which would silently change what the model sees."""
+    tokenizer = Tokenizer.from_buffer(content)
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
+def tokenise(tokenizer: Tokenizer, plan: TextPlan, text: Sequence[str], what: str, *, truncate: bool) -> Array:
+    """`text` is one string or a pair. Gives two rows: the token ids and their type ids."""
+    if truncate and plan.max_tokens:
+        tokenizer.enable_truncation(plan.max_tokens, direction="left" if plan.truncates_left else "right")
+    else:
+        tokenizer.no_truncation()
+    try:
+        encoding = tokenizer.encode(text[0], text[1] if len(text) > 1 else None)
+    except Exception as error:  # the library has no class of its own
+        raise invalid_input(f"{what} cannot be tokenised: {summarise(error, 200)}.") from None
+    if plan.max_tokens and len(encoding) > plan.max_tokens:
+        raise invalid_input(
+            f"{what} has {len(encoding)} tokens, and the model takes at most {plan.max_tokens}. "
+            "Shorten it, or send 'truncate': true."
+        )
+    if not len(encoding):
+        raise invalid_input(f"{what} has no tokens. Send text that is not empty.")
+    return np.array([encoding.ids, encoding.type_ids], np.int64)
