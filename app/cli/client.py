@@ -115,9 +115,10 @@ def _form(source: ModelSource, progress: Progress, afterwards: str) -> Iterator[
         return
     with ExitStack() as stack:
         model = _Upload(stack.enter_context(open_model(source.path)), progress, afterwards)
-        examples = [("example", ("example", path.read_bytes())) for path in source.examples]
+        paths = [*(("example", path) for path in source.examples), *source.files.items()]
+        files = [(name, (name, path.read_bytes())) for name, path in paths]
         fields = {name: value.encode(errors="replace") for name, value in source.fields.items()}
-        yield {"data": fields, "files": [("model", ("model", model)), *examples]}
+        yield {"data": fields, "files": [("model", ("model", model)), *files]}
 
 
 class _Upload:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import sys
-from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
-from collections.abc import Sequence
+from argparse import ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from importlib.metadata import version
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import NoReturn
 
 from app.cli.errors import usage
 from app.settings import Settings, add_flags
+from engine.options import PROCESSING_FIELDS
 from engine.store.publication import TEXT_FIELDS
 
 _SHOWN_SETTINGS = ("device", "convert_timeout", "run_timeout")
@@ -26,7 +28,7 @@ examples:
   graphferry infer net.pt '[[1, 2, 3, 4]]'
   graphferry serve net.pt
 
-convert, infer and inspect need no server. Each command has its own --help.
+convert, infer, inspect and bench need no server. Each command has its own --help.
 
 exit codes:
   0  done
@@ -57,6 +59,7 @@ def parse(words: Sequence[str]) -> Namespace:
         ("convert", _convert, "convert a model, a folder or a Triton repository to ONNX or C++"),
         ("infer", _infer, "run a model"),
         ("inspect", _inspect, "show a model's inputs, outputs, operators and verification"),
+        ("bench", _bench, "measure a model's throughput and latency, and compare precisions"),
         ("serve", _serve, "start the service and its web page"),
         ("models", _models, "list, pin or delete a server's models"),
         ("backup", _backup, "copy a data folder, even while a server uses it"),
@@ -125,17 +128,22 @@ def _infer(parser: ArgumentParser) -> None:
     parser.epilog = _examples(
         "infer net.pt '[[1, 2, 3, 4]]'",
         "infer net.pt inputs.npz -o outputs.npz",
+        "infer resnet.onnx cat.jpg --preprocessor imagenet --labels classes.txt",
+        "infer sentiment/model.onnx --text 'A fine film.'",
         "infer net:2 ids=ids.npy scale=0.5 --url http://localhost:8000",
     )
     parser.add_argument("model", metavar="MODEL", help=_MODEL)
     parser.add_argument(
         "inputs", nargs="*", metavar="INPUT",
-        help="JSON text, a .json, .npy or .npz file, or - for standard input; or NAME=VALUE for each input",
+        help="JSON text, a .json, .npy, .npz or .csv file, - for standard input, NAME=VALUE for each, or images",
     )  # fmt: skip
     parser.add_argument(
         "-i", "--inputs", action="append", default=[], dest="flagged_inputs", metavar="INPUT",
         help="the same, as a flag; repeatable",
     )  # fmt: skip
+    parser.add_argument("--text", action="append", help="in place of INPUT, for a model with a tokenizer; repeatable")
+    parser.add_argument("--truncate", action="store_true", help="cut a text that is too long for the model")
+    parser.add_argument("--top-k", metavar="N", help="how many labels to show (default: 5)")
     parser.add_argument("-o", "--output", metavar="FILE", help="write the results to a .npz, .npy or .json file")
     parser.add_argument("--only", action="append", metavar="OUTPUT", help="compute only this output; repeatable")
     _conversion(parser, "auto")
@@ -148,6 +156,36 @@ def _inspect(parser: ArgumentParser) -> None:
     parser.add_argument("--nodes", action="store_true", help="list every node, with the PyTorch operator it came from")
     _conversion(parser, "auto")
     _client(parser)
+
+
+def _bench(parser: ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL [INPUT...] [--precision all] [options]"
+    parser.epilog = _examples(
+        "bench net.pt",
+        "bench net.pt -e real.npz --precision all",
+        "bench net:2 inputs.npz --precision float32,int8 --connections 64",
+    )
+    parser.add_argument("model", metavar="MODEL", help=_MODEL)
+    parser.add_argument(
+        "inputs", nargs="*", metavar="INPUT", help="as for infer (default: the examples in turn, or synthetic ones)"
+    )
+    parser.add_argument(
+        "-c", "--connections", action="append", type=_positive(int), metavar="N",
+        help="requests in flight; repeatable (default: 1, and 16 or 4 for each core)",
+    )  # fmt: skip
+    parser.add_argument("--rounds", type=_positive(int), default=3, metavar="N", help="for each row (default: 3)")
+    parser.add_argument("--seconds", type=_positive(float), default=1, metavar="S", help="of each round (default: 1)")
+    _conversion(parser, "auto")
+    _client(parser)
+
+
+def _positive(kind: type[int] | type[float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 < (value := kind(text)) < math.inf:
+            raise ArgumentTypeError(f"must be a positive number, not {text}")
+        return value
+
+    return number
 
 
 def _serve(parser: ArgumentParser) -> None:
@@ -183,7 +221,7 @@ def _conversion(parser: ArgumentParser, runtime: str) -> None:
     group = parser.add_argument_group("conversion")
     group.add_argument(
         "-e", "--example", action="append", type=Path, metavar="FILE",
-        help="real arguments as .npz, .npy or JSON, which a scripted model needs; repeatable",
+        help="real arguments as .npz, .npy, CSV or JSON, which a scripted model needs; repeatable",
     )  # fmt: skip
     either = group.add_mutually_exclusive_group()
     either.add_argument(
@@ -191,6 +229,11 @@ def _conversion(parser: ArgumentParser, runtime: str) -> None:
         help="each input in turn, such as batch,3,224,224 or batch,tokens:int64; a word is a free axis",
     )  # fmt: skip
     either.add_argument("--signature", metavar="JSON", help="the inputs in full, as JSON text or a file of it")
+    for name, description in PROCESSING_FIELDS.items():
+        group.add_argument(f"--{name}", metavar="FILE", help=description.replace("`", ""))
+    group.add_argument(
+        "--no-processing", action="store_true", help="do not take those three, or pooling, from the model's folder"
+    )
     for name in (name for name in TEXT_FIELDS if name != "signature"):  # the server validates the values
         field = TEXT_FIELDS[name]
         text = field["description"].replace("`", "")

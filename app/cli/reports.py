@@ -29,6 +29,8 @@ def report_model(title: str, model: dict[str, Any]) -> None:
     table([_port_row(side, port) for side in ("input", "output") for port in model[f"{side}s"]], indent=2)
     for constraint in model.get("constraints", ()):
         echo(("  needs ", "dim"), constraint)
+    if processing := model.get("processing"):
+        echo(("  processing ", "dim"), _processing(processing))
     if metadata := model.get("metadata"):
         echo(("  metadata ", "dim"), ", ".join(metadata))
     verification = model["verification"]
@@ -59,6 +61,11 @@ def report_failure(failure: CommandError, *, as_json: bool = False) -> None:
         echo(("hint", "cyan"), f": Pass --example inputs.npz, or fill in {' '.join(shapes)}", stderr=True)
     elif failure.code == "unsupported_op" and "runtime=auto" in failure.detail:  # only if PyTorch could run it
         echo(("hint", "cyan"), ": `graphferry ops` lists what converts. `infer` and `serve` use PyTorch.", stderr=True)
+    elif field := failure.problem.get("field"):
+        flag = f"--{field.replace('_', '-')}"
+        echo(
+            ("hint", "cyan"), f": Set {flag}. --no-processing leaves out the files in the model's folder.", stderr=True
+        )
     elif hint := _HINTS.get(failure.code):
         echo(("hint", "cyan"), f": {hint}", stderr=True)
     for line in failure.problem.get("log", ()):
@@ -72,6 +79,19 @@ def show_axes(shape: list[Any] | None) -> str:
 def _port_row(side: str, port: dict[str, Any]) -> list[Styled]:
     notes = filter(None, (port.get("kind"), port.get("optional") and "optional", port.get("role")))
     return [(side, "dim"), (port["name"], "cyan"), port["dtype"], show_axes(port["shape"]), (", ".join(notes), "dim")]
+
+
+def _processing(processing: dict[str, Any]) -> str:
+    parts = []
+    if text := processing.get("text"):
+        parts.append(f"text of up to {text['max_tokens']} tokens" if text["max_tokens"] else "text")
+    if image := processing.get("image"):
+        parts.append(f"images as {' x '.join(map(str, image['size']))}" if image["size"] else "images")
+    if "pooling" in processing:
+        parts.append(f"embeddings of {processing['dimensions']} dimensions ({processing['pooling']} pooling)")
+    if "labels" in processing:
+        parts.append(count(processing["labels"], "label"))
+    return ", ".join(parts)
 
 
 def _findings(verification: dict[str, Any]) -> str:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from app.cli.errors import usage
+from app.cli.files.processing import processing_of
 from engine.store.names import ID_PATTERN
 from engine.store.publication import NAME_PATTERN, TEXT_FIELDS
 
@@ -37,6 +38,8 @@ class ModelSource:
     """The name to store it under, unless --name is given."""
     fields: dict[str, str] = field(default_factory=dict)
     examples: tuple[Path, ...] = ()
+    files: dict[str, Path] = field(default_factory=dict)
+    """Its tokenizer, preprocessor and labels, by field."""
     skip_reason: str | None = None
     is_model: bool = True
     version_of: Path | None = None
@@ -62,14 +65,16 @@ class ModelSource:
         fields = {name: value for name in TEXT_FIELDS if (value := getattr(arguments, name))}
         if signature := _signature(arguments):
             fields["signature"] = signature
-        if self.is_stored and (fields or arguments.example):
-            flag = next(iter(fields), "example")
+        files, found = processing_of(None if self.version_of or self.skip_reason else self.path, arguments)
+        fields = found | fields
+        if self.is_stored and (fields or files or arguments.example):
+            flag = next(iter(fields | files), "example").replace("_", "-")
             raise usage(f"--{flag} applies to a file as it is converted, but {self.label} is a stored model.")
         defaults = {"runtime": arguments.default_runtime} | ({"name": self.name} if named and self.name else {})
         examples = tuple(arguments.example or self.examples)
-        for example in examples:
-            example.stat()
-        return replace(self, fields=defaults | self.fields | fields, examples=examples)
+        for path in (*examples, *files.values()):
+            path.stat()
+        return replace(self, fields=defaults | self.fields | fields, examples=examples, files=files)
 
 
 def source_of(word: str) -> ModelSource:

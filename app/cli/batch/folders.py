@@ -13,9 +13,10 @@ from pathlib import Path
 
 from app.cli.batch import triton_versions
 from app.cli.errors import usage
-from app.cli.files.uploads import weights_of
+from app.cli.files.processing import files_beside
 from app.cli.sources import MODEL_SUFFIXES, ModelSource, model_name, source_of, with_digest
 from engine.tensors.protobuf import fields
+from graphferry._uploads import weights_of
 
 _OTHER_FRAMEWORKS = (".ckpt", ".safetensors", ".pkl", ".h5", ".keras", ".pb", ".tflite", ".plan", ".engine", ".gguf")
 """Such files are sent too, since the server's error says how to export each kind."""
@@ -54,7 +55,11 @@ def _search(folder: Path, place: Path, visited: set[Path]) -> Iterator[ModelSour
         yield ModelSource(str(folder), None, place, skip_reason=f"It cannot be read: {error.strerror}.")
         return
     models = {path: _examples(path) for path in files if _is_model(path)}
-    companions = {other for path, examples in models.items() for other in (*examples, *_weights(path))}
+    companions = {
+        other
+        for path, examples in models.items()
+        for other in (*examples, *_weights(path), *files_beside(path).values())
+    }
     for path in (path for path in files if path not in companions):
         source = ModelSource(str(path), path, place / path.stem, model_name("-".join((*place.parts, path.stem))))
         if path not in models:

@@ -1,4 +1,4 @@
-"""Turns the inputs on the command line into the `inputs` field of `/infer`."""
+"""Turns the inputs on the command line into the fields of `/infer`."""
 
 from __future__ import annotations
 
@@ -12,12 +12,21 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from app.cli.errors import usage
-from engine.tensors.files import read_arguments
-from engine.tensors.json_in import parse_json
+from engine.tensors.file_kinds import is_image
+from engine.tensors.files import read_arguments, read_file
 from engine.tensors.json_out import write_data
 
 _JSON = re.compile(r'\s*(?:[\[{"]|(?:-?[0-9.]+(?:[eE][-+]?[0-9]+)?|true|false|null|NaN|-?Infinity)\s*$)')
 _NPY = b"\x93NUMPY"
+
+
+def read_images(words: Sequence[str]) -> list[bytes]:
+    """The files' contents if the first is an image, and otherwise nothing."""
+    paths = [Path(word.removeprefix("@")) for word in words]
+    if not paths or not _is_file(str(paths[0])) or not paths[0].is_file():
+        return []
+    with paths[0].open("rb") as file:
+        return [path.read_bytes() for path in paths] if is_image(file.read(256)) else []
 
 
 def read_inputs(words: Sequence[str]) -> tuple[bytes, list[Path]]:
@@ -54,7 +63,7 @@ def _content(word: str) -> bytes:
     if _JSON.match(word):
         return os.fsencode(word)
     if word != "-" and not _is_file(word):
-        raise usage(f"{word:.80} is neither a file nor JSON such as '[[1, 2, 3, 4]]'.")
+        raise usage(f"{word:.80} is neither a file nor JSON such as '[[1, 2, 3, 4]]'. Text goes after --text.")
     if content := sys.stdin.buffer.read() if word == "-" else Path(word).read_bytes():
         return content
     raise usage(f"{'Standard input' if word == '-' else word} is empty. Expected JSON, .npy or .npz.")
@@ -72,7 +81,7 @@ def _as_json(name: str, content: bytes) -> bytes:
     if content.startswith(b"PK"):
         raise usage(f"Input {name!r} is an .npz file, which holds all the inputs. Give it alone, with no name.")
     if not content.startswith(_NPY):
-        return json.dumps(parse_json(content, f"Input {name!r}")).encode()
+        return json.dumps(read_file(content, f"Input {name!r}")).encode()
     array = read_arguments(content, [], f"Input {name!r}")
     if array.dtype.kind not in "biufU":
         raise usage(f"Input {name!r} is {array.dtype}, which JSON cannot carry. Give all the inputs as one .npz file.")

@@ -13,7 +13,7 @@ import numpy as np
 
 from app.cli.errors import usage
 from app.cli.reports import show_axes
-from app.cli.terminal import echo, remark
+from app.cli.terminal import echo, remark, table
 from engine.backends.base import BACKENDS
 from engine.tensors.dtypes import Array, name_of
 from engine.tensors.json_in import read_tensor
@@ -29,6 +29,9 @@ def report_results(reply: dict[str, Any], values: Literal["none", "some", "all"]
             threshold = _MAX_SHOWN if values == "some" else sys.maxsize
             for line in np.array2string(_portable(array), threshold=threshold, separator=", ").splitlines():
                 echo(line)
+    for number, row in enumerate(rows := reply.get("top", ())):
+        echo(("top", "cyan"), f" of row {number}" if len(rows) > 1 else "")
+        table([[f"{float(each['score']):.4f}", each["label"]] for each in row], indent=2)
     remark(f"Ran with {BACKENDS[reply['runtime']].title} on {reply['device']}")
 
 
