@@ -41,7 +41,9 @@ def write_data(array: Array) -> bytes:
             return b"[]"  # in place of a huge number of empty lists; the tensor's `shape` is sent too
         if array.dtype.kind in "OU" or array.size == 0:
             return orjson.dumps(array.tolist())
-        array = array.astype(np.float32 if is_float(name_of(array.dtype)) else np.int8)
+        floating = is_float(name_of(array.dtype))
+        if array.dtype.kind not in "biuf" or (floating and array.itemsize < 4):
+            array = array.astype(np.float32 if floating else np.int8)
     if array.ndim == 0:
         return write_data(array.reshape(1))[1:-1]
     text = orjson.dumps(np.ascontiguousarray(array), option=orjson.OPT_SERIALIZE_NUMPY)

@@ -29,11 +29,11 @@ _ID_TEXT = re.compile(rb"[ !#-Z^-~]{1,256}")
 """Printable ASCII, without escapes or square brackets."""
 _ID = re.compile(rb'"id"\s*+:\s*+"(%b)"' % _ID_TEXT.pattern)
 _FORMATS = STRUCT_FORMATS | {"bool": "B"}
-_MAX_NUMBERS = 2048
-"""More are quicker to parse in bulk."""
-_MAX_ROWS, _MAX_FIXED_BYTES = 128, 4096
-"""These bound a template's memory."""
-_END_OF_ROW, _END_OF_ID = b']"'
+_MAX_NUMBERS, _MAX_ROWS = 2048, 48
+"""The codec is quicker for more."""
+_MAX_FIXED_BYTES = 4096
+"""This bounds a template's memory."""
+_END_OF_ROW, _END_OF_ID = ord("]"), ord('"')
 
 _Hole = tuple[bytes, int, Callable[..., bytes], bool]
 """A row, a scalar or the id: the text before it, the byte that ends it, what packs it, and whether it is numeric."""
@@ -67,7 +67,8 @@ class RequestTemplate:
 
     def read(self, body: bytes) -> tuple[dict[str, Datum], ResponseOptions] | None:
         """What the codec would decode, or None."""
-        data, end, options = b"", 0, self.request.response_options
+        data = bytearray()  # NumPy wraps a writable buffer sooner than bytes
+        end, options = 0, self.request.response_options
         try:
             for before, last_byte, pack, is_numeric in self.holes:
                 if not body.startswith(before, end):
@@ -129,6 +130,8 @@ class Prober:
         offsets, size = {}, 0
         for name in dict.fromkeys([*owners, *arrays]):  # binary tensors follow, in the order of their decoding
             offsets[name], size = size, size + arrays[name].nbytes
+        if size != self._binary_size + sum(arrays[name].nbytes for name in set(owners)):
+            raise ValueError
         template = RequestTemplate(
             self._meta,
             store_changes,
@@ -142,8 +145,6 @@ class Prober:
             [(name, array.shape, array.dtype, offsets[name]) for name, array in arrays.items()],
             [slice(offsets[name], offsets[name] + array.size) for name, array in arrays.items() if array.dtype == bool],
         )
-        if size != self._binary_size + sum(arrays[name].nbytes for name in set(owners)):
-            raise ValueError
         self._verify(template)
         return template
 

@@ -14,7 +14,7 @@ from app.dataplane.types import Codec, EncodedResponse, ResponseOptions
 from engine.scheduler.types import InferResult
 from engine.tensors.json_out import NATIVE_DTYPES, write_data
 
-_HOLE = re.compile(rb'(?<="data":)[^"{}]+(?=\})')
+_DATA_HOLE = re.compile(rb'(?<="data":)[^"{}]+(?=\})')
 _ID_HOLE = re.compile(rb'(?<="id":")[^"]+')
 _MAX_OUTPUT_BYTES = 1 << 14
 _NUMPY = orjson.OPT_SERIALIZE_NUMPY
@@ -69,7 +69,7 @@ def response_template(codec: Codec, options: ResponseOptions, result: InferResul
     )
     response = codec.encode(options, first, False)
     text = b"".join(response.parts)[: response.json_length]
-    form, holes = _HOLE.subn(b"%b", text.replace(b"%", b"%%"))
+    form, holes = _DATA_HOLE.subn(b"%b", text.replace(b"%", b"%%"))
     form, ids = _ID_HOLE.subn(b"%b", form)
     ports = [(each.port, each.is_binary, True) for each in options.outputs] or [(name, False, False) for name in arrays]
     outputs = [(port, arrays[port].shape, arrays[port].dtype, is_binary, is_flat) for port, is_binary, is_flat in ports]

@@ -8,7 +8,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import onnx.parser
 import pytest
+import tritonclient.http as triton
 
 from app.dataplane.codecs.oip_tensors import DATATYPES
 from app.dataplane.handler import DataPlane, InferenceHandler
@@ -20,6 +22,7 @@ from engine.store.reader import StoredModel
 from engine.tensors.json_in import STRUCT_FORMATS
 from engine.tensors.ports import TensorSpec
 from tests.support.fuzz.decoding import comparable
+from tests.support.service import decode, succeeded
 
 FORMS = ("nested", "typed", "v2", "binary", "mixed")
 DTYPES = (*STRUCT_FORMATS, "bool")
@@ -229,3 +232,32 @@ def test_results_that_differ_from_the_first(form, b, device):
     assert pair.teach(*request)
     pair.quick.alter = pair.general.alter = lambda result: InferResult(result.outputs | {"b": b}, device)
     pair.check(*request)
+
+
+def test_real_clients_with_changing_sizes_and_a_new_version(service):
+    graph = """<ir_version: 10, opset_import: ["": 21]>
+        g (int64[n, m] ids, float[n, 2] x) => (int64[n, m] moved, bool[n, 2] positive) {
+            step = Constant <value = int64 {%d}> ()
+            zero = Constant <value = float {0}> ()
+            moved = Add(ids, step)
+            positive = Greater(x, zero)
+        }"""
+    generator = np.random.default_rng(0)
+    with triton.InferenceServerClient(service.url.removeprefix("http://")) as client:
+        for step in (1, 2):
+            succeeded(service.convert(onnx.parser.parse_model(graph % step).SerializeToString(), name="templated"))
+            for number in range(100, 124):
+                ids, x = generator.integers(2**62, size=(2, 1 + number % 2)), values_of(generator, "float32", (2, 2))
+                expected = [(ids + step).tolist(), (x > 0).tolist()]
+                body = {"model": "templated", "inputs": {"ids": ids.tolist(), "x": x.tolist()}}
+                outputs = succeeded(service.client.post("/infer", json=body))["outputs"]
+                assert [decode(tensor).tolist() for tensor in outputs.values()] == expected
+                for is_binary in (False, True):
+                    inputs = [
+                        triton.InferInput(name, array.shape, DATATYPES[array.dtype.name]).set_data_from_numpy(array, is_binary)
+                        for name, array in (("ids", ids), ("x", x))
+                    ]  # fmt: skip
+                    wanted = [triton.InferRequestedOutput(name, is_binary) for name in outputs]
+                    result = client.infer("templated", inputs, outputs=wanted, request_id=str(number))
+                    assert [result.as_numpy(name).tolist() for name in outputs] == expected
+                    assert result.get_response()["id"] == str(number)
