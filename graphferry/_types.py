@@ -76,7 +76,8 @@ class Model:
     @classmethod
     def from_json(cls, description: dict[str, Any]) -> Self:
         values: dict[str, Any] = {each.name: description.get(each.name, []) for each in fields(cls)}
-        return cls(**values | {"description": description})
+        values["description"] = description
+        return cls(**values)
 
 
 class Result(dict[str, Any]):

@@ -35,7 +35,7 @@ with warnings.catch_warnings(action="ignore"):
 
     @torch.jit.script
     def _check_truth(x: Tensor, expected: bool, message: str) -> Tensor:
-        assert bool(x) == expected, message
+        assert bool(x) if expected else not bool(x), message
         return x
 
     @torch.jit.script
@@ -45,7 +45,7 @@ with warnings.catch_warnings(action="ignore"):
 
     @torch.jit.script
     def _check_equality(x: Tensor, y: Tensor, expected: bool, message: str) -> Tensor:
-        assert torch.equal(x, y) == expected, message
+        assert torch.equal(x, y) if expected else not torch.equal(x, y), message
         return x
 
 
@@ -67,6 +67,8 @@ class _Checking(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
+        if func == Tensor.data.__get__:  # type: ignore[attr-defined]
+            return args[0].detach()  # tracing would take `.data` for a constant
         count, name = len(self._warned), getattr(func, "__name__", "")
         result = func(*args, **(kwargs or {}))
         # PyTorch calls `__index__` on any size that it is passed, but without a warning, since it traces that.
