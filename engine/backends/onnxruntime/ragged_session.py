@@ -22,14 +22,18 @@ from engine.backends.base import ModelSession
 from engine.backends.onnxruntime.optimised_cache import RAGGED_STAGES, load_from_cache
 from engine.backends.onnxruntime.session import Session
 from engine.errors import GraphferryError
+from engine.sandbox.limits import current_settings
 from engine.sandbox.threads import has_room
 from engine.tensors.frames import to_buffers, unpack
 from engine.tensors.ports import Datum
 
+log = logging.getLogger("graphferry")
 Values = dict[str, Any]
 """One request's tensors, by name."""
 _MAX_ROWS = 384
 """A joined stage takes this many rows at a time. More gain nothing, and their tensors leave the CPU's caches."""
+_RUNS_DIVISOR = 4
+"""The stages must leave a quarter of the worker's memory limit for runs."""
 
 
 class Stage(NamedTuple):
@@ -140,14 +144,19 @@ class RaggedSession(ModelSession):
 
     @cached_property
     def _staged(self) -> StagedGraph | None:
-        if self._folder is None or not has_room(self._threads, 0):
+        if self._folder is None:
             return None
         try:
             with open(RAGGED_STAGES, "rb", opener=partial(os.open, dir_fd=self._folder)) as file:
-                return StagedGraph(stages_from_bytes(file.read()), self._folder, self._threads)
+                staged = StagedGraph(stages_from_bytes(file.read()), self._folder, self._threads)
         except (OSError, ValueError, TypeError, GraphferryError) as error:
-            logging.getLogger("graphferry").warning("A model's ragged batches run one request at a time: %r", error)
+            log.warning("A model's ragged batches run one request at a time: %r", error)
             return None
+        # The second mapping of the weights takes no more memory, but the worker's limit counts it.
+        if not has_room(self._threads, current_settings.get().process_memory // _RUNS_DIVISOR):
+            log.warning("A model's ragged batches run one request at a time. Raise --process-memory-mb.")
+            return None
+        return staged
 
     def stage(self, inputs: Mapping[str, Datum]) -> Mapping[str, Datum]:
         if _is_ragged(inputs):

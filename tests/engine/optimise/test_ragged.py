@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from engine.backends.base import SessionConfig
+from engine.backends.onnxruntime import ragged_session
 from engine.backends.onnxruntime.optimised_cache import RAGGED_STAGES, cache_folder_name
 from engine.backends.onnxruntime.ragged_session import StagedGraph, stages_from_bytes
 from engine.convert.cpu_cache import write_cpu_cache
@@ -166,6 +167,12 @@ def test_a_request_that_fails_alone_fails_its_batch(two_inputs):
 
 def test_a_worker_without_the_cache_runs_the_requests_in_turn(two_inputs):
     assert_lone_answers(two_inputs.session(roles=["graph"]), pairs((1, 3), (2, 5)))
+
+
+def test_a_worker_that_is_short_of_memory_does_too(two_inputs, monkeypatch, caplog):
+    monkeypatch.setattr(ragged_session, "has_room", lambda *_: False)
+    assert_lone_answers(two_inputs.session(), pairs((1, 3), (2, 5)))
+    assert "--process-memory-mb" in caplog.text
 
 
 @pytest.mark.parametrize(
