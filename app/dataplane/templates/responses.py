@@ -14,8 +14,7 @@ from app.dataplane.types import Codec, EncodedResponse, ResponseOptions
 from engine.scheduler.types import InferResult
 from engine.tensors.json_out import NATIVE_DTYPES, write_data
 
-_DATA_HOLE = re.compile(rb'(?<="data":)[^"{}]+(?=\})')
-_ID_HOLE = re.compile(rb'(?<="id":")[^"]+')
+_HOLE = re.compile(rb'(?<="data":)[^"{}]+(?=\})|(?<="id":")[^"]+')
 _MAX_OUTPUT_BYTES = 1 << 14
 _NUMPY = orjson.OPT_SERIALIZE_NUMPY
 
@@ -23,35 +22,33 @@ _NUMPY = orjson.OPT_SERIALIZE_NUMPY
 @dataclass(slots=True)
 class ResponseTemplate:
     device: str
-    form: bytes
-    """The JSON, with `%b` for each tensor's data and then for the id."""
-    has_id: bool
-    outputs: Sequence[tuple[str, tuple[int, ...], np.dtype[Any], bool, bool]]
-    """Each output's port, shape and dtype, whether it is binary, and whether its JSON is one flat list."""
+    start: bytes
+    """The JSON before the first hole. The holes are each tensor's data, and then the id."""
+    outputs: Sequence[tuple[str, tuple[int, ...], np.dtype[Any], bool, bytes | None]]
+    """Each output's port, shape and dtype, whether it is one flat list, and the JSON after it. None if it is binary."""
+    after_id: bytes | None
 
     def write(self, options: ResponseOptions, result: InferResult) -> EncodedResponse | None:
         """What the codec would encode, or None."""
         if result.device != self.device:
             return None
-        texts: tuple[bytes, ...] = ()
-        binary = b""
-        for port, shape, dtype, is_binary, is_flat in self.outputs:
+        text, binary = self.start, b""
+        for port, shape, dtype, is_flat, after in self.outputs:
             array = result.outputs[port]
             if type(array) is not np.ndarray or array.shape != shape or array.dtype is not dtype:
                 return None
-            if is_binary:
+            if after is None:
                 binary += array.tobytes()
                 continue
             try:
-                text = orjson.dumps(array.ravel() if is_flat else array, None, _NUMPY)
+                data = orjson.dumps(array.ravel() if is_flat else array, None, _NUMPY)
             except TypeError:  # it is a scalar, or not contiguous
-                text = write_data(array)
-            if 110 in text:  # the n of null, which orjson writes for a value that is not finite
+                data = write_data(array)
+            if 110 in data:  # the n of null, which orjson writes for a value that is not finite
                 return None
-            texts += (text,)
-        if self.has_id:
-            texts += (str(options.request_id).encode(),)
-        text = self.form % texts if texts else self.form
+            text += data + after
+        if self.after_id:
+            text += str(options.request_id).encode() + self.after_id
         return EncodedResponse((text + binary,), len(text) if binary else None)
 
 
@@ -68,14 +65,16 @@ def response_template(codec: Codec, options: ResponseOptions, result: InferResul
         for _ in range(2)
     )
     response = codec.encode(options, first, False)
-    text = b"".join(response.parts)[: response.json_length]
-    form, holes = _DATA_HOLE.subn(b"%b", text.replace(b"%", b"%%"))
-    form, ids = _ID_HOLE.subn(b"%b", form)
-    ports = [(each.port, each.is_binary, True) for each in options.outputs] or [(name, False, False) for name in arrays]
-    outputs = [(port, arrays[port].shape, arrays[port].dtype, is_binary, is_flat) for port, is_binary, is_flat in ports]
-    if holes != sum(not is_binary for _, is_binary, _ in ports) or ids != bool(options.request_id):
+    start, *rest = _HOLE.split(b"".join(response.parts)[: response.json_length])
+    ports = [(each.port, True, each.is_binary) for each in options.outputs] or [(name, False, False) for name in arrays]
+    if len(rest) != sum(not is_binary for _, _, is_binary in ports) + bool(options.request_id):
         return None
-    template = ResponseTemplate(result.device, form if holes or ids else text, bool(ids), outputs)
+    following = iter(rest)
+    outputs = [
+        (port, arrays[port].shape, arrays[port].dtype, is_flat, None if is_binary else next(following))
+        for port, is_flat, is_binary in ports
+    ]
+    template = ResponseTemplate(result.device, start, outputs, next(following, None))
     expected = codec.encode(options, second, False)
     return template if template.write(options, second) == replace(expected, parts=(b"".join(expected.parts),)) else None
 
