@@ -1,0 +1,1 @@
+"""The requests, the load generator and the report of `graphferry bench`."""
