@@ -21,6 +21,10 @@ def too_large(what: str, limit_mb: int, flag: str | None) -> GraphferryError:
     return GraphferryError(Code.TOO_LARGE, f"{what} is larger than {limit_mb} MiB. {remedy}.")
 
 
+def shutting_down() -> GraphferryError:
+    return GraphferryError(Code.DEVICE_UNAVAILABLE, "The server is shutting down.")
+
+
 def to_api_error(error: Exception) -> GraphferryError:
     """The error to show the client. An unexpected exception is logged, and its text is not shown."""
     if isinstance(error, GraphferryError):

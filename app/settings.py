@@ -56,6 +56,7 @@ class HttpLimits:
 class Settings(EngineSettings, HttpLimits):
     host: str = setting("127.0.0.1", str, "address to listen on")
     port: int = setting(8000, integer(0, 65535), "port to listen on; 0 picks a free one")
+    grpc_port: int | None = setting(None, integer(0, 65535), "port for gRPC, which is off without one")
     data_dir: Path = setting(_DATA_DIR, Path, "where models are stored")  # noqa: RUF009
     api_key: tuple[str, ...] = _list_setting("a key that may do everything")
     api_key_file: Path | None = setting(None, Path, "a file of such keys, one a line")  # noqa: RUF009

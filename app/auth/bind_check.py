@@ -56,10 +56,10 @@ def _check_sandbox(settings: Settings, is_local: bool) -> None:
     log.warning("%s", risk)
 
 
-def fit_to_file_limit(limits: HttpLimits) -> HttpLimits:
-    """Raises the limit on open files to suit --max-connections. If it cannot, it lowers --max-connections."""
+def fit_to_file_limit(limits: HttpLimits, ports: int = 1) -> HttpLimits:
+    """Raises the limit on open files to suit --max-connections on each port, or else lowers --max-connections."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = limits.max_connections + _OTHER_DESCRIPTORS
+    wanted = limits.max_connections * ports + _OTHER_DESCRIPTORS
     if soft == resource.RLIM_INFINITY or soft >= wanted:
         return limits
     with suppress(OSError, ValueError):
@@ -67,6 +67,6 @@ def fit_to_file_limit(limits: HttpLimits) -> HttpLimits:
         resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
     if (soft := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) >= wanted:
         return limits
-    allowed = min(limits.max_connections, max(soft - _OTHER_DESCRIPTORS, soft // 3))
+    allowed = min(limits.max_connections, max(soft - _OTHER_DESCRIPTORS, soft // 3) // ports)
     log.warning("Only %d files may be open, so --max-connections is %d. Raise ulimit -n for more.", soft, allowed)
     return replace(limits, max_connections=allowed)

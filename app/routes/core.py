@@ -10,8 +10,10 @@ from starlette.responses import Response
 
 from app.dataplane.build_guard import BuildGuard
 from app.dataplane.codecs.json_depth import check_depth
-from app.errors import bad_request
+from app.errors import bad_request, shutting_down
+from app.frontends.supervisor import FrontendSupervisor
 from app.http.asgi import read_body
+from app.http.middleware import AccessMiddleware
 from app.routes import schemas
 from app.routes.schemas import problems
 from engine.errors import Code, GraphferryError, excerpt
@@ -51,12 +53,16 @@ async def json_object(request: Request) -> dict[str, Any]:
 
 
 def check_ready(request: Request) -> None:
-    if request.state.middleware.is_draining:
-        raise GraphferryError(Code.DEVICE_UNAVAILABLE, "The server is shutting down.")
-    registry = registry_of(request)
+    check_parts(registry_of(request), request.app.state.frontends, request.state.middleware)
+
+
+def check_parts(registry: ModelRegistry, frontends: FrontendSupervisor, middleware: AccessMiddleware) -> None:
+    """Raises unless the server is ready."""
+    if middleware.is_draining:
+        raise shutting_down()
     if unready_reason := registry.pool.unready_reason():
         raise GraphferryError(Code.DEVICE_UNAVAILABLE, unready_reason)
-    parts = {"The converter": registry.converters.operators, "A frontend": request.app.state.frontends.are_up}
+    parts = {"The converter": registry.converters.operators, "A frontend": frontends.are_up}
     if missing := [part for part, is_up in parts.items() if not is_up]:
         raise GraphferryError(Code.DEVICE_UNAVAILABLE, f"{missing[0]} is starting. Retry shortly.")
 

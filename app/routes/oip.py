@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from importlib import metadata
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Request
 from starlette.responses import Response
 
-from app.dataplane.codecs.oip import find_model
+from app.dataplane import oip_service
 from app.dataplane.codecs.oip_plans import EXAMPLE
-from app.errors import bad_request
 from app.http.asgi import InferenceResponse
 from app.http.messages import oip_meta
-from app.routes import oip_metadata
-from app.routes.core import check_ready, json_object, json_response, registry_of, usable_model
-from engine.errors import Code, GraphferryError
-from engine.registry.registry import ModelRegistry
-from engine.store.reader import StoredModel
+from app.routes.core import check_ready, json_object, json_response, registry_of
 from engine.tensors.json_in import parse_json
 
 _ERROR = {"type": "object", "required": ["error"], "properties": {"error": {"type": "string"}}}
-_EXTENSIONS = ["classification", "model_repository", "model_configuration", "binary_tensor_data", "statistics"]
 _VERSION = {"name": "version", "in": "path", "required": True, "schema": {"type": "string"}, "example": "1"}
 router = APIRouter(
     prefix="/v2",
@@ -45,27 +38,13 @@ def _model_route(method: str, suffix: str, **extra: Any) -> Callable[[Callable[.
     return add
 
 
-def _find(request: Request, name: str) -> tuple[StoredModel, int]:
-    return find_model(registry_of(request).store, name, request.path_params.get("version"))
-
-
-def _versions(request: Request, name: str) -> list[int]:
-    """The version in the path, or else all versions of the name."""
-    version = _find(request, name)[1]
-    return [version] if "version" in request.path_params else registry_of(request).store.versions(name) or [version]
-
-
-def _all_versions(registry: ModelRegistry) -> Iterator[tuple[str, int, StoredModel]]:
-    """Each version of each name. A model without a name goes by its id."""
-    for model_id in registry.store.ids():
-        for reference in registry.store.names(model_id) or [f"{model_id}:1"]:
-            name, _, version = reference.partition(":")
-            yield name, int(version), registry.store.find(model_id)
+def _version(request: Request) -> str | None:
+    return request.path_params.get("version")
 
 
 @router.get("")
 async def server_metadata() -> Response:
-    return json_response({"name": "graphferry", "version": metadata.version("graphferry"), "extensions": _EXTENSIONS})
+    return json_response(oip_service.server_metadata())
 
 
 @router.get("/health/live")
@@ -81,43 +60,29 @@ async def server_ready(request: Request) -> Response:
 
 @router.get("/models/stats")
 async def server_statistics(request: Request) -> Response:
-    registry = registry_of(request)
-    stats = registry.pool.scheduler.stats
-    entries = [oip_metadata.statistics(name, n, stats(model.servable)) for name, n, model in _all_versions(registry)]
-    return json_response({"model_stats": entries})
+    return json_response(oip_service.statistics(registry_of(request)))
 
 
 @_model_route("GET", "")
 async def model_metadata(request: Request, name: Name) -> Response:
-    return json_response(oip_metadata.metadata(name, _versions(request, name), _find(request, name)[0]))
+    return json_response(oip_service.model_metadata(registry_of(request), name, _version(request)))
 
 
 @_model_route("GET", "/ready")
 async def model_ready(request: Request, name: Name) -> Response:
     """200 for a stored model, unless it is withdrawn, or has been unloaded and not used since."""
-    model = _find(request, name)[0]
-    if withdrawal := model.withdrawal:
-        raise withdrawal
-    if registry_of(request).pool.scheduler.stats(model.servable).unloaded:
-        raise GraphferryError(Code.BAD_REQUEST, "The model has been unloaded. Load it, or send it a request.")
+    oip_service.check_model_ready(registry_of(request), name, _version(request))
     return json_response({"name": name, "ready": True})
 
 
 @_model_route("GET", "/config")
 async def model_configuration(request: Request, name: Name) -> Response:
-    return json_response(oip_metadata.configuration(name, _find(request, name)[0]))
+    return json_response(oip_service.model_configuration(registry_of(request), name, _version(request)))
 
 
 @_model_route("GET", "/stats")
 async def model_statistics(request: Request, name: Name) -> Response:
-    stats, models = registry_of(request).pool.scheduler.stats, _models_by_version(request, name)
-    entries = [oip_metadata.statistics(name, n, stats(model.servable)) for n, model in models.items()]
-    return json_response({"model_stats": entries})
-
-
-def _models_by_version(request: Request, name: str) -> dict[int, StoredModel]:
-    store = registry_of(request).store
-    return {n: find_model(store, name.partition(":")[0], str(n))[0] for n in _versions(request, name)}
+    return json_response(oip_service.statistics(registry_of(request), name, _version(request)))
 
 
 _INFER_BODY = {"application/json": {"schema": {"type": "object"}, "example": parse_json(EXAMPLE, "The example")}}
@@ -127,38 +92,26 @@ _INFER_BODY = {"application/json": {"schema": {"type": "object"}, "example": par
 async def model_infer(request: Request, name: Name) -> Response:
     """Runs a model. Tensors are JSON, or binary after the header `Inference-Header-Content-Length`."""
     # To save routing time, the fast path and `InferenceRoutes` normally give this same response first.
-    meta = oip_meta(name, request.path_params.get("version"), dict(request.scope["headers"]))
+    meta = oip_meta(name, _version(request), dict(request.scope["headers"]))
     return InferenceResponse(request.app.state.dataplane, meta)
 
 
 @router.post("/repository/index")
 async def repository_index(request: Request) -> Response:
-    registry, only_ready = registry_of(request), (await json_object(request)).get("ready")
-    entries = []
-    for name, version, model in sorted(_all_versions(registry), key=lambda entry: entry[:2]):
-        if not model.withdrawal and not registry.pool.scheduler.stats(model.servable).unloaded:
-            entries.append({"name": name, "version": str(version), "state": "READY"})
-        elif not only_ready:
-            reason = "withdrawn" if model.withdrawal else "unloaded"
-            entries.append({"name": name, "version": str(version), "state": "UNAVAILABLE", "reason": reason})
-    return json_response(entries)
+    only_ready = bool((await json_object(request)).get("ready"))
+    return json_response(oip_service.repository_index(registry_of(request), only_ready))
 
 
 @router.post("/repository/models/{name}/load")
 async def load_model(request: Request, name: Name) -> Response:
     """Loads the default version now, so that its first request does not wait for that."""
-    if (await json_object(request)).get("parameters"):
-        raise bad_request("A load takes no configuration or files. Use POST /convert, and PATCH /models/{ref}.")
-    pool = registry_of(request).pool
-    await pool.run((await usable_model(request, _find(request, name)[0].id)).servable, None)
-    for model in _models_by_version(request, name).values():
-        pool.scheduler.stats(model.servable).unloaded = False
+    has_parameters = bool((await json_object(request)).get("parameters"))
+    await oip_service.load_model(registry_of(request), request.app.state.dataplane.build_guard, name, has_parameters)
     return json_response({})
 
 
 @router.post("/repository/models/{name}/unload")
 async def unload_model(request: Request, name: Name) -> Response:
     """Frees the memory of every version. The model stays stored, and a request loads it again."""
-    for model in _models_by_version(request, name).values():
-        registry_of(request).pool.scheduler.unload(model.servable, for_good=False)
+    oip_service.unload_model(registry_of(request), name)
     return json_response({})

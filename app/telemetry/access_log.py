@@ -25,6 +25,7 @@ LATENCY_BOUNDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1,
 CLIENT_LEFT = 499
 """nginx's status for a request that was never answered."""
 _ERROR_CODE = re.compile(rb'"code":"(\w+)"')
+_POLLED = re.compile(rf"{PROBES.pattern}|/metrics|/inference\.GRPCInferenceService/Server(Live|Ready)")
 _MAX_LOGGED_PATH = 256
 _UNBUFFERED_LINES = 10
 """This many lines a second are written at once. The rest are buffered, which costs a busy server less."""
@@ -97,7 +98,7 @@ class AccessLog:
         unwritten, self._unwritten = self._unwritten, []
         for moment, context, status, seconds, body in unwritten:
             label, request_id, client = context.label, context.request_id, context.client
-            if request_id.startswith(self._prefix) and (PROBES.fullmatch(label.path) or label.route == "/metrics"):
+            if request_id.startswith(self._prefix) and _POLLED.fullmatch(label.path):
                 continue  # polled routes are logged only if the client sent an id to look for
             code = _ERROR_CODE.search(body)
             fields = {
@@ -114,7 +115,7 @@ class AccessLog:
             log.handle(line)
 
     def seconds_in_inference(self) -> float:
-        endings = "/infer", "/embeddings"
+        endings = "/infer", "/embeddings", "Infer"
         return sum(counts[-1] for (_, route, _), counts in self.latencies.items() if route.endswith(endings))
 
     def next_second(self) -> None:

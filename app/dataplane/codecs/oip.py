@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,14 +14,21 @@ from app.dataplane import types
 from app.dataplane.codecs.json_depth import check_depth
 from app.dataplane.codecs.oip_plans import Plan, plan_for
 from app.dataplane.codecs.oip_tensors import DATATYPES, classify, read_binary, reshape_output, write_binary
-from app.dataplane.types import EncodedResponse, InferRequest, NeedsOffloadError, RequestMeta, ResponseOptions
+from app.dataplane.types import (
+    EncodedResponse,
+    InferRequest,
+    NeedsOffloadError,
+    RequestedOutput,
+    RequestMeta,
+    ResponseOptions,
+)
 from app.errors import bad_request
 from app.settings import HttpLimits
 from engine.errors import excerpt
 from engine.scheduler.types import InferResult, nbytes
 from engine.store.names import ID_PATTERN
 from engine.store.reader import StoredModel, StoreReader
-from engine.tensors.dtypes import name_of
+from engine.tensors.dtypes import Array, name_of
 from engine.tensors.json_bulk import BulkReader, fields_of, read_bulk
 from engine.tensors.json_in import parse_json, read_tensor
 from engine.tensors.json_out import write_data
@@ -62,21 +70,7 @@ class OipCodec:
 
     def encode(self, options: ResponseOptions, result: InferResult, inline: bool) -> EncodedResponse:
         entries, blocks = [], []
-        for output in options.outputs:
-            array = result.outputs[output.port]
-            if isinstance(array, list):  # of strings, as `TensorSpec.as_tensor` describes
-                if inline and len(array) > _MAX_INLINE_STRINGS:
-                    raise NeedsOffloadError
-                array = np.array([text for item in array for text in np.ravel(np.asarray(item))], object)
-            if not isinstance(array, np.ndarray):  # an optional output that is absent
-                continue
-            is_copied = output.classes or not output.is_binary or array.dtype.hasobject
-            if inline and is_copied and nbytes(array) > types.MAX_INLINE_OUTPUT_BYTES:
-                raise NeedsOffloadError
-            if output.reshape:
-                array = reshape_output(output.name, array, *output.reshape, output.has_batch_axis)
-            if output.classes:
-                array = classify(array, output.classes, output.has_batch_axis, output.labels)
+        for output, array in output_tensors(options, result, inline):
             datatype = DATATYPES[name_of(array.dtype)]
             entry: dict[str, Any] = {"name": output.name, "datatype": datatype, "shape": array.shape}
             if output.is_binary:
@@ -90,6 +84,28 @@ class OipCodec:
             response["id"] = options.request_id
         text = orjson.dumps(response)
         return EncodedResponse((text, *blocks), len(text) if blocks else None)
+
+
+def output_tensors(
+    options: ResponseOptions, result: InferResult, inline: bool
+) -> Iterator[tuple[RequestedOutput, Array]]:
+    """Each requested output, as the client is to see it."""
+    for output in options.outputs:
+        array = result.outputs[output.port]
+        if isinstance(array, list):  # of strings, as `TensorSpec.as_tensor` describes
+            if inline and len(array) > _MAX_INLINE_STRINGS:
+                raise NeedsOffloadError
+            array = np.array([text for item in array for text in np.ravel(np.asarray(item))], object)
+        if not isinstance(array, np.ndarray):  # an optional output that is absent
+            continue
+        is_copied = output.classes or not output.is_binary or array.dtype.hasobject
+        if inline and is_copied and nbytes(array) > types.MAX_INLINE_OUTPUT_BYTES:
+            raise NeedsOffloadError
+        if output.reshape:
+            array = reshape_output(output.name, array, *output.reshape, output.has_batch_axis)
+        if output.classes:
+            array = classify(array, output.classes, output.has_batch_axis, output.labels)
+        yield output, array
 
 
 def _json_length(header: str, body_length: int) -> int:

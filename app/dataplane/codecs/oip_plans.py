@@ -100,7 +100,7 @@ def _plan_input(spec: TensorSpec, entry: dict[str, Any], limit_mb: int) -> Plann
     if size not in (None, needed) and spec.dtype != "string":
         raise invalid_input(
             f"Input {name!r} has shape {show_shape(sizes)}, which takes {needed} bytes as {DATATYPES[spec.dtype]}, "
-            f"but its binary_data_size is {size}."
+            f"but {size} were given."
         )
     return PlannedInput(name, spec.dtype, sizes, size, name)
 
@@ -163,7 +163,7 @@ def _parameters(entry: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(parameters, dict):
         raise bad_request(f"'parameters' must be an object, not {excerpt(parameters)}.")
     if "shared_memory_region" in parameters:
-        raise bad_request("Shared memory is not supported. Send the tensors in the body, as binary data.")
+        raise bad_request("Shared memory is not supported. Send the tensors in the request, as binary data.")
     return parameters
 
 
