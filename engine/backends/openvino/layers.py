@@ -24,7 +24,7 @@ class UnsuitedError(Exception):
 
 
 @cache
-def _core() -> Any:
+def core() -> Any:
     sys.modules.update(dict.fromkeys(_NEVER_IMPORTED))  # type: ignore[arg-type]  # None makes an import fail
     return import_module("openvino").Core()
 
@@ -41,7 +41,7 @@ class CompiledLayers:
             "ENABLE_CPU_PINNING": False,  # every worker would choose the same cores
             "ENABLE_HYPER_THREADING": True,  # the pool counts logical cores
         }
-        self._compiled = _core().compile_model(_core().read_model(part.graph), "CPU", config)
+        self._compiled = core().compile_model(core().read_model(part.graph), "CPU", config)
         self._request = self._compiled.create_infer_request()
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
