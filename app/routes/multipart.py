@@ -36,7 +36,7 @@ class Form:
     processing_sha256s: dict[str, str] = field(default_factory=dict)
     """Of the `PROCESSING_FIELDS`, which are written there under their own names."""
     items: dict[str, list[bytes]] = field(default_factory=dict)
-    """The `image` and `text` parts."""
+    """The `image` and `text` parts. An empty text is kept, so that the others keep their places."""
     fields: dict[str, bytes] = field(default_factory=dict)
     """The other parts. Empty ones, which browsers send for blank fields, are left out."""
 
@@ -169,7 +169,7 @@ class _Parts:
                 self.form.processing_sha256s[name] = self._digest.hexdigest()
             elif name in PROCESSING_FIELDS:
                 self._staged.processing_file(name).unlink()
-            elif name in ("image", "text") and (size or self._is_file):
+            elif name == "text" or (name == "image" and (size or self._is_file)):
                 self.form.items.setdefault(name, []).append(self._sink.read())
             elif size:
                 self.form.fields[name] = self._sink.read()

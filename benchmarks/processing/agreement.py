@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import argparse
 import io
+import json
 import sys
 from base64 import b64encode
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +26,8 @@ from benchmarks.pages import publish, table
 from benchmarks.processing.models import MINILM, ONNX, RESNET, SST2, TRACED, VIT, jpegs, model_folder, store
 from benchmarks.processing.peers import SENTENCE_TRANSFORMERS, reference_embeddings
 from benchmarks.samples import sentences
+from engine.convert.processing.preprocessor import CLASSES, read_preprocessor
+from engine.processing.images import prepare
 from tests.support.service import Service, decode, serving, succeeded
 
 _TOLERANCE = 1e-4
@@ -35,7 +39,7 @@ class Comparison(NamedTuple):
     model: str
     inputs: str
     error: float
-    """The largest difference in an embedding or a logit."""
+    """The largest difference in an embedding, a logit or a pixel."""
     same_labels: bool | None = None
     score_error: float = 0.0
 
@@ -65,6 +69,16 @@ def _classes(service: Service, name: str, fields: dict[str, Any], items: Sequenc
     )
 
 
+def _preprocessors(files: Sequence[bytes]) -> Comparison:
+    """Each implemented class, with its defaults and with a size given as one number, as older files have it."""
+    images, errors = [Image.open(io.BytesIO(file)).convert("RGB") for file in files], []
+    for name, settings in product(CLASSES, ({}, {"size": 200})):
+        plan = read_preprocessor(json.dumps({"image_processor_type": f"{name}ImageProcessor", **settings}).encode())
+        processor = getattr(transformers, f"{name}ImageProcessorPil")(**settings)
+        errors += [np.abs(prepare(each, plan, "", 64) - processor(each)["pixel_values"][0]).max() for each in images]
+    return Comparison(f"the pixels of {len(CLASSES)} preprocessor classes", f"{len(files)} JPEGs", float(max(errors)))
+
+
 def _variants(content: bytes) -> list[bytes]:
     """The photograph as a phone held upright saves it, in grey, and in CMYK."""
     image, exif, files = Image.open(io.BytesIO(content)), Image.Exif(), [io.BytesIO() for _ in range(3)]
@@ -90,6 +104,7 @@ def main() -> None:
         results += [
             _classes(service, name, images, [Image.open(io.BytesIO(f)) for f in files]) for name in (RESNET, VIT)
         ]
+    results.append(_preprocessors(files))
     labels = {None: "", True: "the same", False: "DIFFERENT"}
     rows = [
         [
@@ -101,7 +116,7 @@ def main() -> None:
         ]
         for each in results
     ]
-    head = ["model", "inputs", "largest error of an embedding or logit", "top labels", "largest error of a score"]
+    head = ["model", "inputs", "largest error", "top labels", "largest error of a score"]
     versions = f"Against {SENTENCE_TRANSFORMERS.replace('==', ' ')} and transformers {transformers.__version__}:"
     publish(f"{versions}\n\n{table(head, rows)}", page, "agreement")
     is_same = all(max(each.error, each.score_error) <= _TOLERANCE and each.same_labels is not False for each in results)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import io
+import struct
+from contextlib import suppress
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
@@ -29,7 +31,7 @@ def decode(content: bytes, what: str, max_megapixels: int) -> Image.Image:
         image = Image.open(io.BytesIO(content), formats=_FORMATS)
         _check_pixels(image.size, f"{what} has", max_megapixels)
         image.load()
-        turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        turn = _turn(image)
         rgb = _to_rgb(image, what)
     except (GraphferryError, MemoryError):
         raise
@@ -44,6 +46,12 @@ def decode(content: bytes, what: str, max_megapixels: int) -> Image.Image:
     return rgb if turn is None else rgb.transpose(turn)
 
 
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    with suppress(SyntaxError, ValueError, struct.error):  # viewers also ignore EXIF that cannot be read
+        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return None
+
+
 def _to_rgb(image: Image.Image, what: str) -> Image.Image:
     """An RGB image's colour profile is not applied, since the libraries that models are trained with do not."""
     if image.mode in ("I", "F"):
@@ -53,10 +61,9 @@ def _to_rgb(image: Image.Image, what: str) -> Image.Image:
         values = np.where(values == image.info.get("transparency", -1), 65535, values)
         image = Image.fromarray((values / np.float32(257)).round().astype(np.uint8))
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        converted = ImageCms.profileToProfile(
-            image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
-        )
-        image = converted or image
+        with suppress(ImageCms.PyCMSError):  # the profile is damaged, or is not one for CMYK
+            screen = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), screen, outputMode="RGB") or image
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

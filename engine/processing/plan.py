@@ -11,8 +11,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from engine.errors import Code, GraphferryError
 from engine.tensors.dtypes import DTYPES, Array
-from engine.tensors.ports import TensorSpec
+from engine.tensors.ports import Axis, Datum, TensorSpec
 
 TOKENIZER_FILE = "tokenizer.json"
 """In a build."""
@@ -107,8 +108,14 @@ class Labels:
     scores: Scores
     """The function that turns the output into scores."""
 
-    def top(self, output: Array, count: int) -> list[list[dict[str, Any]]]:
+    def top(self, output: Datum, count: int) -> list[list[dict[str, Any]]]:
         """The best `count` of each row."""
+        if not isinstance(output, np.ndarray) or not has_classes(output.shape, len(self.names)):
+            raise GraphferryError(
+                Code.MODEL_FAILED,
+                f"For this input, output {self.output!r} does not have {len(self.names)} scores in each row, one for "
+                "each label. Send another size, or convert the model without 'labels'.",
+            )
         rows = output.reshape(-1, len(self.names)).astype(np.float64)
         order = np.argsort(-rows, axis=1, kind="stable")[:, :count]
         with np.errstate(all="ignore"):
@@ -121,6 +128,13 @@ class Labels:
             [{"label": self.names[index], "index": index, "score": _json_number(row[index])} for index in indices]
             for row, indices in zip(rows, order.tolist(), strict=True)
         ]
+
+
+def has_classes(shape: Sequence[Axis], count: int) -> bool:
+    """Whether it is [batch, classes] with any further axes of 1, or [classes], or [batch] for one class."""
+    if len(shape) == 1:
+        return count in (1, shape[0])
+    return len(shape) > 1 and [axis for axis in shape[1:] if axis != 1] == [count] * (count > 1)
 
 
 def _json_number(value: float) -> float | str:

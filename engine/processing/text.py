@@ -12,6 +12,9 @@ from engine.processing.plan import TextPlan
 from engine.tensors.dtypes import Array
 from engine.tensors.ports import invalid_input
 
+_SPARE_TOKENS = 64
+"""Near a cut, text may split into other tokens."""
+
 
 def load_tokenizer(content: bytes) -> Tokenizer:
     """Without the file's own padding and truncation, which would silently change what the model sees."""
@@ -23,11 +26,11 @@ def load_tokenizer(content: bytes) -> Tokenizer:
 
 def tokenise(tokenizer: Tokenizer, plan: TextPlan, text: Sequence[str], what: str, *, truncate: bool) -> Array:
     """`text` is one string or a pair. Gives two rows: the token ids and their type ids."""
-    if truncate and plan.max_tokens:
-        tokenizer.enable_truncation(plan.max_tokens, direction="left" if plan.truncates_left else "right")
-    else:
-        tokenizer.no_truncation()
+    tokenizer.no_truncation()
     try:
+        if truncate and plan.max_tokens:
+            text = _shortened(tokenizer, text, plan.max_tokens, plan.truncates_left) if len(text) > 1 else text
+            tokenizer.enable_truncation(plan.max_tokens, direction="left" if plan.truncates_left else "right")
         encoding = tokenizer.encode(text[0], text[1] if len(text) > 1 else None)
     except Exception as error:  # the library has no class of its own
         raise invalid_input(f"{what} cannot be tokenised: {summarise(error, 200)}.") from None
@@ -39,3 +42,16 @@ def tokenise(tokenizer: Tokenizer, plan: TextPlan, text: Sequence[str], what: st
     if not len(encoding):
         raise invalid_input(f"{what} has no tokens. Send text that is not empty.")
     return np.array([encoding.ids, encoding.type_ids], np.int64)
+
+
+def _shortened(tokenizer: Tokenizer, pair: Sequence[str], max_tokens: int, from_left: bool) -> list[str]:
+    """Drops most of what truncation would. The library pairs each dropped piece of one text with each of the other.
+
+    The longer text stays the longer, since that decides which gets an odd token.
+    """
+    offsets = [tokenizer.encode(text, add_special_tokens=False).offsets for text in pair]
+    shortened = []
+    for text, own in zip(pair, offsets, strict=True):
+        kept = max_tokens + _SPARE_TOKENS * (1 + (len(own) > min(map(len, offsets))))
+        shortened.append(text if len(own) <= kept else text[own[-kept][0] :] if from_left else text[: own[kept][0]])
+    return shortened

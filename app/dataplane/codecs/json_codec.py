@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import orjson
 
 from app.dataplane import types
@@ -90,8 +89,8 @@ class JsonCodec:
         response["device"] = result.device
         response["outputs"] = {name: write_datum(value) for name, value in result.outputs.items()}
         if (asked := options.processing) and (labels := asked.labels) and labels.output in result.outputs:
-            scores = np.asarray(result.outputs[labels.output])
-            if inline and scores.size // len(labels.names) * asked.top_k > _MAX_INLINE_LABELS:
+            scores = result.outputs[labels.output]
+            if inline and getattr(scores, "size", 0) // len(labels.names) * asked.top_k > _MAX_INLINE_LABELS:
                 raise NeedsOffloadError
             response["top"] = labels.top(scores, asked.top_k)
         return EncodedResponse((orjson.dumps(response),))

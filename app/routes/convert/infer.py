@@ -83,6 +83,8 @@ async def infer_form(request: Request) -> Response:
 def _pack(form: Form) -> bytes | None:
     """The body for `PartsCodec`, or None if the form has only tensors."""
     given = [*form.items, *form.fields.keys() & {"inputs"}]
+    if len(given) > 1 and form.items.get("text") == [b""]:  # a browser sends a blank field too
+        given.remove("text")
     if not given:
         raise bad_request(
             "Expected the field 'inputs', as JSON text or an .npz, .npy or CSV file, or else 'text' or 'image', "

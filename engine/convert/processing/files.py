@@ -17,7 +17,7 @@ from engine.backends.pytorch.session import TorchSession
 from engine.convert.formats.unpack import unpacked
 from engine.convert.processing.outputs import fit_labels, fit_pooling, float_shapes, read_labels
 from engine.convert.processing.preprocessor import fit_preprocessor, read_preprocessor, sample_pixels
-from engine.convert.processing.tokenizer import SMALLER_VOCABULARY, TokenizerFile, roles_of
+from engine.convert.processing.tokenizer import SMALLER_VOCABULARY, TokenizerFile, longest_table, roles_of
 from engine.convert.processing.trial import Trial, Values
 from engine.errors import Code, GraphferryError
 from engine.graph.converted import Converted
@@ -54,7 +54,7 @@ class ProcessingFiles:
             names, failure = [(each["name"], each["optional"]) for each in error.extra["arguments"]], error
         else:
             try:
-                return self._with_plan(converted), examples
+                return self._with_plan(converted, examples), examples
             except GraphferryError as error:
                 is_guessed = any(each["code"] == "inputs_inferred" for each in converted.description["warnings"])
                 if not is_guessed or not can_make_example or error.extra.get("field") in ("labels", "pooling"):
@@ -66,7 +66,7 @@ class ProcessingFiles:
             converted = convert(examples)
         except GraphferryError as error:
             raise (failure if error.code == Code.INVALID_INPUT else error) from None
-        return self._with_plan(converted), examples
+        return self._with_plan(converted, examples), examples
 
     def write(self, build: Path) -> None:
         if self._tokenizer:
@@ -84,7 +84,7 @@ class ProcessingFiles:
         np.savez(file, allow_pickle=False, **{name: np.concatenate([row, row]) for name, row in rows.items()})
         return file.getvalue()
 
-    def _with_plan(self, converted: Converted) -> Converted:
+    def _with_plan(self, converted: Converted, examples: list[bytes]) -> Converted:
         if not (self._tokenizer or self._image or self._labels):
             return converted
         description = converted.description
@@ -92,7 +92,7 @@ class ProcessingFiles:
         sample: Values = {}
         with self._trial(converted) as trial:
             if self._tokenizer:
-                text, sample, tokens = self._tokenizer.fit(trial, self._options.max_tokens)
+                text, sample, tokens = self._tokenizer.fit(trial, self._options.max_tokens, longest_table(description))
                 others = [each for each in description["warnings"] if each["code"] != SMALLER_VOCABULARY]
                 description["warnings"] = others + self._tokenizer.warnings
             elif self._image:
@@ -100,8 +100,9 @@ class ProcessingFiles:
             else:
                 with suppress(GraphferryError):  # then the declared shapes are used
                     needed = [spec for spec in trial.inputs if not spec.optional]
+                    rows = 2 if self._labels and len(self._labels.names) == 3 else 3  # or they could pass for classes
                     if all(spec.kind == "tensor" for spec in needed):
-                        sample = trial.run(Sampler(needed, []).draw(3))
+                        sample = trial.run(Sampler(needed, examples).draw(rows))
         shapes = float_shapes(trial.outputs, sample)
         if self._options.pooling:
             pooling = fit_pooling(self._options.pooling, shapes, tokens)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 
 from engine.convert.processing.trial import Values, json_object, refused
 from engine.errors import excerpt
-from engine.processing.plan import Labels, Pooling, Scores
+from engine.processing.plan import Labels, Pooling, Scores, has_classes
 from engine.tensors.dtypes import is_float, name_of
 from engine.tensors.file_kinds import file_kind
 from engine.tensors.json_in import decode_text
@@ -22,9 +23,10 @@ _SCORES: dict[str | None, Scores | None] = {
     None: None, "single_label_classification": None, "multi_label_classification": "sigmoid", "regression": "none",
 }  # fmt: skip
 """By `problem_type`. With None, the number of labels decides."""
-_KEEP_VALUES = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
-_SQUASHES = ("Sigmoid", "Softmax", "aten::sigmoid", "aten::sigmoid_", "aten::softmax")
-_CORRECTED_SIGMOID = ["Reciprocal", "Add", "Exp", "Neg"]
+_KEEP_VALUES = ("Identity", "Cast", "Expand", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+_SQUASH = re.compile(r"(Sigmoid|(Div )?(Softmax|Exp LogSoftmax)|Reciprocal Add Exp Neg|aten::(sigmoid_?|_?softmax)) ")
+"""A graph's last operators, from the output back: a sigmoid or softmax, also as its kernel is corrected."""
+_LAST_OPERATORS = 4
 _Shapes = dict[str, tuple[Axis, ...]]
 
 
@@ -68,14 +70,7 @@ def float_shapes(specs: list[TensorSpec], sample: Values) -> _Shapes:
 
 def fit_labels(file: LabelsFile, shapes: _Shapes, sample: Values, graph: Mapping[str, Any]) -> Labels:
     count = len(file.names)
-
-    def fits(shape: tuple[Axis, ...]) -> bool:
-        """[batch, classes] with any further axes of 1, or [classes], or [batch] for one class."""
-        if len(shape) == 1:
-            return count in (1, shape[0])
-        return len(shape) > 1 and [axis for axis in shape[1:] if axis != 1] == [count] * (count > 1)
-
-    fitting = [name for name, shape in shapes.items() if fits(shape)]
+    fitting = [name for name, shape in shapes.items() if has_classes(shape, count)]
     if not fitting:
         fault = f"has {count} labels, but no output has {count} scores for each row: the model gives {_show(shapes)}."
         raise refused("labels", f"{fault} Send one label for each class.")
@@ -98,11 +93,11 @@ def _is_squashed(nodes: list[dict[str, Any]], output: str, is_only: bool) -> boo
     producers = {name: node for node in nodes for name in node["outputs"]}
     node = producers.get(output) or (nodes[-1] if nodes and is_only else None)
     chain: list[str] = []
-    while node and len(chain) < len(_CORRECTED_SIGMOID):
+    while node and len(chain) < _LAST_OPERATORS:
         if chain or node["op_type"] not in _KEEP_VALUES:
             chain.append(node["op_type"])
         node = producers.get(node["inputs"][0]) if node["inputs"] else None
-    return bool(chain) and (chain[0] in _SQUASHES or chain == _CORRECTED_SIGMOID)
+    return bool(_SQUASH.match(" ".join([*chain, ""])))
 
 
 def fit_pooling(method: Any, shapes: _Shapes, tokens: int | None) -> Pooling:

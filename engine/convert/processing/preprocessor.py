@@ -27,7 +27,7 @@ _DEFAULTS = {
 }  # fmt: skip
 _CROPPING = {"default_to_square": False, "do_center_crop": True}
 _CLIP_COLOURS = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
-_CLASSES: dict[str, dict[str, Any]] = {
+CLASSES: dict[str, dict[str, Any]] = {
     "Beit": {},
     "Bit": _CROPPING | _CLIP_COLOURS,
     "Blip": {"size": 384, **_CLIP_COLOURS},
@@ -75,12 +75,12 @@ def _with_defaults(given: dict[str, Any]) -> dict[str, Any]:
     """A file that names no class, as the first ViT models' do, is read as ViT's."""
     key = next((key for key in _TYPE_KEYS if key in given), None)
     name = re.sub(r"(ImageProcessor(Fast|Pil)?|FeatureExtractor)$", "", str(given[key])) if key else "ViT"
-    if name not in _CLASSES:
+    if name not in CLASSES:
         raise refused(
             "preprocessor",
-            f"has the {key} {excerpt(given[str(key)])}, which is not implemented. Those of {', '.join(_CLASSES)} are.",
+            f"has the {key} {excerpt(given[str(key)])}, which is not implemented. Those of {', '.join(CLASSES)} are.",
         )
-    defaults = _DEFAULTS | _CLASSES[name]
+    defaults = _DEFAULTS | CLASSES[name]
     others = [
         each
         for each, value in given.items()

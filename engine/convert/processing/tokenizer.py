@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import time
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -28,7 +28,7 @@ _ROLES: dict[Role, str] = {
 }
 _SAMPLE = "The quick brown fox jumps over the lazy dog, and runs home."
 _SAMPLE_LENGTHS = (11, 32, 4, 2)
-_MAX_TRIED_LENGTH, _LENGTH_SEARCH_SECONDS = 8192, 10
+_TABLE_SIZES, _LENGTH_SEARCH_SECONDS = range(512, 8200), 10
 
 
 class TokenizerFile:
@@ -59,7 +59,7 @@ class TokenizerFile:
             ids = [0, self._largest_id // 2, 0]
         return np.array([ids[0], *np.resize(ids[1:-1] or ids, max(length - 2, 0)), ids[-1]][:length], np.int64)
 
-    def fit(self, trial: Trial, max_tokens: int | None) -> tuple[TextPlan, Values, int]:
+    def fit(self, trial: Trial, max_tokens: int | None, table_size: int) -> tuple[TextPlan, Values, int]:
         """The plan, the model's outputs for a sample, and the length of that sample with any padding."""
         plan = self._with_padding(TextPlan(roles_of((spec.name, spec.optional) for spec in trial.inputs)), trial)
         lengths = (
@@ -72,7 +72,7 @@ class TokenizerFile:
         self._check_vocabulary(trial, plan, length)
         if plan.fixed_length and self._padding.get("strategy") != {"Fixed": plan.fixed_length}:
             self._check_padding(trial, plan, length, outputs)
-        limit = plan.fixed_length or self._longest(trial, plan, length)
+        limit = plan.fixed_length or self._longest(trial, plan, length, table_size)
         if max_tokens and limit and max_tokens > limit:
             raise refused("max_tokens", f"is {max_tokens}, but the model takes at most {limit}.")
         limit = max_tokens or limit or self._truncation.get("max_length")
@@ -139,7 +139,7 @@ class TokenizerFile:
                 f"on padded text, save the tokenizer after enable_padding(length={plan.fixed_length}).",
             )
 
-    def _longest(self, trial: Trial, plan: TextPlan, taken: int) -> int | None:
+    def _longest(self, trial: Trial, plan: TextPlan, taken: int, table_size: int) -> int | None:
         """The most tokens that the model runs on, or None if it took all that were tried.
 
         Limits are mostly powers of two, so each try is one past the next of those, and the power itself is tried first.
@@ -149,11 +149,19 @@ class TokenizerFile:
             return isinstance(_run(trial, plan, self.sample_ids(length)), str)
 
         deadline = time.process_time() + _LENGTH_SEARCH_SECONDS
-        while (power := 1 << taken.bit_length()) <= _MAX_TRIED_LENGTH and time.process_time() < deadline:
+        while taken <= table_size and time.process_time() < deadline:
+            power = min(1 << taken.bit_length(), table_size)
             if fails(power + 1):
                 return power if not fails(power) else taken + bisect_left(range(taken + 1, power), True, key=fails)
             taken = power + 1
         return None
+
+
+def longest_table(description: Mapping[str, Any]) -> int:
+    """The most positions that one of the model's weights or constraints may be for. Longer text is costly to try."""
+    sizes = [axis for weight in description["graph"]["initializers"] for axis in weight["shape"] or ()]
+    sizes += [int(number) for text in description["constraints"] for number in re.findall(r"\b[0-9]{1,9}\b", text)]
+    return int(max((size for size in sizes if size in _TABLE_SIZES), default=_TABLE_SIZES[0]))
 
 
 def roles_of(inputs: Iterable[tuple[str, bool]]) -> dict[str, Role]:

@@ -1,15 +1,20 @@
 import base64
 import json
 import signal
+from functools import partial
 from pathlib import Path
 
+import httpx
 import numpy as np
 import openai
 import pytest
 from PIL import Image
 
+from engine.store.checksums import damaged_upload_file
+from engine.store.folder import ModelFolder
+from tests.app.clients import INFER, bearer
 from tests.support.onnx_models import parsed
-from tests.support.processing import MAX_TOKENS, encoder_file, photo, saved, states, tokenizer_file
+from tests.support.processing import MAX_TOKENS, WORDS, encoder_file, photo, saved, states, tokenizer_file
 from tests.support.service import children, decode, succeeded
 
 LABELS = ["north", "east", "<b>south</b>", "wést"]
@@ -228,3 +233,35 @@ def test_a_table_is_an_input(service, mlp):
     reply = service.client.post("/infer", data={"model": "mlp"}, files={"inputs": b"a,b,c,d\n1,2,3,4\n5,6,7,8.5\n"})
     (expected,) = service.outputs(mlp, [np.array([[1, 2, 3, 4], [5, 6, 7, 8.5]], np.float32)])
     np.testing.assert_array_equal(decode(*succeeded(reply)["outputs"].values()), expected)
+
+
+def test_damage_to_the_files_is_repaired(service):
+    upload = partial(convert, service, encoder_file(), "mended", tokenizer=tokenizer_file(), pooling="cls")
+    arguments = service.process.args
+    root, model_id = Path(arguments[arguments.index("--data-dir") + 1]), succeeded(upload())["id"]
+    folder = ModelFolder(root / "models" / model_id)
+    before = succeeded(service.client.post("/infer", json={"model": "mended", "text": "a dog"}))
+    (folder.build(1) / "tokenizer.json").write_bytes(tokenizer_file(WORDS[::-1]))
+    assert succeeded(service.client.post("/infer", json={"model": "mended", "text": "a dog"})) == before
+    assert folder.builds() == [1, 2]
+    folder.processing_file("tokenizer").write_bytes(b"{}")
+    assert damaged_upload_file(folder) == "tokenizer"
+    succeeded(upload())
+    assert damaged_upload_file(folder) is None
+
+
+def test_extra_frontends_and_infer_only_keys_get_embeddings(guarded):
+    succeeded(convert(guarded, COLOURS, "keyed", preprocessor=SQUARE, pooling="model"))
+    body = {"model": "keyed", "images": base64.b64encode(saved(photo())).decode()}
+    for _ in range(2):  # new connections go to the frontends in turn
+        reply = httpx.post(f"{guarded.url}/infer", json=body, headers=bearer(INFER[0]), trust_env=False)
+        np.testing.assert_allclose(
+            decode(succeeded(reply)["outputs"]["embedding"])[0], unit(colour_means(photo())), atol=1e-5
+        )
+    guarded.client.delete("/models/keyed")
+    with openai.OpenAI(base_url=f"{guarded.url}/v1", api_key=INFER[0]) as client:
+        assert client.models.list().data == []
+        with pytest.raises(openai.NotFoundError):
+            client.embeddings.create(model="keyed", input="a")
+        with pytest.raises(openai.AuthenticationError, match="not one of this server's"):
+            client.with_options(api_key="wrong").embeddings.create(model="keyed", input="a")

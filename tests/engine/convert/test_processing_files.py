@@ -1,0 +1,148 @@
+import io
+import json
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from engine.convert.pipeline import convert
+from engine.convert.processing.files import ProcessingFiles
+from engine.convert.processing.outputs import read_labels
+from engine.convert.processing.tokenizer import roles_of
+from engine.errors import GraphferryError
+from engine.options import Options
+from engine.processing.plan import Processing
+from engine.store.folder import ModelFolder
+from engine.tensors.ports import TensorSpec
+from tests.support.onnx_models import parsed, run, with_weights
+from tests.support.processing import TABLES, WORDS, encoder_file, tokenizer_file
+
+FIXED_WITH_MASK = with_weights(
+    """(int32[1, 16] x, float[1, 16] mask) => (float[1, 16, 4] each, float[1, 1, 4] sum) {
+        each = Gather(words, x)
+        sum = MatMul(mask, each)
+    }""",
+    words=TABLES["words"],
+)
+FIXED_WITHOUT_MASK = with_weights(
+    "(int64[1, 16] x) => (float[1, 4] y) { each = Gather(words, x)  y = ReduceSum<keepdims=0>(each, axes) }",
+    words=TABLES["words"],
+    axes=[1],
+)
+
+
+@pytest.fixture
+def fit(tmp_path):
+    def call(model, options=None, **files):
+        folder, options = ModelFolder(tmp_path), Options(**options or {})
+        for name, content in {"source": model, **files}.items():
+            (tmp_path / name).write_bytes(content)
+        call.converted = ProcessingFiles(folder, files, options).convert(partial(convert, folder.source, options), [])[
+            0
+        ]
+        return Processing.from_json(call.converted.description["processing"])
+
+    return call
+
+
+@pytest.mark.parametrize(("method", "pick"), [("mean", lambda rows: rows.mean(0)), ("cls", lambda rows: rows[0]), ("last", lambda rows: rows[-1])])  # fmt: skip
+def test_a_fixed_length_is_padded_and_pooled_over_the_real_tokens(fit, method, pick):
+    plan, ids = fit(FIXED_WITH_MASK, {"pooling": method}, tokenizer=tokenizer_file()), np.array([2, 5, 3])
+    specs = [*map(TensorSpec.from_json, fit.converted.description["inputs"])]
+    outputs, expected = run(fit.converted, **plan.text.feed(specs, ids, ids * 0)), pick(TABLES["words"][ids])
+    np.testing.assert_allclose(outputs["sum"][0, 0], TABLES["words"][ids].sum(0), atol=1e-6)
+    vector = plan.pooling.embed(outputs[plan.pooling.output][0], plan.text.real_tokens(3))
+    np.testing.assert_allclose(vector, expected / np.linalg.norm(expected), atol=1e-6)
+    assert plan.text.max_tokens == 16
+
+
+def test_padding_that_changes_answers_is_refused_unless_the_tokenizer_asks_for_it(fit):
+    with pytest.raises(GraphferryError, match="padding changes this model's answers"):
+        fit(FIXED_WITHOUT_MASK, tokenizer=tokenizer_file())
+    plan = fit(FIXED_WITHOUT_MASK, {"pooling": "model"}, tokenizer=tokenizer_file(padding=16))
+    assert (plan.text.fixed_length, plan.pooling.dimensions) == (16, 4)
+
+
+@pytest.mark.parametrize(
+    ("options", "files", "text"),
+    [
+        ({}, {"tokenizer": tokenizer_file([*WORDS, "cat"])}, "vocabulary of 11 tokens, but the model has one of 10"),
+        ({}, {"tokenizer": b'{"do_lower_case": true}'}, "has no 'model'"),
+        ({}, {"tokenizer": b"[PAD]\n[UNK]\n"}, "must be a tokenizer.json"),
+        ({"max_tokens": 21}, {"tokenizer": tokenizer_file()}, "takes at most 20"),
+        ({}, {"tokenizer": tokenizer_file(), "labels": b"a\nb\nc"}, "has 3 labels, but no output has 3 scores"),
+        ({}, {"preprocessor": b"imagenet"}, "gives one input"),
+    ],
+    ids=range(6),
+)
+def test_a_file_that_does_not_fit_is_refused(fit, options, files, text):
+    with pytest.raises(GraphferryError, match=text):
+        fit(encoder_file(), options, **files)
+
+
+def test_inputs_are_told_apart_by_name_and_never_guessed():
+    names = [("token_type_ids:0", False), ("x", False), ("batch.attention_mask", True), ("past", True)]
+    assert roles_of(names) == {"token_type_ids:0": "types", "x": "ids", "batch.attention_mask": "mask"}
+    with pytest.raises(GraphferryError, match="what to give the input 'padding_mask'"):
+        roles_of([("ids", False), ("padding_mask", False)])
+
+
+@pytest.mark.parametrize(("shape", "layout"), [("b, 8, 8, 3", (3, True)), ("1, 1, h, w", (1, False))])
+def test_images_take_the_layout_of_the_input(fit, shape, layout):
+    model = parsed(f"(float[{shape}] x) => (float[{shape}] y) {{ y = Neg(x) }}")
+    image = fit(model, preprocessor=b'{"size": 8}').image
+    assert (image.channels, image.channels_last) == layout
+
+
+@pytest.mark.parametrize(
+    ("operator", "count", "problem", "expected"),
+    [
+        ("Identity", 2, None, [0.880797, 0.119203]),
+        ("Identity", 1, None, [0.731059]),
+        ("Identity", 2, "multi_label_classification", [0.731059, 0.268941]),
+        ("Identity", 2, "regression", [1, -1]),
+        ("Softmax", 2, None, [0.880797, 0.119203]),
+        ("LogSoftmax", 2, None, [0.880797, 0.119203]),
+        ("Sigmoid", 2, "multi_label_classification", [0.731059, 0.268941]),
+    ],
+)
+def test_scores_are_squashed_exactly_once(fit, operator, count, problem, expected):
+    config = json.dumps({"id2label": dict(enumerate("ab"[:count])), "problem_type": problem}).encode()
+    labels = fit(
+        parsed(f"(float[b, {count}] x) => (float[b, {count}] y) {{ y = {operator}(x) }}"), labels=config
+    ).labels
+    (top,) = labels.top(run(fit.converted, x=np.array([[1, -1][:count]], np.float32))["y"], 5)
+    assert [each["score"] for each in top] == pytest.approx(expected, abs=1e-5)
+    with pytest.raises(GraphferryError, match="scores in each row"):
+        labels.top(np.zeros((1, count, 2, 2)), 5)
+
+
+@pytest.mark.parametrize(
+    ("content", "text"),
+    [(b"a\n\nb", "no label in line 2"), (b"\xe9t\xe9\n", "not in UTF-8"), (b"{}", "no id2label"), (b'{"id2label": {"1": "a"}}', "the index 0")],
+)  # fmt: skip
+def test_faulty_labels_say_where(content, text):
+    with pytest.raises(GraphferryError, match=text):
+        read_labels(content)
+
+
+class Scripted(torch.nn.Module):
+    """Its layers do not tell the shapes of its inputs."""
+
+    def __init__(self):
+        super().__init__()
+        self.words = torch.nn.Embedding(len(WORDS), 2)
+
+    def forward(self, input_ids, attention_mask):
+        if not bool((input_ids[:, 0] == 2).all()):
+            raise ValueError("The text must start with [CLS].")
+        return (self.words(input_ids) * attention_mask[:, :, None]).sum(1).sigmoid()
+
+
+@pytest.mark.parametrize("runtime", [None, "torch"])
+def test_a_tokenizer_gives_a_scripted_model_its_example(fit, runtime):
+    torch.jit.save(torch.jit.script(Scripted()), file := io.BytesIO())
+    plan = fit(file.getvalue(), {"runtime": runtime}, tokenizer=tokenizer_file(), labels=b"a\nb")
+    assert (plan.text.roles, plan.labels.scores) == ({"input_ids": "ids", "attention_mask": "mask"}, "none")
+    assert plan.text.max_tokens == 6  # the tokenizer's, since the model has no limit
