@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 
 from engine.errors import Code, GraphferryError, excerpt
 from engine.tensors.json_in import decode_text
@@ -14,23 +15,21 @@ from engine.tensors.ports import invalid_input
 
 _NUMBER = re.compile(r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|nan|inf(?:inity)?)", re.IGNORECASE)
 _INTEGER = re.compile(r"[-+]?[0-9]{1,30}")
-_HEAD_BYTES = 1 << 16
+_HEAD_BYTES, _HEAD_ROWS = 1 << 16, 10
 
 
 def is_table(content: bytes) -> bool:
-    """Whether it is text with several cells, and with numbers in its first or second line."""
+    """Whether it is text with several cells, and one of its first lines is half numbers or more."""
     if content.startswith((b"[", b"{")):
         return False
     text = decode_text(content[:_HEAD_BYTES], "replace").strip()
     if text.startswith(("[", "{", "'")) or "\0" in text or re.fullmatch(r'"[^"]*"', text):
         return False
     try:
-        rows = [cells for (_, cells), _ in zip(_rows(text), range(2), strict=False)]
+        rows = [cells for _, cells in islice(_rows(text), _HEAD_ROWS)]
     except csv.Error:
         return False
-    if len(rows) == 1:  # else a sentence with a number in it would count
-        return len(rows[0]) > 1 and 2 * sum(map(_is_number, rows[0])) >= len(rows[0])
-    return any(_is_number(cell) for row in rows for cell in row)
+    return sum(map(len, rows)) > 1 and any(2 * sum(map(_is_number, row)) >= len(row) for row in rows)
 
 
 def read_table(content: bytes, what: str) -> list[list[int | float]]:
@@ -39,6 +38,10 @@ def read_table(content: bytes, what: str) -> list[list[int | float]]:
         rows = list(_rows(decode_text(content, "replace")))
     except csv.Error as error:
         raise invalid_input(f"{what} is a CSV file that cannot be read: {error}.") from None
+    while not any(rows[-1][1]):  # spreadsheets write the empty rows and columns that follow the data
+        rows.pop()
+    width = max(column for _, cells in rows for column, cell in enumerate(cells, 1) if cell)
+    rows = [(line, cells[:width]) for line, cells in rows]
     first, start = rows[0][1], f"{what} is a CSV file"
     if not first[0] and len(first) > 1 and len(rows) > 1:
         raise invalid_input(f"{start} whose first column has no name, as an index has. Save it with index=False.")

@@ -10,7 +10,7 @@ from engine.tensors.files import read_file
         b"1,2.5\n-3,4e1",
         b"\xef\xbb\xbfage, height\r\n1, 2.5\r\r\n-3, 40\r\n\r\n",
         b'"a;b","c"\n"1","2.5"\n"-3","40"\n',
-        b"a;b\n1;2.5\n-3;40\n",
+        b"a;b;\n1;2.5;\n-3;40;\n;;\n",
         "á\tb\n1\t2.5\n-3\t40\n".encode("utf-16"),
         "á,b\r1,2.5\r-3,40\r".encode("cp1252"),
         b"1.0e+00 2.5e+00\n-3.0e+00 4.0e+01\n",
@@ -32,6 +32,7 @@ def test_one_row_one_column_and_one_json_number(content, rows):
     ("content", "text"),
     [
         (b"1,2\n3\n", "2 columns, but line 2 has 1"),
+        (b"Sales\n\na,b\n1,2\n", "1 columns, but line 3 has 2"),
         (b"1,2\n\n3,\n", "nothing in line 3, column 2"),
         (b"a,b\n1,cat\n", "'cat' in line 2, column 2"),
         (b"1,5;2,5\n3,5;4,5\n", "'1,5' in line 1, column 1"),
