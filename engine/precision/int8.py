@@ -2,11 +2,12 @@
 
 ONNX Runtime's `quantize_dynamic` builds the same layers, but does not handle outliers, avoids saturation by dropping
 one bit of every weight, and gives convolutions a kernel that is slower than the float32 one.
+Convolutions are quantised in `calibrated/`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -19,8 +20,10 @@ from engine.precision.float16 import WEIGHTED, joins_weights_and_bias
 from engine.tensors.dtypes import Array
 
 _FLOAT = ir.DataType.FLOAT
-_INT8_MAX = 127
+INT8_MAX = 127
 _DYNAMIC_OPSET = 11
+_MIN_BY_ROW = 1 << 16
+"""With fewer weights, a scale for each row costs more than int8 saves."""
 _MAX_OUTLIERS, _OUTLIER_SHARE, _OUTLIER_RATIO = 8, 16, 3.0
 """At most 8 features, and one in 16, count as outliers, and only if the largest is over three times all the rest."""
 _SMOOTHING = 0.6
@@ -33,7 +36,7 @@ def add_peak_outputs(editable: EditableModel) -> dict[str, str]:
     build = Builder(graph, editable.model.opset_imports.get("", 0), "peak_")
     peaks = {}
     for node in graph:
-        if (x := node.inputs[0] if node.inputs else None) and (weight := _matrix(node)) is not None:
+        if (x := node.inputs[0] if node.inputs else None) and (weight := linear_weight(node)) is not None:
             rows = build.Abs(build.Reshape(x, [-1, len(weight)]))
             peaks[str(x.name)] = along(build, "ReduceMax", rows, [0])
     graph.extend(build.nodes)
@@ -41,9 +44,15 @@ def add_peak_outputs(editable: EditableModel) -> dict[str, str]:
     return {name: str(peak.name) for name, peak in peaks.items()}
 
 
-def compute_in_int8(editable: EditableModel, peaks: Mapping[str, Array]) -> bool:
-    """`peaks` has each feature's largest magnitude, by the name of a linear layer's input."""
-    return editable.rewrite(_Quantiser(peaks).replace)
+def compute_in_int8(
+    editable: EditableModel, peaks: Mapping[str, Array], in_float: Collection[str] = (), *, by_row: bool = False
+) -> bool:
+    """`peaks` has each feature's largest magnitude, by the name of a linear layer's input.
+
+    The nodes whose results are named in `in_float` are left alone. `by_row` gives each row of an input its own scale.
+    """
+    replace = _Quantiser(peaks, by_row=by_row).replace
+    return editable.rewrite(lambda build, node: [] if node.outputs[0].name in in_float else replace(build, node))
 
 
 def store_in_int8(editable: EditableModel) -> bool:
@@ -52,8 +61,8 @@ def store_in_int8(editable: EditableModel) -> bool:
 
 
 class _Quantiser:
-    def __init__(self, peaks: Mapping[str, Array] | None) -> None:
-        self._peaks = peaks
+    def __init__(self, peaks: Mapping[str, Array] | None, *, by_row: bool = False) -> None:
+        self._peaks, self._by_row = peaks, by_row
         self._stored: dict[tuple[ir.Value, int], tuple[ir.Value, ir.Value]] = {}
         self._quantised: dict[Hashable, Sequence[ir.Value]] = {}
 
@@ -62,7 +71,8 @@ class _Quantiser:
         if node.op_type == "Gather" and not attributes.get("axis") and (table := self._store(build, node.inputs[0], 0)):
             levels, scales = (build.Gather(part, node.inputs[1]) for part in table)
             return [build.Mul(build.cast(levels, _FLOAT), scales)]
-        if self._peaks is not None and build.opset >= _DYNAMIC_OPSET and (weight := _matrix(node)) is not None:
+        weight = linear_weight(node) if build.opset >= _DYNAMIC_OPSET else None
+        if self._peaks is not None and weight is not None and not (self._by_row and weight.size < _MIN_BY_ROW):
             return [self._linear(build, node, weight, self._peaks)]
         if node.op_type == "Gelu" and self._peaks is not None and _feeds_only_linear_layers(node.outputs[0]):
             return [build.Gelu(*node.inputs, approximate="tanh")]  # faster, and its error is far below an int8 step
@@ -110,22 +120,35 @@ class _Quantiser:
         if bias and bias[0] is not None:
             beta = node.attributes.get_float("beta", 1.0)
             terms.insert(0, bias[0] if beta == 1 else build.Mul(bias[0], beta))
-        levels, scales = _constants(build, source, weight, _unsaturating_range(weight))
+        levels, scales = _constants(build, source, weight, unsaturating_range(weight))
         if (key := (node.graph, x, widens)) not in self._quantised:  # attention's three projections have one input
             scaled = x if factors is None else build.Mul(x, factors)
-            self._quantised[key] = build.node("DynamicQuantizeLinear", [scaled], {}, 3)
+            self._quantised[key] = (
+                _quantised_rows(build, scaled) if self._by_row else build.node("DynamicQuantizeLinear", [scaled], {}, 3)
+            )
         x_int8, x_scale, x_zero = self._quantised[key]
-        result = build.Mul(build.cast(build.MatMulInteger(x_int8, levels, x_zero), _FLOAT), build.Mul(x_scale, scales))
+        sums = build.cast(build.MatMulInteger(x_int8, levels, x_zero), _FLOAT)
+        if self._by_row:
+            result = build.Mul(build.Mul(sums, scales), x_scale)
+        else:  # ONNX Runtime fuses this form, which it gets right only for a single scale
+            result = build.Mul(sums, build.Mul(x_scale, scales))
         for term in terms:
             result = build.Add(result, term)
         return result
+
+
+def _quantised_rows(build: Builder, x: ir.Value) -> Sequence[ir.Value]:
+    """The results of DynamicQuantizeLinear, but with a scale for each row."""
+    peak = along(build, "ReduceMax", build.Abs(x), [-1], keepdims=1)
+    scale, zero = build.Max(build.Div(peak, INT8_MAX), np.finfo(np.float32).tiny), build.constant(np.uint8(128))
+    return build.QuantizeLinear(build.Div(x, scale), 1.0, zero), scale, zero
 
 
 def _is_quantisable(weight: Array) -> bool:
     return weight.ndim >= 2 and bool(np.isfinite(weight).all())
 
 
-def _matrix(node: ir.Node) -> Array | None:
+def linear_weight(node: ir.Node) -> Array | None:
     """The weight of a linear layer, as [inputs, outputs]."""
     if node.domain or node.op_type not in ("MatMul", "Gemm") or node.attributes.get_int("transA"):
         return None
@@ -136,7 +159,7 @@ def _matrix(node: ir.Node) -> Array | None:
 
 
 def _feeds_only_linear_layers(value: ir.Value) -> bool:
-    return not value.is_graph_output() and all(_matrix(user) is not None and not at for user, at in value.uses())
+    return not value.is_graph_output() and all(linear_weight(user) is not None and not at for user, at in value.uses())
 
 
 def _feature_axis(node: ir.Node, position: int) -> int:
@@ -156,7 +179,7 @@ def _excess(peaks: Array) -> Array | None:
     return np.maximum(peaks / usual, 1) if peaks.max() > _OUTLIER_RATIO * usual else None
 
 
-def _unsaturating_range(weight: Array) -> Array:
+def unsaturating_range(weight: Array) -> Array:
     """The range of each column, widened so that two neighbouring weights add up to at most 128 levels.
 
     Without VNNI, x86 adds each two neighbouring products in 16 bits, and would otherwise saturate.
@@ -166,6 +189,6 @@ def _unsaturating_range(weight: Array) -> Array:
 
 
 def _constants(build: Builder, source: ir.Value, weight: Array, limit: Array) -> tuple[ir.Value, ir.Value]:
-    scales = np.maximum(limit / np.float32(_INT8_MAX), np.finfo(np.float32).tiny)
+    scales = np.maximum(limit / np.float32(INT8_MAX), np.finfo(np.float32).tiny)
     levels = np.rint(weight / scales).astype(np.int8, order="C")
     return build.constant(levels, name=f"{source.name}.int8"), build.constant(scales, name=f"{source.name}.scale")

@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from engine.backends.onnxruntime.session import OnnxFiles, Session
 from engine.backends.openvino.machine import this_machine
 from engine.backends.pytorch.session import as_datum
 from engine.errors import Code, GraphferryError
 from engine.graph.converted import Converted
 from engine.importer.interface.interface import Interface
 from engine.precision.bfloat16 import for_openvino
-from engine.precision.editing import EditableModel
+from engine.precision.calibrated.plan import calibrate
 from engine.precision.emulation import RoundingToTf32, round_every_half, round_to_bfloat16, round_to_tf32
 from engine.precision.error import Error, Results, measure
-from engine.precision.feeds import Feed, example_inputs, synthetic_inputs, variations
+from engine.precision.feeds import example_inputs
 from engine.precision.float16 import compute_in_float16, store_in_float16
-from engine.precision.int8 import add_peak_outputs, compute_in_int8, store_in_int8
-from engine.tensors.dtypes import Array
+from engine.precision.int8 import compute_in_int8, store_in_int8
+from engine.precision.original import Candidate, Original
 from engine.tensors.ports import TensorSpec
 from engine.torch_private import tree_leaves
 
@@ -31,19 +27,8 @@ _ACCEPTED_ERROR = {"float16": 0.02, "int8": 0.2}
 """Above this relative error, the weights-only variant is tried too."""
 _MAX_ERROR = 0.25
 """Above this one, the conversion fails."""
-_RUN_TIMEOUT = 60.0
-_SMALL_BYTES, _VARIATIONS_IF_SMALL, _VARIATIONS = 1 << 20, 32, 3
 _EMULATED = "Only a GPU uses TF32, and the CPU gives float32's answers. With a GPU's rounding emulated, {}"
 _RANDOM = "its results are random, so the error cannot be measured"
-
-Rewrite = Callable[[EditableModel], bool]
-
-
-class _Candidate(NamedTuple):
-    files: OnnxFiles
-    graph: dict[str, Any]
-    error: Error
-    openvino: bytes | None = None
 
 
 def at_precision(
@@ -55,7 +40,13 @@ def at_precision(
     if converted.onnx is None:
         assert interface is not None
         return _for_pytorch(converted, precision, interface)
-    original = _Original(converted.onnx, converted.description, examples, interface)
+    specs = [TensorSpec.from_json(entry) for entry in converted.description["inputs"]]
+    feeds, note = example_inputs(specs, examples, interface), ""
+    if precision == "int8":
+        calibrated, note = calibrate(converted.onnx, converted.description, feeds if examples else [])
+        if calibrated:
+            return _reduced(converted, precision, "In int8, {}" + note, *calibrated)
+    original = Original(converted.onnx, converted.description, feeds)
     if precision == "tf32":
         error = emulated.error if (emulated := original.rewritten(round_to_tf32)) else Error()
         return _reported(converted, precision, _EMULATED, error if original.is_measurable else None, original.runs)
@@ -63,90 +54,21 @@ def at_precision(
         chosen, message = _choose_bfloat16(original, converted.description)
     else:
         chosen, message = _choose(original, precision)
+    if not examples:
+        message += ". That was on synthetic inputs: send an example to measure it on real ones"
+    return _reduced(converted, precision, message + note, chosen, original)
+
+
+def _reduced(converted: Converted, precision: str, message: str, chosen: Candidate, original: Original) -> Converted:
     description = converted.description | {"graph": chosen.graph}
     if original.is_measurable:
         description["verification"] = _verification(description["verification"], chosen.error, original.runs)
-    if not examples:
-        message += ". That was on synthetic inputs: send an example to measure it on real ones"
     error_if_known = chosen.error if original.is_measurable else None
     reduced = Converted(chosen.files, description, chosen.openvino)
     return _reported(reduced, precision, message, error_if_known, original.runs)
 
 
-class _Original:
-    """The float32 graph, which has been verified against PyTorch, with the inputs and results to compare with."""
-
-    def __init__(
-        self, files: OnnxFiles, description: dict[str, Any], examples: Sequence[bytes], interface: Interface | None
-    ) -> None:
-        self.files, self.graph = files, description["graph"]
-        self._samples: list[Feed] = []
-        self._expected: list[Results] = []
-        session, specs = Session(files), [TensorSpec.from_json(entry) for entry in description["inputs"]]
-        self._add_runs(session, example_inputs(specs, examples, interface))
-        if not self._samples:
-            self._add_runs(session, synthetic_inputs(specs))
-        if not self._samples:
-            raise GraphferryError(
-                Code.INPUTS_REQUIRED,
-                "The error of a lower precision must be measured, and the model refuses the inputs that were generated "
-                "for that. Send real ones in the field 'example'.",
-            )
-        self._examples = list(self._samples)
-        is_small = not files.weights and len(files.graph) + _size(self._samples[0]) < _SMALL_BYTES
-        self._add_runs(session, list(variations(self._examples, _VARIATIONS_IF_SMALL if is_small else _VARIATIONS)))
-        first, again = self._expected[0], session.run_within(_RUN_TIMEOUT, self._samples[0])
-        deterministic = [name for name in first if measure([again], [{name: first[name]}]).severity < 1e-5]
-        self._expected = [{name: results[name] for name in deterministic} for results in self._expected]
-        self.is_measurable, self.runs = bool(deterministic), len(self._samples)
-
-    @property
-    def answered(self) -> list[tuple[Feed, Results]]:
-        return list(zip(self._samples, self._expected, strict=True))
-
-    def _add_runs(self, session: Session, samples: Sequence[Feed]) -> None:
-        for sample in samples:
-            with suppress(GraphferryError):
-                self._expected.append(session.run_within(_RUN_TIMEOUT, sample))
-                self._samples.append(sample)
-
-    def rewritten(self, rewrite: Rewrite, files: OnnxFiles | None = None) -> _Candidate | None:
-        """Rewrites and measures the graph. None if nothing changes, or it does not load, as in an old opset."""
-        editable = EditableModel(files or self.files)
-        if not rewrite(editable):
-            return None
-        files, graph = editable.finish()
-        del editable
-        try:
-            session = Session(files)
-        except GraphferryError as error:
-            if error.code != Code.INVALID_MODEL:
-                raise
-            return None
-        try:
-            got = [session.run_within(_RUN_TIMEOUT, sample) for sample in self._samples]
-        except GraphferryError:
-            return _Candidate(files, graph, Error(overflows=True))
-        return _Candidate(files, graph, measure(got, self._expected))
-
-    def peaks(self) -> dict[str, Array]:
-        """Calibrates on the examples only, so that the variations are an independent test of the result."""
-        editable = EditableModel(self.files)
-        if not (outputs := add_peak_outputs(editable)):
-            return {}
-        session = Session(editable.finish()[0])
-        runs = [session.run_within(_RUN_TIMEOUT, sample) for sample in self._examples]
-        return {
-            name: np.max([np.ravel(np.asarray(run[output])) for run in runs], axis=0)
-            for name, output in outputs.items()
-        }
-
-
-def _size(sample: Feed) -> int:
-    return sum(np.asarray(leaf).nbytes for leaf in tree_leaves(sample))
-
-
-def _candidates(original: _Original, precision: str) -> Iterator[_Candidate | None]:
+def _candidates(original: Original, precision: str) -> Iterator[Candidate | None]:
     """Yields the model that computes in `precision`, and then the one that only stores its weights in it."""
     if precision == "int8":
         yield original.rewritten(partial(compute_in_int8, peaks=original.peaks()))
@@ -159,7 +81,7 @@ def _candidates(original: _Original, precision: str) -> Iterator[_Candidate | No
     yield original.rewritten(store_in_float16)
 
 
-def _choose(original: _Original, precision: str) -> tuple[_Candidate, str]:
+def _choose(original: Original, precision: str) -> tuple[Candidate, str]:
     """The chosen candidate, and the message that describes it, with `{}` where its error goes."""
     candidates = _candidates(original, precision)
     fast, message = next(candidates), f"In {precision}, {{}}"
@@ -171,7 +93,7 @@ def _choose(original: _Original, precision: str) -> tuple[_Candidate, str]:
         message += f". With the arithmetic in it too, {fast.error}" if fast else ""
     if chosen is None:
         nothing = f"The model has no float32 weights or products that {precision} can hold. It is unchanged, so {{}}"
-        return _Candidate(original.files, original.graph, Error()), nothing
+        return Candidate(original.files, original.graph, Error()), nothing
     if chosen.error.severity > _MAX_ERROR:
         remedy = "Use float16 or float32" if precision == "int8" else "Leave 'precision' out"
         raise GraphferryError(
@@ -182,9 +104,9 @@ def _choose(original: _Original, precision: str) -> tuple[_Candidate, str]:
     return chosen, message
 
 
-def _choose_bfloat16(original: _Original, description: dict[str, Any]) -> tuple[_Candidate, str]:
+def _choose_bfloat16(original: Original, description: dict[str, Any]) -> tuple[Candidate, str]:
     """As `_choose`. The graph stays in float32, which is what the download and every other machine get."""
-    unchanged = _Candidate(original.files, original.graph, Error())
+    unchanged = Candidate(original.files, original.graph, Error())
     if obstacle := this_machine().obstacle:
         emulated = original.rewritten(round_to_bfloat16) or unchanged
         message = f"There is no gain from bfloat16 here, since {obstacle}. The model gives float32's answers."
@@ -194,7 +116,8 @@ def _choose_bfloat16(original: _Original, description: dict[str, Any]) -> tuple[
         reason = checked.replace("{", "{{").replace("}", "}}")
         message = f"There is no gain from bfloat16 for this model, since {reason}."
         return unchanged, f"{message} ONNX Runtime runs it in float32, so {{}}"
-    return unchanged._replace(error=checked.error, openvino=checked.file), "In bfloat16 on OpenVINO, {}"
+    message = "In bfloat16 on OpenVINO, {}. A GPU, or a CPU of another kind, runs it in float32"
+    return unchanged._replace(error=checked.error, openvino=checked.file), message
 
 
 def _for_pytorch(converted: Converted, precision: str, interface: Interface) -> Converted:
