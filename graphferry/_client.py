@@ -15,7 +15,7 @@ from graphferry._forms import forms
 from graphferry._http import AsyncConnection, BlockingConnection, Connection, finish, model_path
 from graphferry._inference import Target, decode, encode
 from graphferry._types import ConvertOptions, FilePath, Model, Result
-from graphferry.errors import InvalidInputError, ModelError, RequestError
+from graphferry.errors import InvalidInputError, ModelError, RequestError, UnsupportedOpError, VerificationError
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -41,12 +41,12 @@ class AsyncClient:
         An example is a tensor, a tuple of arguments, or a dict of them by name.
         """
         attempts = forms(model, [*([] if example is None else [example]), *examples], options)
-        refusals: list[ModelError | InvalidInputError] = []
+        refusals: list[Exception] = []
         try:
             while form := await self._connection.offload(lambda: next(attempts, None)):
                 try:
                     return await self.model(await self._connection.convert(form))
-                except (ModelError, InvalidInputError) as error:
+                except (UnsupportedOpError, VerificationError, InvalidInputError) as error:
                     refusals.append(error)
             raise refusals[0]
         finally:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import secrets
 import weakref
 from collections import deque
@@ -17,8 +18,8 @@ from graphferry.errors import NotFoundError
 if TYPE_CHECKING:
     from graphferry._client import Client
 
-_unused: deque[str] = deque()
-"""The names of models that have been garbage collected. The next conversion deletes them."""
+_unused: deque[tuple[int, str]] = deque()
+"""The process and name of each model that has been garbage collected. Its next conversion deletes them."""
 
 
 class ConvertedModel(Model):
@@ -45,9 +46,11 @@ def convert(
     def work(client: Client) -> Model:
         with suppress(IndexError, NotFoundError):
             while True:
-                client.delete(_unused.popleft())
+                owner, unused = _unused.popleft()
+                if owner == os.getpid():  # a fork leaves its parent's models alone
+                    client.delete(unused)
         return client.convert(model, example, examples=examples, **options)
 
     converted = ConvertedModel.from_json(with_client(work).description | {"names": []})
-    weakref.finalize(converted, _unused.append, name)
+    weakref.finalize(converted, _unused.append, (os.getpid(), name))
     return converted

@@ -23,7 +23,7 @@ from torch.jit import TopLevelTracedModule, optimized_execution  # type: ignore[
 
 from graphferry._capture.calls import Call, Flattened, copy_of
 from graphferry._capture.probes import Axes, compare, summarise
-from graphferry._capture.tracing import trace_with_checks
+from graphferry._capture.tracing import TAKES_A_BRANCH, trace_with_checks
 from graphferry._values import leaves
 from graphferry.errors import InvalidInputError, VerificationError, invalid_input
 
@@ -71,6 +71,7 @@ class _LiveModule:
             module.module if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) else module
         )
         self._fields, self._file, self._method = fields, file, fields.get("method", "forward")
+        self._limits: list[str] = []
         if not callable(method := getattr(self._module, self._method, None)):
             raise invalid_input(f"{type(self._module).__name__} has no method {self._method!r}.")
         with torch.inference_mode(False):
@@ -78,7 +79,7 @@ class _LiveModule:
 
     def captures(self) -> Iterator[Capture]:
         if any(each.training and isinstance(each, _DEPEND_ON_MODE) for each in self._module.modules()):
-            warnings.warn("The module is in training mode. It is converted as it behaves after .eval().", stacklevel=2)
+            warnings.warn("The module is in training mode. It is converted as it behaves after .eval().", stacklevel=1)
         failures: dict[str, Exception] = {}
         if scripted := self._attempt("Scripting", self._script, failures):
             yield scripted
@@ -87,10 +88,12 @@ class _LiveModule:
             detail = f"The module cannot be scripted ({reason}), so it needs an example: convert(net, example=(x,))."
             raise InvalidInputError("inputs_required", detail)
         if self._calls and (traced := self._attempt("Tracing", self._trace, failures)):
+            for limit in self._limits:
+                warnings.warn(f"{limit}. Other sizes are refused, unless you make it scriptable.", stacklevel=1)
             yield traced
         elif not scripted:
             # Exporting is slow, and cannot keep a branch on data either.
-            is_branch = "takes a branch" in str(failures["Tracing"])
+            is_branch = TAKES_A_BRANCH in str(failures["Tracing"])
             if is_branch or not (exported := self._attempt("Exporting", self._export, failures)):
                 raise _not_captured(failures) from failures["Tracing"]
             yield exported
@@ -150,7 +153,9 @@ class _LiveModule:
             for axis, size in enumerate(entry.get("shape") or ())
             if isinstance(size, int) and size >= 0
         }
-        compare(self._eager(), lambda call: flat(*call.copied().tensors), self._calls, fixed=fixed, vary_values=True)
+        self._limits = compare(
+            self._eager(), lambda call: flat(*call.copied().tensors), self._calls, fixed=fixed, vary_values=True
+        )
         fields = {name: value for name, value in self._fields.items() if name != "method"}
         return Capture([call.tensors for call in self._calls], fields | {"signature": signature})
 

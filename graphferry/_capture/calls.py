@@ -17,7 +17,7 @@ from graphferry.errors import invalid_input
 
 
 def copy_of(module: nn.Module) -> nn.Module:
-    """On the CPU and in evaluation mode."""
+    """On the CPU, in evaluation mode, and without gradients for its parameters."""
     replacements: dict[int, Any] = {}
     for value in (value for each in module.modules() for value in vars(each).values()):
         if isinstance(value, Tensor):  # deepcopy refuses a computed one, such as weight_norm's
@@ -27,7 +27,7 @@ def copy_of(module: nn.Module) -> nn.Module:
                 copy.copy(value)
             except TypeError:  # a lock, a file or a Python module
                 replacements[id(value)] = value
-    copied = copy.deepcopy(module, replacements).cpu()
+    copied = copy.deepcopy(module, replacements).cpu().requires_grad_(False)
     copied.eval()
     if hasattr(config := getattr(copied, "config", None), "use_cache"):  # transformers would return a cache object
         config.use_cache = False  # type: ignore[union-attr]

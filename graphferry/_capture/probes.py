@@ -6,7 +6,8 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import islice
+from contextlib import suppress
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from graphferry._capture.calls import Call, results
+from graphferry._capture.tracing import HOLDS_ONLY
 from graphferry.errors import InvalidInputError
 
 Axes = set[tuple[int, int]]
@@ -21,6 +23,7 @@ Axes = set[tuple[int, int]]
 _TOLERANCES = {torch.float64: 1e-7, torch.float32: 3e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _MAX_AXIS_GROUPS = 24
 _MAX_GROWTH = 64
+_OTHER_SIZES = "other sizes"
 
 
 class MismatchError(Exception):
@@ -34,35 +37,40 @@ def compare(
     *,
     fixed: Axes,
     vary_values: bool,
-) -> None:
+) -> list[str]:
     """Both get the same calls in the same order, so that any state stays alike.
 
-    The captured module may refuse other sizes, which the conversion then refuses too, but not other values.
+    The captured module may refuse other sizes, which the conversion then refuses too. Returns the trace's reasons for
+    refusing those that the eager module takes. To refuse other values is a mismatch.
     """
     first, steps = examples[0], _Steps()
     for name, call in [*(("the example", call) for call in examples), ("a second call", first)]:
         with steps:
             expected = _seeded(eager, call)
         _check(f"{name} ({call})", _seeded(captured, call), expected)
-    limit = 20 * steps.count + 1000
-    probes = [("other sizes", call) for call in _other_sizes(first, fixed)]
-    probes += _other_values(first) if vary_values else []
-    for name, call in probes:
-        refusal = got = None
+
+    def answer(call: Call) -> list[Any] | None:
+        with suppress(InvalidInputError), _Steps(limit=20 * steps.count + 1000):
+            return _seeded(eager, call)
+        return None
+
+    refused: list[tuple[str, Call, str]] = []
+    sized = ((_OTHER_SIZES, call) for call in _other_sizes(first, fixed))
+    for name, call in chain(sized, _other_values(first) if vary_values else ()):
         try:
             got = _seeded(captured, call)
         except Exception as error:
-            if name == "other sizes":
-                continue
-            refusal = error
-        try:
-            with _Steps(limit):
-                expected = _seeded(eager, call)
-        except InvalidInputError:
+            refused.append((name, call, summarise(error)))
             continue
-        if refusal:
-            raise MismatchError(f"on {name}: {summarise(refusal)}")
-        _check(f"{name} ({call})", got, expected)
+        if (wanted := answer(call)) is not None:
+            _check(f"{name} ({call})", got, wanted)
+    limits = []
+    for name, call, reason in refused:
+        if name != _OTHER_SIZES and answer(call) is not None:
+            raise MismatchError(f"it refuses {name}. {reason}")
+        if name == _OTHER_SIZES and HOLDS_ONLY in reason and reason not in limits and answer(call) is not None:
+            limits.append(reason)
+    return limits
 
 
 def summarise(error: Exception) -> str:
@@ -148,7 +156,7 @@ def _other_values(call: Call) -> Iterator[tuple[str, Call]]:
             return ~tensor if tensor.dtype == torch.bool else (tensor - 1).abs()
         low, high = int(tensor.min()), int(tensor.max())
         if (low, high) in ((0, 1), (1, 1)):
-            return tensor * (torch.arange(tensor.shape[-1]) <= tensor.shape[-1] // 2 - (tensor.shape[-1] == 2))
+            return tensor * (torch.arange(tensor.shape[-1]) < tensor.shape[-1] / 2)
         return torch.randint(low, max(high, low + 1), tensor.shape, generator=random).to(tensor.dtype)
 
     floats: dict[str, Callable[[Tensor], Tensor]] = {

@@ -19,6 +19,8 @@ from torch.overrides import TorchFunctionMode
 from graphferry._capture.calls import Flattened
 from graphferry._values import leaves
 
+TAKES_A_BRANCH, HOLDS_ONLY = "takes a branch", "its trace holds only where that goes as in the example"
+"""Words in the checks' messages, by which their failures are recognised."""
 _BRANCHES: dict[str, Callable[..., Tensor]] = {
     "__bool__": lambda x: x,
     "is_nonzero": lambda x: x,
@@ -30,7 +32,7 @@ _READS = ("__int__", "__index__", "__float__", "__complex__", "item", "tolist", 
 _CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")
 
 
-# Tracing records a call of a scripted function with its branches.
+# Tracing keeps the branches of a scripted function. The user can do nothing about torch.jit's deprecation notice.
 with warnings.catch_warnings(action="ignore"):
 
     @torch.jit.script
@@ -51,33 +53,24 @@ with warnings.catch_warnings(action="ignore"):
 
 def trace_with_checks(module: Flattened, inputs: Sequence[Tensor]) -> Any:
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
-    with warnings.catch_warnings(record=True, action="always") as warned:
-        module.context = _Checking(warned)
-        traced = torch.jit.trace(module, tuple(inputs), check_trace=False, strict=False)
+    module.context = _Checking()
+    traced = torch.jit.trace(module, tuple(inputs), check_trace=False, strict=False)
     for buffer, before in buffers:  # tracing ran the module, which may have state
         buffer.detach().copy_(before)
     return traced
 
 
 class _Checking(TorchFunctionMode):
-    def __init__(self, warned: list[warnings.WarningMessage]) -> None:
-        super().__init__()
-        self._warned = warned
-
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         if func == Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0].detach()  # tracing would take `.data` for a constant
-        count, name = len(self._warned), getattr(func, "__name__", "")
-        result = func(*args, **(kwargs or {}))
-        # PyTorch calls `__index__` on any size that it is passed, but without a warning, since it traces that.
-        if name == "__index__" and len(self._warned) == count:
-            return result
+        name, result = getattr(func, "__name__", ""), func(*args, **(kwargs or {}))
         if name in _BRANCHES:
-            _check_truth(_BRANCHES[name](*args, **(kwargs or {})), result, _message("takes a branch"))
+            _check_truth(_BRANCHES[name](*args, **(kwargs or {})), result, _message(TAKES_A_BRANCH))
         elif name == "equal":
-            _check_equality(*args, *(kwargs or {}).values(), result, _message("takes a branch"))
+            _check_equality(*args, *(kwargs or {}).values(), result, _message(TAKES_A_BRANCH))
         elif name == "__len__":
             _check_integer(args[0].size(0), result, _message("uses len()"))
         elif name in _READS:
@@ -106,4 +99,4 @@ def _message(action: str) -> str:
     frames = (frame for frame, _ in traceback.walk_stack(None))
     frame = next(each for each in frames if not any(map(Path(each.f_code.co_filename).is_relative_to, libraries)))
     place = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
-    return f"The module {action} at {place}, and its trace holds only where that goes as in the example"
+    return f"The module {action} at {place}, and {HOLDS_ONLY}"

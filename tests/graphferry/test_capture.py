@@ -78,10 +78,13 @@ def test_a_traced_module_keeps_its_names_and_its_free_axes(client):
 
 def test_what_tracing_made_constant_is_enforced(client):
     def function(x):
-        x = x / int(x.shape[1])
+        x = sum(x.data for _ in range(x.shape[1])) / 16
         return -x if x.shape[0] > 500 or x.max() > 1e9 else x
 
-    model = client.convert(Unscriptable(function), X)
+    with pytest.warns(
+        UserWarning, match=r"reads a tensor or a size .* at test_capture\.py:\d+.*Other sizes are refused"
+    ):
+        model = client.convert(Unscriptable(function), X)
     assert model.inputs[0]["shape"][1] == 4
     np.testing.assert_array_equal(client.infer(model, X[:2])["output"], X[:2] / 4)
     for other in (torch.ones(3, 5), torch.ones(501, 4)):
