@@ -85,6 +85,8 @@ def _processing_file(field: str, value: Any) -> bytes:
         return b"imagenet"
     if isinstance(value, str | os.PathLike | bytes):
         return file_content(value)
+    if field == "labels" and hasattr(value, "id2label"):  # its problem_type decides the scores
+        return json.dumps({"id2label": value.id2label, "problem_type": getattr(value, "problem_type", None)}).encode()
     if field == "labels":
         labels = value.items() if isinstance(value, Mapping) else enumerate(value)
         return json.dumps({"id2label": {str(index): str(label) for index, label in labels}}).encode()

@@ -22,10 +22,12 @@ class ConvertOptions(TypedDict, total=False):
     batching: bool | None
     tokenizer: Any
     """A path to tokenizer.json, or a fast tokenizer."""
-    pooling: Literal["mean", "cls", "last"] | None
+    pooling: Literal["mean", "cls", "last", "model"] | None
+    max_tokens: int | None
     preprocessor: Any
     """A path to preprocessor_config.json, its content as a dict, an image processor, or "imagenet"."""
-    labels: FilePath | Sequence[str] | Mapping[int, str] | None
+    labels: Any
+    """A path, a list, a dict by index, or a transformers config."""
 
 
 class Port(TypedDict):

@@ -24,9 +24,9 @@ from torch.jit import TopLevelTracedModule, optimized_execution  # type: ignore[
 from graphferry._capture.calls import Call, Flattened, copy_of
 from graphferry._capture.probes import Axes, compare, summarise
 from graphferry._capture.tracing import TAKES_A_BRANCH, trace_with_checks
-from graphferry._values import leaves
 from graphferry.errors import InvalidInputError, VerificationError, invalid_input
 
+_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _DEPEND_ON_MODE = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._BatchNorm)
 
 
@@ -43,11 +43,10 @@ def captures(model: Any, examples: Sequence[Any], fields: Mapping[str, Any], fil
         torch.export.save(model, file)
         yield Capture(examples, fields)
     elif isinstance(model, torch.jit.ScriptModule):
+        # A trace's mode is settled, and a copy would lose its recorded inputs.
+        is_training = getattr(model, "training", False) and not isinstance(model, TopLevelTracedModule)
         with _isolated():
-            is_traced = isinstance(model, TopLevelTracedModule)  # a copy would lose the recorded inputs
-            torch.jit.save(
-                copy.deepcopy(model).eval() if getattr(model, "training", 0) and not is_traced else model, file
-            )
+            torch.jit.save(copy.deepcopy(model).eval() if is_training else model, file)
         schema = getattr(getattr(model, fields.get("method", "forward"), None), "schema", None)
         names = [argument.name for argument in schema.arguments[1:]] if schema and "signature" not in fields else []
         yield Capture([_named(example, names) for example in examples], fields)
@@ -57,19 +56,14 @@ def captures(model: Any, examples: Sequence[Any], fields: Mapping[str, Any], fil
 
 def _named(example: Any, names: Sequence[str]) -> Any:
     """By name, since the position of a part of a dict says nothing."""
-    return (
-        dict(zip(names, example, strict=False))
-        if isinstance(example, tuple) and len(example) <= len(names)
-        else example
-    )
+    is_positional = isinstance(example, tuple) and len(example) <= len(names)
+    return dict(zip(names, example, strict=False)) if is_positional else example
 
 
 class _LiveModule:
     def __init__(self, module: nn.Module, examples: Sequence[Any], fields: Mapping[str, Any], file: IO[bytes]) -> None:
         module = getattr(module, "_orig_mod", module)  # inside torch.compile's wrapper
-        self._module = (
-            module.module if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) else module
-        )
+        self._module = module.module if isinstance(module, _PARALLEL) else module
         self._fields, self._file, self._method = fields, file, fields.get("method", "forward")
         self._limits: list[str] = []
         if not callable(method := getattr(self._module, self._method, None)):
@@ -112,18 +106,16 @@ class _LiveModule:
 
     def _script(self) -> Capture:
         torch.jit.save(torch.jit.script(copy_of(self._module)), self._file)
-        if self._calls:
-            method = getattr(self._loaded(), self._method)
-            compare(self._eager(), lambda call: call.run(method), self._calls, fixed=set(), vary_values=False)
-        names = [entry.get("name") for entry in self._declared()]
-        is_renamed = self._calls and not {*names} <= {
-            None,
-            *dict(leaves(self._calls[0].named())),
-            *self._calls[0].named(),
-        }
-        return Capture(
-            [tuple(call.named().values()) if is_renamed else call.named() for call in self._calls], self._fields
-        )
+        if not self._calls:
+            if self._module._forward_hooks or self._module._forward_pre_hooks:
+                raise TypeError("scripting would leave its hooks out")
+            return Capture([], self._fields)
+        method = getattr(self._loaded(), self._method)
+        compare(self._eager(), lambda call: call.run(method), self._calls, fixed=set(), vary_values=False)
+        examples = [call.named() for call in self._calls]
+        if any(entry.get("name") not in (None, *examples[0], *self._calls[0].names) for entry in self._declared()):
+            return Capture([tuple(example.values()) for example in examples], self._fields)  # the inputs are renamed
+        return Capture(examples, self._fields)
 
     def _trace(self) -> Capture:
         first = self._calls[0]

@@ -25,9 +25,10 @@ def copy_of(module: nn.Module) -> nn.Module:
         elif not isinstance(value, nn.Module):
             try:
                 copy.copy(value)
-            except TypeError:  # a lock, a file or a Python module
+            except Exception:  # a lock, a file or a Python module
                 replacements[id(value)] = value
-    copied = copy.deepcopy(module, replacements).cpu().requires_grad_(False)
+    with torch.no_grad():  # or a scripted submodule's parameters would be computed from the originals
+        copied = copy.deepcopy(module, replacements).cpu().requires_grad_(False)
     copied.eval()
     if hasattr(config := getattr(copied, "config", None), "use_cache"):  # transformers would return a cache object
         config.use_cache = False  # type: ignore[union-attr]

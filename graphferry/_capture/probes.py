@@ -137,7 +137,7 @@ def _other_sizes(call: Call, fixed: Axes) -> Iterator[Call]:
                 groups[(size, axis, position)[:depth]].append((position, axis))
     for group in islice(dict.fromkeys(map(tuple, groups.values())), _MAX_AXIS_GROUPS):
         size = sizes[group[0]]
-        for new in sorted({max(size // 2, 1), size + 1, size + min(2 * size, _MAX_GROWTH)} - {size}):
+        for new in sorted({1, max(size // 2, 1), size + 1, size + min(2 * size, _MAX_GROWTH)} - {size}):
             resized = list(tensors)
             for position, axis in group:
                 resized[position] = resized[position].index_select(axis, torch.arange(new) % size)

@@ -9,11 +9,14 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from tokenizers import Tokenizer
 
 import graphferry
+from app.cli import run
 from engine.errors import Code
 from graphferry._http import BlockingConnection
 from graphferry.errors import from_problem
+from tests.support.processing import encoder_file, photo, saved, states, tokenizer_file
 from tests.support.service import succeeded
 
 A, B = np.array([5, 7], np.float32), np.array([1, 2], np.float32)
@@ -115,6 +118,43 @@ def test_what_binary_cannot_carry_goes_as_json(client, write):
     assert client.infer(model, np.array(["a"]), xs, maybe=A)["has"]
 
 
+def test_text_gives_a_row_for_each_and_labels(client, tmp_path):
+    (tmp_path / "encoder.onnx").write_bytes(encoder_file())
+    tokenizer = Tokenizer.from_str(tokenizer_file().decode())
+    model = client.convert(tmp_path / "encoder.onnx", tokenizer=tokenizer, labels=["n", "e", "s", "w"])
+    result = client.infer(model, text=["a fine film", "dull"], top_k=1)
+    for text, got, top in zip(["a fine film", "dull"], result["states"], result.top, strict=True):
+        np.testing.assert_allclose(got[0], states(text), atol=1e-6)
+        assert [each["label"] for each in top] == ["nesw"[states(text).mean(0).argmax()]]
+
+
+def test_an_image_is_read_alike_in_every_form(client, write, tmp_path):
+    path = write("g (float[b, 3, 8, 8] images) => (float[b, 3, 8, 8] y) { y = Identity(images) }")
+    model = client.convert(path, preprocessor={"size": 8})
+    image = photo()
+    image.getexif()[0x0112] = 6  # a phone's photo, turned by its orientation tag
+    (tmp_path / "photo.png").write_bytes(content := saved(image, exif=image.getexif()))
+    rows = client.infer(model, images=[tmp_path / "photo.png", str(tmp_path / "photo.png"), content, image])["y"]
+    np.testing.assert_array_equal(rows, [rows[0]] * 4)
+    assert not np.array_equal(client.infer(model, images=photo())["y"][0], rows[0])
+    np.testing.assert_array_equal(client.infer(model, images=rows)["y"], rows)  # an array is the input of that name
+
+
+def test_a_triton_config_does_not_hide_the_model_s_own_names(client, write, service, tmp_path, sent):
+    (tmp_path / "python-triton/1").mkdir(parents=True)
+    write("g (float[n] x) => (float[n] y, float[n] z) { y = Neg(x) z = Abs(x) }").rename(
+        tmp_path / "python-triton/1/model.onnx"
+    )
+    config = 'backend: "onnxruntime" output [{name: "y" data_type: TYPE_FP32 dims: [-1]}]'
+    (tmp_path / "python-triton/config.pbtxt").write_text(config)
+    assert run(["convert", str(tmp_path), "--url", service.url]) == 0
+    assert {name: array.tolist() for name, array in client.infer("python-triton", A).items()} == {
+        "y": [-5, -7],
+        "z": [5, 7],
+    }
+    assert "inference-header-content-length" in sent[-1].headers
+
+
 def test_the_async_client_does_the_same(service, client, minus, write, tmp_path):
     async def main():
         async with graphferry.AsyncClient(service.url) as twin:
@@ -145,9 +185,9 @@ def test_external_data_is_sent_and_is_saved_under_the_file_s_own_name(client, tm
         return "application/zip"
 
     monkeypatch.setattr(BlockingConnection, "download", past_2_gb)
-    saved = client.save("large", tmp_path / "out/net.onnx")
-    assert sorted(path.name for path in saved.parent.iterdir()) == ["net.onnx", "net.onnx.data"]
-    session = onnxruntime.InferenceSession(saved, providers=["CPUExecutionProvider"])
+    path = client.save("large", tmp_path / "out/net.onnx")
+    assert sorted(each.name for each in path.parent.iterdir()) == ["net.onnx", "net.onnx.data"]
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     np.testing.assert_array_equal(session.run(None, {"x": B[:1]})[0], weights + 1)
 
 
