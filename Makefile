@@ -44,7 +44,8 @@ format: .venv/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-generated: install
+generated: .venv/.dev
+	cd app/dataplane/codecs/oip_grpc && "$(CURDIR)/$(BIN)/python" -m grpc_tools.protoc -I . -o inference.binpb inference.proto
 	$(BIN)/python -m app.routes.application > openapi/openapi.json
 	$(BIN)/python -m engine.lower.support > docs/operators.md
 

@@ -10,6 +10,7 @@ services:
     stop_grace_period: 40s
     ports:
       - "127.0.0.1:8000:8000" # there is no TLS, so put a proxy in front before publishing it further
+      - "127.0.0.1:8001:8001" # gRPC
     volumes:
       - models:/data
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 import gc
 import logging
+import os
 import signal
 import socket
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
 
 import uvloop
@@ -19,6 +21,7 @@ from app.dataplane.handler import DataPlane
 from app.frontends.supervisor import FrontendSupervisor
 from app.http.server import HttpServer
 from app.routes.application import create_app
+from app.routes.core import check_parts
 from app.settings import Settings
 from app.telemetry.access_log import start_frontend_logging
 from engine.cluster.converters import ClusterConverters
@@ -63,7 +66,7 @@ async def _serve(settings: Settings, listener: socket.socket, load: Sequence[str
         store = Store(settings.data_dir, settings.max_store_mb)
         stack.callback(store.close)
         access = decide_access(settings, listener.getsockname()[0], store.root)
-        limits = fit_to_file_limit(settings.http_limits)
+        limits = fit_to_file_limit(settings.http_limits, ports=1 if settings.grpc_port is None else 2)
         pool, converters = _pool_and_converters(settings, store.root / OPERATORS_FILE)
         registry = ModelRegistry(store, converters, pool)
         build_guard = BuildGuard(store, revision(), settings.queue_timeout, registry.rebuild_now)
@@ -71,7 +74,18 @@ async def _serve(settings: Settings, listener: socket.socket, load: Sequence[str
         frontends = FrontendSupervisor(store.root, pool.scheduler, limits, access, build_guard, settings)
         jobs = Jobs(store.root / "jobs", settings.max_jobs, settings.keep_jobs)
         app = create_app(registry, settings, dataplane, frontends, jobs)
-        server = HttpServer(app, dataplane, access, frontends, frontends.drain)
+        drains = [frontends.drain]
+        server = HttpServer(app, dataplane, access, frontends, partial(_drain, drains))
+        grpc_server = None
+        if settings.grpc_port is not None:
+            os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # it would pause gRPC for a child that only starts a program
+            os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # or its own lines would break the log's format
+            from app.grpc.server import GrpcServer  # noqa: PLC0415 - gRPC takes time and memory to load
+
+            check_ready = partial(check_parts, registry, frontends, server.middleware)
+            grpc_server = GrpcServer(dataplane, access, registry, check_ready)
+            grpc_address = grpc_server.bind(listener.getsockname()[0], settings.grpc_port)
+            drains.append(grpc_server.drain)
         # uvicorn raises the signal again after draining. With the default handler, that would skip our clean-up.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
@@ -94,8 +108,16 @@ async def _serve(settings: Settings, listener: socket.socket, load: Sequence[str
         frontends.start(count - 1, server.adopt)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         log.info("Listening on http://%s:%d, with Swagger UI at /docs", host, listener.getsockname()[1])
+        if grpc_server:
+            await grpc_server.start()
+            stack.push_async_callback(grpc_server.stop)
+            log.info("Listening for gRPC on %s", grpc_address)
         gc.freeze()  # or every full collection would scan the objects that the imports made
         await server.serve([listener])
+
+
+async def _drain(drains: Sequence[Callable[[], Awaitable[None]]]) -> None:
+    await asyncio.gather(*(drain() for drain in drains))
 
 
 def _pool_and_converters(settings: Settings, operators_file: Path) -> tuple[Pool, Converters]:

@@ -20,6 +20,7 @@ import numpy as np
 from app.dataplane.codecs.input_outline import Outline
 from app.dataplane.codecs.json_codec import FormCodec, JsonCodec
 from app.dataplane.codecs.oip import OipCodec
+from app.dataplane.codecs.oip_grpc.codec import GrpcCodec
 from app.dataplane.processing.codecs import EmbeddingsCodec, PartsCodec
 from app.dataplane.types import Codec, EncodedResponse, InferRequest, NeedsOffloadError, RequestMeta, ResponseOptions
 from app.errors import to_api_error
@@ -43,6 +44,7 @@ def make_codecs(limits: HttpLimits) -> dict[str, Codec]:
         "form": FormCodec(limits),
         "parts": PartsCodec(limits),
         "oip": OipCodec(limits),
+        "grpc": GrpcCodec(limits),
         "embeddings": EmbeddingsCodec(limits),
     }
 

@@ -2,7 +2,7 @@ import pytest
 
 from tests.app.clients import FULL, INFER, Guarded, bearer
 from tests.support.models import countdown_file, one_node
-from tests.support.service import serving, succeeded
+from tests.support.service import free_port, serving, succeeded
 
 
 @pytest.fixture(scope="session")
@@ -15,7 +15,7 @@ def guarded(tmp_path_factory):
         f"--infer-key {','.join(INFER)} --allowed-hosts models.example --allowed-origins https://app.example/ "
         "--max-body-mb 2 --max-upload-mb 4 --max-tensor-mb 1 --max-json-depth 40 --max-header-kb 8 --max-form-parts 4 "
         "--max-connections 40 --max-buffered-mb 2 --header-timeout 3 --body-timeout 3 --min-bytes-per-second 20 "
-        "--max-queue 2 --log-requests 10000 --converter-idle 600"
+        f"--max-queue 2 --log-requests 10000 --converter-idle 600 --grpc-port {free_port()}"
     )
     with (folder / "log").open("wb") as log, serving(*flags.split(), stderr=log) as service:
         service.client.headers.update(bearer(FULL[0]))

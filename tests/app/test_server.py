@@ -6,13 +6,19 @@ import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
+import grpc
 import httpx
 import numpy as np
 import psutil
 import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
+from tritonclient.utils import InferenceServerException
 
 from tests.app.processes import FOREVER, eventually, is_gone, wait_until_busy
+from tests.app.triton_clients import GrpcClient
 from tests.support.models import countdown_file, from_source, mlp_file, one_node
 from tests.support.parity import refusal
 from tests.support.service import COMMAND, children, free_port, serving, succeeded
@@ -94,16 +100,23 @@ def test_sigterm_drains_and_the_store_survives_restarts_and_upgrades(tmp_path):
     (tmp_path / "app.py").write_text("raise SystemExit('a file of the user shadowed a package')")
     (tmp_path / "engine.py").write_text("raise SystemExit('a file of the user shadowed a package')")
     data = tmp_path / "data"
-    with serving("--workers", "1", data_dir=data, cwd=tmp_path) as service, ThreadPoolExecutor() as threads:
+    flags = "--workers", "1", "--grpc-port", str(free_port())
+    with serving(*flags, data_dir=data, cwd=tmp_path) as service, ThreadPoolExecutor() as threads:
         rebuilt, broken = (succeeded(service.convert(mlp_file(seed), name="kept")) for seed in (1, 2))
         answer = service.outputs(broken, ROWS)[0]
         rebuilt = succeeded(service.client.patch("/models/kept:1", json={"batching": False}))
         assert (rebuilt["batching"]["possible"], rebuilt["batching"]["enabled"]) == (True, False)
         counter = succeeded(service.convert(countdown_file()))
         family = psutil.Process(service.process.pid).children(recursive=True)
+        client, streamed = GrpcClient(service), SimpleQueue()
+        health = HealthStub(grpc.insecure_channel(service.grpc_address)).Watch(HealthCheckRequest())
+        assert HealthCheckResponse(status="SERVING") in health
+        client.start_stream(lambda result, error: streamed.put(error or result))
+        client.async_stream_infer(counter["id"], [client.input("n", np.array(5))])
+        assert streamed.get().as_numpy("y") == 10
         running = threads.submit(service.outputs, counter, [np.array(1_500_000)])
         wait_until_busy(*children(service, "engine.worker.onnx_worker"))
-        with socket.create_connection(("127.0.0.1", service.client.base_url.port)) as unfinished:
+        with socket.create_connection(("127.0.0.1", service.client.base_url.port)) as unfinished, client:
             unfinished.sendall(b"POST /infer HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 2\r\n\r\n")
             assert b"100 Continue" in unfinished.recv(100)
             service.process.terminate()
@@ -114,6 +127,11 @@ def test_sigterm_drains_and_the_store_survives_restarts_and_upgrades(tmp_path):
             eventually(lambda: get("/readyz").status_code == 503)
             assert "shutting down" in refusal(get("/models"), 503, "device_unavailable")
             assert get("/healthz").is_success
+            assert next(health) == HealthCheckResponse(status="NOT_SERVING")
+            assert str(streamed.get()) == "[StatusCode.UNAVAILABLE] The server is shutting down."
+            assert (client.is_server_live(), client.is_server_ready()) == (True, False)
+            with pytest.raises(InferenceServerException, match="shutting down"):
+                client.get_model_metadata("kept")
         assert running.result()[0] == sum(range(1_500_000))
         assert service.process.wait() == 0
         assert all(map(is_gone, family))
@@ -127,6 +145,7 @@ def test_sigterm_drains_and_the_store_survives_restarts_and_upgrades(tmp_path):
 
     with serving("--workers", "1", data_dir=data) as service:
         assert not (data / "staging" / "leftover").exists()
+        assert not any("cygrpc" in region.path for region in psutil.Process(service.process.pid).memory_maps())
         eventually(lambda: succeeded(service.client.get("/models/kept:1")) == rebuilt)
         assert succeeded(service.convert(mlp_file(2)))["revision"] == "older"
         np.testing.assert_array_equal(service.outputs(broken, ROWS)[0], answer)
@@ -161,5 +180,7 @@ def test_asking_for_a_gpu_that_is_not_there_stops_with_the_reason(tmp_path):
 def test_other_reasons_not_to_start(service, tmp_path):
     assert "got 'tpu'" in failed_start(GRAPHFERRY_DEVICE="tpu")
     assert "cannot listen" in failed_start("--port", service.url.rpartition(":")[2])
+    taken = service.grpc_address.rpartition(":")[2]
+    assert "another --grpc-port" in failed_start("--grpc-port", taken, "--data-dir", str(tmp_path))
     (tmp_path / "format").write_text("99\n")
     assert "format 99" in failed_start("--data-dir", str(tmp_path))

@@ -66,6 +66,12 @@ class Service:
     client: httpx.Client
     url: str
 
+    @property
+    def grpc_address(self) -> str:
+        """Of a server that was started with `--grpc-port` and a number."""
+        command = psutil.Process(self.process.pid).cmdline()
+        return f"127.0.0.1:{command[command.index('--grpc-port') + 1]}"
+
     def convert(self, model: bytes, *examples: bytes, **fields: Any) -> httpx.Response:
         files = [
             (name, (name, io.BytesIO(content)))

@@ -1,6 +1,5 @@
 """A client written for Triton, against a repository that graphferry has taken over or written."""
 
-import runpy
 import zipfile
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
@@ -9,12 +8,13 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-import tritonclient.http as triton
 from google.protobuf import text_format
 from onnx import helper
-from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+from tritonclient.utils import InferenceServerException
 
 from tests.app.cli.test_folders import lay_out
+from tests.app.triton_clients import CLIENTS, HttpClient
 from tests.support.models import from_source, one_node, onnx_file, port
 from tests.support.service import serving, succeeded
 
@@ -28,22 +28,20 @@ def adding(number):
 
 @pytest.fixture
 def client(service):
-    with triton.InferenceServerClient(service.url.removeprefix("http://")) as connected:
+    with HttpClient(service) as connected:
         yield connected
 
 
 def ask(client, name, inputs, version="", classes=None):
-    tensors = [triton.InferInput(n, a.shape, np_to_triton_dtype(a.dtype)).set_data_from_numpy(a) for n, a in inputs.items()]  # fmt: skip
-    wanted = [triton.InferRequestedOutput(output, class_count=count) for output, count in (classes or {}).items()]
-    result = client.infer(name, tensors, version, wanted or None)
-    arrays = {each["name"]: result.as_numpy(each["name"]) for each in result.get_response()["outputs"]}
+    wanted = [client.output(output, classes=count) for output, count in (classes or {}).items()]
+    result = client.infer(name, [client.input(*each) for each in inputs.items()], version, wanted or None)
+    arrays = {each["name"]: result.as_numpy(each["name"]) for each in client.response(result)["outputs"]}
     return {name: (array.astype(str) if classes else array).tolist() for name, array in arrays.items()}
 
 
 def load_as_triton_does(folder, version):
     """Parses the config with Triton's own schema, and makes the checks of its ONNX Runtime back end."""
-    schema = Path(triton.__file__).parents[1] / "grpc/model_config_pb2.py"  # its package would import grpc
-    config = text_format.Parse(Path(folder, "config.pbtxt").read_text(), runpy.run_path(str(schema))["ModelConfig"]())
+    config = text_format.Parse(Path(folder, "config.pbtxt").read_text(), ModelConfig())
     onnx.checker.check_model(path := f"{folder}/{version}/model.onnx", full_check=True)
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     assert (config.platform, len(config.input)) == ("onnxruntime_onnx", len(session.get_inputs()))
@@ -87,7 +85,7 @@ def test_versions_keep_their_numbers_and_their_policy(graphferry, client, servic
     assert "importing" not in graphferry("models").out
 
 
-def test_the_config_s_names_shapes_and_labels_hold_here_and_in_the_written_model(graphferry, client):
+def test_the_config_s_names_shapes_and_labels_hold_here_and_in_the_written_model(graphferry, client, service):
     lay_out("repository", {
         "scorer/config.pbtxt": """
             backend: "pytorch" max_batch_size: 8 dynamic_batching { preferred_batch_size: [4, 8] }
@@ -102,17 +100,19 @@ def test_the_config_s_names_shapes_and_labels_hold_here_and_in_the_written_model
     assert ran.code == 0, ran.out
     inputs = {"image": X[:, None], "mask": np.float32([[1], [2]])}
     expected = {"OUTPUT__1": [[9], [3]], "OUTPUT__0": [[[1], [5], [3]], [[8], [-2], [0]]]}
-    assert [ask(client, "scorer", inputs) for _ in range(6)] == [expected] * 6
-    assert ask(client, "scorer", inputs, classes={"OUTPUT__0": 2})["OUTPUT__0"] == [
-        ["5.000000:1", "3.000000:2"], ["8.000000:0:cat", "0.000000:2"],
-    ]  # fmt: skip
-    assert [(t["name"], t["shape"]) for t in client.get_model_metadata("scorer")["inputs"]] == [
-        ("mask", [-1, 1]), ("image", [-1, 1, -1]),
-    ]  # fmt: skip
-    described = client.get_model_config("scorer")
-    assert (described["max_batch_size"], described["output"][1]["dims"]) == (8, [3, 1])
-    with pytest.raises(InferenceServerException, match="does not fit the reshape"):
-        ask(client, "scorer", inputs | {"image": X[:, None, :2].copy()})
+    for connect in CLIENTS:
+        with connect(service) as each:
+            assert [ask(each, "scorer", inputs) for _ in range(6)] == [expected] * 6
+            assert ask(each, "scorer", inputs, classes={"OUTPUT__0": 2})["OUTPUT__0"] == [
+                ["5.000000:1", "3.000000:2"], ["8.000000:0:cat", "0.000000:2"],
+            ]  # fmt: skip
+            assert [(t["name"], t["shape"]) for t in each.get_model_metadata("scorer")["inputs"]] == [
+                ("mask", [-1, 1]), ("image", [-1, 1, -1]),
+            ]  # fmt: skip
+            described = each.get_model_config("scorer")
+            assert (described["max_batch_size"], described["output"][1]["dims"]) == (8, [3, 1])
+            with pytest.raises(InferenceServerException, match="does not fit the reshape"):
+                ask(each, "scorer", inputs | {"image": X[:, None, :2].copy()})
 
     config, session = load_as_triton_does("out/scorer", 1)
     assert (config.dynamic_batching.preferred_batch_size, config.output[1].label_filename) == ([4, 8], "labels.txt")
@@ -175,9 +175,7 @@ def test_serve_takes_over_a_repository_and_every_frontend_follows_a_pin(tmp_path
     lay_out(tmp_path, {"repository/adder/config.pbtxt": PLAIN + " version_policy { specific { versions: [2, 3] } }"})
     flags = (str(tmp_path / "repository"), "--device", "cpu", "--workers", "1", "--fronts", "2")
     with serving(*flags, data_dir=tmp_path / "data") as server, ExitStack() as stack:
-        clients = [
-            stack.enter_context(triton.InferenceServerClient(server.url.removeprefix("http://"))) for _ in "abcd"
-        ]
+        clients = [stack.enter_context(HttpClient(server)) for _ in "abcd"]
         for version, expected in ((None, 3), (2, 2), (None, 3)):
             succeeded(server.client.patch("/models/adder", json={"default_version": version}))
             assert {ask(each, "adder", {"x": 0 * X})["y"][0][0] for each in clients * 5} == {expected}

@@ -1,4 +1,4 @@
-"""The Open Inference Protocol, through Triton's own client."""
+"""The Open Inference Protocol, through Triton's own clients, over HTTP and gRPC."""
 
 import gzip
 import json
@@ -6,11 +6,11 @@ import struct
 
 import numpy as np
 import pytest
-import tritonclient.http as triton
 from onnx import TensorProto, helper
-from tritonclient.utils import InferenceServerException, np_to_triton_dtype, triton_to_np_dtype
+from tritonclient.utils import InferenceServerException
 
 from engine.tensors.dtypes import DTYPES
+from tests.app.triton_clients import CLIENTS, GrpcClient, HttpClient
 from tests.support.models import one_node, onnx_file, port
 from tests.support.service import succeeded
 
@@ -33,9 +33,9 @@ ECHOES = {"echo": [*NUMBERS, "string"], "raw-echo": ["bfloat16", "float32"]}
 X = {"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [1, 2]}
 
 
-@pytest.fixture
-def client(service):
-    with triton.InferenceServerClient(service.url.removeprefix("http://"), concurrency=8) as connected:
+@pytest.fixture(params=CLIENTS)
+def client(service, request):
+    with request.param(service) as connected:
         yield connected
 
 
@@ -53,12 +53,7 @@ def models(service):
     return [succeeded(service.convert(file, name="plus")) for file in files]
 
 
-def tensor(name, array, binary=True):
-    datatype = "BF16" if array.dtype == DTYPES["bfloat16"] else np_to_triton_dtype(array.dtype)
-    array = array.astype(triton_to_np_dtype(datatype))
-    return triton.InferInput(name, list(array.shape), datatype).set_data_from_numpy(array, binary or datatype == "BF16")
-
-
+@pytest.mark.parametrize("client", [HttpClient], indirect=True)
 def test_an_empty_tensor_counts_once_however_many_rows_it_has(service, client):
     succeeded(service.convert(one_node("Abs", "float32", ["n", "m"]), name="hollow"))
     outputs = [{"name": "y", "parameters": {"classification": 1}}]
@@ -68,9 +63,9 @@ def test_an_empty_tensor_counts_once_however_many_rows_it_has(service, client):
 
 
 def test_a_request_to_a_model_that_does_not_batch_is_one_inference(service, client):
-    succeeded(service.convert(one_node("Softmax", "float32", ["n"]), name="whole"))
-    client.infer("whole", [tensor("x", np.ones(1000, np.float32))])
-    (stats,) = client.get_inference_statistics("whole")["model_stats"]
+    name = succeeded(service.convert(one_node("Softmax", "float32", [type(client).__name__])))["id"]
+    client.infer(name, [client.input("x", np.ones(1000, np.float32))])
+    (stats,) = client.get_inference_statistics(name)["model_stats"]
     assert (stats["inference_count"], stats["batch_stats"][0]["batch_size"]) == (1, 1)
 
 
@@ -85,36 +80,45 @@ def extremes(dtype, rows):
 
 
 @pytest.mark.parametrize("rows", [0, 2, 20_000])
-@pytest.mark.parametrize(("binary_in", "binary_out"), [(True, None), (True, False), (False, True), (False, False)])
+@pytest.mark.parametrize(
+    ("client", "binary_in", "binary_out"),
+    [(HttpClient, True, None), (HttpClient, True, False), (HttpClient, False, True), (HttpClient, False, False), (GrpcClient, True, None), (GrpcClient, True, True)],
+    indirect=["client"],
+)  # fmt: skip
 @pytest.mark.parametrize("echo", ECHOES)
 def test_every_datatype_round_trips(client, echo, rows, binary_in, binary_out):
     arrays = {
         dtype: extremes(dtype, rows if dtype in ("float32", "int64", "string") else min(rows, 2))
         for dtype in ECHOES[echo]
     }
-    wanted = [triton.InferRequestedOutput(f"{d}_out", binary_out or d == "bfloat16") for d in reversed(arrays)]
-    inputs = [tensor(name, array, binary_in) for name, array in arrays.items()]
+    wanted = [client.output(f"{d}_out", binary_out or d == "bfloat16") for d in reversed(arrays)]
+    inputs = [client.input(name, array, binary_in) for name, array in arrays.items()]
     result = client.infer(echo, inputs, outputs=None if binary_out is None else wanted, request_id="é1")
-    assert result.get_response()["id"] == "é1"
+    response = client.response(result)
+    assert response["id"] == "é1"
     for dtype, array in arrays.items():
         got = result.as_numpy(f"{dtype}_out")
         if dtype == "string":
             assert [item if isinstance(item, bytes) else item.encode() for item in got.flat] == list(array.flat)
         else:
             np.testing.assert_array_equal(*(a.astype(float) if "float" in dtype else a for a in (got, array)))
-        assert ("data" in result.get_output(f"{dtype}_out")) == (binary_out is False and dtype != "bfloat16")
+    as_json = [each["name"] for each in response["outputs"] if "data" in each]
+    assert as_json == [f"{d}_out" for d in reversed(arrays) if binary_out is False and d != "bfloat16"]
 
 
 @pytest.mark.parametrize("coding", [None, "gzip", "deflate"])
 @pytest.mark.parametrize(
-    ("binary", "columns"), [(True, 3), (False, 3), (False, 5000), (True, 150_000), (False, 150_000)]
-)
+    ("client", "binary", "columns"),
+    [*((client, True, n) for client in CLIENTS for n in (3, 150_000)), *((HttpClient, False, n) for n in (3, 5000, 150_000))],
+    indirect=["client"],
+)  # fmt: skip
 def test_bodies_of_any_size_and_compression(client, coding, binary, columns):
     x = np.arange(2 * columns, dtype=np.float32).reshape(2, -1)
-    result = client.infer(
-        "plus", [tensor("x", x, binary)], outputs=[triton.InferRequestedOutput("y", binary)],
-        request_compression_algorithm=coding, response_compression_algorithm=coding,
-    )  # fmt: skip
+    options = ["compression_algorithm"]
+    if isinstance(client, HttpClient):
+        options = ["request_compression_algorithm", "response_compression_algorithm"]
+    inputs, outputs = [client.input("x", x, binary)], [client.output("y", binary)]
+    result = client.infer("plus", inputs, outputs=outputs, **dict.fromkeys(options, coding))
     np.testing.assert_array_equal(result.as_numpy("y"), x + 2)
 
 
@@ -134,8 +138,8 @@ def test_health_metadata_versions_and_configuration(client, models):
         (models[0]["id"], "", 1),
         (models[0]["id"], "1", 1),
     ):
-        result = client.infer(name, [tensor("x", np.zeros((1, 1), np.float32))], version)
-        assert (result.as_numpy("y").item(), result.get_response()["model_version"]) == (added, str(added))
+        result = client.infer(name, [client.input("x", np.zeros((1, 1), np.float32))], version)
+        assert (result.as_numpy("y").item(), client.response(result)["model_version"]) == (added, str(added))
     batching, plain = client.get_model_config("plus", "1"), client.get_model_config("echo")
     assert (batching["max_batch_size"] > 0, batching["input"][0]["dims"]) == (True, [-1])
     assert (plain["max_batch_size"], plain["output"][-1]["dims"], plain["input"][-1]["data_type"]) == (
@@ -154,8 +158,10 @@ def test_the_repository_and_statistics(client):
         return [entry["state"] for entry in client.get_model_repository_index() if entry["name"] == "plus"]
 
     before = counts()
-    calls = [client.async_infer("plus", [tensor("x", np.full((2, 1), n, np.float32))], "1") for n in range(8)]
-    assert [call.get_result().as_numpy("y").tolist() for call in calls] == [[[n + 1]] * 2 for n in range(8)]
+    results = client.infer_together(
+        "plus", [[client.input("x", np.full((2, 1), n, np.float32))] for n in range(8)], "1"
+    )
+    assert [result.as_numpy("y").tolist() for result in results] == [[[n + 1]] * 2 for n in range(8)]
     assert (counts() - before).tolist() == [8, 16]
     assert {"plus", "echo"} <= {entry["name"] for entry in client.get_inference_statistics()["model_stats"]}
     client.unload_model("plus")
@@ -168,10 +174,10 @@ def test_the_repository_and_statistics(client):
         client.load_model("plus", config="{}")
 
 
-@pytest.mark.parametrize("binary", [True, False])
+@pytest.mark.parametrize(("client", "binary"), [(HttpClient, True), (HttpClient, False), (GrpcClient, True)], indirect=["client"])  # fmt: skip
 def test_classification(client, binary):
     x = np.array([[1, 5, 3], [0.5, -1, 0.5]], np.float32)
-    result = client.infer("plus", [tensor("x", x)], outputs=[triton.InferRequestedOutput("y", binary, class_count=2)])
+    result = client.infer("plus", [client.input("x", x)], outputs=[client.output("y", binary, classes=2)])
     assert result.as_numpy("y").astype(str).tolist() == [["7.000000:1", "5.000000:2"], ["2.500000:0", "2.500000:2"]]
 
 

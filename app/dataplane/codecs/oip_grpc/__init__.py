@@ -1,0 +1,1 @@
+"""The Open Inference Protocol in protobuf: its messages, and the codec of `ModelInfer`."""
