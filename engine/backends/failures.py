@@ -15,6 +15,7 @@ _LOST = re.compile(
     r"|unspecified launch failure|hardware stack error|invalid program counter|uncorrectable ECC error"
     r"|the launch timed out|not supported on global/shared address space|CU(?:BLAS|DNN)_STATUS_EXECUTION_FAILED"
 )
+_NO_KERNEL = re.compile(r"no kernel image is available|cudaErrorNoKernelImageForDevice")
 _NO_MEMORY = re.compile(
     r"Failed to allocate memory|bad_alloc|can't allocate memory|Available memory of \d+ is smaller than requested"
 )
@@ -35,10 +36,16 @@ def is_check(node_name: str) -> bool:
 
 
 def device_failure(error: Exception, device: str) -> GraphferryError | None:
-    """For any backend: the error for lack of memory or a lost GPU, which the pool recovers from. Otherwise None."""
+    """For any backend: the error for lack of memory, or for a GPU that is lost or unsupported. Otherwise None."""
     text = str(error)
     if device != "cpu" and (lost := _LOST.search(text)):
         return DeviceLostError(f"The model made {device} fail: {lost[0]}.")
+    if device != "cpu" and _NO_KERNEL.search(text):
+        return GraphferryError(
+            Code.DEVICE_UNAVAILABLE,
+            f"The installed runtime has no kernels for the kind of GPU that {device} is. "
+            "Install a build for its compute capability, or leave it out with --device.",
+        )
     if device != "cpu" and (_NO_GPU_MEMORY.search(text) or _NO_MEMORY.search(text)):
         return OutOfMemoryError(
             f"The model ran out of memory on {device} with this input. Send a smaller one, or raise --gpu-memory-mb."

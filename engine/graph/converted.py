@@ -16,6 +16,8 @@ class Converted:
     """`inputs`, `outputs`, `constraints`, `graph`, `verification` and `warnings`, as the API returns them."""
     openvino: bytes | None = None
     """For a bfloat16 model that OpenVINO is to run: its `PartitionedModel`."""
+    example: dict[str, Any] | None = None
+    """For a PyTorch file: the inputs that it was traced with, by name. They may be a one-step caller's own."""
 
     @property
     def runtime(self) -> str:

@@ -106,6 +106,16 @@ def count_along(b: Builder, x: ir.Value, axes: Axes) -> ir.Value:
     return reduce(b.Mul, (b.Gather(b.Shape(x), axis) for axis in axes))
 
 
+def zero_if(b: Builder, holds: ir.Value, name: str) -> ir.Value:
+    """An int64 scalar zero, whose computation fails at a node called `name` unless the bool scalar `holds` is true."""
+    # The Reshape's target is constant: OpenVINO cannot compile a Reshape of a constant to a computed shape.
+    zero = b.Reshape(b.Expand([0], b.Where(holds, [1], [2])), [1])
+    node = zero.producer()
+    assert node is not None
+    node.name = name
+    return b.Gather(zero, 0)  # not Squeeze: ONNX Runtime would fuse it with the Reshape and drop the check
+
+
 def sliced(b: Builder, x: ir.Value, axis: int, start: int, end: int | None) -> ir.Value:
     limits = {"starts": [start], "ends": [2**63 - 1 if end is None else end], "axes": [axis]}
     return b.Slice(x, **limits) if b.opset < 10 else b.Slice(x, *limits.values())

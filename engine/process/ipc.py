@@ -30,8 +30,11 @@ DEVICE_LOST = 69
 """The exit code of a worker whose GPU only a new process can use."""
 ABANDONED = 70
 """The exit code of a worker that had no other way to stop a cancelled run."""
-RUN, RESULT, FAILED, LOAD, DROP, READY, STOP = range(7)
-"""RUN and RESULT carry tensors, and FAILED an error. DROP ends a session or a request, and STOP a run on a node."""
+RUN, RESULT, FAILED, LOAD, DROP, READY, STOP, CHECKED = range(8)
+"""RUN and RESULT carry tensors, and FAILED an error. DROP ends a session or a request, and STOP a run on a node.
+
+CHECKED carries a `DeviceCheck`.
+"""
 
 
 @dataclass(slots=True)

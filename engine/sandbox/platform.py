@@ -11,6 +11,9 @@ from engine.sandbox.linux import landlock, seccomp
 from engine.sandbox.linux.syscalls import MACHINES
 from engine.settings import EngineSettings
 
+_GVISOR_BUILD = "#1 SMP Sun Jan 10 15:06:54 PST 2016"
+"""What `uname -v` gives in every release of gVisor."""
+
 
 @cache
 def unsupported_reason() -> str | None:
@@ -24,6 +27,11 @@ def unsupported_reason() -> str | None:
     except OSError as error:
         if error.errno == errno.EOPNOTSUPP:
             return "the kernel's Landlock is turned off; add landlock to its lsm= boot parameter"
+        if os.uname().version == _GVISOR_BUILD:
+            return (
+                "this is gVisor, which has no Landlock; use a node without GKE Sandbox or Cloud Run's second "
+                "generation, or let only trusted users upload, since gVisor protects the host but not the store"
+            )
         return "the kernel offers no Landlock; that needs Linux 5.13 or later and, in a container, Docker 23 or later"
     if not seccomp.is_available():
         return "the kernel offers no seccomp filters"

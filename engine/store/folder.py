@@ -16,6 +16,8 @@ from engine.options import PROCESSING_FIELDS, Options
 ONNX_FILE, WEIGHTS_FILE, DESCRIPTION_FILE = "model.onnx", "model.onnx.data", "model.json"
 SERVED_FILE = "served.onnx"
 """The graph with fused operators, for CPU workers."""
+CUDA_FILE, PROBES_FILE = "cuda.onnx", "probes"
+"""For GPU workers: the graph with its corrections for CUDA, and the inputs and results to check the model with."""
 UNPACKED_FILE = "unpacked"
 """The file that PyTorch runs, if the upload is a zip around it."""
 REVIEW_FILE, CHECKSUMS_FILE = "review.json", "checksums.json"

@@ -7,6 +7,7 @@ import weakref
 from contextlib import redirect_stdout
 from functools import cache
 from io import StringIO
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,9 @@ def load_libraries() -> str:
     """Loads CUDA and cuDNN from the wheels that come with PyTorch, and gives ONNX Runtime's complaints."""
     with redirect_stdout(StringIO()) as complaints:
         ort.preload_dlls()
+    # NVRTC, which cuDNN compiles kernels with, opens this by its bare name. ONNX Runtime does not preload it.
+    for path in Path(ort.__file__).parent.parent.glob("nvidia/*/lib/libnvrtc-builtins.so.*[0-9]"):
+        ctypes.CDLL(str(path))
     return " ".join(complaints.getvalue().split())[:400]
 
 

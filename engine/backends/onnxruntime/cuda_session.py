@@ -50,11 +50,17 @@ def _pinned_buffers(device: str) -> PinnedBuffers:
 
 
 class CudaSession:
-    def __init__(self, graph: IO[bytes], weights: IO[bytes] | None, config: SessionConfig) -> None:
-        mapped = mmap.mmap(graph.fileno(), 0, access=mmap.ACCESS_READ)
+    """`corrected` is the graph with its corrections for CUDA and without its weights, if the build has one."""
+
+    def __init__(
+        self, graph: IO[bytes], weights: IO[bytes] | None, config: SessionConfig, corrected: IO[bytes] | None = None
+    ) -> None:
+        mapped = memoryview(mmap.mmap(graph.fileno(), 0, access=mmap.ACCESS_READ))
+        parsed = GuardedGraph(memoryview(corrected.read()), mapped) if corrected else GuardedGraph(mapped)
         with _capture_lock.shared():
             select(config.device)
-            files, configure = OnnxFiles(mapped[:], weights), partial(_configure, config)
+            files = OnnxFiles(parsed.whole() if corrected else bytes(mapped), weights)
+            configure = partial(_configure, config)
             session = Session(files, config.device, config.threads, configure=configure, cuda=_options(config))
         self.device = session.device
         self.cpu_nodes = Counter() if self.device == "cpu" else _cpu_nodes(session.native)
@@ -65,7 +71,7 @@ class CudaSession:
         self._plain, self.interrupt = partial(_run_bound, session), session.interrupt
         self.graph_cache: GraphCache | None = None
         may_replay = session.binds and not weights and not config.repeatable
-        if may_replay and not (parsed := GuardedGraph(memoryview(mapped))).has_bodies:
+        if may_replay and not parsed.has_bodies:
             record = partial(_record, parsed, 2 * len(mapped) + _WORKING_BYTES, config._replace(device=self.device))
             reduced = config.tf32 or parsed.has_float16
             self.graph_cache = GraphCache(self._plain, record, pads=config.independent_rows, reduced=reduced)

@@ -23,10 +23,11 @@ from engine.tensors.ports import Datum
 DATA_FILE = "model.onnx.data"
 """The name by which a graph refers to its external data file."""
 _FATAL_ONLY = 4
-# Conv(x, x) on one float32, at opset 13, since cuDNN is loaded only when it is needed. Workers do not import onnx.
+# Neg(Conv(x, x)) on one float32, at opset 13. Workers do not import onnx. On a GPU, cuDNN runs the Conv, and Neg is one
+# of ONNX Runtime's own kernels, which are compiled for fewer kinds of GPU.
 _SMALLEST_MODEL = bytes.fromhex(
-    "08083a500a110a01780a01781201792204436f6e763a001201675a1b0a017812160a14080112100a0208010a0208010a0208010a020801"
-    "621b0a017912160a14080112100a0208010a0208010a0208010a02080142040a00100d"
+    "08083a5b0a0f0a01780a01781201632204436f6e760a0b0a016312017922034e65671201675a1b0a017812160a14080112100a0208010a"
+    "0208010a0208010a020801621b0a017912160a14080112100a0208010a0208010a0208010a02080142040a00100d"
 )
 
 ort.set_default_logger_severity(_FATAL_ONLY)  # errors reach the caller as exceptions
@@ -156,8 +157,9 @@ def check_device(device: str) -> None:
             reason = "this build of ONNX Runtime has no CUDA provider; install onnxruntime-gpu"
         elif (session := Session(_SMALLEST_MODEL, device, 1)).device != device:
             reason = f"ONNX Runtime cannot start its CUDA provider, which needs CUDA 13 and cuDNN 9. {load_libraries()}"
+        elif not np.array_equal(session.run({"x": np.full((1, 1, 1, 1), 3, np.float32)})["y"], [[[[-9]]]]):  # type: ignore[arg-type]
+            reason = "it gave a wrong answer for a test model. This build of ONNX Runtime may have no kernels for it"
         else:
-            session.run({"x": np.ones((1, 1, 1, 1), np.float32)})
             return
     except GraphferryError as error:
         reason = error.detail.partition(". Check the input")[0]

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from engine.backends.pytorch.session import as_datum
 from engine.convert.pytorch_import.restrictions import fixed_text
 from engine.convert.pytorch_import.to_onnx import lower_and_verify
 from engine.convert.pytorch_import.torch_runtime import describe_for_pytorch
@@ -18,6 +20,7 @@ from engine.importer.opening import open_script
 from engine.importer.unsupported import listed
 from engine.options import DEFAULT_OPSET, OPSETS, Options
 from engine.precision.reduce import at_precision
+from engine.torch_private import tree_map
 
 _FALL_BACK_TO_PYTORCH = (Code.UNSUPPORTED_OP, Code.VERIFICATION_FAILED, Code.SHAPE_NOT_DYNAMIC)
 
@@ -32,8 +35,10 @@ def convert_pytorch(path: Path, file_format: str, options: Options, examples: Se
     with script.blaming_missing_operators():
         interface = discover(script, options.signature, examples, any_text=any_text)
     if options.gradient:
-        return _gradient_model(interface, opset, GradientSpec(**options.gradient))
-    return at_precision(_forward_model(interface, opset, options), options.precision, examples, interface)
+        converted = _gradient_model(interface, opset, GradientSpec(**options.gradient))
+    else:
+        converted = at_precision(_forward_model(interface, opset, options), options.precision, examples, interface)
+    return replace(converted, example=tree_map(as_datum, interface.by_name(interface.examples[0])))
 
 
 def _forward_model(interface: Interface, opset: int, options: Options) -> Converted:

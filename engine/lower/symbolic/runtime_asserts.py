@@ -22,6 +22,7 @@ from engine.graph.builder import Builder, NodeScope
 from engine.importer.interpreter.builtins import ModelRaisedError
 from engine.lower.symbolic.shape_env import Assumptions, ScopedShapeEnv, conjuncts, only_avoids_zero_or_one
 from engine.lower.symbolic.sizes import Sizes, maybe_static
+from engine.passes.nodes import zero_if
 from engine.torch_private import assume, expression, hint
 
 
@@ -55,13 +56,7 @@ class RuntimeAsserts:
 
     def zero_if(self, holds: ir.Value, message: str, code: Code = Code.MODEL_FAILED) -> ir.Value:
         """An int64 scalar zero, whose computation fails unless the bool scalar `holds` is true."""
-        build = self._builder
-        # The Reshape's target is constant: OpenVINO cannot compile a Reshape of a constant to a computed shape.
-        zero = build.Reshape(build.Expand([0], build.Where(holds, [1], [2])), [1])
-        node = zero.producer()
-        assert node is not None
-        node.name = check_name(build.new_name("check"), code, message)
-        return build.Gather(zero, 0)  # not Squeeze: ONNX Runtime would fuse it with the Reshape and drop the check
+        return zero_if(self._builder, holds, check_name(self._builder.new_name("check"), code, message))
 
     def assert_value(self, holds: ir.Value, message: str, code: Code = Code.MODEL_FAILED) -> ir.Value:
         """Like `zero_if`, and also makes the graph's outputs depend on the check."""

@@ -56,11 +56,11 @@ class Feeds:
 
     def _datum(self, port: TensorSpec, shape: Sequence[int], positive: bool) -> Any:
         if port.kind == "map":
-            return {"1" if port.key == "string" else 1: self._tensor(port.dtype, (), positive)}
-        tensor = self._tensor(port.dtype, shape, positive)
-        return [tensor, self._tensor(port.dtype, shape, positive)] if port.kind == "sequence" else tensor
+            return {"1" if port.key == "string" else 1: self.tensor(port.dtype, (), positive)}
+        tensor = self.tensor(port.dtype, shape, positive)
+        return [tensor, self.tensor(port.dtype, shape, positive)] if port.kind == "sequence" else tensor
 
-    def _tensor(self, dtype: str, shape: Sequence[int], positive: bool) -> Array:
+    def tensor(self, dtype: str, shape: Sequence[int], positive: bool) -> Array:
         drawn: Array
         if "float" in dtype:
             drawn = self._random.uniform(0.5, 1.5, shape) if positive else self._random.standard_normal(shape)

@@ -1,7 +1,7 @@
 import pytest
 
 from engine.backends.failures import device_failure, explain
-from engine.errors import DeviceLostError, OutOfMemoryError
+from engine.errors import Code, DeviceLostError, OutOfMemoryError
 
 WHERE = " ; GPU=0 ; hostname=secret ; file=/onnxruntime_src/core/cuda_call.cc ; line=154 ; expr=cudaMalloc(&p, size); "
 
@@ -23,6 +23,12 @@ WHERE = " ; GPU=0 ; hostname=secret ; file=/onnxruntime_src/core/cuda_call.cc ; 
 )  # fmt: skip
 def test_what_the_pool_recovers_from(message, kind):
     assert type(device_failure(RuntimeError(message), "cuda:0")) is kind
+
+
+def test_a_gpu_without_kernels_is_blamed_and_not_the_input():
+    message = "while running Neg node. Name:'n' Status Message: CUDA error cudaErrorNoKernelImageForDevice:no kernel image is available for execution on the device"  # fmt: skip
+    error = explain(RuntimeError(message), "cuda:0")
+    assert (error.code, "input" in error.detail) == (Code.DEVICE_UNAVAILABLE, False)
 
 
 def test_the_cpu_is_never_lost_and_names_its_own_setting():
