@@ -14,7 +14,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr, suppress
 from typing import IO, Any, NamedTuple
 
 import torch
@@ -22,7 +22,7 @@ from torch import nn
 from torch.jit import TopLevelTracedModule, optimized_execution  # type: ignore[attr-defined]
 
 from graphferry._capture.calls import Call, Flattened, copy_of
-from graphferry._capture.probes import Axes, compare, summarise
+from graphferry._capture.probes import Axes, MismatchError, compare, summarise
 from graphferry._capture.tracing import TAKES_A_BRANCH, trace_with_checks
 from graphferry.errors import InvalidInputError, VerificationError, invalid_input
 
@@ -93,8 +93,6 @@ class _LiveModule:
             yield exported
 
     def _attempt(self, way: str, capture: Callable[[], Capture], failures: dict[str, Exception]) -> Capture | None:
-        self._file.seek(0)
-        self._file.truncate()
         try:
             with _isolated():
                 return capture()
@@ -105,7 +103,7 @@ class _LiveModule:
             return None
 
     def _script(self) -> Capture:
-        torch.jit.save(torch.jit.script(copy_of(self._module)), self._file)
+        torch.jit.save(torch.jit.script(copy_of(self._module)), self._emptied())
         if not self._calls:
             if self._module._forward_hooks or self._module._forward_pre_hooks:
                 raise TypeError("scripting would leave its hooks out")
@@ -118,17 +116,23 @@ class _LiveModule:
         return Capture(examples, self._fields)
 
     def _trace(self) -> Capture:
-        first = self._calls[0]
-        self._eager()(first)  # a faulty example is reported as that
-        torch.jit.save(trace_with_checks(self._flattened(), first.copied().tensors), self._file)
+        self._eager()(self._calls[0])  # a faulty example is reported as that
+        with suppress(MismatchError):
+            return self._traced(trust_size_one=True)
+        return self._traced(trust_size_one=False)
+
+    def _traced(self, *, trust_size_one: bool) -> Capture:
+        traced = trace_with_checks(self._flattened(), self._calls[0].copied().tensors, trust_size_one=trust_size_one)
+        torch.jit.save(traced, self._emptied())
         return self._compared(self._loaded())
 
     def _export(self) -> Capture:
         tensors = self._calls[0].copied().tensors
-        shapes = tuple(dict.fromkeys(range(tensor.ndim), torch.export.Dim.AUTO) for tensor in tensors)
+        # Exporting fixes a size of 0 or 1 in any case.
+        shapes = tuple({axis: torch.export.Dim.AUTO for axis, n in enumerate(t.shape) if n > 1} for t in tensors)
         with redirect_stderr(io.StringIO()):  # a failure prints the unfinished graph
             program = torch.export.export(self._flattened(), tensors, dynamic_shapes=(shapes,), strict=False)
-        torch.export.save(program, self._file)
+        torch.export.save(program, self._emptied())
         return self._compared(program.module())
 
     def _compared(self, flat: Callable[..., Any]) -> Capture:
@@ -156,6 +160,11 @@ class _LiveModule:
 
     def _flattened(self) -> Flattened:
         return Flattened(copy_of(self._module), self._method, self._calls[0])
+
+    def _emptied(self) -> IO[bytes]:
+        self._file.seek(0)
+        self._file.truncate()
+        return self._file
 
     def _loaded(self) -> Any:
         self._file.seek(0)

@@ -137,7 +137,9 @@ def _other_sizes(call: Call, fixed: Axes) -> Iterator[Call]:
                 groups[(size, axis, position)[:depth]].append((position, axis))
     for group in islice(dict.fromkeys(map(tuple, groups.values())), _MAX_AXIS_GROUPS):
         size = sizes[group[0]]
-        for new in sorted({1, max(size // 2, 1), size + 1, size + min(2 * size, _MAX_GROWTH)} - {size}):
+        # With 1 beside a larger size in another input, the trace would broadcast where the conversion refuses.
+        least = 1 if len(groups[size, group[0][1]]) <= len(group) else 2
+        for new in sorted({least, max(size // 2, least), size + 1, size + min(2 * size, _MAX_GROWTH)} - {size}):
             resized = list(tensors)
             for position, axis in group:
                 resized[position] = resized[position].index_select(axis, torch.arange(new) % size)

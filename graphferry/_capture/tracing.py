@@ -28,6 +28,7 @@ _BRANCHES: dict[str, Callable[..., Tensor]] = {
     "__contains__": lambda x, item: (x == item).any(),
 }
 """The functions that give a Python bool, each with the tensor that it is the value of."""
+_TESTS_FOR_ONE = {"eq": 1, "ne": 1, "gt": 1, "le": 1, "ge": 2, "lt": 2}
 _READS = ("__int__", "__index__", "__float__", "__complex__", "item", "tolist", "numpy", "__array__")
 _CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")
 
@@ -51,9 +52,12 @@ with warnings.catch_warnings(action="ignore"):
         return x
 
 
-def trace_with_checks(module: Flattened, inputs: Sequence[Tensor]) -> Any:
+def trace_with_checks(module: Flattened, inputs: Sequence[Tensor], *, trust_size_one: bool) -> Any:
+    """`trust_size_one` leaves out checks of whether an input's size is 1. Such a branch is mostly a shortcut to the
+    same answer, as in transformers' attention, and a probe at that size tells.
+    """
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
-    module.context = _Checking()
+    module.context = _Checking({size for tensor in inputs for size in tensor.shape if size > 1 and trust_size_one})
     traced = torch.jit.trace(module, tuple(inputs), check_trace=False, strict=False)
     for buffer, before in buffers:  # tracing ran the module, which may have state
         buffer.detach().copy_(before)
@@ -61,13 +65,26 @@ def trace_with_checks(module: Flattened, inputs: Sequence[Tensor]) -> Any:
 
 
 class _Checking(TorchFunctionMode):
+    def __init__(self, trusted_sizes: set[int]) -> None:
+        super().__init__()
+        self._trusted_sizes = trusted_sizes
+        # Tensors hash by identity. While tracing, a size is a tensor.
+        self._sizes: set[Tensor] = set()
+        self._tests_for_one: set[Tensor] = set()
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         if func == Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0].detach()  # tracing would take `.data` for a constant
         name, result = getattr(func, "__name__", ""), func(*args, **(kwargs or {}))
-        if name in _BRANCHES:
+        if name == "size" or isinstance(result, torch.Size):
+            sizes = result if isinstance(result, torch.Size) else [result]
+            self._sizes.update(size for size in sizes if int(size) in self._trusted_sizes)
+        elif len(args) == 2 and type(args[1]) is int and _TESTS_FOR_ONE.get(name.strip("_")) == args[1]:
+            if args[0] in self._sizes:
+                self._tests_for_one.add(result)
+        elif name in _BRANCHES and args[0] not in self._tests_for_one:
             _check_truth(_BRANCHES[name](*args, **(kwargs or {})), result, _message(TAKES_A_BRANCH))
         elif name == "equal":
             _check_equality(*args, *(kwargs or {}).values(), result, _message(TAKES_A_BRANCH))

@@ -94,6 +94,14 @@ def test_what_tracing_made_constant_is_enforced(client):
         client.infer(model, X * 1e9)
 
 
+def test_a_branch_for_size_one_is_enforced_only_if_it_changes_the_answer(client):
+    shortcut = client.convert(Unscriptable(lambda x: x.sum(0) if x.shape[0] > 1 else x[0]), X)
+    np.testing.assert_array_equal(client.infer(shortcut, X[1:2])["output"], X[1])
+    different = client.convert(Unscriptable(lambda x: x.sum(0) if x.shape[0] > 1 else -x[0]), X)
+    with pytest.raises(graphferry.GraphferryError, match=r"takes a branch|batch"):
+        client.infer(different, X[1:2])
+
+
 def doubling(x):
     while x.sum() < 100:
         x = x * 2
