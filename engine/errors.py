@@ -16,6 +16,7 @@ class Code(StrEnum):
     MODEL_NOT_FOUND = "model_not_found"
     JOB_NOT_FOUND = "job_not_found"
     VERSION_CONFLICT = "version_conflict"
+    SEQUENCE_LOST = "sequence_lost"
     TOO_LARGE = "too_large"
     NOT_A_MODEL = "not_a_model"
     INVALID_MODEL = "invalid_model"

@@ -15,6 +15,7 @@ from engine.errors import Code, GraphferryError, excerpt
 DEFAULT_OPSET = 21
 OPSETS = range(18, 24)
 _SIGNATURE_EXAMPLE = '[{"name": "x", "dtype": "float32", "shape": ["batch", 4]}]'
+_STATE_EXAMPLE = '{"past": "present"}'
 _T = TypeVar("_T")
 PROCESSING_FIELDS = {
     "tokenizer": "Hugging Face's `tokenizer.json`. The model then takes `text`.",
@@ -106,6 +107,18 @@ def _bad(fault: str) -> GraphferryError:
     return GraphferryError(Code.BAD_REQUEST, f"'signature' {fault}. It looks like {_SIGNATURE_EXAMPLE}.")
 
 
+def _parse_state(text: str) -> dict[str, str | int] | None:
+    from engine.tensors.json_in import parse_json  # noqa: PLC0415
+
+    pairs = parse_json(text, "'state'")
+    if not isinstance(pairs, dict) or not all(
+        _is_text(name) and (_is_text(output) or (type(output) is int and 0 <= output < 2**31))
+        for name, output in pairs.items()
+    ):
+        raise _must_be("state", f"an object from input names to output names, such as {_STATE_EXAMPLE}", text)
+    return dict(sorted(pairs.items())) or None
+
+
 @dataclass(frozen=True)
 class Options:
     """An option that has its default value is None or empty, so that spelling a default out does not change an id."""
@@ -132,6 +145,9 @@ class Options:
     )
     max_tokens: int | None = form_field(
         "The longest text, if that is less than the model takes.", expected="a whole number such as 256", gt=2, lt=2**31
+    )
+    state: Mapping[str, str | int] | None = form_field(
+        f"For sequences, each state input and the output that feeds it, as JSON: `{_STATE_EXAMPLE}`.", _parse_state
     )
     gradient: dict[str, Any] | None = None
     """Which inputs and outputs a gradient model differentiates. Only the gradient route sets it."""

@@ -91,6 +91,11 @@ class EngineSettings:
     max_queue_seconds: int = setting(5, integer(1), "most work that waits for one model")
     queue_timeout: int = setting(600, integer(1), "seconds that a request may wait for a worker")
 
+    # Sequences
+    max_sequences: int = setting(4096, integer(1), "most open sequences")
+    max_sequence_mb: int = setting(4096, integer(1), "most state that all open sequences hold")
+    sequence_idle: int = setting(60, integer(1), "idle seconds after which a sequence is lost")
+
     # Conversions
     conversions: int = setting(2, integer(1), "conversions that run at once; others wait")
     max_conversion_queue: int = setting(64, integer(0), "most conversions that wait for their turn")

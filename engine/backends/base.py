@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from engine.tensors.ports import Datum
 
@@ -93,6 +93,8 @@ class SessionConfig(NamedTuple):
     """Whether every call must use the same kernels, which rules out CUDA graphs."""
     ragged: bool = False
     """Whether a run on the CPU may be a ragged batch, whose inputs are lists with a tensor for each request."""
+    state: str = ""
+    """The JSON of its `StatePlan`, if it has state."""
     gpu_memory: int | None = None
     """The worker's limit on GPU memory, in bytes."""
 
@@ -108,6 +110,14 @@ class ModelSession(Protocol):
         return inputs
 
     def run(self, inputs: Mapping[str, Datum], outputs: Sequence[str] | None, /) -> dict[str, Datum]: ...
+
+    def run_keeping(
+        self, inputs: Mapping[str, Any], outputs: Sequence[str], kept: Sequence[str], /
+    ) -> tuple[dict[str, Datum], dict[str, Any]]:
+        """Also gives the outputs in `kept`, to be inputs of later runs. Those may stay on the device, in any type that
+        has `shape` and `nbytes`. No run may write to them."""
+        results = self.run(inputs, [*dict.fromkeys((*outputs, *kept))])
+        return {name: results[name] for name in outputs}, {name: results[name] for name in kept}
 
     def interrupt(self) -> None:
         """From another thread, makes the current run fail soon. If the engine cannot, the watchdog ends the worker."""

@@ -104,6 +104,10 @@ class RemoteWorker:
         if lease := self._leases.pop(instance_id, None):
             self._actor.node.release(lease)
 
+    def release(self, slot: int, handles: Sequence[int]) -> None:
+        self._outboxes[slot].append(ipc.plain(ipc.RELEASE, self._number, orjson.dumps([slot, None, handles])))
+        self._flush()
+
     def received(self, message: Message) -> None:
         slot, self.free_memory, *figures = orjson.loads(message.label)
         self._unanswered[slot] -= 1

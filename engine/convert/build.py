@@ -10,7 +10,9 @@ from typing import Any
 import orjson
 
 from engine.backends.openvino.parts import PARTS_FILE
+from engine.backends.state import StatePlan
 from engine.convert.cpu_cache import write_cpu_cache
+from engine.convert.declared_state import declared_state
 from engine.convert.formats.unpack import unpacked
 from engine.convert.pipeline import convert
 from engine.convert.processing.files import ProcessingFiles
@@ -46,8 +48,14 @@ def build(model_folder: Path, output: Path) -> None:
             result, examples = processing.convert(make, examples)
         if method == "convert" and (comparison := compare_with_earlier(result, folder, options, examples)):
             comparison.write(output)
+        if options.state and not options.gradient:
+            result.description.update(declared_state(result.description, options.state, examples))
         enter(Stage.OPTIMISE)
-        batching, fused_graph = _optimise(Optimiser(result.onnx, result.description, examples))
+        optimiser = Optimiser(result.onnx, result.description, examples)
+        batching, fused_graph = _optimise(optimiser)
+        if result.onnx and StatePlan.of(result.description):
+            axes = try_forked("The batching analysis of sequences", optimiser.sequence_axes, _OPTIMISE_TIMEOUT)
+            result.description["state_plan"] = result.description.get("state_plan", {}) | (axes or {})
 
     if not (source := result.description.get("source")):
         with unpacked(folder.source) as model:
@@ -67,7 +75,7 @@ def build(model_folder: Path, output: Path) -> None:
         (output / SERVED_FILE).write_bytes(fused_graph)
     (output / DESCRIPTION_FILE).write_bytes(orjson.dumps(description | {"batching": batching}))
 
-    del result, fused_graph  # the next step loads its own copies of the weights
+    del result, optimiser, fused_graph  # the next step loads its own copies of the weights
     write_cpu_cache(output)
 
 

@@ -12,7 +12,9 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from engine.backends.onnxruntime.session import OnnxFiles
+from engine.backends.state import StatePlan
 from engine.errors import excerpt
+from engine.optimise.batchability.sequences import sequence_axes
 from engine.optimise.batchability.walk import shapes_of, signature_reason, unbatchable_reason
 from engine.optimise.fusion.attention import fuse_attention
 from engine.optimise.trials import Trials
@@ -40,6 +42,11 @@ class Optimiser:
             _log.warning("The batchability analysis of a model failed", exc_info=True)
             reason = UNANALYSED
         return {"possible": reason is None, "reason": reason or "Each row of the outputs depends on that row alone."}
+
+    def sequence_axes(self) -> dict[str, Any]:
+        """The fields of its `StatePlan` that let requests of different sequences be merged. Empty if unproved."""
+        plan = StatePlan.of(self._description)
+        return sequence_axes(self._model, plan, self._specs("outputs")) if plan else {}
 
     def fused_graph(self) -> bytes | None:
         """The fused graph for ONNX Runtime's CPU kernels. None if nothing can be fused, or if the results differ."""

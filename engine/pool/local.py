@@ -109,7 +109,9 @@ class LocalWorker:
                 raise unreadable_model(error) from None
             with suppress(OSError):  # it has just died, and the request is queued again once that is noticed
                 socket.send_fds(self._descriptors[slot], [b"."], descriptors)
-        config = SessionConfig(self.spec.device, threads, model.tf32, model.batchable, model.repeatable, model.ragged)
+        config = SessionConfig(
+            self.spec.device, threads, model.tf32, model.batchable, model.repeatable, model.ragged, model.state
+        )
         self._channels[slot].send(ipc.plain(ipc.LOAD, instance_id, orjson.dumps([list(model.files), tuple(config)])))
 
     def run(self, slot: int, instance_id: int, runs: Sequence[RunArguments]) -> None:
@@ -127,6 +129,9 @@ class LocalWorker:
     def unload(self, slot: int, instance_id: int) -> None:
         self._shared_dir.unlink(instance_id)
         self._channels[slot].send(ipc.plain(ipc.DROP, instance_id))
+
+    def release(self, slot: int, handles: Sequence[int]) -> None:
+        self._channels[slot].send_soon(ipc.plain(ipc.RELEASE, 0, orjson.dumps(handles)))  # a run may follow at once
 
     def _received(self, slot: int, message: Message) -> None:
         seconds, load_bytes, loaded, out_of_memory, free = ipc.RUN_STATS.unpack(message.label)

@@ -16,7 +16,7 @@ from engine.process import ipc
 from engine.process.ipc import Channel, Message
 from engine.scheduler.batching import MAX_BATCH_ROWS, join_inputs, split_outcome
 from engine.scheduler.scheduler import Scheduler
-from engine.scheduler.types import InferResult, Outcome, PendingRequest, Servable
+from engine.scheduler.types import InferResult, Outcome, PendingRequest, SequenceKey, SequenceRequest, Servable
 
 _LABEL = struct.Struct("<?dd")
 """A result's label: whether the frontend should batch such requests, and the seconds that it waited and ran."""
@@ -38,7 +38,7 @@ class RemotePool:
     def submit(self, request: PendingRequest) -> None:
         kind = request.model.key, request.layout
         is_eligible = not request.unbatched and request.deadline == math.inf and request.size < ipc.LARGE
-        if not is_eligible or kind not in self._worth_batching:
+        if not is_eligible or kind not in self._worth_batching or type(request) is SequenceRequest:
             self._send([request])
             return
         if not self._gathered:
@@ -55,9 +55,14 @@ class RemotePool:
         else:
             self._drop(request_id)
 
+    def lose_sequence(self, key: SequenceKey) -> None:
+        self._last_id = (self._last_id + 1) % 2**32
+        self._channel.send(ipc.plain(ipc.DROP, self._last_id, orjson.dumps(key)))
+
     def _drop(self, request_id: int) -> None:
         if requests := self._sent.pop(request_id, None):
-            self._channel.send_soon(ipc.plain(ipc.DROP, request_id))
+            label = orjson.dumps(requests[0].key) if type(requests[0]) is SequenceRequest else b""
+            self._channel.send_soon(ipc.plain(ipc.DROP, request_id, label))
             for request in requests:
                 if request.done:
                     self._send([request])
@@ -74,8 +79,10 @@ class RemotePool:
         self._last_id = request_id = (self._last_id + 1) % 2**32
         self._sent[request_id] = requests
         metadata = first.outputs, first.deadline - first.arrived, len(requests)  # JSON turns infinity into null
-        label = orjson.dumps(tuple(first.model))
-        self._channel.send_soon(ipc.tensors(ipc.RUN, request_id, label, join_inputs(requests), metadata))
+        label, inputs = orjson.dumps(tuple(first.model)), join_inputs(requests)
+        if type(first) is SequenceRequest:  # on a line of the label, since the frames' headers are cached
+            label += b"\n" + orjson.dumps((first.key, first.version, first.start, first.end))
+        self._channel.send_soon(ipc.tensors(ipc.RUN, request_id, label, inputs, metadata))
 
     def _received(self, message: Message) -> None:
         if (requests := self._sent.pop(message.id, None)) is None:
@@ -106,9 +113,17 @@ class Relay:
         if message.kind == ipc.DROP:
             if dropped := self._requests.pop(message.id, None):
                 self._scheduler.cancel(dropped)
+            elif message.label:  # the reply is on its way, and nobody will read it
+                self._scheduler.lose_sequence(tuple(orjson.loads(message.label)))
             return
         inputs, (outputs, timeout, count) = message.values()
-        request = PendingRequest(_servable(message.label), inputs, outputs, partial(self._answer, message.id), timeout)
+        label, _, step = message.label.partition(b"\n")
+        model, done = _servable(label), partial(self._answer, message.id)
+        if step:
+            key, *place = orjson.loads(step)
+            request: PendingRequest = SequenceRequest(model, inputs, outputs, done, timeout, tuple(key), *place)
+        else:
+            request = PendingRequest(model, inputs, outputs, done, timeout)
         request.count, self._requests[message.id] = count, request
         try:
             self._scheduler.submit(request)

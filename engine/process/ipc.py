@@ -30,10 +30,10 @@ DEVICE_LOST = 69
 """The exit code of a worker whose GPU only a new process can use."""
 ABANDONED = 70
 """The exit code of a worker that had no other way to stop a cancelled run."""
-RUN, RESULT, FAILED, LOAD, DROP, READY, STOP, CHECKED = range(8)
+RUN, RESULT, FAILED, LOAD, DROP, READY, STOP, CHECKED, RELEASE = range(9)
 """RUN and RESULT carry tensors, and FAILED an error. DROP ends a session or a request, and STOP a run on a node.
 
-CHECKED carries a `DeviceCheck`.
+CHECKED carries a `DeviceCheck`, and RELEASE frees states of sequences.
 """
 
 

@@ -36,7 +36,7 @@ class DeviceMemory:
     """Least recently used first."""
 
     def idle(self) -> list[ModelInstance]:
-        return [instance for instance in self.instances if not instance.in_flight]
+        return [each for each in self.instances if not each.in_flight and not each.state.dies_with_sequences]
 
 
 class ModelCache:

@@ -8,7 +8,7 @@ from engine.backends.base import BACKENDS, DEFAULT_RUNTIME
 from engine.scheduler.batching import FAST_SECONDS
 from engine.scheduler.model_cache import ModelCache
 from engine.scheduler.queue import ModelQueue
-from engine.scheduler.types import PendingRequest, Servable
+from engine.scheduler.types import PendingRequest, SequenceRequest, Servable
 from engine.scheduler.workers import Dispatch, WorkerSpec, WorkerState
 
 MAX_THREADS = 8
@@ -63,9 +63,30 @@ class Placement:
         else:
             if not states and runtime != DEFAULT_RUNTIME and (started := self._spawn(runtime)):
                 states = [started]
-            choice = self._shared_worker(queue, states, waiting, now)
+            if request.model.state and not (states := self._for_sequences(queue, states, now)):
+                return None
+            choice, request = self._shared_worker(queue, states, waiting, now), queue.requests[0]
         # While other models are waiting, second slots are left for them.
         return choice or (_pipelined(request, states) if waiting == len(queue.requests) else None)
+
+    def _for_sequences(self, queue: ModelQueue, states: list[WorkerState], now: float) -> list[WorkerState]:
+        """Moves the first request that does not wait for a busy worker to the front. Returns the workers for it."""
+        requests = queue.requests
+        free = [state for state in states if not any(state.slots)]
+        free += _overtakable(requests[0], states, queue.expected_seconds(requests[0]), now)
+        if free and (request := next((each for each in requests if each.holder in (None, *free)), None)):
+            requests.remove(request)
+            requests.appendleft(request)
+        request = requests[0]
+        if request.holder:
+            return [state for state in states if state is request.holder]
+        if not isinstance(request, SequenceRequest):
+            return states
+        # A sequence cannot move later, so it starts on a worker that has the fewest.
+        holders = {copy.state for copy in self._cache.instances(request.model.key)}
+        fit = [state for state in free if state in holders or self._is_worth_a_copy(state.spec, queue, now)]
+        fewest = min((state.sequences for state in fit), default=0)
+        return [state for state in fit if state.sequences == fewest] or states
 
     def _shared_worker(self, queue: ModelQueue, states: list[WorkerState], waiting: int, now: float) -> Choice | None:
         request = queue.requests[0]
@@ -77,7 +98,7 @@ class Placement:
         for state in free:
             if (model.key, threads := self._threads(state.spec, model, is_slow and waiting == 1)) in state.instances:
                 return state, threads
-        copies = self._cache.instances(model.key)
+        copies = [copy for copy in self._cache.instances(model.key) if copy.state in states]
         # A worker that has the model with other threads comes first, so that a lone client's model stays on one.
         holders = {copy.state for copy in copies}
         best = max(free, key=lambda state: (state in holders, self._cache.room(state.spec, model), -_memory_of(state)))
@@ -118,7 +139,7 @@ class Placement:
                 idle = [each for state in states for each in state.instances.values() if not each.in_flight]
                 if not idle:
                     return None
-                self._cache.unload(min(idle, key=lambda each: each.last_used))
+                self._cache.unload(min(idle, key=lambda each: (each.state.dies_with_sequences, each.last_used)))
             own = self._spawn(model.runtime)
         return None if own is None or any(own.slots) else (own, own.spec.threads)
 

@@ -25,6 +25,13 @@ Run = list[PendingRequest]
 """The requests that one call of a model serves: a single one, or a batch."""
 
 
+def deadline_passed() -> GraphferryError:
+    detail = (
+        "The request's deadline passed while it waited for a worker. Retry, or raise its timeout or --queue-timeout."
+    )
+    return GraphferryError(Code.TIMEOUT, detail)
+
+
 class ModelQueue:
     """One model's waiting requests, and what is known of its speed."""
 
@@ -88,6 +95,8 @@ class ModelQueue:
             each = requests[0]
             if seconds_left <= 0 or each.layout == first.layout or each.model != first.model or not self._is_fast(each):
                 break
+            if each.holder is not first.holder or type(each) is not type(first):
+                break
             runs += self._take_alike(len(requests) - others_share, seconds_left, pipelined=pipelined)
         return runs
 
@@ -121,7 +130,9 @@ class ModelQueue:
         requests, layout, work, size = self.requests, first.layout, policy.work(first), first.size
         while requests and len(taken) < max_count and len(skipped) < MAX_BATCH_ROWS:
             each = requests.popleft()
-            if policy.ragged:
+            if each.holder is not first.holder:
+                is_alike = False
+            elif policy.ragged:
                 is_alike = each.ragged and each.outputs == first.outputs
             elif to_batch:
                 is_alike = each.layout == layout and not each.unbatched
@@ -201,10 +212,13 @@ class FairQueue:
                 self.count += 1
                 self.bytes += request.size
 
-    def remove(self, request: PendingRequest) -> None:
-        if (queue := self.by_key.get(request.model.key)) and request in queue.requests:
-            queue.requests.remove(request)
-            self._on_removed(queue, [request])
+    def remove(self, request: PendingRequest) -> bool:
+        """False if it is not waiting."""
+        if not (queue := self.by_key.get(request.model.key)) or request not in queue.requests:
+            return False
+        queue.requests.remove(request)
+        self._on_removed(queue, [request])
+        return True
 
     def displace(self, newcomer: PendingRequest) -> bool:
         """Makes room by refusing the last request of the longest queue, so that one model cannot shut out the rest."""
@@ -230,11 +244,7 @@ class FairQueue:
     def expire(self, now: float) -> None:
         if now >= self.next_expiry:
             self.next_expiry = math.inf
-            detail = (
-                "The request's deadline passed while it waited for a worker. "
-                "Retry, or raise its timeout or --queue-timeout."
-            )
-            self.fail_all(GraphferryError(Code.TIMEOUT, detail), now)
+            self.fail_all(deadline_passed(), now)
 
     def fail_all(self, error: GraphferryError, due_by: float = math.inf, only: ModelQueue | None = None) -> None:
         """Fails the waiting requests whose deadline is at or before `due_by`, in every queue or `only` in one."""

@@ -13,8 +13,9 @@ from engine.scheduler.model_cache import ModelCache
 from engine.scheduler.placement import Placement, is_loaded_once, max_batch_seconds
 from engine.scheduler.queue import SHORT_QUEUE, FairQueue, ModelQueue, Run
 from engine.scheduler.recovery import Quarantine, Recovery
+from engine.scheduler.sequences import Sequences
 from engine.scheduler.stats import DeviceState, ModelStats, PoolStats, Usage
-from engine.scheduler.types import InferResult, Outcome, PendingRequest, Servable
+from engine.scheduler.types import InferResult, Outcome, PendingRequest, SequenceKey, SequenceRequest, Servable
 from engine.scheduler.workers import Dispatch, RunResult, Worker, WorkerState
 from engine.settings import EngineSettings
 
@@ -48,6 +49,7 @@ class Scheduler:
         self._recovery = Recovery(
             settings, self._queues, self._cache, self._quarantine, lambda: call_soon(self._schedule)
         )
+        self._sequences = Sequences(settings, self._queues, self._enqueue, call_soon)
         self._usage: dict[str, Usage] = {}
         self._batches: Counter[int] = Counter()
         self._retired: set[str] = set()
@@ -62,6 +64,12 @@ class Scheduler:
         return self._queues.count
 
     def submit(self, request: PendingRequest) -> None:
+        if type(request) is SequenceRequest:
+            self._sequences.submit(request)
+        else:
+            self._enqueue(request)
+
+    def _enqueue(self, request: PendingRequest) -> None:
         if self._quarantine.held and (refusal := self._quarantine.refusal(request.model.key, request.arrived)):
             raise refusal
         if self._queues.count >= SHORT_QUEUE:
@@ -80,8 +88,13 @@ class Scheduler:
 
     def cancel(self, request: PendingRequest) -> None:
         """If it is already running, the next tick stops it."""
-        request.done = None
+        was_awaited, request.done = request.done, None
         self._queues.remove(request)
+        if was_awaited and type(request) is SequenceRequest:
+            self._sequences.cancel(request)
+
+    def lose_sequence(self, key: SequenceKey) -> None:
+        self._sequences.lose(key)
 
     def unload(self, model: Servable, *, for_good: bool) -> None:
         """Frees the model's memory. Its pending requests are still answered."""
@@ -98,6 +111,7 @@ class Scheduler:
         A run that ends within a short grace period is still answered.
         """
         error = error or GraphferryError(Code.MODEL_NOT_FOUND, "The model was deleted during the request.")
+        self._sequences.lose_model(model)
         for key in [key for key in self._queues.by_key if model.is_same_model(key)]:
             self._quarantine.release(key)
             self._cache.unload_model(key)
@@ -122,8 +136,8 @@ class Scheduler:
             busy, memory = sum(any(state.slots) for state in states), self._cache.devices[device_id]
             loaded = len(memory.instances)
             devices[device_id] = DeviceState(len(states), busy, loaded, memory.used, memory.budget, usage)
-        queues = self._queues
-        return PoolStats(queues.count, queues.bytes, len(self._quarantine.held), dict(self._batches), devices)
+        queues, quarantined = self._queues, len(self._quarantine.held)
+        return PoolStats(queues.count, queues.bytes, quarantined, dict(self._batches), devices, self._sequences.stats())
 
     def should_batch_in_frontend(self, request: PendingRequest) -> bool:
         """Whether requests like this one are so fast that a frontend should batch them before it sends them."""
@@ -148,6 +162,7 @@ class Scheduler:
         if spec.host and all(other.spec.device_id != spec.device_id for other in self._states.values()):
             del self._usage[spec.device_id], self._cache.devices[spec.device_id]  # nodes keep coming and going
         self._recovery.on_worker_exit(state, error)
+        self._sequences.lose_worker(state, error)
         self._schedule()
 
     def on_result(self, worker: Worker, slot: int, result: RunResult) -> None:
@@ -157,8 +172,14 @@ class Scheduler:
         queue, run, now = dispatch.queue, dispatch.runs.popleft(), time.monotonic()
         if result.out_of_memory and self._recovery.retry_after_oom(dispatch, run, is_loaded=result.loaded):
             outcomes: Sequence[Outcome] | None = ()
-        elif (outcomes := split_outcome(run, result.outcome, dispatch.sent, now - dispatch.sent)) is None:
-            self._queues.requeue(queue, run)
+        else:
+            if type(run[0]) is SequenceRequest:
+                holder = dispatch.instance.state
+                outcomes = self._sequences.accept(run, holder, result.outcome, dispatch.sent, now - dispatch.sent)
+            else:
+                outcomes = split_outcome(run, result.outcome, dispatch.sent, now - dispatch.sent)
+            if outcomes is None:
+                self._queues.requeue(queue, run)
         # If more requests are queued, the worker gets them before these callers get their answers.
         if outcomes and not self._queues.count:
             _deliver(queue, run, outcomes)
@@ -217,10 +238,13 @@ class Scheduler:
         now = time.monotonic()
         self._quarantine.expire(now)
         self._forget_retired()
+        self._sequences.expire(now)
         for state in list(self._states.values()):
             self._recovery.stop_abandoned(state, now)
             self._recovery.stop_if_overdue(state, now)
-            if state.spec.backend.one_model_per_process and not any(state.slots):
+            if state.released:
+                state.send_released(state.free_slot())
+            if state.spec.backend.one_model_per_process and not any(state.slots) and not state.sequences:
                 for instance in list(state.instances.values()):
                     if now - instance.last_used > self._settings.torch_idle:
                         self._cache.unload(instance)
@@ -261,8 +285,13 @@ class Scheduler:
             for request in (request for run in runs for request in run):
                 queue.fail(request, error)
             return
-        state.worker.run(slot, instance.id, [(join_inputs(run), run[0].outputs) for run in runs])
         count, first = sum(map(len, runs)), runs[0][0]
+        if state.released:
+            state.send_released(slot)
+        if type(first) is SequenceRequest:
+            state.worker.run(slot, instance.id, [*map(self._sequences.arguments, runs)])
+        else:
+            state.worker.run(slot, instance.id, [(join_inputs(run), run[0].outputs) for run in runs])
         expected = sum(map(queue.run_seconds, runs))
         if spec.needs_transfer:
             ahead = sum(each.expected for each in state.slots if each and each.instance is instance)

@@ -72,6 +72,14 @@ class DeviceState:
 
 
 @dataclass(frozen=True)
+class SequenceStats:
+    open: int
+    bytes: int
+    lost: dict[str, int]
+    """Since the server started, by the kind of cause."""
+
+
+@dataclass(frozen=True)
 class PoolStats:
     queued: int
     queued_bytes: int
@@ -80,3 +88,4 @@ class PoolStats:
     """Runs since the server started, by the number of requests that each served, up to `MAX_BATCH_ROWS`."""
     devices: dict[str, DeviceState]
     """By `WorkerSpec.device_id`."""
+    sequences: SequenceStats

@@ -35,6 +35,10 @@ class Servable(NamedTuple):
     """Whether its answers must not depend on the load, so that it always runs with the same threads and kernels."""
     ragged: bool = False
     """Whether a CPU worker can run requests of different shapes as one batch."""
+    state: str = ""
+    """The JSON of its `StatePlan`, if it has state."""
+    merges_sequences: bool = False
+    """Whether requests of different sequences may be joined."""
 
     def is_same_model(self, key: str) -> bool:
         """Whether `key` is that of this build, or of another build of the same model."""
@@ -91,6 +95,8 @@ class PendingRequest:
         "arrived", "count", "deadline", "done", "has_evicted", "inputs", "layout", "model", "outputs", "parent",
         "ragged", "rows", "size", "splittable", "suspect", "unbatched", "was_restarted",
     )  # fmt: skip
+    holder: object = None
+    """The only worker that can run it, if there is one."""
 
     def __init__(
         self,
@@ -133,11 +139,59 @@ class PendingRequest:
             done(outcome)
 
 
+SequenceKey = tuple[str, str, int | str]
+"""The digest of the client's API key, the model as the client named it, and the client's id for the sequence."""
+
+
+class SequenceRequest(PendingRequest):
+    """One request of a sequence. `version` is the one that it was decoded for.
+
+    With None for `outputs`, it runs nothing and only ends the sequence.
+    """
+
+    __slots__ = ("end", "holder", "key", "read", "start", "version", "written")
+
+    def __init__(
+        self,
+        model: Servable,
+        inputs: Mapping[str, Datum] | None,
+        outputs: Sequence[str] | None,
+        done: Callable[[Outcome], None],
+        timeout: float | None,
+        key: SequenceKey,
+        version: int,
+        start: bool,
+        end: bool,
+    ) -> None:
+        layout: list[Any] = [start, outputs and tuple(outputs)]
+        size, unbatched = 0, start or not model.merges_sequences
+        for name, value in (inputs or {}).items():
+            if type(value) is np.ndarray and value.size and not value.dtype.hasobject:
+                layout += name, value.shape
+                size += value.nbytes
+            else:
+                size, unbatched = size + nbytes(value), True
+        super().__init__(model, inputs, outputs, done, timeout, BatchKey(tuple(layout), size, 1, unbatched))
+        self.key, self.version, self.start, self.end = key, version, start, end
+        self.splittable, self.holder = False, None
+        self.read = self.written = 0
+        """The handles of the state that it reads, and of the one that its latest attempt writes."""
+
+
+def sequence_lost(cause: str) -> GraphferryError:
+    return GraphferryError(
+        Code.SEQUENCE_LOST,
+        f"The server has no state for this sequence: {cause}. Begin it again, with a request that has the start flag.",
+    )
+
+
 def nbytes(value: Datum) -> int:
     """Its approximate size in bytes."""
     if isinstance(value, np.ndarray):
         return value.nbytes + (sum(map(len, value.flat)) if value.dtype.hasobject else 0)
-    return sum(map(nbytes, value.values() if isinstance(value, dict) else value or ()))
+    if isinstance(value, list | dict):
+        return sum(map(nbytes, value.values() if isinstance(value, dict) else value))
+    return getattr(value, "nbytes", 0)  # state on a GPU is not an array
 
 
 def check_size(outputs: Mapping[str, Datum], max_mb: int) -> None:
@@ -156,3 +210,6 @@ class Runner(Protocol):
         """Raises if there is no room for it."""
 
     def cancel(self, request: PendingRequest) -> None: ...
+
+    def lose_sequence(self, key: SequenceKey) -> None:
+        """For a sequence whose state has advanced, when its client will not get that reply."""

@@ -80,6 +80,9 @@ class Worker(Protocol):
 
     def unload(self, slot: int, instance_id: int) -> None: ...
 
+    def release(self, slot: int, handles: Sequence[int]) -> None:
+        """Frees these states of sequences, if it has them."""
+
     def kill(self) -> None:
         """`Scheduler.remove_worker` is called once it has exited."""
 
@@ -136,6 +139,19 @@ class WorkerState:
     instances: dict[tuple[str, int], ModelInstance] = field(default_factory=dict)
     """By the model's key and the number of threads."""
     killed: bool = False
+    sequences: int = 0
+    """How many have their state here."""
+    released: list[int] = field(default_factory=list)
+    """The handles of states that it has yet to be told to free."""
+
+    @property
+    def dies_with_sequences(self) -> bool:
+        """Whether unloading its model would lose sequences. Other workers keep state apart from their models."""
+        return self.sequences > 0 and self.spec.backend.one_model_per_process
+
+    def send_released(self, slot: int) -> None:
+        handles, self.released = self.released, []
+        self.worker.release(slot, handles)
 
     def kill(self) -> None:
         self.killed = True

@@ -5,7 +5,8 @@ from __future__ import annotations
 import mmap
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from engine.backends.base import BACKENDS
 from engine.backends.onnxruntime.optimised_cache import CACHED_GRAPH, RAGGED_STAGES, WINOGRAD_WEIGHTS, cache_folder_name
 from engine.backends.openvino.machine import this_machine
 from engine.backends.openvino.parts import PARTS_FILE
+from engine.backends.state import StatePlan
 from engine.errors import Code, GraphferryError, excerpt
 from engine.processing.plan import NO_PROCESSING, Processing
 from engine.scheduler.types import Servable
@@ -63,6 +65,19 @@ class StoredModel:
     damage: str | None = None
     """Which file is damaged, and why that could not be repaired."""
     processing: Processing = NO_PROCESSING
+    state: dict[str, str] = field(default_factory=dict)
+    """For each input that a sequence carries, the output that has its next value."""
+
+    @cached_property
+    def sequence_inputs(self) -> list[TensorSpec]:
+        """Its inputs in a sequence, where those that the server supplies are optional."""
+        supplied = {*self.state, *(each.port for each in (self.triton.supplied if self.triton else ()))}
+        return [replace(port, optional=True) if port.name in supplied else port for port in self.inputs]
+
+    @cached_property
+    def sequence_outputs(self) -> list[str]:
+        """What a request of a sequence gets by default."""
+        return [port.name for port in self.outputs if port.name not in self.state.values()]
 
     @property
     def v2_inputs(self) -> list[TensorSpec]:
@@ -219,8 +234,13 @@ def _model(model_id: str, folder: ModelFolder, build: Path, summary: Summary, re
         for side in ("inputs", "outputs")
     )
     servable, warnings = _servable(folder, build, fields, summary.has_loops), fields.get("warnings", ())
+    if plan := StatePlan.of(fields):
+        merges = bool(plan.input_axes) and not servable.repeatable
+        servable = servable._replace(ragged=False, state=plan.to_json(), merges_sequences=merges)
     model = StoredModel(model_id, build, fields["revision"], inputs, outputs, servable, warnings, review)
-    model = replace(model, processing=Processing.from_json(fields.get("processing", {})))
+    model = replace(
+        model, processing=Processing.from_json(fields.get("processing", {})), state=plan.outputs if plan else {}
+    )
     is_batchable = fields.get("batching", {}).get("possible", False)
     return replace(model, summary=summary, has_independent_rows=is_batchable, is_restricted="restriction" in fields)
 

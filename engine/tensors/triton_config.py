@@ -7,10 +7,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from engine.errors import Code, GraphferryError, excerpt
-from engine.tensors.ports import TensorSpec, show_shape
+from engine.tensors.dtypes import DTYPES
+from engine.tensors.json_in import read_tensor
+from engine.tensors.ports import Datum, TensorSpec, show_shape
 
 FREE = -1
+_MAX_SUPPLIED_ELEMENTS = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -32,19 +37,51 @@ class TensorConfig:
 
 
 @dataclass(frozen=True)
+class SuppliedInput:
+    """An input of a sequence that the server gives the model: its first state, or a control."""
+
+    port: str
+    kind: str
+    """`state`, or the control's: `start`, `ready`, `end` or `corrid`."""
+    dims: tuple[int, ...] = (1,)
+    values: tuple[float, ...] = (0, 1)
+    """A control's false and true."""
+
+
+@dataclass(frozen=True)
 class TritonConfig:
     max_batch_size: int
     inputs: tuple[TensorConfig, ...]
     outputs: tuple[TensorConfig, ...]
+    takes_sequences: bool = False
+    supplied: tuple[SuppliedInput, ...] = ()
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> TritonConfig:
-        def tensor(entry: Mapping[str, Any]) -> TensorConfig:
-            values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in entry.items()}
-            return TensorConfig(**values)
+        def entries(kind: type, name: str) -> tuple[Any, ...]:
+            listed = fields.get(name, ())
+            return tuple(
+                kind(**{k: tuple(v) if isinstance(v, list) else v for k, v in each.items()}) for each in listed
+            )
 
-        inputs, outputs = (tuple(map(tensor, fields[side])) for side in ("inputs", "outputs"))
-        return cls(fields["max_batch_size"], inputs, outputs)
+        inputs, outputs = entries(TensorConfig, "inputs"), entries(TensorConfig, "outputs")
+        sequences = fields.get("takes_sequences", False), entries(SuppliedInput, "supplied")
+        return cls(fields["max_batch_size"], inputs, outputs, *sequences)
+
+    def supplied_inputs(
+        self, ports: Sequence[TensorSpec], sequence_id: int | str, *, start: bool, end: bool
+    ) -> dict[str, Datum]:
+        """For one request of a sequence, which as in Triton has one row."""
+        dtypes, flags = {port.name: port.dtype for port in ports}, {"start": start, "ready": True, "end": end}
+        inputs: dict[str, Datum] = {}
+        for each in self.supplied:
+            dtype, shape = dtypes[each.port], (1,) * (self.max_batch_size > 0) + each.dims
+            if each.kind != "state":
+                value = sequence_id if each.kind == "corrid" else each.values[flags[each.kind]]
+                inputs[each.port] = read_tensor(each.port, value, dtype).reshape(shape)
+            elif start:
+                inputs[each.port] = np.full(shape, "" if dtype == "string" else 0, DTYPES[dtype])
+        return inputs
 
     def client_ports(self, tensors: Sequence[TensorConfig], ports: Sequence[TensorSpec]) -> list[TensorSpec]:
         """The model's inputs or outputs under the config's names and shapes."""
@@ -72,7 +109,16 @@ class TritonConfig:
                 raise _mismatch(f"two {side}s have the same name")
             for each in tensors:
                 self._check_tensor(side, each, {port.name: port for port in ports})
-        fed = [each.port for each in self.inputs]
+        for entry in self.supplied:
+            self._check_tensor("input", TensorConfig(entry.port, entry.port, entry.dims), {p.name: p for p in inputs})
+            is_control = entry.kind in ("start", "ready", "end", "corrid") and (entry.dims, len(entry.values)) == (
+                (1,),
+                2,
+            )
+            is_state = entry.kind == "state" and min(entry.dims, default=0) >= 0
+            if not (is_control or is_state) or math.prod(entry.dims) > _MAX_SUPPLIED_ELEMENTS:
+                raise _mismatch(f"{excerpt(entry.port)} is neither a control nor a state of a fixed, moderate size")
+        fed = [*(each.port for each in self.inputs), *(each.port for each in self.supplied)]
         if faulty := [port for port in inputs if fed.count(port.name) not in (1, not port.optional)]:
             raise _mismatch(f"it must list the model's input {faulty[0]} once")
         if not self.outputs:

@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 import orjson
 
 from engine.backends.base import ModelSession, SessionConfig
+from engine.backends.state import STEPS, StatePlan
 from engine.devices import GPU_MEMORY_FRACTION, free_gpu_memory
 from engine.errors import DeviceLostError, GraphferryError, OutOfMemoryError
 from engine.process import ipc, malloc
@@ -28,6 +29,7 @@ from engine.process.spawn import inherited_socket, init_child, wake_promptly
 from engine.sandbox.limits import current_settings
 from engine.scheduler.types import check_size
 from engine.settings import EngineSettings
+from engine.worker.sequences import SequenceSession
 from engine.worker.watchdog import Progress, watch
 
 log = logging.getLogger("graphferry")
@@ -45,6 +47,7 @@ class _Loaded:
 
     session: ModelSession | GraphferryError
     cores: int
+    for_sequences: SequenceSession | None
     lock: Lock = field(default_factory=Lock)
     """Both slots may have a request for it. One decodes or replies while the other computes."""
 
@@ -58,6 +61,8 @@ class _Worker:
     gpu_memory: int | None
     open_session: SessionOpener
     sessions: dict[int, _Loaded] = field(default_factory=dict)
+    states: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """Of sequences, by handle."""
 
 
 def serve(open_session: SessionOpener, check_device: Callable[[str], None] | None = None) -> NoReturn:
@@ -146,6 +151,9 @@ class _Slot:
             elif message.kind == ipc.LOAD:
                 roles, session_config = orjson.loads(message.label)
                 self._load(message.id, roles, SessionConfig(*session_config))
+            elif message.kind == ipc.RELEASE:
+                for handle in orjson.loads(message.label):
+                    self._worker.states.pop(handle, None)
             else:
                 del self._worker.sessions[message.id]
                 malloc.trim()
@@ -171,7 +179,11 @@ class _Slot:
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
-        worker.sessions[number] = _Loaded(session, session_config.threads if worker.device == "cpu" else 1)
+        for_sequences = None
+        if session_config.state and not isinstance(session, GraphferryError):
+            for_sequences = SequenceSession(session, StatePlan.from_json(session_config.state), worker.states)
+        cores = session_config.threads if worker.device == "cpu" else 1
+        worker.sessions[number] = _Loaded(session, cores, for_sequences)
         malloc.trim()
         self._just_loaded = malloc.resident() - before, free
 
@@ -182,10 +194,14 @@ class _Slot:
             return self._failed(session, loaded=False)
         try:
             arguments = request.values() if request.payload else None
-            inputs = session.stage(arguments[0]) if arguments else {}
+            if loaded.for_sequences and arguments and STEPS in arguments[0]:
+                runner: Any = loaded.for_sequences
+                inputs: Any = arguments[0]
+            else:
+                runner, inputs = session, session.stage(arguments[0]) if arguments else {}
             with loaded.lock:
                 started = self._clock()
-                outputs = self.progress.run(session, inputs, arguments[1]) if arguments else {}
+                outputs = self.progress.run(runner, inputs, arguments[1]) if arguments else {}
                 seconds = (self._clock() - started) * loaded.cores
             check_size(outputs, self._worker.settings.max_output_mb)
             return ipc.tensors(ipc.RESULT, 0, _stats(seconds, *self._load_memory()), outputs, session.device)

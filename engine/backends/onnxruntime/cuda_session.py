@@ -14,12 +14,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import onnxruntime as ort
 
-from engine.backends.base import SessionConfig
+from engine.backends.base import ModelSession, SessionConfig
 from engine.backends.cuda.capture_lock import CaptureLock
 from engine.backends.cuda.cuda_graphs import Feed, GraphCache, is_numeric
 from engine.backends.cuda.pinned_memory import PinnedBuffers
@@ -49,7 +49,15 @@ def _pinned_buffers(device: str) -> PinnedBuffers:
     return PinnedBuffers(partial(pinned_bytes, device))
 
 
-class CudaSession:
+class _DeviceTensor(NamedTuple):
+    """State that stays on the device."""
+
+    value: Any
+    shape: Sequence[int]
+    nbytes: int
+
+
+class CudaSession(ModelSession):
     """`corrected` is the graph with its corrections for CUDA and without its weights, if the build has one."""
 
     def __init__(
@@ -68,7 +76,7 @@ class CudaSession:
         if self.cpu_nodes:
             listed = ", ".join(f"{count} {op!r}" for op, count in self.cpu_nodes.most_common())
             log.info("A model on %s has nodes that stay on the CPU: %s", self.device, listed)
-        self._plain, self.interrupt = partial(_run_bound, session), session.interrupt
+        self._session, self._plain = session, partial(_run_bound, session)
         self.graph_cache: GraphCache | None = None
         may_replay = session.binds and not weights and not config.repeatable
         if may_replay and not parsed.has_bodies:
@@ -85,6 +93,28 @@ class CudaSession:
             return self._plain(inputs, outputs)
         results = self.graph_cache.run(inputs)
         return {name: results[name] for name in outputs} if outputs else results
+
+    def run_keeping(
+        self, inputs: Mapping[str, Any], outputs: Sequence[str], kept: Sequence[str]
+    ) -> tuple[dict[str, Datum], dict[str, Any]]:
+        """Uses no CUDA graph, whose buffers the next run would overwrite."""
+        session, names = self._session, [*dict.fromkeys((*outputs, *kept))]
+        with _capture_lock.shared():
+            select(self.device)
+            if not session.binds_outputs or not all(map(_can_bind, inputs.values())):
+                feed = {name: x.value.numpy() if isinstance(x, _DeviceTensor) else x for name, x in inputs.items()}
+                return session.run_keeping(feed, outputs, kept)
+            values = dict(zip(names, _bind_and_run(session, inputs, names, kept).get_outputs(), strict=True))
+            on_device = {name: _DeviceTensor(x := values[name], x.shape(), x.tensor_size_in_bytes()) for name in kept}
+            return {name: values[name].numpy() for name in outputs}, on_device
+
+    def interrupt(self) -> None:
+        self._session.interrupt()
+
+
+def _can_bind(value: Any) -> bool:
+    is_array = isinstance(value, np.ndarray)
+    return value.dtype.isbuiltin == 1 and value.dtype.kind in "biuf" if is_array else isinstance(value, _DeviceTensor)
 
 
 def _options(config: SessionConfig) -> dict[str, object]:
@@ -112,18 +142,27 @@ def _run_bound(session: Session, inputs: Mapping[str, Any], outputs: Sequence[st
         if not session.binds or not all(map(is_numeric, inputs.values())):
             return session.run(inputs, outputs)
         names = outputs or session.outputs
-        try:
-            binding = session.native.io_binding()
-            for name, array in inputs.items():
-                binding.bind_cpu_input(name, np.require(array, requirements="C"))
-            for name in names:
-                binding.bind_output(name)
-            binding.synchronize_inputs()
-            session.native.run_with_iobinding(binding, session.run_options)
-            binding.synchronize_outputs()
-            return dict(zip(names, binding.copy_outputs_to_cpu(), strict=True))
-        except Exception as error:
-            raise explain(error, session.device) from None
+        return dict(zip(names, _bind_and_run(session, inputs, names).copy_outputs_to_cpu(), strict=True))
+
+
+def _bind_and_run(session: Session, inputs: Mapping[str, Any], names: Sequence[str], kept: Sequence[str] = ()) -> Any:
+    """Returns the binding. Its outputs are in host memory, except for those in `kept`."""
+    device = session.device.partition(":")[0], gpu_index(session.device)
+    try:
+        binding = session.native.io_binding()
+        for name, value in inputs.items():
+            if isinstance(value, _DeviceTensor):
+                binding.bind_ortvalue_input(name, value.value)
+            else:
+                binding.bind_cpu_input(name, np.require(value, requirements="C"))
+        for name in names:
+            binding.bind_output(name, *(device if name in kept else ()))
+        binding.synchronize_inputs()
+        session.native.run_with_iobinding(binding, session.run_options)
+        binding.synchronize_outputs()
+    except Exception as error:
+        raise explain(error, session.device) from None
+    return binding
 
 
 def _record(graph: GuardedGraph, size: int, config: SessionConfig, feed: Feed, results: Feed) -> _Recording | None:

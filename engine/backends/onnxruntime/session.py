@@ -90,6 +90,9 @@ class Session(ModelSession):
         )
         self.binds = self._plain and not any("string" in output.type for output in outputs)
         """Whether its inputs and outputs can be bound to buffers."""
+        self.binds_outputs = not self._narrow and all(
+            output.type.startswith("tensor(") and "string" not in output.type for output in outputs
+        )
 
     def interrupt(self) -> None:
         """Makes the current run fail before its next node."""

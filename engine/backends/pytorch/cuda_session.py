@@ -75,6 +75,12 @@ class CudaTorchSession(TorchSession):
             results = self.graph_cache.run(inputs) if self._is_verified else self._verify_frozen(inputs)
         return {name: results[name] for name in outputs} if outputs else results
 
+    def run_keeping(
+        self, inputs: Mapping[str, Any], outputs: Sequence[str], kept: Sequence[str]
+    ) -> tuple[dict[str, Datum], dict[str, Any]]:
+        with self._on_device():
+            return super().run_keeping(inputs, outputs, kept)
+
     @contextmanager
     def _on_device(self) -> Iterator[None]:
         with explained(self.device):

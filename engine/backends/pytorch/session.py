@@ -51,22 +51,33 @@ class TorchSession(ModelSession):
         self._state_outputs: dict[str, str] = call["state_outputs"]
 
     def run(self, inputs: Mapping[str, Datum], outputs: Sequence[str] | None = None) -> dict[str, Datum]:
-        script = self._script
         with explained(self.device):  # a GPU reports a failure late, perhaps only as the results are read
-            given = self._tensors(inputs)
-            arguments = self._arguments(given)
-            state = {
-                path: _filled(slot, given)
-                for path, slot in self._state.items()
-                if any(leaf.name in given for leaf in slot.leaves())
-            }
-            with script.attributes.holding(state):
-                result = script.run(arguments)
-                after = {path: script.attributes.read(path) for path in self._state}
-            return self._outputs(result, after, outputs)
+            return self._outputs(*self._call(inputs), outputs)
+
+    def run_keeping(
+        self, inputs: Mapping[str, Any], outputs: Sequence[str], kept: Sequence[str]
+    ) -> tuple[dict[str, Datum], dict[str, Any]]:
+        with explained(self.device):
+            found = self._by_name(*self._call(inputs))
+            results = {name: tree_map(as_datum, found[name]) for name in outputs}
+            return results, {name: tree_map(_as_state, found[name]) for name in kept}
+
+    def _call(self, inputs: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """The model's result, and its stateful attributes afterwards."""
+        script, given = self._script, self._tensors(inputs)
+        arguments = self._arguments(given)
+        state = {
+            path: _filled(slot, given)
+            for path, slot in self._state.items()
+            if any(leaf.name in given for leaf in slot.leaves())
+        }
+        with script.attributes.holding(state):
+            return script.run(arguments), {path: script.attributes.read(path) for path in self._state}
 
     def _tensors(self, inputs: Mapping[str, Datum]) -> dict[str, Any]:
-        def read(array: Array) -> Any:
+        def read(array: Array | Tensor) -> Any:
+            if isinstance(array, Tensor):  # a sequence's state. The script runs on copies
+                return array
             if array.dtype != object:
                 return to_tensor(array).to(self.device)
             return array if array.ndim else array.item()
@@ -77,6 +88,10 @@ class TorchSession(ModelSession):
         return [_filled(slot, given, a.default) for slot, a in zip(self._slots, self._script.arguments, strict=True)]
 
     def _outputs(self, result: Any, after: Mapping[str, Any], outputs: Sequence[str] | None) -> dict[str, Datum]:
+        found = self._by_name(result, after)
+        return {name: tree_map(as_datum, found[name]) for name in outputs or found}
+
+    def _by_name(self, result: Any, after: Mapping[str, Any]) -> dict[str, Any]:
         found = {name: pick(result, path) for name, path in self._paths.items()}
         try:
             carried = {
@@ -90,8 +105,7 @@ class TorchSession(ModelSession):
                 "The model gave a result or state with parts that none of its examples gave, and that have no output. "
                 "Convert it again with this input as a further example.",
             )
-        found |= {output: carried.get(name) for name, output in self._state_outputs.items()}
-        return {name: tree_map(as_datum, found[name]) for name in outputs or found}
+        return found | {output: carried.get(name) for name, output in self._state_outputs.items()}
 
 
 def reseed() -> None:
@@ -139,6 +153,13 @@ def as_datum(leaf: Any) -> Array:
         return leaf if leaf is None else np.array(leaf, dtype=object)  # type: ignore[return-value]
     dense = (leaf if leaf.layout == torch.strided else leaf.to_dense()).cpu().resolve_conj()
     return to_array(torch.view_as_real(dense) if dense.is_complex() else dense)
+
+
+def _as_state(leaf: Any) -> Any:
+    """A plain tensor stays on its device."""
+    if isinstance(leaf, Tensor) and leaf.layout == torch.strided and not (leaf.is_complex() or leaf.is_quantized):
+        return leaf.detach()
+    return as_datum(leaf)
 
 
 @contextmanager

@@ -78,6 +78,8 @@ class WorkerSupervisor:
                 self._unloadable[number, instance_id] = error
         elif message.kind == ipc.STOP:
             worker.cancel(slot, *rest)
+        elif message.kind == ipc.RELEASE:
+            worker.release(slot, *rest)
         elif message.kind == ipc.FAILED:
             self._unloadable[number, instance_id] = message.error()
         elif not self._unloadable.pop((number, instance_id), None):

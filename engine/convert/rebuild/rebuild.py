@@ -34,7 +34,7 @@ from engine.verify.probes.budget import work_limit
 from engine.verify.report import MismatchError
 
 _EXAMPLE_ERRORS = (Code.BAD_REQUEST, Code.INVALID_INPUT, Code.MODEL_FAILED)
-_RECOMPUTED_FIELDS = ("runtime", "revision", "cuda", "batching")
+_RECOMPUTED_FIELDS = ("runtime", "revision", "cuda", "batching", "state_plan")
 _ROUNDING = 1e-5
 """The relative error within which two builds agree."""
 _WRONG_FACTOR = 3

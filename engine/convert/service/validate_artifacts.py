@@ -15,6 +15,7 @@ from typing import Any
 import orjson
 
 from engine.backends.base import BACKENDS
+from engine.backends.state import StatePlan
 from engine.errors import Code, GraphferryError
 from engine.processing.plan import TOKENIZER_FILE, Processing
 from engine.settings import EngineSettings
@@ -72,6 +73,7 @@ def check_build(build: Path) -> None:
             and all(isinstance(axis, int | str | None) for port in ports for axis in port.shape or ())
             and BACKENDS[description["runtime"]].runs_onnx == (build / ONNX_FILE).is_file()
             and isinstance(description["batching"]["possible"], bool)
+            and _is_sound_state(description)
             and not description.keys() & {"id", "names"}
             and isinstance(description.get("verification", {}), dict)
             and ("processing" not in description or _is_sound_processing(description["processing"], build))
@@ -82,6 +84,11 @@ def check_build(build: Path) -> None:
         is_valid = False
     if not is_valid:
         raise _tampered("no sound description")
+
+
+def _is_sound_state(description: Any) -> bool:
+    plan = StatePlan.of(description)
+    return not plan or all(isinstance(name, str) for name in plan.outputs.values())
 
 
 def _is_sound_processing(fields: Any, build: Path) -> bool:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 import sympy
 
 from engine.optimise.batchability.context import AnalysisContext
-from engine.optimise.batchability.facts import ONE, ZERO, Fact, Size, known, never_negative, product
+from engine.optimise.batchability.facts import BATCH, ONE, ZERO, Fact, Size, known, never_negative, product
 from engine.tensors.dtypes import Array
 
 
@@ -74,9 +74,21 @@ def evaluate(ctx: AnalysisContext) -> list[Fact] | None:
             result = np.frompyfunc(_BY_ELEMENT[ctx.op], len(arrays), 1)(*arrays)
         else:
             result = _rearrange(ctx, arrays)
-    except (_UndecidedError, ValueError, IndexError):  # the last two mean that the node would fail at run time
+    except _UndecidedError:
+        return [known(BATCH)] if _is_alternative(ctx) else None
+    except (ValueError, IndexError):  # the node would fail at run time
         return None
     return [known(result)] if _fits(result, ctx.node.outputs[0].dtype) else None
+
+
+def _is_alternative(ctx: AnalysisContext) -> bool:
+    """Whether it is the first test in `batch == 1 or batch == other`, which checks that two sizes broadcast.
+
+    Its result is then given a value that depends on the batch size, which an Or accepts only beside a true one.
+    """
+    output = ctx.node.outputs[0]
+    tests_batch_size = ctx.op == "Equal" and any(f.violation for f in ctx.facts) and not any(f.rank for f in ctx.facts)
+    return tests_batch_size and not output.is_graph_output() and all(n.op_type == "Or" for n in output.consumers())
 
 
 def _fits(result: Any, dtype: ir.DataType | None) -> bool:

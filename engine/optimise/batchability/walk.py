@@ -33,7 +33,7 @@ from engine.optimise.batchability.intervals import BOOLEAN, interval_of
 from engine.optimise.batchability.layout import RULES
 from engine.optimise.batchability.shortcuts import is_shortcut
 from engine.optimise.batchability.sizes import evaluate
-from engine.tensors.ports import TensorSpec
+from engine.tensors.ports import Axis, TensorSpec
 
 _DYNAMIC_QUANTISATION = (
     "takes one quantisation scale from the whole batch, so one request would change another's answer"
@@ -74,32 +74,39 @@ def signature_reason(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
 
 def unbatchable_reason(model: ir.Model, inputs: Sequence[TensorSpec]) -> str | None:
     """Why the rows of a batch may not be independent, or None if they are proved to be."""
-    analysis = _Analysis(model, {spec.name: Fact((BATCH, *_sizes(spec)[1:]), 0) for spec in inputs})
+    outputs = output_facts(model, {spec.name: Fact((BATCH, *input_sizes(spec.shape)[1:]), 0) for spec in inputs})
+    if isinstance(outputs, str):
+        return outputs
+    for name, fact in outputs.items():
+        if fact.violation:
+            return f"Output {excerpt(name)} {fact.violation}."
+        if fact.axis != 0 or fact.shape[0] != BATCH:
+            return f"Output {excerpt(name)} does not have one row for each row of the inputs."
+    return None
+
+
+def output_facts(model: ir.Model, inputs: Mapping[str, Fact]) -> dict[str, Fact] | str:
+    """The facts about the outputs by name, or why a node may not keep the rows apart. No optional input is absent."""
     try:
-        outputs = analysis.graph(model.graph)
+        facts = _Analysis(model, inputs, has_all_inputs=True).graph(model.graph)
     except _LocatedError as error:
         return str(error)
-    for value, fact in zip(model.graph.outputs, outputs, strict=True):
-        if fact.violation:
-            return f"Output {excerpt(value.name)} {fact.violation}."
-        if fact.axis != 0 or fact.shape[0] != BATCH:
-            return f"Output {excerpt(value.name)} does not have one row for each row of the inputs."
-    return None
+    return {str(value.name): fact for value, fact in zip(model.graph.outputs, facts, strict=True)}
 
 
 def shapes_of(model: ir.Model, inputs: Sequence[TensorSpec]) -> dict[ir.Value, tuple[Size, ...]]:
     """Symbolic shape inference: the same walk with no batch axis. It stops at the first node that it cannot analyse."""
-    analysis = _Analysis(model, {spec.name: Fact(_sizes(spec)) for spec in inputs if spec.shape is not None})
+    analysis = _Analysis(model, {spec.name: Fact(input_sizes(spec.shape)) for spec in inputs if spec.shape is not None})
     with suppress(_LocatedError):
         analysis.graph(model.graph)
     return {value: fact.shape for value, fact in analysis.facts.items()}
 
 
-def _sizes(spec: TensorSpec) -> tuple[Size, ...]:
-    return tuple(map(_input_size, spec.shape or ()))
+def input_sizes(shape: Sequence[Axis] | None) -> tuple[Size, ...]:
+    return tuple(map(_input_size, shape or ()))
 
 
-def _input_size(axis: int | str | None) -> Size:
+def _input_size(axis: Axis) -> Size:
     if isinstance(axis, int):
         return sympy.Integer(axis)
     symbol = sympy.Dummy if axis is None else sympy.Symbol
@@ -128,7 +135,8 @@ def _constant(value: ir.Value) -> Fact:
 
 
 class _Analysis:
-    def __init__(self, model: ir.Model, inputs: Mapping[str, Fact]) -> None:
+    def __init__(self, model: ir.Model, inputs: Mapping[str, Fact], *, has_all_inputs: bool = False) -> None:
+        self._present: set[ir.Value | None] = set(model.graph.inputs) if has_all_inputs else set()
         self._opsets = model.opset_imports
         self.facts: dict[ir.Value, Fact] = {}
         for value in model.graph.inputs:
@@ -165,6 +173,8 @@ class _Analysis:
             raise NotIndependentError(_RULED_OUT[ctx.op])
         if ctx.op == "Constant":
             return [_constant(ctx.node.outputs[0])]
+        if ctx.op in ("OptionalHasElement", "OptionalGetElement") and self._present.intersection(ctx.node.inputs):
+            return [known(1) if ctx.op == "OptionalHasElement" else ctx[0]]
         if ctx.op in ("If", "Loop"):
             return self._branch(ctx) if ctx.op == "If" else self._loop(ctx)
         if results := evaluate(ctx) or analyse_assert(ctx):
@@ -184,7 +194,7 @@ class _Analysis:
         bodies = [ctx.attribute("else_branch"), ctx.attribute("then_branch")]
         if condition.bounds and condition.bounds.only in (0, 1):
             return self.graph(bodies[int(condition.bounds.only)])
-        return list(map(join, *map(self.graph, bodies)))
+        return list(map(_either, *map(self.graph, bodies)))
 
     def _loop(self, ctx: AnalysisContext) -> list[Fact]:
         """Widens the facts about the loop-carried values until they reach a fixed point."""
@@ -201,6 +211,12 @@ class _Analysis:
                 return [*after, *(_stacked(fact) for fact in results[len(carried) :])]
             carried = widened
         raise NotIndependentError(UNPROVEN)
+
+
+def _either(a: Fact, b: Fact) -> Fact:
+    """Unlike `join`, it keeps a number that both branches give, such as the 0 of an assert that has passed."""
+    first, second = (f.bounds.only if f.bounds and f.axis is None and not f.condition else None for f in (a, b))
+    return a if first is not None and (first, a.shape) == (second, b.shape) else join(a, b)
 
 
 def _renewed(shape: Sequence[Size], unknowns: set[Size]) -> tuple[Size, ...]:
