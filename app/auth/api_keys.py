@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from app.errors import bad_request
@@ -19,6 +19,11 @@ _DIGEST = re.compile(r"[0-9a-f]{64}")
 
 def digest(key: bytes) -> str:
     return hashlib.sha256(key).hexdigest()
+
+
+def sent_key(headers: Mapping[bytes, bytes], server_keys: Iterable[str]) -> str:
+    """The digest of an allowed request's key, which tells clients apart. Empty if the server has no keys."""
+    return digest(headers.get(b"authorization", b"").strip().partition(b" ")[2].strip()) if any(server_keys) else ""
 
 
 def configured_keys(keys: Iterable[str], file: Path | None, flag: str) -> list[str]:

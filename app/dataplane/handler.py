@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 
 from app.dataplane.build_guard import BuildGuard
 from app.dataplane.codecs.compression import compress, decompress
 from app.dataplane.memory_budget import MemoryBudget, Reservation, check_body_size
 from app.dataplane.offload import Offloader, make_codecs
 from app.dataplane.processing.pipeline import Pipeline
+from app.dataplane.sequences import UNDECODED_STEP, SequenceStep, completed_inputs
 from app.dataplane.shedding import LoadShedder
 from app.dataplane.templates.cache import TemplateCache
 from app.dataplane.templates.requests import RequestTemplate
@@ -24,10 +26,13 @@ from app.settings import HttpLimits
 from app.telemetry.access_log import AccessLog, RequestContext
 from engine.errors import Code, GraphferryError
 from engine.logs import REQUEST_ID
-from engine.scheduler.types import InferResult, Outcome, PendingRequest, Runner
+from engine.scheduler.sequences import PINNED_VERSION, SEQUENCE_LIMIT
+from engine.scheduler.types import InferResult, Outcome, PendingRequest, Runner, SequenceKey, SequenceRequest, Servable
 from engine.settings import EngineSettings
 from engine.store.reader import StoreReader
 from engine.tensors.ports import Datum
+
+_NO_MODEL, _NO_VERSION = Servable("", "", {}, 0), -1
 
 
 class DataPlane:
@@ -74,8 +79,8 @@ class InferenceHandler:
     """
 
     __slots__ = (
-        "_codec", "_dataplane", "_model_id", "_options", "_pending", "_respond", "_shedder", "_task", "_template",
-        "context", "meta",
+        "_codec", "_dataplane", "_model_id", "_options", "_pending", "_pinned", "_respond", "_shedder", "_task",
+        "_template", "context", "meta",
     )  # fmt: skip
 
     def __init__(
@@ -86,6 +91,8 @@ class InferenceHandler:
         self._model_id, self._options = "", ResponseOptions("")
         self._pending: PendingRequest | None = None
         self._task: asyncio.Task[None] | None = None
+        self._pinned: InferenceHandler | None = None
+        """Has taken over the latest request whose sequence began with another version."""
         self._template: RequestTemplate | None = None
         """The template that read the latest request. The next is likely to fit it too."""
 
@@ -100,14 +107,14 @@ class InferenceHandler:
                 and template.store_changes == self._dataplane.store.changes[0]
                 and (read := template.read(body))
             ):
-                self._submit(template.request, read[0], read[1])
+                self._submit(body, template.request, read[0], read[1])
             else:
-                self._submit(*self._decode(body))
+                self._submit(body, *self._decode(body))
         except Exception as error:
             if isinstance(error, NeedsOffloadError) or getattr(error, "code", None) == Code.MODEL_DAMAGED:
                 self._task = asyncio.create_task(self._start_async(body))
             else:
-                self.fail(error)
+                self._on_undecoded(body, error)
 
     def queue_full_error(self, body: bytes) -> GraphferryError | None:
         """The error to send without decoding, if the model's queue is known to be full. The body's start is enough."""
@@ -135,6 +142,8 @@ class InferenceHandler:
             self._shedder.add_free_slots(self._model_id, 1)
         if self._task:
             self._task.cancel()
+        if self._pinned:
+            self._pinned.cancel()
 
     def _decode(self, body: bytes) -> tuple[InferRequest, dict[str, Datum], ResponseOptions]:
         """With another template if one fits, or else with the codec."""
@@ -174,26 +183,64 @@ class InferenceHandler:
             while dataplane.build_guard.blocks(request.model):
                 await dataplane.build_guard.usable(request.model, request.timeout)
                 request = await dataplane.offloader.decode(meta, body)  # for the new build
-            self._submit(request, request.inputs, request.response_options)
+            self._submit(body, request, request.inputs, request.response_options)
         except Exception as error:
-            self.fail(error)
+            self._on_undecoded(body, error)
         finally:
             reservation.hold(0)
 
-    def _submit(self, request: InferRequest, inputs: dict[str, Datum], options: ResponseOptions) -> None:
+    def _on_undecoded(self, body: bytes, error: Exception) -> None:
+        """Only the scheduler knows a sequence's version. It answers a request for no version with the right one."""
+        if isinstance(error, GraphferryError) and (step := error.extra.get(UNDECODED_STEP)):
+            key, done = (self.meta.key, step[0], step[1]), partial(self._on_step_outcome, body)
+            self._enqueue(SequenceRequest(_NO_MODEL, {}, None, done, None, key, _NO_VERSION, False, False))
+        else:
+            self.fail(error)
+
+    def _submit(self, body: bytes, request: InferRequest, inputs: dict[str, Datum], options: ResponseOptions) -> None:
         model, self._options = request.model, options
         if options.processing and options.processing.field:
             self._model_id, self._task = model.id, asyncio.create_task(self._run_pipeline(request))
             return
-        batch_key = self._template.batch_key if self._template else None
-        pending = PendingRequest(model.servable, inputs, request.outputs, self._on_outcome, request.timeout, batch_key)
-        self._pending, self._model_id = pending, model.id
+        self._model_id, servable, outputs, timeout = model.id, model.servable, request.outputs, request.timeout
+        if not (step := options.sequence):
+            batch_key = self._template.batch_key if self._template else None
+            self._enqueue(PendingRequest(servable, inputs, outputs, self._on_outcome, timeout, batch_key))
+        elif servable.state:
+            inputs, done = completed_inputs(model, step, inputs), partial(self._on_step_outcome, body)
+            place = self._key_of(step), step.version, step.start, step.end
+            self._enqueue(SequenceRequest(servable, inputs, outputs, done, timeout, *place))
+        elif outputs is None:  # it only ends the sequence
+            self._on_outcome(InferResult({}, "cpu"))
+        else:  # its Triton config has controls, and no state
+            inputs = completed_inputs(model, step, inputs)
+            self._enqueue(PendingRequest(servable, inputs, outputs, self._on_outcome, timeout))
+
+    def _enqueue(self, pending: PendingRequest) -> None:
+        self._pending = pending
         if self._shedder.full_queues:
-            self._shedder.add_free_slots(model.id, -1)
+            self._shedder.add_free_slots(self._model_id, -1)
         try:
             self._dataplane.runner.submit(pending)
         except GraphferryError as error:
-            self._on_outcome(error)
+            pending.finish(error)
+
+    def _key_of(self, step: SequenceStep) -> SequenceKey:
+        return self.meta.key, step.model, step.id
+
+    def _on_step_outcome(self, body: bytes, outcome: Outcome) -> None:
+        version = None if isinstance(outcome, InferResult) else outcome.extra.pop(PINNED_VERSION, None)
+        if version is None or self.meta.pinned_version is not None:
+            self._on_outcome(outcome)
+            return
+        meta = self.meta._replace(pinned_version=version, coding=None)  # `body` is decompressed
+        self._pending, self._pinned = None, InferenceHandler(self._dataplane, meta, self.context, self._respond)
+        self._pinned.start(body)
+
+    def _on_unsent(self) -> None:
+        """The model has run, and the client will not get its result. A sequence must not go on as if it had."""
+        if step := self._options.sequence:
+            self._dataplane.runner.lose_sequence(self._key_of(step))
 
     async def _run_pipeline(self, request: InferRequest) -> None:
         try:
@@ -210,7 +257,7 @@ class InferenceHandler:
         if self._shedder.full_queues:
             self._shedder.add_free_slots(self._model_id, 1)
         if not isinstance(outcome, InferResult):
-            if outcome.code == Code.OVERLOADED:
+            if outcome.code == Code.OVERLOADED and not outcome.extra.pop(SEQUENCE_LIMIT, False):
                 self._shedder.mark_full(self._model_id, outcome)
             self.fail(outcome)
             return
@@ -219,7 +266,9 @@ class InferenceHandler:
             response = (template and template.write(self._options, outcome)) or self._encode(outcome)
         except NeedsOffloadError:
             self._task = asyncio.create_task(self._respond_async(outcome))
+            self._task.add_done_callback(lambda task: self._on_unsent() if task.cancelled() else None)
         except Exception as error:
+            self._on_unsent()
             self.fail(error)
         else:
             self._respond(response)
@@ -237,6 +286,7 @@ class InferenceHandler:
             if self.meta.response_coding:
                 response = await asyncio.to_thread(compress, response, self.meta.response_coding)
         except Exception as error:
+            self._on_unsent()
             self.fail(error)
         else:
             self._respond(response)

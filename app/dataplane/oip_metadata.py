@@ -56,6 +56,7 @@ def configuration(name: str, model: StoredModel) -> dict[str, Any]:
             for entry, _, tensor in tensors(model.v2_outputs, config.outputs if config else ())
         ],
         **({"dynamic_batching": {"max_queue_delay_microseconds": 0}} if batched and model.servable.batchable else {}),
+        **({"sequence_batching": {}} if config and config.takes_sequences else {}),
     }
 
 

@@ -13,7 +13,9 @@ from app.errors import bad_request
 from engine.registry.registry import ModelRegistry
 from engine.store.reader import StoredModel
 
-_EXTENSIONS = ["classification", "model_repository", "model_configuration", "binary_tensor_data", "statistics"]
+_EXTENSIONS = [
+    "classification", "sequence", "model_repository", "model_configuration", "binary_tensor_data", "statistics"
+]  # fmt: skip
 
 
 def server_metadata() -> dict[str, Any]:

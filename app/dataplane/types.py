@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from app.dataplane.processing.options import ProcessingOptions
+from app.dataplane.sequences import SequenceStep
 from engine.errors import GraphferryError, excerpt
 from engine.scheduler.types import InferResult
 from engine.store.reader import StoredModel, StoreReader
@@ -39,6 +40,10 @@ class RequestMeta(NamedTuple):
     """How the body is compressed."""
     response_coding: str | None = None
     outputs: str | None = None
+    key: str = ""
+    """The digest of the client's API key, which keeps its sequences apart from those of other keys."""
+    pinned_version: int | None = None
+    """Set when a request is decoded again, for the version that its sequence began with."""
 
 
 @dataclass(slots=True)
@@ -66,12 +71,14 @@ class ResponseOptions:
     runtime: str | None = None
     warnings: Sequence[dict[str, str]] = ()
     processing: ProcessingOptions | None = None
+    sequence: SequenceStep | None = None
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> ResponseOptions:
         outputs = [RequestedOutput(**each) for each in fields["outputs"]]
         processing = fields["processing"] and ProcessingOptions.from_json(fields["processing"])
-        return cls(**{**fields, "outputs": outputs, "processing": processing})
+        sequence = fields["sequence"] and SequenceStep(**fields["sequence"])
+        return cls(**{**fields, "outputs": outputs, "processing": processing, "sequence": sequence})
 
 
 @dataclass(slots=True)

@@ -43,6 +43,7 @@ class InferenceResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         dataplane, meta, body = self._request
+        meta = meta._replace(key=scope["state"]["key"])
         try:
             if body is None:
                 body = await read_body(scope, receive, dataplane.limits.max_body_mb, "--max-body-mb")

@@ -22,6 +22,7 @@ _STATUSES = {
     Code.MODEL_NOT_FOUND: 404,
     Code.JOB_NOT_FOUND: 404,
     Code.VERSION_CONFLICT: 409,
+    Code.SEQUENCE_LOST: 409,
     Code.TOO_LARGE: 413,
     Code.INTERNAL_ERROR: 500,
     **dict.fromkeys(RETRYABLE, 503),

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 from app.auth import access
 from app.auth.access import Access
+from app.auth.api_keys import sent_key
 from app.dataplane.handler import InferenceHandler
 from app.dataplane.memory_budget import BodyBuffer, Reservation
 from app.dataplane.types import MAX_INLINE_BULK_BYTES, MODEL_SEARCH_BYTES, Reply, RequestMeta
@@ -68,6 +69,7 @@ class HeaderCache:
             self._access.check("POST", path.decode(), headers)
         except GraphferryError:
             return None  # `AccessMiddleware` sends the error
+        meta = meta._replace(key=sent_key(headers, (*self._access.full_keys, *self._access.infer_keys)))
         return meta, RouteLabel("POST", messages.route_of(meta), path.decode()), connection == b"close"
 
 

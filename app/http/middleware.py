@@ -10,6 +10,7 @@ from typing import Any
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.auth.access import PROBES, Access, is_public
+from app.auth.api_keys import sent_key
 from app.dataplane.handler import DataPlane
 from app.dataplane.memory_budget import Reservation
 from app.http.errors import header_pairs, problem
@@ -37,7 +38,7 @@ def route_label(scope: Scope) -> RouteLabel:
 class AccessMiddleware:
     """Each frontend has one, which also holds the state that its connections share.
 
-    It puts itself in the request's state, with the `RequestContext`, the body's `Reservation` and `may_upload`.
+    It puts itself in the request's state, with the `RequestContext`, the body's `Reservation`, `may_upload` and `key`.
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class AccessMiddleware:
         REQUEST_ID.set(context.request_id.decode())
         try:
             state["may_upload"] = self._access.check(scope["method"], path, headers)
+            state["key"] = sent_key(headers, (*self._access.full_keys, *self._access.infer_keys))
             if (rejection := state.get("rejection")) and not PROBES.fullmatch(path):
                 raise rejection
         except GraphferryError as error:

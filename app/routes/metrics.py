@@ -82,6 +82,9 @@ def _pool_metrics(pool: PoolStats) -> Iterator[Metric]:
     yield _gauge("queue_requests", "Requests that wait for a worker.", pool.queued)
     yield _gauge("queue_bytes", "The size of the waiting requests' tensors.", pool.queued_bytes)
     yield _gauge("models_quarantined", "Models that are set aside.", pool.quarantined)
+    yield _gauge("sequences", "Open sequences.", pool.sequences.open)
+    yield _gauge("sequence_state_bytes", "The size of the open sequences' state.", pool.sequences.bytes)
+    yield _counter("sequences_lost", "Sequences whose state was lost before their end.", pool.sequences.lost, "cause")
     counts = [0] * (len(_BATCH_BOUNDS) + 1)
     for size, runs in pool.batches.items():
         counts[sum(bound < size for bound in _BATCH_BOUNDS)] += runs

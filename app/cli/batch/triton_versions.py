@@ -63,8 +63,9 @@ def _source(whole: ModelSource, version: Version, backend: str, names: Sequence[
         others = f", only {', '.join(sorted(entries)[:3])}" if entries else ""
         return replace(source, skip_reason=f"It has no {' or '.join(names)}{others}.")
     source = replace(source, label=str(path), path=path)
-    if path.suffix == ".onnx" or backend == "onnxruntime":  # an ONNX file declares its own signature
-        return source
-    forward = read_forward(path)
-    fields = {"signature": json.dumps(version.config.signature(forward))} if version.config.inputs else {}
+    is_onnx = path.suffix == ".onnx" or backend == "onnxruntime"  # an ONNX file declares its own signature
+    config, forward = version.config, None if is_onnx else read_forward(path)
+    fields = {"signature": json.dumps(config.signature(forward))} if forward and config.inputs else {}
+    if config.hidden and (state := config.state(forward)):
+        fields["state"] = json.dumps(state)
     return replace(source, fields=fields, version=replace(version, forward=forward))

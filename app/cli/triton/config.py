@@ -11,6 +11,7 @@ from typing import Any
 from app.cli.triton import pbtxt
 from app.cli.triton.forward import Forward
 from app.cli.triton.pbtxt import TextMessage
+from app.cli.triton.sequence_batching import HiddenInput, hidden_inputs, unsupported_settings
 from app.dataplane.codecs.oip_tensors import DATATYPES, config_type, is_expressible
 from engine.errors import Code, GraphferryError, excerpt
 from engine.tensors.json_in import decode_text
@@ -22,7 +23,7 @@ PORTABLE = ("version_policy", "dynamic_batching", "instance_group", "response_ca
 """Settings that mean the same under any back end."""
 _ACCEPTED = (
     *PORTABLE, "name", "platform", "backend", "runtime", "max_batch_size", "input", "output", "default_model_filename",
-    "optimization", "parameters", "model_warmup", "model_transaction_policy",
+    "optimization", "parameters", "model_warmup", "model_transaction_policy", "sequence_batching",
 )  # fmt: skip
 _TENSOR_FLAGS = ("is_shape_tensor", "is_non_linear_format_io")
 _TENSOR_ACCEPTED = (
@@ -44,11 +45,13 @@ class Config:
     """Neither inputs nor outputs have their `port` set. `bind` does that."""
     dtypes: dict[tuple[str, str], str] = field(default_factory=dict)
     """By "input" or "output", and name."""
+    hidden: tuple[HiddenInput, ...] = ()
 
     def unsupported(self) -> list[str]:
         """The settings that cannot be ignored, because they change answers or are unknown."""
         text = self.text
         found = [name for name in text.fields if name in text and name not in _ACCEPTED]
+        found += unsupported_settings(text.message("sequence_batching"))
         if text.message("model_transaction_policy").flag("decoupled"):
             found.append("model_transaction_policy.decoupled")
         if text.text("runtime") and not text.text("runtime").startswith("libtriton_"):
@@ -84,39 +87,67 @@ class Config:
             entries.append({"name": tensor.port, "dtype": self.dtypes.get(("input", tensor.name)), "shape": shape})
         return entries
 
+    def state(self, forward: Forward | None) -> dict[str, str | int]:
+        """The `state` option with which to convert its file. A PyTorch model's outputs may go by NAME__INDEX."""
+        ports = {each.name: each.port for each in self._bound_inputs(forward)} if forward else {}
+        return {
+            ports.get(name := each.supplied.port, name): int(at[0]) if forward and (at := _index(output)) else output
+            for each in self.hidden
+            if (output := each.output)
+        }
+
     def _bound_inputs(self, forward: Forward) -> list[TensorConfig]:
         """Triton matches inputs to `forward` by its arguments' names, else by NAME__INDEX, else in order."""
         arguments, names = list(forward.arguments), [each.name for each in self.inputs]
+        tensors = [*self.inputs, *(TensorConfig(each.supplied.port, "", each.dims) for each in self.hidden)]
         if [*forward.arguments.values()] == ["Dict"]:
-            return [replace(each, port=f"{arguments[0]}.{each.name}") for each in self.inputs]
+            return [replace(each, port=f"{arguments[0]}.{each.name}") for each in tensors]
         places = [*map(arguments.index, names)] if {*names} <= {*arguments} else _positions(names)
+        for name in (each.supplied.port for each in self.hidden):
+            if not (index := _index(name)) and name not in arguments:
+                raise ValueError(f"{excerpt(name)} is no argument of forward, and is not of the form NAME__INDEX")
+            places.append(int(index[0]) if index else arguments.index(name))
         if sorted(places) != list(range(len(places))):
             raise ValueError(f"its inputs stand for the arguments {sorted(places)}, and must count from 0 with no gap")
-        return [replace(self.inputs[places.index(n)], port=names[places.index(n)]) for n in range(len(places))]
+        return [replace(tensor := tensors[places.index(n)], port=tensor.name) for n in range(len(places))]
 
     def bind(
         self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], forward: Forward | None
     ) -> TritonConfig | None:
         """Matches the config to a model, and completes it as Triton would. `forward` is None for an ONNX file."""
         outputs = [port.as_tensor() for port in outputs]
+        takes_sequences = "sequence_batching" in self.text
         if not self.inputs and not self.outputs and (forward or not _is_describable(inputs, outputs)):
+            if self.hidden:
+                raise _mismatch("it has sequence_batching, and lists no inputs")
             return None
-        if state := [port.name for port in inputs if port.role == "state"]:
-            raise _mismatch(f"the model keeps state between calls in {excerpt(state[0])}, and this server keeps none")
+        if not takes_sequences and (state := [port.name for port in inputs if port.role == "state"]):
+            raise _mismatch(
+                f"the model keeps state between calls in {excerpt(state[0])}, which needs sequence_batching"
+            )
+        supplied = {each.supplied.port: each.supplied for each in self.hidden}
         if forward:
             given = self._bound_inputs(forward)
             if not {each.port for each in given} <= {port.name for port in inputs} and len(given) <= len(inputs):
                 # --shape replaced the config's signature, so the inputs have other names. Match them by position.
                 given = [replace(each, port=port.name) for each, port in zip(given, inputs, strict=False)]
-            order = [each.name for each in self.inputs]
+            supplied |= {
+                each.name: replace(supplied[each.name], port=each.port) for each in given if each.name in supplied
+            }
+            order, given = [each.name for each in self.inputs], [each for each in given if each.name not in supplied]
             bound = sorted(given, key=lambda each: order.index(each.name)), self._bound_outputs(outputs, forward)
         else:
             bound = [replace(t, port=t.name) for t in self.inputs], [replace(t, port=t.name) for t in self.outputs]
-        size = self.max_batch_size or (0 if forward else self._auto_max_batch_size(inputs, outputs))
+        size = self.max_batch_size or (0 if forward or takes_sequences else self._auto_max_batch_size(inputs, outputs))
+        fed = {each.output for each in self.hidden}
+        usual_inputs = [port for port in inputs if not port.optional and port.name not in supplied]
+        usual_outputs = [port for port in outputs if is_expressible(port) and not port.role and port.name not in fed]
         config = TritonConfig(
             size,
-            tuple(self._completed("input", bound[0], [p for p in inputs if not p.optional], inputs, size > 0)),
-            tuple(self._completed("output", bound[1], [*filter(is_expressible, outputs)], outputs, size > 0)),
+            tuple(self._completed("input", bound[0], usual_inputs, inputs, size > 0)),
+            tuple(self._completed("output", bound[1], usual_outputs, outputs, size > 0)),
+            takes_sequences,
+            tuple(supplied.values()),
         )
         config.check(inputs, outputs)
         return config
@@ -197,7 +228,11 @@ def read_config(folder: Path) -> Config:
             elif data_type not in ("", "TYPE_INVALID"):
                 raise ValueError(f"the data_type {excerpt(data_type)} is unknown")
     inputs, outputs = (tuple(_tensor(entry, folder) for entry in text.messages(side)) for side in ("input", "output"))
-    return Config(text, text.number("max_batch_size"), inputs, outputs, dtypes)
+    hidden = tuple(hidden_inputs(text.message("sequence_batching")))
+    dtypes |= {
+        ("input", each.supplied.port): _DATA_TYPES[each.data_type] for each in hidden if each.data_type in _DATA_TYPES
+    }
+    return Config(text, text.number("max_batch_size"), inputs, outputs, dtypes, hidden)
 
 
 def free_dims(port: TensorSpec) -> tuple[int, ...]:

@@ -70,6 +70,8 @@ def _for_onnx(version: Version, model: dict[str, Any]) -> tuple[TritonConfig | N
 
     Returns such a config, and the output shapes that have to be changed in the file.
     """
+    if "sequence_batching" in version.config.text:
+        raise _unloadable("its config has sequence_batching. `graphferry serve` takes the repository as it is")
     if not (config := bind(version, model)):
         return None, {}
     if both := {each.name for each in config.inputs} & {each.name for each in config.outputs}:

@@ -22,11 +22,13 @@ from app.dataplane.processing.fields import (
     read_items,
 )
 from app.dataplane.processing.options import ProcessingOptions
+from app.dataplane.sequences import check_has_state, decoding_error, read_step
 from app.dataplane.types import EncodedResponse, InferRequest, NeedsOffloadError, RequestMeta, ResponseOptions
 from app.errors import bad_request
 from app.settings import HttpLimits
 from engine.errors import Code, GraphferryError, excerpt
 from engine.scheduler.types import InferResult, nbytes
+from engine.store.names import ID_PATTERN
 from engine.store.reader import StoredModel, StoreReader
 from engine.tensors.file_kinds import refuse_media
 from engine.tensors.files import NUMPY_MAGIC, REQUEST_KEYS, read_arguments, read_file
@@ -40,7 +42,7 @@ _EXAMPLE = '{"model": "net", "inputs": {"x": [[1, 2, 3, 4]]}}'
 _MODEL = re.compile(rb'"model"\s*:\s*"([\w.:-]+)"')
 _MAX_INLINE_MB = types.MAX_INLINE_BULK_BYTES >> 20
 _MAX_INLINE_LABELS = _MAX_INLINE_VALUES = 4096
-_KEYS = REQUEST_KEYS | INPUT_KEYS | OPTION_KEYS
+_KEYS = REQUEST_KEYS | INPUT_KEYS | OPTION_KEYS | {"sequence"}
 
 
 @dataclass
@@ -52,9 +54,11 @@ class JsonCodec:
         return store.find(named[1].decode()) if named else None
 
     def decode(self, store: StoreReader, meta: RequestMeta, body: bytes, inline: bool) -> InferRequest:
-        request = self.parse(store, body, inline)
+        request = self.parse(store, body, inline, meta.pinned_version)
         if not isinstance(request, dict):
             raise bad_request(f"Expected an object such as {_EXAMPLE}, but got {excerpt(request)}.")
+        if request.keys() == {"model", "sequence"} and isinstance(request["model"], str):
+            return self._step_request(store, meta, request)
         if (
             not isinstance(request.get("model"), str)
             or len(given := request.keys() & INPUT_KEYS) != 1
@@ -62,9 +66,12 @@ class JsonCodec:
         ):
             got = ", ".join(f"{excerpt(key)}: {excerpt(value, 20)}" for key, value in list(request.items())[:8])
             raise bad_request(
-                f"Expected 'model' as text, 'inputs' and optionally 'outputs' and 'timeout', as in {_EXAMPLE}, "
-                f"but got {{{got}}}. 'text' or 'images' may take the place of 'inputs', with 'truncate' and 'top_k'."
+                f"Expected 'model' as text, 'inputs' and optionally 'outputs', 'timeout' and 'sequence', as in "
+                f"{_EXAMPLE}, but got {{{got}}}. "
+                "'text' or 'images' may take the place of 'inputs', with 'truncate' and 'top_k'."
             )
+        if request.get("sequence") is not None:
+            return self._step_request(store, meta, request)
         timeout, model, (key,) = read_timeout(request), store.find(request["model"]), given
         if (processing := processing_options(model, request)) and processing.field:
             values = read_items(model, processing, request[key], key)
@@ -72,10 +79,29 @@ class JsonCodec:
             values = self._values(model.inputs, request[key])
         return _request(model, values, request.get("outputs"), timeout, processing)
 
-    def parse(self, store: StoreReader, body: bytes, inline: bool) -> Any:
+    def _step_request(self, store: StoreReader, meta: RequestMeta, fields: dict[str, Any]) -> InferRequest:
+        """A request of a sequence. One with no inputs only ends it."""
+        step = read_step(fields["model"], fields["sequence"])
+        if "inputs" not in fields and (fields.keys() - {"model", "sequence"} or step.start or not step.end):
+            raise bad_request("A request of a sequence needs 'inputs', unless it only ends the sequence.")
+        try:
+            model, step.version = store.find_version(_pinned(step.model, meta.pinned_version))
+            check_has_state(model)
+            if "inputs" in fields:
+                values, timeout = self._values(model.sequence_inputs, fields["inputs"]), read_timeout(fields)
+                request = _request(model, values, fields.get("outputs"), timeout, processing_options(model, fields))
+                request.outputs = request.outputs or model.sequence_outputs
+            else:
+                request = _request(model, {}, None, None, None)
+        except GraphferryError as error:
+            raise decoding_error(error, step, meta.pinned_version) from None
+        request.response_options.sequence = step
+        return request
+
+    def parse(self, store: StoreReader, body: bytes, inline: bool, version: int | None = None) -> Any:
         if not body.startswith(b"{"):
             refuse_media(body, "The request body")
-        if len(body) > types.MIN_BULK_BYTES and (request := _parse_large(store, body, inline)):
+        if len(body) > types.MIN_BULK_BYTES and (request := _parse_large(store, body, inline, version)):
             return request
         check_depth(body, "The request body", self.limits.max_json_depth)
         return parse_json(body, "The request body")
@@ -166,10 +192,23 @@ def read_timeout(request: dict[str, Any]) -> float | None:
     return timeout
 
 
-def _parse_large(store: StoreReader, body: bytes, inline: bool) -> dict[str, Any] | None:
+def _pinned(reference: str, version: int | None) -> str:
+    is_id = ID_PATTERN.fullmatch(reference)
+    return reference if version is None or is_id else f"{reference.partition(':')[0]}:{version}"
+
+
+def _parse_large(store: StoreReader, body: bytes, inline: bool, version: int | None) -> dict[str, Any] | None:
+    def inputs_of(reference: str) -> Sequence[TensorSpec]:
+        try:
+            return store.find(_pinned(reference, version)).sequence_inputs
+        except GraphferryError as error:
+            if b'"sequence"' in body:  # the error may then be another, once the whole body is read
+                raise LookupError from error
+            raise
+
     if inline and len(body) > types.MAX_INLINE_BULK_BYTES:
         raise NeedsOffloadError
-    request = parse_bulk(body, lambda reference: store.find(reference).inputs)
+    request = parse_bulk(body, inputs_of)
     if inline and request is None and len(body) > types.MAX_INLINE_PLAIN_BYTES and not _is_few_strings(body):
         raise NeedsOffloadError
     return request

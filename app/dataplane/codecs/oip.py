@@ -14,6 +14,7 @@ from app.dataplane import types
 from app.dataplane.codecs.json_depth import check_depth
 from app.dataplane.codecs.oip_plans import Plan, plan_for
 from app.dataplane.codecs.oip_tensors import DATATYPES, classify, read_binary, reshape_output, write_binary
+from app.dataplane.sequences import TRITON_FIELDS, decoding_error, read_triton_step
 from app.dataplane.types import (
     EncodedResponse,
     InferRequest,
@@ -24,7 +25,7 @@ from app.dataplane.types import (
 )
 from app.errors import bad_request
 from app.settings import HttpLimits
-from engine.errors import excerpt
+from engine.errors import GraphferryError, excerpt
 from engine.scheduler.types import InferResult, nbytes
 from engine.store.names import ID_PATTERN
 from engine.store.reader import StoredModel, StoreReader
@@ -36,7 +37,7 @@ from engine.tensors.ports import Datum, invalid_input
 
 _DTYPES = {datatype: dtype for dtype, datatype in DATATYPES.items()}
 _MAX_INLINE_STRINGS = 1024
-_VARYING_KEYS = re.compile(rb'"data"|"id"|\\u')
+_VARYING_KEYS = re.compile(rb'"data"|"id"|"sequence_|\\u')
 """The keys whose values differ between a client's requests, or an escape that might spell one of them."""
 
 
@@ -54,18 +55,30 @@ class OipCodec:
         return find_model(store, meta.model, meta.version)[0]
 
     def decode(self, store: StoreReader, meta: RequestMeta, body: bytes, inline: bool) -> InferRequest:
-        model, version = find_model(store, meta.model, meta.version)
         end = len(body) if meta.json_length is None else _json_length(meta.json_length, len(body))
         text, limits = body if end == len(body) else body[:end], self.limits
-        skeleton, data, request_id = _split_request(text, limits.max_json_depth, inline)
-        plan = plan_for(model, skeleton, limits.max_json_depth, limits.max_tensor_mb)
+        try:
+            skeleton, data, request_id, sequence = _split_request(text, limits.max_json_depth, inline)
+        except (GraphferryError, NeedsOffloadError):
+            if b'"sequence_id"' not in text:
+                self.guess_model(store, meta, body)  # an unknown model is reported first
+            raise
+        reference = meta.model if meta.version is None else f"{meta.model}:{meta.version}"
+        step, pinned = read_triton_step(reference, sequence) if sequence else None, meta.pinned_version
+        try:
+            model, version = find_model(store, meta.model, meta.version if pinned is None else str(pinned))
+            plan = plan_for(model, skeleton, limits.max_json_depth, limits.max_tensor_mb, step is not None)
+        except GraphferryError as error:
+            raise decoding_error(error, step, pinned) from None
+        if step:
+            step.version = version
         if plan.binary_size != len(body) - end:
             raise bad_request(
                 f"The inputs declare {plan.binary_size} bytes of binary data, but {len(body) - end} follow the JSON. "
                 "Check binary_data_size and the header Inference-Header-Content-Length."
             )
         inputs = _read_inputs(plan, data, memoryview(body)[end:], inline)
-        options = ResponseOptions(meta.model, version, request_id or plan.id, plan.outputs)
+        options = ResponseOptions(meta.model, version, request_id or plan.id, plan.outputs, sequence=step)
         return InferRequest(model, inputs, plan.wanted, plan.timeout, options)
 
     def encode(self, options: ResponseOptions, result: InferResult, inline: bool) -> EncodedResponse:
@@ -117,12 +130,12 @@ def _json_length(header: str, body_length: int) -> int:
     return int(header)
 
 
-def _split_request(text: bytes, max_depth: int, inline: bool) -> tuple[bytes, list[Any], str | None]:
-    """The JSON that a client repeats in each request, and the parts that vary: each input's `data`, and the id."""
+def _split_request(text: bytes, max_depth: int, inline: bool) -> tuple[bytes, list[Any], str | None, dict[str, Any]]:
+    """The JSON that a client repeats, and the parts that vary: each input's `data`, the id, and the sequence."""
     if inline and len(text) > types.MAX_INLINE_BULK_BYTES:
         raise NeedsOffloadError
     if len(text) <= types.MIN_BULK_BYTES and text.endswith(b"}") and not _VARYING_KEYS.search(text):
-        return text, [], None
+        return text, [], None, {}
     request = read_bulk(text, _read_in_bulk, max_depth) if len(text) > types.MIN_BULK_BYTES else None
     if request is None:
         if inline and len(text) > types.MAX_INLINE_PLAIN_BYTES:
@@ -133,10 +146,13 @@ def _split_request(text: bytes, max_depth: int, inline: bool) -> tuple[bytes, li
         data = [entry.pop("data", None) for entry in request["inputs"]]
         request_id = request.pop("id") if type(request.get("id")) is str else None
     except (TypeError, KeyError, AttributeError):  # `plan_for` reports the error
-        return b"null", [], None
+        return b"null", [], None, {}
+    parameters: Any = request.get("parameters")
+    given = parameters.keys() & TRITON_FIELDS if isinstance(parameters, dict) else set()
+    sequence = {name: parameters.pop(name) for name in given}
     try:
         orjson.dumps(request_id)
-        return orjson.dumps(request), data, request_id
+        return orjson.dumps(request), data, request_id, sequence
     except orjson.JSONEncodeError as error:
         raise bad_request(f"The request has a value that cannot be used: {error}.") from None
 

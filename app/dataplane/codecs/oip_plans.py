@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from app.dataplane.codecs.json_depth import check_depth
 from app.dataplane.codecs.oip_tensors import DATATYPES, is_expressible
+from app.dataplane.sequences import check_has_state
 from app.dataplane.types import RequestedOutput, check_outputs
 from app.errors import bad_request
 from engine.errors import excerpt
@@ -42,12 +43,13 @@ class Plan(NamedTuple):
     id: str | None
 
 
-def plan_for(model: StoredModel, skeleton: bytes, max_depth: int, max_tensor_mb: int) -> Plan:
-    """`skeleton` is the request's JSON, without any `data`."""
-    return (_cached_plan if len(skeleton) <= _MAX_CACHED_BYTES else _plan)(model, skeleton, max_depth, max_tensor_mb)
+def plan_for(model: StoredModel, skeleton: bytes, max_depth: int, max_tensor_mb: int, in_sequence: bool) -> Plan:
+    """`skeleton` is the request's JSON, without any `data` or the parameters of its sequence."""
+    plan = _cached_plan if len(skeleton) <= _MAX_CACHED_BYTES else _plan
+    return plan(model, skeleton, max_depth, max_tensor_mb, in_sequence)
 
 
-def _plan(model: StoredModel, skeleton: bytes, max_depth: int, max_tensor_mb: int) -> Plan:
+def _plan(model: StoredModel, skeleton: bytes, max_depth: int, max_tensor_mb: int, in_sequence: bool) -> Plan:
     check_depth(skeleton, "The request body", max_depth)
     request = parse_json(skeleton, "The request body")
     if not isinstance(request, dict) or not _is_named_list(request.get("inputs")):
@@ -55,9 +57,13 @@ def _plan(model: StoredModel, skeleton: bytes, max_depth: int, max_tensor_mb: in
     if not isinstance(request.get("id") or "", str):
         raise bad_request(f"'id' must be text, not {excerpt(request['id'])}.")
     parameters = _parameters(request)
-    if parameters.get("sequence_id"):
-        raise bad_request("The server keeps no sequences. Send a model's state outputs back as its state inputs.")
-    specs = {spec.name: spec for spec in model.v2_inputs}
+    if in_sequence:
+        check_has_state(model)
+    elif model.triton and model.triton.takes_sequences:
+        raise bad_request("The model's config has sequence_batching, so a request needs a sequence_id that is not 0.")
+    specs = {
+        spec.name: spec for spec in (model.sequence_inputs if in_sequence and not model.triton else model.v2_inputs)
+    }
     check_names([*specs.values()], _distinct_names(request["inputs"], "input"))
     inputs = [_plan_input(specs[entry["name"]], entry, max_tensor_mb) for entry in request["inputs"]]
     check_shapes([*specs.values()], {each.name: SimpleNamespace(shape=each.shape) for each in inputs})
@@ -68,7 +74,7 @@ def _plan(model: StoredModel, skeleton: bytes, max_depth: int, max_tensor_mb: in
             for each in inputs
         ]
         check_shapes(model.inputs, {each.port: SimpleNamespace(shape=each.reshape) for each in inputs})
-    outputs = _plan_outputs(model, request.get("outputs"), bool(parameters.get("binary_data_output")))
+    outputs = _plan_outputs(model, request.get("outputs"), bool(parameters.get("binary_data_output")), in_sequence)
     microseconds = _whole_number(parameters, "timeout")
     return Plan(
         inputs,
@@ -105,10 +111,14 @@ def _plan_input(spec: TensorSpec, entry: dict[str, Any], limit_mb: int) -> Plann
     return PlannedInput(name, spec.dtype, sizes, size, name)
 
 
-def _plan_outputs(model: StoredModel, entries: Any, binary_by_default: bool) -> list[RequestedOutput]:
+def _plan_outputs(
+    model: StoredModel, entries: Any, binary_by_default: bool, in_sequence: bool
+) -> list[RequestedOutput]:
     by_name = {spec.name: spec for spec in model.v2_outputs}
     if not entries:
-        entries = [{"name": spec.name} for spec in [*filter(is_expressible, by_name.values())] or by_name.values()]
+        hidden = model.state.values() if in_sequence and not model.triton else ()
+        usual = [spec for spec in by_name.values() if spec.name not in hidden]
+        entries = [{"name": spec.name} for spec in [*filter(is_expressible, usual)] or usual]
     if not _is_named_list(entries):
         raise bad_request("'outputs' must be a list of objects that each have a 'name'.")
     check_outputs(by_name, _distinct_names(entries, "output"))

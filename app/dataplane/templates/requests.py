@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import orjson
 
+from app.dataplane.sequences import SequenceStep
 from app.dataplane.templates.responses import ResponseTemplate
 from app.dataplane.types import Codec, InferRequest, RequestMeta, ResponseOptions
 from engine.scheduler.types import BatchKey, batch_key_of
@@ -22,12 +23,15 @@ from engine.tensors.json_in import STRUCT_FORMATS
 from engine.tensors.ports import Datum
 
 _ROW = rb'(?<!"shape":\[)(?<!"shape": \[)(?<!"shape" : \[)\s*+[-\dtf][^\]]*+'
-_SCALAR = rb'(?<!"timeout":)\s*+[-\dtf][-+.\w]*+\s*+(?=[,}])'
+_SCALAR = rb'(?<!"timeout":)(?<!"id":)(?<!"start":)(?<!"end":)\s*+[-\dtf][-+.\w]*+\s*+(?=[,}])'
 ROWS = {"json": re.compile(rb"[\[:]((?<=\[)%b|(?<=:)%b)" % (_ROW, _SCALAR)), "oip": re.compile(rb"\[(%b)" % _ROW)}
 """By codec: captures the items of each innermost list but a shape, and each scalar that may be an input."""
 _ID_TEXT = re.compile(rb"[ !#-Z^-~]{1,256}")
 """Printable ASCII, without escapes or square brackets."""
 _ID = re.compile(rb'"id"\s*+:\s*+"(%b)"' % _ID_TEXT.pattern)
+_ID_NUMBER = re.compile(rb"[1-9][0-9]{0,18}")
+_SEQUENCE_KEY = rb'(?:"sequence_id"|"sequence"\s*+:\s*+\{[^{}]*?"id")\s*+:\s*+'
+_SEQUENCE_ID = re.compile(rb'%b(?:"(%b)"|(%b))' % (_SEQUENCE_KEY, _ID_TEXT.pattern, _ID_NUMBER.pattern))
 _FORMATS = STRUCT_FORMATS | {"bool": "B"}
 _MAX_NUMBERS, _MAX_ROWS = 2048, 48
 """The codec is quicker for more."""
@@ -35,8 +39,11 @@ _MAX_FIXED_BYTES = 4096
 """This bounds a template's memory."""
 _END_OF_ROW, _END_OF_ID = ord("]"), ord('"')
 
-_Hole = tuple[bytes, int, Callable[..., bytes], bool]
-"""A row, a scalar or the id: the text before it, the byte that ends it, what packs it, and whether it is numeric."""
+_Hole = tuple[bytes, int, Callable[..., Any], bool]
+"""A row, a scalar or an id: the text before it, the byte that ends it, what packs it, and whether it is numeric.
+
+A sequence's id has `bytes.decode` or `int` in place of what packs it."""
+_SEQUENCE_ID_FORMS: dict[Callable[..., Any], re.Pattern[bytes]] = {bytes.decode: _ID_TEXT, int: _ID_NUMBER}
 
 
 def json_part(meta: RequestMeta, body: bytes) -> bytes:
@@ -77,10 +84,16 @@ class RequestTemplate:
                 end = body.index(last_byte, start) + 1
                 text = body[start:end]
                 if last_byte != _END_OF_ROW:
+                    if (step := options.sequence) and (form := _SEQUENCE_ID_FORMS.get(pack)):
+                        if not form.fullmatch(text := text[:-1]):
+                            return None
+                        step = SequenceStep(step.model, pack(text), step.start, step.end, step.version)
+                        options = self.options_with(request_id=options.request_id, sequence=step)
+                        continue
                     if last_byte == _END_OF_ID:
                         if not _ID_TEXT.fullmatch(text, 0, end - start - 1):
                             return None
-                        options = self.options_with(request_id=text[:-1].decode())
+                        options = self.options_with(request_id=text[:-1].decode(), sequence=step)
                         continue
                     text = b"[%b]" % text[:-1]
                 # struct refuses all that the codec does, except true and false, which contain u (117) and a (97).
@@ -113,6 +126,10 @@ class Prober:
         self._store, self._codec, self._meta, self._text = store, codec, meta, json_part(meta, body)
         self._binary_size = len(body) - len(self._text)
         self._rows, self._id = list(ROWS[meta.codec].finditer(self._text)), _ID.search(self._text)
+        found = _SEQUENCE_ID.search(self._text)
+        self._sequence_id = found and (*found.span(found.lastindex or 0), bytes.decode if found[1] else int)
+        if found and self._id and self._id.end() == found.end():
+            self._id = None
         self._lengths = [row[1].count(b",") + 1 for row in self._rows]
 
     def template(self, request: InferRequest, store_changes: int) -> RequestTemplate:
@@ -121,6 +138,7 @@ class Prober:
         options = request.response_options
         is_numeric = all(type(array) is np.ndarray and not array.dtype.hasobject for array in arrays.values())
         has_other_id = (self._id and self._id[1].decode()) != options.request_id
+        has_other_id |= bool(self._sequence_id) != bool(options.sequence)
         fixed_bytes = len(self._text) - sum(len(row[1]) for row in self._rows)
         is_large = len(self._rows) > _MAX_ROWS or sum(self._lengths) > _MAX_NUMBERS or fixed_bytes > _MAX_FIXED_BYTES
         if not is_numeric or has_other_id or is_large:
@@ -161,7 +179,7 @@ class Prober:
 
     def _holes(self, dtypes: list[str]) -> tuple[list[_Hole], bytes]:
         """The holes for rows of these dtypes and for the id, and the text that follows them."""
-        spans: list[tuple[int, int, Callable[..., bytes], bool]] = []
+        spans: list[tuple[int, int, Callable[..., Any], bool]] = []
         for row, length, dtype in zip(self._rows, self._lengths, dtypes, strict=True):
             if dtype not in _FORMATS:
                 raise ValueError
@@ -169,6 +187,8 @@ class Prober:
             spans.append((start, row.end(), struct.Struct(f"<{length}{_FORMATS[dtype]}").pack, dtype != "bool"))
         if self._id:
             spans.append((*self._id.span(1), bytes, False))
+        if self._sequence_id:
+            spans.append((*self._sequence_id, False))
         holes, position = [], 0
         for start, end, pack, is_numeric in sorted(spans, key=lambda span: span[0]):
             holes.append((self._text[position:start], self._text[end], pack, is_numeric))
@@ -176,10 +196,11 @@ class Prober:
         return holes, self._text[position:]
 
     def _verify(self, template: RequestTemplate) -> None:
-        """Raises unless the template and the codec agree on a body with random values and another id."""
+        """Raises unless the template and the codec agree on a body with random values and other ids."""
         generator, text = random.Random(0), self._text
-        if self._id:
-            text = text[: self._id.end(1)] + b"0" + text[self._id.end(1) :]
+        ends = (self._id and self._id.end(1), self._sequence_id and self._sequence_id[1])
+        for end in sorted(filter(None, ends), reverse=True):
+            text = text[:end] + b"0" + text[end:]
         text = self._with_rows(text, [generator.choices((0, 1), k=length) for length in self._lengths])
         binary = (np.frombuffer(generator.randbytes(self._binary_size), np.uint8) & 1).tobytes()
         expected = self._decode(text, binary)

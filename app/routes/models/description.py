@@ -12,7 +12,7 @@ from engine.store.reader import StoredModel, StoreReader
 from engine.tensors.ports import Axis, TensorSpec
 
 _MAX_CHANGES = 4
-_INTERNAL = ("call", "restriction")
+_INTERNAL = ("call", "restriction", "state_plan")
 
 
 def model_json(
@@ -28,6 +28,9 @@ def model_json(
     if "batching" in description:
         ragged = model.servable.ragged
         description["batching"] |= {"enabled": model.servable.batchable or ragged, "across_lengths": ragged}
+    if model.state:
+        description["state"] = model.state
+        description.get("batching", {})["across_sequences"] = model.servable.merges_sequences
     description["warnings"] = [*description.get("warnings", ()), *signature_warnings(store, model.id, reference)]
     names = store.names(model.id)
     pins = {name: store.default_version(name) for name in (each.partition(":")[0] for each in names)}
