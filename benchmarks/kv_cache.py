@@ -1,32 +1,44 @@
-"""Converts distilgpt2, traced with its whole key-value cache as one rank-6 input, and measures the peak memory.
+"""Generates text with distilgpt2, whose key-value cache the server keeps, and compares with a local loop.
 
-    python -m benchmarks.kv_cache
+    python -m benchmarks.kv_cache [--rounds 5] [--write docs/sequences.md]
 
-The model is downloaded from Hugging Face. Every axis of the cache is a candidate for a free one, so probes that grew
-them all at once would take many times the model's size.
+The model is downloaded from Hugging Face, and traced with its whole cache as one rank-6 input. The conversion's peak
+memory is checked too: every axis of the cache may be free, and probes that grew them all would take too much.
 """
 
 from __future__ import annotations
 
+import argparse
 import io
 import sys
+import tempfile
 import time
 import warnings
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
+import onnxruntime
 import psutil
 import torch
 import transformers
 from torch import Tensor, nn
 
+import graphferry
+from benchmarks.pages import figure, hardware, publish, spread, table
 from benchmarks.pretrained import TOLERANCE
+from engine.resources import usable_cores
+from engine.tensors.dtypes import Array
 from tests.support.service import Service, serving, succeeded
 
 NAME = "distilbert/distilgpt2"
 MAX_BYTES = 3e9
+PROMPT, TOKENS = "The ferry left the harbour at dawn, and", 100
+EMPTY_CACHE = np.zeros((6, 2, 1, 12, 0, 64), np.float32)
 
 
 class Cached(nn.Module):
@@ -63,27 +75,97 @@ def largest_process(service: Service) -> int:
     return max(sizes)
 
 
+def converted(service: Service, original: nn.Module, file: bytes) -> tuple[dict[str, Any], int]:
+    """The model, and the peak memory of any process while it converted."""
+    with ThreadPoolExecutor(1) as thread:
+        reply, peak = thread.submit(service.convert, file, state={"past": "output_1"}, name="gpt"), 0
+        while not reply.done():
+            peak = max(peak, largest_process(service))
+            time.sleep(0.01)
+    model, other = succeeded(reply.result()), inputs(2, 3, 9)
+    got, expected = service.outputs(model, [tensor.numpy() for tensor in other])[0], original(*other)[0].numpy()
+    if peak > MAX_BYTES or not np.abs(got - expected).max() <= TOLERANCE * np.abs(expected).max():
+        sys.exit("The peak memory or the error is above its limit.")
+    return model, peak
+
+
+def generate(logits_of: Callable[[Array], Array], prompt: list[int]) -> list[int]:
+    tokens: list[int] = []
+    for _ in range(TOKENS):
+        tokens.append(int(logits_of(np.array([tokens[-1:] or prompt]))[0, -1].argmax()))
+    return tokens
+
+
+def passing_the_cache(run: Callable[[Array, Array], Any], prompt: list[int]) -> list[int]:
+    cache = EMPTY_CACHE
+
+    def logits_of(ids: Array) -> Array:
+        nonlocal cache
+        logits, cache = run(ids, cache)
+        return np.asarray(logits)
+
+    return generate(logits_of, prompt)
+
+
+def in_a_sequence(client: graphferry.Client, prompt: list[int]) -> list[int]:
+    def logits_of(ids: Array) -> Array:
+        (logits,) = stream.infer(ids).values()  # the only output, so there is no state on the wire
+        return np.asarray(logits)
+
+    with client.sequence("gpt") as stream:
+        return generate(logits_of, prompt)
+
+
+def local_session(client: graphferry.Client) -> Any:
+    """The download without its checks, on every core."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = usable_cores()
+    with tempfile.TemporaryDirectory() as folder:
+        return onnxruntime.InferenceSession(client.save("gpt", Path(folder, "gpt.onnx"), checks=False), options)
+
+
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--write", type=Path, metavar="PAGE", help="put the table in this page")
+    parser.add_argument("--data-dir", type=Path, help="a store that keeps the converted model for the next run")
+    arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     original, file = traced()
-    with serving() as service, ThreadPoolExecutor(1) as thread:
-        reply, peak = thread.submit(service.convert, file), 0
-        while not reply.done():
-            peak = max(peak, largest_process(service))
-            time.sleep(0.01)
-        model, other = succeeded(reply.result()), inputs(2, 3, 9)
-        got, expected = service.outputs(model, [tensor.numpy() for tensor in other])[0], original(*other)[0].numpy()
-    error = float(np.abs(got - expected).max() / np.abs(expected).max())
-    print("| model | file, MB | peak, MB | cache | verification | error / scale |\n" + "|---" * 6 + "|")
-    print(
-        f"| {NAME} | {len(file) / 1e6:.0f} | {peak / 1e6:.0f} | {model['inputs'][1]['shape']} "
-        f"| {model['verification']['status']} | {error:.1e} |"
-    )
-    sys.exit(0 if peak < MAX_BYTES and error <= TOLERANCE else "The peak or the error is above its limit.")
+    prompt = transformers.AutoTokenizer.from_pretrained(NAME).encode(PROMPT)
+    expected = passing_the_cache(lambda ids, cache: original(torch.as_tensor(ids), torch.as_tensor(cache)), prompt)
+    with (
+        serving("--log-requests", "0", data_dir=arguments.data_dir) as service,
+        graphferry.Client(service.url) as client,
+    ):
+        model, peak = converted(service, original, file)
+        print(f"{len(file) / 1e6:.0f} MB, peak {peak / 1e6:.0f} MB, {model['inputs']}, {model['batching']}")
+        session = local_session(client)
+        ways: dict[str, Callable[[], list[int]]] = {
+            "a local ONNX Runtime loop": lambda: passing_the_cache(
+                lambda ids, cache: session.run(None, {"input_ids": ids, "past": cache}), prompt
+            ),
+            "a sequence": lambda: in_a_sequence(client, prompt),
+            "explicit state": lambda: passing_the_cache(lambda *both: client.infer("gpt", *both).values(), prompt),
+        }
+        rates: dict[str, list[float]] = {name: [] for name in ways}
+        for number in range(arguments.rounds + 1):  # the first warms up
+            for name in list(ways)[:: (-1) ** number]:
+                time.sleep(0.5)  # until the threads of the one before have stopped spinning
+                began = time.perf_counter()
+                if ways[name]() != expected:
+                    sys.exit(f"With {name}, the tokens differ from PyTorch's.")
+                rates[name] += [TOKENS / (time.perf_counter() - began)] if number else []
+    ratios = {name: np.divide(each, next(iter(rates.values()))) for name, each in rates.items()}
+    rows = [
+        (name, figure(median(rates[name])), f"{median(each):.2f} ({spread(each)})") for name, each in ratios.items()
+    ]
+    note = f"Medians of {arguments.rounds} rounds on {hardware()}. Each gave the same {TOKENS} tokens as PyTorch."
+    publish(f"{table(['distilgpt2, by', 'tokens a second', 'ratio'], rows)}\n\n{note}", arguments.write, "kv cache")
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from graphferry.errors import (
     ModelError,
     NotFoundError,
     RequestError,
+    SequenceLostError,
     ServerError,
     UnavailableError,
     UnreachableError,
@@ -23,19 +24,20 @@ from graphferry.errors import (
 )
 
 __all__ = [
-    "AsyncClient", "AuthError", "Client", "ConvertedModel", "GraphferryError", "InvalidInputError", "Model",
-    "ModelError", "NotFoundError", "RequestError", "Result", "ServerError", "UnavailableError", "UnreachableError",
-    "UnsupportedOpError", "VerificationError", "convert",
+    "AsyncClient", "AsyncSequence", "AuthError", "Client", "ConvertedModel", "GraphferryError", "InvalidInputError",
+    "Model", "ModelError", "NotFoundError", "RequestError", "Result", "Sequence", "SequenceLostError", "ServerError",
+    "UnavailableError", "UnreachableError", "UnsupportedOpError", "VerificationError", "convert",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
     from graphferry._client import AsyncClient, Client
     from graphferry._local import ConvertedModel, convert
+    from graphferry._sequences import AsyncSequence, Sequence
     from graphferry._types import Model, Result
 else:
     _MODULES = {
         "AsyncClient": "_client", "Client": "_client", "ConvertedModel": "_local", "convert": "_local",
-        "Model": "_types", "Result": "_types",
+        "Model": "_types", "Result": "_types", "AsyncSequence": "_sequences", "Sequence": "_sequences",
     }  # fmt: skip
 
     def __getattr__(name: str) -> object:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
+from graphferry import _sequences
 from graphferry._forms import forms
 from graphferry._http import AsyncConnection, BlockingConnection, Connection, finish, model_path
 from graphferry._inference import Target, decode, encode
@@ -71,6 +72,16 @@ class AsyncClient:
         result = await self._run(current.by_id(), inputs, named)  # the name has moved to another version
         assert result is not None
         return result
+
+    def sequence(self, model: str | Model, id: int | str | None = None) -> _sequences.AsyncSequence:
+        """A stream of calls whose state the server keeps. Use it in `async with`. Its id is random unless given."""
+        reference = _reference(model)
+
+        async def look_up(afresh: bool) -> Target:
+            target = (not afresh and self._targets.get(reference)) or await self._look_up(reference)
+            return target.for_sequence(reference)
+
+        return _sequences.AsyncSequence(self._connection, reference, look_up, id)
 
     async def model(self, reference: str) -> Model:
         return Model.from_json(await self._connection.json("GET", _path(reference)))
@@ -170,6 +181,10 @@ class Client:
     delete = _blocking(AsyncClient.delete)
     save = _blocking(AsyncClient.save)
     close = _blocking(AsyncClient.aclose)
+
+    def sequence(self, model: str | Model, id: int | str | None = None) -> _sequences.Sequence:
+        """A stream of calls whose state the server keeps. Use it in `with`. Its id is random unless given."""
+        return _sequences.Sequence(self._client.sequence(model, id))
 
     def __enter__(self) -> Self:
         return self

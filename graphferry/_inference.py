@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import httpx
@@ -37,6 +37,10 @@ class Target:
     reference: str
     model: Model
     version: str
+    has_v2: bool = True
+    """Whether `/v2` takes the model's own inputs under this reference."""
+    unsent: frozenset[str] = frozenset()
+    """The outputs that a reply leaves out unless they are asked for."""
 
     @classmethod
     def of(cls, reference: str, model: Model) -> Target:
@@ -48,6 +52,16 @@ class Target:
 
     def by_id(self) -> Target:
         return Target(self.model.id, self.model, "1")
+
+    def for_sequence(self, reference: str) -> Target:
+        """Keeps the reference, which a Triton config's state and controls belong to. State comes last by position."""
+        state = self.model.description.get("state", {})
+        model = replace(self.model, inputs=sorted(self.model.inputs, key=lambda port: port["name"] in state))
+        return Target(reference, model, self.version, reference == self.reference, frozenset(state.values()))
+
+    @property
+    def usual_outputs(self) -> list[str]:
+        return [port["name"] for port in self.model.outputs if port["name"] not in self.unsent]
 
     @property
     def v2_path(self) -> str:
@@ -66,15 +80,20 @@ class Target:
         )
 
 
-def encode(target: Target, positional: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """The path, content and headers of the request."""
+def encode(
+    target: Target, positional: Sequence[Any], keywords: Mapping[str, Any], sequence: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """The path, content and headers of the request. `sequence` is as in `POST /infer`."""
     ports = {port["name"]: port for port in target.model.inputs}
     fields = {name: value for name, value in keywords.items() if value is not None and _is_field(target, name, value)}
     inputs = _by_name(ports, positional, {name: value for name, value in keywords.items() if name not in fields})
     if wanted := _wanted(target, keywords):
         fields["outputs"] = wanted
-    outputs = [port for port in target.model.outputs if not wanted or port["name"] in wanted]
-    if fields.keys() <= {"outputs", "timeout"} and all(map(_is_binary, outputs)):
+    names = set(wanted or target.usual_outputs)
+    outputs = [port for port in target.model.outputs if port["name"] in names]
+    has_v2 = target.has_v2 and not (sequence and sequence["id"] == 0)  # which is no id there
+    fields |= {"sequence": sequence} if sequence else {}
+    if has_v2 and fields.keys() <= {"outputs", "timeout", "sequence"} and all(map(_is_binary, outputs)):
         arrays = {name: _fitted(value, ports.get(name)) for name, value in inputs.items()}
         fitted = {name: array for name, array in arrays.items() if array is not None}
         if fitted and len(fitted) == len(inputs):
@@ -99,7 +118,7 @@ def decode(target: Target, reply: httpx.Response, keywords: Mapping[str, Any]) -
         return Result(outputs, head["model"], head.get("top"))
     if head["model_version"] != target.version or not all(entry["name"] in ports for entry in head["outputs"]):
         return None
-    outputs = dict.fromkeys(_wanted(target, keywords) or ports)  # /v2 leaves an absent one out
+    outputs = dict.fromkeys(_wanted(target, keywords) or target.usual_outputs)  # /v2 leaves an absent one out
     for entry in head["outputs"]:
         array = np.frombuffer(content, numpy_dtype(_DTYPES[entry["datatype"]]), math.prod(entry["shape"]), start)
         outputs[entry["name"]] = array.reshape(entry["shape"]).copy()  # the reply's bytes are read-only
@@ -203,6 +222,7 @@ def _binary_request(target: Target, arrays: Mapping[str, Array], fields: Mapping
         request["outputs"] = [{"name": name} for name in fields["outputs"]]
     if "timeout" in fields:
         request["parameters"]["timeout"] = math.ceil(fields["timeout"] * 1e6)
+    request["parameters"] |= {f"sequence_{name}": value for name, value in fields.get("sequence", {}).items()}
     head = json.dumps(request, separators=(",", ":")).encode()
     return {
         "path": f"{target.v2_path}/infer",

@@ -20,6 +20,8 @@ class ConvertOptions(TypedDict, total=False):
     precision: str | None
     runtime: str | None
     batching: bool | None
+    state: Mapping[str, str | int] | None
+    """For sequences: each state input's name, and the name or position of the output that feeds it."""
     tokenizer: Any
     """A path to tokenizer.json, or a fast tokenizer."""
     pooling: Literal["mean", "cls", "last", "model"] | None

@@ -63,6 +63,10 @@ class ServerError(GraphferryError):
     """Neither the call nor the model is at fault."""
 
 
+class SequenceLostError(ServerError):
+    """The server no longer has a sequence's state. Begin it again."""
+
+
 class UnavailableError(ServerError):
     """The same call may succeed later."""
 
@@ -83,6 +87,7 @@ _CODES: dict[type[GraphferryError], tuple[str, ...]] = {
     UnsupportedOpError: ("unsupported_op",),
     VerificationError: ("verification_failed",),
     ServerError: ("internal_error", "store_full"),
+    SequenceLostError: ("sequence_lost",),
     UnavailableError: ("overloaded", "worker_crashed", "device_unavailable", "timeout"),
 }  # fmt: skip
 
