@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import io
 import secrets
-from collections.abc import Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any, TypeVar
 
 from app.cli.errors import CommandError, as_command_errors
 from app.cli.sources import ModelSource
-from app.cli.terminal import Progress
+from app.cli.terminal import Progress, echo
 from graphferry._http import BlockingConnection, finish, model_path
 from graphferry._uploads import open_model
 
@@ -71,8 +71,11 @@ class Client:
         def report(stage: str | None) -> None:
             progress(_STAGES.get(stage, stage) if stage else "waiting for the converter")
 
-        with _form(source, progress, "starting") as form:
-            return self.model(_finish(self._connection.convert(form, report)))
+        def send(source: ModelSource) -> dict[str, Any]:
+            with _form(source, progress, "starting") as form:
+                return self.model(_finish(self._connection.convert(form, report)))
+
+        return _without_misfits(send, source)
 
     def gradient(self, reference: str, choices: Mapping[str, Any]) -> dict[str, Any]:
         return self._json("POST", f"{model_path(reference)}/gradient", json=choices)
@@ -86,11 +89,15 @@ class Client:
         parts: Sequence[tuple[str, bytes | str]] = (),
     ) -> dict[str, Any]:
         """`parts` are further parts of the form: files as bytes, and fields as text."""
-        with _form(source, progress, "converting and running" if source.path else "running") as form:
-            form["data"]["outputs"] = outputs
-            for name, content in [*([] if inputs is None else [("inputs", inputs)]), *parts]:
-                form["files"].append((name, (None if isinstance(content, str) else name, content)))
-            return self._json("POST", "/infer", **form)
+
+        def send(source: ModelSource) -> dict[str, Any]:
+            with _form(source, progress, "converting and running" if source.path else "running") as form:
+                form["data"]["outputs"] = outputs
+                for name, content in [*([] if inputs is None else [("inputs", inputs)]), *parts]:
+                    form["files"].append((name, (None if isinstance(content, str) else name, content)))
+                return self._json("POST", "/infer", **form)
+
+        return _without_misfits(send, source)
 
     @contextmanager
     def download(self, reference: str, kind: str, query: Mapping[str, str]) -> Iterator[tuple[str, Iterator[bytes]]]:
@@ -105,6 +112,19 @@ class Client:
 def _finish(call: Coroutine[Any, Any, _T]) -> _T:
     with as_command_errors():
         return finish(call)
+
+
+def _without_misfits(send: Callable[[ModelSource], dict[str, Any]], source: ModelSource) -> dict[str, Any]:
+    """A file that only lies beside the model, such as a detector's labels.txt, does not keep it from converting."""
+    while True:
+        try:
+            return send(source)
+        except CommandError as error:
+            if not error.problem.get("misfit") or (field := error.problem["field"]) not in source.found:
+                raise
+            warning = f": {source.label} goes without its folder's {field}. {error.detail}"
+            echo(("warning", "yellow"), warning, stderr=True)
+            source = source.without(field)
 
 
 @contextmanager

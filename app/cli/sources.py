@@ -40,6 +40,8 @@ class ModelSource:
     examples: tuple[Path, ...] = ()
     files: dict[str, Path] = field(default_factory=dict)
     """Its tokenizer, preprocessor and labels, by field."""
+    found: frozenset[str] = frozenset()
+    """The fields and files that come from its folder, and not from a flag."""
     skip_reason: str | None = None
     is_model: bool = True
     version_of: Path | None = None
@@ -60,13 +62,20 @@ class ModelSource:
         fields = {field: value for field, value in self.fields.items() if field != "name"}
         return replace(self, fields=fields | ({"name": name} if name else {}))
 
+    def without(self, name: str) -> ModelSource:
+        """Without one of the `found` fields, and those that depend on it."""
+        gone = self.found & {name, *(("pooling", "max_tokens") if name == "tokenizer" else ())}
+        fields = {key: value for key, value in self.fields.items() if key not in gone}
+        files = {key: path for key, path in self.files.items() if key not in gone}
+        return replace(self, fields=fields, files=files, found=self.found - gone)
+
     def with_flags(self, arguments: Namespace, *, named: bool) -> ModelSource:
         """Flags win over what a folder or a config.pbtxt says."""
         fields = {name: value for name in TEXT_FIELDS if (value := getattr(arguments, name))}
         if signature := _signature(arguments):
             fields["signature"] = signature
-        files, found = processing_of(None if self.version_of or self.skip_reason else self.path, arguments)
-        fields = found | fields
+        files, more = processing_of(None if self.version_of or self.skip_reason else self.path, arguments)
+        fields, found = more | fields, frozenset(name for name in files | more if not getattr(arguments, name))
         if self.is_stored and (fields or files or arguments.example):
             flag = next(iter(fields | files), "example").replace("_", "-")
             raise usage(f"--{flag} applies to a file as it is converted, but {self.label} is a stored model.")
@@ -74,7 +83,7 @@ class ModelSource:
         examples = tuple(arguments.example or self.examples)
         for path in (*examples, *files.values()):
             path.stat()
-        return replace(self, fields=defaults | self.fields | fields, examples=examples, files=files)
+        return replace(self, fields=defaults | self.fields | fields, examples=examples, files=files, found=found)
 
 
 def source_of(word: str) -> ModelSource:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from argparse import Namespace
 from contextlib import suppress
 from pathlib import Path
@@ -27,6 +28,8 @@ def files_beside(model: Path) -> dict[str, Path]:
         str(each).endswith(_CLASSIFIERS) for each in config.get("architectures") or _CLASSIFIERS
     ):
         files.setdefault("labels", folder / "config.json")
+    if {"tokenizer", "preprocessor"} <= files.keys():  # as for CLIP, whose two halves are separate models
+        del files["tokenizer" if re.search("vis|image", model.name.lower()) else "preprocessor"]
     return files
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from engine.convert.processing.trial import Values, json_object, refused
+from engine.convert.processing.trial import Values, json_object, misfit, refused
 from engine.errors import excerpt
 from engine.processing.plan import Labels, Pooling, Scores, has_classes
 from engine.tensors.dtypes import is_float, name_of
@@ -73,7 +73,7 @@ def fit_labels(file: LabelsFile, shapes: _Shapes, sample: Values, graph: Mapping
     fitting = [name for name, shape in shapes.items() if has_classes(shape, count)]
     if not fitting:
         fault = f"has {count} labels, but no output has {count} scores for each row: the model gives {_show(shapes)}."
-        raise refused("labels", f"{fault} Send one label for each class.")
+        raise misfit("labels", f"{fault} Send one label for each class.")
     output = "logits" if "logits" in fitting else fitting[0]
     if _sums_to_one(sample.get(output), count) or _is_squashed(graph["nodes"], output, len(shapes) == 1):
         return Labels(file.names, output, "none")
@@ -109,8 +109,8 @@ def fit_pooling(method: Any, shapes: _Shapes, tokens: int | None) -> Pooling:
         if is_pooled if method == "model" else is_by_token:
             return Pooling(method, name, math.prod(sizes[1:]) if method == "model" else sizes[2])
     if method == "model":
-        raise refused("pooling", f"is model, which needs an output [batch, features], but it gives {_show(shapes)}.")
-    raise refused(
+        raise misfit("pooling", f"is model, which needs an output [batch, features], but it gives {_show(shapes)}.")
+    raise misfit(
         "pooling",
         f"is {method}, which needs an output [batch, tokens, features], but the model gives {_show(shapes)}. "
         "If it pools by itself, use pooling=model.",

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from engine.convert.processing.trial import Trial, Values, json_object, refused
+from engine.convert.processing.trial import Trial, Values, json_object, misfit, refused
 from engine.errors import GraphferryError, excerpt
 from engine.processing.plan import ImagePlan
 from engine.tensors.dtypes import Array, is_float
@@ -173,11 +173,11 @@ def fit_preprocessor(plan: ImagePlan, trial: Trial) -> tuple[ImagePlan, Values]:
         fault = (
             f"gives one input, [batch, channels, height, width] or channels last, but the model takes {trial.takes}."
         )
-        raise refused("preprocessor", fault)
+        raise misfit("preprocessor", fault)
     spec = needed[0]
     if not is_float(spec.dtype) and (plan.scale, plan.mean, plan.std) != (1, (0,), (1,)):
         fault = f"gives fractions, but the model takes {spec}. Set do_rescale and do_normalize to false."
-        raise refused("preprocessor", fault)
+        raise misfit("preprocessor", fault)
     failures = []
     # The model's layers decide between the layouts, since its description may leave those axes free.
     for channels, is_last in ((3, False), (3, True), (1, False), (1, True)):
@@ -192,4 +192,4 @@ def fit_preprocessor(plan: ImagePlan, trial: Trial) -> tuple[ImagePlan, Values]:
     gives = show_shape([1, 3, *(plan.size or ("height", "width"))])
     cause = failures[0] if failures else "Its channels differ."
     fault = f"gives images as {gives}, which do not fit the model's input {spec}. {cause} Send the model's own."
-    raise refused("preprocessor", fault)
+    raise misfit("preprocessor", fault)

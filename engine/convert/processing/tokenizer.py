@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from engine.convert.processing.trial import Trial, Values, json_object, refused
+from engine.convert.processing.trial import Trial, Values, json_object, misfit, refused
 from engine.errors import Code, GraphferryError, summarise
 from engine.processing.plan import Role, TextPlan
 from engine.tensors.compare import agree
@@ -68,13 +68,13 @@ class TokenizerFile:
         results = ((length, _run(trial, plan, self.sample_ids(length))) for length in lengths or _SAMPLE_LENGTHS)
         length, outputs = next(((n, result) for n, result in results if isinstance(result, dict)), (0, None))
         if outputs is None:
-            raise self._misfit(trial, plan, (lengths or _SAMPLE_LENGTHS)[0])
+            raise self._failure(trial, plan, (lengths or _SAMPLE_LENGTHS)[0])
         self._check_vocabulary(trial, plan, length)
         if plan.fixed_length and self._padding.get("strategy") != {"Fixed": plan.fixed_length}:
             self._check_padding(trial, plan, length, outputs)
         limit = plan.fixed_length or self._longest(trial, plan, length, table_size)
         if max_tokens and limit and max_tokens > limit:
-            raise refused("max_tokens", f"is {max_tokens}, but the model takes at most {limit}.")
+            raise misfit("max_tokens", f"is {max_tokens}, but the model takes at most {limit}.")
         limit = max_tokens or limit or self._truncation.get("max_length")
         plan = replace(plan, max_tokens=limit, truncates_left=self._truncation.get("direction") == "Left")
         return plan, outputs, plan.fixed_length or length
@@ -84,9 +84,9 @@ class TokenizerFile:
         for spec in specs:
             shape = (None, None) if spec.shape is None else spec.shape
             if spec.kind != "tensor" or spec.dtype == "string" or len(shape) != 2 or _fixed(shape[0]) not in (None, 1):
-                raise refused("tokenizer", f"gives token ids as [batch, tokens], but the model takes {trial.takes}.")
+                raise misfit("tokenizer", f"gives token ids as [batch, tokens], but the model takes {trial.takes}.")
             if plan.roles[spec.name] == "ids" and not _holds(spec.dtype, self._largest_id):
-                raise refused("tokenizer", f"gives whole numbers up to {self._largest_id}, but the model takes {spec}.")
+                raise misfit("tokenizer", f"gives whole numbers up to {self._largest_id}, but the model takes {spec}.")
         if not (length := next(filter(None, (spec.shape and _fixed(spec.shape[1]) for spec in specs)), None)):
             return plan
         named = (self._tokenizer.token_to_id(token) for token in ("[PAD]", "<pad>"))
@@ -94,17 +94,17 @@ class TokenizerFile:
         is_left = self._padding.get("direction") == "Left" and self._padding.get("strategy") == {"Fixed": length}
         return replace(plan, fixed_length=int(length), pad_id=pad_id, pads_left=is_left)
 
-    def _misfit(self, trial: Trial, plan: TextPlan, length: int) -> GraphferryError:
+    def _failure(self, trial: Trial, plan: TextPlan, length: int) -> GraphferryError:
         if isinstance(_run(trial, plan, np.zeros(length, np.int64)), dict):
             return self._too_many_ids(trial, plan, length)
         cause = _run(trial, plan, self.sample_ids(length))
-        return refused("tokenizer", f"does not fit the model, which fails on a sentence of {length} tokens. {cause}")
+        return misfit("tokenizer", f"does not fit the model, which fails on a sentence of {length} tokens. {cause}")
 
     def _too_many_ids(self, trial: Trial, plan: TextPlan, length: int) -> GraphferryError:
         ids = range(self._largest_id + 1)
         known = bisect_left(ids, True, key=lambda id_: isinstance(_run(trial, plan, np.full(length, id_)), str))
         fault = f"has a vocabulary of {len(ids)} tokens, but the model has one of {known}. Send the model's own."
-        return refused("tokenizer", fault)
+        return misfit("tokenizer", fault)
 
     def _check_vocabulary(self, trial: Trial, plan: TextPlan, length: int) -> None:
         def takes(token: int) -> bool:
@@ -132,7 +132,7 @@ class TokenizerFile:
 
         arrays = [name for name, value in outputs.items() if isinstance(value, np.ndarray)]
         if isinstance(others, str) or not all(agree(real(others[name]), real(outputs[name])) for name in arrays):
-            raise refused(
+            raise misfit(
                 "tokenizer",
                 f"would have to pad text, since the model takes exactly {plan.fixed_length} tokens, and padding "
                 "changes this model's answers. Export it with a free length or an attention_mask or, if it was trained "
@@ -179,7 +179,7 @@ def roles_of(inputs: Iterable[tuple[str, bool]]) -> dict[str, Role]:
         roles[unknown.pop(0)] = "ids"
     if unknown or "ids" not in roles.values():
         fault = f"cannot tell what to give the input {unknown[0]!r}" if unknown else "finds no input for its token ids"
-        raise refused(
+        raise misfit(
             "tokenizer",
             f"{fault}. It fills input_ids, attention_mask, token_type_ids and position_ids: "
             "give the inputs those names with 'signature'.",

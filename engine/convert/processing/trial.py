@@ -1,4 +1,4 @@
-"""The model that a trial runs, and the error for a file that does not fit it."""
+"""The model that a trial runs, and the errors for a field that cannot be used."""
 
 from __future__ import annotations
 
@@ -32,6 +32,11 @@ class Trial:
 def refused(field: str, fault: str) -> GraphferryError:
     """`fault` completes a sentence that starts with the field's name. The error's `field` tells clients which it is."""
     return GraphferryError(Code.BAD_REQUEST, f"{field!r} {fault}", field=field)
+
+
+def misfit(field: str, fault: str) -> GraphferryError:
+    """For a field that is sound, but does not suit this model."""
+    return GraphferryError(Code.BAD_REQUEST, f"{field!r} {fault}", field=field, misfit=True)
 
 
 def json_object(field: str, content: bytes, expected: str) -> dict[str, Any]:

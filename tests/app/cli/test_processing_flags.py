@@ -40,3 +40,6 @@ def test_images_are_classified_with_the_labels_beside_the_model(graphferry):
     assert refusal.code and "'do_pad'" in refusal.err and "--no-processing" in refusal.err
     shown = graphferry("infer", "net.onnx", "a.png", "a.png", "--preprocessor", "imagenet", "--top-k", 1).out
     assert (shown.count("blue"), shown.count("red")) == (2, 0)
+    write({"preprocessor_config.json": {"size": 8}, "labels.txt": b"cat\ndog\n"})
+    ran = graphferry("convert", "net.onnx", "--json")
+    assert ran.json["processing"] == {"image": {"size": [8, 8]}} and "without its folder's labels" in ran.err
