@@ -79,7 +79,7 @@ class _Checking(TorchFunctionMode):
             return args[0].detach()  # tracing would take `.data` for a constant
         name, result = getattr(func, "__name__", ""), func(*args, **(kwargs or {}))
         if name == "size" or isinstance(result, torch.Size):
-            sizes = result if isinstance(result, torch.Size) else [result]
+            sizes: Any = result if isinstance(result, torch.Size) else [result]
             self._sizes.update(size for size in sizes if int(size) in self._trusted_sizes)
         elif len(args) == 2 and type(args[1]) is int and _TESTS_FOR_ONE.get(name.strip("_")) == args[1]:
             if args[0] in self._sizes:
