@@ -81,7 +81,7 @@ class Access:
         if not (self.full_keys or self.infer_keys) or self._is_full_key(authorization):
             return True
         if not is_for_inference(method, path):
-            raise needs_full_key("change or download them")
+            raise needs_full_key("upload, change or download them")
         return False
 
     def _is_allowed_host(self, name: str) -> bool:

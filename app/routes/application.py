@@ -73,6 +73,8 @@ def _api() -> FastAPI:
         title="graphferry",
         version=version("graphferry"),
         summary="Converts TorchScript and ONNX models, and runs them.",
+        description="The examples call a model named `mlp`, so first send `examples/mlp.pt` to `/convert` under that "
+        "name. Those with text call `minilm`, which can be any model that has a `tokenizer` and `pooling`.",
         redoc_url=None,
         swagger_ui_parameters={"validatorUrl": None, "tryItOutEnabled": True},  # the default validator is another host
         generate_unique_id_function=lambda route: route.name,

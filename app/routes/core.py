@@ -18,13 +18,16 @@ from app.routes import schemas
 from app.routes.schemas import problems
 from engine.errors import Code, GraphferryError, excerpt
 from engine.registry.registry import ModelRegistry
+from engine.store.names import check_name
+from engine.store.publication import Publication
 from engine.store.reader import StoredModel
 from engine.tensors.json_in import parse_json
 
 router = APIRouter()
-Reference = Annotated[
-    str, Path(description="An id, a name, or `name:version`.", openapi_examples={"name": {"value": "mlp"}})
-]
+_REFERENCE = "An id, a name, or `name:version`."
+Reference = Annotated[str, Path(description=_REFERENCE, openapi_examples={"name": {"value": "mlp"}})]
+ChangedReference = Annotated[str, Path(description=_REFERENCE)]
+"""For a route that changes the model. It has no example, since Swagger UI would fill that in."""
 
 
 def registry_of(request: Request) -> ModelRegistry:
@@ -50,6 +53,16 @@ async def json_object(request: Request) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise bad_request(f"Expected a JSON object, but got {excerpt(fields)}.")
     return fields
+
+
+def read_naming(fields: dict[str, Any]) -> Publication:
+    """The `name` and `unique_name` of a JSON body."""
+    name, is_unique = fields.get("name"), fields.get("unique_name")
+    if not isinstance(name, str | None):
+        raise bad_request(f"'name' must be text, not {excerpt(name)}.")
+    if not isinstance(is_unique, bool | None):
+        raise bad_request(f"'unique_name' must be true or false, not {excerpt(is_unique)}.")
+    return Publication(check_name(name) if (name := (name or "").strip()) else None, unique_name=is_unique)
 
 
 def check_ready(request: Request) -> None:

@@ -9,11 +9,9 @@ from fastapi import APIRouter, Path, Request
 from starlette.responses import Response
 
 from app.dataplane import oip_service
-from app.dataplane.codecs.oip_plans import EXAMPLE
 from app.http.asgi import InferenceResponse
 from app.http.messages import oip_meta
 from app.routes.core import check_ready, json_object, json_response, registry_of
-from engine.tensors.json_in import parse_json
 
 _ERROR = {"type": "object", "required": ["error"], "properties": {"error": {"type": "string"}}}
 _VERSION = {"name": "version", "in": "path", "required": True, "schema": {"type": "string"}, "example": "1"}
@@ -85,7 +83,8 @@ async def model_statistics(request: Request, name: Name) -> Response:
     return json_response(oip_service.statistics(registry_of(request), name, _version(request)))
 
 
-_INFER_BODY = {"application/json": {"schema": {"type": "object"}, "example": parse_json(EXAMPLE, "The example")}}
+_EXAMPLE = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 4], "data": [1, 2, 3, 4]}]}
+_INFER_BODY = {"application/json": {"schema": {"type": "object"}, "example": _EXAMPLE}}
 
 
 @_model_route("POST", "/infer", requestBody={"required": True, "content": _INFER_BODY})
@@ -111,7 +110,7 @@ async def load_model(request: Request, name: Name) -> Response:
 
 
 @router.post("/repository/models/{name}/unload")
-async def unload_model(request: Request, name: Name) -> Response:
+async def unload_model(request: Request, name: Annotated[str, Path(description="A name or an id.")]) -> Response:
     """Frees the memory of every version. The model stays stored, and a request loads it again."""
     oip_service.unload_model(registry_of(request), name)
     return json_response({})

@@ -135,6 +135,7 @@ class ModelSummary(BaseModel):
     warnings: list[ModelWarning]
     metadata: dict[str, str] = Field(description="PyTorch's extra files, or ONNX's `metadata_props`: text by name.")
     processing: ModelProcessing | None = None
+    gradient: bool = Field(False, description="It is another model's gradient.")
     batching: Batching | None = None
     cuda: CudaSupport | None = None
     revision: str = Field(description="Of the converter that made it.")
@@ -198,7 +199,7 @@ def _text_field(field: dict[str, Any]) -> dict[str, Any]:
     schema = {"type": "integer" if field["type"] is int else "string", **field.get("schema", {})}
     if field["choices"]:
         schema["enum"] = list(field["choices"])
-    elif "example" not in schema:
+    else:
         schema["default"] = ""  # Swagger UI would otherwise fill in, and send, a placeholder
     return schema | {"description": field["description"]}
 
@@ -224,6 +225,10 @@ def _form(fields: dict[str, Any], required: list[str]) -> dict[str, Any]:
 
 
 CONVERT_BODY = {"requestBody": {"required": True, "content": _form(CONVERT_FIELDS, ["model"])}}
+NAMING_FIELDS = {
+    "name": _property("string", TEXT_FIELDS["name"]["description"]),
+    "unique_name": _property("boolean", TEXT_FIELDS["unique_name"]["description"]),
+}
 _CHANGE = {
     "type": "object",
     "minProperties": 1,
@@ -231,9 +236,17 @@ _CHANGE = {
     "properties": {
         "batching": {"type": "boolean"},
         "default_version": _property(["integer", "null"], "What the bare name means; null is the newest."),
+        **NAMING_FIELDS,
     },
 }
-CHANGE_BODY = {"requestBody": {"required": True, "content": {"application/json": {"schema": _CHANGE}}}}
+_CHANGES = {
+    "pin": {"summary": "Pin a version", "value": {"default_version": 1}},
+    "name": {"summary": "Add a name", "value": {"name": "backup", "unique_name": True}},
+    "batching": {"summary": "Turn batching off", "value": {"batching": False}},
+}
+CHANGE_BODY = {
+    "requestBody": {"required": True, "content": {"application/json": {"schema": _CHANGE, "examples": _CHANGES}}}
+}
 _INFER_JSON = {
     "schema": {
         "type": "object",
@@ -261,25 +274,31 @@ _INFER_JSON = {
         "flat": {
             "summary": "Flat data with a shape",
             "value": {
-                "model": "mlp:1",
+                "model": "mlp",
                 "inputs": {"x": {"dtype": "float32", "shape": [2, 4], "data": [1, 2, 3, 4, 5, 6, 7, 8]}},
             },
         },
+        "text": {"summary": "Text, for a model with a tokenizer", "value": {"model": "minilm", "text": "A fine film."}},
     },
 }
 INFER_FIELDS = {
-    **CONVERT_FIELDS,
-    "inputs": _property("string", f"{_INPUTS} JSON text, or an .npz, .npy or CSV file.", example="[[1, 2, 3, 4]]"),
+    "stored_model": _property("string", "In place of `model`: an id, a name, or `name:version`.", default=""),
+    "model": _FILE | {"description": f"A file to convert, or as text a stored model. {_MODEL_FILE}"},
+    "inputs": _FILE | {"description": f"{_INPUTS} An .npz, .npy, CSV or JSON file, or JSON as text."},
+    "inputs_json": _property("string", "In place of `inputs`: up to 1 MiB, such as `[[1, 2, 3, 4]]`.", default=""),
     "text": _property("array", _TEXT, items={"type": "string"}, default=[]),
     "image": _property("array", _IMAGES, items=_FILE, default=[]),
     "truncate": _property("string", _TRUNCATE, enum=["true", "false"]),
     "top_k": _property("string", _TOP_K, default=""),
     "outputs": {"type": "string", "default": "", "description": "The outputs wanted, as a JSON list."},
 }
+INFER_FIELDS |= {name: field for name, field in CONVERT_FIELDS.items() if name != "model"}
+TEXT_ALIASES = {"stored_model": "model", "inputs_json": "inputs"}
+"""`model` and `inputs` take a file or text, but a field of a form such as Swagger UI's is only ever one of the two."""
 INFER_BODY = {
     "requestBody": {
         "required": True,
-        "content": {"application/json": _INFER_JSON, **_form(INFER_FIELDS, ["model"])},
+        "content": {"application/json": _INFER_JSON, **_form(INFER_FIELDS, [])},
     }
 }
 
@@ -294,6 +313,7 @@ PROBLEM = {
         "unsupported": _property("array", "With `unsupported_op`: every such operator.", items={"type": "object"}),
         "mismatch": _property("object", "With `verification_failed`: the operator, the probe and both values."),
         "field": _property("string", "The processing field of `/convert` that is at fault, if one is."),
+        "snippet": _property("string", "With `not_a_model`: the remedy's code. `FILE` stands for the file's name."),
         "arguments": _property("array", "With `inputs_required`.", items={"type": "object"}),
         "signature": _property("array", "With `inputs_required`: one to fill in.", items={"type": "object"}),
     },

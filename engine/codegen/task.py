@@ -49,7 +49,13 @@ def write_header(source: Path, output: Path, build: str, namespace: str, filenam
     if needs_sizes:
         with unpacked(folder.source) as file:
             sizes = _example_sizes(folder, file, inputs)
-    plan = plan_header(model, inputs, outputs, sizes)
+    try:
+        plan = plan_header(model, inputs, outputs, sizes)
+    except GraphferryError as error:
+        if (precision := description.get("precision")) not in ("float16", "int8"):
+            raise
+        cause = f"A header is float32, and this model is {precision}. Convert its file again without 'precision'."
+        raise GraphferryError(error.code, f"{cause} {error.detail}", **error.extra) from None
     (output / filename).write_text(header_text(plan, namespace))
 
 

@@ -20,7 +20,7 @@ from engine.convert.stages import stage_of
 from engine.errors import Code, GraphferryError, excerpt
 from engine.registry.registry import BeforePublishing
 from engine.store.folder import flush, write_atomically
-from engine.store.publication import Publication
+from engine.store.publication import Publication, given_name
 from engine.store.reader import StoreReader
 from engine.store.store import run_uncancelled
 
@@ -55,6 +55,7 @@ class Job:
     error: dict[str, Any] | None = None
     finished: float | None = None
     batching: bool | None = None
+    unique_name: bool | None = None
 
 
 class Jobs:
@@ -86,7 +87,8 @@ class Jobs:
         """`convert` works in `build`, and returns the model's id. The job takes `cleanup` over, to run at its end."""
         self.check_room()
         self._expire()
-        job = Job(secrets.token_hex(12), publication.name, time.time(), batching=publication.batching)
+        job = Job(secrets.token_hex(12), publication.name, time.time())
+        job.batching, job.unique_name = publication.batching, publication.unique_name
         self._starting += 1
         try:
             await asyncio.wrap_future(self._writer.submit(self._write, job))
@@ -188,6 +190,8 @@ def _was_published(job: Job, store_root: Path) -> bool:
         return False
     if not job.name:
         return folder.keep.exists()
+    if job.unique_name:
+        return bool(given_name(job.name, store.names(job.model)))
     return any(f"{job.name}:{newest}" in store.names(job.model) for newest in store.versions(job.name)[-1:])
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -161,7 +161,7 @@ class ModelRegistry:
         async with self.store.write_lock:
             if is_replacement:
                 return await self.store.publish(spec.id, publication)
-            await self.store.add(spec.id, staged, publication.name)
+            await self.store.add(spec.id, staged, self.store.name_to_add(spec.id, publication))
             return self.store.find(spec.id)
 
     @asynccontextmanager
@@ -173,8 +173,12 @@ class ModelRegistry:
         finally:
             del lock  # a traceback can keep this frame and the caller's alive, and they must not keep the lock
 
-    async def delete(self, reference: str) -> None:
+    async def delete(self, reference: str, only: Collection[str] | None = None) -> None:
+        """With `only`, it deletes nothing unless that lists every `name:version` and id that would go."""
         async with self.store.write_lock:
+            if only is not None and (others := [each for each in self.store.losses(reference) if each not in only]):
+                detail = f"That would also delete {', '.join(others)}, so nothing was deleted. Look again, and retry."
+                raise GraphferryError(Code.VERSION_CONFLICT, detail)
             for model, trash in await self.store.delete(reference):
                 self.pool.scheduler.revoke(model.servable)
                 self.pool.forget(trash.path, partial(discard, trash))

@@ -10,12 +10,13 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, TypeVar
 
 from engine.store.folder import DESCRIPTION_FILE, ModelFolder, Review, flush
 from engine.store.names import ImportedVersion, Names, NetworkKey, recover_names, save_copy
-from engine.store.publication import Publication
+from engine.store.publication import Publication, given_name, numbered
 from engine.store.quota import Quota, remove_tree
 from engine.store.reader import CHANGES_FILE, CHECKS_FOLDER, StoredModel, StoreReader, damaged
 from engine.store.summary import UNREADABLE, read_summary
@@ -169,12 +170,20 @@ class Store(StoreReader):
         try:
             if publication.batching is not None:
                 await self.set_batching(model_id, publication.batching)
-            if publication.name:
-                await self._change_names(Names.add, publication.name, model_id)
+            if name := self.name_to_add(model_id, publication):
+                await self._change_names(Names.add, name, model_id)
         except Exception:
             await self.set_batching(model_id, was_batching)
             raise
         return self.find(model_id)
+
+    def name_to_add(self, model_id: str, publication: Publication) -> str | None:
+        """With `unique_name` it is the first free name, or None if an earlier upload gave the model one."""
+        if not (name := publication.name) or not publication.unique_name:
+            return name
+        if given_name(name, self.names(model_id)):
+            return None
+        return next(each for each in chain([name], (numbered(name, n) for n in count(2))) if not self.versions(each))
 
     def add_build(self, model_id: str, build: Path) -> None:
         """The earlier build stays until the next start, since running requests may use it. The caller flushes.
@@ -243,6 +252,15 @@ class Store(StoreReader):
         if not (folder := self.folder(model_id)).keep.exists():
             folder.keep.touch()
             await self._flush(folder.path)
+
+    def losses(self, reference: str) -> list[str]:
+        """The `name:version` references and the ids that `delete` would remove."""
+        name, _, ids = self._resolve(reference)
+        if name is None:
+            return [*self.names(reference), reference]
+        versions = [f"{name}:{version}" for version in ids]
+        unkept = (each for each in dict.fromkeys(ids.values()) if not self.folder(each).keep.exists())
+        return [*versions, *(each for each in unkept if {*self.names(each)} <= {*versions})]
 
     async def delete(self, reference: str) -> list[tuple[StoredModel, ModelFolder]]:
         """Returns each model that was removed, with the staging folder that now holds its files."""

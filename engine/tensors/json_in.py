@@ -30,7 +30,7 @@ STRUCT_FORMATS = {
 _EXACT_IN_FLOAT = 2**53
 _MAX_SEQUENCE_LENGTH = 1 << 17
 _HINTS = {
-    r"'?[\s\[]*\{\s*\w+\s*:": "Its names have no quotes, which a Windows shell removes: send it from a file.",
+    r"'?[\s\[]*\{\s*\w+\s*:": "Put its names in double quotes. If a shell removed those, send it from a file.",
     r"[\s\[]*\{\s*'": "JSON needs double quotes: in Python, write it with json.dumps.",
     r"[^\s{\[]+\.(json|np[yz])\s*\Z": "It is a file's name. Send the file with curl's -d @FILE or -F field=@FILE.",
 }

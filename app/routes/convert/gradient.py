@@ -12,14 +12,12 @@ from starlette.responses import Response
 from app.errors import bad_request
 from app.http.asgi import cancel_on_disconnect
 from app.routes import schemas
-from app.routes.core import Reference, json_object, json_response, registry_of, usable_model
+from app.routes.core import Reference, json_object, json_response, read_naming, registry_of, usable_model
 from app.routes.models.description import model_json
 from app.routes.schemas import problems
 from engine.errors import Code, GraphferryError, excerpt
 from engine.options import Options
 from engine.store.folder import BuildSpec
-from engine.store.names import check_name
-from engine.store.publication import Publication
 from engine.store.reader import StoredModel
 from engine.tensors.ports import TensorSpec
 
@@ -28,7 +26,7 @@ _NAMES = {"type": "array", "items": {"type": "string"}, "minItems": 1}
 _FIELDS = {
     "inputs": _NAMES | {"description": "The inputs to give the gradient for; all floating-point ones by default."},
     "outputs": _NAMES | {"description": "The outputs to differentiate; all floating-point ones by default."},
-    "name": {"type": "string", "description": "A name for the gradient model."},
+    **schemas.NAMING_FIELDS,
 }
 _SCHEMA = {"type": "object", "additionalProperties": False, "properties": _FIELDS}
 _BODY = {"requestBody": {"required": False, "content": {"application/json": {"schema": _SCHEMA, "example": {}}}}}
@@ -43,9 +41,7 @@ async def make_gradient(request: Request, ref: Reference) -> Response:
     fields, registry = await json_object(request), registry_of(request)
     if unknown := fields.keys() - _FIELDS.keys():
         raise bad_request(f"The field {excerpt(min(unknown))} is unknown. The fields are {', '.join(_FIELDS)}.")
-    if (name := fields.get("name")) is not None and not isinstance(name, str):
-        raise bad_request(f"'name' must be text, not {excerpt(name)}.")
-    publication = Publication(check_name(name) if (name := (name or "").strip()) else None)
+    publication = read_naming(fields)
     async with registry.store.staging() as staged:
         original = await usable_model(request, ref)
         folder = registry.store.folder(original.id)

@@ -66,6 +66,7 @@ async def infer_form(request: Request) -> Response:
     registry, settings, dataplane = registry_of(request), request.app.state.settings, request.app.state.dataplane
     async with registry.store.staging() as staged:
         form = await read_form(request, staged, schemas.INFER_FIELDS, settings)
+        _resolve_aliases(form)
         parts = _pack(form)
         if not (reference := form.text("model")):
             if not request.state.may_upload:
@@ -78,6 +79,14 @@ async def infer_form(request: Request) -> Response:
         raise bad_request(f"{stored_with[0]!r} is stored with a model. Send it to /convert, with the model's file.")
     meta = RequestMeta("parts" if parts else "form", reference, outputs=form.text("outputs"))
     return InferenceResponse(dataplane, meta, parts or form.fields["inputs"])
+
+
+def _resolve_aliases(form: Form) -> None:
+    for alias, name in schemas.TEXT_ALIASES.items():
+        if form.text(alias):
+            if name in form.fields or (name == "model" and form.model_sha256):
+                raise bad_request(f"Send one of {name!r} and {alias!r}, and not both.")
+            form.fields[name] = form.fields.pop(alias)
 
 
 def _pack(form: Form) -> bytes | None:

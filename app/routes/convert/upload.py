@@ -61,7 +61,8 @@ async def convert(request: Request) -> Response:
                 raise to_api_error(error) from None
 
         job = await jobs.start(run_job, staged.build(1), publication, cleanup)
-    return JSONResponse(job_json(job), 202, {"Location": f"/jobs/{job.id}", "Preference-Applied": "respond-async"})
+    headers = {"Location": f"/jobs/{job.id}", "Preference-Applied": "respond-async"}
+    return JSONResponse(job_json(request, job), 202, headers)
 
 
 def parse_form(form: Form, **defaults: str) -> tuple[BuildSpec, Publication]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+from typing import Annotated
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Query, Request
 from starlette.responses import Response
 
 from app.errors import bad_request
 from app.routes import schemas
-from app.routes.core import Reference, json_object, json_response, registry_of
+from app.routes.core import ChangedReference, Reference, json_object, json_response, read_naming, registry_of
 from app.routes.models.description import model_json
 from app.routes.schemas import problems
 from engine.errors import excerpt
@@ -17,6 +18,11 @@ from engine.store.names import ID_PATTERN, MAX_VERSION
 from engine.store.store import Store
 
 router = APIRouter(tags=["models"])
+_CHANGES = {"batching": (bool,), "default_version": (int, type(None)), "name": (str,), "unique_name": (bool,)}
+_Only = Annotated[
+    str | None,
+    Query(description="Every `name:version` and id that may go, with commas between. If more would, nothing does."),
+]
 
 
 @router.get("/models", response_model=schemas.ModelList)
@@ -45,13 +51,19 @@ def _model_response(store: Store, reference: str) -> Response:
     "/models/{ref}", response_model=schemas.Model, responses=problems(400, 404, 413, 422),
     openapi_extra=schemas.CHANGE_BODY,
 )  # fmt: skip
-async def change_model(request: Request, ref: Reference) -> Response:
-    """Pins the version that a bare name means, or turns a model's batching off or on. Both last across restarts."""
+async def change_model(request: Request, ref: ChangedReference) -> Response:
+    """Pins the version that a bare name means, gives a model another name, or turns its batching off or on."""
     fields, store = await json_object(request), registry_of(request).store
-    kinds = {"batching": (bool,), "default_version": (int, type(None))}
-    if not fields or any(type(value) not in kinds.get(key, ()) for key, value in fields.items()):
-        raise bad_request('Expected {"batching": false} or true, or {"default_version": 2} or null.')
+    if not fields or any(type(value) not in _CHANGES.get(key, ()) for key, value in fields.items()):
+        raise bad_request('Expected {"batching": false} or true, {"default_version": 2} or null, or {"name": "net"}.')
+    naming = read_naming(fields)
+    if fields.keys() & {"name", "unique_name"} and (not naming.name or "default_version" in fields):
+        raise bad_request("To add a name, send one in 'name', and leave 'default_version' for another request.")
     async with store.write_lock:
+        if naming.name:
+            if withdrawal := (model := store.find(ref)).withdrawal:
+                raise withdrawal
+            await store.publish(model.id, naming)
         if "default_version" in fields:
             await _pin(store, ref, fields["default_version"])
         if "batching" in fields:
@@ -72,9 +84,9 @@ async def _pin(store: Store, name: str, version: int | None) -> None:
 
 
 @router.delete("/models/{ref}", status_code=204, responses=problems(404, 409))
-async def delete_model(request: Request, ref: Reference) -> Response:
+async def delete_model(request: Request, ref: ChangedReference, only: _Only = None) -> Response:
     """Drops a version, all of a name's versions, or an id with every name. A model goes with its last name,
     unless it was also stored without one.
     """
-    await registry_of(request).delete(ref)
+    await registry_of(request).delete(ref, None if only is None else {each.strip() for each in only.split(",")})
     return Response(status_code=204)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Annotated
-
 import orjson
-from fastapi import APIRouter, Path, Request
+from fastapi import APIRouter, Request
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.responses import Response
 
@@ -49,7 +47,7 @@ class _Versions(_Strict):
     "/models/{name}/versions", tags=["models"], response_model=schemas.ModelList,
     responses=problems(400, 404, 409, 413, 422), openapi_extra={"requestBody": _BODY},
 )  # fmt: skip
-async def import_versions(request: Request, name: Annotated[str, Path(examples=["imported"])]) -> Response:
+async def import_versions(request: Request, name: str) -> Response:
     """Gives stored models these version numbers in one step, in place of those that an earlier call gave."""
     check_name(name)
     body = await read_body(request.scope, request.receive, request.app.state.settings.max_body_mb, "--max-body-mb")

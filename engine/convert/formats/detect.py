@@ -18,10 +18,11 @@ _MAX_PICKLE_BYTES = 1 << 22
 """Enough for the structure of any real model, since `torch.save` stores tensor data outside the pickle."""
 _FIRST_ONNX_FIELDS = b"\x08\x12\x1a\x22\x28\x32\x3a\x42"
 _LEGACY_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_UPLOAD = "The file"
 _PICKLE_START = re.compile(rb"\x80[\x02-\x05]|\(dp\d\n|c[\w.]+\n[\w.]+\n[pq]|}q[\x00\x01]")
 
 
-def detect_format(path: Path, subject: str = "The file", packed: int | None = None) -> str:
+def detect_format(path: Path, subject: str = _UPLOAD, packed: int | None = None) -> str:
     """Returns `torchscript`, `pt2` or `onnx` (perhaps zipped). Otherwise raises, saying what `subject` looks like.
 
     `packed` is the size of the upload that the file was unpacked from, by which its own expansion is then limited.
@@ -90,4 +91,6 @@ def _detect_zip(archive: UploadZip, subject: str) -> str:
 
 
 def _not_a_model(what: str, subject: str) -> GraphferryError:
-    return GraphferryError(Code.NOT_A_MODEL, f"{subject} is {what}")
+    text, code = hints.text_and_code(what)
+    extra = {"snippet": code} if code and subject == _UPLOAD else {}
+    return GraphferryError(Code.NOT_A_MODEL, f"{subject} is {text}", **extra)

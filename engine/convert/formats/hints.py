@@ -11,10 +11,13 @@ from engine.tensors.json_in import decode_text
 
 _EXPECTED = "Send a TorchScript file (from torch.jit.save), a .pt2 file (from torch.export.save) or an ONNX file."
 _SAVE = "torch.jit.save(torch.jit.trace(model.eval(), example), 'model.pt')"
-_BUILD = "Build the model in Python, then run: {}; " + _SAVE
-_FROM_SOURCE = f"Export the model that it was made from, as with {_SAVE}"
-_TF2ONNX = "Convert it to ONNX with: python -m tf2onnx.convert {} --output model.onnx"
-_UNPACK = "{}. Unpack it and send the model inside, as with: {}"
+_CODE = "\0"
+"""Goes before a hint's code, and after it unless the hint ends there. A quotation from a file has it escaped."""
+_UPLOAD = re.compile(r"'(?:weights|checkpoint|model)\.(?:pth|h5|keras|gguf|safetensors)'|model\.(?:pb|tflite)")
+_BUILD = f"Build the model in Python, then run: {_CODE}{{}}; {_SAVE}"
+_FROM_SOURCE = f"Export the model that it was made from, as with {_CODE}{_SAVE}"
+_TF2ONNX = f"Convert it to ONNX with: {_CODE}python -m tf2onnx.convert {{}} --output model.onnx"
+_UNPACK = f"{{}}. Unpack it and send the model inside, as with: {_CODE}{{}}"
 _EXAMPLE = f"which belongs in the 'example' field. {_EXPECTED}"
 
 SAVED_MODEL = "a TensorFlow SavedModel. " + _TF2ONNX.format("--saved-model FOLDER")
@@ -22,7 +25,7 @@ FROZEN_GRAPH = "a frozen TensorFlow GraphDef. " + _TF2ONNX.format("--graphdef mo
 CORE_ML = f"a Core ML model. {_FROM_SOURCE}"
 _KERAS = (
     "a TensorFlow Keras file ({0}). Convert it to ONNX with tf2onnx installed: "
-    "keras.models.load_model('model{1}').export('model.onnx', format='onnx')"
+    f"{_CODE}keras.models.load_model('model{{1}}').export('model.onnx', format='onnx')"
 )
 _SAFETENSORS = "a safetensors file, which holds weights but no program. " + _BUILD.format(
     "model.load_state_dict(safetensors.torch.load_file('model.safetensors'))"
@@ -41,9 +44,9 @@ _BY_MAGIC = {
     rb".{4}PTMF": f"a PyTorch Mobile flatbuffer. {_FROM_SOURCE}",
     rb"[fp]trt": "a TensorRT engine, built for one GPU. Send the ONNX file that it was built from.",
     rb"\x93NUMPY": f"a NumPy array, {_EXAMPLE}",
-    rb"\x1f\x8b": _UNPACK.format("compressed with gzip", f"gunzip FILE, or {_TAR}"),
-    rb"BZh\d1AY": _UNPACK.format("compressed with bzip2", f"bunzip2 FILE, or {_TAR}"),
-    rb"\xfd7zXZ": _UNPACK.format("compressed with xz", f"unxz FILE, or {_TAR}"),
+    rb"\x1f\x8b": _UNPACK.format("compressed with gzip", f"gunzip FILE{_CODE}, or {_TAR}"),
+    rb"BZh\d1AY": _UNPACK.format("compressed with bzip2", f"bunzip2 FILE{_CODE}, or {_TAR}"),
+    rb"\xfd7zXZ": _UNPACK.format("compressed with xz", f"unxz FILE{_CODE}, or {_TAR}"),
     rb"\x28\xb5\x2f\xfd": _UNPACK.format("compressed with Zstandard", "unzstd FILE"),
     rb"7z\xbc\xaf|Rar!\x1a": _UNPACK.format("a 7-Zip or RAR archive", "7z x FILE"),
     rb".{257}ustar[\0 ]": _UNPACK.format("a tar archive", _TAR),
@@ -51,22 +54,23 @@ _BY_MAGIC = {
     rb"\0{64}": "zeros at its start, as an unfinished download may be. Download it again.",
 }
 _BY_TEXT = {
-    r"version https://\S*(git-lfs|hawser)": "a Git LFS pointer, not the model itself. Run 'git lfs pull' to fetch it, "
-    "or huggingface_hub.hf_hub_download(REPOSITORY, FILE).",
+    r"version https://\S*(git-lfs|hawser)": "a Git LFS pointer, not the model itself. "
+    f"Run '{_CODE}git lfs pull{_CODE}' to fetch it, or huggingface_hub.hf_hub_download(REPOSITORY, FILE).",
     r"(<\?xml.*?>\s*)?<net\b": f"an OpenVINO model. {_FROM_SOURCE}",
     r"<\s*ir_version|ir_version\s*:|\{\s*\"ir_?[vV]ersion\"": "ONNX written as text. Make the binary file with: "
-    "onnx.save(onnx.load(FILE, format='textproto'), 'model.onnx'), or with the format 'onnxtxt' or 'json'.",
+    f"{_CODE}onnx.save(onnx.load(FILE, format='textproto'), 'model.onnx'){_CODE}, "
+    "or with the format 'onnxtxt' or 'json'.",
     r"<": "an HTML or XML page, which is what a failed download often leaves. Download the model again from its "
-    "direct link (on Hugging Face, /resolve/ and not /blob/): urllib.request.urlretrieve(URL, 'model.onnx')",
+    f"direct link (on Hugging Face, /resolve/ and not /blob/): {_CODE}urllib.request.urlretrieve(URL, 'model.onnx')",
     r"node\s*\{": FROZEN_GRAPH,
     r"[{\[]": f"JSON, such as a model's configuration or a failed download's error. {_EXPECTED}",
-    r"(.*\n)?(import \w|from [\w.]+ import |class \w+\(.*\):)": f"Python source. Run it yourself, then: {_SAVE}",
+    r"(.*\n)?(import \w|from [\w.]+ import |class \w+\(.*\):)": f"Python source. Run it yourself, then: {_CODE}{_SAVE}",
 }
 _BY_ENTRY = {
     r"saved_model\.pb(txt)?": f"a zip of {SAVED_MODEL}",
     r"model\.weights\.(h5|npz)": _KERAS.format("a .keras archive", ".keras"),
     r"extern_modules": "a torch.package archive, which holds Python code that is never run. "
-    f"Run: model = torch.package.PackageImporter(FILE).load_pickle('model', 'model.pkl'); {_SAVE}",
+    f"Run: {_CODE}model = torch.package.PackageImporter(FILE).load_pickle('model', 'model.pkl'); {_SAVE}",
     r"model\.json": f"TorchScript from before PyTorch 1.3, or a TensorFlow.js model. {_FROM_SOURCE}",
     r".*\.mlmodel": CORE_ML,
     r".*\.safetensors": f"a zip of {_SAFETENSORS}",
@@ -77,6 +81,13 @@ _BY_LIBRARY = {
     "xgboost": "onnxmltools.convert_xgboost(model, initial_types=TYPES)",
     "lightgbm": "onnxmltools.convert_lightgbm(model, initial_types=TYPES)",
 }
+
+
+def text_and_code(hint: str) -> tuple[str, str]:
+    """The hint as it reads, and its code, in which the first `FILE` stands for the file's name."""
+    parts = hint.split(_CODE)
+    code = "".join(parts[1:2]).replace(f"; {_SAVE}", f"\n{_SAVE}")
+    return "".join(parts), code if hint.startswith("a zip of") else _UPLOAD.sub("FILE", code, count=1)
 
 
 def unknown(head: bytes) -> str:
@@ -109,12 +120,12 @@ def by_pickle(top: Pickled) -> str:
     if top.is_module:
         return (
             f"a pickled whole model ({excerpt(top.constructor)}), from torch.save(model). {never} "
-            f"Where its class is defined, run: model = torch.load('model.pth', weights_only=False); {_SAVE}"
+            f"Where its class is defined, run: {_CODE}model = torch.load('model.pth', weights_only=False); {_SAVE}"
         )
     if top.is_tensor:
         return (
             "a lone tensor, from torch.save. If it is an input, send it in the 'example' field after "
-            f"numpy.save('x.npy', torch.load(FILE).numpy()). {_EXPECTED}"
+            f"{_CODE}numpy.save('x.npy', torch.load(FILE).numpy()){_CODE}. {_EXPECTED}"
         )
     if models := top.models():
         path = min(models, key=lambda keys: ("optim" in keys[0], not re.search("model|net|state_dict", keys[0])))
@@ -128,7 +139,7 @@ def by_pickle(top: Pickled) -> str:
     if call := _BY_LIBRARY.get(top.constructor.partition(".")[0]):
         return (
             f"a pickled {excerpt(top.constructor)}. {never} Load it yourself, then make an ONNX file with: "
-            f"onnx.save({call}, 'model.onnx')"
+            f"{_CODE}onnx.save({call}, 'model.onnx')"
         )
     content = excerpt(top.constructor or "data")
-    return f"a Python pickle of {content}. {never} If it holds a model, load that and run: {_SAVE}"
+    return f"a Python pickle of {content}. {never} If it holds a model, load that and run: {_CODE}{_SAVE}"

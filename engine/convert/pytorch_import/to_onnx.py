@@ -133,7 +133,9 @@ def _verify_and_describe(interface: Interface, lowering: Lowering, axis_warnings
     for port in (*description["inputs"], *description["outputs"]):
         if port["name"] in state:
             port["role"] = "state"
-    if not lowering.options.gradient and (found := restriction(lowering, axis_warnings)):
+    if lowering.options.gradient:
+        description["gradient"] = True
+    elif found := restriction(lowering, axis_warnings):
         description["restriction"] = found
     warnings = [*interface.warnings, *axis_warnings, *lowered.warnings]
     return Converted(

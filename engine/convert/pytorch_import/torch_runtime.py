@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import namedtuple
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -28,6 +29,8 @@ from engine.tensors.dtypes import name_of
 from engine.tensors.ports import TensorSpec
 from engine.torch_private import Op, tree_leaves
 
+_USE_PYTORCH = re.compile(r",? or(?: send|, for)[^.]*runtime=auto[^.]*")
+"""A remedy in a conversion's error, which no longer applies."""
 _CALLS_FOR_STATE = 3
 
 
@@ -58,7 +61,7 @@ def describe_for_pytorch(interface: Interface, cause: str | None = None) -> Conv
     taken |= {output.name for output in outputs}
     state_outputs = {name: unique_name(name, taken) for name in carried}
     if cause:
-        warnings.append({"code": "not_converted", "detail": f"PyTorch runs this model. {cause}"})
+        warnings.append({"code": "not_converted", "detail": f"PyTorch runs this model. {_USE_PYTORCH.sub('', cause)}"})
     detail = "PyTorch runs the original file, so there is nothing to compare."
     description = {
         "inputs": [

@@ -13,7 +13,7 @@ from torch import nn
 
 from engine.codegen.rules import RULES
 from tests.support.compiled import Compiled
-from tests.support.models import Apply, one_node, traced
+from tests.support.models import Apply, mlp_file, one_node, traced
 from tests.support.parity import refusal
 from tests.support.service import succeeded
 
@@ -86,3 +86,5 @@ def test_refusals(service, mlp):
     reply = service.client.get(f"/models/{model['id']}/cpp")
     assert "'signature'" in refusal(reply, 422, "unsupported_op")
     assert [entry["op"] for entry in reply.json()["unsupported"]] == ["input 'x'", "CumSum"]
+    model = succeeded(service.convert(mlp_file(), precision="int8"))
+    assert "without 'precision'" in refusal(service.client.get(f"/models/{model['id']}/cpp"), 422, "unsupported_op")

@@ -100,6 +100,32 @@ def test_a_pinned_name_stays_on_its_version(service, add):
     assert "default_versions" not in add(1, "staged")
 
 
+def test_a_unique_name_is_numbered_once_and_a_stored_model_gets_another_name(service, add):
+    add(1, "sole")
+    second, long = add(2, "x" * 128), "x" * 128
+    for _ in range(2):
+        named = service.client.patch(f"/models/{second['id']}", json={"name": "sole", "unique_name": True})
+        assert succeeded(named)["names"] == ["sole-2:1", f"{long}:1"]
+    form = {
+        "files": {"model": ("m", one_node("Abs", "float32", ["sole"]))},
+        "data": {"name": long, "unique_name": "true"},
+    }
+    job = service.client.post("/convert", headers={"Prefer": "respond-async"}, **form).json()
+    assert succeeded(service.client.post("/convert", **form))["names"] == [f"{long[:120]}-2:1"]
+    while not job["finished"]:
+        job = service.client.get(f"/jobs/{job['id']}").json()
+    assert (job["name"], result(service, "sole"), result(service, long)) == (f"{long[:120]}-2", 1, 2)
+    for fields in ({"name": ""}, {"name": "a b"}, {"unique_name": True}, {"name": "a", "default_version": 1}):
+        refusal(service.client.patch("/models/sole", json=fields), 400, "bad_request")
+
+
+def test_a_delete_removes_nothing_unless_only_lists_all_that_would_go(service, add):
+    model = add(1, "guarded")["id"]
+    for reference, only in (("guarded", "guarded:1"), ("guarded:1", model), (model, ""), (model, model)):
+        refusal(service.client.delete(f"/models/{reference}", params={"only": only}), 409, "version_conflict")
+    assert service.client.delete("/models/guarded", params={"only": f"guarded:1, {model}"}).status_code == 204
+
+
 def test_a_version_that_breaks_the_last_one_s_clients_has_a_warning(service):
     def warnings(dtype, shape, name="reshaped"):
         model = succeeded(service.convert(one_node("Sign", dtype, shape), name=name))

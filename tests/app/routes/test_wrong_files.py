@@ -93,8 +93,13 @@ NOT_MODELS = {
 @pytest.mark.parametrize("kind", NOT_MODELS)
 def test_a_wrong_file_is_named_with_the_way_to_a_right_one(service, kind):
     content, *words = NOT_MODELS[kind]
-    detail = refusal(service.convert(content), 422, "not_a_model")
+    detail = refusal(reply := service.convert(content), 422, "not_a_model")
     assert all(word in detail for word in words), detail
+    snippet = reply.json().get("snippet", "")
+    assert "\0" not in detail + snippet
+    assert (TRACE in snippet) == (TRACE in detail)
+    if "(" in snippet:
+        compile(snippet, kind, "exec")
 
 
 @pytest.mark.parametrize(
