@@ -42,6 +42,9 @@ def page(tab):
     tab.locator(".converter").wait_for()
     yield tab
     tab.unroute_all()
+    if tab.evaluate("sessionStorage.length"):  # a failed conversion outlives even a reload
+        tab.evaluate("sessionStorage.clear()")
+        tab.goto("about:blank")
     tab.set_viewport_size(WINDOW)
     for event, listener in listeners.items():
         tab.remove_listener(event, listener)

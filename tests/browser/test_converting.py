@@ -1,4 +1,5 @@
 # ruff: noqa: RUF001 - the page writes shapes with a multiplication sign
+import ast
 import io
 import re
 
@@ -8,16 +9,13 @@ import torch
 from playwright.sync_api import expect
 from torch import nn
 
-from tests.browser.steps import MARKUP, choose, downloaded, file, press, run
+from tests.browser.steps import MARKUP, choose, downloaded, drop, file, hold, open_options, press, run, show
 from tests.support.browser import item
 from tests.support.models import from_source, mlp_file, one_node, traced
+from tests.support.onnx_models import parsed
 from tests.support.service import npz
 
-DROP = """([name, bytes]) => {
-    const transfer = new DataTransfer();
-    transfer.items.add(new File([new Uint8Array(bytes)], name));
-    document.body.dispatchEvent(new DragEvent("drop", {dataTransfer: transfer, bubbles: true, cancelable: true}));
-}"""
+ENDLESS = "while bool(x.sum() == x.sum()):\n    x = -x\nreturn x"
 
 
 class Exotic(nn.Module):
@@ -25,18 +23,14 @@ class Exotic(nn.Module):
         return torch.detach_copy(x)
 
 
-def open_options(page):
-    if page.get_by_label("Opset").is_hidden():
-        page.locator("summary").click()
-
-
 def test_a_dropped_file_is_converted_drawn_run_downloaded_and_deleted(page, service):
     content = mlp_file(seed=81)
-    page.evaluate(DROP, ["Café net (2).pt", list(content)])
+    drop(page, {"Café net (2).pt": content})
     expect(page.get_by_role("heading", name="Cafe-net-2")).to_be_visible()
     summary = page.get_by_role("complementary", name="Summary")
     expect(summary).to_contain_text("Verification passed")
     expect(summary.get_by_role("region", name="Inputs")).to_have_text("Inputsxfloat32batch × 4")
+    expect(page.locator(".notes")).to_contain_text("75 weights")
     item(page, "PRelu").click()
     expect(page.get_by_role("complementary", name="Node details")).to_contain_text("aten::prelu")
 
@@ -80,22 +74,93 @@ def test_options_are_sent_and_a_reduced_precision_shows_its_error(page, service)
 def test_a_file_s_name_never_replaces_a_served_model(page, service, mlp):
     for _ in range(2):  # the same file again gets no third name
         page.goto("/#/")
+        jobs = len(service.client.get("/jobs").json()["jobs"])
         choose(page, "mlp.onnx", one_node("Sign", "float32", [81]))
-        expect(item(page, "Sign")).to_be_visible()
         expect(page.get_by_role("heading", level=1)).to_have_text("mlp-2")
-    expect(page.get_by_role("navigation").get_by_role("link", name=re.compile(r"^mlp ?v"))).to_be_visible()
+        expect(page.locator("#notice")).to_contain_text("mlp.onnx is stored as mlp-2 v1.")
+        assert len(service.client.get("/jobs").json()["jobs"]) == jobs + 1
     assert service.client.get("/models/mlp-2").json()["names"] == ["mlp-2:1"]
     assert service.client.get("/models/mlp").json()["id"] == mlp["id"]
 
 
-def test_an_unsupported_operator_is_named_and_pytorch_is_offered(page):
-    choose(page, f"{MARKUP}.pt", traced(nn.Sequential(nn.ReLU(), Exotic()), torch.ones(2)))
+def test_options_are_shown_and_stay_with_the_file_that_they_were_sent_with(page, service, mlp):
+    open_options(page)
+    page.get_by_label("Name", exact=True).fill("mlp")
+    page.get_by_label("Precision").select_option("float16")
+    page.get_by_label("Example inputs").set_input_files(file("x.json", b"[1]"))
+    page.locator("summary").click()
+    chips = page.locator(".chips li")
+    expect(chips).to_have_text(["name mlp, as its next version", "example x.json", "precision float16"])
+    choose(page, "notes.md", b"not a model")
+    expect(page.get_by_role("alert")).to_contain_text("This file is not a model")
+    press(page, "Remove example")
+    expect(chips).to_have_count(2)
+    choose(page, "unrelated.onnx", one_node("Sign", "float32", [82]))
+    expect(page.locator("#notice")).to_contain_text("they were for notes.md: name mlp; precision float16.")
+    assert service.client.get("/models/unrelated").json()["precision"] == "float32"
+    assert service.client.get("/models/mlp").json()["id"] == mlp["id"]
+
+    page.goto("/#/")
+    open_options(page)
+    page.get_by_label("Name", exact=True).fill("meant")
+    choose(page, "notes.md", b"not a model")
+    press(page, "Keep them for the next file")
+    choose(page, "unrelated.onnx", one_node("Sign", "float32", [82]))
+    expect(page.get_by_role("heading", level=1)).to_have_text("meant")
+
+
+def test_an_interrupted_upload_a_second_file_and_a_folder_get_a_message(page, tmp_path):
+    hold(page, "**/convert")
+    with page.expect_request("**/convert"):
+        choose(page, "slow.onnx", one_node("Sign", "float32", [83]))
+    drop(page, {"second.onnx": b""})
+    expect(page.locator("#notice")).to_contain_text("second.onnx was not taken, since slow.onnx")
+    page.reload()
+    expect(page.get_by_role("alert")).to_contain_text("The page was reloaded during the upload")
+    press(page, "Dismiss")
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+    devtools, data = (
+        page.context.new_cdp_session(page),
+        {"items": [], "files": [str(tmp_path)], "dragOperationsMask": 1},
+    )
+    for kind in ("dragEnter", "dragOver", "drop"):
+        devtools.send("Input.dispatchDragEvent", {"type": kind, "x": 600, "y": 40, "data": data})
+    expect(page.locator("#notice")).to_contain_text("A folder cannot be read")
+
+
+def test_a_cancel_that_comes_too_late_says_that_the_model_is_stored(page, service):
+    content, held = one_node("Sign", "float32", [84]), hold(page, "**/convert")
+    with page.expect_request("**/convert"):
+        choose(page, "late.onnx", content)
+    press(page, "Cancel")
+    job = service.client.post(
+        "/convert", files={"model": ("late.onnx", content)}, data={"name": "late"}, headers={"Prefer": "respond-async"}
+    ).json()
+    while not service.client.get(f"/jobs/{job['id']}").json()["finished"]:
+        page.wait_for_timeout(50)
+    held[0].fulfill(status=202, json=job)
+    expect(page.locator("#notice")).to_contain_text("too late to cancel. late.onnx is stored as late v1.")
+
+
+def test_an_unsupported_operator_is_named_and_pytorch_is_offered_even_after_a_reload(page, mlp):
+    content, held = traced(nn.Sequential(nn.ReLU(), Exotic()), torch.ones(2)), hold(page, "**/jobs/*")
+    with page.expect_request("**/jobs/*"):
+        choose(page, f"{MARKUP}.pt", content)
+    page.goto("/#/models/mlp")
+    page.locator(".notes").wait_for()
+    held[0].continue_()
+    page.locator("#notice", has_text="was not converted").get_by_role("link").click()
+    page.reload()
     row = page.get_by_role("alert").get_by_role("row").last
     expect(row.locator("th, td")).to_contain_text(["aten::detach_copy", "1", "1", "test_converting.py"])
     expect(page.get_by_role("heading", name=f"{MARKUP}.pt")).to_be_visible()
-    press(page, "Run it in PyTorch instead")
+    with page.expect_file_chooser() as choosing:
+        press(page, "Run it in PyTorch instead")
+    choosing.value.set_files(file(f"{MARKUP}.pt", content))
     expect(item(page, "aten::detach_copy")).to_be_visible()
     expect(page.get_by_role("region", name="Warnings")).to_contain_text("not_converted")
+    expect(page.get_by_role("region", name="Warnings")).not_to_contain_text("runtime=auto")
     expect(page.get_by_role("button", name="Download ONNX")).to_have_count(0)
 
 
@@ -112,16 +177,40 @@ def test_a_missing_signature_can_be_filled_in_and_put_right(page):
     expect(page.get_by_role("region", name="Inputs", exact=True)).to_contain_text("rows × 5")
 
 
-def test_examples_dropped_on_a_failure_are_used(page):
-    choose(page, "doubler.pt", from_source("return x * 2"))
-    expect(page.get_by_role("alert")).to_contain_text("inputs_required")
-    page.evaluate(DROP, ["x.npz", list(npz([np.ones(3, np.int32)]))])
+def test_a_signature_has_rows_for_dicts_and_optional_arguments(page, service):
+    body = "y = torch.stack(parts.values()).sum(0)\nif bias is not None:\n    y = y + bias\nreturn y"
+    arguments = "parts: Dict[str, Tensor], unused: Optional[Tensor] = None, bias: Optional[Tensor] = None"
+    choose(page, "keyed.pt", from_source(body, arguments))
+    press(page, "Add a key of parts")
+    page.get_by_role("checkbox", name="bias").check()
+    for key, box in zip("ab", page.get_by_label("Key", exact=True).all(), strict=True):
+        box.fill(key)
+    for box in page.locator(".argument:enabled").get_by_label("Shape").all():
+        box.fill("n, 2")
+    press(page, "Convert with this signature")
+    expect(page.get_by_role("region", name="Inputs", exact=True).locator("code")).to_have_text(
+        ["parts.a", "parts.b", "bias"]
+    )
+
+
+def test_examples_dropped_after_a_wrong_signature_take_its_place(page):
+    choose(page, "doubler.pt", from_source("return x[:, 0] * 2"))
+    page.get_by_label("Shape").fill("3")
+    press(page, "Convert with this signature")
+    expect(page.get_by_role("alert")).to_contain_text("made-up inputs")
+    drop(page, {"x.npz": npz([np.ones((3, 2), np.int32)])})
     expect(page.get_by_role("region", name="Inputs", exact=True)).to_contain_text("int32")
 
 
 def test_a_wrong_file_and_a_mismatch_are_explained(page):
-    choose(page, "notes.txt", b"not a model")
-    expect(page.get_by_role("alert")).to_contain_text("This file is not a model")
+    weights = io.BytesIO()
+    torch.save(nn.Linear(1, 1).state_dict(), weights)
+    for name, output in ((MARKUP, "model.pt"), ("model.pt", "new-model.pt")):
+        choose(page, name, weights.getvalue())
+        expect(page.get_by_role("alert")).to_contain_text(f"example), '{output}')Cop")
+        page.get_by_role("button", name="Cop").click()
+        code = ast.parse(page.evaluate("navigator.clipboard.readText()"))
+        assert {node.value for node in ast.walk(code) if isinstance(node, ast.Constant)} == {name, output}
     # No model is known to convert wrongly, so the job's reply is stood in for.
     mismatch = {"op": "aten::erf", "module": MARKUP, "probe": "ties", "index": [0, 1], "expected": "0.5", "got": "nan"}
     error = {"status": 422, "code": "verification_failed", "detail": "It differs.", "mismatch": mismatch}
@@ -143,7 +232,7 @@ def test_a_withdrawn_model_says_why_and_offers_no_download(page, mlp):
 def test_a_job_shows_its_stage_outlives_a_reload_and_is_cancelled(page, service):
     open_options(page)
     page.get_by_label("Example inputs").set_input_files(file("x.json", b"[1.5]"))
-    choose(page, "endless.pt", from_source("while bool(x.sum() == x.sum()):\n    x = -x\nreturn x"))
+    choose(page, "endless.pt", from_source(ENDLESS))
     expect(page.locator("[aria-current=step]")).to_have_text("Export")
     page.reload()
     expect(page.locator("[aria-current=step]")).to_have_text("Export")
@@ -166,8 +255,14 @@ def test_a_gradient_model_and_a_header_are_offered(page, service):
     assert b"namespace lab::net" in header
 
     press(page, "Gradient")
+    page.get_by_role("dialog").get_by_label("Name", exact=True).fill("tanh")
+    press(page, "Make the gradient model")
+    expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text("tanh is in use")
+    page.get_by_role("dialog").get_by_label("Name", exact=True).fill("tanh-gradient")
     press(page, "Make the gradient model")
     expect(page.get_by_role("heading", name="tanh-gradient")).to_be_visible()
+    expect(page.locator(".actions button")).to_have_text(["Download ONNX", "C++ header", ""])
+    assert service.client.get("/models/tanh").json()["names"] == ["tanh:1"]
     page.get_by_role("tab", name="Try it").click()
     for choice in page.get_by_label(re.compile("^Values of")).all():
         choice.select_option("ones")
@@ -175,18 +270,42 @@ def test_a_gradient_model_and_a_header_are_offered(page, service):
     assert gradient["data"] == [pytest.approx([1 - np.tanh(1) ** 2] * 3, abs=1e-5)]
 
 
-def test_swagger_s_try_it_out_converts_and_infers(page, service, mlp):
+def test_a_header_is_not_offered_where_it_cannot_work_and_a_refusal_has_its_cause(page, service):
+    show(page, service, mlp_file(), precision="int8")
+    expect(page.get_by_role("region", name="Serving")).to_contain_text("C++ headerNone. It is int8")
+    expect(page.get_by_role("button", name="C++ header")).to_have_count(0)
+    expect(page.locator(".notes")).to_contain_text("75 weights")
+    show(page, service, parsed("(float[batch, length] x) => (float[batch, length] y) { y = Neg(x) }"))
+    press(page, "C++ header")
+    press(page, "Download the header")
+    expect(page.get_by_role("alert")).to_contain_text(re.compile("cannot be a C\\+\\+ header.*leaves axis 1 free"))
+    press(page, "Cancel")
+
+
+def test_swagger_s_forms_convert_and_infer_and_change_no_other_model(page, service, mlp):
+    def execute(answer):
+        block.locator("button.execute").click()
+        # A waiting `expect` is slow on so large a page.
+        block.locator(".live-responses-table", has_text=answer).wait_for()
+        assert block.locator(".live-responses-table .response .response-col_status").inner_text() == "200"
+
+    def control(name):
+        return block.locator(f"tr[data-property-name={name}] input:not([type=checkbox])")
+
     page.get_by_role("link", name="API docs").click()
     page.locator(".opblock").first.wait_for()
     page.add_style_tag(content="*, ::after { animation: none !important; transition: none !important }")
-    for operation, answer in (("convert", '"PRelu"'), ("infer", '"device"')):
-        block = page.locator(f".opblock[id$='-{operation}']")
-        block.locator(".opblock-summary-control").click()
-        if operation == "convert":
-            block.locator("tr[data-property-name=model] input[type=file]").set_input_files(file("mlp.pt", mlp_file()))
-            expect(block.locator("tr[data-property-name=name] input[type=text]")).to_have_value("mlp")
-        block.locator("button.execute").click()
-        block.locator(".live-responses-table").wait_for()  # a waiting `expect` is slow on so large a page
-        expect(block.locator(".live-responses-table .response .response-col_status")).to_have_text("200")
-        expect(block.locator(".live-responses-table")).to_contain_text(answer)
-    assert service.client.get("/models/mlp").json()["id"] == mlp["id"]  # the form's defaults change nothing
+    block = page.locator(".opblock[id$='-convert']")
+    block.locator(".opblock-summary-control").click()
+    control("model").set_input_files(file("sign.onnx", one_node("Sign", "float32", [81])))
+    execute('"Sign"')
+    block.locator(".opblock-summary-control").click()
+
+    block = page.locator(".opblock[id$='-infer']")
+    block.locator(".opblock-summary-control").click()
+    execute('"device"')
+    block.locator(".body-param-content-type select").select_option("multipart/form-data")
+    control("stored_model").fill("mlp")
+    control("inputs").set_input_files(file("x.npz", npz([np.ones((7, 4), np.float32)])))
+    execute(re.compile(r'"shape": \[\s*7,|"detail"'))
+    assert service.client.get("/models/mlp").json()["id"] == mlp["id"]

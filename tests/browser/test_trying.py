@@ -8,11 +8,13 @@ import sys
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
+from PIL import Image
 from playwright.sync_api import expect
 
-from tests.browser.steps import MARKUP, choose, downloaded, file, press, run, show
+from tests.browser.steps import MARKUP, choose, downloaded, drop, file, open_options, press, results, run, show
 from tests.support.models import one_node, onnx_file, port
 from tests.support.onnx_models import parsed
+from tests.support.processing import MAX_TOKENS, encoder_file, saved, states, tokenizer_file
 from tests.support.service import npz, serving
 
 needs_curl = pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
@@ -65,6 +67,75 @@ def test_copied_calls_run_whatever_the_names_hold(page, service, tmp_path):
     outputs = run(page)
     assert outputs[f"{MARKUP}!"]["data"] == [7]
     assert_copied_calls_give(page, outputs, tmp_path)
+
+
+@needs_curl
+def test_typed_sentences_get_labels_and_similarities(page, tmp_path):
+    labels, texts = ["north", "east", MARKUP, "west"], ["a fine film", "the dog"]
+    open_options(page)
+    page.get_by_label("Pooling").select_option("mean")
+    page.get_by_label("Labels", exact=True).set_input_files(file("any.txt", "\n".join(labels).encode()))
+    drop(page, {"sentences.onnx": encoder_file(), "tokenizer.json": tokenizer_file()})
+    expect(page.get_by_role("region", name="Processing")).to_contain_text(f"Up to {MAX_TOKENS} tokens")
+    page.get_by_role("tab", name="Try it").click()
+    page.get_by_label("Sentences", exact=True).fill("\n\n".join(texts))
+    run(page)
+    means = np.stack([states(text).mean(0) for text in texts])
+    expect(page.locator(".labelled q")).to_have_text(texts)
+    expect(page.locator(".labelled .label")).to_have_text([labels[index] for index in np.argsort(-means).ravel()])
+    cosine = means[0] @ means[1] / np.linalg.norm(means, axis=1).prod()
+    expect(page.locator(".similarity tbody td")).to_have_text(["1.000", f"{cosine:.3f}", f"{cosine:.3f}", "1.000"])
+
+    page.get_by_label("Sentences", exact=True).fill(MARKUP + " dog" * MAX_TOKENS)
+    press(page, "Run")
+    expect(page.get_by_role("alert")).to_contain_text("truncate")
+    page.get_by_label("Cut a text at").check()
+    assert_copied_calls_give(page, run(page), tmp_path)
+    expect(page.locator(".labelled q")).to_contain_text(MARKUP)
+
+
+@needs_curl
+def test_dropped_photos_get_labels(page, tmp_path):
+    photos = {
+        f"{MARKUP}.png": saved(Image.new("RGB", (9, 7), "blue")),
+        "b.jpg": saved(Image.new("RGB", (5, 8), "red"), "JPEG"),
+    }
+    open_options(page)
+    page.get_by_label("Image preset").select_option("imagenet")
+    model = parsed("(float[b, 3, 224, 224] x) => (float[b, 3, 1, 1] y) { y = GlobalAveragePool(x) }")
+    drop(page, {"tints.onnx": model, "labels.txt": b"red\ngreen\nblue"})
+    expect(page.get_by_role("region", name="Processing")).to_contain_text("224")
+    drop(page, photos)
+    outputs = results(page)
+    expect(page.locator(".labelled figcaption")).to_have_text(list(photos))
+    expect(page.locator(".labelled .ranking li:first-child .label")).to_have_text(["blue", "red"])
+    for name, content in photos.items():
+        (tmp_path / name).write_bytes(content)
+    assert_copied_calls_give(page, outputs, tmp_path)
+
+
+@needs_curl
+def test_a_result_goes_with_its_inputs_and_a_whole_request_is_obeyed(page, service, mlp, tmp_path):
+    show(page, service, echo(a=("float32", ["n", 6]), b=("float32", [1])), "/try", name="twofold")
+    page.get_by_label("n", exact=True).fill("3")
+    run(page)
+    expect(page.get_by_role("list", name="The largest values")).to_have_count(3)
+    page.get_by_label("n", exact=True).fill("")
+    expect(page.get_by_role("region", name="Results")).to_have_count(0)
+    press(page, "Run")
+    expect(page.get_by_role("alert")).to_contain_text("Give a whole number for n")
+
+    request = {"inputs": {"a": [[np.nan] * 6], "b": [1]}, "outputs": ["b!"]}
+    for named in ({}, {"model": "twofold"}):
+        paste(page, json.dumps(request | named))
+        outputs = run(page)
+        assert list(outputs) == ["b!"]
+    assert_copied_calls_give(page, outputs, tmp_path)
+    drop(page, {"request.json": json.dumps(request | {"model": "mlp"}).encode()})
+    press(page, "Run")
+    expect(page.get_by_role("alert")).to_contain_text('The request is for "mlp"')
+    drop(page, {"cat.jpg": b""})
+    expect(page.get_by_role("alert")).to_contain_text("This model takes no photos")
 
 
 def test_values_keep_every_digit_and_a_refusal_is_shown(page, service):
@@ -136,15 +207,27 @@ def test_a_key_is_asked_for_and_used_everywhere(page, tmp_path):
     flags = ("--device", "cpu", "--workers", "1", "--api-key", "full-key", "--infer-key", "infer-key")
     with serving(*flags, ready="/healthz") as guarded:
         page.goto(guarded.url)
+        press(page, "Cancel")
+        press(page, "Enter a key")
         give("wrong")
         expect(page.get_by_role("dialog")).to_contain_text("refused that key")
         give("infer-key")
         expect(page.get_by_text("Models that you convert appear here.")).to_be_visible()
         choose(page, "guarded.onnx", one_node("Neg", "float32", [2]))
-        expect(page.get_by_role("dialog")).to_contain_text("may only run stored models")
+        expect(page.get_by_role("dialog")).to_contain_text("may only run stored models, and not upload")
         give(" Bearer full-key ")
         page.get_by_role("tab", name="Try it").click()
         page.reload()
         assert_copied_calls_give(page, run(page), tmp_path, GRAPHFERRY_API_KEY="full-key")
         assert "full-key" not in page.content()
+        paste(page, "[1, 2]")
+        press(page, "API key")
+        give("")
+        expect(page.get_by_role("button", name="Enter a key")).to_be_visible()
+        expect(page.locator("pre:visible")).not_to_contain_text("Authorization")
+        press(page, "Run")
+        give("full-key")
+        assert results(page)["y"]["data"] == [-1, -2]
+        expect(page.locator("pre:visible")).to_contain_text("Authorization")
+        expect(page.get_by_role("navigation").get_by_role("link", name="guarded")).to_be_visible()
         assert b"Neg" in downloaded(page, "Download ONNX")[1]

@@ -42,8 +42,8 @@ async function problemOf({ response, status, statusText }) {
   return new Problem({ status, code: status === 413 ? "too_large" : "unreachable", detail });
 }
 
-/** Resolves to the reply's body as a `blob`, with its `status` and `filename`. Where a key is needed, it asks. */
-export async function request(path, options = {}) {
+/** Resolves to the reply's `blob`, `status` and `filename`. It asks for a key if one is needed and it `mayAsk`. */
+export async function request(path, { mayAsk = true, ...options } = {}) {
   for (;;) {
     const key = currentKey();
     const reply = await transmit(path, key, options);
@@ -52,7 +52,7 @@ export async function request(path, options = {}) {
       return { blob: reply.response, status: reply.status, filename };
     }
     const problem = await problemOf(reply);
-    if (reply.status !== 401 && reply.status !== 403) throw problem;
+    if (!mayAsk || (reply.status !== 401 && reply.status !== 403)) throw problem;
     const reason = reply.status === 403 ? problem.detail : key ? "The service refused that key." : "";
     if (key === currentKey() && !(await askForKey(reason))) throw problem;
   }
@@ -63,4 +63,8 @@ export async function requestJson(path, options) {
   return parseExactly(await blob.text());
 }
 
-export const postJson = (text) => ({ method: "POST", body: text, headers: { "Content-Type": "application/json" } });
+export const withJson = (text, method = "POST") => ({
+  method,
+  body: text,
+  headers: { "Content-Type": "application/json" },
+});

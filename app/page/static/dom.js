@@ -57,6 +57,15 @@ export function field(label, control, hint) {
   return html("div.field", {}, html("label", { for: control.id }, label), control, note);
 }
 
+/** For a model's name. */
+export const nameInput = (attributes) =>
+  html("input", {
+    pattern: "[A-Za-z0-9][A-Za-z0-9._\\-]{0,127}",
+    title: "Letters, digits, dots, dashes and underscores",
+    spellcheck: "false",
+    ...attributes,
+  });
+
 /** `options` maps each value to its label. */
 export const select = (attributes, options) =>
   html(

@@ -40,8 +40,5 @@ export function typeText({ dtype, kind = "tensor", key }) {
   return { tensor: dtype, sequence: `sequence of ${dtype}`, map: `map of ${key} to ${dtype}` }[kind];
 }
 
-/** A model's first name and its version, or its id if it has no name. */
-export function titleOf(model) {
-  const [name, version] = (model.names[0] ?? model.id).split(":");
-  return { name, version };
-}
+/** One word for a POSIX shell. */
+export const shellQuoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;

@@ -2,7 +2,7 @@
 
 import { Background } from "../background.js";
 import { busy, fill, html, svg } from "../dom.js";
-import { problemCard } from "../problem.js";
+import { problemCard } from "../widgets/problem.js";
 import { fontsLoaded } from "./captions.js";
 import { draw } from "./draw.js";
 import { details } from "./inspector.js";

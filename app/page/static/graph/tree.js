@@ -12,6 +12,16 @@ const CONSTANTS = new Set(["Constant", "prim::Constant"]);
 
 export const isGraph = (attribute) => Array.isArray(attribute?.nodes);
 
+/** The initializers that hold learned values, and not sizes, scalars, the converter's constants or int8's scales. */
+export function learnedOf({ initializers = [] }) {
+  const scales = new Set(
+    initializers.flatMap(({ name }) => (/\.int8$/.test(name) ? name.replace(/int8$/, "scale") : [])),
+  );
+  const isLearned = ({ name, dtype, shape }) =>
+    /float|int[48]$/.test(dtype) && shape.length > (/const_\d+$/.test(name) ? 1 : 0) && !scales.has(name);
+  return initializers.filter(isLearned);
+}
+
 /** The values that one graph defines. A body also sees those of the graphs around it. */
 class Scope {
   values = new Map();
@@ -22,6 +32,7 @@ class Scope {
     this.outer = outer;
     for (const port of [graph.values, graph.outputs, graph.inputs].flatMap((ports) => ports ?? [])) this.define(port);
     for (const port of graph.initializers ?? []) this.define({ ...port, isWeight: true });
+    for (const { name } of learnedOf(graph)) this.define({ name, isLearned: true });
   }
 
   define(fields) {
@@ -72,7 +83,7 @@ function survey(item, parent, items, counted) {
   Object.assign(item, { id: items.push(item) - 1, parent, nodes: 0, weights: 0, families: new Map() });
   if (item.node) item.families.set(item.family, ++item.nodes);
   for (const value of item.reads) {
-    if (value.isWeight && !counted.has(value)) item.weights += product(value.shape);
+    if (value.isLearned && !counted.has(value)) item.weights += product(value.shape);
     counted.add(value);
   }
   for (const child of item.children ?? []) {

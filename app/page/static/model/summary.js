@@ -1,7 +1,9 @@
-// What a model takes and gives, how it was verified, and its warnings.
+// What a model takes and gives, how it was verified and is served, and its names and warnings.
 
 import { facts, html, icon } from "../dom.js";
 import { axisText, count, rounded, typeText } from "../format.js";
+import { namesList } from "../library/names.js";
+import { obstacleToHeader } from "./header.js";
 
 const VERDICTS = {
   passed: ["good", "check", "Verification passed"],
@@ -9,6 +11,13 @@ const VERDICTS = {
   skipped: ["neutral", "minus", "Verification skipped"],
   withdrawn: ["bad", "alert", "Withdrawn"],
 };
+const POOLINGS = {
+  mean: "the tokens' mean",
+  cls: "the first token",
+  last: "the last token",
+  model: "the model's own pooling",
+};
+const SCORES = { softmax: "by softmax", sigmoid: "by sigmoid", none: "as the model gives them" };
 
 const section = (title, ...body) => html("section", { "aria-label": title }, html("h2.eyebrow", {}, title), body);
 const measured = (number, write = rounded) => typeof number === "number" && write(number);
@@ -66,6 +75,7 @@ const precisionError = (precision, error) =>
       ["Relative (RMS)", measured(error.relative_error, percent)],
       ["Integers changed", measured(error.mismatched, percent)],
       ["Runs", error.runs],
+      ["Built for", error.machine],
     ]),
     error.detail && html("p.muted", {}, error.detail),
   );
@@ -80,16 +90,34 @@ const warningList = (warnings) =>
 const metadataEntry = ([name, text]) =>
   html("details.metadata", {}, html("summary", {}, html("code", {}, name)), html("pre", { tabindex: 0 }, text));
 
-function serving({ batching, cuda }) {
+function processingFacts({ text, image, pooling, dimensions, labels, scores }) {
+  return facts([
+    ["Text", text && (text.max_tokens ? `Up to ${count(text.max_tokens, "token")}` : "No known limit")],
+    ["Images", image && (image.size ? `Made ${image.size.join(" × ")}` : "Of varying size")],
+    ["Embedding", pooling && `${count(dimensions, "dimension")}, from ${POOLINGS[pooling]}`],
+    ["Labels", labels && `${labels.toLocaleString("en")}, scored ${SCORES[scores]}`],
+  ]);
+}
+
+function batchingText({ enabled, possible, across_lengths: isRagged, reason }) {
+  if (enabled) return isRagged ? "On, also across lengths" : "On";
+  return possible ? "Turned off" : `Off. ${reason}`;
+}
+
+function serving(model) {
+  const { batching, cuda, precision, runtime } = model;
+  const obstacle = runtime !== "torch" && obstacleToHeader(model);
   const onCpu = cuda?.cpu_nodes?.map(({ op_type }) => op_type).join(", ");
   const pairs = [
-    ["Batching", batching && (batching.enabled ? "On" : batching.possible ? "Turned off" : `Off. ${batching.reason}`)],
+    ["Precision", precision !== "float32" && precision],
+    ["Batching", batching && batchingText(batching)],
     ["On a GPU", onCpu && `These run on the CPU: ${onCpu}`],
+    ["C++ header", obstacle && `None. ${obstacle}`],
   ];
   return pairs.some(([, value]) => value) && section("Serving", facts(pairs));
 }
 
-export function summaryOf(model) {
+export function summaryOf(model, signal) {
   const constraints = (model.constraints ?? []).map((text) => html("li", {}, html("code", {}, text)));
   const metadata = Object.entries(model.metadata ?? {});
   return html(
@@ -98,6 +126,8 @@ export function summaryOf(model) {
     verdict(model),
     model.warnings.length > 0 && section("Warnings", warningList(model.warnings)),
     model.precision_error && precisionError(model.precision, model.precision_error),
+    section("Names", namesList(model, signal)),
+    model.processing && section("Processing", processingFacts(model.processing)),
     section("Inputs", portList(model.inputs)),
     section("Outputs", portList(model.outputs)),
     constraints.length > 0 && section("Constraints", html("ul", {}, constraints)),

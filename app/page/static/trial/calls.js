@@ -1,33 +1,37 @@
 // A call of /infer: as the page sends it, and as curl and Python would.
 //
-// A call has the `model` and one of: generated `inputs`, pasted `text`, or a `file`. Pasted text is never parsed here,
-// so it keeps every digit.
+// A call has one of: a `json` object, a `body` of JSON as text, or the `parts` of a form, each a name with a string or
+// a file. What the user pasted stays text, so it keeps every digit.
 
-import { addressOf, postJson } from "../api.js";
+import { addressOf, withJson } from "../api.js";
+import { shellQuoted } from "../format.js";
 import { currentKey } from "../key.js";
 
 /** A long body is piped from the shell's built-in `printf`, whose arguments have no length limit. */
 const LONGEST_ARGUMENT = 20_000;
 
-const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+const isFile = (value) => value instanceof File;
+const isInputs = ([name, value]) => name === "inputs" && !isFile(value);
 
-export function requestOf({ model, inputs, text, file }) {
-  if (inputs) return postJson(JSON.stringify({ model, inputs }));
-  const body = new FormData();
-  body.set("model", model);
-  body.set("inputs", file ?? new Blob([text]));
-  return { method: "POST", body };
+export function requestOf({ json, body, parts }) {
+  if (!parts) return withJson(body ?? JSON.stringify(json));
+  const form = new FormData();
+  for (const [name, value] of parts) form.append(name, isInputs([name, value]) ? new Blob([value]) : value);
+  return { method: "POST", body: form };
 }
 
-export function curlOf({ model, inputs, text, file }) {
-  const data = inputs ? JSON.stringify({ model, inputs }) : text;
+export function curlOf({ json, body, parts }) {
+  const data = parts ? parts.find(isInputs)?.[1] : (body ?? JSON.stringify(json));
   const isPiped = data?.length > LONGEST_ARGUMENT;
-  const lines = [`curl -sS ${quoted(addressOf("infer"))}`];
+  const option = ([name, value]) => {
+    if (isFile(value)) return `-F ${shellQuoted(`${name}=@"./${value.name.replace(/["\\]/g, "\\$&")}"`)}`;
+    return isPiped && name === "inputs" ? "-F 'inputs=<-'" : `--form-string ${shellQuoted(`${name}=${value}`)}`;
+  };
+  const lines = [`curl -sS ${shellQuoted(addressOf("infer"))}`];
   if (currentKey()) lines.push('-H "Authorization: Bearer $GRAPHFERRY_API_KEY"');
-  if (inputs) lines.push("-H 'Content-Type: application/json'", `-d ${isPiped ? "@-" : quoted(data)}`);
-  else if (file) lines.push(`-F model=${model}`, `-F ${quoted(`inputs=@"./${file.name.replace(/["\\]/g, "\\$&")}"`)}`);
-  else lines.push(`-F model=${model}`, isPiped ? "-F 'inputs=<-'" : `--form-string ${quoted(`inputs=${data}`)}`);
-  return (isPiped ? `printf %s ${quoted(data)} |\n` : "") + lines.join(" \\\n  ");
+  if (parts) lines.push(...parts.map(option));
+  else lines.push("-H 'Content-Type: application/json'", `-d ${isPiped ? "@-" : shellQuoted(data)}`);
+  return (isPiped ? `printf %s ${shellQuoted(data)} |\n` : "") + lines.join(" \\\n  ");
 }
 
 /** JSON's strings and numbers are Python's too. */
@@ -40,22 +44,28 @@ function literal(value) {
     .join(", ")}}`;
 }
 
-export function pythonOf({ model, inputs, text, file }) {
-  const given = file ? `open(${literal(file.name)}, "rb")` : inputs ? literal(inputs) : `${literal(text)}.encode()`;
-  const parts = [
-    literal(addressOf("infer")),
-    currentKey() && 'headers={"Authorization": "Bearer " + os.environ["GRAPHFERRY_API_KEY"]}',
-    inputs ? `json={"model": "${model}", "inputs": inputs}` : `data={"model": "${model}"}`,
-    !inputs && 'files={"inputs": inputs}',
-    "timeout=None",
-  ];
+/** The arguments of `httpx.post` that hold the body, by name. */
+function bodyArguments({ json, body, parts }) {
+  if (json) return { json: literal(json) };
+  if (body) return { content: literal(body) };
+  const { files, data } = Object.groupBy(parts, (part) => (isFile(part[1]) || isInputs(part) ? "files" : "data"));
+  const content = (value) => (isFile(value) ? `open(${literal(value.name)}, "rb")` : `${literal(value)}.encode()`);
+  const pairs = files.map(([name, value]) => `(${literal(name)}, ${content(value)})`);
+  return { data: literal(Object.fromEntries(data)), files: `[${pairs.join(", ")}]` };
+}
+
+export function pythonOf(call) {
+  const headers = [
+    currentKey() && '"Authorization": "Bearer " + os.environ["GRAPHFERRY_API_KEY"]',
+    call.body && '"Content-Type": "application/json"',
+  ].filter(Boolean);
+  const named = { ...(headers[0] && { headers: `{${headers.join(", ")}}` }), ...bodyArguments(call), timeout: "None" };
   return [
     currentKey() ? "import os\n\nimport httpx\n" : "import httpx\n",
-    `inputs = ${given}`,
-    `reply = httpx.post(\n${parts
-      .filter(Boolean)
-      .map((part) => `    ${part},\n`)
-      .join("")})`,
+    "reply = httpx.post(",
+    `    ${literal(addressOf("infer"))},`,
+    ...Object.entries(named).map(([name, value]) => `    ${name}=${value},`),
+    ")",
     "print(reply.json())",
   ].join("\n");
 }

@@ -3,7 +3,7 @@
 import { serve } from "../background.js";
 import { parseExactly } from "../json.js";
 
-const [MAX_TENSORS, MAX_ROWS, MAX_COLUMNS, MAX_RANKED] = [32, 8, 16, 5];
+const [MAX_TENSORS, MAX_ROWS, MAX_COLUMNS, MAX_RANKED, MAX_LABELLED_ROWS] = [32, 8, 16, 5, 32];
 
 const isTensor = (datum) => Array.isArray(datum?.shape) && typeof datum.dtype === "string";
 
@@ -41,7 +41,7 @@ function largest(row) {
   return best;
 }
 
-function digestOf({ data, keys, ...tensor }) {
+function digestOf({ data, keys, ...tensor }, isRanked) {
   if (!tensor.shape) return tensor;
   const { shape, dtype = "" } = tensor;
   const [values, width] = [[data].flat(Infinity), shape.at(-1) ?? 1];
@@ -49,19 +49,34 @@ function digestOf({ data, keys, ...tensor }) {
   for (let start = 0; start < values.length && rows.length < MAX_ROWS; start += width) {
     rows.push(values.slice(start, start + Math.min(width, MAX_COLUMNS)));
   }
-  const isScores = dtype.includes("float") && values.length === width && width > MAX_RANKED;
+  const hasOneRowEach = values.length === width || values.length === shape[0] * width;
+  const isScores = isRanked && dtype.includes("float") && hasOneRowEach && width > MAX_RANKED;
   return {
     ...tensor,
     rows,
     length: values.length,
     keys: keys?.slice(0, MAX_COLUMNS),
     statistics: /int|float/.test(dtype) ? statistics(values, dtype) : {},
-    largest: isScores ? largest(values) : [],
+    largest: isScores ? rows.map((_, row) => largest(values.slice(row * width, (row + 1) * width))) : [],
   };
 }
 
-serve(async (blob) => {
-  const { outputs, runtime, device } = parseExactly(await blob.text());
+/** The cosine of each pair of the first vectors, which have length 1. */
+function similarities({ data }) {
+  const vectors = data.slice(0, MAX_ROWS);
+  return vectors.map((a) => vectors.map((b) => a.reduce((sum, value, index) => sum + value * b[index], 0)));
+}
+
+/** `isPooled` tells that the output `embedding` is the service's own. */
+serve(async ({ blob, isPooled }) => {
+  const { outputs, top, ...reply } = parseExactly(await blob.text());
   const tensors = Object.entries(outputs).flatMap(([name, datum]) => [...tensorsOf(name, datum)]);
-  return { runtime, device, total: tensors.length, tensors: tensors.slice(0, MAX_TENSORS).map(digestOf) };
+  const embedding = isPooled && outputs.embedding;
+  return {
+    ...reply,
+    total: tensors.length,
+    tensors: tensors.slice(0, MAX_TENSORS).map((tensor) => digestOf(tensor, !top && !embedding)),
+    top: top && { rows: top.slice(0, MAX_LABELLED_ROWS), total: top.length },
+    similarities: embedding && similarities(embedding),
+  };
 });

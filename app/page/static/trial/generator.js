@@ -27,15 +27,18 @@ export function generator(model, items, onChange) {
 
   function sizeField([name, size]) {
     const oninput = () => {
-      sizes.set(name, Math.max(Math.trunc(input.valueAsNumber) || 0, 0));
+      sizes.set(name, Number.isInteger(input.valueAsNumber) && input.valueAsNumber >= 0 ? input.valueAsNumber : null);
       renew();
     };
     const input = html("input", { type: "number", min: 0, value: size, oninput });
     return field(name, input);
   }
 
+  const blank = () => [...sizes.keys()].filter((name) => sizes.get(name) === null);
+
   function describe() {
     for (const { port, shape } of rows) fill(shape, `${port.dtype} · ${shapeText(shapeOf(port, sizes))}`);
+    if (blank().length) return fill(caution, `Give a whole number for ${blank().join(" and ")}.`);
     fill(
       caution,
       unmet(conditions, sizes).map(({ text }) => `The model needs ${text}. `),
@@ -53,6 +56,7 @@ export function generator(model, items, onChange) {
   const inputs = () => (made ??= generate());
 
   function generate() {
+    if (blank().length) throw new Problem({ code: "bad_request", detail: caution.textContent });
     if (total() > MAX_VALUES) {
       const detail = `The page generates up to ${count(MAX_VALUES, "value")}. Choose smaller sizes, or upload a file.`;
       throw new Problem({ code: "too_large", detail });
@@ -78,6 +82,6 @@ export function generator(model, items, onChange) {
     shuffle: button("New values", renew, { look: "quiet" }),
     inputs,
     /** The inputs as JSON, if they are few enough to edit. */
-    sample: () => (total() > MAX_EDITED ? "" : JSON.stringify(inputs())),
+    sample: () => (blank().length || total() > MAX_EDITED ? "" : JSON.stringify(inputs())),
   };
 }

@@ -1,71 +1,59 @@
-// The panel for trying a model on generated, pasted or uploaded inputs.
+// The panel for trying a model on text, photos, or generated, pasted or uploaded tensors.
 
-import { Problem, request } from "../api.js";
-import { arraysInput, holdsArrays } from "../arrays.js";
+import { request } from "../api.js";
 import { Background } from "../background.js";
-import { announce, busy, button, field, fill, html, whenShown } from "../dom.js";
-import { problemCard } from "../problem.js";
-import { tabs } from "../tabs.js";
+import { announce, busy, button, fill, html, whenShown } from "../dom.js";
+import { holdsArrays, isImage } from "../files.js";
+import { onKeyChange } from "../key.js";
+import { problemCard } from "../widgets/problem.js";
+import { tabs } from "../widgets/tabs.js";
 import { requestOf } from "./calls.js";
-import { generator } from "./generator.js";
 import { outputsCard } from "./outputs.js";
 import { snippets } from "./snippets.js";
+import { sourcesOf } from "./sources.js";
 
 const PAUSE_MS = 150;
+const NO_IMAGES = {
+  code: "invalid_input",
+  message: "This model takes no photos. Convert its file again with a preprocessor or an image preset, under Options.",
+};
 
-function missing(detail) {
-  throw new Problem({ code: "bad_request", detail });
-}
-
-/** The three sources of inputs. `current()` gives the chosen one's part of a call. */
-function inputSources(model, items, onChange) {
-  const generated = generator(model, items, onChange);
-  const placeholder = `{${model.inputs.map(({ name }) => `${JSON.stringify(name)}: [...]`).join(", ")}}`;
-  const text = html("textarea", { rows: 7, spellcheck: "false", placeholder, oninput: onChange });
-  const file = arraysInput({ onchange: onChange });
-  const panels = {
-    Generate: generated.element,
-    Paste: html(
-      "div",
-      {},
-      field("Inputs as JSON", text, "Nested lists by input name. NaN and long integers are kept."),
-    ),
-    Upload: html("div", {}, field("A file of inputs", file, ".npz with arrays by input name, .npy, or JSON.")),
-  };
-  const parts = {
-    Generate: () => ({ inputs: generated.inputs() }),
-    Paste: () => ({ text: text.value.trim() || missing("Paste the inputs first.") }),
-    Upload: () => ({ file: file.files[0] ?? missing("Choose a file first.") }),
-  };
+/** `items` are the graph's. `signal` tells that the user has left. `take(files)` tells whether they were inputs. */
+export function trialView(model, items, signal) {
+  let [pause, running] = [null, null];
+  const sources = sourcesOf(model, items, onChange);
+  const panels = Object.fromEntries(Object.entries(sources).map(([label, { element }]) => [label, element]));
   const switcher = tabs("Source of the inputs", panels, { onChoose });
+  const callOf = async () => sources[switcher.current].call();
+  const [code, outcome] = [snippets(callOf), html("div.outcome")];
+  const digests = new Background(new URL("digest-worker.js", import.meta.url));
+  const { shuffle } = sources.Generate;
+
+  /** A result never stays under other inputs than its own. */
+  function onChange({ isReady } = {}) {
+    stop();
+    clearTimeout(pause);
+    pause = setTimeout(code.refresh, PAUSE_MS);
+    if (isReady) run();
+  }
 
   function onChoose(label) {
-    generated.shuffle.hidden = label !== "Generate";
-    if (label === "Paste" && !text.value) text.value = generated.sample();
+    shuffle.hidden = label !== "Generate";
+    sources[label].open?.();
     onChange();
   }
 
-  function ondrop(event) {
-    if (!holdsArrays(event.dataTransfer.files[0])) return;
-    event.preventDefault();
-    file.files = event.dataTransfer.files;
-    switcher.show("Upload");
-    onChoose("Upload");
+  function take(files) {
+    const label = files.every(isImage) ? "Photo" : files.every(holdsArrays) && "Upload";
+    if (sources[label]) {
+      switcher.choose(label);
+      sources[label].take(files);
+    } else if (label) {
+      stop();
+      fill(outcome, problemCard(NO_IMAGES));
+    }
+    return Boolean(label);
   }
-
-  return { switcher, panels, ondrop, shuffle: generated.shuffle, current: () => parts[switcher.current]() };
-}
-
-/** `items` are the graph's. `signal` tells that the user has left. */
-export function trialView(model, items, signal) {
-  let [pause, running] = [null, null];
-  const sources = inputSources(model, items, () => {
-    clearTimeout(pause);
-    pause = setTimeout(() => code.refresh(), PAUSE_MS);
-  });
-  const callOf = () => ({ model: model.id, ...sources.current() });
-  const [code, outcome] = [snippets(callOf), html("div.outcome")];
-  const digests = new Background(new URL("digest-worker.js", import.meta.url));
 
   function stop() {
     digests.stop();
@@ -78,10 +66,12 @@ export function trialView(model, items, signal) {
     const own = (running = new AbortController());
     fill(outcome, html("div.card.row", {}, busy("Running…"), button("Stop", stop)));
     try {
-      const [options, started] = [requestOf(callOf()), performance.now()];
+      const call = await callOf();
+      const [options, started] = [requestOf(call), performance.now()];
       const { blob } = await request("infer", { ...options, signal: own.signal });
       const milliseconds = performance.now() - started;
-      fill(outcome, outputsCard(await digests.run(blob), blob, milliseconds));
+      const digest = await digests.run({ blob, isPooled: Boolean(model.processing?.pooling) });
+      fill(outcome, outputsCard(digest, blob, milliseconds, call.items));
       announce("The results are in.");
     } catch (error) {
       if (!own.signal.aborted) fill(outcome, problemCard(error));
@@ -90,19 +80,21 @@ export function trialView(model, items, signal) {
 
   const onkeydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && run();
   signal.addEventListener("abort", stop);
+  shuffle.hidden = switcher.current !== "Generate";
   const element = html(
     "div.trial.stack",
-    { onkeydown, ondrop: sources.ondrop },
+    { onkeydown },
     html(
       "section.card.stack",
       { "aria-label": "Inputs to try" },
-      html("header.row", {}, html("h2", {}, "Inputs"), sources.switcher.list),
-      Object.values(sources.panels),
-      html("div.row", {}, button("Run", run, { symbol: "play", look: "primary" }), sources.shuffle),
+      html("header.row", {}, html("h2", {}, "Inputs"), switcher.list),
+      Object.values(panels),
+      html("div.row", {}, button("Run", run, { symbol: "play", look: "primary" }), shuffle),
     ),
     outcome,
     code.element,
   );
   whenShown(element, code.refresh);
-  return element;
+  onKeyChange(code.refresh, signal);
+  return { element, take };
 }

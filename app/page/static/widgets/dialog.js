@@ -1,6 +1,6 @@
 // A modal question.
 
-import { busy, button, fill, html, newId } from "./dom.js";
+import { busy, button, fill, html, newId } from "../dom.js";
 import { problemCard } from "./problem.js";
 
 /**

@@ -1,6 +1,6 @@
 // A row of tabs, with the arrow keys that go with one.
 
-import { html, newId } from "./dom.js";
+import { html, newId } from "../dom.js";
 
 const STEPS = { ArrowLeft: -1, ArrowRight: 1 };
 
@@ -13,7 +13,7 @@ export function tabs(name, panels, { look = "segments", onChoose = () => {} } = 
     const attributes = { id, type: "button", role: "tab", "aria-controls": panel.id, onclick: () => choose(label) };
     return html("button", attributes, label);
   });
-  const self = { list: html(`div.${look}`, { role: "tablist", "aria-label": name, onkeydown }, buttons), show };
+  const self = { list: html(`div.${look}`, { role: "tablist", "aria-label": name, onkeydown }, buttons), show, choose };
 
   function show(label) {
     self.current = label;

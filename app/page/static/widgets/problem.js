@@ -1,12 +1,13 @@
 // A failure: its cause, the operators at fault, and the ways forward.
 
-import { code, facts, html, icon } from "./dom.js";
+import { code, facts, html, icon } from "../dom.js";
 
 const HEADINGS = {
   bad_request: "The request needs a change",
   unauthorized: "This service needs an API key",
   forbidden: "This key may not do that",
   model_not_found: "There is no such model",
+  version_conflict: "Nothing was changed",
   too_large: "That is too large",
   not_a_model: "This file is not a model",
   invalid_model: "This model cannot be used",
@@ -21,6 +22,7 @@ const HEADINGS = {
   unsupported_op: "Some operators are not supported",
   overloaded: "The service is busy",
   unreachable: "The service cannot be reached",
+  interrupted: "The upload was interrupted",
 };
 
 function operatorTable(entries) {
@@ -54,7 +56,7 @@ const mismatchFacts = (mismatch) =>
 
 /** `remedies` are shown under the cause. */
 export function problemCard(error, ...remedies) {
-  const heading = HEADINGS[error.code] ?? "That did not work";
+  const heading = error.heading ?? HEADINGS[error.code] ?? "That did not work";
   return html(
     "section.problem.stack",
     { role: "alert" },
