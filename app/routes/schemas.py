@@ -77,6 +77,7 @@ class Batching(BaseModel):
     reason: str
     enabled: bool = Field(description="It is possible or works across lengths, and has not been turned off.")
     across_lengths: bool = Field(description="On the CPU, requests of different shapes share a run, with no padding.")
+    across_sequences: bool | None = Field(None, description="With state: requests of different sequences share a run.")
 
 
 class PrecisionError(BaseModel):
@@ -135,6 +136,7 @@ class ModelSummary(BaseModel):
     warnings: list[ModelWarning]
     metadata: dict[str, str] = Field(description="PyTorch's extra files, or ONNX's `metadata_props`: text by name.")
     processing: ModelProcessing | None = None
+    state: dict[str, str] | None = Field(None, description="Each input that a sequence carries, and its output.")
     gradient: bool = Field(False, description="It is another model's gradient.")
     batching: Batching | None = None
     cuda: CudaSupport | None = None
@@ -198,10 +200,9 @@ def _property(kind: str | list[str], description: str, **keywords: Any) -> dict[
 def _text_field(field: dict[str, Any]) -> dict[str, Any]:
     schema = {"type": "integer" if field["type"] is int else "string", **field.get("schema", {})}
     if field["choices"]:
-        schema["enum"] = list(field["choices"])
-    else:
-        schema["default"] = ""  # Swagger UI would otherwise fill in, and send, a placeholder
-    return schema | {"description": field["description"]}
+        schema["enum"] = ["", *field["choices"]]
+    # Without a default, Swagger UI would fill in and send a placeholder, or the first choice.
+    return schema | {"default": "", "description": field["description"]}
 
 
 _FILE = {"type": "string", "format": "binary"}
@@ -247,11 +248,18 @@ _CHANGES = {
 CHANGE_BODY = {
     "requestBody": {"required": True, "content": {"application/json": {"schema": _CHANGE, "examples": _CHANGES}}}
 }
+_SEQUENCE = {
+    "type": "object",
+    "description": "Makes it part of a sequence, whose state the server keeps.",
+    "required": ["id"],
+    "additionalProperties": False,
+    "properties": {"id": {"type": ["string", "integer"]}, "start": {"type": "boolean"}, "end": {"type": "boolean"}},
+}
 _INFER_JSON = {
     "schema": {
         "type": "object",
         "required": ["model"],
-        "oneOf": [{"required": [name]} for name in ("inputs", "text", "images")],
+        "anyOf": [{"required": [name]} for name in ("inputs", "text", "images", "sequence")],
         "additionalProperties": False,
         "properties": {
             "model": {"type": "string", "description": "An id, a name (its default version), or `name:version`."},
@@ -260,6 +268,7 @@ _INFER_JSON = {
             },
             "text": _property(["string", "array"], f"{_TEXT} A string, a list of strings, or a list of pairs."),
             "images": _property(["string", "array"], f"{_IMAGES} One file as base64, or a list of those."),
+            "sequence": _SEQUENCE,
             "truncate": _property("boolean", _TRUNCATE),
             "top_k": _property("integer", _TOP_K, minimum=1),
             "outputs": _property("array", "The outputs wanted; all by default.", items={"type": "string"}),
@@ -288,7 +297,7 @@ INFER_FIELDS = {
     "inputs_json": _property("string", "In place of `inputs`: up to 1 MiB, such as `[[1, 2, 3, 4]]`.", default=""),
     "text": _property("array", _TEXT, items={"type": "string"}, default=[]),
     "image": _property("array", _IMAGES, items=_FILE, default=[]),
-    "truncate": _property("string", _TRUNCATE, enum=["true", "false"]),
+    "truncate": _property("string", _TRUNCATE, enum=["", "true", "false"], default=""),
     "top_k": _property("string", _TOP_K, default=""),
     "outputs": {"type": "string", "default": "", "description": "The outputs wanted, as a JSON list."},
 }
@@ -313,7 +322,11 @@ PROBLEM = {
         "unsupported": _property("array", "With `unsupported_op`: every such operator.", items={"type": "object"}),
         "mismatch": _property("object", "With `verification_failed`: the operator, the probe and both values."),
         "field": _property("string", "The processing field of `/convert` that is at fault, if one is."),
+<<<<<<< ours
         "snippet": _property("string", "With `not_a_model`: the remedy's code. `FILE` stands for the file's name."),
+=======
+        "misfit": _property("boolean", "With `field`: it is sound, but does not suit this model."),
+>>>>>>> theirs
         "arguments": _property("array", "With `inputs_required`.", items={"type": "object"}),
         "signature": _property("array", "With `inputs_required`: one to fill in.", items={"type": "object"}),
     },

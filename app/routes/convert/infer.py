@@ -59,7 +59,7 @@ _RAISED_BY_THE_MODEL = re.compile(r"PyTorch itself cannot run .*?\): [\w.]*(?:Er
 
 @router.post(
     "/infer", name="infer", tags=["convert and run"], response_model=schemas.Inference | schemas.FormInference,
-    responses=problems(400, 404, 413, 422, 503, 504, 507), openapi_extra=schemas.INFER_BODY,
+    responses=problems(400, 404, 409, 413, 422, 503, 504, 507), openapi_extra=schemas.INFER_BODY,
 )  # fmt: skip
 async def infer_form(request: Request) -> Response:
     """Runs a stored model. As multipart, it also takes a model file, which it converts first."""

@@ -14,7 +14,9 @@ def examples(described):
     schema = described.get("schema", described)
     values = [each["value"] for each in described.get("examples", {}).values()] if "schema" in described else []
     values += [each["example"] for each in (described, schema) if "example" in each]
-    return values or schema.get("examples") or ([schema["default"]] if "default" in schema else [])
+    return (
+        values or schema.get("examples") or ([schema["default"]] if "default" in schema else schema.get("enum", [])[:1])
+    )
 
 
 def bodies(path, operation):
@@ -50,7 +52,8 @@ def test_every_example_succeeds_and_changes_no_other_model(service, mlp):
     del before["by-hand:1"]
     operations = [(method, path, operation) for path in paths for method, operation in paths[path].items()]
     for method, path, operation in sorted(operations, key=lambda each: each[0] == "delete"):
-        filled = {each["name"]: values[0] for each in operation.get("parameters", ()) if (values := examples(each))}
+        parameters = [each for each in operation.get("parameters", ()) if each["in"] != "header"]
+        filled = {each["name"]: values[0] for each in parameters if (values := examples(each))}
         url = path.format_map(typed | ({"name": "imported"} if method == "put" else {}) | filled)
         query = {name: value for name, value in filled.items() if f"{{{name}}}" not in path}
         for body in bodies(path, operation):

@@ -16,6 +16,7 @@ const POOLINGS = {
 };
 const PRESETS = { "": "None", imagenet: "ImageNet" };
 const SIGNATURE = '[{"name": "x", "dtype": "float32", "shape": ["batch", 3, 224, 224]}]';
+const STATE = '{"past": "present"}';
 
 const isFile = (control) => control.type === "file";
 const shown = (control) =>
@@ -40,6 +41,11 @@ function fields() {
     field("Opset", text("opset", "Default", { inputmode: "numeric" })),
     field("Method", text("method", "forward")),
     html("div.wide", {}, field("Signature", signature, "A number fixes an axis, and a name frees it.")),
+    html(
+      "div.wide",
+      {},
+      field("State", text("state", STATE), "For sequences: each input, and the output that feeds it."),
+    ),
     html("h2.eyebrow.wide", {}, "Text, images and labels"),
     field("Tokenizer", file("tokenizer"), "With a tokenizer.json, the model takes text."),
     field("Most tokens", text("max_tokens", "The model's own limit", { inputmode: "numeric" })),

@@ -18,6 +18,12 @@ const POOLINGS = {
   model: "the model's own pooling",
 };
 const SCORES = { softmax: "by softmax", sigmoid: "by sigmoid", none: "as the model gives them" };
+const GPU_CHECKS = {
+  passed: "Checked.",
+  partial: "Partly checked.",
+  failed: "Runs on the CPU.",
+  unchecked: "Not checked.",
+};
 
 const section = (title, ...body) => html("section", { "aria-label": title }, html("h2.eyebrow", {}, title), body);
 const measured = (number, write = rounded) => typeof number === "number" && write(number);
@@ -99,18 +105,26 @@ function processingFacts({ text, image, pooling, dimensions, labels, scores }) {
   ]);
 }
 
-function batchingText({ enabled, possible, across_lengths: isRagged, reason }) {
+function batchingText({ enabled, possible, across_lengths: isRagged, across_sequences: sharesRuns, reason }) {
   if (enabled) return isRagged ? "On, also across lengths" : "On";
+  if (sharesRuns) return "Across sequences";
   return possible ? "Turned off" : `Off. ${reason}`;
 }
 
 function serving(model) {
-  const { batching, cuda, precision, runtime } = model;
+  const { batching, cuda, devices = [], precision, runtime, state = {} } = model;
   const obstacle = runtime !== "torch" && obstacleToHeader(model);
   const onCpu = cuda?.cpu_nodes?.map(({ op_type }) => op_type).join(", ");
   const pairs = [
     ["Precision", precision !== "float32" && precision],
     ["Batching", batching && batchingText(batching)],
+    [
+      "State",
+      Object.entries(state)
+        .map(([input, output]) => `${input} from ${output}`)
+        .join(", "),
+    ],
+    ...devices.map(({ device, status, detail }) => [device, [GPU_CHECKS[status], detail].filter(Boolean).join(" ")]),
     ["On a GPU", onCpu && `These run on the CPU: ${onCpu}`],
     ["C++ header", obstacle && `None. ${obstacle}`],
   ];
