@@ -41,6 +41,11 @@ def configuration(name: str, model: StoredModel) -> dict[str, Any]:
             entry: dict[str, Any] = {"name": spec.name, "data_type": config_type(spec.dtype), "dims": tensor.dims}
             yield entry | ({} if tensor.reshape is None else {"reshape": {"shape": tensor.reshape}}), spec, tensor
 
+    scheduling: dict[str, Any] = {}  # a config has at most one kind
+    if config and config.takes_sequences:
+        scheduling["sequence_batching"] = {}
+    elif batched and model.servable.batchable:
+        scheduling["dynamic_batching"] = {"max_queue_delay_microseconds": 0}
     platform, backend = BACKENDS[model.servable.runtime].triton_names
     return {
         "name": name,
@@ -55,8 +60,7 @@ def configuration(name: str, model: StoredModel) -> dict[str, Any]:
             entry | {"label_filename": tensor.label_filename}
             for entry, _, tensor in tensors(model.v2_outputs, config.outputs if config else ())
         ],
-        **({"dynamic_batching": {"max_queue_delay_microseconds": 0}} if batched and model.servable.batchable else {}),
-        **({"sequence_batching": {}} if config and config.takes_sequences else {}),
+        **scheduling,
     }
 
 

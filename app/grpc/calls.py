@@ -12,9 +12,10 @@ from urllib.parse import unquote
 
 import grpc
 
-from app.auth.access import PROBES, Access, host_name
+from app.auth.access import Access, host_name
+from app.auth.api_keys import sent_key
 from app.dataplane.handler import DataPlane
-from app.dataplane.memory_budget import Reservation
+from app.dataplane.memory_budget import Reservation, check_body_size
 from app.errors import RETRYABLE, bad_request, shutting_down, to_api_error
 from app.http.errors import status_of
 from app.telemetry.access_log import CLIENT_LEFT, RequestContext, RouteLabel
@@ -39,6 +40,7 @@ _STATUSES = {
 """As in Triton, where it has the error. Any other code is INVALID_ARGUMENT."""
 _MAX_DETAIL_BYTES = 2000
 """Percent-encoding may triple this, and clients begin to refuse trailers at 8 KiB."""
+_MAX_PUBLIC_READS, _MAX_PUBLIC_BYTES = 8, 1 << 16
 
 
 class UnimplementedError(GraphferryError):
@@ -51,6 +53,7 @@ class Method:
     label: RouteLabel
     http_route: tuple[str, str]
     """The HTTP method and path that need the same key."""
+    is_public: bool
 
 
 class Calls:
@@ -61,6 +64,8 @@ class Calls:
         self.draining: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         """Done once the server has begun to shut down."""
         self._open: set[asyncio.Task[Any]] = set()
+        self._public_reads: dict[asyncio.Timeout, None] = {}
+        """The oldest first."""
 
     def admit(self) -> None:
         """Counts the current call as open until its task ends, which is when its reply has been sent."""
@@ -74,6 +79,29 @@ class Calls:
         self._open.add(task)
         task.add_done_callback(self._open.discard)
 
+    async def read_public(self, context: Context) -> bytes | None:
+        """The next message of a call that needs no key, or None after its last.
+
+        gRPC tells a message's size only once it holds all of it, so few are read at a time. A new read ends the oldest,
+        since otherwise slow clients could keep health checks out.
+        """
+        try:
+            async with asyncio.timeout(self.dataplane.limits.body_timeout) as timeout:
+                self._public_reads[timeout] = None
+                if len(self._public_reads) > _MAX_PUBLIC_READS:
+                    del self._public_reads[oldest := next(iter(self._public_reads))]
+                    if not oldest.expired():
+                        oldest.reschedule(0)
+                try:
+                    message = await context.read()
+                finally:
+                    self._public_reads.pop(timeout, None)
+        except TimeoutError:
+            raise GraphferryError(Code.TIMEOUT, "The call's message came too slowly. Send it again.") from None
+        if isinstance(message, bytes) and len(message) > _MAX_PUBLIC_BYTES:
+            raise GraphferryError(Code.TOO_LARGE, f"This call's message may have {_MAX_PUBLIC_BYTES} bytes. Send less.")
+        return message if isinstance(message, bytes) else None
+
     async def drain(self) -> None:
         self.draining.set_result(None)
         if self._open:
@@ -83,17 +111,21 @@ class Calls:
 class Call:
     """One call, which for a stream has many requests."""
 
-    __slots__ = ("_client", "_method", "calls", "context", "headers")
+    __slots__ = ("_client", "_method", "calls", "context", "headers", "key")
 
     def __init__(self, calls: Calls, method: Method, context: Context) -> None:
         self.calls, self._method, self.context, self._client = calls, method, context, _address(context.peer())
         metadata = context.invocation_metadata() or ()
         self.headers = {name: value.encode() for name, value in metadata if isinstance(value, str)}
+        self.key = ""
+        """For `RequestMeta`, once the call is admitted."""
 
     def admit(self) -> None:
         # Browsers cannot speak gRPC, so the checks of the host name and the origin have nothing to guard against.
-        self.calls.access.check(*self._method.http_route, {b"authorization": self.headers.get("authorization", b"")})
-        if not PROBES.fullmatch(self._method.http_route[1]):
+        access, headers = self.calls.access, {b"authorization": self.headers.get("authorization", b"")}
+        access.check(*self._method.http_route, headers)
+        self.key = sent_key(headers, (*access.full_keys, *access.infer_keys))
+        if not self._method.is_public:
             self.calls.admit()
 
     @contextmanager
@@ -114,20 +146,24 @@ class Call:
             reservation.hold(0)
             access_log.record(context, status, body)
 
+    def hold(self, reservation: Reservation, body: bytes) -> None:
+        check_body_size(len(body), self.calls.dataplane.limits.max_body_mb)
+        reservation.hold(len(body))
+
     async def read(self) -> bytes:
         """The one message of a call that is not a stream."""
-        message = await self.context.read()
+        message = await (self.calls.read_public(self.context) if self._method.is_public else self.context.read())
         if not isinstance(message, bytes):
             raise bad_request("The call ended without a whole message.")
         return message
 
-    def fail(self, error: GraphferryError) -> None:
-        """Sets the status that the call ends with."""
-        status = _STATUSES.get(error.code, grpc.StatusCode.INVALID_ARGUMENT)
-        self.context.set_code(grpc.StatusCode.UNIMPLEMENTED if isinstance(error, UnimplementedError) else status)
-        self.context.set_details(detail_of(error))
-        trailers = ("x-request-id", REQUEST_ID.get() or ""), ("x-error-code", error.code.value)
-        self.context.set_trailing_metadata(trailers)
+
+def set_error(context: Context, error: GraphferryError) -> None:
+    """Sets the status that the call ends with."""
+    status = _STATUSES.get(error.code, grpc.StatusCode.INVALID_ARGUMENT)
+    context.set_code(grpc.StatusCode.UNIMPLEMENTED if isinstance(error, UnimplementedError) else status)
+    context.set_details(detail_of(error))
+    context.set_trailing_metadata((("x-request-id", REQUEST_ID.get() or ""), ("x-error-code", error.code.value)))
 
 
 def detail_of(error: GraphferryError) -> str:

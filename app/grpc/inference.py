@@ -8,14 +8,12 @@ from typing import Any
 
 from app.dataplane.codecs.oip_grpc import wire
 from app.dataplane.codecs.oip_grpc.messages import message_class
-from app.dataplane.memory_budget import Reservation, check_body_size
 from app.dataplane.types import RequestMeta
 from app.errors import shutting_down
 from app.grpc.calls import Call, detail_of
 from app.telemetry.access_log import RequestContext
 from engine.errors import GraphferryError
 
-_META = RequestMeta("grpc")
 _MAX_IN_FLIGHT = 256
 """A stream is not read while this many of its requests are unanswered."""
 _INFER_RESPONSE = 2
@@ -27,15 +25,10 @@ _Answer = tuple[bytes, GraphferryError | None]
 
 async def infer(call: Call, body: bytes, context: RequestContext) -> Sequence[Any]:
     """The buffers of a `ModelInferResponse`. gRPC cancels the task when the client leaves or its deadline passes."""
-    reply = await call.calls.dataplane.infer(_META, body, context)
+    reply = await call.calls.dataplane.infer(RequestMeta("grpc", key=call.key), body, context)
     if isinstance(reply, GraphferryError):
         raise GraphferryError(reply.code, reply.detail)  # requests share errors, so a traceback would pile up on it
     return reply.parts
-
-
-def hold(call: Call, reservation: Reservation, body: bytes) -> None:
-    check_body_size(len(body), call.calls.dataplane.limits.max_body_mb)
-    reservation.hold(len(body))
 
 
 class InferenceStream:
@@ -86,7 +79,7 @@ class InferenceStream:
             with self._call.request() as (context, reservation):
                 parts = wire.split_request(body)
                 request_id = parts.id
-                hold(self._call, reservation, body)
+                self._call.hold(reservation, body)
                 # Decoding may be put off, for a large message or a rebuild, and a later request could overtake it.
                 if sequence := str(wire.read_head(parts.head)[2].get("sequence_id") or ""):
                     earlier, self._latest[sequence] = self._latest.get(sequence), task

@@ -9,11 +9,12 @@ from typing import Any
 import grpc
 from google.protobuf.json_format import ParseDict
 
+from app.auth.access import is_public
 from app.dataplane import oip_service
 from app.dataplane.codecs.oip_grpc.messages import SERVICE, message_class, parse
 from app.dataplane.memory_budget import check_body_size
-from app.grpc.calls import Call, Calls, Context, Method, UnimplementedError
-from app.grpc.inference import InferenceStream, hold, infer
+from app.grpc.calls import Call, Calls, Context, Method, UnimplementedError, set_error
+from app.grpc.inference import InferenceStream, infer
 from app.telemetry.access_log import RequestContext, RouteLabel
 from engine.errors import GraphferryError
 from engine.registry.registry import ModelRegistry
@@ -46,35 +47,34 @@ class InferenceService:
         return _passes(self._check_ready)
 
     def handler(self) -> grpc.GenericRpcHandler:
-        """Every method is registered as taking a stream, which is the same on the wire. gRPC then does not receive
-        a message until it is asked to, which is after the key has been checked."""
         responders: dict[str, _Respond] = {name: partial(self._manage, name) for name in SERVICE.methods_by_name}
         responders |= {name: partial(_refuse, detail) for name, detail in _UNIMPLEMENTED.items()}
         responders["ModelInfer"] = _infer
-        handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-            name: grpc.stream_unary_rpc_method_handler(partial(self._unary, _method(name), respond))
-            for name, respond in responders.items()
-        }
-        stream = partial(self._stream, _method("ModelStreamInfer"))
-        handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(stream)
+        handlers = {name: self._unary(_method(name), respond) for name, respond in responders.items()}
+        handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(self._stream)
         return grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
 
-    async def _unary(self, method: Method, respond: _Respond, _: object, grpc_context: Context) -> bytes:
-        call = Call(self._calls, method, grpc_context)
-        try:
-            with call.request() as (context, reservation):
-                call.admit()
-                body = await call.read()
-                hold(call, reservation, body)
-                response = await respond(call, body, context)
-        except GraphferryError as error:
-            call.fail(error)
-            return b""
-        grpc_context.set_trailing_metadata((("x-request-id", context.request_id.decode()),))
-        return response
+    def _unary(self, method: Method, respond: _Respond) -> grpc.RpcMethodHandler[Any, Any]:
+        """It claims to take a stream, which is the same on the wire, so that the key is checked before the read."""
 
-    async def _stream(self, method: Method, _: object, grpc_context: Context) -> None:
-        call = Call(self._calls, method, grpc_context)
+        async def handle(_: object, grpc_context: Context) -> bytes:
+            call = Call(self._calls, method, grpc_context)
+            try:
+                with call.request() as (context, reservation):
+                    call.admit()
+                    body = await call.read()
+                    call.hold(reservation, body)
+                    response = await respond(call, body, context)
+            except GraphferryError as error:
+                set_error(grpc_context, error)
+                return b""
+            grpc_context.set_trailing_metadata((("x-request-id", context.request_id.decode()),))
+            return response
+
+        return grpc.stream_unary_rpc_method_handler(handle)
+
+    async def _stream(self, _: object, grpc_context: Context) -> None:
+        call = Call(self._calls, _method("ModelStreamInfer"), grpc_context)
         try:
             try:
                 call.admit()
@@ -83,7 +83,7 @@ class InferenceService:
                     raise
             await InferenceStream(call).run()
         except GraphferryError as error:
-            call.fail(error)
+            set_error(grpc_context, error)
 
     async def _manage(self, method: str, call: Call, body: bytes, context: RequestContext) -> bytes:
         check_body_size(len(body), 1, None)
@@ -119,8 +119,8 @@ class InferenceService:
 
 
 def _method(name: str) -> Method:
-    path = f"/{SERVICE.full_name}/{name}"
-    return Method(RouteLabel("POST", path, path), _ROUTES.get(name, _FULL_KEY))
+    path, route = f"/{SERVICE.full_name}/{name}", _ROUTES.get(name, _FULL_KEY)
+    return Method(RouteLabel("POST", path, path), route, is_public(*route))
 
 
 def _passes(check: Callable[[], None]) -> bool:

@@ -150,7 +150,12 @@ def test_a_model_that_batches_has_a_winner_in_each_row_of_a_rank_1_output(client
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        (PLAIN + " sequence_batching { }", "sequence_batching"),
+        (PLAIN + " sequence_batching { iterative_sequence: true }", "sequence_batching.iterative_sequence"),
+        (
+            PLAIN
+            + ' sequence_batching { state { input_name: "h" output_name: "g" initial_state { data_file: "h" } } }',
+            "data_file",
+        ),
         (PLAIN + ' batch_input [{ kind: BATCH_ELEMENT_COUNT target_name: "n" }]', "batch_input"),
         (PLAIN + " model_transaction_policy { decoupled: True }", "decoupled"),
         (PLAIN + ' cc_model_filenames { key: "8.0" value: "other.onnx" }', "cc_model_filenames"),

@@ -2,21 +2,21 @@
 
 import numpy as np
 import pytest
-import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException
 
 from tests.app.cli.test_folders import lay_out
+from tests.app.triton_clients import GrpcClient, HttpClient
 from tests.support.models import from_source
 from tests.support.onnx_models import parsed
 
 
 @pytest.fixture
-def client(service):
-    with triton.InferenceServerClient(service.url.removeprefix("http://")) as connected:
+def client(service, request):
+    with request.param(service) as connected:
         yield connected
 
 
-@pytest.mark.parametrize("backend", ["onnxruntime", "pytorch"])
+@pytest.mark.parametrize(("backend", "client"), [("onnxruntime", HttpClient), ("onnxruntime", GrpcClient), ("pytorch", HttpClient)], indirect=["client"])  # fmt: skip
 def test_a_config_s_state_and_controls_are_supplied(graphferry, client, backend):
     x, h, start, end, number, y, g = ("x", "h__4", "start__1", "end__2", "id__3", "y__0", "g__1")
     graph = f"""(float[n, 1] {x}, float[n, 1] {start}, float[n, 1] {end}, int64[n, 1] {number}, float[n, m] {h}) => (float[n, k] {y}, float[n, j] {g}) {{
@@ -40,7 +40,7 @@ def test_a_config_s_state_and_controls_are_supplied(graphferry, client, backend)
     assert ran.code == 0, ran.out
 
     def step(value, **sequence):
-        tensor = triton.InferInput(x, [1, 1], "FP32").set_data_from_numpy(np.float32([[value]]))
+        tensor = client.input(x, np.float32([[value]]))
         return client.infer(f"{backend}-echo", [tensor], **sequence).as_numpy(y)[0].tolist()
 
     assert step(5, sequence_id=9, sequence_start=True) == [1, -1, 9, 0, 0, 5]
@@ -50,4 +50,5 @@ def test_a_config_s_state_and_controls_are_supplied(graphferry, client, backend)
         with pytest.raises(InferenceServerException, match=cause):
             step(8, **sequence)
     assert [each["name"] for each in client.get_model_metadata(f"{backend}-echo")["inputs"]] == [x]
+    assert client.get_model_config(f"{backend}-echo").keys() & {"sequence_batching", "dynamic_batching"} == {"sequence_batching"}  # fmt: skip
     assert "sequence_batching" in graphferry("convert", "repository", "-o", "out").out

@@ -25,7 +25,8 @@ from app.grpc.calls import detail_of
 from engine.errors import Code, GraphferryError
 from tests.app.clients import FULL, INFER
 from tests.app.processes import FOREVER, eventually
-from tests.app.triton_clients import GrpcClient
+from tests.app.routes.test_sequences import summing
+from tests.app.triton_clients import GrpcClient, HttpClient
 from tests.support.grpc_requests import METHOD
 from tests.support.models import onnx_file, port
 from tests.support.service import succeeded
@@ -99,17 +100,30 @@ def test_every_other_method_of_triton_is_refused_with_its_cause(channel):
     triton = service_pb2.DESCRIPTOR.services_by_name[messages.SERVICE.name].methods_by_name
     for name in {*triton} - {*messages.SERVICE.methods_by_name}:
         answer = call(channel, b"", METHOD.replace("ModelInfer", name))
-        assert (answer.code().name, answer.details().split()[0]) in [("UNIMPLEMENTED", w) for w in ("Shared", "Tracing", "The")]  # fmt: skip
+        cause = {"TraceSetting": "Tracing", "LogSettings": "The log"}.get(name, "Shared memory")
+        assert (answer.code().name, answer.details().startswith(cause)) == ("UNIMPLEMENTED", True)
 
 
 def test_health_and_reflection_need_no_key(channel):
     for name in ("", messages.SERVICE.full_name):
         assert HealthStub(channel).Check(HealthCheckRequest(service=name)) == HealthCheckResponse(status="SERVING")
     database = ProtoReflectionDescriptorDatabase(channel)
-    services = {name: DescriptorPool(database).FindServiceByName(name) for name in ["grpc.health.v1.Health"]}
-    assert {*services, messages.SERVICE.full_name} < {*database.get_services()}
+    assert {"grpc.health.v1.Health", messages.SERVICE.full_name} < {*database.get_services()}
+    assert DescriptorPool(database).FindServiceByName("grpc.health.v1.Health").methods_by_name["Check"]
     file = database.FindFileContainingSymbol(messages.SERVICE.full_name)
     assert file == FileDescriptorProto.FromString(messages.SERVICE.file.serialized_pb)
+
+
+def test_calls_without_a_key_can_hold_little(channel):
+    check, silence = "/grpc.health.v1.Health/Check", SimpleQueue()
+    for body, status in [(b"\xff", "INVALID_ARGUMENT"), (bytes(100_000), "RESOURCE_EXHAUSTED"), (b"\x0a\x01x", "NOT_FOUND")]:  # fmt: skip
+        assert call(channel, body, check, {}).code().name == status
+    stalled = [channel.stream_unary(check).future(iter(silence.get, None)) for _ in range(12)]
+    assert call(channel, b"", check, {}).code().name == "OK"
+    assert {(each.code().name, "too slowly" in each.details()) for each in stalled[:2]} == {("UNAVAILABLE", True)}
+    for each in stalled:
+        each.cancel()
+        silence.put(None)
 
 
 @pytest.mark.parametrize("size", [0, 4, 40_000])
@@ -237,6 +251,39 @@ def test_a_stream_names_the_request_that_failed_or_ends_there_if_asked_to(channe
     answers = [(each.infer_response.id, bool(each.error_message)) for each in stream()]
     assert answers == [("1", True), ("", True), ("3", True), ("4", False)]
     assert stream(triton_grpc_error="true").code().name == "NOT_FOUND"
+
+
+def test_a_stream_keeps_each_sequence_in_order(service):
+    model = succeeded(service.convert(summing(x="chunk"), state={"sum": "next"}))["id"]
+
+    def step(sequence, number):
+        parameters = {"sequence_id": sequence, "sequence_start": {"bool_param": number == 1}, "sequence_end": {"bool_param": number == 6}}  # fmt: skip
+        x = {"name": "chunk", "datatype": "FP32", "shape": [1, 2], "contents": {"fp32_contents": [number] * 2}}
+        if number == 2:  # so large that another process decodes it, while later requests are ready to run
+            x["parameters"] = {"padding": {"string_param": "p" * 300_000}}
+        return ModelInferRequest(model_name=model, parameters=parameters, inputs=[x]).SerializeToString()
+
+    ids = [{"int64_param": 7}, {"string_param": "7"}, {"uint64_param": 2**64 - 1}]
+    with grpc.insecure_channel(service.grpc_address) as channel:
+        stream = channel.stream_stream(STREAM, None, ModelStreamInferResponse.FromString)
+        answers = [*stream(step(each, number) for number in range(1, 7) for each in ids)]
+        ended = call(channel, step(ids[0], 7))
+        assert (ended.code().name, dict(ended.trailing_metadata())["x-error-code"]) == ("INVALID_ARGUMENT", "sequence_lost")  # fmt: skip
+    sums = [np.frombuffer(*each.infer_response.raw_output_contents, "f")[0] for each in answers]
+    assert sums == [total for total in (1, 3, 6, 10, 15, 21) for _ in ids]
+
+
+def test_a_sequence_belongs_to_its_key_on_either_transport(guarded):
+    model, x = succeeded(guarded.convert(summing(x="chunk"), state={"sum": "next"}))["id"], np.ones((1, 2), "f")
+    with GrpcClient(guarded) as by_grpc, HttpClient(guarded) as by_http:
+
+        def step(client, text, **flags):
+            return client.infer(model, [client.input("chunk", x)], sequence_id="own", headers=key(text), **flags).as_numpy("y")[0, 0]  # fmt: skip
+
+        assert [step(by_grpc, INFER[0], sequence_start=True), step(by_http, INFER[0])] == [1, 2]
+        with pytest.raises(InferenceServerException, match="no state"):
+            step(by_grpc, INFER[1])
+        assert step(by_grpc, INFER[0], sequence_end=True) == 3
 
 
 def test_the_asyncio_client(service, mlp):
