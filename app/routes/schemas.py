@@ -322,11 +322,8 @@ PROBLEM = {
         "unsupported": _property("array", "With `unsupported_op`: every such operator.", items={"type": "object"}),
         "mismatch": _property("object", "With `verification_failed`: the operator, the probe and both values."),
         "field": _property("string", "The processing field of `/convert` that is at fault, if one is."),
-<<<<<<< ours
         "snippet": _property("string", "With `not_a_model`: the remedy's code. `FILE` stands for the file's name."),
-=======
         "misfit": _property("boolean", "With `field`: it is sound, but does not suit this model."),
->>>>>>> theirs
         "arguments": _property("array", "With `inputs_required`.", items={"type": "object"}),
         "signature": _property("array", "With `inputs_required`: one to fill in.", items={"type": "object"}),
     },
