@@ -9,7 +9,7 @@ COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-
 install: .venv/.installed
 
 .venv/.installed: pyproject.toml requirements/runtime.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "graphferry needs Python 3.11 or later: try make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info < (3, 14) else "graphferry needs Python 3.11 to 3.13: try make PYTHON=python3.11")'
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	@# torch brings its own dependencies: NVIDIA's libraries with PyPI's build, and none with a CPU build.
 	$(BIN)/python -m pip install --disable-pip-version-check --constraint requirements/runtime.txt --editable .

@@ -3,8 +3,8 @@
 # The first start prints an API key: docker compose logs
 services:
   graphferry: &service
-    build: .
-    image: graphferry
+    build: { context: ., target: cpu }
+    image: graphferry:cpu
     init: true
     restart: unless-stopped
     stop_grace_period: 40s
@@ -16,6 +16,8 @@ services:
 
   graphferry-gpu:
     <<: *service
+    build: .
+    image: graphferry
     profiles: [gpu]
     environment:
       GRAPHFERRY_DEVICE: cuda

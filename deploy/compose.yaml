@@ -31,6 +31,7 @@ services:
     networks: [cluster, clients]
     ports:
       - "127.0.0.1:8000:8000"
+      - "127.0.0.1:8001:8001"
     volumes:
       - models:/data
 

@@ -11,8 +11,10 @@ spec:
   enableInTreeAutoscaling: true
   autoscalerOptions:
     idleTimeoutSeconds: 60 # counted from when the front lets a node go, after its --ray-idle
-    envFrom:
-      - secretRef: { name: graphferry-ray }
+    env: &token # not envFrom, which KubeRay does not copy to a worker's wait-gcs-ready container
+      - name: RAY_AUTH_TOKEN
+        valueFrom:
+          secretKeyRef: { name: graphferry-ray, key: RAY_AUTH_TOKEN }
   headGroupSpec:
     rayStartParams:
       num-cpus: "0" # no model runs on the head
@@ -27,8 +29,7 @@ spec:
         containers:
           - name: ray
             image: graphferry-ray
-            envFrom: &token
-              - secretRef: { name: graphferry-ray }
+            env: *token
             ports:
               - { name: gcs-server, containerPort: 6379 }
             resources:
@@ -51,7 +52,7 @@ spec:
           containers:
             - name: ray
               image: graphferry-ray
-              envFrom: *token
+              env: *token
               resources:
                 limits: { cpu: "4", memory: 16Gi, nvidia.com/gpu: "1" }
               securityContext: *container-security
@@ -93,6 +94,7 @@ spec:
             - { name: RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES, value: "536870912" }
           ports:
             - { name: http, containerPort: 8000 }
+            - { name: grpc, containerPort: 8001 }
           readinessProbe:
             httpGet: { path: /readyz, port: http }
             periodSeconds: 5
@@ -130,6 +132,7 @@ spec:
   selector: { app.kubernetes.io/name: graphferry-front }
   ports:
     - { name: http, port: 8000, targetPort: http }
+    - { name: grpc, port: 8001, targetPort: grpc, appProtocol: kubernetes.io/h2c }
 ---
 # Whoever reaches Ray with its token can run anything on every node, so only these pods reach it.
 apiVersion: networking.k8s.io/v1
@@ -146,3 +149,4 @@ spec:
             matchLabels: { app.kubernetes.io/part-of: graphferry }
     - ports:
         - { port: http }
+        - { port: grpc }
