@@ -26,13 +26,14 @@ from torch._sources import make_source_context
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 from torch.jit._state import _name_to_pyclass, _python_cu
+from torch.jit._trace import trace  # PyTorch 2.16 no longer exports it from torch.jit
 from torch.jit.frontend import build_class_def, build_def
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
 __all__ = [
     "FakeTensor", "FakeTensorMode", "GuardOnDataDependentSymNode", "Promotion", "ShapeEnv", "TorchDispatchMode",
-    "decomposition_table", "elementwise_dtypes", "enable_python_dispatcher", "tree_leaves", "tree_map",
+    "decomposition_table", "elementwise_dtypes", "enable_python_dispatcher", "trace", "tree_leaves", "tree_map",
 ]  # fmt: skip
 
 Op = _OpOverload[..., Any]

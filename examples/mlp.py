@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.jit._trace import trace  # torch.jit.trace, which PyTorch 2.16 no longer exports
 
 
 class Classifier(nn.Module):
@@ -21,5 +22,5 @@ class Classifier(nn.Module):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")  # TorchScript is deprecated, which is why graphferry exists
     torch.manual_seed(0)
-    traced = torch.jit.trace(Classifier().eval(), torch.zeros(1, 4))
+    traced = trace(Classifier().eval(), torch.zeros(1, 4))
     traced.save(str(Path(__file__).with_suffix(".pt")))

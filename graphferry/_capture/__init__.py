@@ -20,6 +20,8 @@ from typing import IO, Any, NamedTuple
 import torch
 from torch import nn
 from torch.jit import TopLevelTracedModule, optimized_execution  # type: ignore[attr-defined]
+from torch.jit._script import script  # PyTorch 2.16 no longer exports these from torch.jit
+from torch.jit._serialization import load, save
 
 from graphferry._capture.calls import Call, Flattened, copy_of
 from graphferry._capture.probes import Axes, MismatchError, compare, summarise
@@ -46,7 +48,7 @@ def captures(model: Any, examples: Sequence[Any], fields: Mapping[str, Any], fil
         # A trace's mode is settled, and a copy would lose its recorded inputs.
         is_training = getattr(model, "training", False) and not isinstance(model, TopLevelTracedModule)
         with _isolated():
-            torch.jit.save(copy.deepcopy(model).eval() if is_training else model, file)
+            save(copy.deepcopy(model).eval() if is_training else model, file)
         schema = getattr(getattr(model, fields.get("method", "forward"), None), "schema", None)
         names = [argument.name for argument in schema.arguments[1:]] if schema and "signature" not in fields else []
         yield Capture([_named(example, names) for example in examples], fields)
@@ -103,7 +105,7 @@ class _LiveModule:
             return None
 
     def _script(self) -> Capture:
-        torch.jit.save(torch.jit.script(copy_of(self._module)), self._emptied())
+        save(script(copy_of(self._module)), self._emptied())
         if not self._calls:
             if self._module._forward_hooks or self._module._forward_pre_hooks:
                 raise TypeError("scripting would leave its hooks out")
@@ -123,7 +125,7 @@ class _LiveModule:
 
     def _traced(self, *, trust_size_one: bool) -> Capture:
         traced = trace_with_checks(self._flattened(), self._calls[0].copied().tensors, trust_size_one=trust_size_one)
-        torch.jit.save(traced, self._emptied())
+        save(traced, self._emptied())
         return self._compared(self._loaded())
 
     def _export(self) -> Capture:
@@ -168,7 +170,7 @@ class _LiveModule:
 
     def _loaded(self) -> Any:
         self._file.seek(0)
-        return torch.jit.load(self._file)
+        return load(self._file)
 
     def _eager(self) -> Callable[[Call], Any]:
         """Runs a fresh copy, since a module may have state."""

@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.jit._script import script  # PyTorch 2.16 no longer exports these from torch.jit
+from torch.jit._trace import trace
 from torch.overrides import TorchFunctionMode
 
 from graphferry._capture.calls import Flattened
@@ -36,17 +38,17 @@ _CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")
 # Tracing keeps the branches of a scripted function. The user can do nothing about torch.jit's deprecation notice.
 with warnings.catch_warnings(action="ignore"):
 
-    @torch.jit.script
+    @script
     def _check_truth(x: Tensor, expected: bool, message: str) -> Tensor:
         assert bool(x) if expected else not bool(x), message
         return x
 
-    @torch.jit.script
+    @script
     def _check_integer(x: Tensor, expected: int, message: str) -> Tensor:
         assert int(x) == expected, message
         return x
 
-    @torch.jit.script
+    @script
     def _check_equality(x: Tensor, y: Tensor, expected: bool, message: str) -> Tensor:
         assert torch.equal(x, y) if expected else not torch.equal(x, y), message
         return x
@@ -58,7 +60,7 @@ def trace_with_checks(module: Flattened, inputs: Sequence[Tensor], *, trust_size
     """
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
     module.context = _Checking({size for tensor in inputs for size in tensor.shape if size > 1 and trust_size_one})
-    traced = torch.jit.trace(module, tuple(inputs), check_trace=False, strict=False)
+    traced = trace(module, tuple(inputs), check_trace=False, strict=False)
     for buffer, before in buffers:  # tracing ran the module, which may have state
         buffer.detach().copy_(before)
     return traced

@@ -33,6 +33,7 @@ from engine.process.spawn import inherited_socket, init_child
 from engine.sandbox.enter import confine
 from engine.sandbox.threads import affordable_threads
 from engine.settings import EngineSettings
+from engine.torch_private import trace
 
 _NICENESS = 10
 """Gives inference priority over conversion."""
@@ -45,7 +46,7 @@ def _warm_up() -> None:
     layers = [torch.nn.Conv1d(2, 2, 2), torch.nn.GELU(), torch.nn.Flatten(), torch.nn.Linear(4, 2), torch.nn.Softmax(1)]
     with tempfile.NamedTemporaryFile() as file:
         # Checking the trace would import torch.distributed.tensor, which is slow.
-        torch.jit.trace(torch.nn.Sequential(*layers), torch.ones(1, 2, 3), check_trace=False).save(file.name)
+        trace(torch.nn.Sequential(*layers), torch.ones(1, 2, 3), check_trace=False).save(file.name)
         convert(Path(file.name))
     revision()
     served_opsets()
