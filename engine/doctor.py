@@ -103,11 +103,14 @@ def _onnx_runtime(if_missing: str, gpus: int) -> Finding:
         return Finding(topic, "warning", f"{detail} {both}", _INSTALL_ORT)
     if CUDA not in providers:
         return Finding(topic, if_missing, f"{detail} It cannot use a GPU.", _INSTALL_ORT)
-    try:
-        for number in range(gpus):
+    failures = []
+    for number in range(gpus):
+        try:
             check_device(f"cuda:{number}")
-    except GraphferryError as error:
-        return Finding(topic, if_missing, f"{detail} {error.detail}", "Mend the driver and the libraries first.")
+        except GraphferryError as error:
+            failures.append(error.detail)
+    if failures:
+        return Finding(topic, if_missing, " ".join([detail, *failures]), "Mend the driver and the libraries first.")
     return Finding(topic, "ok", f"{detail} {'A model ran on each GPU.' if gpus else 'Only the CPU is there to use.'}")
 
 
@@ -139,8 +142,9 @@ async def _workers(device: str, *, gpus_work: bool) -> Finding:
         await pool.stop()
     listed = ", ".join(f"{state.workers} worker(s) on {name}" for name, state in devices.items())
     detail = f"With --device {device}: {listed}."
-    if gpus_work and device == "auto" and "cpu" in devices:
-        return Finding(topic, "warning", detail, unconfined)
+    if pool.unused_gpus:
+        unused = " ".join(f"The GPU {name} is not used. {reason}" for name, reason in pool.unused_gpus.items())
+        return Finding(topic, "warning", f"{detail} {unused}", unconfined if gpus_work else "Mend the above.")
     return Finding(topic, "ok", detail)
 
 

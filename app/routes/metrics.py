@@ -52,6 +52,7 @@ async def metrics(request: Request) -> Response:
         *_frontend_metrics(reports),
         _counter("front_restarts", "Extra frontends that ended and were replaced.", frontends.restarts),
         *_pool_metrics(registry.pool.scheduler.snapshot()),
+        _gauge("gpus_unused", "GPUs that cannot be used.", dict.fromkeys(registry.pool.unused_gpus, 1), "device"),
         *_conversion_metrics(registry.conversions),
     ]
     return Response(await asyncio.to_thread(_render, families), media_type=CONTENT_TYPE_PLAIN_0_0_4)

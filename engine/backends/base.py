@@ -56,14 +56,14 @@ BACKENDS = {
         ("onnxruntime_onnx", "onnxruntime"),
         "engine.worker.onnx_worker",
         ("graph",),
-        ("weights", "served", "prepared", "prepared_folder"),
+        ("weights", "served", "prepared", "prepared_folder", "cuda", "probes"),
     ),
     "openvino": Backend(
         "OpenVINO",
         ("openvino", "openvino"),
         "engine.worker.onnx_worker",
         ("graph", "openvino"),
-        ("served", "prepared", "prepared_folder"),
+        ("served", "prepared", "prepared_folder", "cuda", "probes"),
         hosted_by=DEFAULT_RUNTIME,  # which runs the checks, and the requests that must stay in float32
     ),
     "torch": Backend(
@@ -71,6 +71,7 @@ BACKENDS = {
         ("pytorch_libtorch", "pytorch"),
         "engine.worker.torch_worker",
         ("source", "description"),
+        ("probes",),
         forkserver_module="engine.worker.torch_forkserver",
         one_model_per_process=True,
         base_cpu_memory=64 << 20,  # what a worker does not share with the forkserver

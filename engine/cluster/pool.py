@@ -181,6 +181,8 @@ class ClusterPool(Pool):
                 log.warning("The node %s has gone. What it was running is tried again elsewhere.", info.name)
         finally:
             del self._nodes[info.id]
+            for gpu in [gpu for gpu in self.unused_gpus if gpu.startswith(f"{info.name}/")]:
+                del self.unused_gpus[gpu]
 
     async def _supervise_actor(self, state: _NodeState, request: ResourceRequest) -> None:
         """Keeps an actor and its workers running on one part of the node's resources."""
@@ -197,7 +199,7 @@ class ClusterPool(Pool):
 
     async def _run_actor(self, state: _NodeState, request: ResourceRequest) -> None:
         node = state.node
-        actor = ActorHandle(node, request.resources, self._settings, self.scheduler.on_result)
+        actor = ActorHandle(node, request.resources, self._settings, self.scheduler.on_result, self.device_checks)
         try:
             spec = WorkerSpec("cpu", request.threads, host=node.info.name, host_memory=node.memory)
             gpu = await actor.peer.call("gpu")

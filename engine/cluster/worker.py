@@ -15,7 +15,9 @@ import orjson
 
 from engine.cluster.node import NodeHandle
 from engine.cluster.transport.rpc import LostError
+from engine.devices import DeviceCheck
 from engine.errors import Code, GraphferryError
+from engine.pool.device_checks import DeviceChecks
 from engine.process import ipc
 from engine.process.ipc import Message
 from engine.scheduler.types import InferResult, Servable
@@ -27,17 +29,25 @@ class ActorHandle:
     """The actor for one GPU or group of cores."""
 
     def __init__(
-        self, node: NodeHandle, resources: dict[str, int], settings: EngineSettings, on_result: OnResult
+        self,
+        node: NodeHandle,
+        resources: dict[str, int],
+        settings: EngineSettings,
+        on_result: OnResult,
+        checks: DeviceChecks,
     ) -> None:
-        self.node, self.settings, self.on_result = node, settings, on_result
+        self.node, self.settings, self.on_result, self.checks = node, settings, on_result, checks
         self.workers: dict[int, RemoteWorker] = {}
         self._numbers = count(1)
-        self.peer = node.open(resources, {}, self._received)
+        self.peer = node.open(resources, {"checked": self._checked}, self._received)
 
     def create(self, spec: WorkerSpec) -> RemoteWorker:
         number = next(self._numbers)
         worker = self.workers[number] = RemoteWorker(self, number, spec)
         return worker
+
+    async def _checked(self, key: str, check: list[str]) -> None:
+        self.checks.record(key, DeviceCheck(*check))
 
     def _received(self, message: Message) -> None:
         if worker := self.workers.get(message.id):
@@ -151,7 +161,8 @@ class RemoteWorker:
         except LostError:
             self._actor.peer.close()
             return []
-        return ipc.plain(ipc.LOAD, self._number, orjson.dumps([*where, tuple(there), threads]))
+        statuses = self._actor.checks.statuses(model.key)
+        return ipc.plain(ipc.LOAD, self._number, orjson.dumps([*where, tuple(there), threads, statuses]))
 
     def _on_copied(self, copying: asyncio.Task[list[Any]]) -> None:
         if copying is self._untimed_copy:

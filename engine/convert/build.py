@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from engine.backends.state import StatePlan
 from engine.convert.cpu_cache import write_cpu_cache
 from engine.convert.declared_state import declared_state
 from engine.convert.formats.unpack import unpacked
+from engine.convert.gpu_files import write_gpu_files
 from engine.convert.pipeline import convert
 from engine.convert.processing.files import ProcessingFiles
 from engine.convert.rebuild.attempt import RebuildAttempt
@@ -38,6 +40,8 @@ def build(model_folder: Path, output: Path) -> None:
     request, attempt = folder.read_request(), RebuildAttempt.read(folder)  # there is an attempt only in a rebuild
     options, method = Options.from_json(request["options"]), attempt and attempt.method
     examples = [folder.example(number).read_bytes() for number in range(len(request["examples"]))]
+    # A one-step inference's inputs are staged as the example, but the model is stored under another digest.
+    is_private = request["examples"] != [hashlib.sha256(example).hexdigest() for example in examples]
     if method != "correct" and file_sha256(folder.source) != request["sha256"]:  # correcting does not read the source
         raise GraphferryError(Code.MODEL_DAMAGED, "The stored source does not match its checksum. Upload it again.")
 
@@ -75,8 +79,10 @@ def build(model_folder: Path, output: Path) -> None:
         (output / SERVED_FILE).write_bytes(fused_graph)
     (output / DESCRIPTION_FILE).write_bytes(orjson.dumps(description | {"batching": batching}))
 
-    del result, optimiser, fused_graph  # the next step loads its own copies of the weights
+    example = result.example or next(iter(examples), None)
+    del result, optimiser, fused_graph  # the next steps load their own copies of the weights
     write_cpu_cache(output)
+    write_gpu_files(output, folder.source, example, is_private=is_private)
 
 
 def _optimise(optimiser: Optimiser) -> tuple[dict[str, Any], bytes | None]:

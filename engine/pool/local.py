@@ -14,8 +14,10 @@ from functools import partial
 import orjson
 
 from engine.backends.base import SessionConfig
+from engine.devices import DeviceCheck
 from engine.errors import Code, GraphferryError
 from engine.pool.children import Launcher
+from engine.pool.device_checks import DeviceChecks
 from engine.process import ipc
 from engine.process.ipc import Channel, Message
 from engine.process.spawn import crashed, describe_exit
@@ -34,8 +36,12 @@ _BUFFER_BYTES = 1 << 20
 class LocalWorker:
     """A `WorkerHandle`. Each slot has a socket for messages and one for descriptors. One more carries cancellations."""
 
-    def __init__(self, spec: WorkerSpec, on_result: OnResult, settings: EngineSettings, launcher: Launcher) -> None:
-        self.spec, self._on_result = spec, on_result
+    def __init__(
+        self, spec: WorkerSpec, on_result: OnResult, settings: EngineSettings, launcher: Launcher, checks: DeviceChecks
+    ) -> None:
+        self.spec, self._on_result, self._checks = spec, on_result, checks
+        self._keys: dict[int, str] = {}
+        """Of the loaded builds, by the instance's id."""
         self.up_since = math.inf
         self.free_memory: int | None = None
         self._started: asyncio.Future[Message | None] = asyncio.get_running_loop().create_future()
@@ -112,7 +118,9 @@ class LocalWorker:
         config = SessionConfig(
             self.spec.device, threads, model.tf32, model.batchable, model.repeatable, model.ragged, model.state
         )
-        self._channels[slot].send(ipc.plain(ipc.LOAD, instance_id, orjson.dumps([list(model.files), tuple(config)])))
+        label = orjson.dumps([list(model.files), tuple(config), self._checks.statuses(model.key)])
+        self._keys[instance_id] = model.key
+        self._channels[slot].send(ipc.plain(ipc.LOAD, instance_id, label))
 
     def run(self, slot: int, instance_id: int, runs: Sequence[RunArguments]) -> None:
         buffers = []
@@ -127,6 +135,7 @@ class LocalWorker:
             self._cancellations.send(message, socket.MSG_DONTWAIT)
 
     def unload(self, slot: int, instance_id: int) -> None:
+        self._keys.pop(instance_id, None)
         self._shared_dir.unlink(instance_id)
         self._channels[slot].send(ipc.plain(ipc.DROP, instance_id))
 
@@ -134,6 +143,10 @@ class LocalWorker:
         self._channels[slot].send_soon(ipc.plain(ipc.RELEASE, 0, orjson.dumps(handles)))  # a run may follow at once
 
     def _received(self, slot: int, message: Message) -> None:
+        if message.kind == ipc.CHECKED:
+            if key := self._keys.get(message.id):
+                self._checks.record(key, DeviceCheck(*orjson.loads(message.label)))
+            return
         seconds, load_bytes, loaded, out_of_memory, free = ipc.RUN_STATS.unpack(message.label)
         if free >= 0:
             self.free_memory = free

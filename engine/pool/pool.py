@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
+import os
 import re
 from collections import Counter
 from collections.abc import Callable, Coroutine, Sequence
@@ -15,9 +16,10 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from engine.backends.base import BACKENDS
-from engine.devices import count_gpus, no_gpu_error
+from engine.devices import count_gpus, installed_gpus, no_gpu_error
 from engine.errors import Code, GraphferryError
 from engine.pool.children import Launcher
+from engine.pool.device_checks import DeviceChecks
 from engine.pool.local import LocalWorker
 from engine.resources import usable_cores
 from engine.scheduler.placement import MAX_THREADS
@@ -67,6 +69,9 @@ class Pool:
         self.scheduler = Scheduler(settings, self._cores, asyncio.get_running_loop().call_soon, self._spawn_on_demand)
         self._workers: set[WorkerHandle] = set()
         self._devices: list[str] = []
+        self.device_checks = DeviceChecks()
+        self.unused_gpus: dict[str, str] = {}
+        """Why `--device auto` does not use a GPU, by its device id or else its PCI address."""
         self._launcher = Launcher()
         self._tasks: set[asyncio.Task[object]] = set()
 
@@ -119,27 +124,46 @@ class Pool:
 
     def _create_worker(self, spec: WorkerSpec) -> WorkerHandle:
         try:
-            return LocalWorker(spec, self.scheduler.on_result, self._settings, self._launcher)
+            return LocalWorker(spec, self.scheduler.on_result, self._settings, self._launcher, self.device_checks)
         except OSError as error:  # out of descriptors, processes or memory, which may pass
             raise GraphferryError(Code.WORKER_CRASHED, f"A worker could not start: {error.strerror}. Retry.") from None
 
     async def _first_workers(
         self, create: WorkerFactory, on_gpus: Callable[[], list[WorkerSpec]] | None, on_cpu: list[WorkerSpec]
     ) -> list[WorkerHandle]:
-        workers = None
-        if on_gpus and self._settings.device != "cpu":
-            try:
-                workers = await self._start_workers(create, on_gpus())
-            except GraphferryError as error:
-                if self._settings.device != "auto":
-                    raise
-                log.info("%s Using the CPU.", error.detail)
+        workers = await self._gpu_workers(create, on_gpus) if on_gpus and self._settings.device != "cpu" else []
         workers = workers or await self._start_workers(create, on_cpu)
         specs = Counter(worker.spec for worker in workers)
         log.info(
             "Workers: %s", ", ".join(f"{n} on {s.device_id} with {s.threads} thread(s) each" for s, n in specs.items())
         )
         return workers
+
+    async def _gpu_workers(self, create: WorkerFactory, on_gpus: Callable[[], list[WorkerSpec]]) -> list[WorkerHandle]:
+        """With `--device auto` it leaves out the GPUs that do not work. Otherwise any of those is an error."""
+        if self._settings.device != "auto":
+            return await self._start_workers(create, on_gpus())
+        try:
+            specs = Counter(on_gpus())
+        except GraphferryError as error:
+            log.info("%s Using the CPU.", error.detail)
+            for address in installed_gpus() if os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") else ():
+                self._leave_unused(address, error)
+            return []
+
+        async def start(spec: WorkerSpec) -> list[WorkerHandle]:
+            self.unused_gpus.pop(spec.device_id, None)
+            try:
+                return await self._start_workers(create, [spec] * specs[spec])
+            except GraphferryError as error:
+                self._leave_unused(spec.device_id, error)
+                return []
+
+        return [worker for started in await asyncio.gather(*map(start, specs)) for worker in started]
+
+    def _leave_unused(self, gpu: str, error: GraphferryError) -> None:
+        self.unused_gpus[gpu] = error.detail
+        log.warning("The GPU %s is not used. %s", gpu, error.detail)
 
     async def _start_workers(self, create: WorkerFactory, specs: list[WorkerSpec]) -> list[WorkerHandle]:
         """Starts all of the workers, or none."""

@@ -21,8 +21,10 @@ from engine.errors import Code, GraphferryError, excerpt
 from engine.processing.plan import NO_PROCESSING, Processing
 from engine.scheduler.types import Servable
 from engine.store.folder import (
+    CUDA_FILE,
     DESCRIPTION_FILE,
     ONNX_FILE,
+    PROBES_FILE,
     SERVED_FILE,
     UNPACKED_FILE,
     WEIGHTS_FILE,
@@ -261,7 +263,7 @@ def _servable(folder: ModelFolder, build: Path, description: dict[str, Any], unb
     source = build / UNPACKED_FILE if (build / UNPACKED_FILE).exists() else folder.source
     by_role = {"source": source, "description": build / DESCRIPTION_FILE}
     by_role |= {"graph": build / ONNX_FILE, "weights": build / WEIGHTS_FILE, "served": build / SERVED_FILE}
-    by_role |= {"openvino": build / PARTS_FILE}
+    by_role |= {"openvino": build / PARTS_FILE, "cuda": build / CUDA_FILE, "probes": build / PROBES_FILE}
     if name := cache_folder_name():
         by_role |= {"prepared": build / name / CACHED_GRAPH, "prepared_folder": build / name}
     present = [role for role in backend.optional_files if role in by_role and by_role[role].exists()]

@@ -14,6 +14,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from threading import Lock, Thread
 from typing import Any, NoReturn
 
@@ -21,7 +22,7 @@ import orjson
 
 from engine.backends.base import ModelSession, SessionConfig
 from engine.backends.state import STEPS, StatePlan
-from engine.devices import GPU_MEMORY_FRACTION, free_gpu_memory
+from engine.devices import GPU_MEMORY_FRACTION, DeviceCheck, free_gpu_memory
 from engine.errors import DeviceLostError, GraphferryError, OutOfMemoryError
 from engine.process import ipc, malloc
 from engine.process.ipc import FrameDecoder, Message
@@ -29,6 +30,7 @@ from engine.process.spawn import inherited_socket, init_child, wake_promptly
 from engine.sandbox.limits import current_settings
 from engine.scheduler.types import check_size
 from engine.settings import EngineSettings
+from engine.worker.device_check import open_checked
 from engine.worker.sequences import SequenceSession
 from engine.worker.watchdog import Progress, watch
 
@@ -149,8 +151,8 @@ class _Slot:
                 answers += self._run(message)
                 self.progress.number += 1
             elif message.kind == ipc.LOAD:
-                roles, session_config = orjson.loads(message.label)
-                self._load(message.id, roles, SessionConfig(*session_config))
+                roles, session_config, checks = orjson.loads(message.label)
+                self._load(message.id, roles, SessionConfig(*session_config), checks)
             elif message.kind == ipc.RELEASE:
                 for handle in orjson.loads(message.label):
                     self._worker.states.pop(handle, None)
@@ -160,14 +162,15 @@ class _Slot:
         if answers:
             ipc.send_all(self._messages, answers)
 
-    def _load(self, number: int, roles: list[str], session_config: SessionConfig) -> None:
+    def _load(self, number: int, roles: list[str], session_config: SessionConfig, checks: dict[str, str]) -> None:
         worker, descriptors = self._worker, socket.recv_fds(self._descriptors, 1, _MAX_FILES)[1]
         malloc.trim()
         before, free = malloc.resident(), free_gpu_memory(worker.device)
         session: ModelSession | GraphferryError
         try:
             files = dict(zip(roles, descriptors, strict=True))
-            session = worker.open_session(files, session_config._replace(gpu_memory=worker.gpu_memory))
+            config = session_config._replace(gpu_memory=worker.gpu_memory)
+            session = open_checked(worker.open_session, files, config, checks, partial(self._report_check, number))
         except DeviceLostError:
             raise
         except GraphferryError as error:
@@ -186,6 +189,9 @@ class _Slot:
         worker.sessions[number] = _Loaded(session, cores, for_sequences)
         malloc.trim()
         self._just_loaded = malloc.resident() - before, free
+
+    def _report_check(self, number: int, check: DeviceCheck) -> None:
+        ipc.send_all(self._messages, ipc.plain(ipc.CHECKED, number, orjson.dumps(tuple(check))))
 
     def _run(self, request: Message) -> list[Any]:
         loaded = self._worker.sessions[request.id]

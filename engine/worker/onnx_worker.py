@@ -27,7 +27,8 @@ def open_session(files: dict[str, int], config: SessionConfig) -> ModelSession:
 def _open_onnx(files: dict[str, int], config: SessionConfig) -> Session | RaggedSession | CudaSession:
     weights = _opened(files["weights"]) if "weights" in files else None
     if config.device != "cpu":
-        return CudaSession(_opened(files["graph"]), weights, config)
+        corrected = _opened(files["cuda"]) if "cuda" in files else None
+        return CudaSession(_opened(files["graph"]), weights, config, corrected)
     session = _cpu_session(files, weights, config)
     return RaggedSession(session, files.get("prepared_folder"), config.threads) if config.ragged else session
 

@@ -1,10 +1,13 @@
 """What a GPU's worker runs, in this process."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
+from engine.backends.probes import probes_from_bytes
 from engine.torch_private import tree_leaves
 from tests.gpu.cases import FOUNDING, HARD, normal, trace
 from tests.support.gpu import build
@@ -14,12 +17,15 @@ ROWS = (2, 5, 1, 3, 3, 3, 3, 3, 3, 20)
 """The size that comes again is recorded, proven and replayed."""
 
 
-def opened(folder, make, draw, runtime, device, precision=None):
+def opened(folder, make, draw, runtime, device, precision=None, is_random=False):
     example, path = draw(4), folder / "model.pt"
     path.write_bytes(make(*example))
     built = build(path, example, runtime, precision)
     session, reference = built.session(device), torch.jit.load(path)
     assert session.device == device
+    probes, tolerance = probes_from_bytes(Path(built.servable.files["probes"]).read_bytes())
+    if not is_random:  # the check at load must not send a model that is right to the CPU
+        assert not any(probe.differences(session.run(probe.inputs()), tolerance) for probe in probes)
 
     def both(rows):
         given = draw(rows)
@@ -49,7 +55,7 @@ def test_graphs_are_replayed(tmp_path, runtime, device, name):
 
 def test_rrelu_in_training_mode_draws_afresh_in_every_call(tmp_path, runtime, device):
     make, draw = trace(lambda x: torch.rrelu(x, training=True)), lambda n: (-torch.ones(n, 500),)
-    _, both = opened(tmp_path, make, draw, runtime, device)
+    _, both = opened(tmp_path, make, draw, runtime, device, is_random=True)
     slopes = -np.array([both(2)[0][0] for _ in range(8)])
     assert 1 / 8 - 1e-6 <= slopes.min() < 0.13 and 0.33 < slopes.max() <= 1 / 3 + 1e-6
     assert (slopes[1:] != slopes[:-1]).mean() > 0.99

@@ -34,6 +34,8 @@ def test_each_caller_gets_its_own_rows(encoder, runtime, device):
         async with pool_on(device) as pool:
             for callers in (1, 2, 3, 7, 40) * 6:
                 await asyncio.gather(*(check(pool, tokens(1 + n % 3), device) for n in range(callers)))
+            statuses = [check.status for check in pool.device_checks.of(built.servable.key)]
+            assert statuses == ([] if device == "cpu" else ["passed"])
 
     asyncio.run(run())
 

@@ -19,6 +19,7 @@ from engine.backends.base import BACKENDS, SessionConfig
 from engine.backends.onnxruntime.cuda_session import CudaSession
 from engine.backends.onnxruntime.session import check_device
 from engine.backends.pytorch.cuda_session import CudaTorchSession
+from engine.convert.gpu_files import write_gpu_files
 from engine.convert.pipeline import convert
 from engine.devices import count_gpus
 from engine.errors import GraphferryError
@@ -28,9 +29,13 @@ from engine.pool.pool import Pool, WorkerHandle
 from engine.scheduler.types import Servable
 from engine.scheduler.workers import WorkerSpec
 from engine.settings import EngineSettings
+from engine.store.folder import CUDA_FILE, DESCRIPTION_FILE, ONNX_FILE, PROBES_FILE, SERVED_FILE
 from engine.tensors.dtypes import Array
 
-RUNTIMES = tuple(BACKENDS)
+RUNTIMES = tuple(name for name, backend in BACKENDS.items() if not backend.hosted_by)
+_FILES = {
+    "description": DESCRIPTION_FILE, "graph": ONNX_FILE, "served": SERVED_FILE, "cuda": CUDA_FILE, "probes": PROBES_FILE,
+}  # fmt: skip
 
 
 @cache
@@ -62,7 +67,8 @@ class Built:
         with Path(model.files.get("graph") or model.files["source"]).open("rb") as file:
             if model.runtime == "torch":
                 return CudaTorchSession(file, self.description, config)
-            return CudaSession(file, None, config)
+            corrected = io.BytesIO(Path(model.files["cuda"]).read_bytes()) if "cuda" in model.files else None
+            return CudaSession(file, None, config, corrected)
 
 
 def build(source: Path, example: Sequence[torch.Tensor], runtime: str, precision: str | None = None) -> Built:
@@ -71,19 +77,21 @@ def build(source: Path, example: Sequence[torch.Tensor], runtime: str, precision
     np.savez(arrays, *(tensor.numpy() for tensor in example))
     options = Options(runtime="torch" if runtime == "torch" else None, precision=precision)
     converted = convert(source, options, [arrays.getvalue()])
-    description = converted.description | {"source": {"format": "torchscript"}}
-    optimiser, stem = Optimiser(converted.onnx, description, [arrays.getvalue()]), f"{source}.{runtime}.{precision}"
+    description = converted.description | {"runtime": runtime, "source": {"format": "torchscript"}}
+    optimiser = Optimiser(converted.onnx, description, [arrays.getvalue()])
     batchable = optimiser.batching()["possible"]
-    contents = {"description": orjson.dumps(description)}
+    (folder := Path(f"{source}.{runtime}.{precision}")).mkdir(exist_ok=True)
+    (folder / DESCRIPTION_FILE).write_bytes(orjson.dumps(description))
     if converted.onnx:
-        contents = {"graph": converted.onnx.graph} | ({"served": copy} if (copy := optimiser.fused_graph()) else {})
-    files = {} if converted.onnx else {"source": str(source)}
-    for role, content in contents.items():
-        files[role] = f"{stem}.{role}"
-        Path(files[role]).write_bytes(content)
-    return Built(
-        Servable(stem, runtime, files, source.stat().st_size, batchable, tf32=precision == "tf32"), description
-    )
+        (folder / ONNX_FILE).write_bytes(converted.onnx.graph)
+        if fused := optimiser.fused_graph():
+            (folder / SERVED_FILE).write_bytes(fused)
+    write_gpu_files(folder, source, converted.example, is_private=False)
+    paths, backend = {"source": source} | {role: folder / name for role, name in _FILES.items()}, BACKENDS[runtime]
+    roles = (role for role in (*backend.files, *backend.optional_files) if role in paths and paths[role].exists())
+    files = {role: str(paths[role]) for role in roles}
+    servable = Servable(str(folder), runtime, files, source.stat().st_size, batchable, tf32=precision == "tf32")
+    return Built(servable, description)
 
 
 class _PoolOn(Pool):

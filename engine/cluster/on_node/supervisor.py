@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import socket
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,14 +14,30 @@ from typing import Any
 import orjson
 
 from engine.cluster.transport.rpc import Peer
+from engine.devices import DeviceCheck, count_gpus
 from engine.errors import GraphferryError
 from engine.pool.children import Launcher
+from engine.pool.device_checks import DeviceChecks
 from engine.pool.local import LocalWorker
 from engine.process import ipc
 from engine.process.ipc import Message
 from engine.scheduler.types import Servable
 from engine.scheduler.workers import RunResult, Worker, WorkerSpec
 from engine.settings import EngineSettings
+
+
+class _RelayedChecks(DeviceChecks):
+    """The server keeps the record. It sends what it knows with each load, and is told of each new check."""
+
+    def __init__(self, server: Peer) -> None:
+        self._server = server
+        self.known: dict[str, str] = {}
+
+    def statuses(self, key: str) -> dict[str, str]:
+        return self.known
+
+    def record(self, key: str, reported: DeviceCheck) -> None:
+        self._server.tell("checked", key, tuple(reported))
 
 
 class WorkerSupervisor:
@@ -35,8 +53,13 @@ class WorkerSupervisor:
         self._dispatches: defaultdict[tuple[int, int], list[Any]] = defaultdict(list)
         handlers: Any = {"gpu": self._name_gpu, "work": self._work, "started": self._started, "kill": self._kill}
         self._server = Peer(connection, handlers, self._received)
+        self._checks = _RelayedChecks(self._server)
 
     async def _name_gpu(self) -> str | None:
+        if self._gpu:
+            # The first cuInit after a boot makes /dev/nvidia-uvm, which a sandboxed worker could not.
+            with suppress(GraphferryError):  # the worker then reports what is wrong
+                await asyncio.to_thread(count_gpus)
         return self._gpu
 
     async def _work(self, number: int, fields: dict[str, Any], settings_json: str, folder: str) -> dict[str, Any]:
@@ -45,7 +68,8 @@ class WorkerSupervisor:
         if spec.device != "cpu":
             spec = replace(spec, device="cuda:0")  # Ray hides the node's other GPUs
         settings = replace(EngineSettings.from_json(settings_json), data_dir=Path(folder))
-        worker = self._workers[number] = LocalWorker(spec, partial(self._send_result, number), settings, self._launcher)
+        on_result = partial(self._send_result, number)
+        worker = self._workers[number] = LocalWorker(spec, on_result, settings, self._launcher, self._checks)
         try:
             return (await worker.ended()).to_json()
         finally:
@@ -73,6 +97,7 @@ class WorkerSupervisor:
                 self._run(number, slot, instance_id)
         elif message.kind == ipc.LOAD:
             try:
+                self._checks.known = rest[2]
                 worker.load(slot, instance_id, Servable(*rest[0]), rest[1])
             except GraphferryError as error:
                 self._unloadable[number, instance_id] = error

@@ -26,7 +26,7 @@ def built(tmp_path, width=2):
     output.mkdir()
     build.build(tmp_path, output)
     batching = orjson.loads((output / "model.json").read_bytes())["batching"]
-    return batching["possible"], {path.name for path in output.iterdir()} - {"model.json", "model.onnx"}
+    return batching["possible"], {path.name for path in output.iterdir()} - {"model.json", "model.onnx", "probes"}
 
 
 @pytest.mark.parametrize(("fault", "cause"), [(crash, "SIGKILL"), (lambda _: signal.pause(), "took more than 1 s")])

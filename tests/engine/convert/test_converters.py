@@ -114,7 +114,7 @@ def test_a_model_with_a_data_file_converts_while_confined(converting, task, tmp_
     folder.write_request(BuildSpec(file_sha256(folder.source), [], Options()))
     converting[0].run(task("convert_as_if_large"))
     check_build(tmp_path / "output")
-    assert {path.name for path in (tmp_path / "output").iterdir()} == {"model.json", "model.onnx", "model.onnx.data"}
+    assert {path.name for path in (tmp_path / "output").iterdir()} - {"probes", "cuda.onnx"} == {"model.json", "model.onnx", "model.onnx.data"}  # fmt: skip
 
 
 @pytest.mark.parametrize(
