@@ -11,7 +11,7 @@ from engine.convert.processing.files import ProcessingFiles
 from engine.convert.processing.outputs import read_labels
 from engine.convert.processing.tokenizer import roles_of
 from engine.errors import GraphferryError
-from engine.options import Options
+from engine.options import Declared, Options
 from engine.processing.plan import Processing
 from engine.store.folder import ModelFolder
 from engine.tensors.ports import TensorSpec
@@ -128,7 +128,7 @@ def test_faulty_labels_say_where(content, text):
 
 
 class Scripted(torch.nn.Module):
-    """Its layers do not tell the shapes of its inputs."""
+    """It refuses random ids."""
 
     def __init__(self):
         super().__init__()
@@ -143,6 +143,7 @@ class Scripted(torch.nn.Module):
 @pytest.mark.parametrize("runtime", [None, "torch"])
 def test_a_tokenizer_gives_a_scripted_model_its_example(fit, runtime):
     torch.jit.save(torch.jit.script(Scripted()), file := io.BytesIO())
-    plan = fit(file.getvalue(), {"runtime": runtime}, tokenizer=tokenizer_file(), labels=b"a\nb")
+    options = {"runtime": runtime, "signature": (Declared(None, "int64", ("b", "t")),) * 2}  # no search for shapes
+    plan = fit(file.getvalue(), options, tokenizer=tokenizer_file(), labels=b"a\nb")
     assert (plan.text.roles, plan.labels.scores) == ({"input_ids": "ids", "attention_mask": "mask"}, "none")
     assert plan.text.max_tokens == 6  # the tokenizer's, since the model has no limit
