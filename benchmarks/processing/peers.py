@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.processing.models import ONNX
 from benchmarks.serving.environments import _installed
 from benchmarks.serving.servers import CORES, _peer
 from engine.tensors.dtypes import Array
@@ -35,39 +36,46 @@ def _infinity_programs() -> Path:
     return _installed("infinity", ["--no-compile", INFINITY, *engines, *server, "uvicorn[standard]<0.33"]) / "bin"
 
 
+def _link(folder: Path, *paths: Path) -> None:
+    for path in paths:
+        (folder / path.name).symlink_to(path)
+
+
 def reference_embeddings(model: Path, texts: Sequence[str]) -> Array:
     """From sentence-transformers, which Infinity's environment has."""
-    command = [_infinity_programs() / "python", "-c", _ENCODE, model]
+    command: list[str | Path] = [_infinity_programs() / "python", "-c", _ENCODE, model]
     output = subprocess.check_output(command, input=json.dumps(texts).encode(), env=os.environ | _OFFLINE)
     return np.asarray(np.load(io.BytesIO(output)))
 
 
 @contextmanager
 def infinity(model: Path, folder: Path, *, engine: str, batch_size: int) -> Iterator[str]:
+    """It runs in a folder of links to the model's files, since it finds a local ONNX file only by a relative path."""
     port = free_port()
+    _link(folder, *model.glob("*.json"), model / "1_Pooling", model / "model.safetensors", model / ONNX)
     command: list[str | Path] = [
-        _infinity_programs() / "infinity_emb", "v2", f"--model-id={model}", "--served-model-name=minilm",
+        _infinity_programs() / "infinity_emb", "v2", "--model-id=.", "--served-model-name=minilm",
         f"--engine={engine}", f"--batch-size={batch_size}", "--device=cpu", "--dtype=float32", "--pooling-method=mean",
         "--no-model-warmup", "--no-trust-remote-code", "--no-bettertransformer", "--url-prefix=/v1",
         "--host=127.0.0.1", f"--port={port}", "--log-level=error",
     ]  # fmt: skip
     with _peer(command, _OFFLINE | {"INFINITY_ANONYMOUS_USAGE_STATS": "0"}, folder, port, ["/health"]) as server:
+        if engine == "optimum" and not any(folder.rglob("*_optimized.onnx")):
+            raise RuntimeError("Infinity could not optimise the model, so it would not be at its best.")
         yield server.url
 
 
 @contextmanager
 def fastembed(model: Path, folder: Path, *, batch_size: int) -> Iterator[str]:
     """One process with one thread for each core."""
-    port, flat = free_port(), folder / "model"
-    flat.mkdir()
-    for path in (*model.glob("*.json"), model / "onnx/model.onnx"):
-        (flat / path.name).symlink_to(path)
+    port = free_port()
+    _link(folder, *model.glob("*.json"), model / ONNX)
     fastapi = f"fastapi=={metadata.version('fastapi')}"
     command: list[str | Path] = [
         _installed("fastembed", ["--no-compile", FASTEMBED, fastapi, "orjson", "uvicorn[standard]"]) / "bin/uvicorn",
         "benchmarks.processing.fastembed_server:app", "--host=127.0.0.1", f"--port={port}", f"--workers={CORES}",
         "--log-level=error", "--timeout-worker-healthcheck=120",
     ]  # fmt: skip
-    variables = _OFFLINE | {"MODEL": str(flat), "BATCH_SIZE": str(batch_size), "TOKENIZERS_PARALLELISM": "false"}
+    variables = _OFFLINE | {"MODEL": str(folder), "BATCH_SIZE": str(batch_size), "TOKENIZERS_PARALLELISM": "false"}
     with _peer(command, variables, folder, port, ["/openapi.json"]) as server:
         yield server.url
