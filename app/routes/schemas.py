@@ -102,6 +102,12 @@ class CudaSupport(BaseModel):
     cpu_nodes: list[CpuNodes] = Field(description="What a GPU worker has to run on the CPU.")
 
 
+class DeviceCheck(BaseModel):
+    device: str = Field(description="A kind of GPU.", examples=["NVIDIA L4, CUDA 13.0"])
+    status: Literal["passed", "partial", "failed", "unchecked"] = Field(description="If `failed`, the CPU serves it.")
+    detail: str | None = None
+
+
 class TextInput(BaseModel):
     max_tokens: int | None = Field(description="Null if no limit is known.")
 
@@ -140,6 +146,7 @@ class ModelSummary(BaseModel):
     gradient: bool = Field(False, description="It is another model's gradient.")
     batching: Batching | None = None
     cuda: CudaSupport | None = None
+    devices: list[DeviceCheck] | None = Field(None, description="Its checks on GPUs, since the server started.")
     revision: str = Field(description="Of the converter that made it.")
 
 

@@ -52,7 +52,7 @@ async def make_gradient(request: Request, ref: Reference) -> Response:
             path.unlink()
         spec = BuildSpec(stored["sha256"], stored["examples"], options)
         model = await cancel_on_disconnect(request.receive, registry.add(spec, staged, publication))
-    return json_response(model_json(registry.store, model, publication.name))
+    return json_response(model_json(registry, model, publication.name))
 
 
 def _options(original: StoredModel, options: Options, fields: dict[str, Any]) -> Options:

@@ -52,7 +52,7 @@ async def convert(request: Request) -> Response:
         spec, publication = parse_form(form)  # a bad form is refused at once, while a bad model fails the job
         if not as_job:
             model = await cancel_on_disconnect(request.receive, registry.add(spec, staged, publication))
-            return json_response(model_json(registry.store, model, publication.name))
+            return json_response(model_json(registry, model, publication.name))
 
         async def run_job(before_publishing: BeforePublishing) -> str:
             try:

@@ -8,16 +8,19 @@ from typing import Any
 
 from engine.errors import GraphferryError
 from engine.processing.plan import Processing
+from engine.registry.registry import ModelRegistry
 from engine.store.reader import StoredModel, StoreReader
 from engine.tensors.ports import Axis, TensorSpec
 
 _MAX_CHANGES = 4
-_INTERNAL = ("call", "restriction", "state_plan")
+_INTERNAL = ("call", "restriction", "state_plan", "devices")
+"""Not shown as stored. A converter must not be able to claim that a device was checked."""
 
 
 def model_json(
-    store: StoreReader, model: StoredModel, reference: str | None = None, *, graph: bool = True
+    registry: ModelRegistry, model: StoredModel, reference: str | None = None, *, graph: bool = True
 ) -> dict[str, Any]:
+    store = registry.store
     description = {key: value for key, value in model.description(graph=graph).items() if key not in _INTERNAL}
     description.setdefault("precision", "float32")
     description.setdefault("metadata", {})
@@ -31,6 +34,8 @@ def model_json(
     if model.state:
         description["state"] = model.state
         description.get("batching", {})["across_sequences"] = model.servable.merges_sequences
+    if checks := registry.pool.device_checks.of(model.servable.key):
+        description["devices"] = [{key: text for key, text in check._asdict().items() if text} for check in checks]
     description["warnings"] = [*description.get("warnings", ()), *signature_warnings(store, model.id, reference)]
     names = store.names(model.id)
     pins = {name: store.default_version(name) for name in (each.partition(":")[0] for each in names)}

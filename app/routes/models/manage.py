@@ -14,6 +14,7 @@ from app.routes.core import ChangedReference, Reference, json_object, json_respo
 from app.routes.models.description import model_json
 from app.routes.schemas import problems
 from engine.errors import excerpt
+from engine.registry.registry import ModelRegistry
 from engine.store.names import ID_PATTERN, MAX_VERSION
 from engine.store.store import Store
 
@@ -28,10 +29,11 @@ _Only = Annotated[
 @router.get("/models", response_model=schemas.ModelList)
 async def list_models(request: Request) -> Response:
     """Every stored model, without its graph."""
-    store, models = registry_of(request).store, []
+    registry, models = registry_of(request), []
+    store = registry.store
     for model_id in store.ids():
         if store.has(model_id):
-            models.append(model_json(store, store.find(model_id), graph=False))
+            models.append(model_json(registry, store.find(model_id), graph=False))
         await asyncio.sleep(0)  # lets inference requests run during a long listing
     return json_response({"models": models})
 
@@ -39,12 +41,12 @@ async def list_models(request: Request) -> Response:
 @router.get("/models/{ref}", response_model=schemas.Model, responses=problems(404))
 async def get_model(request: Request, ref: Reference) -> Response:
     """One model, as `/convert` returned it."""
-    return _model_response(registry_of(request).store, ref)
+    return _model_response(registry_of(request), ref)
 
 
-def _model_response(store: Store, reference: str) -> Response:
-    model, version = store.find_version(reference)
-    return json_response(model_json(store, model, f"{reference.partition(':')[0]}:{version}"))
+def _model_response(registry: ModelRegistry, reference: str) -> Response:
+    model, version = registry.store.find_version(reference)
+    return json_response(model_json(registry, model, f"{reference.partition(':')[0]}:{version}"))
 
 
 @router.patch(
@@ -68,7 +70,7 @@ async def change_model(request: Request, ref: ChangedReference) -> Response:
             await _pin(store, ref, fields["default_version"])
         if "batching" in fields:
             await store.set_batching(store.find(ref).id, fields["batching"])
-        return _model_response(store, ref)
+        return _model_response(registry_of(request), ref)
 
 
 async def _pin(store: Store, name: str, version: int | None) -> None:

@@ -59,7 +59,8 @@ async def import_versions(request: Request, name: str) -> Response:
             raise bad_request("A version is listed twice. List it once.")
         await store.import_versions(name, served, withheld)
     references = [f"{name}:{version}" for version in served]
-    return json_response({"models": [model_json(store, store.find(each), each, graph=False) for each in references]})
+    models = [model_json(registry_of(request), store.find(each), each, graph=False) for each in references]
+    return json_response({"models": models})
 
 
 def _parse(body: bytes) -> _Versions:

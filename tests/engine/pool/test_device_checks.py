@@ -4,11 +4,13 @@ import asyncio
 import hashlib
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import orjson
 import pytest
 
+from app.routes.models.description import model_json
 from engine.backends.base import BACKENDS
 from engine.backends.probes import probes_from_bytes, tensors
 from engine.cluster.on_node import supervisor
@@ -42,6 +44,11 @@ def built(path, file, example=None, *, stored_as=None, **options):
     folder.write_request(BuildSpec(file_sha256(folder.source), digests, Options(**options)))
     build(path, folder.build(1))
     return StoreReader.read_folder(None, path.name, folder).servable
+
+
+def described(pool, path):
+    registry = SimpleNamespace(pool=pool, store=SimpleNamespace(names=lambda _: []))
+    return model_json(registry, StoreReader.read_folder(None, path.name, ModelFolder(path)))["devices"]
 
 
 def doubling(output, more_outputs="", more_nodes=""):
@@ -102,7 +109,8 @@ def test_a_model_that_is_wrong_on_the_gpu_is_served_on_the_cpu(on_gpus, tmp_path
     async def scenario(pool):
         assert (list(pool.scheduler.snapshot().devices), list(pool.unused_gpus)) == (["cuda:0"], ["cuda:1"])
         assert [await outcome(pool, model) for model in models] == [expected for *_, expected in cases]
-        assert "output 'wrong' differed in 100%" in pool.device_checks.of(models[1].key)[0].detail
+        assert described(pool, tmp_path / "0") == [{"device": "Test GPU", "status": "passed"}]
+        assert "output 'wrong' differed in 100%" in described(pool, tmp_path / "1")[0]["detail"]
         assert await outcome(pool, old) == ("cuda:0", True, "unchecked")
         with pytest.raises(GraphferryError, match="made cuda:0 fail"):
             await pool.run(lost, {"x": X})
