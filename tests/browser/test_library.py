@@ -68,7 +68,7 @@ def test_a_version_is_pinned_and_a_name_is_added(page, service, add):
     assert service.client.get("/models/busy").json()["id"] == b
     page.get_by_label("Make this its next version").check()
     confirm(page, "Add the name")
-    expect(page.get_by_role("region", name="Names")).to_contain_text("busy v2default")
+    expect(page.get_by_role("region", name="Names")).to_contain_text("busyv2default")
     assert service.client.get("/models/busy").json()["id"] == a
 
     press(page, "Unpin rollout v1")

@@ -23,6 +23,13 @@ function snippetBlock(snippet, filename) {
   );
 }
 
+/** The message without the code that it ends in, if it does. */
+function beforeCode(message, snippet) {
+  const parts = snippet.replaceAll("\n", "; ").split("FILE");
+  const start = message.indexOf(parts[0]);
+  return start > 0 && parts.at(-1) && message.endsWith(parts.at(-1)) ? message.slice(0, start) : message;
+}
+
 function mayRunInPytorch(error, { filename, options: { texts } }) {
   if (/\.onnx$/i.test(filename) || (texts.runtime && !texts.precision)) return false;
   return error.code === "verification_failed" || error.message.includes("runtime=auto");
@@ -37,6 +44,7 @@ export function failureCard(error, attempt, retry, dismiss) {
     attempt.signatureForm ??= signatureForm(error, (signature) => retry({ signature }));
     error.message = error.message.replace(/'signature': \[.*/s, "signature:");
   }
+  if (error.snippet) error.message = beforeCode(error.message, error.snippet);
   const examples = arraysInput({
     multiple: true,
     onchange: () => retry({ example: [...examples.files], signature: "" }),

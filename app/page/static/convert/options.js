@@ -48,7 +48,7 @@ function fields() {
     ),
     html("h2.eyebrow.wide", {}, "Text, images and labels"),
     field("Tokenizer", file("tokenizer"), "With a tokenizer.json, the model takes text."),
-    field("Most tokens", text("max_tokens", "The model's own limit", { inputmode: "numeric" })),
+    field("Token limit", text("max_tokens", "The model's own limit", { inputmode: "numeric" })),
     field("Preprocessor", file("preprocessor"), "With a preprocessor_config.json, it takes images."),
     field("Image preset", select({ name: "preset" }, PRESETS), "In place of that file."),
     field("Labels", file("labels"), "One on each line, or a config.json with id2label."),
@@ -146,7 +146,7 @@ export class OptionsForm {
         filled.map((control) => this.#chip(control)),
       ),
       filled.some((control) => this.#owned.has(control)) &&
-        html("small", {}, `What was sent with ${this.#owner} will not apply to another file. `, keep),
+        html("small", {}, `The options of ${this.#owner} will not apply to another file. `, keep),
     );
   }
 

@@ -163,7 +163,9 @@ function nameRow(entry, isUsable) {
   const verb = entry.isPinned ? "Unpin" : "Pin";
   const pin = (isUsable || entry.isPinned) && button(verb, () => askToPin(entry), { look: "quiet" });
   if (pin) pin.ariaLabel = `${verb} ${titleOf(entry)}`;
-  return html("li", {}, html("a", { href: linkTo(entry.reference) }, titleOf(entry)), defaultBadge(entry), pin);
+  const link = html("a", { href: linkTo(entry.reference), title: titleOf(entry) }, entry.name);
+  const badge = (entry.isPinned || versionsOf(entry.name).length > 1) && defaultBadge(entry);
+  return html("li", {}, link, html("span.version", {}, `v${entry.version}`), badge, pin);
 }
 
 /** It follows the listing until `signal` tells that the user has left. */

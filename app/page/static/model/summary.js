@@ -99,7 +99,7 @@ const metadataEntry = ([name, text]) =>
 function processingFacts({ text, image, pooling, dimensions, labels, scores }) {
   return facts([
     ["Text", text && (text.max_tokens ? `Up to ${count(text.max_tokens, "token")}` : "No known limit")],
-    ["Images", image && (image.size ? `Made ${image.size.join(" × ")}` : "Of varying size")],
+    ["Images", image && (image.size ? `Sized to ${image.size.join(" × ")}` : "Of varying size")],
     ["Embedding", pooling && `${count(dimensions, "dimension")}, from ${POOLINGS[pooling]}`],
     ["Labels", labels && `${labels.toLocaleString("en")}, scored ${SCORES[scores]}`],
   ]);
@@ -140,11 +140,11 @@ export function summaryOf(model, signal) {
     verdict(model),
     model.warnings.length > 0 && section("Warnings", warningList(model.warnings)),
     model.precision_error && precisionError(model.precision, model.precision_error),
-    section("Names", namesList(model, signal)),
     model.processing && section("Processing", processingFacts(model.processing)),
     section("Inputs", portList(model.inputs)),
     section("Outputs", portList(model.outputs)),
     constraints.length > 0 && section("Constraints", html("ul", {}, constraints)),
+    section("Names", namesList(model, signal)),
     serving(model),
     metadata.length > 0 && section("Metadata", metadata.map(metadataEntry)),
   );
