@@ -17,7 +17,9 @@ from engine.errors import GraphferryError
 _MAX_IN_FLIGHT = 256
 """A stream is not read while this many of its requests are unanswered."""
 _INFER_RESPONSE = 2
-_FINAL = message_class("ModelInferResponse")(parameters={"triton_final_response": {"bool_param": True}})
+_FINAL = message_class("ModelInferResponse")(
+    parameters={"triton_final_response": message_class("InferParameter")(bool_param=True)}
+)
 """Triton marks a request's last response on a stream like this. Here every request has exactly one."""
 _FINAL_BYTES = _FINAL.SerializeToString()
 _Answer = tuple[bytes, GraphferryError | None]

@@ -28,7 +28,7 @@ class StandardServices:
         for module in (health_pb2, reflection_pb2):
             POOL.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
         names = [SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        self._reflection = reflection.aio.ReflectionServicer(names, POOL)
+        self._reflection: Any = reflection.aio.ReflectionServicer(names, POOL)  # its type stubs are wrong
 
     def handlers(self) -> list[grpc.GenericRpcHandler]:
         checks: dict[str, grpc.RpcMethodHandler[Any, Any]] = {

@@ -149,7 +149,7 @@ def test_typed_contents_of_every_datatype(service, size):
     ("body", "status", "words"),
     [
         (b"", "NOT_FOUND", "no model ''"), (negate(model_version="9"), "NOT_FOUND", "versions of 'neg'"), (negate(model_name="é\n%" * 9000), "NOT_FOUND", "'é\\n%"),
-        *((body, "INVALID_ARGUMENT", "not a valid ModelInferRequest") for body in (negate()[:-1], b"\xff" * 20, b"\x0b", b"\x0a\x01\xff", b"\x1a\x01\xff", negate() + b"\x2a\x01\xff")),
+        *((body, "INVALID_ARGUMENT", "not a valid ModelInferRequest") for body in (negate()[:-1], b"\xff" * 20, b"\x0b", negate() + b"\x00\x00", b"\x0a\x01\xff", b"\x1a\x01\xff", negate() + b"\x2a\x01\xff")),
         (negate() + b"\x3a\x00" * 20_000, "INVALID_ARGUMENT", "more than 16384"), (negate(id="i" * 1_100_000), "RESOURCE_EXHAUSTED", "id"),
         (negate(inputs=[X | {"datatype": "FP64"}]), "INVALID_ARGUMENT", "FP32 but got 'FP64'"), (negate(inputs=[X | {"shape": [-2]}]), "INVALID_ARGUMENT", "sizes"),
         (negate(inputs=[X | {"shape": [1] * 40}]), "INVALID_ARGUMENT", "sizes"), (negate(outputs=[{"name": "z"}]), "INVALID_ARGUMENT", "'z'"),

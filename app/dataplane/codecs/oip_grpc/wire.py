@@ -15,7 +15,7 @@ from app.errors import bad_request, too_large
 
 _VARINT, _LENGTH_DELIMITED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
 _MODEL_NAME, _MODEL_VERSION, _ID, _PARAMETERS, _INPUTS, _OUTPUTS, _RAW_INPUT_CONTENTS = range(1, 8)
-_MAX_FIELDS, _MAX_HEAD_MB = 1 << 14, 1
+_MAX_FIELD_NUMBER, _MAX_FIELDS, _MAX_HEAD_MB = 2**29 - 1, 1 << 14, 1
 
 
 @dataclass(slots=True)
@@ -40,6 +40,8 @@ def split_request(body: bytes) -> RequestParts:
             start = end
             tag, value = _read_varint(body, start)
             number, kind = tag >> 3, tag & 7
+            if not 0 < number <= _MAX_FIELD_NUMBER:
+                raise ValueError
             if kind != _LENGTH_DELIMITED:  # a field that this version of the protocol lacks
                 end = _read_varint(body, value)[1] if kind == _VARINT else value + _FIXED_SIZES[kind]
                 continue
