@@ -26,6 +26,12 @@ import json, sys, numpy, sentence_transformers
 model = sentence_transformers.SentenceTransformer(sys.argv[1], device="cpu")
 numpy.save(sys.stdout.buffer, model.encode(json.load(sys.stdin), batch_size=4))
 """
+_OPTIMISE = """
+import sys
+from optimum.onnxruntime import OptimizationConfig, ORTOptimizer
+optimiser = ORTOptimizer.from_pretrained(sys.argv[1], [sys.argv[2]])
+optimiser.optimize(OptimizationConfig(optimization_level=99), sys.argv[3])
+"""
 
 
 def _infinity_programs() -> Path:
@@ -41,6 +47,17 @@ def _link(folder: Path, *paths: Path) -> None:
         (folder / path.name).symlink_to(path)
 
 
+def _optimised(model: Path) -> Path:
+    """The graph that Infinity means to serve. Its own call of Optimum's optimiser fails since Optimum 2."""
+    programs = _infinity_programs()
+    file = programs.parent / "optimised" / "model_optimized.onnx"
+    if not file.exists():
+        subprocess.run(
+            [programs / "python", "-c", _OPTIMISE, model, ONNX, file.parent], env=os.environ | _OFFLINE, check=True
+        )
+    return file
+
+
 def reference_embeddings(model: Path, texts: Sequence[str]) -> Array:
     """From sentence-transformers, which Infinity's environment has."""
     command: list[str | Path] = [_infinity_programs() / "python", "-c", _ENCODE, model]
@@ -52,16 +69,16 @@ def reference_embeddings(model: Path, texts: Sequence[str]) -> Array:
 def infinity(model: Path, folder: Path, *, engine: str, batch_size: int) -> Iterator[str]:
     """It runs in a folder of links to the model's files, since it finds a local ONNX file only by a relative path."""
     port = free_port()
-    _link(folder, *model.glob("*.json"), model / "1_Pooling", model / "model.safetensors", model / ONNX)
+    _link(folder, *model.glob("*.json"), model / "1_Pooling", model / "model.safetensors")
+    if engine == "optimum":
+        (folder / "model.onnx").symlink_to(_optimised(model))
     command: list[str | Path] = [
         _infinity_programs() / "infinity_emb", "v2", "--model-id=.", "--served-model-name=minilm",
         f"--engine={engine}", f"--batch-size={batch_size}", "--device=cpu", "--dtype=float32", "--pooling-method=mean",
         "--no-model-warmup", "--no-trust-remote-code", "--no-bettertransformer", "--url-prefix=/v1",
-        "--host=127.0.0.1", f"--port={port}", "--log-level=error",
+        "--onnx-disable-optimize", "--host=127.0.0.1", f"--port={port}", "--log-level=error",
     ]  # fmt: skip
     with _peer(command, _OFFLINE | {"INFINITY_ANONYMOUS_USAGE_STATS": "0"}, folder, port, ["/health"]) as server:
-        if engine == "optimum" and not any(folder.rglob("*_optimized.onnx")):
-            raise RuntimeError("Infinity could not optimise the model, so it would not be at its best.")
         yield server.url
 
 
