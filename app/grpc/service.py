@@ -7,7 +7,8 @@ from functools import partial
 from typing import Any
 
 import grpc
-from google.protobuf.json_format import ParseDict
+import orjson
+from google.protobuf.json_format import Parse
 
 from app.auth.access import is_public
 from app.dataplane import oip_service
@@ -88,7 +89,7 @@ class InferenceService:
     async def _manage(self, method: str, call: Call, body: bytes, context: RequestContext) -> bytes:
         check_body_size(len(body), 1, None)
         fields = await self._answer(method, parse(f"{method}Request", body))
-        response: bytes = ParseDict(fields, message_class(f"{method}Response")()).SerializeToString()
+        response: bytes = Parse(orjson.dumps(fields), message_class(f"{method}Response")()).SerializeToString()
         return response
 
     async def _answer(self, method: str, request: Any) -> dict[str, Any]:
