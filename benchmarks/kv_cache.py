@@ -17,6 +17,7 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -26,6 +27,7 @@ import onnxruntime
 import psutil
 import torch
 import transformers
+import tritonclient.http as triton
 from torch import Tensor, nn
 
 import graphferry
@@ -116,6 +118,17 @@ def in_a_sequence(client: graphferry.Client, prompt: list[int]) -> list[int]:
         return generate(logits_of, prompt)
 
 
+def with_tritonclient(url: str, prompt: list[int]) -> list[int]:
+    def logits_of(ids: Array) -> Array:
+        tensor, step = triton.InferInput("input_ids", ids.shape, "INT64").set_data_from_numpy(ids), next(steps)
+        result = client.infer("gpt", [tensor], sequence_id=1, sequence_start=step == 1, sequence_end=step == TOKENS)
+        return np.asarray(result.as_numpy("output_0"))
+
+    steps = count(1)
+    with triton.InferenceServerClient(url.removeprefix("http://")) as client:
+        return generate(logits_of, prompt)
+
+
 def local_session(client: graphferry.Client) -> Any:
     """The download without its checks, on every core."""
     options = onnxruntime.SessionOptions()
@@ -149,8 +162,11 @@ def main() -> None:
             "a local ONNX Runtime loop": lambda: passing_the_cache(
                 lambda ids, cache: session.run(None, {"input_ids": ids, "past": cache}), prompt
             ),
-            "a sequence": lambda: in_a_sequence(client, prompt),
-            "explicit state": lambda: passing_the_cache(lambda *both: client.infer("gpt", *both).values(), prompt),
+            "a sequence, with our client": lambda: in_a_sequence(client, prompt),
+            "a sequence, with tritonclient": lambda: with_tritonclient(service.url, prompt),
+            "explicit state, with our client": lambda: passing_the_cache(
+                lambda *both: client.infer("gpt", *both).values(), prompt
+            ),
         }
         rates: dict[str, list[float]] = {name: [] for name in ways}
         for number in range(arguments.rounds + 1):  # the first warms up

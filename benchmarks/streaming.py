@@ -13,13 +13,12 @@ import asyncio
 import io
 import json
 import random
+import re
 import subprocess
 import sys
 import time
 import warnings
 import zipfile
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -41,7 +40,6 @@ STREAMS, CHUNKS = 200, 50
 TOLERANCE = 1e-4
 OTHER_FORMS = ((8000, 256, 3), (48000, 1536, 2))
 """The sample rate, the samples in a chunk, and the rows of streams that are checked besides the usual ones."""
-_KILL_SECONDS = 0.3
 
 
 def download() -> bytes:
@@ -117,23 +115,45 @@ def check(scores: list[Array], expected: Array) -> None:
         raise SystemExit(f"A stream differs from PyTorch by {error:.1e}.")
 
 
+async def kill_a_worker(service: Service, scores: list[list[Array]], after: int) -> None:
+    while sum(map(len, scores)) < after:
+        await asyncio.sleep(0.002)
+    random.choice(children(service, "engine.worker.onnx_worker")).kill()
+
+
 async def all_streams(
-    url: str, chunks: Array, expected: Array, *, kept: bool, meanwhile: Callable[[], Awaitable[None]] | None = None
+    service: Service, chunks: Array, expected: Array, *, kept: bool, kills: bool = False
 ) -> tuple[float, int]:
     """The chunks a second, and how many streams were told that they were lost. Every answer is checked."""
     scores: list[list[Array]] = [[] for _ in range(STREAMS)]
-    streams = [stream(url, chunks[:, n : n + 1], 16000, n + 1 if kept else None, scores[n]) for n in range(STREAMS)]
-    other = meanwhile and asyncio.ensure_future(meanwhile())
+    work = [
+        stream(service.url, chunks[:, n : n + 1], 16000, n + 1 if kept else None, scores[n]) for n in range(STREAMS)
+    ]
+    killer = kills and asyncio.create_task(kill_a_worker(service, scores, random.randrange(STREAMS * len(chunks) // 2)))
     began = time.perf_counter()
-    outcomes = await asyncio.gather(*streams, return_exceptions=True)
+    outcomes = await asyncio.gather(*work, return_exceptions=True)
     seconds = time.perf_counter() - began
-    if other:
-        other.cancel()
     for n, outcome in enumerate(outcomes):
-        if outcome and not (other and isinstance(outcome, SequenceLostError)):
+        if outcome and not (kills and isinstance(outcome, SequenceLostError)):
             raise outcome
         check(scores[n], expected[:, n : n + 1])
+    if killer:
+        await killer
     return sum(map(len, scores)) / seconds, len([*filter(None, outcomes)])
+
+
+async def lost_to_kills(service: Service, chunks: Array, expected: Array, rounds: int) -> int:
+    """Kills one worker in each round, at a random point."""
+    workers, lost = _workers(service), 0
+    for _ in range(rounds):
+        lost += (await all_streams(service, chunks, expected, kept=True, kills=True))[1]
+        while _workers(service) != workers:
+            await asyncio.sleep(0.1)
+    return lost
+
+
+def _workers(service: Service) -> list[str]:
+    return re.findall(r"^graphferry_workers\{.*", service.client.get("/metrics").text, re.MULTILINE)
 
 
 def server_seconds(service: Service) -> float:
@@ -153,20 +173,9 @@ async def measure(service: Service, file: bytes, rounds: int) -> str:
     for number in range(rounds + 1):  # the first warms up
         for kept in (False, True)[:: (-1) ** number]:
             before = server_seconds(service)
-            rates[kept].append((await all_streams(service.url, chunks, expected, kept=kept))[0])
+            rates[kept].append((await all_streams(service, chunks, expected, kept=kept))[0])
             costs[kept].append((server_seconds(service) - before) / STREAMS / CHUNKS * 1e6)
-    kills, lost = 0, 0
-
-    async def kill_workers() -> None:
-        nonlocal kills
-        await asyncio.sleep(random.uniform(0, _KILL_SECONDS))
-        with suppress(psutil.Error, IndexError):
-            random.choice(children(service, "engine.worker.onnx_worker")).kill()
-            kills += 1
-
-    for _ in range(rounds):
-        await all_streams(service.url, chunks[:10], expected, kept=True)  # which waits for the last worker's successor
-        lost += (await all_streams(service.url, chunks, expected, kept=True, meanwhile=kill_workers))[1]
+    lost = await lost_to_kills(service, chunks, expected, rounds)
     ratios = [ours / explicit for ours, explicit in zip(rates[True][1:], rates[False][1:], strict=True)]
     lines = [
         (name, figure(median(rates[kept][1:])), figure(median(costs[kept][1:])), ratio)
@@ -177,7 +186,7 @@ async def measure(service: Service, file: bytes, rounds: int) -> str:
     ]
     return (
         f"{table(['state', 'chunks a second', 'server CPU, µs a chunk', 'ratio of rates'], lines)}\n\n"
-        f"Medians of {rounds} rounds on {hardware()}, which the client shares. With {kills} workers killed under "
+        f"Medians of {rounds} rounds on {hardware()}, which the client shares. With {rounds} workers killed under "
         f"{rounds * STREAMS} streams, {lost} were told `sequence_lost`. "
         f"Every answer was within {TOLERANCE} of PyTorch's."
     )

@@ -81,6 +81,8 @@ def decoding_error(error: GraphferryError, step: SequenceStep | None, pinned_ver
 
 
 def check_has_state(model: StoredModel) -> None:
+    if resets := [warning["detail"] for warning in model.warnings if warning["code"] == "state_reset"]:
+        raise bad_request(f"A sequence would lose part of this model's state. {resets[0]} Keep that in tensors.")
     if not model.state and not (model.triton and model.triton.takes_sequences):
         raise bad_request(
             "The model keeps no state, so it takes no sequences. If it passes its state as inputs and outputs, "

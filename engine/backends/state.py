@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 import orjson
 
-from engine.tensors.ports import TensorSpec
+from engine.tensors.ports import Axis, TensorSpec
 
 STEPS = ""
 """A name that no input or output has. In a run for sequences, this input has a row for each request: the handle of the
@@ -24,6 +24,8 @@ class StatePlan:
     """For each state input, the output that has its next value."""
     inputs: list[TensorSpec]
     """All of the model's inputs."""
+    output_shapes: dict[str, list[Axis]] = field(default_factory=dict)
+    """For each state input, its output's shape. That often fixes sizes that the input leaves free."""
     example_shapes: dict[str, list[int]] = field(default_factory=dict)
     """For state inputs whose sizes the model does not declare."""
     input_axes: dict[str, BatchAxis] = field(default_factory=dict)
@@ -38,7 +40,9 @@ class StatePlan:
         outputs = dict(zip(*found, strict=False)) | dict(description.get("state", {}))
         if not outputs or any(port["name"] == STEPS for side in sides for port in side):
             return None
-        return cls(outputs, [*map(TensorSpec.from_json, sides[0])], **description.get("state_plan", {}))
+        shapes = {port["name"]: port["shape"] or [] for port in sides[1]}
+        output_shapes = {name: shapes[output] for name, output in outputs.items()}
+        return cls(outputs, [*map(TensorSpec.from_json, sides[0])], output_shapes, **description.get("state_plan", {}))
 
     def to_json(self) -> str:
         return orjson.dumps(vars(self) | {"inputs": [port.to_json() for port in self.inputs]}).decode()

@@ -74,7 +74,8 @@ class Placement:
         requests = queue.requests
         free = [state for state in states if not any(state.slots)]
         free += _overtakable(requests[0], states, queue.expected_seconds(requests[0]), now)
-        if free and (request := next((each for each in requests if each.holder in (None, *free)), None)):
+        runnable = {None, *free}
+        if free and (request := next((each for each in requests if each.holder in runnable), None)):
             requests.remove(request)
             requests.appendleft(request)
         request = requests[0]
@@ -82,9 +83,11 @@ class Placement:
             return [state for state in states if state is request.holder]
         if not isinstance(request, SequenceRequest):
             return states
-        # A sequence cannot move later, so it starts on a worker that has the fewest.
-        holders = {copy.state for copy in self._cache.instances(request.model.key)}
-        fit = [state for state in free if state in holders or self._is_worth_a_copy(state.spec, queue, now)]
+        # A sequence cannot move later, so it starts on a worker that has the fewest, even if that takes a copy.
+        model = request.model
+        holders = {copy.state for copy in self._cache.instances(model.key)}
+        roomy = (s for s in free if self._cache.room(s.spec, model) >= 0 and not is_loaded_once(s.spec, model))
+        fit = [*dict.fromkeys((*(state for state in free if state in holders), *roomy))]
         fewest = min((state.sequences for state in fit), default=0)
         return [state for state in fit if state.sequences == fewest] or states
 

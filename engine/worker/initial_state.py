@@ -76,7 +76,9 @@ class InitialState:
         for port in missing:
             if port.kind == "map" or (port.kind == "tensor" and port.shape is None):
                 raise invalid_input(f"The shape of state {port.name!r} is not known. Send it with the first request.")
-            axes = (port.shape or ()) if port.kind == "tensor" else ()
+            later = dict(enumerate(plan.output_shapes.get(port.name, ())))
+            declared = (port.shape or ()) if port.kind == "tensor" else ()
+            axes = [later[at] if type(later.get(at)) is int else size for at, size in enumerate(declared)]
             shape = shapes[port.name] = list(plan.example_shapes.get(port.name) or [1] * len(axes))
             free = [at for at, axis in enumerate(axes) if type(axis) is not int]
             unknown = [at for at in free if axes[at] not in named]

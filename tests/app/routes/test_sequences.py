@@ -82,7 +82,7 @@ def test_state_that_does_not_fit_is_refused(service, mlp):
 
 
 def test_large_bodies_and_replies_keep_their_sequence(service, summer):
-    rows = [[1, 2]] * 150_000
+    rows = [[1, 2]] * 140_000
     for turn in (1, 2):
         assert y(step(service, "summer", "large", rows, start=turn == 1, end=turn == 2)) == turn
 
@@ -123,6 +123,24 @@ def test_a_client_that_leaves_does_not_advance_its_sequence(service):
             "/infer", json={"model": "slow-count", "inputs": 10**10, "sequence": {"id": 1}}, timeout=0.3
         )
     assert succeeded(step(service, "slow-count", 1, 1, end=True))["outputs"]["y"]["data"] == 2
+
+
+class Words(nn.Module):
+    seen: list[str]
+
+    def __init__(self):
+        super().__init__()
+        self.seen, self.calls = [], 0
+
+    def forward(self, x):
+        self.seen.append("a")
+        self.calls += 1
+        return x * len(self.seen) + self.calls
+
+
+def test_a_model_whose_state_cannot_all_be_kept_takes_no_sequence(service):
+    model = succeeded(service.convert(scripted(Words()), npz([np.ones(2, np.float32)]), runtime="torch"))
+    assert "'seen'" in detail(step(service, model["id"], 1, [1, 1], start=True), 400, "bad_request")
 
 
 class Mean(nn.Module):

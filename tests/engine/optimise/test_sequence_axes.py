@@ -99,6 +99,15 @@ def test_state_starts_empty_where_it_grows_and_otherwise_zero(x, h, body, shape)
         assert np.array_equal(result["g"], np.ones(shape))
 
 
+def test_the_output_tells_the_sizes_that_the_input_leaves_free():
+    graph = """(float[n, 1] x, float[layers, n, p] h) => (float[2, n, q] g) {
+        i = Constant<value_ints=[1, 0]>()  old = Gather(h, i)  two = Constant<value_ints=[2, 1, 1]>()
+        new = Expand(x, two)  g = Concat<axis=2>(old, new) }"""
+    example = npz([np.ones((1, 1), np.float32), np.ones((2, 1, 3), np.float32)])
+    session = opened(converted(parsed(graph), [example]), {"h": "g"})[0]
+    assert session.run({"x": np.ones((3, 1), np.float32), STEPS: np.array([[0, 1]])}, ["g"])["g"].shape == (2, 3, 1)
+
+
 def test_a_state_whose_size_cannot_be_found_is_asked_for():
     graph = "(float[n, 2] x, float[n, w] h) => (float[n, w] g) { two = Constant<value_ints=[-1, 2, 2]>() r = Reshape(h, two) s = Shape(h) g = Reshape(r, s) m = MatMul(h, x) }"
     graph = graph.replace("(float[n, w] g)", "(float[n, w] g, float[n, 2] m)")
