@@ -32,7 +32,8 @@ RUN cd /opt/graphferry \
     && pip install --no-deps --index-url "$TORCH_CPU_INDEX" "$(grep -o '^torch==[^ ]*' runtime.txt)" \
     && grep -Ev '^(torch=|triton=|nvidia-|cuda-|onnxruntime)' runtime.txt \
         | pip install --no-deps --requirement /dev/stdin "$(grep -o '^onnxruntime==[^ ]*' runtime.txt)"
-RUN --mount=type=bind,target=/source pip install --no-deps /source
+COPY . /usr/src/graphferry
+RUN pip install --no-deps /usr/src/graphferry
 USER 10001:10001
 
 FROM base AS gpu
@@ -41,7 +42,8 @@ COPY requirements/runtime.txt /opt/graphferry/
 RUN pip install --no-deps --requirement /opt/graphferry/runtime.txt \
     && find /opt/graphferry -type d -path '*/site-packages/nvidia/*/lib' > /etc/ld.so.conf.d/graphferry.conf \
     && ldconfig
-RUN --mount=type=bind,target=/source pip install --no-deps /source
+COPY . /usr/src/graphferry
+RUN pip install --no-deps /usr/src/graphferry
 # GKE mounts the driver there, and does not tell the loader.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
