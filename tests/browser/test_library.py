@@ -42,14 +42,14 @@ def test_every_version_is_listed_and_only_what_was_shown_is_deleted(page, servic
     press(page, "Delete the model")
     expect(page.get_by_role("dialog")).to_contain_text("Calls to live will run v2 in place of v3.")
     page.get_by_label("This model, under every name").check()
-    add("a", "meanwhile")
+    add("a", "latecomer")
     press(page.get_by_role("dialog"), "Delete")
-    expect(page.get_by_role("alert")).to_contain_text("would also delete meanwhile:1")
-    assert names(service, a) == ["live:1", "live:3", "meanwhile:1"]
+    expect(page.get_by_role("alert")).to_contain_text("would also delete latecomer:1")
+    assert names(service, a) == ["live:1", "live:3", "latecomer:1"]
     page.get_by_label("Every version of live").check()
     expect(page.get_by_role("dialog")).to_contain_text("This deletes live v3, live v2, live v1.")
     confirm(page, "Delete")
-    assert (names(service, a), names(service, b)) == (["meanwhile:1"], None)
+    assert (names(service, a), names(service, b)) == (["latecomer:1"], None)
     expect(page.locator("#models a[title^=live]")).to_have_count(0)
 
 

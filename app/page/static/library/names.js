@@ -18,6 +18,7 @@ import {
 import { defaultBadge } from "./list.js";
 
 const titles = (entries) => entries.map(titleOf).join(", ");
+const isSame = (entry) => (other) => other.reference === entry.reference;
 const isStored = (id) => catalogue.models.some((model) => model.id === id);
 
 async function change(reference, json) {
@@ -76,7 +77,7 @@ async function askToPin({ name, version, isPinned }) {
 /** The narrowest comes first. Each has the `reference` to delete, and the `entries` that go with it. */
 function deletions(model, shown) {
   const own = entriesOf(model.id);
-  const entry = own.find(({ reference }) => reference === shown.reference);
+  const entry = own.find(isSame(shown));
   const versions = entry ? versionsOf(entry.name) : [];
   const whole = {
     label: own.length ? "This model, under every name" : "This model",
@@ -121,7 +122,8 @@ function consequences({ reference, entries }, model) {
 export async function askToDelete(model, shown) {
   await refreshCatalogue({ mayAsk: true });
   if (catalogue.error) return notify(catalogue.error.message);
-  if (!isStored(model.id)) return notify("This model has been deleted already.");
+  const exists = () => isStored(model.id) && (!shown.version || entriesOf(model.id).some(isSame(shown)));
+  if (!exists()) return notify(`${titleOf(shown)} has been deleted already.`);
   const [choices, effects] = [html("fieldset.choices", { "aria-label": "What to delete" }), html("ul.effects")];
   let chosen;
 
@@ -147,7 +149,7 @@ export async function askToDelete(model, shown) {
       await request(`${modelPath(reference)}?${new URLSearchParams({ only })}`, { method: "DELETE" });
     } catch (error) {
       await refreshCatalogue();
-      draw();
+      if (exists()) draw();
       throw error;
     }
     notify(`Deleted ${titles(entries) || model.id}.`);
