@@ -29,7 +29,7 @@ class InitialState:
     def run(self, inputs: dict[str, Any], step: _Step) -> tuple[dict[str, Any], dict[str, Any]]:
         """A model does not declare which free axes grow, so a trial finds those whose size a call changes."""
         missing = [p for p in self._plan.inputs if p.name in self._plan.outputs.keys() - inputs and not p.optional]
-        shapes, guessed, batch_axes = self._shapes(missing, inputs)
+        shapes, guessed, steady = self._shapes(missing, inputs)
 
         def zeros(empty: Collection[_Axis]) -> dict[str, Any]:
             return {port.name: _zeros(port, shapes[port.name], empty) for port in missing}
@@ -42,9 +42,9 @@ class InitialState:
                 if not (growing := {axis for axis in guessed if _size(state, axis) != shapes[axis[0]][axis[1]]}):
                     return results, state
             except GraphferryError as error:
-                if not _may_be_due_to_state(error):
+                growing = guessed - steady  # as when a mask's length must include the cache's
+                if not growing or not _may_be_due_to_state(error):
                     raise
-                growing = guessed - batch_axes  # as when a mask's length must include the cache's
         initial, name = zeros(growing), min(growing)[0]
         remedy = (
             f"State {name!r} began with the shape {show_shape(initial[name].shape)}. "
@@ -64,7 +64,7 @@ class InitialState:
     def _shapes(
         self, missing: list[TensorSpec], inputs: dict[str, Any]
     ) -> tuple[dict[str, list[int]], set[_Axis], set[_Axis]]:
-        """Each state's shape, the axes whose sizes are guesses, and those of them that may be the batch axis."""
+        """Each state's shape, the axes whose sizes are guesses, and those of them that are not expected to grow."""
         plan = self._plan
         given = [(p, x.shape) for p in plan.inputs if p.shape and isinstance(x := inputs.get(p.name), np.ndarray)]
         named = {axis: n for p, shape in given for axis, n in zip(p.shape or (), shape, strict=False) if axis}
@@ -72,13 +72,11 @@ class InitialState:
         rows = next(iter(proved or [shape[0] for p, shape in given if p.shape and type(p.shape[0]) is not int]), 1)
         shapes: dict[str, list[int]] = {}
         guessed: set[_Axis] = set()
-        batch_axes: set[_Axis] = set()
+        steady: set[_Axis] = set()
         for port in missing:
             if port.kind == "map" or (port.kind == "tensor" and port.shape is None):
                 raise invalid_input(f"The shape of state {port.name!r} is not known. Send it with the first request.")
-            later = dict(enumerate(plan.output_shapes.get(port.name, ())))
-            declared = (port.shape or ()) if port.kind == "tensor" else ()
-            axes = [later[at] if type(later.get(at)) is int else size for at, size in enumerate(declared)]
+            axes = (port.shape or ()) if port.kind == "tensor" else ()
             shape = shapes[port.name] = list(plan.example_shapes.get(port.name) or [1] * len(axes))
             free = [at for at, axis in enumerate(axes) if type(axis) is not int]
             unknown = [at for at in free if axes[at] not in named]
@@ -87,11 +85,17 @@ class InitialState:
             if isinstance(batch_axis := plan.input_axes.get(port.name), int) and batch_axis in unknown:
                 shape[batch_axis] = rows
                 unknown.remove(batch_axis)
-            elif unknown and unknown == free and port.name not in plan.example_shapes:
-                shape[unknown[0]] = rows
-                batch_axes |= {(port.name, unknown[0])} if len(unknown) > 1 else set()
             guessed.update((port.name, at) for at in unknown)
-        return shapes, guessed, batch_axes
+            needs_batch_axis = unknown == free and port.name not in plan.example_shapes
+            for at, size in enumerate(plan.output_shapes.get(port.name, ())):
+                if at in unknown and isinstance(size, int):  # still a guess, since an upload's may be stale
+                    shape[at] = size
+                    unknown.remove(at)
+                    steady.add((port.name, at))
+            if unknown and needs_batch_axis:
+                shape[unknown[0]] = rows
+                steady |= {(port.name, unknown[0])} if len(unknown) > 1 else set()
+        return shapes, guessed, steady
 
 
 def _zeros(port: TensorSpec, shape: list[int], empty: Collection[_Axis]) -> Any:

@@ -104,8 +104,11 @@ def test_the_output_tells_the_sizes_that_the_input_leaves_free():
         i = Constant<value_ints=[1, 0]>()  old = Gather(h, i)  two = Constant<value_ints=[2, 1, 1]>()
         new = Expand(x, two)  g = Concat<axis=2>(old, new) }"""
     example = npz([np.ones((1, 1), np.float32), np.ones((2, 1, 3), np.float32)])
-    session = opened(converted(parsed(graph), [example]), {"h": "g"})[0]
-    assert session.run({"x": np.ones((3, 1), np.float32), STEPS: np.array([[0, 1]])}, ["g"])["g"].shape == (2, 3, 1)
+    model = converted(parsed(graph), [example])
+    for stale in ({}, {"shape": [2, 1, 4]}):  # as an exporter leaves the example's sizes
+        model.description["outputs"][0] |= stale
+        result = opened(model, {"h": "g"})[0].run({"x": np.ones((3, 1), np.float32), STEPS: np.array([[0, 1]])}, ["g"])
+        assert result["g"].shape == (2, 3, 1)
 
 
 def test_a_state_whose_size_cannot_be_found_is_asked_for():
