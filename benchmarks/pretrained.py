@@ -69,9 +69,10 @@ class Pretrained:
 
 
 MINILM = Pretrained("sentence-transformers/all-MiniLM-L6-v2", "AutoModel", tokens)
+RESNET50 = Pretrained("microsoft/resnet-50", "AutoModelForImageClassification", images)
 MODELS = (
     MINILM,
-    Pretrained("microsoft/resnet-50", "AutoModelForImageClassification", images),
+    RESNET50,
     Pretrained("distilbert/distilgpt2", "AutoModelForCausalLM", tokens),
     Pretrained("google/vit-base-patch16-224", "AutoModelForImageClassification", images),
 )

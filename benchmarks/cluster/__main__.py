@@ -17,7 +17,7 @@ import psutil
 
 from benchmarks.pages import figure, hardware, publish, spread, table
 from benchmarks.serving.load import CONNECTIONS, median_milliseconds, rate, reply_times
-from benchmarks.serving.models import CASES, TITLES, Model, cached_model
+from benchmarks.serving.models import TITLES, Model, cached_model
 from tests.support.cluster.nodes import RayNode, loopback_cluster, suspended
 from tests.support.protocols import V2_BINARY, Request, request
 from tests.support.service import Service, serving, succeeded
@@ -91,7 +91,7 @@ def _entrants(models: Sequence[Model]) -> Iterator[dict[str, Entrant]]:
             entrant.settle()
             for model in models:
                 reply_times(entrant.request(model), CONNECTIONS, 2)  # it reaches both workers, and is timed there
-                for case in range(CASES):
+                for case in range(model.case_count):
                     model.check(entrant.request(model, case).send(entrant.service.client), case, name)
         yield entrants
 

@@ -5,6 +5,7 @@ python -m benchmarks.serving --models mlp --servers graphferry triton --parts sp
 
 The parts:
   speed     Throughput (the slope of replies against time) and p50. Any failed request stops the run.
+  precision Throughput in int8 and bfloat16 beside float32's, and beside bare OpenVINO's where the CPU has bfloat16.
   exporter  CPU time of our download, our fused graph and PyTorch's export, in stock ONNX Runtime on one thread.
             They take turns, and rounds are added until the ratios' standard error is under 0.7%.
   growth    Memory before and after many MLP requests in all three forms.
@@ -26,9 +27,10 @@ from pathlib import Path
 import httpx
 
 from benchmarks.serving.bare import bare_runtime
-from benchmarks.serving.entrants import BARE, ENTRANTS, OURS
+from benchmarks.serving.entrants import BARE, ENTRANTS, OURS, Entrant
 from benchmarks.serving.memory import await_idle_converter, footprint, measure_growth, measure_turnover
-from benchmarks.serving.models import TITLES, Model, cached_model
+from benchmarks.serving.models import MIXED, REDUCED, TITLES, UNIFORM, Model, cached_model
+from benchmarks.serving.precisions import measure_precisions
 from benchmarks.serving.report import markdown, targets_report, write_page
 from benchmarks.serving.results import Results, Row
 from benchmarks.serving.servers import CORES, Server, converted_files, graphferry
@@ -37,7 +39,7 @@ from benchmarks.serving.targets import outcomes
 from tests.support.service import succeeded
 
 _SERVERS = [*dict.fromkeys(entrant.server.lower() for entrant in ENTRANTS), BARE]
-_PARTS = ["speed", "exporter", "growth", "turnover"]
+_PARTS = ["speed", "precision", "exporter", "growth", "turnover"]
 
 
 def _positive(text: str) -> int:
@@ -72,25 +74,31 @@ def _files(ours: Server, folder: Path, models: list[Model]) -> dict[Model, tuple
 
 
 def _measure(options: argparse.Namespace, results: Results, scratch: Path) -> None:
-    models, parts = [cached_model(name) for name in results.models], set(options.parts)
+    models = [cached_model(name) for name in results.models if name in UNIFORM | MIXED]
+    parts = set(options.parts)
     entrants = [each for each in ENTRANTS if each.server.lower() in options.servers and "speed" in parts]
     with ExitStack() as stack:
         bare, our_folder, ours = stack.enter_context(bare_runtime(CORES)), _folder(scratch), None
         if OURS in options.servers:
             ours = stack.enter_context(graphferry(models, our_folder))
-        running = [
-            (each, ours if ours and each.server == OURS else stack.enter_context(each.start(models, _folder(scratch))))
-            for each in entrants
-        ]
+        running: list[tuple[Entrant, Server]] = []
+        for each in entrants:
+            if ours and each.start is graphferry:
+                running.append((each, ours))
+            elif served := [model for model in models if model.name in each.models]:
+                running.append((each, stack.enter_context(each.start(served, _folder(scratch)))))
         if "speed" in parts:
             measure_speed(
                 results, models, running, bare if BARE in options.servers else None, options.rounds, options.seconds
             )
         if ours and "exporter" in parts:
-            measure_files(results, _files(ours, our_folder, models), bare, options.rounds, options.seconds)
+            uniform = [model for model in models if model.name in UNIFORM]
+            measure_files(results, _files(ours, our_folder, uniform), bare, options.rounds, options.seconds)
         if ours:
             await_idle_converter(ours.pid)
-        results.memory = {Row(each.server, each.setting): footprint(server.pid) for each, server in running}
+        results.memory = {
+            Row(each.server, each.setting): footprint(server.pid) for each, server in running if "mlp" in each.models
+        }
         if ours and "growth" in parts and models[0].name == "mlp":
             results.growth = measure_growth(ours, models[0], options.requests)
 
@@ -100,8 +108,11 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))  # so that the servers are stopped too
     results = Results([name for name in TITLES if name in options.models])
     with tempfile.TemporaryDirectory() as scratch:
-        if set(options.parts) - {"turnover"}:
+        if set(options.parts) - {"precision", "turnover"} and set(results.models) & {*UNIFORM, *MIXED}:
             _measure(options, results, Path(scratch))
+        if "precision" in options.parts and OURS in options.servers:
+            reduced = [cached_model(name) for name in REDUCED if name in results.models]
+            measure_precisions(results, reduced, _folder(Path(scratch)), options.rounds, options.seconds)
         if "turnover" in options.parts and OURS in options.servers:
             results.turnover = measure_turnover(options.stored, _folder(Path(scratch)))
     judged = list(outcomes(results))

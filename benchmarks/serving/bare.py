@@ -1,20 +1,21 @@
-"""ONNX Runtime with no server: each session is in a process of its own, and runs one input over and over."""
+"""ONNX Runtime or OpenVINO with no server: each session is in a process of its own, and runs one input repeatedly."""
 
 from __future__ import annotations
 
 import multiprocessing
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks.serving.load import median_milliseconds, rate
-from benchmarks.serving.models import Model
+from benchmarks.serving.models import REDUCED_TOLERANCES, Model
+from engine.backends.openvino.layers import core
 from engine.tensors.dtypes import Array
 
 _TURN_SECONDS = 0.005
@@ -31,11 +32,22 @@ def _new_session(model: Model, path: Path, threads: int) -> Any:
 _session = cache(_new_session)
 
 
-def _finish_times(model: Model, threads: int, seconds: float) -> Array:
-    run, feed = _session(model, model.exported, threads).run, model.inputs()
+@cache
+def _openvino_call(model: Model, threads: int) -> Callable[[], object]:
+    settings = {"INFERENCE_PRECISION_HINT": "bf16", "INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
+    request = core().compile_model(model.exported, "CPU", settings).create_infer_request()
+    model.check(request.infer(model.inputs())[0], 0, "OpenVINO", REDUCED_TOLERANCES["bfloat16"])
+    return partial(request.infer, model.inputs(), share_inputs=True)
+
+
+def _finish_times(model: Model, threads: int, seconds: float, bfloat16: bool = False) -> Array:
+    if bfloat16:
+        run = _openvino_call(model, threads)
+    else:
+        run = partial(_session(model, model.exported, threads).run, None, model.inputs())
     times = [time.perf_counter()]
     while len(times) < 3 or times[-1] < times[0] + seconds:
-        run(None, feed)
+        run()
         times.append(time.perf_counter())
     return np.array(times)
 
@@ -68,9 +80,9 @@ class Bare:
     def __init__(self, processes: Sequence[ProcessPoolExecutor]) -> None:
         self._processes = processes
 
-    def throughput(self, model: Model, seconds: float) -> float:
+    def throughput(self, model: Model, seconds: float, *, bfloat16: bool = False) -> float:
         """With a process of one thread on each core."""
-        running: list[Future[Array]] = [each.submit(_finish_times, model, 1, seconds) for each in self._processes]
+        running = [each.submit(_finish_times, model, 1, seconds, bfloat16) for each in self._processes]
         return sum(rate(future.result()) for future in running)
 
     def latency(self, model: Model, seconds: float) -> float:

@@ -16,10 +16,10 @@ from typing import cast
 import numpy as np
 import uvloop
 
+from benchmarks.serving.load import fewest_replies
 from engine.tensors.dtypes import Array
 from tests.support.grpc_requests import METHOD, GrpcRequest
 
-_FEWEST_REPLIES = 3
 _DATA, _HEADERS, _RST_STREAM, _SETTINGS, _PING, _GOAWAY, _WINDOW_UPDATE = 0, 1, 3, 4, 6, 7, 8
 _END_STREAM, _ACK, _END_HEADERS = 1, 1, 4
 _INITIAL_WINDOW_SIZE, _MAX_FRAME_SIZE = 4, 5
@@ -32,7 +32,9 @@ def reply_times(requests: GrpcRequest | Sequence[GrpcRequest], connections: int,
     """Each connection sends the next of the requests as soon as it has a reply. Any failure is an error."""
     requests = [requests] if isinstance(requests, GrpcRequest) else requests
     times = uvloop.run(_load(requests, connections, seconds))
-    return reply_times(requests, connections, 2 * seconds) if len(times) < _FEWEST_REPLIES else np.array(times)
+    if len(times) < fewest_replies(connections):
+        return reply_times(requests, connections, 2 * seconds)
+    return np.array(times)
 
 
 async def _load(requests: Sequence[GrpcRequest], connections: int, seconds: int) -> list[float]:

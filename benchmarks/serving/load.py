@@ -14,7 +14,11 @@ from engine.tensors.dtypes import Array
 from tests.support.protocols import Request
 
 CONNECTIONS = 16
-_FEWEST_REPLIES = 3
+
+
+def fewest_replies(connections: int) -> int:
+    """With fewer, a measurement is repeated for twice as long. The replies of one batch alone would give no slope."""
+    return 2 * min(connections, CONNECTIONS) + 1
 
 
 def _message(request: Request) -> bytes:
@@ -37,7 +41,7 @@ def reply_times(requests: Request | Sequence[Request], connections: int, seconds
     *report, failures, times = output.splitlines()
     if int(failures):
         raise RuntimeError("\n".join(report))
-    if len(times.split()) < _FEWEST_REPLIES:
+    if len(times.split()) < fewest_replies(connections):
         return reply_times(requests, connections, 2 * seconds)
     return np.array(times.split(), float)
 

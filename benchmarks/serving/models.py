@@ -1,4 +1,4 @@
-"""The three models. Their files are made once, by benchmarks.serving.make_model, and cached."""
+"""The workloads: each is a model and its requests. benchmarks.serving.make_model makes their files once."""
 
 from __future__ import annotations
 
@@ -15,10 +15,16 @@ import numpy as np
 from benchmarks.serving.environments import CACHE
 from engine.tensors.dtypes import Array
 
-TITLES = {"mlp": "MLP", "minilm": "MiniLM", "resnet": "ResNet-18"}
-CASES = 4
-"""Different requests, of one row each. The load is made of the first."""
-_TOLERANCE = 1e-3
+UNIFORM = {"mlp": "MLP", "minilm": "MiniLM", "resnet": "ResNet-18"}
+"""The workloads that every peer runs."""
+MIXED = {"ranker": "two inputs", "ranker-mixed": "two inputs, mixed lengths", "sentences": "MiniLM on sentences"}
+"""Workloads that Triton runs, of several input types or of many lengths."""
+REDUCED = {"resnet50": "ResNet-50", "minilm": "MiniLM"}
+"""The workloads that are served at lower precisions."""
+TITLES = UNIFORM | MIXED | REDUCED
+TOLERANCE = 1e-3
+"""Of the largest difference from PyTorch's answer, over the answer's largest magnitude."""
+REDUCED_TOLERANCES = {"int8": 0.25, "bfloat16": 0.05}
 
 
 @dataclass(frozen=True)
@@ -39,21 +45,40 @@ class Model:
     def cases(self) -> Path:
         return self.folder / "cases.npz"
 
+    @property
+    def example(self) -> Path:
+        """Real inputs to calibrate on, none of which is a case. Only some models have the file."""
+        return self.folder / "example.npz"
+
     @cached_property
-    def _arrays(self) -> dict[str, Array]:
+    def _cases(self) -> list[dict[str, Array]]:
+        cases: dict[str, dict[str, Array]] = {}
         with np.load(self.cases) as arrays:
-            return dict(arrays)
+            for key, array in arrays.items():
+                case, name = key.split(".")
+                cases.setdefault(case, {})[name] = array
+        return list(cases.values())
+
+    @property
+    def case_count(self) -> int:
+        """How many different requests there are, of one row each. The load is made of them in turn."""
+        return len(self._cases)
 
     def inputs(self, case: int = 0) -> dict[str, Array]:
-        return {name: array[case : case + 1] for name, array in self._arrays.items() if name != "output"}
+        return {name: array for name, array in self._cases[case].items() if name != "output"}
 
     def output(self, case: int = 0) -> Array:
-        """PyTorch's."""
-        return self._arrays["output"][case : case + 1]
+        """PyTorch's, for this request alone."""
+        return self._cases[case]["output"]
 
-    def check(self, answer: Array, case: int, source: str) -> None:
+    def shape(self, name: str) -> list[int]:
+        """Of an input or the output, with -1 for an axis on which the cases differ."""
+        axes = zip(*(case[name].shape for case in self._cases), strict=True)
+        return [sizes[0] if len(set(sizes)) == 1 else -1 for sizes in axes]
+
+    def check(self, answer: Array, case: int, source: str, tolerance: float = TOLERANCE) -> None:
         expected = self.output(case)
-        if answer.shape != expected.shape or not np.abs(answer - expected).max() <= _TOLERANCE * np.abs(expected).max():
+        if answer.shape != expected.shape or not np.abs(answer - expected).max() <= tolerance * np.abs(expected).max():
             raise RuntimeError(f"{source} does not give PyTorch's answer for {TITLES[self.name]}")
 
 

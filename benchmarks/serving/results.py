@@ -50,6 +50,7 @@ class Results:
     models: list[str]
     throughput: Series = field(default_factory=lambda: defaultdict(list))
     latency: Series = field(default_factory=lambda: defaultdict(list))
+    precision: Series = field(default_factory=lambda: defaultdict(list))
     cpu: Series = field(default_factory=lambda: defaultdict(list))
     memory: dict[Row, Footprint] = field(default_factory=dict)
     growth: Growth | None = None

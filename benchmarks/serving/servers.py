@@ -11,7 +11,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks.serving.environments import mlserver_command, triton_packages
@@ -35,18 +35,19 @@ _MAX_ROWS = max(2, CONNECTIONS // CORES)
 class Server:
     url: str
     pid: int
+    grpc_address: str = ""
 
 
 @contextmanager
-def graphferry(models: Sequence[Model], folder: Path) -> Iterator[Server]:
-    """With its default settings, and given only the traced files."""
+def graphferry(models: Sequence[Model], folder: Path, **fields: object) -> Iterator[Server]:
+    """With its default settings and a gRPC port, and given only the traced files."""
     with (
         (folder / "log").open("wb") as log,
-        serving("--device", "cpu", data_dir=folder / "store", stderr=log) as service,
+        serving("--device", "cpu", "--grpc-port", str(free_port()), data_dir=folder / "store", stderr=log) as service,
     ):
         for model in models:
-            succeeded(service.convert(model.traced.read_bytes(), name=model.name))
-        yield Server(service.url, service.process.pid)
+            succeeded(service.convert(model.traced.read_bytes(), name=model.name, **fields))
+        yield Server(service.url, service.process.pid, service.grpc_address)
 
 
 def converted_files(server_folder: Path, model_id: str) -> tuple[Path, Path]:
@@ -57,19 +58,23 @@ def converted_files(server_folder: Path, model_id: str) -> tuple[Path, Path]:
 
 
 @contextmanager
-def triton(models: Sequence[Model], folder: Path, *, workers: int, batched: bool = False) -> Iterator[Server]:
-    packages, port = triton_packages(), free_port()
+def triton(
+    models: Sequence[Model], folder: Path, *, workers: int, batched: bool = False, ragged: bool = False
+) -> Iterator[Server]:
+    """With `ragged`, requests of different lengths share a batch, which our Python model pads."""
+    packages, port, grpc_port = triton_packages(), free_port(), free_port()
     for model in models:
         version = folder / "models" / model.name / "1"
         version.mkdir(parents=True)
         for source, name in (("triton_model.py", "model.py"), ("session.py", "session.py")):
             shutil.copy(Path(__file__).with_name("peers") / source, version / name)
-        (version.parent / "config.pbtxt").write_text(_triton_config(model, workers, batched))
+        (version.parent / "config.pbtxt").write_text(_triton_config(model, workers, batched, ragged))
     home = packages / "pytriton/tritonserver"
     command: list[str | Path] = [
         home / "bin/tritonserver", f"--model-repository={folder / 'models'}", "--log-info=false",
         f"--backend-directory={home / 'backends'}", f"--http-address={_HOST}", f"--http-port={port}",
-        "--allow-grpc=false", "--allow-metrics=false", "--allow-sagemaker=false", "--allow-vertex-ai=false",
+        f"--grpc-address={_HOST}", f"--grpc-port={grpc_port}",
+        "--allow-metrics=false", "--allow-sagemaker=false", "--allow-vertex-ai=false",
         "--disable-auto-complete-config", "--exit-timeout-secs=5",
         f"--backend-config=python,shm-region-prefix-name=benchmark{port}_",
     ]  # fmt: skip
@@ -78,13 +83,14 @@ def triton(models: Sequence[Model], folder: Path, *, workers: int, batched: bool
         "LD_LIBRARY_PATH": f"{sysconfig.get_config_var('LIBDIR')}:{packages / 'nvidia_pytriton.libs'}",
     }
     with _peer(command, variables, folder, port, ["/v2/health/ready"]) as server:
-        yield server
+        yield replace(server, grpc_address=f"{_HOST}:{grpc_port}")
 
 
-def _triton_config(model: Model, workers: int, batched: bool) -> str:
+def _triton_config(model: Model, workers: int, batched: bool, ragged: bool) -> str:
     def port(name: str, array: Array) -> str:
-        dims = list(array.shape[1:] if batched else array.shape)
-        return f'{{ name: "{name}" data_type: TYPE_{DATATYPES[array.dtype.name]} dims: {dims} }}'
+        dims = model.shape(name)[1:] if batched else model.shape(name)
+        allowed = "allow_ragged_batch: true" if ragged and name != "output" else ""
+        return f'{{ name: "{name}" data_type: TYPE_{DATATYPES[array.dtype.name]} dims: {dims} {allowed} }}'
 
     return f"""
         backend: "python"

@@ -24,7 +24,19 @@ class TritonPythonModel:
         ]
         if len(feeds) == 1:
             parts = self._session.run(None, feeds[0])
+        elif len({feed[self._names[0]].shape for feed in feeds}) > 1:
+            parts = self._run_padded(feeds)
         else:
             merged = {name: np.concatenate([feed[name] for feed in feeds]) for name in self._names}
             parts = np.split(self._session.run(None, merged)[0], len(feeds))  # each request has one row
         return [backend.InferenceResponse([backend.Tensor("output", part)]) for part in parts]
+
+    def _run_padded(self, feeds: list[dict[str, Any]]) -> list[Any]:
+        """For texts of different lengths, whose ids and masks are both padded with zeros."""
+        lengths = [feed[self._names[0]].shape[1] for feed in feeds]
+        merged = {name: np.zeros((len(feeds), max(lengths)), np.int64) for name in self._names}
+        for row, feed in enumerate(feeds):
+            for name, array in feed.items():
+                merged[name][row, : lengths[row]] = array[0]
+        output = self._session.run(None, merged)[0]
+        return [output[row : row + 1, :length] for row, length in enumerate(lengths)]
