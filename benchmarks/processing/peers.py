@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.processing.models import ONNX
-from benchmarks.serving.environments import _installed
-from benchmarks.serving.servers import CORES, _peer
+from benchmarks.serving.environments import installed
+from benchmarks.serving.servers import CORES, running_peer
 from engine.tensors.dtypes import Array
 from tests.support.service import free_port
 
@@ -39,7 +39,7 @@ def _infinity_programs() -> Path:
     torch = f"torch=={metadata.version('torch').partition('+')[0]}"
     server = ["click<8.2", "fastapi", "orjson", "prometheus-fastapi-instrumentator", "rich<14", "typer<0.13"]
     engines = [torch, SENTENCE_TRANSFORMERS, "optimum-onnx==0.1.0"]
-    return _installed("infinity", ["--no-compile", INFINITY, *engines, *server, "uvicorn[standard]<0.33"]) / "bin"
+    return installed("infinity", ["--no-compile", INFINITY, *engines, *server, "uvicorn[standard]<0.33"]) / "bin"
 
 
 def _link(folder: Path, *paths: Path) -> None:
@@ -78,7 +78,7 @@ def infinity(model: Path, folder: Path, *, engine: str, batch_size: int) -> Iter
         "--no-model-warmup", "--no-trust-remote-code", "--no-bettertransformer", "--url-prefix=/v1",
         "--onnx-disable-optimize", "--host=127.0.0.1", f"--port={port}", "--log-level=error",
     ]  # fmt: skip
-    with _peer(command, _OFFLINE | {"INFINITY_ANONYMOUS_USAGE_STATS": "0"}, folder, port, ["/health"]) as server:
+    with running_peer(command, _OFFLINE | {"INFINITY_ANONYMOUS_USAGE_STATS": "0"}, folder, port, ["/health"]) as server:
         yield server.url
 
 
@@ -89,10 +89,10 @@ def fastembed(model: Path, folder: Path, *, batch_size: int) -> Iterator[str]:
     _link(folder, *model.glob("*.json"), model / ONNX)
     fastapi = f"fastapi=={metadata.version('fastapi')}"
     command: list[str | Path] = [
-        _installed("fastembed", ["--no-compile", FASTEMBED, fastapi, "orjson", "uvicorn[standard]"]) / "bin/uvicorn",
+        installed("fastembed", ["--no-compile", FASTEMBED, fastapi, "orjson", "uvicorn[standard]"]) / "bin/uvicorn",
         "benchmarks.processing.fastembed_server:app", "--host=127.0.0.1", f"--port={port}", f"--workers={CORES}",
         "--log-level=error", "--timeout-worker-healthcheck=120",
     ]  # fmt: skip
     variables = _OFFLINE | {"MODEL": str(folder), "BATCH_SIZE": str(batch_size), "TOKENIZERS_PARALLELISM": "false"}
-    with _peer(command, variables, folder, port, ["/openapi.json"]) as server:
+    with running_peer(command, variables, folder, port, ["/openapi.json"]) as server:
         yield server.url

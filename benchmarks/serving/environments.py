@@ -25,7 +25,7 @@ def runtime_version() -> str:
     )
 
 
-def _installed(name: str, *steps: list[str]) -> Path:
+def installed(name: str, *steps: list[str]) -> Path:
     """Each step is the arguments of one `pip install`. Every peer gets the ONNX Runtime version that we use."""
     steps = (*steps[:-1], [*steps[-1], f"onnxruntime=={runtime_version()}"])
     folder = CACHE / f"{name}-{hashlib.sha256(repr((sys.version, steps)).encode()).hexdigest()[:12]}"
@@ -40,7 +40,7 @@ def _installed(name: str, *steps: list[str]) -> Path:
 
 def triton_packages() -> Path:
     """The site-packages folder. Only the wheel's server is used, and its Python backend needs NumPy 1."""
-    packages = _installed("triton", ["--no-deps", TRITON_WHEEL], ["numpy<2"]) / f"lib/python{PYTHON}/site-packages"
+    packages = installed("triton", ["--no-deps", TRITON_WHEEL], ["numpy<2"]) / f"lib/python{PYTHON}/site-packages"
     home = packages / "pytriton/tritonserver"
     stub = home / "backends/python/triton_python_backend_stub"
     if not stub.exists():
@@ -50,14 +50,14 @@ def triton_packages() -> Path:
 
 def openvino_python() -> Path:
     """OpenVINO is installed without its dependencies, since one of them sends telemetry."""
-    return _installed("openvino", ["--no-deps", "openvino==2026.5.1"], ["numpy", "packaging"]) / "bin/python"
+    return installed("openvino", ["--no-deps", "openvino==2026.5.1"], ["numpy", "packaging"]) / "bin/python"
 
 
 def torchvision_python() -> Path:
     """pip chooses the torchvision that goes with our PyTorch."""
     torch = f"torch=={metadata.version('torch').partition('+')[0]}"
-    return _installed("torchvision", [torch, "torchvision"]) / "bin/python"
+    return installed("torchvision", [torch, "torchvision"]) / "bin/python"
 
 
 def mlserver_command() -> Path:
-    return _installed("mlserver", _MLSERVER_LOCK) / "bin/mlserver"
+    return installed("mlserver", _MLSERVER_LOCK) / "bin/mlserver"

@@ -82,7 +82,7 @@ def triton(
         "PATH": f"{packages.parents[2] / 'bin'}:{os.environ['PATH']}",
         "LD_LIBRARY_PATH": f"{sysconfig.get_config_var('LIBDIR')}:{packages / 'nvidia_pytriton.libs'}",
     }
-    with _peer(command, variables, folder, port, ["/v2/health/ready"]) as server:
+    with running_peer(command, variables, folder, port, ["/v2/health/ready"]) as server:
         yield replace(server, grpc_address=f"{_HOST}:{grpc_port}")
 
 
@@ -122,7 +122,7 @@ def mlserver(models: Sequence[Model], folder: Path, *, workers: int, batched: bo
         (folder / model.name).mkdir()
         (folder / model.name / "model-settings.json").write_text(json.dumps(entry))
     ready = [f"/v2/models/{model.name}/ready" for model in models]
-    with _peer([mlserver_command(), "start", folder], {}, folder, port, ready) as server:
+    with running_peer([mlserver_command(), "start", folder], {}, folder, port, ready) as server:
         yield server
 
 
@@ -134,12 +134,12 @@ def fastapi(models: Sequence[Model], folder: Path) -> Iterator[Server]:
         f"--workers={CORES}", "--log-level=error", "--timeout-worker-healthcheck=120",
     ]  # fmt: skip
     paths = json.dumps({model.name: str(model.exported) for model in models})
-    with _peer(command, {"MODELS": paths}, folder, port, ["/openapi.json"]) as server:
+    with running_peer(command, {"MODELS": paths}, folder, port, ["/openapi.json"]) as server:
         yield server
 
 
 @contextmanager
-def _peer(
+def running_peer(
     command: Sequence[str | Path], variables: Mapping[str, str], folder: Path, port: int, ready: Sequence[str]
 ) -> Iterator[Server]:
     # Only what is named here, so that no variable of the user's turns on a peer's tracing or other ports.
