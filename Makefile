@@ -27,7 +27,7 @@ run: install examples/mlp.pt
 
 test: .venv/.dev examples/mlp.pt
 	$(BIN)/python -m compileall -q graphferry app engine  # confined processes cannot save bytecode
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # It needs only engine/, so without a .venv it uses $(PYTHON) as it is. DEVICE=cpu runs the same on the CPU.
 test-gpu: $(if $(wildcard .venv/.installed),.venv/.dev)
