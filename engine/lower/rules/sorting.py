@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from engine.lower.rules.indexing import at_least_1d, pick
 from engine.lower.rules.reductions import position_of
 from engine.lower.rules.views import take_range
 from engine.lower.tracing.tracer import current
+from engine.torch_private import untraced
 
 
 def _top(key: Tensor, dim: int, count: Size, descending: bool) -> Tensor:
@@ -107,6 +108,13 @@ def mode(x: Tensor, dim: int, keep: bool) -> tuple[Tensor, Tensor]:
     return _at(x, dim, keep, pick(positions, -1, position_of("Max", run_length, -1, True)).transpose(dim, -1))
 
 
+@cache
+def _ranks_are_float64() -> bool:
+    """Later releases of PyTorch compute a quantile's rank in float64, where float32's 0.6 times 5 is over 3."""
+    with untraced():
+        return torch.arange(6.0).quantile(0.6, interpolation="higher").item() == 4
+
+
 def _quantile(skip_nan: bool, x: Tensor, q: Tensor | float, dim: int | None, keep: bool, method: str) -> Tensor:
     kept = [1 if dim is None or axis == dim % x.ndim else size for axis, size in enumerate(x.shape)]
     shape = kept if keep else [] if dim is None else [size for axis, size in enumerate(x.shape) if axis != dim % x.ndim]
@@ -114,14 +122,14 @@ def _quantile(skip_nan: bool, x: Tensor, q: Tensor | float, dim: int | None, kee
     q = as_tensor(q, x.dtype)
     check((q >= 0) & (q <= 1), "a quantile must be from 0 to 1")
     last = (~rows.isnan()).sum(-1, keepdim=True) - 1
-    ranks = (q.reshape(-1) * last).clamp(min=0)
+    ranks = ((q.double() if _ranks_are_float64() else q).reshape(-1) * last).clamp(min=0)
     if not skip_nan:  # a NaN is at the end
         ranks = torch.where(last < rows.shape[-1] - 1, rows.shape[-1] - 1, ranks)
     rounded = {"lower": torch.floor, "higher": torch.ceil, "nearest": torch.round}.get(method)
     result = pick(rows, -1, (rounded or torch.floor)(ranks).long())
     if rounded is None:
         share = ranks - ranks.floor() if method == "linear" else torch.full_like(ranks, 0.5)
-        result = result.lerp(pick(rows, -1, ranks.ceil().long()), share)
+        result = result.lerp(pick(rows, -1, ranks.ceil().long()), share.to(x.dtype))
     return result.movedim(-1, 0).reshape([*q.shape, *shape])
 
 
