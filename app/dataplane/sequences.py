@@ -75,7 +75,8 @@ def decoding_error(error: GraphferryError, step: SequenceStep | None, pinned_ver
     if step and not step.start:
         if error.code == Code.MODEL_NOT_FOUND:
             return sequence_lost(f"the model {excerpt(step.model)} that it began with is deleted, or never existed")
-        if pinned_version is None and error.code in (Code.INVALID_INPUT, Code.BAD_REQUEST):
+        has_version = pinned_version is not None or ":" in step.model
+        if not has_version and error.code in (Code.INVALID_INPUT, Code.BAD_REQUEST):
             error.extra[UNDECODED_STEP] = step.model, step.id
     return error
 

@@ -163,7 +163,7 @@ class SequenceRequest(PendingRequest):
         start: bool,
         end: bool,
     ) -> None:
-        layout: list[Any] = [start, outputs and tuple(outputs)]
+        layout: list[Any] = [start, tuple(outputs or ())]
         size, unbatched = 0, start or not model.merges_sequences
         for name, value in (inputs or {}).items():
             if type(value) is np.ndarray and value.size and not value.dtype.hasobject:

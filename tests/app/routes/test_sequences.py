@@ -52,6 +52,20 @@ def test_the_state_stays_on_the_server_unless_it_is_asked_for(service, summer):
     assert service.outputs(summer, [np.float32([[1, 2]]), np.float32([[3, 4]])])[0].tolist() == [[4, 6]]
 
 
+def test_a_model_whose_only_output_is_state_answers_with_none(service):
+    cell = parsed("(float[n, 2] x, float[n, 2] h) => (float[n, 2] next) { next = Add(h, x) }")
+    model = succeeded(service.convert(cell, state={"h": "next"}))["id"]
+    assert succeeded(step(service, model, 1, [[1, 2]], start=True))["outputs"] == {}
+    assert succeeded(step(service, model, 1, [[1, 2]], outputs=["next"], end=True))["outputs"]["next"]["data"] == [[2, 4]]  # fmt: skip
+
+
+def test_a_wrong_input_is_not_taken_for_a_lost_sequence(service, summer):
+    succeeded(step(service, "summer:1", 1, [[1, 1]], start=True))
+    body = {"inputs": [{"name": "z", "datatype": "FP32", "shape": [1, 2], "data": [1, 1]}], "parameters": {"sequence_id": 1}}  # fmt: skip
+    assert "no input named 'z'" in service.client.post("/v2/models/summer:1/infer", json=body).json()["error"]
+    assert y(step(service, "summer:1", 1, [[1, 1]], end=True)) == 2
+
+
 def test_ids_stay_apart_once_templates_read_them(service, summer):
     ids = [7, "7", 70, "70", "a,b", 2**64 - 1, 'x"y', "[1]", 0]
     for turn in range(1, 25):
