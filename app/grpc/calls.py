@@ -41,6 +41,8 @@ _STATUSES = {
 _MAX_DETAIL_BYTES = 2000
 """Percent-encoding may triple this, and clients begin to refuse trailers at 8 KiB."""
 _MAX_PUBLIC_READS, _MAX_PUBLIC_BYTES = 8, 1 << 16
+_PUBLIC_GRACE_SECONDS = 0.5
+"""For a read that is to be ended. In a burst of calls, a message may come after the next calls have begun."""
 
 
 class UnimplementedError(GraphferryError):
@@ -91,7 +93,7 @@ class Calls:
                 if len(self._public_reads) > _MAX_PUBLIC_READS:
                     del self._public_reads[oldest := next(iter(self._public_reads))]
                     if not oldest.expired():
-                        oldest.reschedule(0)
+                        oldest.reschedule(asyncio.get_running_loop().time() + _PUBLIC_GRACE_SECONDS)
                 try:
                     message = await context.read()
                 finally:

@@ -126,6 +126,16 @@ def test_calls_without_a_key_can_hold_little(channel):
         silence.put(None)
 
 
+def test_a_burst_of_health_checks_is_answered(channel):
+    check, queues = "/grpc.health.v1.Health/Check", [SimpleQueue() for _ in range(12)]
+    burst = [channel.stream_unary(check).future(iter(each.get, None)) for each in queues]
+    call(channel, b"", check, {}).result()  # all have begun by now, and none has its message
+    for each in queues:
+        each.put(b"")
+        each.put(None)
+    assert {each.code().name for each in burst} == {"OK"}
+
+
 @pytest.mark.parametrize("size", [0, 4, 40_000])
 def test_typed_contents_of_every_datatype(service, size):
     nodes = [helper.make_node("Identity", [dtype], [f"{dtype}_out"]) for dtype in FIELDS]
