@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
-from itertools import chain, count
+from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -179,11 +179,11 @@ class Store(StoreReader):
 
     def name_to_add(self, model_id: str, publication: Publication) -> str | None:
         """With `unique_name` it is the first free name, or None if an earlier upload gave the model one."""
-        if not (name := publication.name) or not publication.unique_name:
+        if not (name := publication.name) or not publication.unique_name or not self.versions(name):
             return name
         if given_name(name, self.names(model_id)):
             return None
-        return next(each for each in chain([name], (numbered(name, n) for n in count(2))) if not self.versions(each))
+        return next(each for each in (numbered(name, n) for n in count(2)) if not self.versions(each))
 
     def add_build(self, model_id: str, build: Path) -> None:
         """The earlier build stays until the next start, since running requests may use it. The caller flushes.

@@ -70,6 +70,8 @@ async def change_model(request: Request, ref: ChangedReference) -> Response:
             await _pin(store, ref, fields["default_version"])
         if "batching" in fields:
             await store.set_batching(store.find(ref).id, fields["batching"])
+        if naming.name:  # so that the warnings are about the new version
+            return json_response(model_json(registry_of(request), store.find(model.id), naming.name))
         return _model_response(registry_of(request), ref)
 
 

@@ -119,6 +119,14 @@ def test_a_unique_name_is_numbered_once_and_a_stored_model_gets_another_name(ser
         refusal(service.client.patch("/models/sole", json=fields), 400, "bad_request")
 
 
+def test_a_free_name_is_given_to_a_model_whose_name_looks_numbered(service, add):
+    add(3, "deep-50")
+    named = service.client.patch("/models/deep-50", json={"name": "deep", "unique_name": True})
+    assert "deep:1" in succeeded(named)["names"]
+    for name in ("deep", "deep-50"):
+        service.client.delete(f"/models/{name}")
+
+
 def test_a_delete_removes_nothing_unless_only_lists_all_that_would_go(service, add):
     model = add(1, "guarded")["id"]
     for reference, only in (("guarded", "guarded:1"), ("guarded:1", model), (model, ""), (model, model)):
@@ -137,6 +145,8 @@ def test_a_version_that_breaks_the_last_one_s_clients_has_a_warning(service):
     assert "float64" in warnings("float64", [1, 4])[0]
     codes = [[each["code"] for each in service.client.get(f"/models/reshaped:{n}").json()["warnings"]] for n in (1, 3)]
     assert ["signature_changed" in each for each in codes] == [False, True]
+    promoted = succeeded(service.client.patch("/models/another-name", json={"name": "reshaped"}))
+    assert promoted["warnings"][-1]["detail"].startswith("reshaped:5 does not fit the clients of reshaped:4")
 
 
 def test_an_import_keeps_its_numbers_and_takes_none_from_other_content(service, add):
