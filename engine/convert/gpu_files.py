@@ -128,6 +128,8 @@ def _candidates(ports: Sequence[TensorSpec], example: Feed, is_private: bool) ->
     def drawn(array: Any, positive: bool) -> Any:
         return feeds.tensor(name_of(array.dtype), array.shape, positive)
 
+    if is_private:  # a map's keys are the caller's data too
+        example = {name: value for name, value in example.items() if not isinstance(value, dict)}
     if example:
         rest = feeds.resized(next(feeds.synthetic(), {}), feeds.sizes(example))  # such as a gradient model's seeds
         if not is_private:

@@ -86,7 +86,7 @@ def _checked_indices(b: Builder, node: ir.Node, numbers: Iterator[int]) -> Value
     if node.domain or node.op_type not in _INDEXING or is_final(node):
         return []
     (x, indices), axis = inputs_of(node, 2), node.attributes.get_int("axis", 0)
-    if holds_sizes(x):  # ONNX Runtime computes with sizes on the CPU
+    if holds_sizes(x) and constant_array(indices) is not None:  # ONNX Runtime computes with sizes on the CPU
         return []
     if node.op_type.endswith("ND"):
         first = node.attributes.get_int("batch_dims", 0)

@@ -8,6 +8,7 @@ from onnx.reference.op_run import OpRun
 
 from engine.errors import GraphferryError
 from tests.gpu.differences import DIFFERENCES, OUT_OF_RANGE, corrected, session
+from tests.support.onnx_models import with_weights
 
 
 class ReduceMax(OpRun):
@@ -60,6 +61,15 @@ def test_an_upload_s_index_is_checked_before_its_kernel_reads_it(tmp_path, name)
     for inputs in invalid:
         with pytest.raises(GraphferryError, match="refused this input: an index is out of range"):
             on_cpu.run(inputs)
+
+
+@pytest.mark.parametrize("step", ["Identity(table)", "Transpose(table)", "Cast<to = 1>(table)"])
+def test_an_index_into_a_computed_table_is_checked(tmp_path, step):
+    model = with_weights(f"(int64[n] i) => (y) {{ t = {step} y = Gather(t, i) }}", table=np.float32([1, 2]))
+    on_cpu = session(tmp_path, model, "cpu")
+    assert on_cpu.run({"i": np.int64([-1])})["y"].tolist() == [2]
+    with pytest.raises(GraphferryError, match="refused this input: an index is out of range"):
+        on_cpu.run({"i": np.int64([2])})
 
 
 def test_the_corrected_graph_holds_no_weights():

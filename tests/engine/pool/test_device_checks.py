@@ -210,6 +210,13 @@ def test_a_one_step_caller_s_values_are_not_in_the_probes(tmp_path, runtime):
     assert values("private", stored_as="another digest").isdisjoint({0.8125, 7.5, 4321, 8765})
 
 
+def test_nor_are_the_keys_of_a_one_step_caller_s_map(tmp_path):
+    graph = '(map(string, float) x) => (float[1, 1] y) { y = ai.onnx.ml.DictVectorizer<string_vocabulary = ["a"]>(x) }'
+    file, example = parsed(graph, domains=', "ai.onnx.ml" : 1'), b'{"x": {"a": 1, "secret": 2}}'
+    model = built(tmp_path, file, example, stored_as="another digest")
+    assert b"secret" not in Path(model.files["probes"]).read_bytes()
+
+
 def test_the_probes_of_a_model_with_large_tensors_are_small(tmp_path):
     model = built(tmp_path, parsed("(float[1, 3, 640, 640] x) => (float[1, 3, 640, 640] y) { y = Neg(x) }"))
     assert Path(model.files["probes"]).stat().st_size < 300_000
