@@ -195,7 +195,7 @@ def test_a_signature_has_rows_for_dicts_and_optional_arguments(page, service):
 
 def test_examples_dropped_after_a_wrong_signature_take_its_place(page):
     choose(page, "doubler.pt", from_source("return x[:, 0] * 2"))
-    page.get_by_label("Shape").fill("3")
+    page.get_by_label("Shape", exact=True).fill("3")
     press(page, "Convert with this signature")
     expect(page.get_by_role("alert")).to_contain_text("made-up inputs")
     drop(page, {"x.npz": npz([np.ones((3, 2), np.int32)])})
@@ -240,6 +240,16 @@ def test_a_job_shows_its_stage_outlives_a_reload_and_is_cancelled(page, service)
     expect(page.get_by_text("The conversion was cancelled.")).to_be_visible()
     jobs = service.client.get("/jobs").json()["jobs"]
     assert [job["status"] for job in jobs if job["name"] == "endless"] == ["cancelled"]
+
+
+def test_an_example_does_not_restart_a_cancelled_conversion(page):
+    for address in ("**/convert", "**/jobs/ended"):
+        page.route(address, lambda route: route.fulfill(json={"id": "ended", "status": "cancelled"}), times=1)
+    choose(page, "unwanted.onnx", b"not a model")
+    expect(page.get_by_text("The conversion was cancelled.")).to_be_visible()
+    drop(page, {"x.json": b"[1.5]"})
+    press(page, "Remove example")
+    expect(page.get_by_text("The conversion was cancelled.")).to_be_visible()
 
 
 def test_a_gradient_model_and_a_header_are_offered(page, service):

@@ -134,6 +134,9 @@ def test_a_result_goes_with_its_inputs_and_a_whole_request_is_obeyed(page, servi
     drop(page, {"request.json": json.dumps(request | {"model": "mlp"}).encode()})
     press(page, "Run")
     expect(page.get_by_role("alert")).to_contain_text('The request is for "mlp"')
+    paste(page, json.dumps({"inputs": request["inputs"], "sequence": {"id": "a", "start": True}}))
+    press(page, "Run")
+    expect(page.get_by_role("alert")).to_contain_text("state")
     drop(page, {"cat.jpg": b""})
     expect(page.get_by_role("alert")).to_contain_text("This model takes no photos")
 

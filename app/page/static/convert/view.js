@@ -72,8 +72,9 @@ export function convertView() {
     if (models.length) return start(models[0], others);
     // Examples take the place of a signature that has failed.
     options.set(attempt && others.example ? { ...others, signature: "" } : others);
-    if (attempt?.file) convert();
-    else if (attempt) attempt.isAwaited = true;
+    if (!attempt?.error) return; // they wait for the next file, since a cancelled one is not wanted
+    if (attempt.file) convert();
+    else attempt.isAwaited = true;
   }
 
   function start(file, others) {

@@ -3,7 +3,7 @@
 import { modelPath, Problem, requestJson } from "../api.js";
 
 const INPUT_FIELDS = ["inputs", "text", "images"];
-const MAY_BE_REQUEST = /"(model|outputs|timeout|text|images|top_k)"\s*:/;
+const MAY_BE_REQUEST = /"(model|outputs|timeout|text|images|top_k|truncate|sequence)"\s*:/;
 const STRING_OR_NON_FINITE = /("[^"\\]*(?:\\.[^"\\]*)*")|NaN|-?Infinity/g;
 
 function fieldsOf(text) {
