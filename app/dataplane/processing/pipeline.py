@@ -6,6 +6,7 @@ No row is padded to another's length, so an answer never depends on what it was 
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import aclosing, suppress
@@ -23,8 +24,11 @@ from engine.settings import EngineSettings
 from engine.tensors.dtypes import Array
 from engine.tensors.ports import Datum, check_shapes
 
-_MAX_ROWS_OF_ONE, _MAX_ROWS_OF_ALL = 64, 128
-"""How many rows one request, and all of a frontend's, keep in the scheduler's queue. Each may always have one."""
+_MAX_ROWS_OF_ONE, _MAX_ROWS_OF_ALL = 64, 112
+"""How many rows one request, and all of a frontend's, keep in the scheduler's queue. Each may always have one.
+
+Together they stay below `SHORT_QUEUE`, from which the scheduler refuses requests for a slow model.
+"""
 _JOB_CHARS = 1 << 16
 """Texts are tokenised in jobs of about this size, so that other requests get their turn."""
 
@@ -41,6 +45,8 @@ class Pipeline:
         self._runner, self._settings = runner, settings
         self._tokenisers, self._decoders = Processors("text", settings), Processors("images", settings)
         self._running = 0
+        self._queued: set[PendingRequest] = set()
+        self._max_rows = min(_MAX_ROWS_OF_ALL, settings.max_queue // 2)
 
     def stop(self) -> None:
         self._tokenisers.stop()
@@ -56,12 +62,14 @@ class Pipeline:
         else:
             assert plan.image
             rows = self._image_rows(request, plan.image, options, items, deadline)
-        batch = _Batch(self._runner, request, options, len(items), self._settings.max_output_mb)
+        batch = _Batch(self._runner, self._queued, request, len(items), self._settings.max_output_mb)
         self._running += 1
         try:
             async with aclosing(rows):  # type: ignore[type-var]
                 async for row in rows:
-                    await batch.wait_until_below(max(1, min(_MAX_ROWS_OF_ONE, _MAX_ROWS_OF_ALL // self._running)))
+                    share = math.ceil(self._max_rows / self._running)
+                    room = self._max_rows - len(self._queued) + len(batch.pending)
+                    await batch.wait_until_below(max(1, min(_MAX_ROWS_OF_ONE, share, room)))
                     batch.submit(row, deadline)
             await batch.wait_until_below(1)
         finally:
@@ -126,40 +134,45 @@ async def _by(deadline: float, call: Any) -> Any:
 
 
 class _Batch:
-    """The rows of one request, on their way through the pool."""
+    """The rows of one request, on their way through the pool. `queued` has the rows of all requests."""
 
     def __init__(
-        self, runner: Runner, request: InferRequest, options: ProcessingOptions, count: int, max_output_mb: int
+        self, runner: Runner, queued: set[PendingRequest], request: InferRequest, count: int, max_output_mb: int
     ) -> None:
+        options = request.response_options.processing
+        assert options
         self._runner, self._model, self._options, self._max_output_mb = runner, request.model, options, max_output_mb
+        self._queued = queued
         plan, names = request.model.processing, [spec.name for spec in request.model.outputs]
         scores = [plan.labels.output] if plan.labels and options.labels else []
         self._shown = request.outputs or ([EMBEDDING, *scores] if plan.pooling else names)
         self._pooling = plan.pooling if EMBEDDING in self._shown else None
         computed = {*self._shown, self._pooling and self._pooling.output}
         self._computed = None if computed >= {*names} else [name for name in names if name in computed]
-        self._pending: dict[int, PendingRequest] = {}
+        self.pending: dict[int, PendingRequest] = {}
         self._outcomes: asyncio.Queue[tuple[_Row, Outcome]] = asyncio.Queue()
         self._rows: list[dict[str, Datum]] = [{}] * count
         self._size, self._device, self._began, self._waited = 0, "cpu", time.monotonic(), np.inf
 
     def submit(self, row: _Row, deadline: float) -> None:
-        pending = self._pending[row.position] = PendingRequest(
+        pending = self.pending[row.position] = PendingRequest(
             self._model.servable,
             row.inputs,
             self._computed,
             lambda outcome: self._outcomes.put_nowait((row, outcome)),
             deadline - time.monotonic(),
         )
+        self._queued.add(pending)
         self._runner.submit(pending)
 
     async def wait_until_below(self, count: int) -> None:
-        while len(self._pending) >= count or not self._outcomes.empty():
+        while len(self.pending) >= count or not self._outcomes.empty():
             row, outcome = await self._outcomes.get()
-            arrived = self._pending.pop(row.position).arrived
+            self._queued.remove(pending := self.pending.pop(row.position))
             if isinstance(outcome, GraphferryError):
                 raise outcome
-            self._device, self._waited = outcome.device, min(self._waited, arrived + outcome.waited - self._began)
+            self._device = outcome.device
+            self._waited = min(self._waited, pending.arrived + outcome.waited - self._began)
             self._keep(row, outcome.outputs)
 
     def _keep(self, row: _Row, outputs: dict[str, Any]) -> None:
@@ -172,7 +185,8 @@ class _Batch:
             check_size({"all": list(self._rows)}, self._max_output_mb)
 
     def cancel(self) -> None:
-        for pending in self._pending.values():
+        for pending in self.pending.values():
+            self._queued.remove(pending)
             self._runner.cancel(pending)
 
     def result(self) -> InferResult:
