@@ -52,6 +52,8 @@ def _to_bool(value: Any) -> Any:
 def _equal(a: Any, b: Any) -> Any:
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
         return len(a) == len(b) and reduce(operator.and_, map(_equal, a, b), True)
+    if all(isinstance(each, bool | torch.SymBool) for each in (a, b)):  # sympy cannot compare truth values with `==`
+        return (a & b) | (torch.sym_not(a) & torch.sym_not(b))
     return a == b
 
 

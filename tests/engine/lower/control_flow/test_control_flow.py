@@ -36,6 +36,7 @@ BRANCHES = {
     "a key from the data": "return x * {0: 1.5, 1: -2.0}.get(int(x.sum() > 0) + len(x) // 7, 9.0)",
     "a rank from the data": "rows = (x[:, 0] > 0.7).nonzero().squeeze()\nif rows.dim() == 0:\n    return x[rows] * 2\nreturn x[rows].sum(0)",
     "a slice that broadcasts": "y = torch.cat([x, torch.ones(1, 3)])\ny = y[y[:, 0] > 0]\nreturn y - y[-1:] * y[:1]",
+    "equal truths": "a, b = bool(x.sum() > 0), len(x) > 2\nassert bool(x.sum() < 1e3) == True\nif a == b:\n    return x * int(a != False)\nreturn x - int(False == b) + 4 * int(a != bool(x[:1].sum() > 0))",
     "bits of a size": "return x + (len(x) & 1)",
     "a cleared list": "rows = [row for row in x]\nif len(rows) > 3:\n    rows.clear()\nreturn len(rows)",
     "an axis from the rank": "y = x[x[:, 0] > 0]\nif len(y) > 0:\n    y = y.reshape(len(y), 1, 3)\nlast = y.dim()\nreturn torch.stack([y[..., :1], y[..., 2:] * 2], last).flatten(last - 1).sum(0).flatten()",
