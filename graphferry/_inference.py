@@ -159,9 +159,9 @@ def _by_name(ports: Mapping[str, Port], positional: Sequence[Any], named: Mappin
     for value in positional:
         if not free:
             raise invalid_input(f"{len(positional)} inputs are too many. The model takes {', '.join(names) or 'none'}.")
-        is_nested = "kind" not in ports[free[0]] and _is_nested(value)
+        is_nested = "kind" not in ports[free[0]] and free[0].partition(".")[0] not in ports and _is_nested(value)
         arguments.append((name := free[0].partition(".")[0] if is_nested else free[0], value))
-        free = [other for other in free if other not in _parts(name, free)]
+        free = [other for other in free if other not in (_parts(name, free) if is_nested else [name])]
     inputs: dict[str, Any] = {}
     for name, value in (pair for argument in (*arguments, *named.items()) for pair in _spread(names, *argument)):
         if name in inputs:

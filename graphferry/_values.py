@@ -19,6 +19,8 @@ from graphferry.errors import bad_request, invalid_input
 
 Array = npt.NDArray[Any]
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B")
+_TIFF_MODES = ("CMYK", "I", "F", "I;16L")
+"""Pillow's conversion to RGB would clip their values, or ignore their colour profile."""
 
 
 def is_a(value: object, module: str, name: str) -> bool:
@@ -112,8 +114,11 @@ def encode_image(image: Any) -> str:
     """A path, a file's bytes, an open file or a PIL image, as base64."""
     if is_a(image, "PIL.Image", "Image"):
         file = io.BytesIO()
-        lossless = image if image.mode in _PNG_MODES else image.convert("RGB")
-        lossless.save(file, "PNG", compress_level=1, exif=image.getexif())
+        if image.mode in _TIFF_MODES:
+            image.save(file, "TIFF", compression="raw", exif=image.getexif())
+        else:
+            lossless = image if image.mode in _PNG_MODES else image.convert("RGB")
+            lossless.save(file, "PNG", compress_level=1, exif=image.getexif())
         image = file.getvalue()
     elif hasattr(image, "read"):
         image = image.read()

@@ -140,6 +140,21 @@ def test_an_image_is_read_alike_in_every_form(client, write, tmp_path):
     np.testing.assert_array_equal(client.infer(model, images=rows)["y"], rows)  # an array is the input of that name
 
 
+def test_a_pil_image_is_not_clipped_on_its_way(client, write):
+    path = write("g (float[b, 3, 8, 8] images) => (float[b, 3, 8, 8] y) { y = Identity(images) }")
+    model, cmyk = client.convert(path, preprocessor={"size": 8}), photo().convert("CMYK")
+    cmyk.getexif()[0x0112] = 6
+    rows = client.infer(model, images=[cmyk, saved(photo().rotate(-90, expand=True))])["y"]
+    with pytest.raises(graphferry.InvalidInputError, match="no known white"):
+        client.infer(model, images=photo().convert("F"))
+    np.testing.assert_array_equal(*rows)
+
+
+def test_inputs_whose_names_differ_by_a_suffix_go_by_position(client, write):
+    model = client.convert(write('g (float[n] x, float[n] "x.1") => (float[n] y) { y = Sub(x, "x.1") }'))
+    np.testing.assert_array_equal(client.infer(model, A, B)["y"], A - B)
+
+
 def test_a_triton_config_does_not_hide_the_model_s_own_names(client, write, service, tmp_path, sent):
     (tmp_path / "python-triton/1").mkdir(parents=True)
     write("g (float[n] x) => (float[n] y, float[n] z) { y = Neg(x) z = Abs(x) }").rename(
