@@ -16,6 +16,8 @@ _NAMES = {"tokenizer": "tokenizer.json", "preprocessor": "preprocessor_config.js
 _CLASSIFIERS = ("ForSequenceClassification", "ForImageClassification", "ForImageClassificationWithTeacher")
 _MODULES = ("Transformer", "Pooling", "Normalize")
 """The modules of sentence-transformers that `pooling` stands for."""
+_NOT_IMPLEMENTED = ("do_lower_case", "default_prompt_name", "truncate_dim")
+"""Its settings that change an embedding."""
 _POOLING = {"cls_token": "cls", "mean_tokens": "mean", "lasttoken": "last"}
 
 
@@ -61,7 +63,8 @@ def _sentence_transformer(folder: Path, arguments: Namespace) -> dict[str, str]:
         for each in _read(folder / "modules.json", list)
         if isinstance(each, dict)
     ]
-    missing = ["do_lower_case"] * bool(settings.get("do_lower_case"))
+    settings |= _read(folder / "config_sentence_transformers.json", dict)
+    missing = [name for name in _NOT_IMPLEMENTED if settings.get(name)]
     missing += [] if arguments.pooling else [f"the module {name}" for name in modules if name not in _MODULES]
     if missing:
         raise usage(

@@ -36,7 +36,7 @@ from engine.tensors.json_bulk import parse_bulk
 from engine.tensors.json_in import parse_json, read_inputs
 from engine.tensors.json_out import write_datum
 from engine.tensors.ports import Datum, TensorSpec, check_shapes
-from engine.tensors.tables import explaining_tables
+from engine.tensors.tables import explaining_tables, is_table
 
 _EXAMPLE = '{"model": "net", "inputs": {"x": [[1, 2, 3, 4]]}}'
 _MODEL = re.compile(rb'"model"\s*:\s*"([\w.:-]+)"')
@@ -101,6 +101,8 @@ class JsonCodec:
     def parse(self, store: StoreReader, body: bytes, inline: bool, version: int | None = None) -> Any:
         if not body.startswith(b"{"):
             refuse_media(body, "The request body")
+            if is_table(body):
+                raise bad_request("The request body is a CSV file. Send it to /infer as the form field 'inputs'.")
         if len(body) > types.MIN_BULK_BYTES and (request := _parse_large(store, body, inline, version)):
             return request
         check_depth(body, "The request body", self.limits.max_json_depth)

@@ -30,6 +30,7 @@ from engine.scheduler.types import InferResult, nbytes
 from engine.store.names import ID_PATTERN
 from engine.store.reader import StoredModel, StoreReader
 from engine.tensors.dtypes import Array, name_of
+from engine.tensors.file_kinds import refuse_media
 from engine.tensors.json_bulk import BulkReader, fields_of, read_bulk
 from engine.tensors.json_in import parse_json, read_tensor
 from engine.tensors.json_out import write_data
@@ -140,6 +141,7 @@ def _split_request(text: bytes, max_depth: int, inline: bool) -> tuple[bytes, li
     if request is None:
         if inline and len(text) > types.MAX_INLINE_PLAIN_BYTES:
             raise NeedsOffloadError
+        refuse_media(text, "The request body")
         check_depth(text, "The request body", max_depth)
         request = parse_json(text, "The request body")
     try:

@@ -30,6 +30,8 @@ def test_a_sentence_transformers_folder_gives_its_processing(graphferry):
     assert reply["outputs"]["embedding"]["data"][0] == pytest.approx(last / (last**2).sum() ** 0.5, abs=1e-6)
     write({"repo/modules.json": [{"type": "sentence_transformers.models.Dense"}]})
     assert "the module Dense, which is not implemented" in graphferry("convert", "repo").err
+    write({"repo/config_sentence_transformers.json": {"prompts": {"q": "query: "}, "default_prompt_name": "q"}})
+    assert "default_prompt_name, which is not implemented" in graphferry("convert", "repo").err
 
 
 def test_images_are_classified_with_the_labels_beside_the_model(graphferry):

@@ -229,6 +229,11 @@ def test_a_file_in_place_of_a_tensor_is_named(service, mlp, content, text):
     assert text in service.client.post("/infer", data={"model": "mlp"}, files={"inputs": content}).json()["detail"]
 
 
+def test_a_file_in_place_of_the_body_is_named(service, mlp):
+    assert "is a CSV file" in service.client.post("/infer", content=b"1,2\n3,4\n").text
+    assert "is a JPEG image" in service.client.post("/v2/models/mlp/infer", content=saved(photo(400, 300), "JPEG")).text
+
+
 def test_a_table_is_an_input(service, mlp):
     reply = service.client.post("/infer", data={"model": "mlp"}, files={"inputs": b"a,b,c,d\n1,2,3,4\n5,6,7,8.5\n"})
     (expected,) = service.outputs(mlp, [np.array([[1, 2, 3, 4], [5, 6, 7, 8.5]], np.float32)])
