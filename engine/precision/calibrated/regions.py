@@ -152,6 +152,8 @@ def _between(node: ir.Node, ranks: dict[ir.Value, int], made: Collection[ir.Valu
     rank, *others = {ranks.get(x) for x in inputs}
     if rank is None or others or not any(x in made for x in inputs):
         return None
+    if len({x.shape[0] == 1 for x in inputs if x.shape}) > 1:  # the guard would give an exit of one row more rows
+        return None
     match node.op_type:
         case "Concat" if node.attributes.get_int("axis", 0) % rank != 1:
             return None

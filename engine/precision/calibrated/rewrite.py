@@ -177,8 +177,7 @@ class _RegionWriter:
             ]
         watched = spaced([each.output for each in self.region.layers if self._grids[each.output].limits], _MAX_WATCHED)
         if inner := [(y, limit) for y in watched for limit in self._grids[y].limits]:
-            extremes = build.cast(build.Concat(*(extreme(*pair) for pair in inner), axis=1), _T.FLOAT)
-            clipped = build.Equal(extremes, np.reshape([limit for _, limit in inner], [-1, *[1] * (self._rank - 2)]))
-            allowed = len(watched) // _CLIPPED_SHARE
-            tests.append(build.LessOrEqual(along(build, "ReduceSum", build.cast(clipped, _T.FLOAT), [1]), allowed))
+            clipped = (build.Equal(build.cast(extreme(y, limit), _T.FLOAT), limit) for y, limit in inner)
+            count = build.Sum(*(build.cast(each, _T.FLOAT) for each in clipped))  # it broadcasts a tensor of one row
+            tests.append(build.LessOrEqual(count, len(watched) // _CLIPPED_SHARE))
         return reduce(build.And, tests)

@@ -161,6 +161,21 @@ def test_the_layers_between_convolutions(at_any_size, between, regions):
         assert relative(run(reduced, x=x)["y"], run(model, x=x)["y"]) < 0.08
 
 
+@pytest.mark.parametrize(("rows", "outputs"), [(1, "y, p"), ("m", "y")])
+def test_a_tensor_of_one_row_that_is_added_to_every_row(at_any_size, rows, outputs):
+    body = "p = Conv(r, u) a = Conv(x, v) b = Add(a, p) y = Conv(b, w)"
+    weights = {name: filters(16, 16, 1) for name in "uvw"}
+    ports = f"(float[n, 16, t] x, float[{rows}, 16, t] r) => ({outputs})"
+    model = converted(with_weights(f"{ports} {{ {body} }}", **weights))
+    reduced = at_precision(model, "int8", [npz([normal(1, 16, 20), normal(1, 16, 20)]) for _ in range(8)])
+    assert "3 of its 3 convolutions" in detail(reduced)
+    for scale in (1, 30):
+        feed = {"x": scale * normal(3, 16, 20), "r": normal(1, 16, 20)}
+        got = run(reduced, **feed)
+        for name, expected in run(model, **feed).items():
+            assert got[name].shape == expected.shape and relative(got[name], expected) < 0.08
+
+
 def test_the_layer_that_hurts_stays_in_float32(at_any_size):
     """The first layer takes the difference of channels that are nearly equal."""
     first = filters(16, 16, 1)
