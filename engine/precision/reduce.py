@@ -61,7 +61,8 @@ def at_precision(
 
 def _reduced(converted: Converted, precision: str, message: str, chosen: Candidate, original: Original) -> Converted:
     description = converted.description | {"graph": chosen.graph}
-    if original.is_measurable:
+    is_in_float32 = precision == "bfloat16" and not chosen.openvino  # then the error is at most an emulated one
+    if original.is_measurable and not is_in_float32:
         description["verification"] = _verification(description["verification"], chosen.error, original.runs)
     error_if_known = chosen.error if original.is_measurable else None
     reduced = Converted(chosen.files, description, chosen.openvino)

@@ -165,7 +165,9 @@ def test_without_the_cpu_or_the_extra_there_is_no_gain_and_the_error_is_emulated
     become(instructions, has_openvino=False)
     model, x = converted(LINEAR, precision="bfloat16"), floats(500, 8)
     report = model.description["precision_error"]
-    assert model.runtime == "onnxruntime" and model.onnx.graph == converted(LINEAR).onnx.graph
+    exact = converted(LINEAR)
+    assert model.runtime == "onnxruntime" and model.onnx.graph == exact.onnx.graph
+    assert model.description["verification"] == exact.description["verification"]
     assert "no gain" in report["detail"] and cause in report["detail"]
     a, b = torch.from_numpy(x), torch.from_numpy(WEIGHT)
     in_pytorch = relative((a.bfloat16() @ b.bfloat16()).float().numpy(), x @ WEIGHT)
