@@ -51,7 +51,7 @@ def read_table(content: bytes, what: str) -> list[list[int | float]]:
             raise invalid_input(f"{start} with {len(first)} columns, but line {line} has {len(cells)}.")
         table.append([_number(cell, start, line, column) for column, cell in enumerate(cells, 1)])
     is_counting = len(first) > 1 and first == [str(column) for column in range(len(first))]
-    if is_counting and any(type(value) is float for row in table for value in row):
+    if is_counting and len(table) > 1:
         raise invalid_input(
             f"{start} whose first line counts its columns, as pandas' default header does. "
             "Save it with header=False or, if that line is data, write its 0 as 0.0."

@@ -39,6 +39,7 @@ def test_one_row_one_column_and_one_json_number(content, rows):
         (b"1,1e999\n", "'1e999'"),
         (b",a,b\n0,1,2\n", "index=False"),
         (b"0,1\n0.5,0.25\n", "header=False"),
+        (b"0,1\n7,3\n", "header=False"),
         (b"It cost 5, I think.\n", "is text"),
         (b"[[1, 2],\n[3, 4]", "must be JSON"),
         (b"inputs.json", "a file's name"),
