@@ -221,7 +221,10 @@ class Pool:
     async def _tick_forever(self) -> None:
         while True:
             await asyncio.sleep(self.scheduler.until_next_tick())
-            self._tick()
+            try:
+                self._tick()
+            except Exception:  # without ticks, no request would ever time out again
+                log.exception("The pool's periodic work failed")
 
     def _tick(self) -> None:
         self.scheduler.tick()

@@ -52,6 +52,8 @@ def inputs_of(parsed: Any, names: Collection[str]) -> Any:
     else:
         is_nested = isinstance(parsed["inputs"], dict) and "inputs" in parsed["inputs"] and "inputs.inputs" not in names
         is_request = parsed.keys() <= REQUEST_KEYS and (is_nested or not parsed.keys() <= roots)
+    if is_request and parsed.get("sequence"):
+        raise invalid_input("A request with 'sequence' cannot be given as a file. Send it as the JSON body of /infer.")
     return parsed["inputs"] if is_request else parsed
 
 

@@ -25,7 +25,8 @@ class GrpcRequest:
 
     def send(self) -> Array:
         with grpc.insecure_channel(self.address, CHANNEL_OPTIONS) as channel:
-            return self.read(channel.unary_unary(METHOD)(self.body))
+            call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(METHOD)
+            return self.read(call(self.body))
 
     def read(self, reply: bytes) -> Array:
         """Gives the one output, which is float32."""
