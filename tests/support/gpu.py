@@ -71,7 +71,7 @@ class Built:
             return CudaSession(file, None, config, corrected)
 
 
-def build(source: Path, example: Sequence[torch.Tensor], runtime: str, precision: str | None = None) -> Built:
+def build(source: Path, example: Sequence[torch.Tensor], runtime: str, precision: Any = None) -> Built:
     """Converts a TorchScript file, and writes what its worker needs beside it."""
     arrays = io.BytesIO()
     np.savez(arrays, *(tensor.numpy() for tensor in example))

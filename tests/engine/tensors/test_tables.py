@@ -1,7 +1,7 @@
 import pytest
 
 from engine.errors import GraphferryError
-from engine.tensors.files import read_file
+from engine.tensors.files import read_arguments, read_file
 
 
 @pytest.mark.parametrize(
@@ -48,3 +48,8 @@ def test_one_row_one_column_and_one_json_number(content, rows):
 def test_a_faulty_table_says_where(content, text):
     with pytest.raises(GraphferryError, match=text):
         read_file(content, "It")
+
+
+def test_a_request_of_a_sequence_is_not_run_as_a_file_without_its_state():
+    with pytest.raises(GraphferryError, match="JSON body"):
+        read_arguments(b'{"model": "m", "inputs": {"x": [1]}, "sequence": {"id": 1}}', ["x"], "It")
