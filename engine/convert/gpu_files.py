@@ -53,15 +53,20 @@ def write_gpu_files(build: Path, source: Path, example: Feed | bytes | None, *, 
 
     Nothing here can fail a conversion. The probes come last, so that after any failure the model counts as unchecked.
     """
+    description = orjson.loads((build / DESCRIPTION_FILE).read_bytes())
 
     def write() -> None:
-        description = orjson.loads((build / DESCRIPTION_FILE).read_bytes())
         if corrected := _cuda_graph(build, description):
             write_atomically(build / CUDA_FILE, corrected)
         if probes := _probes(build, source, description, example, is_private):
             write_atomically(build / PROBES_FILE, probes)
 
-    try_forked("Preparing for GPUs", write, _TIMEOUT)
+    if any(node["op_type"] == "prim::fork" for graph in _graphs(description) for node in graph["nodes"]):
+        # Its tasks run on a thread pool of PyTorch's that this process has started, and a child would wait for it.
+        with suppress(GraphferryError):
+            write()
+    else:
+        try_forked("Preparing for GPUs", write, _TIMEOUT)
 
 
 def _cuda_graph(build: Path, description: Mapping[str, Any]) -> bytes | None:

@@ -45,7 +45,7 @@ def test_every_version_is_listed_and_only_what_was_shown_is_deleted(page, servic
     add("a", "latecomer")
     press(page.get_by_role("dialog"), "Delete")
     expect(page.get_by_role("alert")).to_contain_text("would also delete latecomer:1")
-    assert names(service, a) == ["live:1", "live:3", "latecomer:1"]
+    assert names(service, a) == ["latecomer:1", "live:1", "live:3"]
     page.get_by_label("Every version of live").check()
     expect(page.get_by_role("dialog")).to_contain_text("This deletes live v3, live v2, live v1.")
     confirm(page, "Delete")

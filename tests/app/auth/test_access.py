@@ -57,9 +57,10 @@ def test_every_route_needs_a_key_and_an_infer_key_changes_and_downloads_nothing(
     beyond_v2 = {entry for entry in allowed if entry[1] not in OPEN and not entry[1].startswith("/v2")}
     assert beyond_v2 == {
         ("post", "/infer"),
-        *(("get", path) for path in ("/models", "/models/{ref}", "/ops", "/metrics")),
+        ("post", "/v1/embeddings"),
+        *(("get", path) for path in ("/models", "/models/{ref}", "/ops", "/metrics", "/v1/models", "/v1/models/{ref}")),
     }
-    assert {path.rpartition("/")[2] for method, path in allowed if method != "get"} == {"infer", "index"}
+    assert {path.rpartition("/")[2] for method, path in allowed if method != "get"} == {"infer", "index", "embeddings"}
 
 
 @pytest.mark.parametrize("name", ["m.onnx", None])

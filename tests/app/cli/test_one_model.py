@@ -51,7 +51,7 @@ def test_every_field_of_convert_is_a_flag_and_every_flag_is_documented(capsys):
     with pytest.raises(SystemExit):
         run(["convert", "--help"])
     text = capsys.readouterr().out
-    assert [field for field in CONVERT_FIELDS if f"--{field} " not in text] == ["model"]
+    assert [field for field in CONVERT_FIELDS if f"--{field.replace('_', '-')} " not in text] == ["model"]
     manual = (Path(__file__).parents[3] / "docs/command-line.md").read_text()
     assert [flag for flag in re.findall(r"--[a-z-]+", text) if flag not in manual] == []
 

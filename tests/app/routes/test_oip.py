@@ -215,7 +215,7 @@ def body(**changes):
         (body(x={"shape": [1, 3]}), "3 values"), (body(x={"data": None}), "either 'data'"), (body(x={"data": [1, True]}), "true"),
         (body(x={"shape": [1, 9000], "data": [1] * 8998 + [[1, 1]]}), "ragged"), (body(x={"shape": [1, 9000], "data": [1] * 8999 + [True]}), "true"),
         (body(outputs=[{"name": "z"}]), "'z'"), (body(outputs=["y"]), "'name'"), (body(id=1), "'id'"), (body(id="\ud800"), "cannot be used"),
-        (body(parameters=[1]), "'parameters'"), (body(parameters={"sequence_id": 1}), "state"), (body(parameters={"timeout": -1}), "'timeout'"),
+        (body(parameters=[1]), "'parameters'"), (body(parameters={"sequence_id": -1}), "A sequence's id"), (body(parameters={"timeout": -1}), "'timeout'"),
         (body(x={"parameters": {"shared_memory_region": "r"}}), "Shared memory"),
         (binary(4, bytes(4)), "takes 8 bytes"), (binary(8, bytes(7)), "7 follow"), (binary(8, bytes(9)), "9 follow"), (binary(8, bytes(8), data=[1, 2]), "not both"),
         (body() | {"headers": {"Inference-Header-Content-Length": "999"}}, "'999'"),

@@ -8,7 +8,8 @@ from app.telemetry.access_log import AccessLog, RouteLabel
 from engine.logs import LineFormatter
 from tests.app.clients import FULL, INFER, bearer, head, reply_on
 from tests.app.processes import eventually
-from tests.support.service import children
+from tests.support.models import one_node
+from tests.support.service import children, succeeded
 
 
 def test_every_path_returns_logs_times_and_counts_a_request(guarded):
@@ -74,7 +75,9 @@ def test_the_metrics_cover_the_server_and_survive_a_frontend_restart(guarded):
     guarded.by_every_path(bearer(FULL[0]))
     assert all(guarded.metric("memory_bytes", role=role) > 10 << 20 for role in ("main", "front", "worker"))
     assert guarded.metric("workers", device="cpu") == 1
-    assert guarded.metric("conversions_total", outcome="succeeded") == 2
+    converted = guarded.metric("conversions_total", outcome="succeeded")
+    succeeded(guarded.convert(one_node("Abs", "float32", ["counted"])))
+    assert guarded.metric("conversions_total", outcome="succeeded") == converted + 1
     assert guarded.metric("batch_size_sum") >= guarded.metric("batch_size_count") > 0
     before = guarded.metric("requests_total", method="POST")
     children(guarded, "app.frontends.process")[0].kill()

@@ -151,7 +151,7 @@ class TestDemand:
 def test_a_node_whose_gpu_does_not_work_serves_on_its_cpu(ray_server, log):
     ray_server.grow_to(1)
     ray_server.grow_to(2, gpus=1)
-    assert "Using the CPU" in log.read_text()
+    assert "cuda:0 is not used" in log.read_text()
 
 
 class TestPoolOnTwoNodes(test_serving.TestPool):
