@@ -15,27 +15,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 
-from benchmarks.pages import figure, hardware, publish, table
+from benchmarks.pages import hardware, publish, table
 from benchmarks.photo_crops import calibration_crops, held_out_crops
-from benchmarks.pretrained import Pretrained, images
+from benchmarks.pretrained import RESNET50
 from engine.backends.onnxruntime.optimised_cache import has_vnni
 from engine.tensors.dtypes import Array
 from tests.support.protocols import V2_BINARY, request
-from tests.support.service import Service, children, npz, serving, succeeded
+from tests.support.service import Service, npz, serving, succeeded
 
-_RESNET = Pretrained("microsoft/resnet-50", "AutoModelForImageClassification", images)
-_CONFIDENT, _TARGET, _ROUNDS = 0.5, 0.97, 16
+_CONFIDENT, _TARGET = 0.5, 0.97
 
 
-def _answers(service: Service, model: Mapping[str, Any], crops: Array) -> tuple[Array, float]:
-    """The logits, from one request for each crop, and the CPU seconds that the server and its workers took for each."""
-    processes = [psutil.Process(service.process.pid), *children(service, "engine.worker.onnx_worker")]
-    requests = [request(V2_BINARY, service.url, model["id"], {"pixel_values": crop[None]}) for crop in crops]
-    before = sum(sum(each.cpu_times()[:2]) for each in processes)
-    logits = np.concatenate([each.send(service.client) for each in requests])
-    return logits, (sum(sum(each.cpu_times()[:2]) for each in processes) - before) / len(crops)
+def _logits(service: Service, model: Mapping[str, Any], crops: Array) -> Array:
+    requests = (request(V2_BINARY, service.url, model["id"], {"pixel_values": crop[None]}) for crop in crops)
+    return np.concatenate([each.send(service.client) for each in requests])
 
 
 def main() -> None:
@@ -43,13 +37,11 @@ def main() -> None:
     parser.add_argument("--write", type=Path, help="a page with a marked table to fill")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
-    file, crops = _RESNET.traced(_RESNET.load()), held_out_crops()
+    file, crops = RESNET50.traced(RESNET50.load()), held_out_crops()
     with serving("--device", "cpu") as service:
         plain = succeeded(service.convert(file))
         reduced = succeeded(service.convert(file, npz([calibration_crops()]), precision="int8"))
-        rounds = [[_answers(service, each, part) for each in (plain, reduced)] for part in np.split(crops, _ROUNDS)]
-    expected, got = (np.concatenate([logits for logits, _ in side]) for side in zip(*rounds, strict=True))
-    seconds = np.array([[each for _, each in pair] for pair in rounds])
+        expected, got = (_logits(service, model, crops) for model in (plain, reduced))
     is_same = got.argmax(1) == expected.argmax(1)
     is_confident = 1 / np.exp(expected - expected.max(1, keepdims=True)).sum(1) > _CONFIDENT
     agreement = is_same[is_confident].mean()
@@ -59,12 +51,10 @@ def main() -> None:
         [f"same top class, on all {len(crops)} crops", f"{is_same.mean():.1%}"],
         ["error of the logits: in the reply", f"{reduced['precision_error']['relative_error']:.1%}"],
         ["on these crops", f"{np.linalg.norm(got - expected) / np.linalg.norm(expected):.1%}"],
-        ["CPU ms a request: float32, int8", ", ".join(map(figure, 1000 * np.median(seconds, 0)))],
-        ["float32 / int8", f"{np.median(seconds[:, 0] / seconds[:, 1]):.2f}"],
         ["requests can be batched", "yes" if reduced["batching"]["possible"] else "no"],
     ]  # fmt: skip
     machine = f"{hardware()}, {'with' if has_vnni() else 'without'} VNNI"
-    heading = f"Each request has one crop. Times are medians of {_ROUNDS} interleaved rounds, on {machine}."
+    heading = f"Each request has one crop. On {machine}."
     print(reduced["precision_error"]["detail"])
     publish(f"{heading}\n\n{table(['measure', 'result'], rows)}", arguments.write, "convolutions")
     sys.exit(0 if agreement >= _TARGET else f"The agreement is under {_TARGET:.0%}.")
