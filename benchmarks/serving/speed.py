@@ -65,7 +65,7 @@ class Endpoint:
 
 def new_client() -> httpx.Client:
     """It keeps no connection, since a server may close an idle one just as it is used."""
-    return httpx.Client(timeout=120, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
+    return httpx.Client(timeout=120, trust_env=False, headers={"Connection": "close"})
 
 
 def take_turns(plan: Mapping[str, Sequence[Measurement]], rounds: int) -> None:
