@@ -94,6 +94,8 @@ class SessionConfig(NamedTuple):
     """Whether every call must use the same kernels, which rules out CUDA graphs."""
     ragged: bool = False
     """Whether a run on the CPU may be a ragged batch, whose inputs are lists with a tensor for each request."""
+    has_stages: bool = False
+    """Whether the requests of a ragged batch share its linear layers."""
     state: str = ""
     """The JSON of its `StatePlan`, if it has state."""
     gpu_memory: int | None = None

@@ -116,8 +116,9 @@ class LocalWorker:
             with suppress(OSError):  # it has just died, and the request is queued again once that is noticed
                 socket.send_fds(self._descriptors[slot], [b"."], descriptors)
         config = SessionConfig(
-            self.spec.device, threads, model.tf32, model.batchable, model.repeatable, model.ragged, model.state
-        )
+            self.spec.device, threads, model.tf32, model.batchable, model.repeatable, model.ragged, model.has_stages,
+            model.state,
+        )  # fmt: skip
         label = orjson.dumps([list(model.files), tuple(config), self._checks.statuses(model.key)])
         self._keys[instance_id] = model.key
         self._channels[slot].send(ipc.plain(ipc.LOAD, instance_id, label))

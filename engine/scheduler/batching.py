@@ -24,7 +24,7 @@ load changes, and the first batches are slowed by allocating memory."""
 _MIN_EXPLORE_INTERVAL, _MAX_EXPLORE_INTERVAL = 8, 1024
 
 
-def _groups(requests: Sequence[PendingRequest]) -> list[Sequence[PendingRequest]]:
+def groups_of(requests: Sequence[PendingRequest]) -> list[Sequence[PendingRequest]]:
     """The requests that are concatenated along axis 0. A batch with more than one such group is ragged."""
     if not requests[0].model.ragged:
         return [requests]
@@ -38,7 +38,7 @@ def join_inputs(requests: Sequence[PendingRequest]) -> Any:
     """Concatenates the inputs. In a ragged batch each input is a list, with a tensor for each group."""
     if len(requests) == 1:
         return requests[0].inputs
-    if len(groups := _groups(requests)) > 1:
+    if len(groups := groups_of(requests)) > 1:
         parts = list(map(join_inputs, groups))
         return {name: [part[name] for part in parts] for name in parts[0]}
     inputs: list[Any] = [request.inputs for request in requests]
@@ -58,7 +58,7 @@ def split_outcome(
     if len(requests) == 1:
         return (InferResult(outcome.outputs, device, sent - requests[0].arrived, ran),)
     outputs: Any = outcome.outputs.items()
-    if len(groups := _groups(requests)) > 1:
+    if len(groups := groups_of(requests)) > 1:
         if any(not isinstance(value, list) or len(value) != len(groups) for _, value in outputs):
             return None
         found: dict[PendingRequest, Outcome] = {}

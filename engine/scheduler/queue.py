@@ -6,6 +6,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Hashable, Sequence
+from itertools import islice
 
 from engine.errors import Code, GraphferryError
 from engine.scheduler.batching import FAST_SECONDS, MAX_BATCH_BYTES, MAX_BATCH_ROWS, BatchPolicy
@@ -23,6 +24,13 @@ _BURST_SECONDS, _BURST_FACTOR = 2, 6
 
 Run = list[PendingRequest]
 """The requests that one call of a model serves: a single one, or a batch."""
+
+
+class Bundle(Run):
+    """Fast requests that cannot all be concatenated, as one message. A message each would cost more than their runs.
+
+    It is a ragged batch whose groups the worker runs in turn, so its time says nothing about any one layout.
+    """
 
 
 def deadline_passed() -> GraphferryError:
@@ -56,7 +64,7 @@ class ModelQueue:
         self._ragged_policy = BatchPolicy(ragged=True)
 
     def policy(self, request: PendingRequest) -> BatchPolicy:
-        if request.model.ragged and self.is_on_cpu:
+        if request.model.has_stages and self.is_on_cpu:
             return self._ragged_policy
         if (policy := self._policies.get(request.layout)) is None:
             if len(self._policies) >= _MAX_LAYOUTS:
@@ -71,6 +79,8 @@ class ModelQueue:
 
     def run_seconds(self, run: Run) -> float:
         """The expected time on one core, or 0 if that is unknown."""
+        if type(run) is Bundle:
+            return sum(self.expected_seconds(request) or 0 for request in run)
         policy = self.policy(run[0])
         return (policy.unit_seconds or 0) * sum(map(policy.work, run))
 
@@ -82,27 +92,36 @@ class ModelQueue:
     def take(self, workers: int, batch_seconds: float, *, pipelined: bool) -> list[Run]:
         """Takes the runs for one dispatch from what is queued already. It never waits for a batch to fill.
 
-        A `pipelined` worker gets slow runs one at a time, so that its other slot can copy the next meanwhile. Fast runs
-        of several layouts share a dispatch, since each would cost less than its round trip.
+        A `pipelined` worker gets slow runs one at a time, so that its other slot can copy the next meanwhile.
         """
-        first, requests = self.requests[0], self.requests
-        fair_share = math.ceil((len(requests) + self.running) / workers)
-        others_share, is_fast = len(requests) - fair_share, self._is_fast(first)
-        runs = self._take_alike(fair_share, batch_seconds, pipelined=pipelined)
-        counted, seconds_left = 0, _MAX_DISPATCH_SECONDS
-        while is_fast and len(requests) > max(others_share, 0) and len(runs) < _MAX_DISPATCH_RUNS:
-            counted, seconds_left = len(runs), seconds_left - sum(map(self.run_seconds, runs[counted:]))
-            each = requests[0]
-            if seconds_left <= 0 or each.layout == first.layout or each.model != first.model or not self._is_fast(each):
-                break
-            if each.holder is not first.holder or type(each) is not type(first):
-                break
-            runs += self._take_alike(len(requests) - others_share, seconds_left, pipelined=pipelined)
-        return runs
+        first, fair_share = self.requests[0], math.ceil((len(self.requests) + self.running) / workers)
+        if len(self.requests) > 1 and self._may_bundle(first):
+            ahead = islice(self.requests, MAX_BATCH_ROWS)
+            if first.unbatched or any(each.layout != first.layout for each in ahead):
+                return [self._take_bundle(fair_share)]
+        return self._take_alike(fair_share, batch_seconds, pipelined=pipelined)
 
-    def _is_fast(self, request: PendingRequest) -> bool:
-        seconds = self.expected_seconds(request)
-        return seconds is not None and seconds < FAST_SECONDS and not (request.suspect or request.model.unbounded)
+    def _may_bundle(self, request: PendingRequest) -> bool:
+        model = request.model
+        is_eligible = request.ragged and self.is_on_cpu and not (model.has_stages or model.unbounded or request.suspect)
+        return is_eligible and (self.expected_seconds(request) or math.inf) < FAST_SECONDS
+
+    def _take_bundle(self, fair_share: int) -> Run:
+        """It takes more than its fair share while the whole stays fast, since waking another worker costs more."""
+        first, skipped = self.requests.popleft(), Run()
+        bundle, seconds, size = Bundle([first]), self.expected_seconds(first) or 0, first.size
+        while self.requests and len(bundle) + len(skipped) < MAX_BATCH_ROWS:
+            if seconds >= (_MAX_DISPATCH_SECONDS if len(bundle) < fair_share else FAST_SECONDS):
+                break
+            each = self.requests.popleft()
+            if self._may_bundle(each) and each.outputs == first.outputs and size + each.size <= MAX_BATCH_BYTES:
+                bundle.append(each)
+                seconds += self.expected_seconds(each) or 0
+                size += each.size
+            else:
+                skipped.append(each)
+        self.requests.extendleft(reversed(skipped))
+        return bundle if len(bundle) > 1 else [first]
 
     def _take_alike(self, fair_share: int, batch_seconds: float, *, pipelined: bool) -> list[Run]:
         """Takes the first request and others that share its policy, as one batch or as a run each."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from engine.errors import Code, GraphferryError
 from engine.scheduler.model_cache import ModelCache
-from engine.scheduler.queue import FairQueue, ModelQueue, Run
+from engine.scheduler.queue import Bundle, FairQueue, ModelQueue, Run
 from engine.scheduler.types import InferResult, Outcome, PendingRequest, check_size
 from engine.scheduler.workers import Dispatch, WorkerState
 from engine.settings import EngineSettings
@@ -96,6 +96,8 @@ class Recovery:
             self._queues.requeue(queue, run, unbatched=False)
         elif not is_loaded:
             return False
+        elif type(run) is Bundle:
+            self._queues.requeue(queue, run)
         elif len(run) > 1:
             policy = queue.policy(run[0])
             policy.max_work = sum(map(policy.work, run)) // 2

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 
 from engine.backends.base import DEFAULT_RUNTIME
 from engine.errors import Code, GraphferryError
-from engine.scheduler.batching import FAST_SECONDS, MAX_BATCH_ROWS, join_inputs, split_outcome
+from engine.scheduler.batching import FAST_SECONDS, MAX_BATCH_ROWS, groups_of, join_inputs, split_outcome
 from engine.scheduler.model_cache import ModelCache
 from engine.scheduler.placement import Placement, is_loaded_once, max_batch_seconds
-from engine.scheduler.queue import SHORT_QUEUE, FairQueue, ModelQueue, Run
+from engine.scheduler.queue import SHORT_QUEUE, Bundle, FairQueue, ModelQueue, Run
 from engine.scheduler.recovery import Quarantine, Recovery
 from engine.scheduler.sequences import Sequences
 from engine.scheduler.stats import DeviceState, ModelStats, PoolStats, Usage
@@ -200,13 +200,14 @@ class Scheduler:
         queue, instance = dispatch.queue, dispatch.instance
         spec, usage = instance.state.spec, instance.state.usage
         seconds = result.seconds / instance.threads if spec.device == "cpu" else result.seconds
-        queue.stats.record_run(run, dispatch.sent, seconds)
-        count = len(run) + run[0].count - 1
-        usage.runs += 1
         usage.seconds += seconds
-        self._batches[min(count, MAX_BATCH_ROWS)] += 1
+        for group in (groups := groups_of(run) if type(run) is Bundle else [run]):
+            queue.stats.record_run(group, dispatch.sent, seconds / len(groups))
+            count = len(group) + group[0].count - 1
+            usage.runs += 1
+            self._batches[min(count, MAX_BATCH_ROWS)] += 1
         self._quarantine.succeeded(instance.model.key)
-        if not instance.is_cold:  # a first run is much slower than the rest
+        if not instance.is_cold and type(run) is not Bundle:  # a first run is much slower than the rest
             comparable = instance.threads == self._placement.threads_under_load(spec, instance.model)
             policy = queue.policy(run[0])
             policy.record(result.seconds, sum(map(policy.work, run)), batched=count > 1, comparable=comparable)

@@ -34,7 +34,9 @@ class Servable(NamedTuple):
     repeatable: bool = False
     """Whether its answers must not depend on the load, so that it always runs with the same threads and kernels."""
     ragged: bool = False
-    """Whether a CPU worker can run requests of different shapes as one batch."""
+    """Whether a CPU worker takes ragged batches, whose requests need not agree in shape."""
+    has_stages: bool = False
+    """Whether the requests of a ragged batch share its linear layers. Otherwise they run in turn."""
     state: str = ""
     """The JSON of its `StatePlan`, if it has state."""
     merges_sequences: bool = False

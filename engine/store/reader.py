@@ -12,7 +12,7 @@ from typing import Any
 
 import orjson
 
-from engine.backends.base import BACKENDS
+from engine.backends.base import BACKENDS, DEFAULT_RUNTIME
 from engine.backends.onnxruntime.optimised_cache import CACHED_GRAPH, RAGGED_STAGES, WINOGRAD_WEIGHTS, cache_folder_name
 from engine.backends.openvino.machine import this_machine
 from engine.backends.openvino.parts import PARTS_FILE
@@ -238,7 +238,7 @@ def _model(model_id: str, folder: ModelFolder, build: Path, summary: Summary, re
     servable, warnings = _servable(folder, build, fields, summary.has_loops), fields.get("warnings", ())
     if plan := StatePlan.of(fields):
         merges = bool(plan.input_axes) and not servable.repeatable
-        servable = servable._replace(ragged=False, state=plan.to_json(), merges_sequences=merges)
+        servable = servable._replace(ragged=False, has_stages=False, state=plan.to_json(), merges_sequences=merges)
     model = StoredModel(model_id, build, fields["revision"], inputs, outputs, servable, warnings, review)
     model = replace(
         model, processing=Processing.from_json(fields.get("processing", {})), state=plan.outputs if plan else {}
@@ -277,7 +277,10 @@ def _servable(folder: ModelFolder, build: Path, description: dict[str, Any], unb
     winograd = files["prepared_folder"] / WINOGRAD_WEIGHTS if "prepared_folder" in files else None
     winograd_size = winograd.stat().st_size if winograd and winograd.exists() else 0
     has_stages = "prepared_folder" in files and (files["prepared_folder"] / RAGGED_STAGES).exists()
-    ragged = has_stages and "openvino" not in files and not repeatable
-    return Servable(
-        str(build), description["runtime"], paths, size, batchable, unbounded, tf32, winograd_size, repeatable, ragged
+    ragged = description["runtime"] == DEFAULT_RUNTIME and all(
+        port.kind == "tensor" and not port.optional for port in map(TensorSpec.from_json, description["inputs"])
     )
+    return Servable(
+        str(build), description["runtime"], paths, size, batchable, unbounded, tf32, winograd_size, repeatable, ragged,
+        has_stages=has_stages and ragged and not repeatable,
+    )  # fmt: skip

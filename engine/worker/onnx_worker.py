@@ -30,7 +30,8 @@ def _open_onnx(files: dict[str, int], config: SessionConfig) -> Session | Ragged
         corrected = _opened(files["cuda"]) if "cuda" in files else None
         return CudaSession(_opened(files["graph"]), weights, config, corrected)
     session = _cpu_session(files, weights, config)
-    return RaggedSession(session, files.get("prepared_folder"), config.threads) if config.ragged else session
+    stages_folder = files.get("prepared_folder") if config.has_stages else None
+    return RaggedSession(session, stages_folder, config.threads) if config.ragged else session
 
 
 def _cpu_session(files: dict[str, int], weights: BinaryIO | None, config: SessionConfig) -> Session:

@@ -29,8 +29,8 @@ def model_json(
     if withdrawal := model.withdrawal:
         description["verification"] = {"status": "withdrawn", "runs": 0, "detail": withdrawal.detail}
     if "batching" in description:
-        ragged = model.servable.ragged
-        description["batching"] |= {"enabled": model.servable.batchable or ragged, "across_lengths": ragged}
+        has_stages = model.servable.has_stages
+        description["batching"] |= {"enabled": model.servable.batchable or has_stages, "across_lengths": has_stages}
     if model.state:
         description["state"] = model.state
         description.get("batching", {})["across_sequences"] = model.servable.merges_sequences

@@ -132,7 +132,7 @@ def _can_join(feeds: Sequence[Values], rank: int) -> bool:
 class RaggedSession(ModelSession):
     """Adds ragged batches to a session. In one, every input and output is a list, with a tensor for each request.
 
-    `folder` is a descriptor of the optimised cache. Without it, as on a node with another CPU, requests run in turn.
+    `folder` is a descriptor of the optimised cache that has the stages. Without it, requests run in turn.
     """
 
     def __init__(self, whole: Session, folder: int | None, threads: int) -> None:

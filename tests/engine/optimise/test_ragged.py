@@ -65,7 +65,7 @@ class Build:
 
     def session(self, threads=1, roles=None):
         files = {role: os.open(self.paths[role], os.O_RDONLY) for role in roles or self.paths}
-        session = open_session(files, SessionConfig(threads=threads, ragged=True))
+        session = open_session(files, SessionConfig(threads=threads, ragged=True, has_stages=True))
         for descriptor in files.values():
             os.close(descriptor)
         return session

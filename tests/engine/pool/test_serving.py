@@ -82,6 +82,37 @@ class TestPool:
                 refusal(pool.post("triple", [10**6]), 422, "model_failed")
             eventually(lambda: merged() > before)
 
+    def test_small_requests_that_cannot_be_concatenated_get_their_own_answers_or_errors(self, pool):
+        nodes = [
+            helper.make_node("Gather", ["table", "x"], ["rows"]),
+            helper.make_node("CumSum", ["rows", "axis"], ["y"]),
+            helper.make_node("SequenceConstruct", ["x", "y"], ["pair"]),
+        ]
+        outputs = [port("y", "int64", ["n"]), helper.make_tensor_sequence_value_info("pair", 7, None)]
+        file = onnx_file(nodes, [port("x", "int64", ["n"])], outputs, table=np.arange(100) * 3, axis=np.array(0))
+        model = succeeded(pool.service.convert(file))["id"]
+
+        def call(number):
+            x = [number, 7, 1][: number % 4]
+            if x and number >= 100:
+                refusal(pool.post(model, {"x": x}), 422, "model_failed")
+                return
+            got = succeeded(pool.post(model, {"x": x}, outputs=["pair"] if number % 5 else ["y", "pair"]))["outputs"]
+            assert [each["data"] for each in got["pair"]] == [x, (3 * np.cumsum(x)).tolist()]
+            assert ("y" in got) == (not number % 5)
+
+        for number in range(40):  # only requests that have been timed share a message
+            call(number)
+        with ThreadPoolExecutor(12) as threads:
+            for numbers in (range(1, 13), range(90, 102)):
+                with suspended(pool.workers(2)):
+                    calls = [threads.submit(call, number) for number in numbers]
+                    eventually(lambda: pool.gauge("queue_requests") >= 6)
+                for each in calls:
+                    each.result()
+        counts = statistics(pool, model)
+        assert counts["execution_count"] == counts["inference_stats"]["success"]["count"]
+
     def test_a_killed_worker_costs_no_request_and_is_replaced(self, pool):
         victim = pool.workers(2)[0]
         with pool.load("triple") as answered:

@@ -1,4 +1,4 @@
-"""Which requests of different lengths share a run or a dispatch."""
+"""Which requests of different lengths share a run or a message."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import pytest
 from engine.errors import Code
 from tests.engine.scheduler.rig import BATCHABLE, PLAIN, Recorder, fast
 
-RAGGED = BATCHABLE._replace(ragged=True)
+RAGGED, SMALL = BATCHABLE._replace(ragged=True, has_stages=True), BATCHABLE._replace(ragged=True)
 
 
 def slow(count):
@@ -40,7 +40,7 @@ def assert_answered(made, lengths):
     [
         (RAGGED, [2, 3, 2, 1], [(2, 2), (1, 3), (1, 1)]),
         (RAGGED, [2, 2, 2], (3, 2)),
-        (PLAIN._replace(ragged=True), [2, 3, 2], [(1, 2), (1, 3), (1, 2)]),
+        (PLAIN._replace(ragged=True, has_stages=True), [2, 3, 2], [(1, 2), (1, 3), (1, 2)]),
     ],
 )
 def test_new_lengths_share_a_run_and_equal_ones_are_concatenated_if_rows_are_independent(rig, model, lengths, run):
@@ -75,10 +75,48 @@ def test_lengths_are_not_joined_where_that_is_slower_or_on_a_gpu(rig):
         assert_answered(made, [1, 2, 3])
 
 
-def test_fast_runs_of_different_lengths_share_a_dispatch(rig):
-    made = rig(1)
-    for length in [1, 2, 3] * 32:
-        made.submit(*range(100, 108), model=BATCHABLE, shape=(1, length))
-        made.drain(seconds=fast)
-    assert queue_up(made, [2, 3, 2, 1, 3], BATCHABLE) == [(2, 2), (2, 3), (1, 1)]
-    assert_answered(made, [2, 3, 2, 1, 3])
+def timed(rig, model=SMALL, workers=1):
+    """It has seen lengths 1 to 3 run fast, and 4 slowly."""
+    made = rig(workers)
+    for length in [1, 2, 3, 4] * 32:
+        made.submit(*range(100, 108), model=model, shape=(1, length))
+        made.drain(seconds=slow if length == 4 else fast)
+    made.outcomes.clear()
+    return made
+
+
+@pytest.mark.parametrize(
+    "model, lengths, runs",
+    [
+        (SMALL, [2, 3, 2, 1, 3], [[(2, 2), (2, 3), (1, 1)]]),
+        (SMALL, [2, 4, 5, 3], [[(1, 2), (1, 3)]]),
+        (PLAIN._replace(ragged=True), [2, 2, 3], [[(1, 2), (1, 2), (1, 3)]]),
+        (PLAIN._replace(ragged=True, repeatable=True), [2, 2], [[(1, 2), (1, 2)]]),
+        (PLAIN._replace(ragged=True, unbounded=True), [2, 3], [(1, 2)]),
+        (PLAIN, [2, 3], [(1, 2)]),
+    ],
+)
+def test_requests_that_are_known_to_be_fast_share_a_message(rig, model, lengths, runs):
+    made = timed(rig, model)
+    assert queue_up(made, lengths, model) == runs
+    assert_answered(made, lengths)
+
+
+def test_requests_that_only_shared_a_message_are_not_counted_as_a_batch(rig):
+    made = timed(rig, model := PLAIN._replace(ragged=True))
+    assert made.scheduler.snapshot().batches == {1: made.scheduler.stats(model).succeeded.count} == {1: 4 * 32 * 8}
+
+
+def test_a_shared_message_that_fails_is_sent_again_one_request_at_a_time(rig):
+    made = timed(rig)
+    queue_up(made, [1, 2, 3], SMALL, first=0)
+    assert_answered(made, [2, 3])
+    assert made.codes() == {0: Code.MODEL_FAILED}
+    queue_up(made := timed(rig), [1, 2, 3], SMALL)
+    assert made.drain(seconds=fast, fits=lambda _, count: count < 2) == [-3, 1, 1, 1]
+    assert_answered(made, [1, 2, 3])
+
+
+def test_a_gpu_gets_no_ragged_message(rig):
+    made = timed(rig, workers=[Recorder(device="cuda:0")])
+    assert not any(isinstance(run, list) for run in queue_up(made, [1, 2, 3], SMALL))
