@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.serving import servers
-from benchmarks.serving.models import MIXED, UNIFORM, Model
+from benchmarks.serving.models import MIXED, SENTENCES, UNIFORM, Model
 from benchmarks.serving.servers import CORES, Server
 from tests.support.grpc_requests import GRPC
 from tests.support.protocols import NATIVE, V2_BINARY, V2_JSON
@@ -38,10 +38,10 @@ _EVERY = (*UNIFORM, *MIXED)
 _triton = partial(servers.triton, workers=CORES)
 ENTRANTS = (
     Entrant(OURS, "", servers.graphferry, [*_ALL, GRPC], [*_ALL, GRPC], _EVERY),
-    Entrant(OURS, UNBATCHED, partial(servers.graphferry, batching=False), [V2_BINARY], [], ["sentences"]),
+    Entrant(OURS, UNBATCHED, partial(servers.graphferry, batching=False), [V2_BINARY], [], SENTENCES),
     Entrant(TRITON, UNBATCHED, _triton, [*_V2, GRPC], [*_V2, GRPC], _EVERY),
     Entrant(TRITON, BATCHED, partial(_triton, batched=True), [V2_BINARY, GRPC], [], _EVERY),
-    Entrant(TRITON, PADDED, partial(_triton, batched=True, ragged=True), [V2_BINARY], [], ["sentences"]),
+    Entrant(TRITON, PADDED, partial(_triton, batched=True, ragged=True), [V2_BINARY], [], SENTENCES),
     Entrant(TRITON, THREADED, partial(servers.triton, workers=1), [], [V2_BINARY], _EVERY),
     Entrant(MLSERVER, BATCHED, partial(servers.mlserver, workers=CORES, batched=True), [V2_JSON], []),
     Entrant(MLSERVER, UNBATCHED, partial(servers.mlserver, workers=CORES), [V2_JSON], []),

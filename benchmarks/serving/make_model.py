@@ -49,9 +49,10 @@ def _module_and_cases(model: Model) -> tuple[nn.Module, list[_Case]]:
             return _Ranker(), cases
         case "minilm":
             return MINILM.load(), [_text(tokens(1, _TOKENS)[0]) for _ in range(_LARGE_CASES)]
-        case "sentences":
-            words = transformers.AutoTokenizer.from_pretrained(MINILM.name)
-            return MINILM.load(), [_text(torch.tensor([ids])) for ids in words(sentences(_SMALL_CASES))["input_ids"]]
+        case "sentences" | "short-sentences":
+            texts = transformers.AutoTokenizer.from_pretrained(MINILM.name)(sentences(_SMALL_CASES))["input_ids"]
+            kept = [ids for ids in texts if model.name == "sentences" or len(ids) <= _TOKENS]
+            return MINILM.load(), [_text(torch.tensor([ids])) for ids in kept]
         case "resnet50":
             np.savez(model.example, pixel_values=calibration_crops())
             crops = torch.from_numpy(held_out_crops(_LARGE_CASES))

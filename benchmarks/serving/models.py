@@ -17,7 +17,8 @@ from engine.tensors.dtypes import Array
 
 UNIFORM = {"mlp": "MLP", "minilm": "MiniLM", "resnet": "ResNet-18"}
 """The workloads that every peer runs."""
-MIXED = {"ranker": "two inputs", "ranker-mixed": "two inputs, mixed lengths", "sentences": "MiniLM on sentences"}
+SENTENCES = {"sentences": "MiniLM on sentences", "short-sentences": "MiniLM on short sentences"}
+MIXED = {"ranker": "two inputs", "ranker-mixed": "two inputs, mixed lengths"} | SENTENCES
 """Workloads that Triton runs, of several input types or of many lengths."""
 REDUCED = {"resnet50": "ResNet-50", "minilm": "MiniLM"}
 """The workloads that are served at lower precisions."""

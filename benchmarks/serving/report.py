@@ -62,7 +62,7 @@ def markdown(results: Results, outcomes: Sequence[Outcome], rounds: int, seconds
     loaded = f"requests/s at {CONNECTIONS} connections"
     parts = [
         setting,
-        table(["graphferry against each peer's best setting, or float32", "ratio", "range of the rounds"], ratios),
+        table(["graphferry against each peer's best setting, or itself", "ratio", "range of the rounds"], ratios),
         *(_medians(loaded, results.throughput, models) for models in (UNIFORM, MIXED)),
         *(_medians("p50 of one connection, ms", results.latency, models) for models in (UNIFORM, MIXED)),
         _medians(loaded, results.precision, REDUCED),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from benchmarks.serving.entrants import BARE, BARE_OPENVINO, FASTAPI, MLSERVER, OURS, TRITON, UNBATCHED
-from benchmarks.serving.models import REDUCED, TITLES, UNIFORM
+from benchmarks.serving.models import REDUCED, SENTENCES, TITLES, UNIFORM
 from benchmarks.serving.results import DOWNLOAD, EXPORTER, SERVED, Results, Row, Series
 from engine.backends.onnxruntime.optimised_cache import cpu_features
 from tests.support.grpc_requests import GRPC
@@ -75,9 +75,10 @@ def _speed(results: Results) -> Iterator[Outcome]:
         yield from throughput("resnet", form, _is(BARE), bare, 0.95 if form == V2_BINARY else 0.8)
     for model in ("minilm", "resnet"):
         yield from latency(model, V2_BINARY, _is(BARE), bare, 1.25)
-    yield from throughput("sentences", V2_BINARY, _is(OURS, UNBATCHED), "our own unbatched", 1.5)
-    yield from throughput("sentences", V2_BINARY, _is(TRITON), "Triton's best", 1.5)
-    yield from latency("sentences", V2_BINARY, _is(TRITON), "Triton's best", 1)
+    for model in SENTENCES:
+        yield from throughput(model, V2_BINARY, _is(OURS, UNBATCHED), "our own unbatched", 1.5)
+        yield from throughput(model, V2_BINARY, _is(TRITON), "Triton's best", 1.5)
+        yield from latency(model, V2_BINARY, _is(TRITON), "Triton's best", 1)
     for form in _FORMS:
         yield from throughput("ranker", form, _is(TRITON), "Triton's best", 1.8)
         ours, what = Row(OURS, "", form), "throughput / the MLP's"
@@ -86,6 +87,7 @@ def _speed(results: Results) -> Iterator[Outcome]:
         yield from throughput(model, GRPC, Row(OURS, "", V2_BINARY).__eq__, "our HTTP binary", 0.9)
     for model in results.models:
         yield from throughput(model, V2_BINARY, _is(TRITON), "Triton's best")
+        yield from throughput(model, V2_BINARY, _is(OURS, UNBATCHED), "our own unbatched")
         yield from throughput(model, GRPC, lambda row: (row.server, row.form) == (TRITON, GRPC), "Triton's gRPC")
         yield from throughput(model, V2_JSON, _is(MLSERVER), "MLServer's best")
 
