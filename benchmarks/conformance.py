@@ -5,7 +5,6 @@ python -m benchmarks.conformance --write docs/deploying.md
 
 from __future__ import annotations
 
-import argparse
 import io
 import secrets
 import subprocess
@@ -18,7 +17,7 @@ import httpx
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.pages import publish
+from benchmarks.pages import command_line, publish
 from tests.support.service import Service, serving, succeeded
 
 _CHECKS = (
@@ -59,11 +58,8 @@ def _replies(service: Service) -> Counter[tuple[str, str, int]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        "benchmarks.conformance", None, __doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = command_line(__doc__)
     parser.add_argument("--examples", type=int, default=30, help="generated for each operation; default: 30")
-    parser.add_argument("--write", type=Path, metavar="PAGE", help="put the result in this page")
     options, key = parser.parse_args(), secrets.token_hex()
     with serving("--api-key", key, "--log-requests", "0", "--converter-idle", "600") as service:
         service.client.headers["Authorization"] = f"Bearer {key}"

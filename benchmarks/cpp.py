@@ -5,7 +5,6 @@ python -m benchmarks.cpp --write docs/cpp.md
 
 from __future__ import annotations
 
-import argparse
 import io
 import subprocess
 import tempfile
@@ -19,7 +18,7 @@ import onnxruntime as ort
 import torch
 from torch import nn
 
-from benchmarks.pages import figure, hardware, publish, table
+from benchmarks.pages import command_line, figure, hardware, publish, table
 from tests.support.compiled import Compiled
 from tests.support.service import Service, serving, succeeded
 
@@ -83,9 +82,8 @@ def _measure(service: Service, module: nn.Module, shape: tuple[int, ...], second
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command_line(__doc__)
     parser.add_argument("--seconds", type=float, default=0.5, help="of ONNX Runtime's calls in each round")
-    parser.add_argument("--write", type=Path, metavar="DOC", help="a page whose table to fill")
     arguments = parser.parse_args()
     torch.manual_seed(0)
     rows = []

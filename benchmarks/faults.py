@@ -5,7 +5,6 @@ python -m benchmarks.faults --write docs/benchmarks.md
 
 from __future__ import annotations
 
-import argparse
 import io
 import sys
 import threading
@@ -15,7 +14,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import httpx
@@ -23,7 +21,7 @@ import numpy as np
 import psutil
 import torch
 
-from benchmarks.pages import figure, hardware, publish, table
+from benchmarks.pages import command_line, figure, hardware, publish, table
 from benchmarks.serving.memory import await_idle_converter, family, footprint
 from engine.tensors.dtypes import Array
 from tests.support.protocols import NATIVE, V2_BINARY, V2_JSON, Request, request
@@ -184,10 +182,9 @@ def _stats(outcomes: Counter[str]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("benchmarks.faults", None, __doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = command_line(__doc__)
     parser.add_argument("--clients", type=int, default=64, help="default: 64")
     parser.add_argument("--seconds", type=int, default=300, help="default: 300")
-    parser.add_argument("--write", type=Path, metavar="PAGE", help="put the table in this page")
     options, stop = parser.parse_args(), threading.Event()
     torch.manual_seed(0)
     torch.set_num_threads(1)

@@ -8,7 +8,6 @@ also on inputs that the converter never saw. It is refused if there is an error 
 
 from __future__ import annotations
 
-import argparse
 import io
 import re
 import sys
@@ -19,13 +18,12 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import torch
 
 from benchmarks.operators import BROKEN, PASS, REFUSED, VERDICTS, WRONG, run_stock
 from benchmarks.opinfo import Case, Run, cases
-from benchmarks.pages import publish, table
+from benchmarks.pages import command_line, publish, table
 from engine.tensors.dtypes import Array
 from tests.support.service import Service, npz, serving
 
@@ -60,10 +58,9 @@ def judge(service: Service, original: Case, gradient: Case) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command_line(__doc__)
     parser.add_argument("--every", type=int, default=1, help="take only one operator in this many")
     parser.add_argument("--only", default="", help="a pattern for the operators' names")
-    parser.add_argument("--write", type=Path, metavar="PAGE")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)

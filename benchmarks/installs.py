@@ -14,7 +14,6 @@ import subprocess
 import sys
 import tempfile
 import venv
-from argparse import ArgumentParser
 from collections.abc import Callable
 from pathlib import Path
 
@@ -23,7 +22,7 @@ import numpy as np
 from playwright.sync_api import Error as BrowserError
 from playwright.sync_api import sync_playwright
 
-from benchmarks.pages import publish, table
+from benchmarks.pages import command_line, publish, table
 from benchmarks.serving.environments import CACHE
 from tests.support.service import free_port, succeeded, wait_until_up
 
@@ -111,10 +110,9 @@ def _try(installed: Installed) -> list[str]:
 
 
 def main() -> None:
-    parser = ArgumentParser(description=__doc__)
+    parser = command_line(__doc__)
     parser.add_argument("--torch", nargs="+", default=["2.13.0", "2.14.1"], metavar="VERSION")
     parser.add_argument("--environments", type=Path, default=CACHE, help="where to keep them")
-    parser.add_argument("--write", type=Path, metavar="DOC")
     arguments = parser.parse_args()
     rows = []
     with tempfile.TemporaryDirectory() as name:

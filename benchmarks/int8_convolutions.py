@@ -7,16 +7,14 @@ The model is downloaded from Hugging Face. It fails if under 97% of the confiden
 
 from __future__ import annotations
 
-import argparse
 import sys
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks.pages import hardware, publish, table
+from benchmarks.pages import command_line, hardware, publish, table
 from benchmarks.photo_crops import calibration_crops, held_out_crops
 from benchmarks.pretrained import RESNET50
 from engine.backends.onnxruntime.optimised_cache import has_vnni
@@ -33,9 +31,7 @@ def _logits(service: Service, model: Mapping[str, Any], crops: Array) -> Array:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--write", type=Path, help="a page with a marked table to fill")
-    arguments = parser.parse_args()
+    arguments = command_line(__doc__).parse_args()
     warnings.simplefilter("ignore")
     file, crops = RESNET50.traced(RESNET50.load()), held_out_crops()
     with serving("--device", "cpu") as service:

@@ -6,7 +6,6 @@ Before each restart one stored file is damaged as well, which must cost no model
 
 from __future__ import annotations
 
-import argparse
 import random
 import subprocess
 import sys
@@ -24,7 +23,7 @@ import numpy as np
 import psutil
 from onnx import TensorProto, helper, numpy_helper
 
-from benchmarks.pages import hardware, publish, table
+from benchmarks.pages import command_line, hardware, publish, table
 from engine.resources import usable_cores
 from engine.tensors.dtypes import Array
 from tests.support.service import Service, serving
@@ -150,10 +149,9 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command_line(__doc__)
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--stores", type=int, default=min(usable_cores(), 4), help="data folders, tried side by side")
-    parser.add_argument("--write", type=Path, metavar="DOC", help="the page whose table to fill")
     arguments = parser.parse_args()
     kills = [(number, list(_MOMENTS)[number % len(_MOMENTS)]) for number in range(arguments.kills)]
     random.Random(0).shuffle(kills)

@@ -8,7 +8,6 @@ memory is checked too: every axis of the cache may be free, and probes that grew
 
 from __future__ import annotations
 
-import argparse
 import io
 import sys
 import tempfile
@@ -31,7 +30,7 @@ import tritonclient.http as triton
 from torch import Tensor, nn
 
 import graphferry
-from benchmarks.pages import figure, hardware, publish, spread, table
+from benchmarks.pages import command_line, figure, hardware, publish, spread, table
 from benchmarks.pretrained import TOLERANCE
 from engine.resources import usable_cores
 from engine.tensors.dtypes import Array
@@ -138,9 +137,8 @@ def local_session(client: graphferry.Client) -> Any:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = command_line(__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--write", type=Path, metavar="PAGE", help="put the table in this page")
     parser.add_argument("--data-dir", type=Path, help="a store that keeps the converted model for the next run")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")

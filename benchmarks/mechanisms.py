@@ -7,7 +7,6 @@ The networks' weights are downloaded from Hugging Face.
 
 from __future__ import annotations
 
-import argparse
 import io
 import shutil
 import tempfile
@@ -22,7 +21,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from benchmarks.pages import figure, hardware, publish, spread, table
+from benchmarks.pages import command_line, figure, hardware, publish, spread, table
 from benchmarks.pretrained import Pretrained, images
 from benchmarks.serving.load import CONNECTIONS, rate, reply_times
 from engine.backends.onnxruntime.optimised_cache import WINOGRAD_GRAPH, WINOGRAD_WEIGHTS
@@ -127,9 +126,7 @@ def _frontends() -> Iterator[list[str]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--write", type=Path, metavar="PAGE", help="put the table in this page")
-    page = parser.parse_args().write
+    page = command_line(__doc__).parse_args().write
     warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:

@@ -8,14 +8,12 @@ python -m benchmarks.overload --write docs/deploying.md
 
 from __future__ import annotations
 
-import argparse
 import asyncio
 import io
 import resource
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import httptools
@@ -24,7 +22,7 @@ import numpy as np
 import torch
 import uvloop
 
-from benchmarks.pages import figure, hardware, publish, table
+from benchmarks.pages import command_line, figure, hardware, publish, table
 from benchmarks.serving.load import rate, reply_times
 from tests.support.protocols import NATIVE, V2_BINARY, Request, request
 from tests.support.service import Service, serving, succeeded
@@ -151,11 +149,8 @@ def _stored(service: Service, name: str, model: torch.nn.Module, row: tuple[int,
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        "benchmarks.overload", None, __doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = command_line(__doc__)
     parser.add_argument("--seconds", type=int, default=15, help="of overload, for each model; default: 15")
-    parser.add_argument("--write", type=Path, metavar="PAGE", help="put the table in this page")
     options = parser.parse_args()
     torch.manual_seed(0)
     resource.setrlimit(resource.RLIMIT_NOFILE, (16384, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))

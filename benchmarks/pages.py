@@ -4,12 +4,20 @@ from __future__ import annotations
 
 import platform
 import re
+from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 import psutil
 
 from engine.resources import usable_cores
+
+
+def command_line(description: str | None) -> ArgumentParser:
+    """A parser with the flag `--write`, whose value is for `publish`."""
+    parser = ArgumentParser(description=description, formatter_class=RawDescriptionHelpFormatter)
+    parser.add_argument("--write", type=Path, metavar="PAGE", help="put the results in this page")
+    return parser
 
 
 def figure(number: float) -> str:

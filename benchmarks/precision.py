@@ -7,10 +7,8 @@ The model is downloaded from Hugging Face, and converted with no field but `prec
 
 from __future__ import annotations
 
-import argparse
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from statistics import median
 
 import httpx
@@ -18,7 +16,7 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.pages import figure, hardware, publish, spread, table
+from benchmarks.pages import command_line, figure, hardware, publish, spread, table
 from benchmarks.pretrained import MINILM
 from benchmarks.serving.load import CONNECTIONS, median_milliseconds, rate, reply_times
 from tests.support.protocols import V2_BINARY, Request, request
@@ -50,9 +48,8 @@ def _row(speeds: Mapping[str, list[float]]) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = command_line(__doc__)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--write", type=Path, help="a page with a marked table to fill")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     module = MINILM.load()

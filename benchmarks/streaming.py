@@ -8,7 +8,6 @@ The model comes from the `silero-vad` package, which pip downloads.
 
 from __future__ import annotations
 
-import argparse
 import asyncio
 import io
 import json
@@ -30,7 +29,7 @@ import psutil
 import torch
 import uvloop
 
-from benchmarks.pages import figure, hardware, publish, spread, table
+from benchmarks.pages import command_line, figure, hardware, publish, spread, table
 from engine.tensors.dtypes import Array
 from tests.support.service import Service, children, serving, succeeded
 
@@ -193,9 +192,8 @@ async def measure(service: Service, file: bytes, rounds: int) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = command_line(__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--write", type=Path, metavar="PAGE", help="put the table in this page")
     parser.add_argument("--data-dir", type=Path, help="a store that keeps the converted model for the next run")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import sys
 import time
 from collections import Counter, defaultdict
@@ -10,12 +9,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
-from pathlib import Path
 from statistics import median
 
 import psutil
 
-from benchmarks.pages import figure, hardware, publish, spread, table
+from benchmarks.pages import command_line, figure, hardware, publish, spread, table
 from benchmarks.serving.load import CONNECTIONS, median_milliseconds, rate, reply_times
 from benchmarks.serving.models import TITLES, Model, cached_model
 from tests.support.cluster.nodes import RayNode, loopback_cluster, suspended
@@ -127,10 +125,9 @@ def _report(results: dict[tuple[str, int], dict[str, list[Round]]], setting: str
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.cluster", description=__doc__)
+    parser = command_line(__doc__)
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--seconds", type=int, default=5, choices=range(1, 11), help="of a round of ResNet-18")
-    parser.add_argument("--write", type=Path, metavar="DOC", help="put the results into this page")
     arguments = parser.parse_args()
     models = {name: cached_model(name) for name, _ in _LOADS}
     results: dict[tuple[str, int], dict[str, list[Round]]] = {load: defaultdict(list) for load in _LOADS}

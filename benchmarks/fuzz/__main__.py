@@ -5,7 +5,6 @@ python -m benchmarks.fuzz tensor_json --write docs/deploying.md
 
 from __future__ import annotations
 
-import argparse
 import importlib
 import os
 import sys
@@ -16,17 +15,16 @@ from pathlib import Path
 
 import atheris
 
-from benchmarks.pages import hardware, publish
+from benchmarks.pages import command_line, hardware, publish
 
 _PARSERS = ("tensor_json", "binary_frames", "recognition")
 _LIMITS = ("-max_len=2048", "-timeout=30", "-rss_limit_mb=1024")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("benchmarks.fuzz", None, __doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = command_line(__doc__)
     parser.add_argument("parser", choices=_PARSERS)
     parser.add_argument("--seconds", type=int, default=600, help="of CPU time; default: 600")
-    parser.add_argument("--write", type=Path, metavar="PAGE", help="put the result in this page")
     options = parser.parse_args()
     with atheris.instrument_imports(include=["app", "engine"], enable_loader_override=False):
         target = importlib.import_module(f"tests.support.fuzz.{options.parser}")

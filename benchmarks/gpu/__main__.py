@@ -24,7 +24,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.gpu.models import MODELS
-from benchmarks.pages import figure, hardware, publish, table
+from benchmarks.pages import command_line, figure, hardware, publish, table
 from engine.backends.onnxruntime.cuda_provider import CPU, CUDA, gpu_index
 from engine.pool.pool import Pool
 from engine.resources import usable_cores
@@ -131,12 +131,11 @@ def _report(results: dict[str, dict[int, dict[str, float]]], arguments: argparse
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = command_line(__doc__)
     parser.add_argument("--device", default="cuda", type=lambda name: "cuda:0" if name == "cuda" else name)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--batches", nargs="+", type=int, default=list(_TARGETS))
     parser.add_argument("--seconds", type=float, default=2, help="of timing for each figure")
-    parser.add_argument("--write", type=Path, help="the page that gets a GPU's results")
     arguments = parser.parse_args()
     reasons = {runtime: unsupported_reason(runtime, arguments.device) for runtime in reversed(RUNTIMES)}
     arguments.runtimes = [runtime for runtime, reason in reasons.items() if not reason]

@@ -7,14 +7,12 @@ The models are downloaded from Hugging Face. It exits with an error if a label d
 
 from __future__ import annotations
 
-import argparse
 import io
 import json
 import sys
 from base64 import b64encode
 from collections.abc import Sequence
 from itertools import product
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +20,7 @@ import openai
 import transformers
 from PIL import ExifTags, Image
 
-from benchmarks.pages import publish, table
+from benchmarks.pages import command_line, publish, table
 from benchmarks.processing.models import MINILM, ONNX, RESNET, SST2, TRACED, VIT, jpegs, model_folder, store
 from benchmarks.processing.peers import SENTENCE_TRANSFORMERS, reference_embeddings
 from benchmarks.samples import sentences
@@ -90,9 +88,7 @@ def _variants(content: bytes) -> list[bytes]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--write", type=Path, metavar="PAGE", help="put the table in this page")
-    page = parser.parse_args().write
+    page = command_line(__doc__).parse_args().write
     transformers.logging.disable_progress_bar()
     texts, files = [*sentences(40), *_ODD_TEXTS], jpegs()
     files += _variants(files[1])

@@ -28,7 +28,7 @@ import numpy as np
 import orjson
 from PIL import Image
 
-from benchmarks.pages import figure, hardware, publish, spread, table
+from benchmarks.pages import command_line, figure, hardware, publish, spread, table
 from benchmarks.processing import peers
 from benchmarks.processing.models import MINILM, ONNX, RESNET, TRACED, jpegs, model_folder, store
 from benchmarks.samples import sentences
@@ -147,11 +147,10 @@ def _image_contest(url: str, client: httpx.Client) -> Contest:
 
 
 def _arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = command_line(__doc__)
     parser.add_argument("--parts", nargs="+", choices=("text", "images"), default=("text", "images"))
     parser.add_argument("--rounds", type=integer(1), default=5, help="default: 5")
     parser.add_argument("--seconds", type=integer(1), default=3, help="of each measurement; default: 3")
-    parser.add_argument("--write", type=Path, metavar="PAGE", help="put the tables in this page")
     return parser.parse_args()
 
 
