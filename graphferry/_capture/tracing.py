@@ -40,7 +40,7 @@ with warnings.catch_warnings(action="ignore"):
 
     @script
     def _check_truth(x: Tensor, expected: bool, message: str) -> Tensor:
-        assert bool(x) if expected else not bool(x), message
+        assert bool(x) == expected, message
         return x
 
     @script
@@ -50,7 +50,7 @@ with warnings.catch_warnings(action="ignore"):
 
     @script
     def _check_equality(x: Tensor, y: Tensor, expected: bool, message: str) -> Tensor:
-        assert torch.equal(x, y) if expected else not torch.equal(x, y), message
+        assert torch.equal(x, y) == expected, message
         return x
 
 
