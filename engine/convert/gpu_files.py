@@ -61,17 +61,12 @@ def write_gpu_files(build: Path, source: Path, example: Feed | bytes | None, *, 
         if probes := _probes(build, source, description, example, is_private):
             write_atomically(build / PROBES_FILE, probes)
 
-    if any(node["op_type"] == "prim::fork" for graph in _graphs(description) for node in graph["nodes"]):
-        # Its tasks run on a thread pool of PyTorch's that this process has started, and a child would wait for it.
-        with suppress(GraphferryError):
-            write()
-    else:
-        try_forked("Preparing for GPUs", write, _TIMEOUT)
+    try_forked("Preparing for GPUs", write, _TIMEOUT, has_jit_forks="prim::fork" in _operators(description))
 
 
 def _cuda_graph(build: Path, description: Mapping[str, Any]) -> bytes | None:
     """The graph with its corrections for CUDA, if it needs any. The weights stay in the plain graph."""
-    if not any(node["op_type"] in CORRECTED_ON_CUDA for graph in _graphs(description) for node in graph["nodes"]):
+    if _operators(description).isdisjoint(CORRECTED_ON_CUDA):
         return None
     model = ir.from_proto(onnx.load_model_from_string(without_weights(memoryview((build / ONNX_FILE).read_bytes()))))
     is_changed = correct_for_cuda(model, checks_indices=description["source"]["format"] == "onnx")
@@ -145,9 +140,9 @@ def _candidates(ports: Sequence[TensorSpec], example: Feed, is_private: bool) ->
 
 
 def _tolerance(description: Mapping[str, Any]) -> Tolerance:
-    graphs, precision = list(_graphs(description)), description.get("precision", "float32")
+    graphs, precision = _graphs(description), description.get("precision", "float32")
     values = (value for graph in graphs for key in ("inputs", "initializers", "values") for value in graph.get(key, ()))
-    operators = " ".join({node["op_type"].lower() for graph in graphs for node in graph["nodes"]})
+    operators = " ".join(_operators(description)).lower()
     is_reduced = (
         precision in ("tf32", "float16", "int8")
         or any(value["dtype"] in _REDUCED_DTYPES for value in values)
@@ -155,6 +150,10 @@ def _tolerance(description: Mapping[str, Any]) -> Tolerance:
     )
     error = description["precision_error"].get("max_abs_error") if precision in ("float16", "int8") else None
     return Tolerance(is_reduced, _MEASURED_ERRORS * (error or 0.0))
+
+
+def _operators(description: Mapping[str, Any]) -> set[str]:
+    return {node["op_type"] for graph in _graphs(description) for node in graph["nodes"]}
 
 
 def _graphs(description: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:

@@ -65,10 +65,14 @@ def run_forked(function: Callable[[], _T], timeout: int = 0) -> _T:
     return result
 
 
-def try_forked(step: str, function: Callable[[], _T], timeout: int) -> _T | None:
-    """`run_forked` for an optional step. Any failure is logged with its cause, and returns None."""
+def try_forked(step: str, function: Callable[[], _T], timeout: int, *, has_jit_forks: bool = False) -> _T | None:
+    """`run_forked` for an optional step. Any failure is logged with its cause, and returns None.
+
+    A step that `has_jit_forks` runs in this process, with no timeout. PyTorch gives the tasks of `torch.jit.fork` to a
+    thread pool, and once this process has started that pool, a child would wait for its threads forever.
+    """
     try:
-        return run_forked(function, timeout)
+        return function() if has_jit_forks else run_forked(function, timeout)
     except Exception as error:
         log.warning("%s failed, and is skipped: %s", step, error, exc_info=not isinstance(error, CrashError))
         return None

@@ -1,7 +1,8 @@
 import gc
+import os
 
 from engine.backends.onnxruntime.session import Session
-from engine.process.forked import run_forked
+from engine.process.forked import run_forked, try_forked
 from tests.support.models import one_node
 
 
@@ -12,3 +13,9 @@ def test_the_child_does_not_collect_a_session_of_the_parent():
     gc.collect()  # makes it old, so that only a full collection frees it
     del cycle
     assert run_forked(gc.collect, timeout=10) >= 0
+
+
+def test_a_step_with_jit_forks_stays_in_this_process_and_is_still_optional(caplog):
+    assert try_forked("Asking", os.getpid, 10, has_jit_forks=True) == os.getpid()
+    assert try_forked("Dividing", lambda: 1 / 0, 10, has_jit_forks=True) is None
+    assert "Dividing failed" in caplog.text
