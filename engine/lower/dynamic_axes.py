@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 
@@ -15,9 +15,13 @@ from engine.importer.interface.interface import Interface
 from engine.lower.lowering import Lowering, lower_with_state
 from engine.lower.options import LoweringOptions
 
-FIXED_BY_CONVERSION = "the conversion needs to know it"
-"""The reason in an `axis_fixed` warning where PyTorch would let the axis vary."""
 _CONVENTIONAL_NAMES = {(4, 2): "height", (4, 3): "width"}
+
+
+class FixedAxis(NamedTuple):
+    detail: str
+    """The text of its `axis_fixed` warning."""
+    varies_in_pytorch: bool
 
 
 def lower_with_dynamic_axes(interface: Interface, axes: Sequence[DynamicAxis], options: LoweringOptions) -> Lowering:
@@ -194,24 +198,23 @@ def not_dynamic(interface: Interface, axis: DynamicAxis, reason: str) -> Graphfe
     )
 
 
-def fixed_axis_warnings(lowering: Lowering, wanted: Sequence[DynamicAxis]) -> list[dict[str, str]]:
-    """Warns of axes that are fixed although PyTorch lets them vary, and whenever the first axis is fixed."""
+def fixed_axes(lowering: Lowering, wanted: Sequence[DynamicAxis]) -> list[FixedAxis]:
+    """The axes to warn of: those that are fixed although PyTorch lets them vary, and the first axis if it is fixed."""
     interface = lowering.interface
     dynamic = sizes_of(remaining_axes(lowering))
     first = (0, 0)
     lost = [axis for axis in wanted if axis.members[0] not in dynamic and axis not in lowering.fixed_by_model]
-    reasons = {axis.members[0]: FIXED_BY_CONVERSION for axis in lost if pytorch_varies(interface, axis)}
+    varying = {axis.members[0]: True for axis in lost if pytorch_varies(interface, axis)}
     is_undeclared = 0 in tensor_inputs(interface, optional=False) and interface.inputs[0].axes is None
     if is_undeclared and interface.examples[0][0].ndim > 1 and first not in dynamic:
-        reasons.setdefault(first, "the model takes no other size there")
-    return [
-        {
-            "code": "axis_fixed",
-            "detail": f"The size of {describe(interface, member)} is fixed at "
-            f"{interface.examples[0][member[0]].shape[member[1]]}: {reason}.",
-        }
-        for member, reason in reasons.items()
-    ]
+        varying.setdefault(first, False)
+
+    def detail(member: InputAxis) -> str:
+        size = interface.examples[0][member[0]].shape[member[1]]
+        reason = "the conversion needs to know it" if varying[member] else "the model takes no other size there"
+        return f"The size of {describe(interface, member)} is fixed at {size}: {reason}."
+
+    return [FixedAxis(detail(member), varies) for member, varies in varying.items()]
 
 
 def axis_names(lowering: Lowering) -> dict[str, str]:

@@ -16,7 +16,7 @@ from engine.importer.interface.axes import DynamicAxis, resize, resize_axis, siz
 from engine.importer.interface.interface import Interface
 from engine.importer.interface.pytree import TEXTS
 from engine.importer.torchscript.program import TorchScript
-from engine.lower.dynamic_axes import FIXED_BY_CONVERSION, allows, describe, remaining_axes
+from engine.lower.dynamic_axes import FixedAxis, allows, describe, remaining_axes
 from engine.lower.lowering import Lowering
 from engine.lower.options import Dynamism
 from engine.torch_private import tree_leaves, tree_map
@@ -35,12 +35,12 @@ def fixed_text(interface: Interface) -> str | None:
     return f"Its ONNX graph would hold the text argument {names[0]!r} to one value."
 
 
-def restriction(lowering: Lowering, axis_warnings: list[dict[str, str]]) -> str | None:
+def restriction(lowering: Lowering, fixed: list[FixedAxis]) -> str | None:
     """A sentence on what the graph restricts and PyTorch does not, or None."""
     if not isinstance(lowering.interface.script, TorchScript):  # a .pt2 file checks its own sizes
         return None
-    fixed = (each["detail"] for each in axis_warnings if FIXED_BY_CONVERSION in each["detail"])
-    found = itertools.chain(fixed, _fixed_lists(lowering), _constrained_axes(lowering))
+    lost = (axis.detail for axis in fixed if axis.varies_in_pytorch)
+    found = itertools.chain(lost, _fixed_lists(lowering), _constrained_axes(lowering))
     return fixed_text(lowering.interface) or next(found, None)
 
 

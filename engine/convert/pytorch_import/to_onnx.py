@@ -15,9 +15,10 @@ from engine.importer.interface.interface import Interface
 from engine.importer.interface.pytree import TEXTS
 from engine.lower.assemble import assemble
 from engine.lower.dynamic_axes import (
+    FixedAxis,
     axis_names,
     example_size,
-    fixed_axis_warnings,
+    fixed_axes,
     lower_with_dynamic_axes,
     not_dynamic,
 )
@@ -94,7 +95,7 @@ def _with_most_branches(
         lowering = None
         try:
             lowering = lower_with_dynamic_axes(interface, axes, options)
-            return _verify_and_describe(interface, lowering, fixed_axis_warnings(lowering, wanted))
+            return _verify_and_describe(interface, lowering, fixed_axes(lowering, wanted))
         except GraphferryError as error:
             more = (
                 error.specialisable
@@ -110,7 +111,7 @@ def _with_most_branches(
             cause, options = cause or error, replace(options, specialised=options.specialised | more)
 
 
-def _verify_and_describe(interface: Interface, lowering: Lowering, axis_warnings: list[dict[str, str]]) -> Converted:
+def _verify_and_describe(interface: Interface, lowering: Lowering, fixed: list[FixedAxis]) -> Converted:
     probes = Probes(lowering)
     lowered = assemble(lowering, axis_names(lowering))
     enter(Stage.VERIFY)
@@ -122,7 +123,7 @@ def _verify_and_describe(interface: Interface, lowering: Lowering, axis_warnings
             raise
         # The sigmoids inside ONNX Runtime's recurrent kernels cannot be corrected, so those layers become loops.
         exact = Lowering(interface, lowering.axes, replace(lowering.options, exact_sigmoid=True))
-        return _verify_and_describe(interface, exact, axis_warnings)
+        return _verify_and_describe(interface, exact, fixed)
     model = verdict.model
     if verdict.min_sizes:
         lowering = Lowering(interface, lowering.axes, lowering.options)
@@ -135,8 +136,9 @@ def _verify_and_describe(interface: Interface, lowering: Lowering, axis_warnings
             port["role"] = "state"
     if lowering.options.gradient:
         description["gradient"] = True
-    elif found := restriction(lowering, axis_warnings):
+    elif found := restriction(lowering, fixed):
         description["restriction"] = found
+    axis_warnings = [{"code": "axis_fixed", "detail": axis.detail} for axis in fixed]
     warnings = [*interface.warnings, *axis_warnings, *lowered.warnings]
     return Converted(
         model, description | {"constraints": lowered.constraints, "verification": verdict.report, "warnings": warnings}

@@ -72,8 +72,10 @@ def test_inputs_that_must_agree_share_a_name_and_a_broadcast_axis_stays_1():
 
 
 def test_a_batch_that_tracing_baked_in_is_reported():
-    local = Local(traced(lambda x: x.view(1, 4) * 2, torch.randn(1, 4)))
+    named_like_a_reason = [{"name": "the conversion needs to know it"}]
+    local = Local(traced(lambda x: x.view(1, 4) * 2, torch.randn(1, 4)), signature=named_like_a_reason)
     assert (shapes(local), warning_codes(local.model)) == ([[1, 4]], ["axis_fixed"])
+    assert "restriction" not in local.model
 
 
 def test_squeeze_never_changes_rank_silently():
