@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,10 @@ from engine.convert.cpu_cache import write_cpu_cache
 from engine.convert.declared_state import declared_state
 from engine.convert.formats.unpack import unpacked
 from engine.convert.gpu_files import write_gpu_files
-from engine.convert.pipeline import convert
+from engine.convert.pipeline import convert_unpacked
 from engine.convert.processing.files import ProcessingFiles
 from engine.convert.rebuild.attempt import RebuildAttempt
-from engine.convert.rebuild.rebuild import compare_with_earlier, rebuild
+from engine.convert.rebuild.rebuild import compare_with_earlier, earlier_as_upload, rebuild
 from engine.convert.revision import revision
 from engine.convert.stages import Stage, enter, reporting_to
 from engine.errors import Code, GraphferryError
@@ -45,13 +46,18 @@ def build(model_folder: Path, output: Path) -> None:
     if method != "correct" and file_sha256(folder.source) != request["sha256"]:  # correcting does not read the source
         raise GraphferryError(Code.MODEL_DAMAGED, "The stored source does not match its checksum. Upload it again.")
 
+    processing = ProcessingFiles(folder, request.get("processing", {}), options)
     with reporting_to(output):
-        processing = ProcessingFiles(folder, request.get("processing", {}), options)
-        make = partial(rebuild, attempt, folder, options) if attempt else partial(convert, folder.source, options)
-        with explaining_tables(examples):
-            result, examples = processing.convert(make, examples)
-        if method == "convert" and (comparison := compare_with_earlier(result, folder, options, examples)):
-            comparison.write(output)
+        enter(Stage.DETECT)
+        upload = earlier_as_upload(folder) if method == "correct" else nullcontext(folder.source)
+        with upload as path, unpacked(path) as model:
+            make = partial(rebuild, attempt, folder) if attempt else convert_unpacked
+            with explaining_tables(examples):
+                result, examples = processing.convert(model, partial(make, model, options), examples)
+            if method == "convert" and (comparison := compare_with_earlier(result, folder, model, options, examples)):
+                comparison.write(output)
+            if not result.onnx and model.path != path:
+                os.link(model.path, output / UNPACKED_FILE)
         if options.state and not options.gradient:
             result.description.update(declared_state(result.description, options.state, examples))
         enter(Stage.OPTIMISE)
@@ -61,11 +67,11 @@ def build(model_folder: Path, output: Path) -> None:
             axes = try_forked("The batching analysis of sequences", optimiser.sequence_axes, _OPTIMISE_TIMEOUT)
             result.description["state_plan"] = result.description.get("state_plan", {}) | (axes or {})
 
-    if not (source := result.description.get("source")):
-        with unpacked(folder.source) as model:
-            source = {"format": model.format, "sha256": request["sha256"], "bytes": folder.source.stat().st_size}
-            if not result.onnx and model.path != folder.source:
-                os.link(model.path, output / UNPACKED_FILE)
+    source = result.description.get("source") or {  # a corrected graph keeps the earlier build's
+        "format": model.format,
+        "sha256": request["sha256"],
+        "bytes": folder.source.stat().st_size,
+    }
     description = {"runtime": result.runtime, "source": source, **result.description, "revision": revision()}
     if result.onnx:
         description["cuda"] = cuda_support(description)

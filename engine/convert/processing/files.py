@@ -14,7 +14,7 @@ import numpy as np
 from engine.backends.base import SessionConfig
 from engine.backends.onnxruntime.session import Session
 from engine.backends.pytorch.session import TorchSession
-from engine.convert.formats.unpack import unpacked
+from engine.convert.formats.unpack import ModelFile
 from engine.convert.processing.outputs import fit_labels, fit_pooling, float_shapes, read_labels
 from engine.convert.processing.preprocessor import fit_preprocessor, read_preprocessor, sample_pixels
 from engine.convert.processing.tokenizer import SMALLER_VOCABULARY, TokenizerFile, longest_table, roles_of
@@ -37,12 +37,12 @@ class ProcessingFiles:
         def read(field: str, parse: Callable[[bytes], Any]) -> Any:
             return parse(folder.processing_file(field).read_bytes()) if field in fields else None
 
-        self._source, self._options = folder.source, options
+        self._options = options
         self._tokenizer: TokenizerFile | None = read("tokenizer", TokenizerFile)
         self._image, self._labels = read("preprocessor", read_preprocessor), read("labels", read_labels)
 
     def convert(
-        self, convert: Callable[[list[bytes]], Converted], examples: list[bytes]
+        self, model: ModelFile, convert: Callable[[list[bytes]], Converted], examples: list[bytes]
     ) -> tuple[Converted, list[bytes]]:
         """Gives the conversion with its plan, and its examples. A file that needs an example gets one made up."""
         can_make_example = not examples and (self._tokenizer or self._image)
@@ -54,7 +54,7 @@ class ProcessingFiles:
             names, failure = [(each["name"], each["optional"]) for each in error.extra["arguments"]], error
         else:
             try:
-                return self._with_plan(converted, examples), examples
+                return self._with_plan(model, converted, examples), examples
             except GraphferryError as error:
                 is_guessed = any(each["code"] == "inputs_inferred" for each in converted.description["warnings"])
                 if not is_guessed or not can_make_example or error.extra.get("field") in ("labels", "pooling"):
@@ -66,7 +66,7 @@ class ProcessingFiles:
             converted = convert(examples)
         except GraphferryError as error:
             raise (failure if error.code == Code.INVALID_INPUT else error) from None
-        return self._with_plan(converted, examples), examples
+        return self._with_plan(model, converted, examples), examples
 
     def write(self, build: Path) -> None:
         if self._tokenizer:
@@ -84,13 +84,13 @@ class ProcessingFiles:
         np.savez(file, allow_pickle=False, **{name: np.concatenate([row, row]) for name, row in rows.items()})
         return file.getvalue()
 
-    def _with_plan(self, converted: Converted, examples: list[bytes]) -> Converted:
+    def _with_plan(self, model: ModelFile, converted: Converted, examples: list[bytes]) -> Converted:
         if not (self._tokenizer or self._image or self._labels):
             return converted
         description = converted.description
         text = image = pooling = labels = tokens = None
         sample: Values = {}
-        with self._trial(converted) as trial:
+        with self._trial(model, converted) as trial:
             if self._tokenizer:
                 text, sample, tokens = self._tokenizer.fit(trial, self._options.max_tokens, longest_table(description))
                 others = [each for each in description["warnings"] if each["code"] != SMALLER_VOCABULARY]
@@ -112,12 +112,12 @@ class ProcessingFiles:
         return converted
 
     @contextmanager
-    def _trial(self, converted: Converted) -> Iterator[Trial]:
+    def _trial(self, model: ModelFile, converted: Converted) -> Iterator[Trial]:
         description = converted.description
         inputs, outputs = ([*map(TensorSpec.from_json, description[side])] for side in ("inputs", "outputs"))
         if converted.onnx:
             yield Trial(inputs, outputs, Session(converted.onnx, threads=1))
             return
-        with unpacked(self._source) as model, model.path.open("rb") as file:
+        with model.path.open("rb") as file:
             stored = description | {"source": {"format": model.format}}
             yield Trial(inputs, outputs, TorchSession(file, stored, SessionConfig(threads=1)))

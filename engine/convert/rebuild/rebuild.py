@@ -21,7 +21,8 @@ import onnx_ir as ir
 import orjson
 
 from engine.backends.onnxruntime.session import OnnxFiles, Session
-from engine.convert.pipeline import convert
+from engine.convert.formats.unpack import ModelFile
+from engine.convert.pipeline import convert_unpacked
 from engine.convert.rebuild.attempt import REFUTES, BuildComparison, RebuildAttempt, earlier_file
 from engine.errors import Code, GraphferryError
 from engine.graph.converted import Converted
@@ -43,9 +44,12 @@ _TIMEOUT_SECONDS = 60
 _SMALL_BYTES, _VARIATIONS_IF_SMALL, _VARIATIONS = 1 << 20, 256, 8
 
 
-def rebuild(attempt: RebuildAttempt, folder: ModelFolder, options: Options, examples: Sequence[bytes]) -> Converted:
+def rebuild(
+    attempt: RebuildAttempt, folder: ModelFolder, model: ModelFile, options: Options, examples: Sequence[bytes]
+) -> Converted:
+    """`model` is the source, or the earlier graph if the attempt is to correct that."""
     if attempt.method == "pytorch":
-        converted = convert(folder.source, replace(options, runtime="torch"), examples)
+        converted = convert_unpacked(model, replace(options, runtime="torch"), examples)
         detail = f"PyTorch runs this model, since its ONNX graph gave wrong answers. {attempt.cause}"
         converted.description["warnings"].append({"code": "not_converted", "detail": detail})
         return converted
@@ -54,8 +58,8 @@ def rebuild(attempt: RebuildAttempt, folder: ModelFolder, options: Options, exam
         context.run(work_limit.set, math.inf)
     try:
         if attempt.method == "correct":
-            return context.run(_corrected, folder, examples, attempt.cause)
-        return context.run(convert, folder.source, options, examples)
+            return context.run(_corrected, folder, model, examples, attempt.cause)
+        return context.run(convert_unpacked, model, options, examples)
     except GraphferryError as error:
         if any(_refutes(mismatch, folder) for mismatch in _mismatches(error)):
             error.extra[REFUTES] = True
@@ -63,14 +67,14 @@ def rebuild(attempt: RebuildAttempt, folder: ModelFolder, options: Options, exam
 
 
 def compare_with_earlier(
-    converted: Converted, folder: ModelFolder, options: Options, examples: Sequence[bytes]
+    converted: Converted, folder: ModelFolder, model: ModelFile, options: Options, examples: Sequence[bytes]
 ) -> BuildComparison | None:
     """Returns None unless both builds have an ONNX graph."""
     if not converted.onnx or not earlier_file(folder, ONNX_FILE).exists():
         return None
     report = orjson.loads(earlier_file(folder, DESCRIPTION_FILE).read_bytes()).get("precision_error", {})
     reported = max(report.get("relative_error") or 0, (report.get("mismatched") or 0) / 2)
-    exact = partial(convert, folder.source, replace(options, precision=None, runtime=None), examples)
+    exact = partial(convert_unpacked, model, replace(options, precision=None, runtime=None), examples)
     with _earlier_graph(folder) as earlier:
         return compare(earlier, reported, converted, examples, exact)
 
@@ -96,15 +100,14 @@ def _earlier_graph(folder: ModelFolder) -> Iterator[OnnxFiles]:
         yield OnnxFiles(earlier_file(folder, ONNX_FILE).read_bytes(), data)
 
 
-def _corrected(folder: ModelFolder, examples: Sequence[bytes], cause: str) -> Converted:
+def _corrected(folder: ModelFolder, graph: ModelFile, examples: Sequence[bytes], cause: str) -> Converted:
     """Converts the earlier graph as an ONNX upload, which corrects its kernels and keeps its inputs and outputs."""
-    with _as_upload(folder) as upload:
-        try:
-            converted = convert(upload, Options(), examples)
-        except GraphferryError as error:
-            if not examples or error.code not in _EXAMPLE_ERRORS:  # the examples were written for the source
-                raise
-            converted = convert(upload)
+    try:
+        converted = convert_unpacked(graph, Options(), examples)
+    except GraphferryError as error:
+        if not examples or error.code not in _EXAMPLE_ERRORS:  # the examples were written for the source
+            raise
+        converted = convert_unpacked(graph, Options(), ())
     assert converted.onnx is not None
     if _operators(converted.onnx.graph) == _operators(earlier_file(folder, ONNX_FILE).read_bytes()):
         raise GraphferryError(Code.INVALID_MODEL, "The earlier graph needs no correction.")
@@ -124,7 +127,7 @@ def _corrected(folder: ModelFolder, examples: Sequence[bytes], cause: str) -> Co
 
 
 @contextmanager
-def _as_upload(folder: ModelFolder) -> Iterator[Path]:
+def earlier_as_upload(folder: ModelFolder) -> Iterator[Path]:
     if not earlier_file(folder, WEIGHTS_FILE).exists():
         yield earlier_file(folder, ONNX_FILE)
         return

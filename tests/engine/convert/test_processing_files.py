@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from engine.convert.pipeline import convert
+from engine.convert.formats.unpack import unpacked
+from engine.convert.pipeline import convert_unpacked
 from engine.convert.processing.files import ProcessingFiles
 from engine.convert.processing.outputs import read_labels
 from engine.convert.processing.tokenizer import roles_of
@@ -38,9 +39,9 @@ def fit(tmp_path):
         folder, options = ModelFolder(tmp_path), Options(**options or {})
         for name, content in {"source": model, **files}.items():
             (tmp_path / name).write_bytes(content)
-        call.converted = ProcessingFiles(folder, files, options).convert(partial(convert, folder.source, options), [])[
-            0
-        ]
+        with unpacked(folder.source) as file:
+            make = partial(convert_unpacked, file, options)
+            call.converted, _ = ProcessingFiles(folder, files, options).convert(file, make, [])
         return Processing.from_json(call.converted.description["processing"])
 
     return call
