@@ -5,7 +5,9 @@ from __future__ import annotations
 import logging
 import os
 import shutil
+from collections.abc import Mapping
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -75,9 +77,28 @@ def _save(graph: Path, folder: Path) -> bool:
     expected = _results(session, feed)
     del plain, fastest, session
     model = onnx.load(folder / CACHED_GRAPH, load_external_data=False)
+    _rename_shadowing_values(model.graph, {})
     tie_residuals(model.graph)
     (folder / CACHED_GRAPH).write_bytes(content := model.SerializeToString())
     return _are_same(_results(_open_cached(content, folder), feed), expected)
+
+
+def _rename_shadowing_values(graph: onnx.GraphProto, outer: Mapping[str, str]) -> None:
+    """Renames the results in a body that have a name from an enclosing graph. `outer` has that graph's new names.
+
+    ONNX Runtime's optimisers make names that are unique only within one graph, and it then refuses the saved file.
+    """
+    given = [value.name for value in graph.input] + [weight.name for weight in graph.initializer]
+    names = {**outer, **{name: name for name in given}}
+    for name in (name for node in graph.node for name in node.output if name):
+        names[name] = f"{outer[name]} inner" if name in outer else name
+    for value in chain(graph.output, graph.value_info):
+        value.name = names.get(value.name, value.name)
+    for node in graph.node:
+        for values in (node.input, node.output):
+            values[:] = [names.get(name, name) for name in values]
+        for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+            _rename_shadowing_values(body, names)
 
 
 def _save_winograd(folder: Path) -> bool:

@@ -74,7 +74,8 @@ def try_forked(step: str, function: Callable[[], _T], timeout: int, *, has_jit_f
     try:
         return function() if has_jit_forks else run_forked(function, timeout)
     except Exception as error:
-        log.warning("%s failed, and is skipped: %s", step, error, exc_info=not isinstance(error, CrashError))
+        is_foreseen = isinstance(error, CrashError | GraphferryError)
+        log.warning("%s failed, and is skipped: %s", step, error, exc_info=not is_foreseen)
         return None
 
 

@@ -7,11 +7,13 @@ import numpy as np
 import orjson
 import pytest
 
+from engine.backends.onnxruntime.session import Session
 from engine.convert import build, cpu_cache
 from engine.options import Options
 from engine.store.checksums import file_sha256
 from engine.store.folder import BuildSpec, ModelFolder
 from tests.support.models import one_node
+from tests.support.onnx_models import with_weights
 
 
 def crash(*_):
@@ -47,3 +49,27 @@ def test_an_error_in_caching_leaves_no_cache(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(cpu_cache, "tie_residuals", lambda _: 1 / 0)
     assert built(tmp_path, width=1 << 19) == (True, set())
     assert "ZeroDivisionError" in caplog.text
+
+
+@pytest.mark.skipif(not cpu_cache.cache_folder_name(), reason="nothing is cached for this CPU")
+def test_a_graph_is_cached_though_the_optimiser_repeats_its_names_in_a_body(tmp_path):
+    """ONNX Runtime fuses each set of Gathers into a Split, and gives the results of both the same names."""
+    graph = """(float[n, 2, 3] x, bool flag) => (float[n, 3] y) {
+        a = Gather<axis = 1>(x, zero) b = Gather<axis = 1>(x, one) s = Sub(a, b)
+        y = If(flag) <else_branch = f () => (float[n, 3] q) { q = Neg(s) }, then_branch = t () => (float[n, 3] p) {
+            w = Mul(x, x) c = Gather<axis = 2>(w, zero) d = Gather<axis = 2>(w, one) e = Gather<axis = 2>(w, two)
+            g = Sub(c, d) h = Mul(g, e) m = ReduceMax(h) p = Mul(m, s)
+        }>
+    }"""
+    plain = with_weights(graph, zero=0, one=1, two=2)
+    (tmp_path / "model.onnx").write_bytes(plain)
+    ports = [{"name": "x", "dtype": "float32", "shape": ["n", 2, 3]}, {"name": "flag", "dtype": "bool", "shape": []}]
+    (tmp_path / "model.json").write_bytes(orjson.dumps({"inputs": ports}))
+    folder = tmp_path / "cache"
+    assert cpu_cache._save(tmp_path / "model.onnx", folder)
+    cached = (folder / "model.onnx").read_bytes()
+    assert b"split_output inner" in cached
+    for flag in (True, False):
+        feed = {"x": np.random.default_rng(0).random((4, 2, 3), np.float32), "flag": np.array(flag)}
+        got, expected = cpu_cache._open_cached(cached, folder).run(feed), Session(plain, optimise=False).run(feed)
+        np.testing.assert_array_equal(got["y"], expected["y"])

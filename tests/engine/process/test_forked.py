@@ -19,3 +19,9 @@ def test_a_step_with_jit_forks_stays_in_this_process_and_is_still_optional(caplo
     assert try_forked("Asking", os.getpid, 10, has_jit_forks=True) == os.getpid()
     assert try_forked("Dividing", lambda: 1 / 0, 10, has_jit_forks=True) is None
     assert "Dividing failed" in caplog.text
+
+
+def test_a_foreseen_failure_is_logged_without_a_traceback(caplog):
+    assert try_forked("Loading", lambda: Session(b"no model", threads=1), 10) is None
+    assert "cannot load the graph" in caplog.text
+    assert "Traceback" not in caplog.text
