@@ -33,8 +33,12 @@ def open_checked(
     config: SessionConfig,
     earlier: Mapping[str, str],
     report: Callable[[DeviceCheck], None],
+    is_alone: Callable[[], bool],
 ) -> ModelSession:
-    """The model on the config's device, or on the CPU if a GPU is wrong. `earlier` has a status by kind of GPU."""
+    """The model on the config's device, or on the CPU if a GPU is wrong. `earlier` has a status by kind of GPU.
+
+    A fault of the device is this model's only if it `is_alone` there. Otherwise the next load checks it again.
+    """
     if config.device == "cpu":
         return open_session(files, config)
     kind = gpu_kind(config.device)
@@ -55,7 +59,8 @@ def open_checked(
     except OutOfMemoryError:
         raise
     except DeviceLostError as error:
-        report(DeviceCheck(kind, "failed", f"{_ON_THE_CPU} {error.detail}"))
+        if is_alone():
+            report(DeviceCheck(kind, "failed", f"{_ON_THE_CPU} {error.detail}"))
         raise
     except GraphferryError as error:
         # If the CPU cannot load it either, this raises, and the GPU is not blamed.

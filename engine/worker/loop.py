@@ -65,6 +65,8 @@ class _Worker:
     sessions: dict[int, _Loaded] = field(default_factory=dict)
     states: dict[int, dict[str, Any]] = field(default_factory=dict)
     """Of sequences, by handle."""
+    busy: set[_Slot] = field(default_factory=set)
+    """A slot that finds the device lost stays in here until the process exits."""
 
 
 def serve(open_session: SessionOpener, check_device: Callable[[str], None] | None = None) -> NoReturn:
@@ -145,6 +147,7 @@ class _Slot:
                 has_trimmed = True
 
     def _answer(self, messages: list[Message]) -> None:
+        self._worker.busy.add(self)
         answers = []  # a dispatch of several runs is short, so none waits long for the others
         for message in messages:
             if message.kind == ipc.RUN:
@@ -159,6 +162,7 @@ class _Slot:
             else:
                 del self._worker.sessions[message.id]
                 malloc.trim()
+        self._worker.busy.remove(self)
         if answers:
             ipc.send_all(self._messages, answers)
 
@@ -170,7 +174,8 @@ class _Slot:
         try:
             files = dict(zip(roles, descriptors, strict=True))
             config = session_config._replace(gpu_memory=worker.gpu_memory)
-            session = open_checked(worker.open_session, files, config, checks, partial(self._report_check, number))
+            report = partial(self._report_check, number)
+            session = open_checked(worker.open_session, files, config, checks, report, lambda: worker.busy == {self})
         except DeviceLostError:
             raise
         except GraphferryError as error:

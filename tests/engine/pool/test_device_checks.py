@@ -120,6 +120,22 @@ def test_a_model_that_is_wrong_on_the_gpu_is_served_on_the_cpu(on_gpus, tmp_path
     on_gpus(scenario)
 
 
+def test_another_model_s_fault_during_the_probes_is_not_held_against_a_model(on_gpus, tmp_path):
+    culprit, bystander = (built(tmp_path / name, doubling(name), npz([X.repeat(2, 0)])) for name in ("culprit", "y"))
+
+    async def scenario(pool):
+        hanging = asyncio.create_task(pool.run(culprit, {"x": X}))
+        while not pool.device_checks.of(culprit.key):
+            await asyncio.sleep(0.01)
+        overtaking = asyncio.create_task(outcome(pool, bystander))
+        while pool.scheduler.workers:
+            await asyncio.sleep(0.01)
+        hanging.cancel()
+        assert await overtaking == ("cuda:0", True, "passed")
+
+    on_gpus(scenario, "cuda:0")
+
+
 def test_pytorch_s_workers_check_too(on_gpus, tmp_path):
     model = built(tmp_path / "model", from_source("return {'wrong': x + x}"), npz([X]), runtime="torch")
 

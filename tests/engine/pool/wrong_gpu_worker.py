@@ -1,6 +1,7 @@
 """A worker whose GPU is the CPU with faults. An output's name says what goes wrong with it, and `cuda:1` never starts."""
 
 from importlib import import_module
+from threading import Event
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from engine.worker.loop import serve
 
 FACTORS = {"wrong": 1.1, "rounded": 1.004, "close": 1.00002}
 ERRORS = {"unsupported": "no kernel image is available", "lost": "an illegal memory access was encountered", "large": "CUDA failure 2: out of memory"}  # fmt: skip
+culprit_loaded, culprit_runs = Event(), Event()
 
 
 class WrongGpuSession(ModelSession):
@@ -20,6 +22,13 @@ class WrongGpuSession(ModelSession):
 
     def run(self, inputs, outputs):
         results = self._session.run(inputs, outputs)
+        if "culprit" in results:
+            culprit_loaded.set()
+            if len(results["culprit"]) == 1:
+                culprit_runs.set()
+                Event().wait()  # its fault reaches the other slot first, which ends the process
+        elif culprit_loaded.is_set() and culprit_runs.wait():
+            raise explain(RuntimeError(ERRORS["lost"]), self.device)
         for name in results.keys() & ERRORS:
             if len(results[name]) > 1:  # as in a probe
                 raise explain(RuntimeError(ERRORS[name]), self.device)
