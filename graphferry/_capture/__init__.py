@@ -190,9 +190,9 @@ def _not_captured(failures: Mapping[str, Exception]) -> VerificationError:
     reasons = " ".join(f"{way}: {summarise(error)}." for way, error in failures.items())
     return VerificationError(
         "verification_failed",
-        f"The module cannot be captured so that it gives its own answers. {reasons} Change it so that torch.jit.script "
-        "takes it, or move the part that branches into a function with @torch.jit.script. If it is only wrong at other "
-        "sizes, fix those axes with `signature`.",
+        f"The module cannot be captured so that it gives its own answers. {reasons} Change it so that scripting works, "
+        "or write a branch on values with torch.cond. If it is only wrong at other sizes, fix those axes with "
+        "`signature`.",
     )
 
 

@@ -205,9 +205,9 @@ def test_examples_dropped_after_a_wrong_signature_take_its_place(page):
 def test_a_wrong_file_and_a_mismatch_are_explained(page):
     weights = io.BytesIO()
     torch.save(nn.Linear(1, 1).state_dict(), weights)
-    for name, output in ((MARKUP, "model.pt"), ("model.pt", "new-model.pt")):
+    for name, output in ((MARKUP, "model.pt2"), ("model.pt2", "new-model.pt2")):
         choose(page, name, weights.getvalue())
-        expect(page.get_by_role("alert")).to_contain_text(f"example), '{output}')Cop")
+        expect(page.get_by_role("alert")).to_contain_text(f"ndim]), '{output}')Cop")
         page.get_by_role("button", name="Cop").click()
         code = ast.parse(page.evaluate("navigator.clipboard.readText()"))
         assert {node.value for node in ast.walk(code) if isinstance(node, ast.Constant)} == {name, output}

@@ -10,11 +10,16 @@ from engine.errors import excerpt
 from engine.tensors.json_in import decode_text
 
 _EXPECTED = "Send a TorchScript file (from torch.jit.save), a .pt2 file (from torch.export.save) or an ONNX file."
-_SAVE = "torch.jit.save(torch.jit.trace(model.eval(), example), 'model.pt')"
+_SAVE = (
+    "torch.export.save(torch.export.export(model.eval(), (batch_of_two,), "
+    "dynamic_shapes=[[torch.export.Dim.AUTO] * batch_of_two.ndim]), 'model.pt2')"
+)
+"""Exporting fixes an axis whose size is 1 in the example, or that `dynamic_shapes` leaves out."""
 _CODE = "\0"
 """Goes before a hint's code, and after it unless the hint ends there. A quotation from a file has it escaped."""
 _UPLOAD = re.compile(r"'(?:weights|checkpoint|model)\.(?:pth|h5|keras|gguf|safetensors)'|model\.(?:pb|tflite)")
-_BUILD = f"Build the model in Python, then run: {_CODE}{{}}; {_SAVE}"
+_RUN = f"run this (before PyTorch 2.16, torch.jit.trace and torch.jit.save work too): {_CODE}"
+_BUILD = f"Build the model in Python, then {_RUN}{{}}; {_SAVE}"
 _FROM_SOURCE = f"Export the model that it was made from, as with {_CODE}{_SAVE}"
 _TF2ONNX = f"Convert it to ONNX with: {_CODE}python -m tf2onnx.convert {{}} --output model.onnx"
 _UNPACK = f"{{}}. Unpack it and send the model inside, as with: {_CODE}{{}}"
@@ -64,7 +69,7 @@ _BY_TEXT = {
     f"direct link (on Hugging Face, /resolve/ and not /blob/): {_CODE}urllib.request.urlretrieve(URL, 'model.onnx')",
     r"node\s*\{": FROZEN_GRAPH,
     r"[{\[]": f"JSON, such as a model's configuration or a failed download's error. {_EXPECTED}",
-    r"(.*\n)?(import \w|from [\w.]+ import |class \w+\(.*\):)": f"Python source. Run it yourself, then: {_CODE}{_SAVE}",
+    r"(.*\n)?(import \w|from [\w.]+ import |class \w+\(.*\):)": f"Python source. Build its model, then {_RUN}{_SAVE}",
 }
 _BY_ENTRY = {
     r"saved_model\.pb(txt)?": f"a zip of {SAVED_MODEL}",
@@ -120,7 +125,7 @@ def by_pickle(top: Pickled) -> str:
     if top.is_module:
         return (
             f"a pickled whole model ({excerpt(top.constructor)}), from torch.save(model). {never} "
-            f"Where its class is defined, run: {_CODE}model = torch.load('model.pth', weights_only=False); {_SAVE}"
+            f"Where its class is defined, {_RUN}model = torch.load('model.pth', weights_only=False); {_SAVE}"
         )
     if top.is_tensor:
         return (
@@ -142,4 +147,4 @@ def by_pickle(top: Pickled) -> str:
             f"{_CODE}onnx.save({call}, 'model.onnx')"
         )
     content = excerpt(top.constructor or "data")
-    return f"a Python pickle of {content}. {never} If it holds a model, load that and run: {_CODE}{_SAVE}"
+    return f"a Python pickle of {content}. {never} If it holds a model, load that and {_RUN}{_SAVE}"

@@ -13,11 +13,11 @@ from engine.convert.formats.detect import detect_format
 from engine.tensors.protobuf import field
 from tests.support.models import Mlp, mlp_file, one_node
 from tests.support.onnx_models import zipped
-from tests.support.parity import refusal
+from tests.support.parity import Local, refusal
 from tests.support.service import npz, succeeded
 
 RELU = one_node("Relu", "float32", ["n", 2])
-TRACE = "torch.jit.save(torch.jit.trace(model.eval(), example), 'model.pt')"
+EXPORT = "torch.export.save(torch.export.export(model.eval(), "
 GRAPH_DEF = field(1, field(1, b"x") + field(2, b"Placeholder")) + field(4, field(1, 1882))
 SAVED_MODEL = field(1, 1) + field(2, field(1, field(4, b"serve")) + field(2, GRAPH_DEF))
 
@@ -48,26 +48,26 @@ NOT_MODELS = {
         f"{name}{' legacy' * legacy}": (torch_saved(thing, legacy), *words)
         for legacy in (False, True)
         for name, (thing, *words) in {
-            "state_dict": (Mlp().state_dict(), "is a state_dict", "model.load_state_dict(torch.load(", TRACE),
-            "checkpoint": (checkpoint(), "is a training checkpoint", "'epoch'", "weights_only=False)['net'])", TRACE),
+            "state_dict": (Mlp().state_dict(), "is a state_dict", "model.load_state_dict(torch.load(", EXPORT),
+            "checkpoint": (checkpoint(), "is a training checkpoint", "'epoch'", "weights_only=False)['net'])", EXPORT),
             "checkpoint of a module": ({"model": Mlp(), "epoch": 1}, "training checkpoint", "model = torch.load("),
             "nested checkpoint": ({"run": {"step": 1, "ema": Mlp().state_dict()}}, "training checkpoint", "['run']['ema'])"),
-            "whole model": (Mlp(), "pickled whole model ('tests.support.models.Mlp')", "weights_only=False", TRACE),
+            "whole model": (Mlp(), "pickled whole model ('tests.support.models.Mlp')", "weights_only=False", EXPORT),
             "tensor": (torch.ones(2), "a lone tensor", "numpy.save"),
         }.items()
     },
-    "plain pickle of a model": (pickle.dumps(Mlp()), "pickled whole model", TRACE),
+    "plain pickle of a model": (pickle.dumps(Mlp()), "pickled whole model", EXPORT),
     "scikit-learn": (pickle.dumps(LinearRegression()), "LinearRegression", "skl2onnx.to_onnx("),
     "other pickle": (pickle.dumps({"a": 1}), "a Python pickle"),
     "empty": (b"", "empty (0 bytes)"),
-    "safetensors": (b'\x18\0\0\0\0\0\0\0{"__metadata__":{}}     ', "safetensors.torch.load_file(", TRACE),
+    "safetensors": (b'\x18\0\0\0\0\0\0\0{"__metadata__":{}}     ', "safetensors.torch.load_file(", EXPORT),
     "safetensors that starts like a zip": (b'PK\0\0\0\0\0\0{"w":', "safetensors file"),
     "LFS": (b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12\n", "Git LFS pointer", "git lfs pull"),
     "LFS in a zip": (zipped({"m.onnx": b"version https://git-lfs.github.com/spec/v1\n"}), "in the zip is a Git LFS"),
     "HTML": (b"\xef\xbb\xbf\n<!DOCTYPE html><html>", "HTML", "urlretrieve("),
     "HTML in UTF-16": ("<html>".encode("utf-16"), "HTML"),
     "JSON": (b'{"error": "Invalid token"}', "JSON"),
-    "Python": (b"# the net\nimport torch\n", "Python source", TRACE),
+    "Python": (b"# the net\nimport torch\n", "Python source", EXPORT),
     "ONNX as text": (str(onnx.load_from_string(RELU)).encode(), "ONNX written as text", "onnx.save("),
     "SavedModel": (SAVED_MODEL, "TensorFlow SavedModel", "tf2onnx.convert --saved-model"),
     "SavedModel zip": (zipped({"m/saved_model.pb": SAVED_MODEL, "m/variables/v.index": b""}), "TensorFlow SavedModel"),
@@ -75,8 +75,8 @@ NOT_MODELS = {
     "TFLite": (b"\x1c\0\0\0TFL3\x14\0", "TensorFlow Lite", "tf2onnx.convert --tflite"),
     "h5": (b"\x89HDF\r\n\x1a\n\0\0", "Keras", "load_model('model.h5').export("),
     "keras": (zipped({"config.json": "{}", "model.weights.h5": b"\x89HDF"}), "Keras", "load_model('model.keras')"),
-    "GGUF": (b"GGUF\x03\0\0\0", "GGUF", "gguf_file=", TRACE),
-    "Core ML": (field(1, 4) + field(2, field(1, field(1, b"x"))), "Core ML", TRACE),
+    "GGUF": (b"GGUF\x03\0\0\0", "GGUF", "gguf_file=", EXPORT),
+    "Core ML": (field(1, 4) + field(2, field(1, field(1, b"x"))), "Core ML", EXPORT),
     "ORT": (b"\x14\0\0\0ORTM", ".ort format"),
     "ExecuTorch": (b"\x14\0\0\0ET12", "ExecuTorch"),
     "TensorRT": (b"ftrt\0\0\0\0", "TensorRT"),
@@ -97,9 +97,19 @@ def test_a_wrong_file_is_named_with_the_way_to_a_right_one(service, kind):
     assert all(word in detail for word in words), detail
     snippet = reply.json().get("snippet", "")
     assert "\0" not in detail + snippet
-    assert (TRACE in snippet) == (TRACE in detail)
+    assert (EXPORT in snippet) == (EXPORT in detail)
     if "(" in snippet:
         compile(snippet, kind, "exec")
+
+
+def test_the_snippet_for_weights_makes_a_model_that_takes_any_batch(service, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    trained, x = Mlp(), torch.rand(5, 4)
+    snippet = service.convert(weights := torch_saved(trained.state_dict())).json()["snippet"]
+    exec(snippet, {"torch": torch, "FILE": io.BytesIO(weights), "model": Mlp(), "batch_of_two": x[:2]})
+    local = Local((tmp_path / "model.pt2").read_bytes())
+    for rows in (x[:1], x):
+        np.testing.assert_allclose(local(rows)[0], trained(rows).detach(), atol=1e-6)
 
 
 @pytest.mark.parametrize(

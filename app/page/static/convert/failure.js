@@ -13,7 +13,7 @@ const EXAMPLES_MAY_HELP = ["inputs_required", "invalid_input", "model_failed"];
 function snippetBlock(snippet, filename) {
   const name = snippet.includes("(") ? JSON.stringify(filename) : shellQuoted(`./${filename}`);
   const text = snippet
-    .replace(/model\.(pt|onnx)(?='?\)?$)/, (output) => (output === filename ? `new-${output}` : output))
+    .replace(/model\.(pt2|onnx)(?='?\)?$)/, (output) => (output === filename ? `new-${output}` : output))
     .replace("FILE", () => name);
   return html(
     "div.snippet",
