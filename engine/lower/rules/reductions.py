@@ -85,13 +85,13 @@ def prod_all(x: Tensor, dtype: torch.dtype | None) -> Tensor:
     return prod_along(x, None, False, dtype)
 
 
-@rule("any", "any.dim", "any.dims")
+@rule("any", "any.dim", "any.dims", "_is_any_true")
 def any_along(x: Tensor, dims: Dims = None, keep: bool = False) -> Tensor:
     found = x.bool() if dims == [] else _reduce("ReduceMax", x.bool().to(torch.uint8), dims, keep).bool()
     return found.to(torch.uint8) if x.dtype == torch.uint8 else found
 
 
-@rule("all", "all.dim", "all.dims")
+@rule("all", "all.dim", "all.dims", "_is_all_true")
 def all_along(x: Tensor, dims: Dims = None, keep: bool = False) -> Tensor:
     found = ~any_along(~x.bool(), dims, keep)
     return found.to(torch.uint8) if x.dtype == torch.uint8 else found

@@ -181,6 +181,7 @@ CASES = {
     """,
     "reductions": """
         x.sum(), x.sum(0, True), big.sum(1), m.sum(), x.mean(), x.mean(1), x[m].mean(), x.prod(), i.prod(0), big.prod(1), m.any(), m.all(1), i.any(0)
+        m._is_all_true(), (m | ~m)._is_all_true(), m._is_any_true(), (m & ~m)._is_any_true()
         x.max(), x.min(), i.amax(0), m.amin(1), ties.argmax(), ties.argmin(1), *ties.max(1), *ties.min(0, True)
         x.var(1), x.std(), *torch.var_mean(x, 0), *torch.std_mean(x, 1, correction=0), (x * 50).logsumexp(1), x.cumsum(0), m.cumsum(1)
         x.norm(dim=1), x.norm(1), x.norm(3, 0), x.norm(torch.inf), ties.norm(0, 1), F.normalize(x)
