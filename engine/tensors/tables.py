@@ -15,6 +15,8 @@ from engine.tensors.ports import invalid_input
 
 _NUMBER = re.compile(r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|nan|inf(?:inity)?)", re.IGNORECASE)
 _INTEGER = re.compile(r"[-+]?[0-9]{1,30}")
+_SEPARATOR_HINT = re.compile(r'\A"?sep=[\t;,]"?(?=[\r\n])')
+"""A first line that some programs write for Excel."""
 _HEAD_BYTES, _HEAD_ROWS = 1 << 16, 10
 
 
@@ -75,7 +77,7 @@ def explaining_tables(contents: Iterable[bytes]) -> Iterator[None]:
 
 def _rows(text: str) -> Iterator[tuple[int, list[str]]]:
     """The number and cells of each line that is not blank. Without another delimiter, spaces separate the cells."""
-    lines = text.splitlines()
+    lines = _SEPARATOR_HINT.sub("", text).splitlines()
     first = re.sub(r'"[^"]*"', "", next(filter(str.strip, lines), ""))
     delimiter = next((each for each in "\t;," if each in first), None)
     if delimiter is None and not all(map(_is_number, first.split())):

@@ -10,6 +10,7 @@ from engine.tensors.files import read_arguments, read_file
         b"1,2.5\n-3,4e1",
         b"\xef\xbb\xbfage, height\r\n1, 2.5\r\r\n-3, 40\r\n\r\n",
         b'"a;b","c"\n"1","2.5"\n"-3","40"\n',
+        b"sep=;\r\na;b\r\n1;2.5\r\n-3;40\r\n",
         b"a;b;\n1;2.5;\n-3;40;\n;;\n",
         "á\tb\n1\t2.5\n-3\t40\n".encode("utf-16"),
         "á,b\r1,2.5\r-3,40\r".encode("cp1252"),
