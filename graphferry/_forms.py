@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import io
 import json
 import os
@@ -17,6 +18,8 @@ from graphferry._values import file_content, is_a, is_tensor, leaves, to_array
 from graphferry.errors import bad_request, invalid_input
 
 _FILE_FIELDS = ("tokenizer", "preprocessor", "labels")
+_NO_LIMIT = 1 << 20
+"""In tokens. transformers gives a tokenizer without a limit a `model_max_length` of 1e30."""
 
 
 def forms(model: Any, examples: Sequence[Any], options: Mapping[str, Any]) -> Generator[dict[str, Any], None, None]:
@@ -26,7 +29,7 @@ def forms(model: Any, examples: Sequence[Any], options: Mapping[str, Any]) -> Ge
 
     def form(file: IO[bytes], examples: Sequence[Any], fields: Mapping[str, Any]) -> dict[str, Any]:
         file.seek(0)
-        data = {name: value if isinstance(value, str) else json.dumps(value) for name, value in fields.items()}
+        data = {name: _field_text(name, value) for name, value in fields.items()}
         files = [("example", ("example", _example_file(example))) for example in examples]
         return {"data": data, "files": [("model", ("model", file)), *files, *parts]}
 
@@ -44,6 +47,15 @@ def forms(model: Any, examples: Sequence[Any], options: Mapping[str, Any]) -> Ge
     else:
         kinds = "an nn.Module, a ScriptModule, an ExportedProgram or a file's path"
         raise bad_request(f"A model is {kinds}, not a {type(model).__name__}.")
+
+
+def _field_text(name: str, value: Any) -> str:
+    try:
+        return value if isinstance(value, str) else json.dumps(value)
+    except TypeError as error:
+        raise bad_request(
+            f"{name!r} cannot be sent as an option: {error}. Tensors go in 'example', and a dtype is given by name."
+        ) from None
 
 
 def _example_file(example: Any) -> bytes:
@@ -88,11 +100,23 @@ def _processing_file(field: str, value: Any) -> bytes:
     if field == "labels" and hasattr(value, "id2label"):  # its problem_type decides the scores
         return json.dumps({"id2label": value.id2label, "problem_type": getattr(value, "problem_type", None)}).encode()
     if field == "labels":
+        if isinstance(value, set | frozenset):
+            raise bad_request("'labels' is a set, which has no order. Give a list in the order of the classes.")
         labels = value.items() if isinstance(value, Mapping) else enumerate(value)
         return json.dumps({"id2label": {str(index): str(label) for index, label in labels}}).encode()
     if isinstance(value, Mapping):
         return json.dumps(value).encode()
-    value = getattr(value, "backend_tokenizer", value)
+    if hasattr(value, "backend_tokenizer"):
+        return _transformers_tokenizer(value)
     if not (serialise := getattr(value, "to_str", None) or getattr(value, "to_json_string", None)):
         raise bad_request(f"A {type(value).__name__} cannot be the {field}. Give the path of its JSON file.")
     return str(serialise()).encode()
+
+
+def _transformers_tokenizer(tokenizer: Any) -> bytes:
+    """With the truncation that `truncation=True` would give. Its backend has that of whichever call came last."""
+    backend = copy.deepcopy(tokenizer.backend_tokenizer)
+    backend.no_truncation()
+    if tokenizer.model_max_length < _NO_LIMIT or tokenizer.truncation_side == "left":
+        backend.enable_truncation(int(min(tokenizer.model_max_length, _NO_LIMIT)), direction=tokenizer.truncation_side)
+    return str(backend.to_str()).encode()

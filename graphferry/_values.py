@@ -111,7 +111,9 @@ def file_content(source: str | os.PathLike[str] | bytes) -> bytes:
 
 
 def encode_image(image: Any) -> str:
-    """A path, a file's bytes, an open file or a PIL image, as base64."""
+    """A path, a file's bytes, an open file, a PIL image or a data URL, as base64."""
+    if isinstance(image, str) and image.startswith("data:"):
+        return image
     if is_a(image, "PIL.Image", "Image"):
         file = io.BytesIO()
         if image.mode in _TIFF_MODES:

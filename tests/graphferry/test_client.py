@@ -2,6 +2,8 @@ import asyncio
 import pickle
 import socket
 import zipfile
+from base64 import b64encode
+from types import SimpleNamespace
 
 import httpx
 import numpy as np
@@ -128,14 +130,29 @@ def test_text_gives_a_row_for_each_and_labels(client, tmp_path):
         assert [each["label"] for each in top] == ["nesw"[states(text).mean(0).argmax()]]
 
 
+def test_a_transformers_tokenizer_gives_its_own_truncation_and_not_its_last_calls(client, write):
+    backend = Tokenizer.from_str(tokenizer_file().decode())
+    tokenizer = SimpleNamespace(backend_tokenizer=backend, model_max_length=4, truncation_side="left")
+    model = client.convert(write("g (int64[b, t] x) => (int64[b, t] y) { y = Identity(x) }"), tokenizer=tokenizer)
+    assert client.infer(model, text="the dog a fine film", truncate=True)["y"].tolist() == [[2, 5, 7, 3]]
+    assert backend.truncation["max_length"] == 6
+
+
+@pytest.mark.parametrize("options", [{"example_inputs": (A,)}, {"labels": {"cat", "dog"}}])
+def test_an_option_that_cannot_be_sent_is_named(client, options):
+    with pytest.raises(graphferry.RequestError, match=repr(*options)):
+        client.convert(__file__, **options)
+
+
 def test_an_image_is_read_alike_in_every_form(client, write, tmp_path):
     path = write("g (float[b, 3, 8, 8] images) => (float[b, 3, 8, 8] y) { y = Identity(images) }")
     model = client.convert(path, preprocessor={"size": 8})
     image = photo()
     image.getexif()[0x0112] = 6  # a phone's photo, turned by its orientation tag
     (tmp_path / "photo.png").write_bytes(content := saved(image, exif=image.getexif()))
-    rows = client.infer(model, images=[tmp_path / "photo.png", str(tmp_path / "photo.png"), content, image])["y"]
-    np.testing.assert_array_equal(rows, [rows[0]] * 4)
+    url = f"data:image/png;base64,{b64encode(content).decode()}"
+    rows = client.infer(model, images=[tmp_path / "photo.png", str(tmp_path / "photo.png"), content, image, url])["y"]
+    np.testing.assert_array_equal(rows, [rows[0]] * 5)
     assert not np.array_equal(client.infer(model, images=photo())["y"][0], rows[0])
     np.testing.assert_array_equal(client.infer(model, images=rows)["y"], rows)  # an array is the input of that name
 
