@@ -139,7 +139,7 @@ class _LiveModule:
 
     def _compared(self, flat: Callable[..., Any]) -> Capture:
         """For a capture of `Flattened`, whose inputs get their names from the signature."""
-        names, declared = self._calls[0].names, self._declared()
+        first, names, declared = self._calls[0], self._calls[0].names, self._declared()
         if len(declared) > len(names):
             raise invalid_input(f"'signature' has {len(declared)} entries, but the example has {', '.join(names)}.")
         by_name = {entry.get("name"): entry for entry in declared}
@@ -152,10 +152,14 @@ class _LiveModule:
             if isinstance(size, int) and size >= 0
         }
         self._limits = compare(
-            self._eager(), lambda call: flat(*call.copied().tensors), self._calls, fixed=fixed, vary_values=True
+            self._eager(),
+            lambda call: flat(*call.copied().tensors_like(first)),
+            self._calls,
+            fixed=fixed,
+            vary_values=True,
         )
         fields = {name: value for name, value in self._fields.items() if name != "method"}
-        return Capture([call.tensors for call in self._calls], fields | {"signature": signature})
+        return Capture([call.tensors_like(first) for call in self._calls], fields | {"signature": signature})
 
     def _declared(self) -> list[Mapping[str, Any]]:
         return list(self._fields.get("signature", ()))

@@ -77,6 +77,13 @@ class Call:
     def tensors(self) -> tuple[Tensor, ...]:
         return tuple(value for _, value in leaves(self.arguments) if is_tensor(value))
 
+    def tensors_like(self, first: Call) -> tuple[Tensor, ...]:
+        """In the order of `first`, whose dicts may have their keys in another."""
+        if sorted(self.names) != sorted(first.names):
+            raise invalid_input(f"A traced module's examples need the same tensors, but have ({first}) and ({self}).")
+        by_name = dict(zip(self.names, self.tensors, strict=True))
+        return tuple(by_name[name] for name in first.names)
+
     def with_tensors(self, tensors: Iterable[Tensor]) -> Call:
         remaining = iter(tensors)
         return replace(self, arguments=map_tensors(lambda _: next(remaining), self.arguments))

@@ -67,7 +67,8 @@ def test_a_traced_module_keeps_its_names_and_its_free_axes(client):
     def arguments(x):
         return {"batch": {"a": x, "b": x.long()}, "pair": Pair(x, x + 1), "bias": x.numpy() * 3}
 
-    model = client.convert(Nested(), arguments(X) | {"scale": 2.0})
+    reordered = arguments(X) | {"batch": {"b": X.long(), "a": X}, "scale": 2.0}
+    model = client.convert(Nested(), arguments(X) | {"scale": 2.0}, examples=[reordered])
     assert [port["name"] for port in model.inputs] == ["batch.a", "batch.b", "pair.left", "pair.right", "bias"]
     x = torch.rand(5, 7) * 9
     result = client.infer(model, *arguments(x).values())
