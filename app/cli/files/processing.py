@@ -14,6 +14,10 @@ from engine.options import PROCESSING_FIELDS
 
 _NAMES = {"tokenizer": "tokenizer.json", "preprocessor": "preprocessor_config.json", "labels": "labels.txt"}
 _CLASSIFIERS = ("ForSequenceClassification", "ForImageClassification", "ForImageClassificationWithTeacher")
+_OTHER_SCORES = ("multi_label_classification", "regression")
+"""The problem types whose scores a labels.txt cannot ask for."""
+_NO_LIMIT = 1 << 20
+"""In tokens. transformers gives a tokenizer without a limit a `model_max_length` of 1e30."""
 _MODULES = ("Transformer", "Pooling", "Normalize")
 """The modules of sentence-transformers that `pooling` stands for."""
 _NOT_IMPLEMENTED = ("do_lower_case", "default_prompt_name", "truncate_dim")
@@ -26,10 +30,10 @@ def files_beside(model: Path) -> dict[str, Path]:
     folder = _home(model)
     files = {field: folder / name for field, name in _NAMES.items() if (folder / name).is_file()}
     config = _read(folder / "config.json", dict)
-    if config.get("id2label") and any(
-        str(each).endswith(_CLASSIFIERS) for each in config.get("architectures") or _CLASSIFIERS
-    ):
-        files.setdefault("labels", folder / "config.json")
+    kinds = config.get("architectures") or _CLASSIFIERS
+    is_classifier = config.get("id2label") and any(str(kind).endswith(_CLASSIFIERS) for kind in kinds)
+    if is_classifier and ("labels" not in files or config.get("problem_type") in _OTHER_SCORES):
+        files["labels"] = folder / "config.json"
     if {"tokenizer", "preprocessor"} <= files.keys():  # as for CLIP, whose two halves are separate models
         del files["tokenizer" if re.search("vis|image", model.name.lower()) else "preprocessor"]
     return files
@@ -41,7 +45,9 @@ def processing_of(model: Path | None, arguments: Namespace) -> tuple[dict[str, P
     files = files_beside(model) if model and not arguments.no_processing else {}
     if flags.keys() & {"tokenizer", "preprocessor"}:
         files = {field: path for field, path in files.items() if field == "labels"}
-    fields = _sentence_transformer(_home(model), arguments) if model and "tokenizer" in files else {}
+    fields = {}
+    if model and "tokenizer" in files:
+        fields = _truncation(_home(model)) | _sentence_transformer(_home(model), arguments)
     if flags.get("preprocessor", "").lower() == "imagenet":
         fields["preprocessor"] = flags.pop("preprocessor").lower()
     return files | {field: Path(value) for field, value in flags.items()}, fields
@@ -52,6 +58,23 @@ def _home(model: Path) -> Path:
     folder = model.parent
     is_apart = folder.absolute().name == "onnx" and not any((folder / name).is_file() for name in _NAMES.values())
     return folder.absolute().parent if is_apart else folder
+
+
+def _truncation(folder: Path) -> dict[str, str]:
+    """transformers takes the limit and the side from tokenizer_config.json, whatever tokenizer.json says."""
+    settings = _read(folder / "tokenizer_config.json", dict)
+    if settings.get("truncation_side") == "left":
+        own = _read(folder / _NAMES["tokenizer"], dict).get("truncation")
+        if not isinstance(own, dict) or own.get("direction") != "Left":
+            raise usage(
+                f"The tokenizer_config.json in {folder} has the truncation_side left, but tokenizer.json does not. "
+                "Save that after enable_truncation(N, direction='left'), or pass --tokenizer to cut text at its end."
+            )
+    limit = settings.get("model_max_length")
+    if type(limit) is not int or not 0 < limit < _NO_LIMIT:
+        return {}
+    positions = _read(folder / "config.json", dict).get("max_position_embeddings")
+    return {"max_tokens": str(min(limit, positions) if type(positions) is int and positions > 0 else limit)}
 
 
 def _sentence_transformer(folder: Path, arguments: Namespace) -> dict[str, str]:

@@ -34,6 +34,16 @@ def test_a_sentence_transformers_folder_gives_its_processing(graphferry):
     assert "default_prompt_name, which is not implemented" in graphferry("convert", "repo").err
 
 
+def test_a_classifiers_folder_gives_its_limit_and_its_kind_of_scores(graphferry):
+    config = {"id2label": dict(enumerate("nesw")), "problem_type": "multi_label_classification"}
+    write({"net.onnx": encoder_file(), "tokenizer.json": tokenizer_file(), "labels.txt": b"n\ne\ns\nw\n"})
+    write({"config.json": config | {"max_position_embeddings": 20}, "tokenizer_config.json": {"model_max_length": 9}})
+    processing = graphferry("convert", "net.onnx", "--json").json["processing"]
+    assert processing == {"text": {"max_tokens": 9}, "labels": 4, "scores": "sigmoid"}
+    write({"tokenizer_config.json": {"truncation_side": "left"}})
+    assert "truncation_side left" in graphferry("convert", "net.onnx").err
+
+
 def test_images_are_classified_with_the_labels_beside_the_model(graphferry):
     model = parsed("(float[b, 3, h, w] x) => (float[b, 3, 1, 1] y) { y = GlobalMaxPool(x) }")
     write({"net.onnx": model, "labels.txt": b"red\ngreen\nblue\n", "a.png": saved(photo())})
