@@ -33,6 +33,8 @@ class TextPlan:
     """Only a model whose length is fixed gets padding."""
     pad_id: int = 0
     pads_left: bool = False
+    lacks_types: bool = False
+    """Whether the model has embeddings for token types, but was exported without an input for them."""
 
     def feed(self, specs: Sequence[TensorSpec], ids: Array, types: Array) -> dict[str, Array]:
         """The inputs for one text, as a batch of one row."""

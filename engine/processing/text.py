@@ -41,6 +41,11 @@ def tokenise(tokenizer: Tokenizer, plan: TextPlan, text: Sequence[str], what: st
         )
     if not len(encoding):
         raise invalid_input(f"{what} has no tokens. Send text that is not empty.")
+    if plan.lacks_types and len(text) > 1 and any(encoding.type_ids):
+        raise invalid_input(
+            f"{what} is a pair, but the model was exported without the input token_type_ids, which tells the two "
+            "apart. Export it with that input."
+        )
     return np.array([encoding.ids, encoding.type_ids], np.int64)
 
 

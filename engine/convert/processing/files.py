@@ -17,7 +17,7 @@ from engine.backends.pytorch.session import TorchSession
 from engine.convert.formats.unpack import ModelFile
 from engine.convert.processing.outputs import fit_labels, fit_pooling, float_shapes, read_labels
 from engine.convert.processing.preprocessor import fit_preprocessor, read_preprocessor, sample_pixels
-from engine.convert.processing.tokenizer import SMALLER_VOCABULARY, TokenizerFile, longest_table, roles_of
+from engine.convert.processing.tokenizer import SMALLER_VOCABULARY, TokenizerFile, roles_of
 from engine.convert.processing.trial import Trial, Values
 from engine.errors import Code, GraphferryError
 from engine.graph.converted import Converted
@@ -92,7 +92,7 @@ class ProcessingFiles:
         sample: Values = {}
         with self._trial(model, converted) as trial:
             if self._tokenizer:
-                text, sample, tokens = self._tokenizer.fit(trial, self._options.max_tokens, longest_table(description))
+                text, sample, tokens = self._tokenizer.fit(trial, self._options.max_tokens, description)
                 others = [each for each in description["warnings"] if each["code"] != SMALLER_VOCABULARY]
                 description["warnings"] = others + self._tokenizer.warnings
             elif self._image:

@@ -23,7 +23,12 @@ _SCORES: dict[str | None, Scores | None] = {
     None: None, "single_label_classification": None, "multi_label_classification": "sigmoid", "regression": "none",
 }  # fmt: skip
 """By `problem_type`. With None, the number of labels decides."""
-_KEEP_VALUES = ("Identity", "Cast", "Expand", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+_KEEP_VALUES = (
+    "Identity", "Cast", "Expand", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Gather", "Slice", "Clip",
+    "QuantizeLinear", "DequantizeLinear", "aten::to", "aten::view", "aten::reshape", "aten::flatten", "aten::squeeze",
+    "aten::unsqueeze", "aten::select", "aten::slice", "aten::clamp",
+)  # fmt: skip
+"""Operators after which probabilities are still probabilities."""
 _SQUASH = re.compile(r"(Sigmoid|(Div )?(Softmax|Exp LogSoftmax)|Reciprocal Add Exp Neg|aten::(sigmoid_?|_?softmax)) ")
 """A graph's last operators, from the output back: a sigmoid or softmax, also as its kernel is corrected."""
 _LAST_OPERATORS = 4
@@ -73,6 +78,8 @@ def fit_labels(file: LabelsFile, shapes: _Shapes, sample: Values, graph: Mapping
     fitting = [name for name, shape in shapes.items() if has_classes(shape, count)]
     if not fitting:
         fault = f"has {count} labels, but no output has {count} scores for each row: the model gives {_show(shapes)}."
+        if any(len(shape) > 2 and count in shape[1:] for shape in shapes.values()):
+            raise misfit("labels", f"{fault} Labels for each token, pixel or box are not implemented. Leave them out.")
         raise misfit("labels", f"{fault} Send one label for each class.")
     output = "logits" if "logits" in fitting else fitting[0]
     if _sums_to_one(sample.get(output), count) or _is_squashed(graph["nodes"], output, len(shapes) == 1):

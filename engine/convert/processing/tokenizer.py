@@ -26,6 +26,8 @@ _ROLES: dict[Role, str] = {
     "types": r"(token_|input_)?type_ids|token_types|segment_ids|segments",
     "positions": r"position_ids|positions",
 }
+_TYPES_TABLE = "token_type_embeddings"
+"""What transformers calls the weight."""
 _SAMPLE = "The quick brown fox jumps over the lazy dog, and runs home."
 _SAMPLE_LENGTHS = (11, 32, 4, 2)
 _TABLE_SIZES, _LENGTH_SEARCH_SECONDS = range(512, 8200), 10
@@ -59,9 +61,10 @@ class TokenizerFile:
             ids = [0, self._largest_id // 2, 0]
         return np.array([ids[0], *np.resize(ids[1:-1] or ids, max(length - 2, 0)), ids[-1]][:length], np.int64)
 
-    def fit(self, trial: Trial, max_tokens: int | None, table_size: int) -> tuple[TextPlan, Values, int]:
+    def fit(self, trial: Trial, max_tokens: int | None, description: Mapping[str, Any]) -> tuple[TextPlan, Values, int]:
         """The plan, the model's outputs for a sample, and the length of that sample with any padding."""
         plan = self._with_padding(TextPlan(roles_of((spec.name, spec.optional) for spec in trial.inputs)), trial)
+        self._check_positions(plan)
         lengths = (
             [min(length, max(plan.fixed_length - 1, 1)) for length in _SAMPLE_LENGTHS] if plan.fixed_length else []
         )
@@ -72,12 +75,24 @@ class TokenizerFile:
         self._check_vocabulary(trial, plan, length)
         if plan.fixed_length and self._padding.get("strategy") != {"Fixed": plan.fixed_length}:
             self._check_padding(trial, plan, length, outputs)
-        limit = plan.fixed_length or self._longest(trial, plan, length, table_size)
+        limit = plan.fixed_length or self._longest(trial, plan, length, _longest_table(description))
         if max_tokens and limit and max_tokens > limit:
             raise misfit("max_tokens", f"is {max_tokens}, but the model takes at most {limit}.")
         limit = max_tokens or limit or self._truncation.get("max_length")
         plan = replace(plan, max_tokens=limit, truncates_left=self._truncation.get("direction") == "Left")
+        has_types = any(_TYPES_TABLE in weight["name"] for weight in description["graph"]["initializers"])
+        plan = replace(plan, lacks_types=has_types and "types" not in plan.roles.values())
         return plan, outputs, plan.fixed_length or length
+
+    def _check_positions(self, plan: TextPlan) -> None:
+        """RoBERTa, XLM-R and MPNet count positions from 2. Other models share their tokenizers, and count from 0."""
+        name = next((name for name, role in plan.roles.items() if role == "positions"), None)
+        if name and self._tokenizer.token_to_id("<pad>") == 1 and self._tokenizer.num_special_tokens_to_add(False) > 1:
+            raise misfit(
+                "tokenizer",
+                f"cannot tell what to give the input {name!r}: models with such a tokenizer may count positions "
+                "from 2, as RoBERTa does, or from 0. Export the model without that input.",
+            )
 
     def _with_padding(self, plan: TextPlan, trial: Trial) -> TextPlan:
         specs = [spec for spec in trial.inputs if spec.name in plan.roles]
@@ -157,7 +172,7 @@ class TokenizerFile:
         return None
 
 
-def longest_table(description: Mapping[str, Any]) -> int:
+def _longest_table(description: Mapping[str, Any]) -> int:
     """The most positions that one of the model's weights or constraints may be for. Longer text is costly to try."""
     sizes = [axis for weight in description["graph"]["initializers"] for axis in weight["shape"] or ()]
     sizes += [int(number) for text in description["constraints"] for number in re.findall(r"\b[0-9]{1,9}\b", text)]

@@ -1,5 +1,6 @@
 import io
 import json
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -14,6 +15,7 @@ from engine.convert.processing.tokenizer import roles_of
 from engine.errors import GraphferryError
 from engine.options import Declared, Options
 from engine.processing.plan import Processing
+from engine.processing.text import load_tokenizer, tokenise
 from engine.store.folder import ModelFolder
 from engine.tensors.ports import TensorSpec
 from tests.support.onnx_models import parsed, run, with_weights
@@ -73,13 +75,31 @@ def test_padding_that_changes_answers_is_refused_unless_the_tokenizer_asks_for_i
         ({}, {"tokenizer": b"[PAD]\n[UNK]\n"}, "must be a tokenizer.json"),
         ({"max_tokens": 21}, {"tokenizer": tokenizer_file()}, "takes at most 20"),
         ({}, {"tokenizer": tokenizer_file(), "labels": b"a\nb\nc"}, "has 3 labels, but no output has 3 scores"),
+        ({}, {"tokenizer": tokenizer_file(), "labels": b"a\n" * 11}, "Labels for each token"),
         ({}, {"preprocessor": b"imagenet"}, "gives one input"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_file_that_does_not_fit_is_refused(fit, options, files, text):
     with pytest.raises(GraphferryError, match=text):
         fit(encoder_file(), options, **files)
+
+
+def test_positions_are_refused_where_they_may_not_count_from_0(fit):
+    model = parsed("(int64[b, t] ids, int64[b, t] position_ids) => (int64[b, t] y) { y = Add(ids, position_ids) }")
+    assert fit(model, tokenizer=tokenizer_file()).text.roles["position_ids"] == "positions"
+    with pytest.raises(GraphferryError, match=r"'position_ids'.* from 2"):
+        fit(model, tokenizer=tokenizer_file(["[UNK]", "<pad>", *WORDS[2:]]))
+
+
+@pytest.mark.parametrize("table", ["words", "token_type_embeddings"])
+def test_a_pair_is_refused_if_the_export_left_its_token_types_out(fit, table):
+    graph = f"(int64[b, t] ids) => (float[b, t, 4] y) {{ y = Gather({table}, ids) }}"
+    plan = fit(with_weights(graph, **{table: TABLES["words"]}), tokenizer=tokenizer_file()).text
+    encode = partial(tokenise, load_tokenizer(tokenizer_file()), plan, what="It", truncate=False)
+    assert encode(["a"])[0].tolist() == [2, 4, 3]
+    with nullcontext() if table == "words" else pytest.raises(GraphferryError, match="input token_type_ids"):
+        assert encode(["a", "dog"])[0].tolist() == [2, 4, 3, 9, 3]
 
 
 def test_inputs_are_told_apart_by_name_and_never_guessed():
@@ -117,6 +137,11 @@ def test_scores_are_squashed_exactly_once(fit, operator, count, problem, expecte
     assert [each["score"] for each in top] == pytest.approx(expected, abs=1e-5)
     with pytest.raises(GraphferryError, match="scores in each row"):
         labels.top(np.zeros((1, count, 2, 2)), 5)
+
+
+def test_a_column_of_a_softmax_gets_no_sigmoid(fit):
+    graph = "(float[b, 2] x) => (float[b, 1] y) { p = Softmax(x)  y = Gather<axis=1>(p, column) }"
+    assert fit(with_weights(graph, column=[1]), labels=b"spam").labels.scores == "none"
 
 
 @pytest.mark.parametrize(
