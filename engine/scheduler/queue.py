@@ -40,6 +40,11 @@ def deadline_passed() -> GraphferryError:
     return GraphferryError(Code.TIMEOUT, detail)
 
 
+def _may_join(first: PendingRequest, other: PendingRequest) -> bool:
+    """For a ragged batch. Two requests of one queue differ in their model if batching was turned off between them."""
+    return other.ragged and other.outputs == first.outputs and other.model == first.model
+
+
 class ModelQueue:
     """One model's waiting requests, and what is known of its speed."""
 
@@ -84,6 +89,12 @@ class ModelQueue:
         policy = self.policy(run[0])
         return (policy.unit_seconds or 0) * sum(map(policy.work, run))
 
+    def record_bundle(self, bundle: Run, seconds: float) -> None:
+        """If its requests were not fast after all, as when their values set their cost, each layout is timed anew."""
+        if seconds > FAST_SECONDS * len(bundle):
+            for request in bundle:
+                self._policies.pop(request.layout, None)
+
     def fail(self, request: PendingRequest, error: GraphferryError) -> None:
         if request.count == 1:  # a frontend's batch is counted when its requests are sent again, one by one
             self.stats.failed.add(1, time.monotonic() - request.arrived)
@@ -114,7 +125,7 @@ class ModelQueue:
             if seconds >= (_MAX_DISPATCH_SECONDS if len(bundle) < fair_share else FAST_SECONDS):
                 break
             each = self.requests.popleft()
-            if self._may_bundle(each) and each.outputs == first.outputs and size + each.size <= MAX_BATCH_BYTES:
+            if _may_join(first, each) and self._may_bundle(each) and size + each.size <= MAX_BATCH_BYTES:
                 bundle.append(each)
                 seconds += self.expected_seconds(each) or 0
                 size += each.size
@@ -152,7 +163,7 @@ class ModelQueue:
             if each.holder is not first.holder:
                 is_alike = False
             elif policy.ragged:
-                is_alike = each.ragged and each.outputs == first.outputs
+                is_alike = _may_join(first, each)
             elif to_batch:
                 is_alike = each.layout == layout and not each.unbatched
             else:

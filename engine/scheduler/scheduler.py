@@ -207,7 +207,11 @@ class Scheduler:
             usage.runs += 1
             self._batches[min(count, MAX_BATCH_ROWS)] += 1
         self._quarantine.succeeded(instance.model.key)
-        if not instance.is_cold and type(run) is not Bundle:  # a first run is much slower than the rest
+        if instance.is_cold:  # a first run is much slower than the rest
+            return
+        if type(run) is Bundle:
+            queue.record_bundle(run, result.seconds)
+        else:
             comparable = instance.threads == self._placement.threads_under_load(spec, instance.model)
             policy = queue.policy(run[0])
             policy.record(result.seconds, sum(map(policy.work, run)), batched=count > 1, comparable=comparable)

@@ -117,6 +117,22 @@ def test_a_shared_message_that_fails_is_sent_again_one_request_at_a_time(rig):
     assert_answered(made, [1, 2, 3])
 
 
+def test_requests_that_have_become_slow_stop_sharing_messages(rig):
+    made = timed(rig)
+    queue_up(made, [1, 2, 3], SMALL)
+    assert_answered(made, [1, 2, 3])
+    assert queue_up(made, [2, 3], SMALL) == [(1, 2)]
+
+
+@pytest.mark.parametrize("before", [RAGGED, SMALL])
+def test_a_request_sent_after_batching_is_turned_off_does_not_join_earlier_ones(rig, before):
+    made = timed(rig, before)
+    made.submit(99, model=before)
+    made.submit(1, model=before, shape=(1, 2))
+    made.submit(2, model=before._replace(batchable=False, repeatable=True, has_stages=False), shape=(1, 3))
+    assert made.drain(seconds=fast) == [1, 1, 1]
+
+
 def test_a_gpu_gets_no_ragged_message(rig):
     made = timed(rig, workers=[Recorder(device="cuda:0")])
     assert not any(isinstance(run, list) for run in queue_up(made, [1, 2, 3], SMALL))
