@@ -11,6 +11,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from typing import IO, Any, TypeVar
 from urllib.parse import quote
 
@@ -43,6 +44,8 @@ class Connection(ABC):
     def __init__(self, url: str, api_key: str | None, timeout: float | None = None) -> None:
         address = _address(url)
         self.url = str(address.copy_with(userinfo=b"")).rstrip("/")
+        self._url_of = lru_cache(lambda path: httpx.URL(str(address).rstrip("/") + path))
+        """Cached, since parsing a URL is about a sixth of a small call's work."""
         if (key := (api_key or "").strip()) and not (key.isascii() and key.isprintable()):
             raise bad_request("The API key has a character that a header cannot carry. Copy it again.")
         # No proxy for this machine, except that HTTPS needs the environment's certificate settings.
@@ -58,7 +61,7 @@ class Connection(ABC):
     def _open(self, **options: Any) -> None: ...
 
     @abstractmethod
-    async def _request(self, method: str, path: str, **options: Any) -> httpx.Response: ...
+    async def _request(self, method: str, url: httpx.URL, **options: Any) -> httpx.Response: ...
 
     @abstractmethod
     async def _sleep(self, seconds: float) -> None: ...
@@ -76,7 +79,7 @@ class Connection(ABC):
 
     async def send(self, method: str, path: str, **options: Any) -> httpx.Response:
         with self._failures():
-            return self._checked(await self._request(method, path, **options))
+            return self._checked(await self._request(method, self._url_of(path), **options))
 
     async def json(self, method: str, path: str, **options: Any) -> dict[str, Any]:
         return self._parsed(await self.send(method, path, **options))
@@ -139,8 +142,8 @@ class BlockingConnection(Connection):
     def _open(self, **options: Any) -> None:
         self._http = httpx.Client(**options)
 
-    async def _request(self, method: str, path: str, **options: Any) -> httpx.Response:
-        return self._http.request(method, path, **options)
+    async def _request(self, method: str, url: httpx.URL, **options: Any) -> httpx.Response:
+        return self._http.request(method, url, **options)
 
     async def _sleep(self, seconds: float) -> None:
         time.sleep(seconds)
@@ -169,8 +172,8 @@ class AsyncConnection(Connection):
     def _open(self, **options: Any) -> None:
         self._http = httpx.AsyncClient(**options)
 
-    async def _request(self, method: str, path: str, **options: Any) -> httpx.Response:
-        return await self._http.request(method, path, **options)
+    async def _request(self, method: str, url: httpx.URL, **options: Any) -> httpx.Response:
+        return await self._http.request(method, url, **options)
 
     async def _sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
