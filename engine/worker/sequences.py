@@ -15,6 +15,7 @@ from engine.backends.base import ModelSession
 from engine.backends.state import ROW_COUNT, STEPS, BatchAxis, StatePlan
 from engine.errors import Code, GraphferryError
 from engine.scheduler.types import nbytes, sequence_lost
+from engine.tensors.ports import check_shapes, invalid_input
 from engine.worker.initial_state import InitialState
 
 Values = dict[str, Any]
@@ -35,7 +36,7 @@ class SequenceSession:
         if len(reads) > 1:
             results, states = self._run_several(inputs, [*map(self._state, reads)], outputs)
         elif reads[0]:
-            results, state = self._step(inputs | self._state(reads[0]), outputs)
+            results, state = self._continue(inputs | self._state(reads[0]), outputs)
             states = [state]
         else:
             results, state = self._initial.run(inputs, lambda feed: self._step(feed, outputs))
@@ -47,6 +48,15 @@ class SequenceSession:
         if (state := self._states.get(handle)) is None:
             raise sequence_lost("its worker no longer has its state")
         return state
+
+    def _continue(self, feed: Values, outputs: Sequence[str]) -> tuple[Values, Values]:
+        """A step on kept state. The frontend has checked the request's inputs, but it cannot see the state."""
+        try:
+            check_shapes(self._plan.inputs, feed)
+        except GraphferryError as error:
+            remedy = "Send sizes that agree with the sequence's state, or begin it again with the start flag."
+            raise invalid_input(f"{error.detail} {remedy}") from None
+        return self._step(feed, outputs)
 
     def _step(self, feed: Values, outputs: Sequence[str]) -> tuple[Values, Values]:
         """The outputs that were asked for, and the next state."""
@@ -70,7 +80,7 @@ class SequenceSession:
         for group in groups.values():
             if len(group) == 1:
                 feed = {name: array[group[0], ...] for name, array in inputs.items()}
-                own, after[group[0]] = self._step(feed | states[group[0]], outputs)
+                own, after[group[0]] = self._continue(feed | states[group[0]], outputs)
                 for name, value in own.items():
                     results[name][group[0]] = value
                 continue
@@ -97,7 +107,8 @@ class SequenceSession:
     def _run_merged(self, inputs: Values, states: list[Values], outputs: Sequence[str]) -> tuple[Values, list[Values]]:
         plan, count = self._plan, len(states)
         stacked = inputs | {name: np.array([state[name] for state in states]) for name in plan.outputs}
-        results, state = self._step({name: _merged(x, plan.input_axes[name]) for name, x in stacked.items()}, outputs)
+        feed = {name: _merged(x, plan.input_axes[name]) for name, x in stacked.items()}
+        results, state = self._continue(feed, outputs)
         parts: Mapping[str, Any] = {name: _split(x, plan.input_axes[name], count) for name, x in state.items()}
         # A view would keep the whole batch's state in memory for as long as one of its sequences lives.
         after = [{name: array[at, ...].copy() for name, array in parts.items()} for at in range(count)]

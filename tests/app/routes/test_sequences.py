@@ -52,6 +52,14 @@ def test_the_state_stays_on_the_server_unless_it_is_asked_for(service, summer):
     assert service.outputs(summer, [np.float32([[1, 2]]), np.float32([[3, 4]])])[0].tolist() == [[4, 6]]
 
 
+@pytest.mark.parametrize("kept, sent", [(1, 3), (3, 1)])
+def test_a_request_must_agree_with_the_kept_state_on_named_axes(service, summer, kept, sent):
+    succeeded(step(service, "summer", "rows", [[1, 1]] * kept, start=True))
+    refusal = detail(step(service, "summer", "rows", [[5, 5]] * sent), 422, "invalid_input")
+    assert f"has size {kept}, but 'n' is {sent} in input 'x'" in refusal
+    assert succeeded(step(service, "summer", "rows", [[1, 1]] * kept, end=True))["outputs"]["y"]["data"] == [[2, 2]] * kept  # fmt: skip
+
+
 def test_a_model_whose_only_output_is_state_answers_with_none(service):
     cell = parsed("(float[n, 2] x, float[n, 2] h) => (float[n, 2] next) { next = Add(h, x) }")
     model = succeeded(service.convert(cell, state={"h": "next"}))["id"]

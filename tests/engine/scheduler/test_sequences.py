@@ -222,3 +222,15 @@ def test_a_pytorch_worker_with_sequences_is_not_evicted(streams):
     rig.now += 5
     rig.scheduler.tick()
     assert rig.ask("a", 3, model=model) == [1, 3]
+
+
+def test_a_request_that_disagrees_with_its_state_fails_alone_in_a_batch(streams):
+    rig = streams(1)
+    for name, rows in enumerate([1, 1, 2]):
+        rig.ask(name, 1, start=True, rows=rows)
+    for number in range(10, 40):  # the policy tries both ways
+        for name in range(3):
+            rig.send(name, 100 * name + number)
+        assert rig.result(200 + number) == Code.INVALID_INPUT
+        assert [rig.result(100 * name + number)[-1] for name in range(2)] == [number, 100 + number]
+    assert rig.ask(2, 5, rows=2) == [1, 5]
