@@ -78,7 +78,8 @@ class RemotePool:
         first = requests[0]
         self._last_id = request_id = (self._last_id + 1) % 2**32
         self._sent[request_id] = requests
-        metadata = first.outputs, first.deadline - first.arrived, len(requests)  # JSON turns infinity into null
+        timeout = first.deadline - first.arrived  # JSON turns infinity into null
+        metadata = first.outputs, timeout, len(requests), first.share
         label, inputs = orjson.dumps(tuple(first.model)), join_inputs(requests)
         if type(first) is SequenceRequest:  # on a line of the label, since the frames' headers are cached
             label += b"\n" + orjson.dumps((first.key, first.version, first.start, first.end))
@@ -116,7 +117,7 @@ class Relay:
             elif message.label:  # the reply is on its way, and nobody will read it
                 self._scheduler.lose_sequence(tuple(orjson.loads(message.label)))
             return
-        inputs, (outputs, timeout, count) = message.values()
+        inputs, (outputs, timeout, count, share) = message.values()
         label, _, step = message.label.partition(b"\n")
         model, done = _servable(label), partial(self._answer, message.id)
         if step:
@@ -124,7 +125,7 @@ class Relay:
             request: PendingRequest = SequenceRequest(model, inputs, outputs, done, timeout, tuple(key), *place)
         else:
             request = PendingRequest(model, inputs, outputs, done, timeout)
-        request.count, self._requests[message.id] = count, request
+        request.count, request.share, self._requests[message.id] = count, share, request
         try:
             self._scheduler.submit(request)
         except GraphferryError as error:

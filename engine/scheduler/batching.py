@@ -16,6 +16,8 @@ MAX_BATCH_BYTES = 16 << 20
 FAST_SECONDS = 0.001
 """A run shorter than this costs about as much as the round trip to its worker."""
 _ROUND_TRIP_SECONDS = 0.00005
+_DECAY = 0.9
+"""The weight that an estimate keeps with each new run."""
 _MIN_PAIRS, _MAX_PAIRS = 9, 31
 _WINNING_RATIO = 0.97
 _EXPLORE_COST = 0.004
@@ -80,33 +82,37 @@ def split_outcome(
 
 
 class BatchPolicy:
-    """Estimates a model's latency on requests of one layout, and decides whether to batch them.
+    """Estimates a model's latency on requests of one layout, and decides whether to batch them. Work is in rows."""
 
-    It measures work in rows. A `ragged` policy covers all layouts, and measures work in bytes of input instead.
-    """
+    ragged = False
+    max_work = MAX_BATCH_ROWS
+    """It is lowered when a batch runs out of memory."""
 
-    def __init__(self, *, ragged: bool = False) -> None:
-        self.ragged = ragged
+    def __init__(self) -> None:
         self.unit_seconds: float | None = None
-        """The time for one unit of work, as a slowly decaying maximum."""
-        self.max_work = MAX_BATCH_BYTES if ragged else MAX_BATCH_ROWS
-        """It is lowered when a batch runs out of memory."""
+        """The time for one unit of work."""
         self.batching_pays = False
         self._latest: tuple[bool, float] | None = None
-        """Whether the latest run was batched, and its time per unit of work."""
+        """Whether the latest run was batched, and its cost."""
         self._ratios: deque[float] = deque(maxlen=_MAX_PAIRS)
-        """Batched over unbatched time per unit. Only consecutive runs are compared, as a machine's speed drifts."""
+        """Batched over unbatched cost. Only consecutive runs are compared, as a machine's speed drifts."""
         self._choices, self._explore_interval = 0, _MIN_EXPLORE_INTERVAL
 
     def work(self, request: PendingRequest) -> int:
-        return max(request.size, 1) if self.ragged else request.rows
+        return request.rows
 
-    def record(self, seconds: float, work: int, *, batched: bool, comparable: bool) -> None:
+    def expected_seconds(self, request: PendingRequest) -> float | None:
+        """For the request alone, on one core. None if no run has been timed."""
+        return None if self.unit_seconds is None else self.unit_seconds * self.work(request)
+
+    def record(self, run: Sequence[PendingRequest], seconds: float, *, batched: bool, comparable: bool) -> None:
         """A run is `comparable` if it had the number of threads that the model gets under load."""
-        self.unit_seconds = max(seconds / work, 0.9 * (self.unit_seconds or 0))
-        if not comparable:
-            return
-        cost = (seconds + _ROUND_TRIP_SECONDS) / work
+        work = sum(map(self.work, run))
+        self.unit_seconds = max(seconds / work, _DECAY * (self.unit_seconds or 0))
+        if comparable:
+            self._compare((seconds + _ROUND_TRIP_SECONDS) / work, batched=batched)
+
+    def _compare(self, cost: float, *, batched: bool) -> None:
         before, self._latest = self._latest, (batched, cost)
         if before and before[0] != batched:
             self._ratios.append(cost / before[1] if batched else before[1] / cost)
@@ -121,3 +127,49 @@ class BatchPolicy:
             return self._latest is not None and not self._latest[0]
         self._choices = (self._choices + 1) % self._explore_interval
         return self.batching_pays == bool(self._choices)
+
+
+class RaggedPolicy(BatchPolicy):
+    """Covers all layouts of a model with stages. Work is in bytes of input.
+
+    The time per byte depends on the length: a short request mostly reads weights, and attention grows faster than its
+    input. So `unit_seconds` is a mean over recent bytes, and a run's cost is relative to lone runs of the same sizes.
+    """
+
+    ragged, max_work = True, MAX_BATCH_BYTES
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._recent_work = 0.0
+        self._lone: dict[int, float] = {}
+        """The time per byte of unbatched runs, by size class."""
+
+    def work(self, request: PendingRequest) -> int:
+        return max(request.size, 1)
+
+    def expected_seconds(self, request: PendingRequest) -> float | None:
+        unit_seconds = self._lone.get(_size_class(request), self.unit_seconds)
+        return None if unit_seconds is None else unit_seconds * self.work(request)
+
+    def record(self, run: Sequence[PendingRequest], seconds: float, *, batched: bool, comparable: bool) -> None:
+        work, earlier = sum(map(self.work, run)), _DECAY * self._recent_work
+        self._recent_work = earlier + work
+        self.unit_seconds = (earlier * (self.unit_seconds or 0) + seconds) / self._recent_work
+        if not comparable:
+            return
+        seconds += _ROUND_TRIP_SECONDS
+        classes, lone = [*map(_size_class, run)], self._lone
+        if not batched:
+            error = seconds / work / lone.setdefault(classes[0], seconds / work)
+            for size_class in lone:  # most of an error comes from the machine's speed, which all classes share
+                lone[size_class] *= error ** (0.3 if size_class == classes[0] else 0.2)
+        if lone.keys() >= {*classes}:
+            in_turn = sum(lone[size_class] * self.work(each) for size_class, each in zip(classes, run, strict=True))
+            self._compare(seconds / in_turn, batched=batched)
+        else:
+            self._latest = None  # while there are too few pairs, the next run is unbatched
+
+
+def _size_class(request: PendingRequest) -> int:
+    """Equal for sizes between the same two powers of two. A frontend's batch counts as the requests in it."""
+    return (request.size // request.count).bit_length()

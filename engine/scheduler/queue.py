@@ -7,9 +7,10 @@ import time
 from collections import deque
 from collections.abc import Hashable, Sequence
 from itertools import islice
+from statistics import fmean
 
 from engine.errors import Code, GraphferryError
-from engine.scheduler.batching import FAST_SECONDS, MAX_BATCH_BYTES, MAX_BATCH_ROWS, BatchPolicy
+from engine.scheduler.batching import FAST_SECONDS, MAX_BATCH_BYTES, MAX_BATCH_ROWS, BatchPolicy, RaggedPolicy
 from engine.scheduler.stats import ModelStats
 from engine.scheduler.types import PendingRequest
 from engine.settings import EngineSettings
@@ -18,7 +19,7 @@ _MAX_LAYOUTS = 512
 _MAX_DISPATCH_RUNS, _MAX_DISPATCH_SECONDS = 16, 0.032
 """Unbatched requests still go to a worker in one dispatch, up to this many and this much work."""
 SHORT_QUEUE = 128
-"""This many requests may wait however slow their model is: a fixed set of clients taking turns is not an overload."""
+"""This many client requests may wait however slow their model is: clients that take turns are not an overload."""
 _BURST_SECONDS, _BURST_FACTOR = 2, 6
 """Until its first request has waited this long, a queue may hold this many times --max-queue-seconds."""
 
@@ -66,7 +67,7 @@ class ModelQueue:
         self.revoked_at = math.inf
         self.stats = ModelStats()
         self._policies: dict[Hashable, BatchPolicy] = {}
-        self._ragged_policy = BatchPolicy(ragged=True)
+        self._ragged_policy = RaggedPolicy()
 
     def policy(self, request: PendingRequest) -> BatchPolicy:
         if request.model.has_stages and self.is_on_cpu:
@@ -79,8 +80,7 @@ class ModelQueue:
 
     def expected_seconds(self, request: PendingRequest) -> float | None:
         """On one core. None if no request of its policy has been timed."""
-        policy = self.policy(request)
-        return None if policy.unit_seconds is None else policy.unit_seconds * policy.work(request)
+        return self.policy(request).expected_seconds(request)
 
     def run_seconds(self, run: Run) -> float:
         """The expected time on one core, or 0 if that is unknown."""
@@ -140,13 +140,13 @@ class ModelQueue:
         policy = self.policy(first)
         if not self.requests or first.suspect or policy.unit_seconds is None:
             return [[first]]
-        unit_seconds, work = max(policy.unit_seconds, 1e-12), policy.work(first)
-        is_fast = unit_seconds * work < FAST_SECONDS
+        seconds, work = max(policy.expected_seconds(first) or 0, 1e-12), policy.work(first)
+        is_fast = seconds < FAST_SECONDS
         if (first.ragged if policy.ragged else not first.unbatched) and policy.should_batch():
             max_count = MAX_BATCH_ROWS if is_fast and not policy.ragged else min(fair_share, MAX_BATCH_ROWS)
-            max_work = min(policy.max_work, batch_seconds / unit_seconds)
+            max_work = min(policy.max_work, batch_seconds / max(policy.unit_seconds, 1e-12))
             return [self._gather(first, policy, max_count, max_work, to_batch=True)]
-        max_work = _MAX_DISPATCH_SECONDS / unit_seconds
+        max_work = work * _MAX_DISPATCH_SECONDS / seconds
         if first.model.unbounded or (pipelined and not is_fast) or max_work < work + 1:
             return [[first]]
         group = self._gather(first, policy, min(_MAX_DISPATCH_RUNS, fair_share), max_work, to_batch=False)
@@ -217,12 +217,17 @@ class FairQueue:
         queue = self.by_key.get(request.model.key)
         if not queue or len(queue.requests) < SHORT_QUEUE:
             return
-        first = queue.requests[0]
-        seconds = len(queue.requests) * (queue.expected_seconds(first) or 0) / max(workers, 1)
-        is_burst = request.arrived - first.arrived < _BURST_SECONDS
-        if seconds > self._settings.max_queue_seconds * (_BURST_FACTOR if is_burst else 1):
+        waiting, per_worker = queue.requests, len(queue.requests) / max(workers, 1)
+        is_burst = request.arrived - waiting[0].arrived < _BURST_SECONDS
+        limit = self._settings.max_queue_seconds * (_BURST_FACTOR if is_burst else 1)
+        if per_worker * max(queue.expected_seconds(waiting[0]) or 0, queue.expected_seconds(request) or 0) <= limit:
+            return  # judged by its two ends, since reading all of it would cost a fast model more than a run
+        if (count := round(sum(each.share for each in waiting))) < SHORT_QUEUE:
+            return
+        timed = [seconds for each in waiting if (seconds := queue.run_seconds([each]))]
+        if (seconds := per_worker * fmean(timed or [0])) > limit:
             detail = (
-                f"This model has {len(queue.requests)} requests waiting, which will take about {seconds:.0f} s. "
+                f"This model has {count} requests waiting, which will take about {seconds:.0f} s. "
                 "Retry shortly, or raise --max-queue-seconds."
             )
             raise GraphferryError(Code.OVERLOADED, detail)

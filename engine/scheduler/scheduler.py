@@ -213,8 +213,7 @@ class Scheduler:
             queue.record_bundle(run, result.seconds)
         else:
             comparable = instance.threads == self._placement.threads_under_load(spec, instance.model)
-            policy = queue.policy(run[0])
-            policy.record(result.seconds, sum(map(policy.work, run)), batched=count > 1, comparable=comparable)
+            queue.policy(run[0]).record(run, result.seconds, batched=count > 1, comparable=comparable)
 
     def _release(self, slot: int, dispatch: Dispatch, result: RunResult, now: float) -> None:
         instance = dispatch.instance

@@ -95,7 +95,7 @@ class PendingRequest:
 
     __slots__ = (
         "arrived", "count", "deadline", "done", "has_evicted", "inputs", "layout", "model", "outputs", "parent",
-        "ragged", "rows", "size", "splittable", "suspect", "unbatched", "was_restarted",
+        "ragged", "rows", "share", "size", "splittable", "suspect", "unbatched", "was_restarted",
     )  # fmt: skip
     holder: object = None
     """The only worker that can run it, if there is one."""
@@ -115,6 +115,8 @@ class PendingRequest:
         self.deadline = math.inf if timeout is None else self.arrived + timeout
         self.count = 1
         """How many client requests it stands for. It is more than one if a frontend has batched them."""
+        self.share = 1.0
+        """Its share of one client request. It is less than one if that request keeps several rows in the queue."""
         self.suspect = False
         """Whether a worker died while running it. It then gets the next worker to itself."""
         self.was_restarted = False

@@ -27,7 +27,7 @@ from engine.tensors.ports import Datum, check_shapes
 _MAX_ROWS_OF_ONE, _MAX_ROWS_OF_ALL = 64, 112
 """How many rows one request, and all of a frontend's, keep in the scheduler's queue. Each may always have one.
 
-Together they stay below `SHORT_QUEUE`, from which the scheduler refuses requests for a slow model.
+The rows of eight frontends, the most that start by default, fit in the default --max-queue.
 """
 _JOB_CHARS = 1 << 16
 """Texts are tokenised in jobs of about this size, so that other requests get their turn."""
@@ -69,8 +69,9 @@ class Pipeline:
                 async for row in rows:
                     share = math.ceil(self._max_rows / self._running)
                     room = self._max_rows - len(self._queued) + len(batch.pending)
-                    await batch.wait_until_below(max(1, min(_MAX_ROWS_OF_ONE, share, room)))
-                    batch.submit(row, deadline)
+                    window = max(1, min(_MAX_ROWS_OF_ONE, len(items), share, room))
+                    await batch.wait_until_below(window)
+                    batch.submit(row, deadline, window)
             await batch.wait_until_below(1)
         finally:
             self._running -= 1
@@ -154,7 +155,8 @@ class _Batch:
         self._rows: list[dict[str, Datum]] = [{}] * count
         self._size, self._device, self._began, self._waited = 0, "cpu", time.monotonic(), np.inf
 
-    def submit(self, row: _Row, deadline: float) -> None:
+    def submit(self, row: _Row, deadline: float, window: int) -> None:
+        """`window` is the number of rows that the request keeps in the queue. They count as one request there."""
         pending = self.pending[row.position] = PendingRequest(
             self._model.servable,
             row.inputs,
@@ -162,6 +164,7 @@ class _Batch:
             lambda outcome: self._outcomes.put_nowait((row, outcome)),
             deadline - time.monotonic(),
         )
+        pending.share = 1 / window
         self._queued.add(pending)
         self._runner.submit(pending)
 

@@ -174,6 +174,19 @@ def test_a_queue_is_bounded_by_its_expected_wait_and_a_burst_may_be_longer(rig):
     assert longest(9, 60) == longest(90, 60) > 32  # a few dozen clients are never refused
 
 
+def test_the_expected_wait_is_that_of_the_whole_queue_and_not_of_its_first_request(rig):
+    def queue_behind(first_rows, rows):
+        pool = rig(1)
+        pool.warm_up(PLAIN, lambda rows: 0.002 * rows)
+        pool.submit(1)
+        pool.submit(2, shape=(first_rows, 1))
+        pool.submit(*range(3, 300), shape=(rows, 1))
+
+    queue_behind(500, 1)
+    with pytest.raises(GraphferryError, match="--max-queue-seconds"):
+        queue_behind(1, 500)
+
+
 def test_requests_that_are_cancelled_or_late_leave_the_queue(rig):
     pool = rig(1, queue_timeout=10)
     _, gone, _ = pool.submit(1, 2, 3)
