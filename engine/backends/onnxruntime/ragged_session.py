@@ -85,6 +85,7 @@ class StagedGraph:
         return requests
 
     def _run_joined(self, call: Callable[[Values], Values], feeds: list[Values]) -> list[Values]:
+        """The rows go in as [1, ..., 1, rows, features], of the requests' rank, so the last axis keeps its number."""
         leading = [next(iter(feed.values())).shape[:-1] for feed in feeds]
         counts = [prod(shape) for shape in leading]
         total = sum(counts)
@@ -93,13 +94,13 @@ class StagedGraph:
         for name, first in feeds[0].items():
             rows = [feed[name].reshape(count, first.shape[-1]) for feed, count in zip(feeds, counts, strict=True)]
             for share, part in zip(shares, np.array_split(np.concatenate(rows), len(shares)), strict=True):
-                share[name] = part
+                share[name] = np.array(part, copy=None, ndmin=first.ndim)
         parts = self._map(call, shares)
         results: list[Values] = [{} for _ in feeds]
         for name, first in parts[0].items():
             joined = first if len(parts) == 1 else np.concatenate([part[name] for part in parts], axis=-2)
             width = joined.shape[-1]
-            joined = joined.reshape(total, width)  # a constant such as [1, 1, width] adds axes
+            joined = joined.reshape(total, width)
             for result, shape, count, end in zip(results, leading, counts, accumulate(counts), strict=True):
                 result[name] = joined[end - count : end].reshape(*shape, width)
         return results

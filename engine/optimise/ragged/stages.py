@@ -10,7 +10,7 @@ import onnx
 from onnx import helper
 
 from engine.backends.onnxruntime.ragged_session import Stage
-from engine.optimise.ragged.row_wise import Shapes, for_any_rank, is_linear, is_row_wise
+from engine.optimise.ragged.row_wise import Constants, Shapes, is_linear, is_row_wise
 from engine.tensors.dtypes import Array
 
 Nodes = list[onnx.NodeProto]
@@ -27,23 +27,23 @@ def nested(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
         yield from nested(inner)
 
 
-def constant_shapes(graph: onnx.GraphProto) -> Shapes:
-    return {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
+def _constants(graph: onnx.GraphProto) -> Constants:
+    return {tensor.name: tensor for tensor in graph.initializer}
 
 
 def is_mostly_linear(graph: onnx.GraphProto) -> bool:
     """Whether joined stages would use most of the weights. Embedding tables do not count, since they cost no time."""
-    constants = constant_shapes(graph)
+    constants = _constants(graph)
     linear = {name for node in graph.node if is_linear(node, constants) for name in node.input}
     used = {name for node in graph.node if not node.op_type.startswith("Gather") for name in _reads(node)}
-    joined, total = (sum(prod(constants[name]) for name in names & constants.keys()) for names in (linear, used))
+    joined, total = (sum(prod(constants[name].dims) for name in names & constants.keys()) for names in (linear, used))
     return joined >= max(total / 2, _MIN_JOINED_WEIGHTS)
 
 
 def cut(model: onnx.ModelProto, trial: Mapping[str, Array]) -> list[Stage] | None:
     """`trial` has every tensor of one run. None if something other than a tensor would pass between stages."""
     graph = model.graph
-    constants = {tensor.name: tensor for tensor in graph.initializer}
+    constants = _constants(graph)
     variables = {value.name for value in graph.input} | {name for node in graph.node for name in node.output if name}
     variables -= constants.keys()  # old files list their weights as inputs too
     needed = {value.name for value in graph.output}
@@ -58,7 +58,7 @@ def cut(model: onnx.ModelProto, trial: Mapping[str, Array]) -> list[Stage] | Non
         if not trial.keys() >= {*inputs, *outputs}:
             return None
         part = helper.make_graph(
-            list(map(for_any_rank, nodes)) if is_joined else nodes,
+            nodes,
             "stage",
             [_port(name, trial[name]) for name in inputs],
             [_port(name, trial[name]) for name in outputs],
@@ -82,7 +82,7 @@ def _reads(node: onnx.NodeProto) -> set[str]:
     """The names that it and its bodies read, less those that the bodies define."""
     names = set(filter(None, node.input))
     for body in (attribute.g for attribute in node.attribute):
-        own = {value.name for value in body.input}.union(constant_shapes(body), *(inner.output for inner in body.node))
+        own = {value.name for value in body.input}.union(_constants(body), *(inner.output for inner in body.node))
         names |= {value.name for value in body.output}.union(*map(_reads, body.node)) - own
     return names
 
@@ -93,7 +93,7 @@ def _groups(graph: onnx.GraphProto, shapes: Shapes) -> list[tuple[Nodes, bool]]:
     Each node gets the lowest level that its inputs allow: an odd one if it is joined, and otherwise an even one. Cheap
     row-wise nodes are joined only after another joined node, where that saves a stage.
     """
-    constants = constant_shapes(graph)
+    constants = _constants(graph)
     level_of: dict[str, int] = {}
     levels: defaultdict[int, Nodes] = defaultdict(list)
     for node in graph.node:
@@ -109,7 +109,7 @@ def _groups(graph: onnx.GraphProto, shapes: Shapes) -> list[tuple[Nodes, bool]]:
     ]
 
 
-def _connected(nodes: Sequence[onnx.NodeProto], constants: Shapes) -> list[Nodes]:
+def _connected(nodes: Sequence[onnx.NodeProto], constants: Constants) -> list[Nodes]:
     """Groups nodes that share a tensor. Other groups may have other rows, as an encoder's and a decoder's do."""
     groups: list[tuple[set[str], Nodes]] = []
     for node in nodes:

@@ -31,6 +31,7 @@ CONSTANTS = {
     "pair": RANDOM.standard_normal((2, 1, WIDTH), np.float32),
     "flat": np.array([-1, WIDTH]),
     "one": np.array([1]),
+    "two": np.array([2]),
 }
 X = "float[n, s, 512] x"
 SIZES = [(1, 1), (1, 7), (3, 5), (1, 400), (2, 2), (1, 7)]
@@ -106,6 +107,14 @@ def assert_lone_answers(session, requests, outputs=None):
         ("h = MatMul(x, w) a = Mul(h, b3) s = Softmax<axis=1>(a) y = MatMul(s, w)", 21, ["MatMul", "Mul", "MatMul"]),
         ("h = MatMul(x, w) y = LayerNormalization<axis=1>(h, b)", 21, ["MatMul"]),
         ("h = MatMul(x, w) m = ReduceMean<axes=[1]>(h) g = MatMul(m, w) y = Mul(h, g)", 9, ["MatMul", "MatMul"]),
+        (
+            "h = MatMul(x, w) m = ReduceL2(h, two) r = Reciprocal(m) n = Mul(h, r) "
+            "p, q = Split<axis=2, num_outputs=2>(n) y = Mul(p, q)",
+            21,
+            ["MatMul", "ReduceL2", "Reciprocal", "Mul", "Split", "Mul"],
+        ),
+        ("h = MatMul(x, w) m = ReduceMean<axes=[-1]>(h) y = Sub(h, m)", 11, ["MatMul", "ReduceMean", "Sub"]),
+        ("m = ReduceMean<axes=[1]>(x) h = MatMul(m, w) y = ReduceMean<axes=[1, 2]>(h)", 11, ["MatMul"]),
         ("s = Shape(x) f = Reshape(x, flat) h = Gemm<transB=1>(f, w, b) y = Reshape(h, s)", 11, ["Gemm"]),
         (
             "h = MatMul(x, w) m = ReduceSum<keepdims=0>(x) z = Constant<value_float=0.0>() c = Less(m, z) "
