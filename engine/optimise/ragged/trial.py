@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -15,7 +15,7 @@ from engine.backends.onnxruntime.session import Session
 from engine.errors import GraphferryError
 from engine.graph.builder import RANDOM_OPS
 from engine.optimise.ragged.stages import cut, is_mostly_linear, nested
-from engine.optimise.samples import Sampler
+from engine.optimise.samples import Sample, Sampler
 from engine.tensors.compare import agree
 from engine.tensors.ports import TensorSpec
 
@@ -73,9 +73,20 @@ def _lone_runs(model: onnx.ModelProto, inputs: Sequence[TensorSpec], folder: int
     sampler, runs = Sampler(inputs, []), []
     may_be_audio = all(_free_axes(spec, 1) <= 1 for spec in inputs)
     for rows, shorter in _TEXT + (_AUDIO if may_be_audio else ()):
-        with suppress(GraphferryError):
-            values = (sample := sampler.draw(rows, shorter)) | session.run(sample)
-            runs.append({name: value for name, value in values.items() if isinstance(value, np.ndarray)})
+        for sample in _with_lengths(sampler.draw(rows, shorter), inputs):
+            with suppress(GraphferryError):
+                values = sample | session.run(sample)
+                runs.append({name: value for name, value in values.items() if isinstance(value, np.ndarray)})
+                break
         if len(runs) == _TRIAL_REQUESTS:
             break
     return runs
+
+
+def _with_lengths(sample: Sample, inputs: Sequence[TensorSpec]) -> Iterator[Sample]:
+    """The sample, and then a copy whose vectors of integers hold its longest free axis, as `lengths` must."""
+    yield sample
+    vectors = {name: array for name, array in sample.items() if array.ndim <= 1 and array.dtype.kind == "i"}
+    axes = (pair for spec in inputs for pair in zip(spec.shape or (), sample[spec.name].shape, strict=True))
+    if vectors and (sizes := [size for axis, size in axes if not isinstance(axis, int)]):
+        yield sample | {name: np.full_like(array, max(sizes)) for name, array in vectors.items()}

@@ -30,6 +30,7 @@ CONSTANTS = {
     "b3": RANDOM.standard_normal((1, 1, WIDTH), np.float32),
     "pair": RANDOM.standard_normal((2, 1, WIDTH), np.float32),
     "flat": np.array([-1, WIDTH]),
+    "width": np.array([WIDTH]),
     "one": np.array([1]),
     "two": np.array([2]),
 }
@@ -77,10 +78,13 @@ def build(folder, body, inputs=X, outputs="float[?, ?, ?] y", opset=21, **how):
         f'<ir_version: 10, opset_import: ["": {opset}]> g ({inputs}) => ({outputs}) {{ {body} }}'
     )
     model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in CONSTANTS.items())
-    shapes = {port.name: port.type.tensor_type.shape.dim for port in model.graph.input}
     ports = [
-        {"name": name, "dtype": "float32", "shape": [axis.dim_param or axis.dim_value for axis in shape]}
-        for name, shape in shapes.items()
+        {
+            "name": port.name,
+            "dtype": onnx.helper.tensor_dtype_to_np_dtype(port.type.tensor_type.elem_type).name,
+            "shape": [axis.dim_param or axis.dim_value for axis in port.type.tensor_type.shape.dim],
+        }
+        for port in model.graph.input
     ]
     return Build(folder, model.SerializeToString(), ports, **how)
 
@@ -145,6 +149,16 @@ def test_a_constant_with_several_rows_is_added_for_each_request(tmp_path):
     built = build(tmp_path, "h = MatMul(x, w) y = Add(h, pair)")
     assert built.joined() == ["MatMul"]
     assert_lone_answers(built.session(), [{"x": tokens(*size)} for size in ((2, 1), (1, 3), (2, 4))])
+
+
+def test_a_model_that_needs_true_lengths(tmp_path):
+    body = (
+        "h = MatMul(x, w) s = ReduceMax(lengths) n = Shape(lengths) to = Concat<axis=0>(n, s, width) y = Reshape(h, to)"
+    )
+    built = build(tmp_path, body, f"{X}, int64[n] lengths")
+    requests = [{"x": tokens(rows, length), "lengths": np.full(rows, length)} for rows, length in SIZES]
+    assert built.can_join(requests)
+    assert_lone_answers(built.session(), requests)
 
 
 @pytest.fixture(scope="module")
