@@ -79,7 +79,8 @@ class _Connection(asyncio.Protocol):
     def __init__(self, messages: Iterator[bytes], result: Round) -> None:
         self._messages, self._result = messages, result
         self._parser = httptools.HttpResponseParser(self)
-        self._done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._done: asyncio.Future[Exception | None] = asyncio.get_running_loop().create_future()
+        """A failure is its result, since asyncio logs each exception that is set and never awaited."""
         self._problem = b""
         self._sent = self._deadline = 0.0
 
@@ -91,7 +92,8 @@ class _Connection(asyncio.Protocol):
         try:
             if not self._done.done():
                 self._send()
-            await self._done
+            if failure := await self._done:
+                raise failure
         finally:
             self._transport.abort()
 
@@ -120,7 +122,7 @@ class _Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         if not self._done.done():
-            self._done.set_exception(exc or ConnectionError("it was closed before a reply"))
+            self._done.set_result(exc or ConnectionError("it was closed before a reply"))
 
 
 def _failure(status: int, body: bytes) -> CommandError:

@@ -60,9 +60,7 @@ def run(arguments: Namespace) -> Exit:
     source, examples = source_of(arguments.model), arguments.example or []
     files = [read_inputs(arguments.inputs)[0]] if arguments.inputs else [path.read_bytes() for path in examples]
     source = source.with_flags(Namespace(**vars(arguments) | {"precision": None, "example": None}), named=False)
-    asked = TEXT_FIELDS["precision"]["choices"] if arguments.precision == "all" else arguments.precision or ""
-    names = asked.split(",") if isinstance(asked, str) else asked
-    variants = [_Variant(name) for name in dict.fromkeys(map(str.strip, names))]
+    variants = list(map(_Variant, _precisions(arguments.precision or "")))
     with (
         connect(arguments, [source]) as client,
         client.temporary_name() as name,
@@ -80,6 +78,15 @@ def run(arguments: Namespace) -> Exit:
     found = {"model": source.label, "inputs": inputs, "synthetic": not files, "results": results}
     (print_json if arguments.json else print_report)(found)
     return Exit.OK
+
+
+def _precisions(flag: str) -> list[str]:
+    """Without the flag, one empty name, which stands for the model's own precision."""
+    known = TEXT_FIELDS["precision"]["choices"]
+    names = known if flag == "all" else flag.replace(",", " ").split()
+    if unknown := [name for name in names if name not in known]:
+        raise usage(f"--precision takes 'all' alone, or some of {', '.join(known)}, not {unknown[0]!r}.")
+    return list(dict.fromkeys(names)) or [""]
 
 
 def _convert(client: Client, source: ModelSource, variants: Sequence[_Variant], copy: Path, report: Progress) -> None:

@@ -63,7 +63,7 @@ def _content(word: str) -> bytes:
     if _JSON.match(word):
         return os.fsencode(word)
     if word != "-" and not _is_file(word):
-        raise usage(f"{word:.80} is neither a file nor JSON such as '[[1, 2, 3, 4]]'. Text goes after --text.")
+        raise usage(f"{word:.80} is neither a file nor JSON such as '[[1, 2, 3, 4]]'. `infer` takes text after --text.")
     if content := sys.stdin.buffer.read() if word == "-" else Path(word).read_bytes():
         return content
     raise usage(f"{'Standard input' if word == '-' else word} is empty. Expected JSON, .npy or .npz.")

@@ -63,7 +63,15 @@ def test_inputs_that_the_model_refuses_are_an_error_and_not_a_rate(graphferry, s
 
 
 @pytest.mark.parametrize(
-    "flags", [("--name", "n"), ("--batching", "false"), ("--rounds", 0), ("--seconds", "nan"), ("-c", -1)]
+    "flags",
+    [
+        ("--name", "n"),
+        ("--batching", "false"),
+        ("--rounds", 0),
+        ("--seconds", "nan"),
+        ("-c", -1),
+        ("--precision", "float32,int4"),
+    ],
 )
 def test_a_flag_that_would_change_the_store_or_measure_nothing_is_refused(graphferry, flags):
     ran = graphferry("bench", "mlp", *flags)
