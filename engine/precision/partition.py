@@ -18,6 +18,7 @@ from engine.backends.openvino.parts import Part, PartitionedModel
 from engine.graph.builder import Builder
 from engine.passes.corrections.nan import without_nan_term
 from engine.passes.corrections.sums import block_averaged
+from engine.passes.corrections.tails import sigmoid_argument
 from engine.passes.nodes import RESHAPES, constant_array, defining_op, operator_name, subgraphs
 from engine.passes.optimiser_guards.patterns import scalar
 from engine.passes.rewriter import bypass, infer_shapes, remove_unused, replace_nodes
@@ -46,6 +47,7 @@ class NotPartitionedError(Exception):
 def partition(model: ir.Model) -> PartitionedModel:
     """Changes `model`, whose constants must be initializers."""
     replace_nodes(model, _plain_average)
+    replace_nodes(model, _plain_sigmoid)
     infer_shapes(model)
     for node in list(model.graph):
         if not node.domain and (source := without_nan_term(node)):  # a NaN never reaches OpenVINO
@@ -73,6 +75,14 @@ def _plain_average(build: Builder, node: ir.Node) -> Sequence[ir.Value]:
     """Undoes the correction that sums in float64, which would cut every image model in two."""
     image = block_averaged(node.outputs[0])
     return [build.GlobalAveragePool(image)] if image and node.outputs[0].dtype == _FLOAT else []
+
+
+def _plain_sigmoid(build: Builder, node: ir.Node) -> Sequence[ir.Value]:
+    """Undoes the correction of ONNX Runtime's sigmoid, which would cut a model at every gate. OpenVINO needs none."""
+    x = sigmoid_argument(node.inputs[-1]) if operator_name(node) in ("Reciprocal", "Div") else None
+    if x is None or node.outputs[0].dtype != _FLOAT:
+        return []
+    return [build.Sigmoid(x) if node.op_type == "Reciprocal" else build.Mul(node.inputs[0], build.Sigmoid(x))]
 
 
 def _additive_mask(stages: Mapping[ir.Value, int], build: Builder, node: ir.Node) -> Sequence[ir.Value]:

@@ -47,8 +47,10 @@ class CompiledLayers:
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         if not all(_is_ordinary(inputs[name], is_mask=name in self._masks) for name in self._inputs):
             raise UnsuitedError
+        # ONNX Runtime gives int64 as C's long long, which OpenVINO does not recognise.
+        arrays = [inputs[name].view(inputs[name].dtype.name) for name in self._inputs]
         # Results are copied, since the next run may start while they are being sent.
-        results = self._request.infer([inputs[name] for name in self._inputs], share_inputs=True).to_tuple()
+        results = self._request.infer(arrays, share_inputs=True).to_tuple()
         if not all(map(_is_ordinary, results)):
             raise UnsuitedError
         return dict(zip(self._outputs, results, strict=True))

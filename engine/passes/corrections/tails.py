@@ -11,7 +11,7 @@ import onnx_ir as ir
 from engine.graph.builder import Builder
 from engine.passes.corrections.ranges import is_quantised_next
 from engine.passes.corrections.registry import Values, corrects, final
-from engine.passes.nodes import MOVES, constant_array, constant_tensor, defining_op, inputs_of
+from engine.passes.nodes import MOVES, constant_array, constant_tensor, defining_op, inputs_of, producer_if
 from engine.passes.rewriter import attributes_of
 
 _T = ir.DataType
@@ -90,6 +90,15 @@ def _is_sizeable(value: ir.Value) -> bool:
 
 def _inverse_of_sigmoid(b: Builder, x: ir.Value) -> ir.Value:
     return b.Add(b.Exp(b.Neg(x)), 1)
+
+
+def sigmoid_argument(divisor: ir.Value | None) -> ir.Value | None:
+    """If `divisor` is `exp(-x) + 1` as the corrections write it, x."""
+    total = producer_if(divisor, "Add")
+    one = constant_array(total.inputs[1]) if total else None
+    if not total or one is None or one.ndim or one != 1 or not (power := producer_if(total.inputs[0], "Exp")):
+        return None
+    return negation.inputs[0] if (negation := producer_if(power.inputs[0], "Neg")) else None
 
 
 def _as_silu(sigmoid: ir.Node) -> ir.Value | None:

@@ -18,6 +18,8 @@ from engine.backends.openvino import layers, machine
 from engine.backends.openvino.machine import Machine
 from engine.backends.openvino.session import OpenVinoSession, open_openvino
 from engine.errors import GraphferryError
+from engine.precision.editing import EditableModel
+from engine.precision.partition import partition
 from engine.precision.reduce import at_precision
 from engine.process.forked import run_forked
 from engine.resources import usable_cores
@@ -114,6 +116,14 @@ DIFFERENCES = {
         "(float[n, 8] x) => (y) <int64 c = {1099511627776}> { t = MatMul(x, w) i = ArgMax<axis = 1>(t) y = Add(i, c) }",
         [np.eye(8, dtype=np.float32)],
     ),
+    "the tail of a sigmoid": (
+        "(float[n, 8] x) => (y) { t = MatMul(x, w) s = Sigmoid(t) y = Log(s) }",
+        [-np.eye(8, dtype=np.float32), -40 * np.eye(8, dtype=np.float32)],
+    ),
+    "the shape of an int64 result": (
+        "(float[n, 8] x) => (y) { i = Cast<to = 7>(x) t = MatMul(x, w) s = Shape(i) y = Reshape(t, s) }",
+        [floats(2, 8), floats(3, 8)],
+    ),
     "sizes that are divided when negative": (
         "(float[n, 8] x) => (y) <int64 c = {4}, int64 two = {2}> { t = MatMul(x, w) s = Shape<end = 1>(t) "
         "d = Sub(c, s) h = Div(d, two) f = Cast<to = 1>(h) y = Add(t, f) }",
@@ -141,6 +151,13 @@ def test_where_openvino_differs_the_answer_or_the_refusal_is_that_of_float32(bec
             assert np.array_equal(got, expected)
         else:
             np.testing.assert_allclose(got, expected, TOLERANCE, 3 * TOLERANCE, strict=True)
+
+
+def test_sigmoid_gates_do_not_cut_a_model_into_parts():
+    graph = "(float[n, 8] x) => (y) { t = MatMul(x, w) s = Sigmoid(t) g = Mul(s, x) y = MatMul(g, w) }"
+    exact = converted(with_weights(graph, w=WEIGHT))
+    assert b"Reciprocal" in exact.onnx.graph  # the correction of ONNX Runtime's kernel
+    assert [part.on_openvino for part in partition(EditableModel(exact.onnx).model).parts] == [True]
 
 
 def test_a_model_that_openvino_gets_wrong_or_crashes_on_stays_in_float32_with_the_reason(become, monkeypatch):
