@@ -40,9 +40,14 @@ def is_mostly_linear(graph: onnx.GraphProto) -> bool:
     return joined >= max(total / 2, _MIN_JOINED_WEIGHTS)
 
 
-def cut(model: onnx.ModelProto, trial: Mapping[str, Array]) -> list[Stage] | None:
-    """`trial` has every tensor of one run. None if something other than a tensor would pass between stages."""
-    graph = model.graph
+def cut(model: onnx.ModelProto, runs: Sequence[Mapping[str, Array]]) -> list[Stage] | None:
+    """`runs` have every tensor of a few requests. None if something other than a tensor would pass between stages."""
+    graph, trial = model.graph, runs[0]
+    of_fixed_width = {
+        name: array.shape
+        for name, array in trial.items()
+        if all(name in run and run[name].shape[-1:] == array.shape[-1:] for run in runs)
+    }
     constants = _constants(graph)
     variables = {value.name for value in graph.input} | {name for node in graph.node for name in node.output if name}
     variables -= constants.keys()  # old files list their weights as inputs too
@@ -50,7 +55,7 @@ def cut(model: onnx.ModelProto, trial: Mapping[str, Array]) -> list[Stage] | Non
     if not needed <= variables:
         return None
     stages = []
-    for nodes, is_joined in reversed(_groups(graph, {name: array.shape for name, array in trial.items()})):
+    for nodes, is_joined in reversed(_groups(graph, of_fixed_width)):
         reads = {name for node in nodes for name in _reads(node)}
         writes = {name for node in nodes for name in node.output if name}
         inputs = sorted((reads & variables) - writes)

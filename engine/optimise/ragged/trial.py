@@ -32,7 +32,7 @@ def ragged_stages(
     """`model` is the optimised cache's graph, and `folder` a descriptor of the cache. None if it gains nothing."""
     if not _is_candidate(model.graph, inputs, batchable):
         return None
-    if len(runs := _lone_runs(model, inputs, folder)) < 2 or not (stages := cut(model, runs[0])):
+    if len(runs := _lone_runs(model, inputs, folder)) < 2 or not (stages := cut(model, runs)):
         return None
     together = StagedGraph(stages, folder).run([{spec.name: run[spec.name] for spec in inputs} for run in runs])
     is_same = together and all(

@@ -119,6 +119,11 @@ def assert_lone_answers(session, requests, outputs=None):
         ),
         ("h = MatMul(x, w) m = ReduceMean<axes=[-1]>(h) y = Sub(h, m)", 11, ["MatMul", "ReduceMean", "Sub"]),
         ("m = ReduceMean<axes=[1]>(x) h = MatMul(m, w) y = ReduceMean<axes=[1, 2]>(h)", 11, ["MatMul"]),
+        (
+            "t = Transpose<perm=[0, 2, 1]>(x) s = MatMul(x, t) h = MatMul(x, w) m = ReduceL2(h, two) y = Div(s, m)",
+            21,
+            ["MatMul", "ReduceL2"],
+        ),
         ("s = Shape(x) f = Reshape(x, flat) h = Gemm<transB=1>(f, w, b) y = Reshape(h, s)", 11, ["Gemm"]),
         (
             "h = MatMul(x, w) m = ReduceSum<keepdims=0>(x) z = Constant<value_float=0.0>() c = Less(m, z) "
