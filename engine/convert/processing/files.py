@@ -107,7 +107,7 @@ class ProcessingFiles:
         if self._options.pooling:
             pooling = fit_pooling(self._options.pooling, shapes, tokens)
         if self._labels:
-            labels = fit_labels(self._labels, shapes, sample, description["graph"])
+            labels = fit_labels(self._labels, shapes, sample, description)
         description["processing"] = asdict(Processing(text, image, pooling, labels))
         return converted
 

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from engine.convert.processing.squashing import is_squashed
 from engine.convert.processing.trial import Values, json_object, misfit, refused
 from engine.errors import excerpt
 from engine.processing.plan import Labels, Pooling, Scores, has_classes
-from engine.tensors.dtypes import is_float, name_of
+from engine.tensors.dtypes import is_float
 from engine.tensors.file_kinds import file_kind
 from engine.tensors.json_in import decode_text
 from engine.tensors.ports import Axis, TensorSpec, show_shape
@@ -23,15 +23,6 @@ _SCORES: dict[str | None, Scores | None] = {
     None: None, "single_label_classification": None, "multi_label_classification": "sigmoid", "regression": "none",
 }  # fmt: skip
 """By `problem_type`. With None, the number of labels decides."""
-_KEEP_VALUES = (
-    "Identity", "Cast", "Expand", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Gather", "Slice", "Clip",
-    "QuantizeLinear", "DequantizeLinear", "aten::to", "aten::view", "aten::reshape", "aten::flatten", "aten::squeeze",
-    "aten::unsqueeze", "aten::select", "aten::slice", "aten::clamp",
-)  # fmt: skip
-"""Operators after which probabilities are still probabilities."""
-_SQUASH = re.compile(r"(Sigmoid|(Div )?(Softmax|Exp LogSoftmax)|Reciprocal Add Exp Neg|aten::(sigmoid_?|_?softmax)) ")
-"""A graph's last operators, from the output back: a sigmoid or softmax, also as its kernel is corrected."""
-_LAST_OPERATORS = 4
 _Shapes = dict[str, tuple[Axis, ...]]
 
 
@@ -73,7 +64,7 @@ def float_shapes(specs: list[TensorSpec], sample: Values) -> _Shapes:
     }
 
 
-def fit_labels(file: LabelsFile, shapes: _Shapes, sample: Values, graph: Mapping[str, Any]) -> Labels:
+def fit_labels(file: LabelsFile, shapes: _Shapes, sample: Values, description: Mapping[str, Any]) -> Labels:
     count = len(file.names)
     fitting = [name for name, shape in shapes.items() if has_classes(shape, count)]
     if not fitting:
@@ -82,29 +73,9 @@ def fit_labels(file: LabelsFile, shapes: _Shapes, sample: Values, graph: Mapping
             raise misfit("labels", f"{fault} Labels for each token, pixel or box are not implemented. Leave them out.")
         raise misfit("labels", f"{fault} Send one label for each class.")
     output = "logits" if "logits" in fitting else fitting[0]
-    if _sums_to_one(sample.get(output), count) or _is_squashed(graph["nodes"], output, len(shapes) == 1):
+    if is_squashed(description, output, sample.get(output), count):
         return Labels(file.names, output, "none")
     return Labels(file.names, output, file.scores or ("sigmoid" if count == 1 else "softmax"))
-
-
-def _sums_to_one(output: Any, count: int) -> bool:
-    if not isinstance(output, np.ndarray) or count == 1 or not output.size:
-        return False
-    rows = output.reshape(-1, count).astype(np.float64)
-    tolerance = 1e-5 if name_of(output.dtype) in ("float32", "float64") else 1e-2
-    return bool((rows >= 0).all() and np.allclose(rows.sum(1), 1, 0, tolerance))
-
-
-def _is_squashed(nodes: list[dict[str, Any]], output: str, is_only: bool) -> bool:
-    """Whether the model ends in a sigmoid or softmax of its own. A PyTorch listing does not name its results."""
-    producers = {name: node for node in nodes for name in node["outputs"]}
-    node = producers.get(output) or (nodes[-1] if nodes and is_only else None)
-    chain: list[str] = []
-    while node and len(chain) < _LAST_OPERATORS:
-        if chain or node["op_type"] not in _KEEP_VALUES:
-            chain.append(node["op_type"])
-        node = producers.get(node["inputs"][0]) if node["inputs"] else None
-    return bool(_SQUASH.match(" ".join([*chain, ""])))
 
 
 def fit_pooling(method: Any, shapes: _Shapes, tokens: int | None) -> Pooling:
