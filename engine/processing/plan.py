@@ -35,6 +35,8 @@ class TextPlan:
     pads_left: bool = False
     lacks_types: bool = False
     """Whether the model has embeddings for token types, but was exported without an input for them."""
+    inverts_mask: bool = False
+    """Whether the mask is 1 for padding, as in PyTorch's own attention layers."""
 
     def feed(self, specs: Sequence[TensorSpec], ids: Array, types: Array) -> dict[str, Array]:
         """The inputs for one text, as a batch of one row."""
@@ -45,6 +47,7 @@ class TextPlan:
             rows = {
                 role: np.pad(row, sides, constant_values=self.pad_id * (role == "ids")) for role, row in rows.items()
             }
+        rows["mask"] = rows["mask"] ^ self.inverts_mask
         rows["positions"] = np.arange(len(rows["ids"]))
         return {
             spec.name: rows[self.roles[spec.name]].astype(DTYPES[spec.dtype])[None]

@@ -68,10 +68,13 @@ class TokenizerFile:
         lengths = (
             [min(length, max(plan.fixed_length - 1, 1)) for length in _SAMPLE_LENGTHS] if plan.fixed_length else []
         )
+        plan = replace(plan, inverts_mask=self._is_mask_inverted(trial, plan))
         results = ((length, _run(trial, plan, self.sample_ids(length))) for length in lengths or _SAMPLE_LENGTHS)
         length, outputs = next(((n, result) for n, result in results if isinstance(result, dict)), (0, None))
         if outputs is None:
             raise self._failure(trial, plan, (lengths or _SAMPLE_LENGTHS)[0])
+        if "mask" in plan.roles.values() and _has_nan(outputs):
+            raise misfit("tokenizer", "makes the model give NaN for a sentence. Its mask must be 1 for real tokens.")
         self._check_vocabulary(trial, plan, length)
         if plan.fixed_length and self._padding.get("strategy") != {"Fixed": plan.fixed_length}:
             self._check_padding(trial, plan, length, outputs)
@@ -93,6 +96,31 @@ class TokenizerFile:
                 f"cannot tell what to give the input {name!r}: models with such a tokenizer may count positions "
                 "from 2, as RoBERTa does, or from 0. Export the model without that input.",
             )
+
+    def _is_mask_inverted(self, trial: Trial, plan: TextPlan) -> bool:
+        """Whether the model ignores two tokens of padding if their mask is 1, and does not if it is 0."""
+        name = next((name for name, role in plan.roles.items() if role == "mask"), None)
+        if not name or (length := plan.fixed_length or _SAMPLE_LENGTHS[0]) < 4:
+            return False
+        ids, positions = self.sample_ids(length), np.arange(length)
+
+        def depends_on(position: int, mask: Array, rows: Array | slice) -> bool:
+            """Whether the token there changes an output. Of an output for each token, only these `rows` count."""
+            results = []
+            for token in (self._largest_id // 2, self._largest_id // 2 + 1):
+                feed = plan.feed(trial.inputs, np.where(positions == position, token, ids), np.zeros_like(ids))
+                feed[name][0] = mask
+                if isinstance(outputs := _outputs(trial, feed), str):
+                    return False
+                arrays = (value for value in outputs.values() if isinstance(value, np.ndarray))
+                results.append([x[:, rows] if x.ndim > 2 and x.shape[1] == length else x for x in arrays])
+            return any(first.tobytes() != second.tobytes() for first, second in zip(*results, strict=False))
+
+        def works(mask: Array) -> bool:
+            last_real, padding = length - 3, length - 2
+            return depends_on(last_real, mask, slice(None)) and not depends_on(padding, mask, positions != padding)
+
+        return not works(positions < length - 2) and works(positions >= length - 2)
 
     def _with_padding(self, plan: TextPlan, trial: Trial) -> TextPlan:
         specs = [spec for spec in trial.inputs if spec.name in plan.roles]
@@ -203,13 +231,21 @@ def roles_of(inputs: Iterable[tuple[str, bool]]) -> dict[str, Role]:
 
 
 def _run(trial: Trial, plan: TextPlan, ids: Array) -> Values | str:
-    """The outputs, or why the model refused the ids."""
+    return _outputs(trial, plan.feed(trial.inputs, ids, np.zeros_like(ids)))
+
+
+def _outputs(trial: Trial, feed: Values) -> Values | str:
+    """Or why the model refused the inputs."""
     try:
-        return trial.run(plan.feed(trial.inputs, ids, np.zeros_like(ids)))
+        return trial.run(feed)
     except GraphferryError as error:
         if error.code not in (Code.INVALID_INPUT, Code.MODEL_FAILED, Code.LIMIT_EXCEEDED):
             raise
         return error.detail
+
+
+def _has_nan(outputs: Values) -> bool:
+    return any(isinstance(x, np.ndarray) and x.dtype.kind == "f" and np.isnan(x).any() for x in outputs.values())
 
 
 def _fixed(axis: Any) -> int | None:

@@ -173,3 +173,79 @@ def test_a_tokenizer_gives_a_scripted_model_its_example(fit, runtime):
     plan = fit(file.getvalue(), options, tokenizer=tokenizer_file(), labels=b"a\nb")
     assert (plan.text.roles, plan.labels.scores) == ({"input_ids": "ids", "attention_mask": "mask"}, "none")
     assert plan.text.max_tokens == 6  # the tokenizer's, since the model has no limit
+
+
+class Head(torch.nn.Module):
+    def forward(self, x):
+        return x * 0.5, x.sigmoid()
+
+
+class InDict(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = Head()
+
+    def forward(self, x):
+        small, squashed = self.head(x)
+        return {"features": torch.cat([small, x], 1), "scores": squashed}
+
+
+class BesideItsSigmoid(InDict):
+    """Its logits are as small as probabilities."""
+
+    def forward(self, x):
+        small, squashed = self.head(x.abs().tanh())
+        return small, squashed
+
+
+class InBranches(torch.nn.Module):
+    def forward(self, x):
+        return (x.sigmoid() if bool(x.sum() > 0) else (2 * x).sigmoid()), x.sum()
+
+
+@pytest.mark.parametrize(
+    ("model", "runtime", "scores"),
+    [(InDict, "torch", "none"), (BesideItsSigmoid, "torch", "softmax"), (InBranches, "torch", "none"), (InBranches, None, "none")],
+)  # fmt: skip
+def test_a_sigmoid_is_found_among_several_outputs_and_in_branches(fit, model, runtime, scores):
+    torch.jit.save(torch.jit.script(model()), file := io.BytesIO())
+    options = {"runtime": runtime, "signature": (Declared(None, "float32", ("b", 2)),)}
+    assert fit(file.getvalue(), options, labels=b"a\nb").labels.scores == scores
+
+
+@pytest.mark.parametrize("hidden", [0, 1])
+@pytest.mark.parametrize("length", ["t", 16])
+@pytest.mark.parametrize("fill", [-1e9, -np.inf])
+def test_a_mask_is_given_the_way_round_that_the_model_takes_it(fit, hidden, length, fill):
+    graph = f"""(int64[1, {length}] ids, int64[1, {length}] mask) => (float[1, {length}, 4] y) {{
+        x = Gather(words, ids)
+        keys = Transpose<perm=[0, 2, 1]>(x)
+        scores = MatMul(x, keys)
+        is_hidden = Equal(mask, hidden)
+        masked = Where(is_hidden, fill, scores)
+        weights = Softmax(masked)
+        y = MatMul(weights, x)
+    }}"""
+    file = with_weights(graph, words=TABLES["words"], hidden=np.array(hidden), fill=np.array(fill, np.float32))
+    plan, ids = fit(file, tokenizer=tokenizer_file()).text, np.array([2, 5, 6, 3])
+    specs = [*map(TensorSpec.from_json, fit.converted.description["inputs"])]
+    x = torch.from_numpy(TABLES["words"][ids])
+    got = run(fit.converted, **plan.feed(specs, ids, ids * 0))["y"][0, :4]
+    np.testing.assert_allclose(got, (x @ x.T).softmax(1) @ x, atol=1e-5)
+
+
+@pytest.mark.parametrize("real", [0, 1])
+def test_so_is_one_that_the_model_only_counts(fit, real):
+    graph = """(int64[1, t] ids, int64[1, t] mask) => (float[1, 1, 4] y) {
+        is_real = Equal(mask, real)
+        ones = Cast<to=7>(is_real)
+        length = ReduceSum<keepdims=0>(ones, one)
+        text = Slice(ids, zero, length, one)
+        x = Gather(words, text)
+        y = ReduceSum(x, one)
+    }"""
+    file = with_weights(graph, words=TABLES["words"], real=np.array(real), zero=[0], one=[1])
+    plan, ids = fit(file, tokenizer=tokenizer_file()).text, np.array([2, 5, 6, 3])
+    specs = [*map(TensorSpec.from_json, fit.converted.description["inputs"])]
+    got = run(fit.converted, **plan.feed(specs, ids, ids * 0))["y"][0, 0]
+    np.testing.assert_allclose(got, TABLES["words"][ids].sum(0), atol=1e-5)
