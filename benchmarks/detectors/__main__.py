@@ -77,7 +77,7 @@ def check(service: Service, folder: Path, name: str) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("names", nargs="*", default=["ssdlite", "faster_rcnn_mobilenet", "mask_rcnn"])
+    parser.add_argument("names", nargs="*", default=["ssdlite", "faster_rcnn_mobilenet", "faster_rcnn", "mask_rcnn"])
     parser.add_argument("--python", type=Path, help="an interpreter that has torchvision")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, serving() as service:
