@@ -1,6 +1,5 @@
 """A server whose workers are local or on Ray, and what the tests of both need."""
 
-import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
@@ -102,7 +101,7 @@ class PoolServer:
 
     def gauge(self, name):
         lines = self.service.client.get("/metrics").text.splitlines()
-        return sum(float(line.split()[-1]) for line in lines if re.match(rf"graphferry_{name}[{{ ]", line))
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"graphferry_{name}{{"))
 
     def start_endless_conversion(self, number=0):
         """Gives the path of its job."""
